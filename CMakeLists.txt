@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+project(oxcart LANGUAGES NONE)
+
+option(OXCART_RPC_ONLY "Build rpc/ alone, which needs neither torch nor Python" OFF)
+option(OXCART_TESTS "Add the GoogleTest executables, built by the target cpp_tests" OFF)
+set(OXCART_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as thread")
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Helpers)
+include(Compiler)
+include(Libraries)
+
+add_subdirectory(rpc)
+if(NOT OXCART_RPC_ONLY)
+  include(Torch)
+  add_subdirectory(batching)
+  add_subdirectory(src)
+  add_subdirectory(python)
+endif()
+if(OXCART_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

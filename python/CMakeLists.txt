@@ -1,0 +1,22 @@
+set(OXCART_PACKAGE_DIR "${CMAKE_CURRENT_SOURCE_DIR}/oxcart" CACHE PATH "Where the extension lands")
+
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_include())"
+                OUTPUT_VARIABLE pybind11_include OUTPUT_STRIP_TRAILING_WHITESPACE
+                ERROR_QUIET RESULT_VARIABLE failed)
+if(failed)
+  oxcart_stop("pybind11 was not found; run: ${Python_EXECUTABLE} -m pip install pybind11")
+endif()
+add_library(pybind11::headers INTERFACE IMPORTED)
+oxcart_expose_headers(pybind11::headers pybind11 "${pybind11_include}" pybind11)
+
+Python_add_library(_core MODULE WITH_SOABI)
+oxcart_add_sources(_core "${CMAKE_CURRENT_SOURCE_DIR}/bindings")
+target_include_directories(_core PRIVATE bindings)
+target_link_libraries(_core PRIVATE oxcart::oxcart pybind11::headers torch::python)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${OXCART_PACKAGE_DIR}")
+
+# Copied after the link, so that the record always describes the extension beside it.
+set(record "${CMAKE_CURRENT_BINARY_DIR}/_torch_build.json")
+file(CONFIGURE OUTPUT "${record}" CONTENT "${TORCH_BUILD}\n")
+add_custom_command(TARGET _core POST_BUILD VERBATIM
+                   COMMAND "${CMAKE_COMMAND}" -E copy "${record}" "${OXCART_PACKAGE_DIR}")

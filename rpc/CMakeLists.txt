@@ -1,0 +1,3 @@
+oxcart_add_layer(oxcart_rpc oxcart::rpc)
+target_link_libraries(oxcart_rpc PUBLIC fmt::fmt Threads::Threads
+                                 PRIVATE libuv::libuv ${CMAKE_DL_LIBS})

@@ -1,0 +1,24 @@
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock_main)
+  oxcart_stop("GoogleTest was not found; run: sudo apt-get install libgtest-dev libgmock-dev")
+endif()
+
+add_custom_target(cpp_tests)
+
+# Builds tests/<name> as <name>_test, which may include the private headers of `layer`.
+function(oxcart_add_test name layer)
+  set(target ${name}_test)
+  add_executable(${target} EXCLUDE_FROM_ALL)
+  oxcart_add_sources(${target} "${CMAKE_CURRENT_SOURCE_DIR}/${name}")
+  target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:${layer},SOURCE_DIR>)
+  target_link_libraries(${target} PRIVATE ${layer} GTest::gmock_main)
+  add_dependencies(cpp_tests ${target})
+  add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
+  set_tests_properties(${target} PROPERTIES TIMEOUT 600)
+endfunction()
+
+oxcart_add_test(rpc oxcart_rpc)
+if(NOT OXCART_RPC_ONLY)
+  oxcart_add_test(batching oxcart_batching)
+  oxcart_add_test(runtime oxcart)
+endif()
