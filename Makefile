@@ -1,9 +1,107 @@
-VENV := .venv
+# Every target sets up what it needs: system packages, .venv, torch and the build.
+
+PYTHON ?= python3
 JOBS ?= $(shell nproc)
 
-.PHONY: build
+VENV := .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+
+BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libuv1-dev ninja-build \
+                  python3-dev python3-venv
+TEST_PACKAGES := libgmock-dev libgtest-dev
+
+CXX_FOLDERS := batching python/bindings rpc src tests
+CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h')
+
+.PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix \
+        lint lint-python lint-cpp format clean build-packages test-packages configure-tests
+.NOTPARALLEL:
+
 build: build/dev/build.ninja
 	cmake --build build/dev -j $(JOBS)
 
-build/dev/build.ninja:
-	cmake -S . -B build/dev -G Ninja -DOXCART_TESTS=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+demo: build
+	$(BIN)/oxcart demo
+
+bench: build $(VENV)/.group-bench
+	$(BIN)/python -m bench
+
+clean:
+	rm -rf build python/oxcart/_core.*.so python/oxcart/_torch_build.json
+
+# Tests
+
+test: test-cpp test-sanitizers test-python
+
+test-cpp: configure-tests
+	cmake --build build/dev -j $(JOBS) --target cpp_tests
+	ctest --test-dir build/dev --output-on-failure
+
+# $(call test_rpc_under,FOLDER,SANITIZERS)
+define test_rpc_under
+cmake -S . -B $1 -G Ninja -DOXCART_RPC_ONLY=ON -DOXCART_TESTS=ON -DOXCART_SANITIZE=$2
+cmake --build $1 -j $(JOBS) --target cpp_tests
+ctest --test-dir $1 --output-on-failure
+endef
+
+test-sanitizers: ADDRESS := address,undefined
+test-sanitizers: build-packages test-packages
+	$(call test_rpc_under,build/asan,$(ADDRESS))
+	$(call test_rpc_under,build/tsan,thread)
+
+test-python: build $(VENV)/.group-test
+	$(BIN)/python -m pytest
+
+install-matrix: $(VENV)/.group-test
+	scripts/apt-install git
+	$(BIN)/python -m pytest -m matrix -v --durations=0 tests/install
+
+# Linters
+
+lint: lint-python lint-cpp
+
+lint-python: $(VENV)/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lint-cpp: configure-tests $(VENV)/.group-lint
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@echo clang-tidy; printf '%s\n' $(filter %.cc,$(CXX_FILES)) | \
+	  xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/dev --quiet
+
+format: $(VENV)/.group-lint
+	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+# Set-up
+
+build-packages:
+	@scripts/apt-install $(BUILD_PACKAGES)
+
+test-packages:
+	@scripts/apt-install $(TEST_PACKAGES)
+
+$(BIN)/pip: | build-packages
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(sys.argv[1])' \
+	  'oxcart: Python 3.11 or later is needed; name one, as in: make PYTHON=python3.11'
+	$(PYTHON) -m venv $(VENV)
+
+# The package is imported from the checkout, where `make build` puts the extension.
+$(VENV)/.package: pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) --quiet 'pip>=25.1'
+	$(PIP_INSTALL) --quiet --group build
+	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.package
+	$(PIP_INSTALL) --quiet --group $*
+	@touch $@
+
+build/dev/build.ninja: | $(VENV)/.package
+	cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
+configure-tests: test-packages build/dev/build.ninja
+	@grep -q '^OXCART_TESTS:BOOL=ON' build/dev/CMakeCache.txt || cmake -B build/dev -DOXCART_TESTS=ON

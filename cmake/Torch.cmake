@@ -7,8 +7,9 @@ if(NOT Python_FOUND)
               "run: sudo apt-get install python3-dev")
 endif()
 
-# The build backend passes TORCH_JSON, because an isolated build cannot import the user's torch.
-if(NOT DEFINED TORCH_JSON)
+# The build backend asks on our behalf, because an isolated build cannot import the user's torch.
+set(TORCH_JSON "$ENV{OXCART_TORCH_JSON}")
+if(NOT TORCH_JSON)
   execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/query_torch.py"
                   OUTPUT_VARIABLE TORCH_JSON
                   ERROR_VARIABLE reason ERROR_STRIP_TRAILING_WHITESPACE

@@ -4,23 +4,24 @@ import importlib.util
 import json
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
-MINIMUM = "2.11"
-NO_TORCH = 3
-"""Exit status when torch is absent, as opposed to present and unusable."""
+MINIMUM = (2, 11)
+NO_TORCH = 3  # The exit status when torch is absent, as opposed to present and unusable.
 
 
 def main() -> int:
-    install = f"{sys.executable} -m pip install 'torch>={MINIMUM}'"
+    install = f"{sys.executable} -m pip install 'torch>={MINIMUM[0]}.{MINIMUM[1]}'"
     if importlib.util.find_spec("torch") is None:
         print(f"{sys.executable} has no torch; run: {install}", file=sys.stderr)
         return NO_TORCH
 
+    warnings.simplefilter("ignore")  # Such as torch's about a missing NumPy.
     import torch
 
-    if torch.__version__ < MINIMUM:  # Compares as a version, not as a string.
-        print(f"torch {torch.__version__} is older than {MINIMUM}; run: {install}", file=sys.stderr)
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < MINIMUM:
+        print(f"torch {torch.__version__} is too old; run: {install}", file=sys.stderr)
         return 1
 
     # Run by path, since importing the package needs the extension that is yet to be built.

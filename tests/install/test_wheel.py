@@ -1,0 +1,95 @@
+"""One real wheel: built by plain pip from the sdist, and run in a clean environment.
+
+To stay quick, the environment borrows its dependencies, torch among them, from the one that runs
+the tests.
+"""
+
+import sys
+import zipfile
+
+import pytest
+import torch
+from installing import IMPORT_ORDERS, Environment, copy_checkout, run
+
+pytestmark = pytest.mark.timeout(1800)  # Without ccache the wheel is a full build.
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    environment = Environment.create(tmp_path_factory.mktemp("env"))
+    environment.borrow_dependencies()
+    return environment
+
+
+@pytest.fixture(scope="module")
+def build_log(environment, tmp_path_factory):
+    """Builds the wheel into the environment's root, with no way to run a CUDA compiler."""
+    source = copy_checkout(tmp_path_factory.mktemp("wheel") / "source")
+    build_sdist = "import oxcart_backend; oxcart_backend.build_sdist('dist')"
+    run(sys.executable, "-c", build_sdist, cwd=source, env={"PYTHONPATH": "build_backend"})
+    (sdist,) = source.glob("dist/*.tar.gz")
+    log = environment.root / "build.log"
+    options = ["--no-deps", "--no-cache-dir", f"--log={log}", f"--wheel-dir={environment.root}"]
+    environment.pip("wheel", *options, sdist, env={"CUDACXX": "/bin/false"})
+    return log.read_text()
+
+
+@pytest.fixture(scope="module")
+def wheel(environment, build_log):
+    (path,) = environment.root.glob("oxcart-*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def installed(environment, wheel):
+    environment.pip("install", "--no-index", wheel)
+    return environment
+
+
+def test_isolated_build_fetches_no_second_torch(build_log):
+    assert "Collecting pybind11" in build_log
+    assert "Collecting torch" not in build_log
+
+
+def test_wheel_is_typed_and_bundles_no_library(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"oxcart/py.typed", "oxcart/_core.pyi"} <= set(names)
+    assert [name.partition(".")[0] for name in names if ".so" in name] == ["oxcart/_core"]
+    assert {name.partition("/")[0] for name in names} == {"oxcart", "oxcart-0.1.0.dist-info"}
+
+
+def test_extension_records_no_path_of_the_build(installed):
+    (extension,) = installed.root.glob("lib/*/site-packages/oxcart/_core*.so")
+    dynamic_section = run("readelf", "--dynamic", extension)
+    assert "libtorch_cpu.so" in dynamic_section
+    assert "PATH)" not in dynamic_section
+
+
+@pytest.mark.parametrize("modules", IMPORT_ORDERS)
+def test_works_in_either_import_order(installed, modules):
+    installed.assert_oxcart_works(modules)
+
+
+def test_command_is_installed(installed):
+    assert "demo" in run(installed.root / "bin/oxcart", "--help")
+
+
+@pytest.mark.parametrize(
+    ("swap", "other_build"),
+    [
+        ("torch.__version__ = '9.0.0'", "torch 9.0.0"),
+        ("torch.version.cuda = '99.1'", "CUDA 99.1"),
+        ("torch.version.git_version = 'abcdef'", "commit abcdef"),
+        ("torch.compiled_with_cxx11_abi = lambda: False", "pre-C++11 ABI"),
+    ],
+)
+def test_another_torch_gives_both_builds_and_the_mend(installed, swap, other_build):
+    output = installed.evaluate(f"import torch; {swap}; import oxcart", fails=True)
+    built, _, rest = output.partition("ImportError: ")[2].partition("but this environment has")
+    assert f"built against torch {torch.__version__} " in built
+    assert other_build not in built
+    assert other_build in rest
+    assert rest.endswith(
+        "run in a checkout of oxcart:\n"
+        f"    {installed.python} -m pip install --force-reinstall --no-deps --no-cache-dir ."
+    )
