@@ -24,15 +24,12 @@ if(NOT OXCART_HAS_CXX20)
   oxcart_stop("${CMAKE_CXX_COMPILER} lacks C++20; install g++ 12 or later and set CXX to it")
 endif()
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(-Wall -Wextra)
+# Not CMAKE_CXX_STANDARD: CMake's versions place its flag differently, which defeats ccache.
+add_compile_options(-std=c++20 -Wall -Wextra)
 
 if(OXCART_SANITIZE)
   add_compile_options(-fsanitize=${OXCART_SANITIZE} -fno-sanitize-recover=all

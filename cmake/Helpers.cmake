@@ -1,6 +1,5 @@
 # Stops with one line. CMake wraps a message unless it starts with a space.
-function(oxcart_stop)
-  string(CONCAT line ${ARGN})
+function(oxcart_stop line)
   message(FATAL_ERROR " oxcart: ${line}")
 endfunction()
 
@@ -20,7 +19,6 @@ function(oxcart_add_layer target alias)
   add_library(${alias} ALIAS ${target})
   oxcart_add_sources(${target} "${CMAKE_CURRENT_SOURCE_DIR}")
   target_include_directories(${target} PUBLIC include PRIVATE .)
-  target_compile_features(${target} PUBLIC cxx_std_20)
 endfunction()
 
 # Makes `header` an error in `target`, for headers that are on the compiler's default path.

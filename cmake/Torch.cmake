@@ -3,8 +3,7 @@
 
 find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
-  oxcart_stop("Python 3.11 or later was not found with its headers; "
-              "run: sudo apt-get install python3-dev")
+  oxcart_stop("no Python 3.11 or later with headers; run: sudo apt-get install python3-dev")
 endif()
 
 # The build backend asks on our behalf, because an isolated build cannot import the user's torch.

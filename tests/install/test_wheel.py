@@ -42,7 +42,7 @@ def wheel(environment, build_log):
 
 @pytest.fixture(scope="module")
 def installed(environment, wheel):
-    environment.pip("install", "--no-index", wheel)
+    environment.pip("install", wheel)
     return environment
 
 
