@@ -1,0 +1,43 @@
+#include "oxcart/rpc/future.h"
+
+#include "call.h"
+#include "link.h"
+
+namespace oxcart::rpc {
+
+bool Future::done() const { return call_->done.load(); }
+
+bool Future::wait(TimePoint until, Interrupt interrupt) const {
+  const std::uint32_t seen = call_->signal.epoch();
+  if (done()) return true;
+  link_->hub().check_not_inherited();
+  return link_->hub().poller.wait(call_->signal, seen, until, interrupt) || done();
+}
+
+bool Future::cancel() const {
+  if (done()) return false;
+  link_->hub().check_not_inherited();
+  return link_->cancel(call_->id);
+}
+
+void Future::on_done(std::function<void()> callback) const {
+  if (!done()) link_->hub().check_not_inherited();
+  std::unique_lock lock(call_->mutex);
+  if (done()) {
+    lock.unlock();
+    callback();
+    return;
+  }
+  call_->callbacks.push_back(std::move(callback));
+  lock.unlock();
+  link_->hub().poller.step_away();  // This thread is not going to wait for the reply.
+}
+
+const Error* Future::error() const { return std::get_if<Error>(&call_->outcome); }
+
+Message& Future::reply() const {
+  if (const Error* failure = error()) throw Error(*failure);
+  return std::get<Message>(call_->outcome);
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <chrono>
+
+namespace oxcart::rpc {
+
+using Clock = std::chrono::steady_clock;
+using TimePoint = Clock::time_point;
+using Duration = Clock::duration;
+
+inline constexpr TimePoint kNever = TimePoint::max();
+
+/// `start + wait`, or `kNever` where that would overflow.
+constexpr TimePoint after(TimePoint start, Duration wait) {
+  return wait >= kNever - start ? kNever : start + wait;
+}
+
+/// Called about ten times a second by a thread that is blocked. It throws to end the wait.
+using Interrupt = void (*)();
+
+}  // namespace oxcart::rpc

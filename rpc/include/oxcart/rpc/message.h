@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace oxcart::rpc {
+
+/// Something to send. It owns nothing: the bytes are captured before the sending function returns.
+struct Payload {
+  /// Bytes that tend to repeat from message to message. A repeat costs an id on the wire.
+  std::string_view schema;
+  std::string_view body;
+  /// Large buffers. Each arrives aligned in memory of its own, which the receiver may keep.
+  std::span<const std::string_view> blocks;
+
+  std::size_t size() const {
+    std::size_t total = schema.size() + body.size();
+    for (const std::string_view block : blocks) total += block.size();
+    return total;
+  }
+};
+
+/// Writable memory, aligned to 64 bytes, that lives until its last reference dies. It may be
+/// shared with the sender, so anything that needs validation must be copied out first.
+struct Block {
+  std::shared_ptr<char> data;
+  std::size_t size = 0;
+};
+
+/// A payload as it arrived. The schema and body are in private memory.
+struct Message {
+  std::shared_ptr<const std::string> schema;
+  std::string_view body;
+  std::vector<Block> blocks;
+  std::unique_ptr<char[]> storage;  ///< What `body` points into.
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/error.h"
+#include "oxcart/rpc/future.h"
+#include "oxcart/rpc/message.h"
+#include "oxcart/rpc/options.h"
+#include "oxcart/rpc/request.h"
+#include "oxcart/rpc/signal.h"
+
+namespace oxcart::rpc {
+
+struct Traffic {
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+};
+
+struct LinkStats {
+  std::string transport;  ///< "shm", "unix" or "tcp".
+  Traffic traffic;
+  std::uint64_t calls_in_flight = 0;
+};
+
+struct NodeStats {
+  Traffic traffic;                         ///< Over all links, past ones included.
+  std::map<std::string, LinkStats> links;  ///< The live ones.
+};
+
+/// Throws `std::invalid_argument` unless `name` can name a function.
+void check_function_name(std::string_view name);
+
+/// A named party that exchanges messages with others. Any thread may call any method.
+class Node {
+ public:
+  Node(NodeOptions options, std::shared_ptr<Service> service);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  const std::string& name() const;
+  /// True in a forked child, where the node has no threads or sockets and refuses all work.
+  bool inherited() const;
+  /// Throws the reason if the node is closed or inherited.
+  void check_open() const;
+
+  /// Returns the bound address.
+  std::string listen(std::string_view address);
+  /// Returns at once, and dials `address` whenever there is no link to it.
+  void connect(std::string_view address);
+
+  /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`.
+  Future submit(std::string_view to, std::string_view function, const Payload& payload,
+                Duration timeout, Interrupt interrupt = nullptr);
+  /// Like `submit` and a wait, but saves a copy by lending the payload's blocks to the socket.
+  Message call(std::string_view to, std::string_view function, const Payload& payload,
+               Duration timeout, Interrupt interrupt = nullptr);
+
+  NodeStats stats() const;
+
+  /// Refuses new requests, and waits until the calls in both directions have ended.
+  void drain(TimePoint until, Interrupt interrupt = nullptr);
+  /// Fails the calls in flight, and refuses later ones with `reason`. Idempotent.
+  void close(const Error& reason);
+
+  // For threads that serve requests. One that reads the links itself saves a wake-up per call.
+
+  /// Reads the links until `signal` leaves the epoch `seen`, or `until` passes.
+  void wait(Signal& signal, std::uint32_t seen, TimePoint until);
+  void notify_one(Signal& signal);
+  void notify_all(Signal& signal);
+  /// Takes in what has arrived, and sends what was held back to share a write.
+  void poll();
+  /// Says that this thread will not read the links for a while, so the I/O thread should.
+  void step_away();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace oxcart::rpc

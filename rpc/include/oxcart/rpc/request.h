@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/error.h"
+#include "oxcart/rpc/message.h"
+
+namespace oxcart::rpc {
+
+class Link;
+
+/// The server's end of a call. It is answered exactly once: the first `reply` or `fail` counts,
+/// and the destructor fails a request that has had neither. One thread uses it at a time.
+class Request {
+ public:
+  explicit Request(std::shared_ptr<Link> link) : link_(std::move(link)) {}
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+  ~Request();
+
+  const std::string& caller() const;
+  TimePoint arrival() const { return arrival_; }
+  Message& message() { return message_; }
+
+  /// False once the caller has cancelled, run out of time or gone. The call must not start then.
+  bool wanted(TimePoint now) const { return !abandoned_.load() && now < deadline_; }
+  bool answered() const { return answered_; }
+
+  /// A payload past the link's message limit reaches the caller as an error.
+  void reply(const Payload& payload);
+  void fail(const Error& error);
+  /// Answers a request that is no longer `wanted`, which returns its credit.
+  void drop();
+
+ private:
+  friend class Link;
+
+  std::shared_ptr<Link> link_;
+  std::uint64_t ticket_ = 0;  // Zero until the session has admitted the request.
+  TimePoint arrival_;
+  TimePoint deadline_;
+  Message message_;
+  std::atomic<bool> abandoned_{false};
+  bool answered_ = false;
+};
+
+/// Takes a node's requests. Its methods run on whichever thread is reading the links, one at a
+/// time and in the order of arrival, so they must not block.
+class Service {
+ public:
+  virtual ~Service() = default;
+  virtual void on_request(std::string_view function, std::unique_ptr<Request> request) = 0;
+  /// Some unanswered requests are no longer wanted. They hold credit until they are dropped.
+  virtual void on_abandoned() = 0;
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,134 @@
+#include "net/loop.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <future>
+#include <system_error>
+#include <utility>
+
+namespace oxcart::rpc {
+namespace {
+
+void check(int status, const char* action) {
+  if (status < 0) throw std::system_error(-status, std::generic_category(), action);
+}
+
+// libuv frees a handle's slot after the current callback, so the callback lives with the handle.
+template <typename Handle>
+struct Bound : Handle {
+  std::function<void()> callback;
+
+  static void call(Handle* handle) { static_cast<Bound*>(handle)->callback(); }
+};
+
+template <typename Handle, typename Init>
+std::shared_ptr<Handle> open_handle(std::function<void()> callback, Init init) {
+  auto bound = std::make_unique<Bound<Handle>>();
+  bound->callback = std::move(callback);
+  check(init(bound.get()), "cannot add to the I/O loop");
+  return {bound.release(), [](Handle* handle) {
+            uv_close(reinterpret_cast<uv_handle_t*>(handle), [](uv_handle_t* closed) {
+              delete static_cast<Bound<Handle>*>(reinterpret_cast<Handle*>(closed));
+            });
+          }};
+}
+
+}  // namespace
+
+Loop::Loop() {
+  check(uv_loop_init(&loop_), "uv_loop_init");
+  wake_.data = this;
+  check(uv_async_init(&loop_, &wake_,
+                      [](uv_async_t* wake) { static_cast<Loop*>(wake->data)->run_tasks(); }),
+        "uv_async_init");
+  thread_ = std::thread([this] {
+    // Signals belong to the host program's threads.
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), "oxcart-io");
+    uv_run(&loop_, UV_RUN_DEFAULT);
+    uv_loop_close(&loop_);
+  });
+}
+
+Loop::~Loop() { stop(); }
+
+void Loop::post(std::function<void()> task) {
+  const std::scoped_lock lock(mutex_);
+  if (stopping_) return;
+  tasks_.push_back(std::move(task));
+  uv_async_send(&wake_);
+}
+
+bool Loop::run(const std::function<void()>& task) {
+  auto packaged = std::make_shared<std::packaged_task<void()>>(task);
+  std::future<void> result = packaged->get_future();
+  post([packaged = std::move(packaged)] { (*packaged)(); });
+  try {
+    result.get();
+    return true;
+  } catch (const std::future_error&) {
+    return false;  // The task was discarded.
+  }
+}
+
+void Loop::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::exchange(stopping_, true)) return;
+    uv_async_send(&wake_);
+  }
+  thread_.join();
+}
+
+void Loop::run_tasks() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
+  const bool last = stopping_;
+  lock.unlock();
+  for (const auto& task : tasks) task();
+  if (last) uv_close(reinterpret_cast<uv_handle_t*>(&wake_), nullptr);
+}
+
+Watch::Watch(Loop& loop, int fd, uv_poll_event event, std::function<void()> callback)
+    : handle_(open_handle<uv_poll_t>(std::move(callback), [&](uv_poll_t* handle) {
+        return uv_poll_init(loop.get(), handle, fd);
+      })) {
+  uv_poll_start(handle_.get(), event,
+                [](uv_poll_t* handle, int, int) { Bound<uv_poll_t>::call(handle); });
+}
+
+Timer::Timer(Loop& loop, Duration delay, std::function<void()> callback)
+    : handle_(open_handle<uv_timer_t>(std::move(callback), [&](uv_timer_t* handle) {
+        return uv_timer_init(loop.get(), handle);
+      })) {
+  uv_timer_start(handle_.get(), Bound<uv_timer_t>::call,
+                 std::chrono::ceil<std::chrono::milliseconds>(delay).count(), 0);
+}
+
+Lookup::Lookup(Loop& loop, const Address& address, Callback callback)
+    : callback_(std::make_shared<Callback>(std::move(callback))) {
+  struct Pending : uv_getaddrinfo_t {
+    std::weak_ptr<Callback> callback;
+  };
+  const auto on_resolved = [](uv_getaddrinfo_t* request, int status, addrinfo* list) {
+    const std::unique_ptr<Pending> pending(static_cast<Pending*>(request));
+    std::vector<Endpoint> endpoints = Endpoint::of_list(list);
+    uv_freeaddrinfo(list);
+    if (const auto wanted = pending->callback.lock()) {
+      (*wanted)(std::move(endpoints), status < 0 ? uv_strerror(status) : "");
+    }
+  };
+  auto pending = std::make_unique<Pending>();
+  pending->callback = callback_;
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  check(uv_getaddrinfo(loop.get(), pending.get(), on_resolved, address.host.c_str(),
+                       std::to_string(address.port).c_str(), &hints),
+        "uv_getaddrinfo");
+  std::ignore = pending.release();  // `on_resolved` takes it back.
+}
+
+}  // namespace oxcart::rpc

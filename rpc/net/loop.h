@@ -1,0 +1,75 @@
+#pragma once
+
+#include <uv.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "net/address.h"
+#include "oxcart/rpc/clock.h"
+
+namespace oxcart::rpc {
+
+/// A libuv loop on a thread of its own, the I/O thread. Watches, timers and lookups are made, used
+/// and destroyed there, and may be destroyed inside their own callbacks.
+class Loop {
+ public:
+  Loop();
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+  ~Loop();
+
+  /// Runs `task` on the I/O thread, unless the loop has been stopped.
+  void post(std::function<void()> task);
+  /// Likewise, but waits for it and passes on its exception. Returns whether it ran.
+  bool run(const std::function<void()>& task);
+  /// Runs what was posted and joins the thread. All watches and timers must be gone by then.
+  void stop();
+
+  uv_loop_t* get() { return &loop_; }
+
+ private:
+  void run_tasks();
+
+  uv_loop_t loop_{};
+  uv_async_t wake_{};
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+/// Calls back for as long as a descriptor is ready, or has an error. It must not outlive it.
+class Watch {
+ public:
+  Watch(Loop& loop, int fd, uv_poll_event event, std::function<void()> callback);
+
+ private:
+  std::shared_ptr<uv_poll_t> handle_;
+};
+
+/// Calls back once.
+class Timer {
+ public:
+  Timer(Loop& loop, Duration delay, std::function<void()> callback);
+
+ private:
+  std::shared_ptr<uv_timer_t> handle_;
+};
+
+/// Resolves a host name on libuv's thread pool, and calls back with endpoints or an error.
+class Lookup {
+ public:
+  using Callback = std::function<void(std::vector<Endpoint>, const std::string& error)>;
+
+  Lookup(Loop& loop, const Address& address, Callback callback);
+
+ private:
+  std::shared_ptr<Callback> callback_;
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,131 @@
+#include "net/socket.h"
+
+#include <fmt/format.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+namespace oxcart::rpc {
+namespace {
+
+constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+struct Control {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
+};
+
+void enable(const Fd& socket, int level, int option) {
+  const int on = 1;
+  setsockopt(socket.get(), level, option, &on, sizeof on);
+}
+
+// Accepted sockets inherit the option from their listener.
+Fd open_socket(int family) {
+  Fd fd(socket(family, SOCK_STREAM | kFlags, 0), "socket");
+  if (family != AF_UNIX) enable(fd, IPPROTO_TCP, TCP_NODELAY);
+  return fd;
+}
+
+void remove_if_stale(const Endpoint& endpoint) {
+  const char* path = reinterpret_cast<const sockaddr_un&>(endpoint.storage).sun_path;
+  struct stat status{};
+  if (lstat(path, &status) != 0 || !S_ISSOCK(status.st_mode)) return;
+  const Fd probe = open_socket(AF_UNIX);
+  if (connect(probe.get(), endpoint.get(), endpoint.size) != 0 && errno == ECONNREFUSED) {
+    unlink(path);
+  }
+}
+
+}  // namespace
+
+Fd listen_on(const Endpoint& endpoint, std::string_view name) {
+  const std::string action = fmt::format("cannot listen on {}", name);
+  Fd fd = open_socket(endpoint.family());
+  if (endpoint.family() == AF_UNIX) {
+    remove_if_stale(endpoint);
+  } else {
+    enable(fd, SOL_SOCKET, SO_REUSEADDR);
+  }
+  if (bind(fd.get(), endpoint.get(), endpoint.size) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
+    throw_errno(action);
+  }
+  return fd;
+}
+
+Fd accept_from(const Fd& listener) {
+  const int fd = accept4(listener.get(), nullptr, nullptr, kFlags);
+  if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return {};
+  return {fd, "accept"};
+}
+
+Fd start_connect(const Endpoint& endpoint) {
+  Fd fd = open_socket(endpoint.family());
+  if (connect(fd.get(), endpoint.get(), endpoint.size) != 0 && errno != EINPROGRESS) {
+    throw_errno("connect");
+  }
+  return fd;
+}
+
+void finish_connect(const Fd& socket) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  if (error != 0) throw std::system_error(error, std::generic_category(), "connect");
+}
+
+void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment) {
+  while (!bytes.empty()) {
+    iovec vector{const_cast<char*>(bytes.data()), bytes.size()};
+    msghdr message{};
+    message.msg_iov = &vector;
+    message.msg_iovlen = 1;
+    Control control;
+    if (attachment != nullptr) {
+      message.msg_control = control.bytes.data();
+      message.msg_controllen = control.bytes.size();
+      cmsghdr* header = CMSG_FIRSTHDR(&message);
+      header->cmsg_level = SOL_SOCKET;
+      header->cmsg_type = SCM_RIGHTS;
+      header->cmsg_len = CMSG_LEN(sizeof(int));
+      const int fd = std::exchange(attachment, nullptr)->get();
+      std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    }
+    const ssize_t sent = sendmsg(socket.get(), &message, MSG_NOSIGNAL);
+    if (sent < 0) throw_errno("handshake");
+    bytes.remove_prefix(sent);
+  }
+}
+
+std::size_t receive_some(const Fd& socket, std::span<char> into, Fd& attachment) {
+  iovec vector{into.data(), into.size()};
+  Control control;
+  msghdr message{};
+  message.msg_iov = &vector;
+  message.msg_iovlen = 1;
+  message.msg_control = control.bytes.data();
+  message.msg_controllen = CMSG_LEN(sizeof(int));  // The kernel closes all but the first.
+  const ssize_t count = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+  if (count < 0 && errno == EAGAIN) return 0;
+  if (count == 0) errno = ECONNRESET;
+  if (count <= 0) throw_errno("handshake");
+  if (const cmsghdr* header = CMSG_FIRSTHDR(&message);
+      header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    attachment = Fd(fd, "handshake");
+  }
+  return count;
+}
+
+Endpoint local_endpoint(std::uint64_t instance) {
+  return Endpoint::of_path(fmt::format("{}oxcart-{:016x}", '\0', instance));
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,210 @@
+#include "oxcart/rpc/node.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <random>
+#include <utility>
+
+#include "call.h"
+#include "directory.h"
+#include "hub.h"
+#include "net/address.h"
+#include "net/loop.h"
+#include "net/switchboard.h"
+
+namespace oxcart::rpc {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long `close` waits for a slow peer to read its last frames.
+constexpr Duration kLinger = 250ms;
+
+std::uint64_t random_id() {
+  std::random_device device;
+  return std::uniform_int_distribution<std::uint64_t>(1)(device);
+}
+
+NodeOptions checked(NodeOptions options) {
+  // Sums of sizes must not overflow, and an arena must fit the address space.
+  constexpr std::uint64_t kLargest = std::uint64_t{1} << 44;
+  const Limits& limits = options.limits;
+  if (limits.max_message_bytes == 0 || limits.max_queued_bytes == 0 ||
+      std::max({limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes}) >
+          kLargest) {
+    throw std::invalid_argument("a limit in bytes must be positive, and at most 2**44");
+  }
+  if (options.name.empty()) options.name = fmt::format("peer-{:016x}", random_id());
+  check_peer_name(options.name);
+  return options;
+}
+
+}  // namespace
+
+class Node::Impl {
+ public:
+  Impl(NodeOptions options, std::shared_ptr<Service> service)
+      : hub(std::make_shared<Hub>(checked(std::move(options)), std::move(service))),
+        directory(hub) {
+    loop.run([this] { switchboard_.emplace(loop, *hub, directory, random_id()); });
+  }
+
+  void check_open() const {
+    hub->check_not_inherited();
+    directory.check_open();
+  }
+
+  void on_io_thread(const std::function<void(Switchboard&)>& task) {
+    check_open();
+    const bool ran = loop.run([&] {
+      directory.check_open();
+      task(*switchboard_);
+    });
+    if (!ran) directory.check_open();
+  }
+
+  std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(
+      std::string_view to, std::string_view function, const Payload& payload, Link::Blocks blocks,
+      Duration timeout, Interrupt interrupt) {
+    hub->check_not_inherited();
+    check_function_name(function);
+    if (to == hub->options.name && !has_self_link_.load()) {
+      on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
+      has_self_link_ = true;
+    }
+    const TimePoint deadline = after(Clock::now(), timeout);
+    for (;;) {
+      std::shared_ptr<Link> link = directory.get(to);
+      if (auto call = link->submit(function, payload, blocks, deadline, interrupt)) {
+        return {std::move(link), std::move(call)};
+      }
+    }
+  }
+
+  // Closing is rare enough to poll for.
+  void wait_while_any(bool (Link::*condition)() const, TimePoint until, Interrupt interrupt) {
+    Signal never;
+    while (std::ranges::any_of(directory.all(), condition) && Clock::now() < until) {
+      hub->poller.wait(never, never.epoch(), std::min(until, Clock::now() + 1ms), nullptr);
+      if (interrupt != nullptr) interrupt();
+    }
+  }
+
+  void close(const Error& reason) {
+    if (!directory.close(reason)) return;
+    loop.run([this] { switchboard_->stop_connecting(); });
+    for (const auto& link : directory.all()) link->say_goodbye(reason);
+    wait_while_any(&Link::should_linger, Clock::now() + kLinger, nullptr);
+    loop.run([this, &reason] {
+      for (const auto& link : directory.all()) link->disconnect(reason.what());
+      hub->poller.clear();
+      switchboard_.reset();
+    });
+    loop.stop();
+  }
+
+  const std::shared_ptr<Hub> hub;
+  Directory directory;
+  Loop loop;
+
+ private:
+  std::optional<Switchboard> switchboard_;
+  std::atomic<bool> has_self_link_{false};
+};
+
+Node::Node(NodeOptions options, std::shared_ptr<Service> service)
+    : impl_(std::make_unique<Impl>(std::move(options), std::move(service))) {}
+
+Node::~Node() {
+  if (inherited()) {
+    std::ignore = impl_.release();  // Its locks may be held by threads that the child lacks.
+    return;
+  }
+  close(Error(ErrorKind::kOther, fmt::format("the peer '{}' is closed", name())));
+}
+
+const std::string& Node::name() const { return impl_->hub->options.name; }
+
+bool Node::inherited() const { return impl_->hub->inherited(); }
+
+void Node::check_open() const { impl_->check_open(); }
+
+std::string Node::listen(std::string_view text) {
+  const Address address = Address::parse(text);
+  const Endpoint endpoint = address.is_unix() ? Endpoint::of_path(address.path)
+                                              : resolve(address, /*numeric_only=*/false).front();
+  if (!address.is_unix() && !endpoint.is_loopback() && !impl_->hub->options.insecure) {
+    throw std::invalid_argument(
+        fmt::format("{} is beyond loopback, and anyone who reaches it could call this peer. On a "
+                    "network that you trust, pass insecure=True",
+                    address.to_string()));
+  }
+  Address bound;
+  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(address, endpoint); });
+  return bound.to_string();
+}
+
+void Node::connect(std::string_view text) {
+  const Address address = Address::parse(text);
+  if (!address.is_unix() && address.port == 0) {
+    throw std::invalid_argument(fmt::format(
+        "cannot dial {}: port 0 is for listening. Use the address that listen() returned",
+        address.to_string()));
+  }
+  impl_->on_io_thread([&](Switchboard& board) { board.connect(address); });
+}
+
+Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
+                    Duration timeout, Interrupt interrupt) {
+  auto [link, call] =
+      impl_->submit(to, function, payload, Link::Blocks::kCopied, timeout, interrupt);
+  return {std::move(link), std::move(call)};
+}
+
+Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
+                   Duration timeout, Interrupt interrupt) {
+  const auto [link, call] =
+      impl_->submit(to, function, payload, Link::Blocks::kLent, timeout, interrupt);
+  const Future future(link, call);
+  try {
+    future.wait(kNever, interrupt);
+  } catch (...) {
+    future.cancel();
+    link->end_loan(call->id);
+    throw;
+  }
+  if (!payload.blocks.empty()) link->end_loan(call->id);
+  return std::move(future.reply());
+}
+
+NodeStats Node::stats() const {
+  impl_->hub->check_not_inherited();
+  return impl_->directory.stats();
+}
+
+void Node::drain(TimePoint until, Interrupt interrupt) {
+  if (inherited()) return;
+  impl_->hub->draining = true;
+  impl_->wait_while_any(&Link::is_busy, until, interrupt);
+}
+
+void Node::close(const Error& reason) {
+  if (!inherited()) impl_->close(reason);
+}
+
+void Node::wait(Signal& signal, std::uint32_t seen, TimePoint until) {
+  impl_->hub->poller.wait(signal, seen, until, nullptr);
+}
+
+void Node::notify_one(Signal& signal) { impl_->hub->poller.notify_one(signal); }
+
+void Node::notify_all(Signal& signal) { impl_->hub->poller.notify_all(signal); }
+
+void Node::poll() { impl_->hub->poller.poll(); }
+
+void Node::step_away() { impl_->hub->poller.step_away(); }
+
+}  // namespace oxcart::rpc

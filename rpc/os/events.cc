@@ -1,0 +1,70 @@
+#include "os/events.h"
+
+#include <linux/futex.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+namespace oxcart::rpc {
+namespace {
+
+timespec to_timespec(Duration duration) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
+  return {.tv_sec = seconds.count(), .tv_nsec = (duration - seconds).count()};
+}
+
+timespec time_left(TimePoint until) {
+  return to_timespec(std::max(until - Clock::now(), Duration::zero()));
+}
+
+}  // namespace
+
+void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, TimePoint until) {
+  const timespec left = time_left(until);
+  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, expected, until == kNever ? nullptr : &left);
+}
+
+void futex_wake(std::atomic<std::uint32_t>& word, int count) {
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, count);
+}
+
+void wait_readable(int first, int second, TimePoint until) {
+  std::array<pollfd, 2> fds{{{first, POLLIN, 0}, {second, POLLIN, 0}}};
+  const timespec left = time_left(until);
+  ppoll(fds.data(), fds.size(), until == kNever ? nullptr : &left, nullptr);
+}
+
+Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
+
+void Bell::ring() const { eventfd_write(fd(), 1); }
+
+void Bell::clear() const {
+  eventfd_t count = 0;
+  eventfd_read(fd(), &count);
+}
+
+Alarm::Alarm()
+    : fd_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create") {}
+
+void Alarm::ring_by(TimePoint when) {
+  if (when >= when_.load()) return;
+  const std::scoped_lock lock(mutex_);
+  if (when >= when_.load()) return;
+  when_ = when;
+  const itimerspec spec{.it_interval = {}, .it_value = to_timespec(when.time_since_epoch())};
+  timerfd_settime(fd(), TFD_TIMER_ABSTIME, &spec, nullptr);
+}
+
+void Alarm::clear() {
+  const std::scoped_lock lock(mutex_);
+  when_ = kNever;
+  std::uint64_t expirations = 0;
+  [[maybe_unused]] const ssize_t ignored = read(fd(), &expirations, sizeof expirations);
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+#include "os/fd.h"
+#include "oxcart/rpc/clock.h"
+
+namespace oxcart::rpc {
+
+/// Sleeps while `word` holds `expected`. It may return early.
+void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, TimePoint until);
+void futex_wake(std::atomic<std::uint32_t>& word, int count);
+
+/// Sleeps until either descriptor is readable. It may return early.
+void wait_readable(int first, int second, TimePoint until);
+
+/// A descriptor that is readable from `ring` to `clear`.
+class Bell {
+ public:
+  Bell();
+  int fd() const { return fd_.get(); }
+  void ring() const;
+  void clear() const;
+
+ private:
+  Fd fd_;
+};
+
+/// A descriptor that turns readable at a time which, unlike a libuv timer's, any thread may set.
+class Alarm {
+ public:
+  Alarm();
+  int fd() const { return fd_.get(); }
+  /// Costs one load when the alarm is already set that early.
+  void ring_by(TimePoint when);
+  /// Unsets the alarm. Call it before looking for due work, so that no later `ring_by` is lost.
+  void clear();
+
+ private:
+  Fd fd_;
+  std::mutex mutex_;
+  std::atomic<TimePoint> when_{kNever};
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "oxcart/rpc/message.h"
+
+namespace oxcart::rpc {
+
+constexpr std::size_t round_up(std::size_t size, std::size_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+/// Uninitialised private memory.
+Block allocate_block(std::size_t size);
+Block copy_to_block(std::string_view bytes);
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,246 @@
+#include "poller.h"
+
+#include <sched.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <span>
+#include <utility>
+
+namespace oxcart::rpc {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kSpinFor = 100us;
+// A reply from a core of its own comes within this, and a yield would only delay seeing it.
+constexpr Duration kSpinWithoutYieldFor = 5us;
+// A yield that takes longer than this has let another thread run.
+constexpr Duration kIdleYield = 3us;
+constexpr Duration kInterruptEvery = 100ms;
+
+bool control(const Fd& epoll, int operation, int fd, std::uint32_t events, void* tag = nullptr) {
+  epoll_event event{.events = events, .data = {.ptr = tag}};
+  return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+class Count {
+ public:
+  explicit Count(std::atomic<std::uint32_t>& counter) : counter_(counter) { ++counter_; }
+  Count(const Count&) = delete;
+  Count& operator=(const Count&) = delete;
+  ~Count() { --counter_; }
+
+ private:
+  std::atomic<std::uint32_t>& counter_;
+};
+
+}  // namespace
+
+Poller::Poller()
+    : sources_epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
+      gate_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1") {
+  if (!control(sources_epoll_, EPOLL_CTL_ADD, again_.fd(), EPOLLIN) ||
+      !control(gate_, EPOLL_CTL_ADD, sources_epoll_.get(), EPOLLIN)) {
+    throw_errno("epoll_ctl");
+  }
+}
+
+bool Poller::wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt interrupt) {
+  if (spin(signal, seen, until)) return true;
+  TimePoint next_interrupt = interrupt != nullptr ? Clock::now() + kInterruptEvery : kNever;
+  while (signal.epoch() == seen) {
+    const TimePoint now = Clock::now();
+    if (now >= until) return false;
+    if (now >= next_interrupt) {
+      interrupt();
+      next_interrupt = Clock::now() + kInterruptEvery;
+    }
+    sleep(signal, seen, std::min(until, next_interrupt));
+  }
+  return true;
+}
+
+bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
+  const Count awake(signal.awake_);
+  const Count spinning(spinners_);
+  renew_lease();
+  const TimePoint start = Clock::now();
+  const TimePoint stop = std::min(until, start + kSpinFor);
+  for (TimePoint now = start;; now = Clock::now()) {
+    try_pass(false);
+    if (signal.epoch() != seen) return true;
+    if (now >= stop) return false;
+    if (now - start < kSpinWithoutYieldFor && !cores_are_short_.load(std::memory_order_relaxed)) {
+      relax();
+    } else {
+      const TimePoint before = Clock::now();
+      sched_yield();
+      cores_are_short_.store(Clock::now() - before > kIdleYield, std::memory_order_relaxed);
+    }
+  }
+}
+
+void Poller::sleep(Signal& signal, std::uint32_t seen, TimePoint until) {
+  std::unique_lock lock(duty_mutex_);
+  if (spinners_.load() == 0 && !has_sleeper_) {
+    has_sleeper_ = true;
+    assign(Duty::kSleeper);
+    lock.unlock();
+    sleep_on_duty(signal, seen, until);
+    lock.lock();
+    has_sleeper_ = false;
+    if (duty_.load() == Duty::kSleeper) {
+      assign(Duty::kLease);
+      return;
+    }
+    lock.unlock();  // A busier thread has taken over.
+  } else {
+    lock.unlock();
+    step_away();
+  }
+  const Count asleep(signal.asleep_);
+  futex_wait(signal.epoch_, seen, until);
+}
+
+void Poller::sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until) {
+  const auto has_ended = [&] {
+    return signal.epoch() != seen || duty_.load() != Duty::kSleeper || Clock::now() >= until;
+  };
+  for (;;) {
+    {
+      const Count awake(signal.awake_);
+      full_pass();
+    }
+    if (has_ended()) return;
+    sleeper_bell_.clear();
+    sleeper_signal_ = &signal;
+    if (!has_ended()) wait_readable(sources_epoll_.get(), sleeper_bell_.fd(), until);
+    sleeper_signal_ = nullptr;
+  }
+}
+
+void Poller::notify_all(Signal& signal) {
+  ++signal.epoch_;
+  if (sleeper_signal_.load() == &signal) sleeper_bell_.ring();
+  if (signal.asleep_.load() > 0) futex_wake(signal.epoch_, INT_MAX);
+}
+
+void Poller::notify_one(Signal& signal) {
+  ++signal.epoch_;
+  if (signal.awake_.load() > 0) return;
+  if (sleeper_signal_.load() == &signal) {
+    sleeper_bell_.ring();
+  } else if (signal.asleep_.load() > 0) {
+    futex_wake(signal.epoch_, 1);
+  }
+}
+
+void Poller::poll() {
+  renew_lease();
+  try_pass(false);
+}
+
+void Poller::renew_lease() {
+  lease_used_.store(true, std::memory_order_relaxed);
+  if (is_leased()) return;
+  const std::scoped_lock lock(duty_mutex_);
+  const bool relieves_sleeper = duty_.load() == Duty::kSleeper;
+  assign(Duty::kLease);
+  if (relieves_sleeper) sleeper_bell_.ring();
+}
+
+void Poller::step_away() {
+  if (!is_leased()) return;
+  const std::scoped_lock lock(duty_mutex_);
+  if (!is_leased() || spinners_.load() > 0) return;
+  assign(Duty::kIoThread);
+  again_.ring();  // Its first pass arms the sources.
+}
+
+// Needs `duty_mutex_`.
+void Poller::assign(Duty duty) {
+  const Duty previous = duty_.exchange(duty);
+  if ((previous == Duty::kIoThread) != (duty == Duty::kIoThread)) {
+    control(gate_, EPOLL_CTL_MOD, sources_epoll_.get(), duty == Duty::kIoThread ? +EPOLLIN : 0);
+  }
+  if (duty == Duty::kLease) tick_.ring_by(Clock::now() + kTick);
+}
+
+void Poller::on_gate() { full_pass(); }
+
+void Poller::on_tick() {
+  tick_.clear();
+  if (!is_leased()) return;
+  if (!lease_used_.exchange(false, std::memory_order_relaxed)) step_away();
+  try_pass(true);
+  if (is_leased()) tick_.ring_by(Clock::now() + kTick);
+}
+
+void Poller::try_pass(bool check_descriptors) {
+  const std::unique_lock lock(pass_mutex_, std::try_to_lock);
+  if (lock) pass(check_descriptors || sockets_ > 0);
+}
+
+void Poller::full_pass() {
+  const std::scoped_lock lock(pass_mutex_);
+  pass(true);
+}
+
+// Needs `pass_mutex_`. Off the lease, every pass ends by arming the sources, whoever makes it: it
+// may have used up the very wake-up that the thread on duty was waiting for.
+void Poller::pass(bool check_descriptors) {
+  if (check_descriptors) {
+    std::array<epoll_event, 128> events;
+    const int count = epoll_wait(sources_epoll_.get(), events.data(), events.size(), 0);
+    for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+      if (event.data.ptr == nullptr) {
+        again_.clear();
+      } else if (event.events != EPOLLOUT) {
+        static_cast<Source*>(event.data.ptr)->on_readable();
+      }
+    }
+  }
+  std::erase_if(sources_, [this](const std::shared_ptr<Source>& source) {
+    if (source->pump()) return false;
+    control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+    sockets_ -= source->is_socket() ? 1 : 0;
+    return true;
+  });
+  if (is_leased()) return;
+  bool quiet = true;
+  for (const std::shared_ptr<Source>& source : sources_) quiet &= source->arm();
+  if (!quiet) again_.ring();
+}
+
+void Poller::watch_writable(Source& source, bool enabled) {
+  control(sources_epoll_, EPOLL_CTL_MOD, source.fd(), EPOLLIN | (enabled ? +EPOLLOUT : 0), &source);
+}
+
+void Poller::add(std::shared_ptr<Source> source, const std::function<void()>& set_up) {
+  const std::scoped_lock lock(pass_mutex_);
+  if (!control(sources_epoll_, EPOLL_CTL_ADD, source->fd(), EPOLLIN, source.get())) {
+    throw_errno("epoll_ctl");
+  }
+  sockets_ += source->is_socket() ? 1 : 0;
+  sources_.push_back(std::move(source));
+  again_.ring();
+  set_up();
+}
+
+void Poller::clear() {
+  const std::scoped_lock lock(pass_mutex_);
+  for (const auto& source : sources_) control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+  sources_.clear();
+  sockets_ = 0;
+}
+
+}  // namespace oxcart::rpc

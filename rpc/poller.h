@@ -1,0 +1,103 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "os/events.h"
+#include "os/fd.h"
+#include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/signal.h"
+
+namespace oxcart::rpc {
+
+/// Decides which thread reads a node's connections.
+///
+/// Waking a thread costs more than a whole call, so a thread that waits for a reply or a request
+/// reads the connections itself. At any time the duty to notice input lies with one of:
+///
+/// - the lease: threads that are spinning, or were within the last tick. Writers ring no bells.
+///   The I/O thread looks in once a tick, and ends a lease that has gone unused.
+/// - the sleeper: a waiter that has stopped spinning, and sleeps on the descriptors.
+/// - the I/O thread.
+class Poller {
+ public:
+  /// Its methods are called by one thread at a time.
+  class Source {
+   public:
+    virtual ~Source() = default;
+    virtual int fd() const = 0;
+    /// Whether input always shows on `fd()`, and only there.
+    virtual bool is_socket() const = 0;
+    virtual void on_readable() = 0;
+    /// Does a bounded amount of the work that is ready. Returns false when it has ended for good.
+    virtual bool pump() = 0;
+    /// Makes later work show on `fd()`. Returns false if there is work already.
+    virtual bool arm() = 0;
+  };
+
+  /// The longest that input waits when the lease's holders have turned to something else.
+  static constexpr Duration kTick = std::chrono::milliseconds(1);
+
+  Poller();
+
+  /// Returns true when `signal` has left the epoch `seen`, and false when `until` passed first.
+  bool wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt interrupt);
+  void notify_all(Signal& signal);
+  void notify_one(Signal& signal);
+
+  /// One pass over the sources, unless another thread is making one. It renews the lease.
+  void poll();
+  /// Ends the lease early, if nobody is spinning.
+  void step_away();
+  /// True when every source will be pumped within a tick, so that a write may be put off.
+  bool is_leased() const { return duty_.load() == Duty::kLease; }
+
+  /// Any thread may call this, for a source that has been added and has not ended.
+  void watch_writable(Source& source, bool enabled);
+
+  // For the I/O thread, which calls `on_gate` and `on_tick` when their descriptors are readable.
+  /// `set_up` runs when the source is registered, and before any thread pumps it.
+  void add(std::shared_ptr<Source> source, const std::function<void()>& set_up);
+  void clear();
+  int gate_fd() const { return gate_.get(); }
+  int tick_fd() const { return tick_.fd(); }
+  void on_gate();
+  void on_tick();
+
+ private:
+  enum class Duty : std::uint8_t { kLease, kSleeper, kIoThread };
+
+  bool spin(Signal& signal, std::uint32_t seen, TimePoint until);
+  void sleep(Signal& signal, std::uint32_t seen, TimePoint until);
+  void sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until);
+  void renew_lease();
+  void assign(Duty duty);
+  void try_pass(bool check_descriptors);
+  void full_pass();
+  void pass(bool check_descriptors);
+
+  Fd sources_epoll_;
+  Fd gate_;  // An epoll that shows `sources_epoll_` to the I/O thread only while it is on duty.
+  Bell again_;
+  Bell sleeper_bell_;
+  Alarm tick_;
+
+  std::mutex pass_mutex_;  // Held for a pass, and guards the next two.
+  std::vector<std::shared_ptr<Source>> sources_;
+  std::size_t sockets_ = 0;
+
+  std::mutex duty_mutex_;  // Held to change the next two.
+  std::atomic<Duty> duty_{Duty::kIoThread};
+  bool has_sleeper_ = false;  // It stays set until a relieved sleeper has woken.
+
+  std::atomic<Signal*> sleeper_signal_{nullptr};
+  std::atomic<std::uint32_t> spinners_{0};
+  std::atomic<bool> lease_used_{false};
+  std::atomic<bool> cores_are_short_{false};
+};
+
+}  // namespace oxcart::rpc

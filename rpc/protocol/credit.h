@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/frame.h"
+
+namespace oxcart::rpc {
+
+/// What counts against `max_message_bytes`.
+inline std::uint64_t message_bytes(const Payload& payload) {
+  return payload.size() + payload.blocks.size() * sizeof(BlockEntry);
+}
+
+inline std::uint64_t message_bytes(const Message& message) {
+  std::uint64_t total = message.schema->size() + message.body.size();
+  for (const Block& block : message.blocks) total += sizeof(BlockEntry) + block.size;
+  return total;
+}
+
+/// The bytes that unanswered calls to one function hold. The answer returns a call's credit, so
+/// credits need no frames of their own.
+class Credit {
+ public:
+  /// Charged on top of each call's bytes, so that empty calls are bounded too.
+  static constexpr std::uint64_t kCallOverhead = 1024;
+
+  /// A call that is larger than the whole window goes alone.
+  bool allows(std::uint64_t bytes, std::uint64_t window) const {
+    return held_ == 0 || held_ + bytes + kCallOverhead <= window;
+  }
+  void take(std::uint64_t bytes) { held_ += bytes + kCallOverhead; }
+  void give_back(std::uint64_t bytes) { held_ -= bytes + kCallOverhead; }
+  bool unused() const { return held_ == 0; }
+
+ private:
+  std::uint64_t held_ = 0;
+};
+
+}  // namespace oxcart::rpc

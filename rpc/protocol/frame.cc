@@ -1,0 +1,56 @@
+#include "protocol/frame.h"
+
+namespace oxcart::rpc {
+namespace {
+
+constexpr std::size_t kMaxTextBytes = kMaxErrorBytes / 4;
+
+// Keeps both ends of a text that is too long: a traceback says most at its end.
+void put_text(std::string& out, std::string_view text) {
+  constexpr std::string_view kGap = " [...] ";
+  std::string shortened;
+  if (text.size() > kMaxTextBytes) {
+    shortened.append(text.substr(0, kMaxTextBytes / 2)).append(kGap);
+    text = shortened.append(text.substr(text.size() - kMaxTextBytes / 2));
+  }
+  out.append(bytes_of(static_cast<std::uint32_t>(text.size()))).append(text);
+}
+
+std::string take_text(std::string_view& bytes) {
+  const auto size = take<std::uint32_t>(bytes);
+  if (size > bytes.size()) throw ProtocolError("an error's text is cut short");
+  std::string text(bytes.substr(0, size));
+  bytes.remove_prefix(size);
+  return text;
+}
+
+}  // namespace
+
+std::uint64_t Frame::size() const {
+  std::uint64_t total = sizeof header + name.size() + schema.size() + header.body_bytes;
+  for (const Block& block : message.blocks) total += sizeof(BlockEntry) + block.size;
+  return total;
+}
+
+std::string encode_error(const Error& error) {
+  std::string body{static_cast<char>(error.kind()), static_cast<char>(error.may_have_run())};
+  put_text(body, error.what());
+  put_text(body, error.type_name());
+  put_text(body, error.traceback());
+  return body;
+}
+
+Error decode_error(std::string_view body) {
+  const auto kind = take<ErrorKind>(body);
+  const bool may_have_run = take<std::uint8_t>(body) != 0;
+  const std::string message = take_text(body);
+  std::string type_name = take_text(body);
+  std::string traceback = take_text(body);
+  if (kind == ErrorKind::kRemote) {
+    return Error::remote(std::move(type_name), message, std::move(traceback));
+  }
+  // A later release may add kinds.
+  return {kind <= ErrorKind::kBatch ? kind : ErrorKind::kOther, message, may_have_run};
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,132 @@
+#include "protocol/handshake.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "protocol/frame.h"
+#include "protocol/names.h"
+
+namespace oxcart::rpc {
+namespace {
+
+constexpr std::array<char, 4> kMagic{'O', 'X', 'C', 'T'};
+constexpr std::size_t kMaxContentBytes = 1024;
+
+enum class RecordKind : std::uint16_t { kHello = 1, kAccept = 2, kRefuse = 3 };
+
+struct RecordHeader {
+  std::array<char, 4> magic;
+  RecordKind kind;
+  std::uint16_t content_bytes;
+};
+
+std::string record(RecordKind kind, std::string_view content) {
+  const RecordHeader header{kMagic, kind, static_cast<std::uint16_t>(content.size())};
+  return std::string(bytes_of(header)).append(content);
+}
+
+template <typename... Fields>
+std::string pack(const Fields&... fields) {
+  return (std::string(bytes_of(fields)) + ...);
+}
+
+}  // namespace
+
+Handshake::Handshake(Role role, Hello own)
+    : role_(role),
+      step_(role == Role::kListener ? Step::kGreet : Step::kRead),
+      own_(std::move(own)) {}
+
+std::string Handshake::greet() {
+  step_ = role_ == Role::kListener ? Step::kRead : step_after_hellos();
+  const Limits& limits = own_.limits;
+  return record(RecordKind::kHello,
+                pack(own_.oldest_version, own_.newest_version, own_.features, own_.instance,
+                     limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes,
+                     static_cast<std::uint8_t>(own_.name.size())) +
+                    own_.name);
+}
+
+std::size_t Handshake::wanted() const {
+  if (input_.size() < sizeof(RecordHeader)) return sizeof(RecordHeader) - input_.size();
+  std::string_view rest = input_;
+  const auto header = take<RecordHeader>(rest);
+  return header.content_bytes - rest.size();
+}
+
+void Handshake::feed(std::string_view bytes) {
+  input_ += bytes;
+  if (input_.size() < sizeof(RecordHeader)) return;
+  std::string_view content = input_;
+  const auto header = take<RecordHeader>(content);
+  if (header.magic != kMagic || header.content_bytes > kMaxContentBytes) {
+    throw ProtocolError("the other end is not an Oxcart peer");
+  }
+  if (content.size() < header.content_bytes) return;
+
+  const bool greeted = !theirs_.name.empty();
+  if (header.kind == RecordKind::kRefuse) throw Refused("refused: " + printable(content));
+  if (header.kind == RecordKind::kHello && !greeted) {
+    on_hello(content);
+  } else if (header.kind == RecordKind::kAccept && greeted) {
+    on_accept(content);
+  } else {
+    throw ProtocolError(
+        fmt::format("handshake record {} is out of place", static_cast<int>(header.kind)));
+  }
+  input_.clear();
+}
+
+// Later versions may append fields, so bytes after the name are allowed.
+void Handshake::on_hello(std::string_view content) {
+  Hello hello;
+  hello.oldest_version = take<std::uint16_t>(content);
+  hello.newest_version = take<std::uint16_t>(content);
+  if (hello.oldest_version > own_.newest_version || hello.newest_version < own_.oldest_version) {
+    throw ProtocolError(fmt::format(
+        "no common protocol version: the other end speaks {} to {}, and this one {} to {}",
+        hello.oldest_version, hello.newest_version, own_.oldest_version, own_.newest_version));
+  }
+  hello.features = take<std::uint32_t>(content);
+  hello.instance = take<std::uint64_t>(content);
+  hello.limits.max_message_bytes = take<std::uint64_t>(content);
+  hello.limits.max_queued_bytes = take<std::uint64_t>(content);
+  hello.limits.max_shared_bytes = take<std::uint64_t>(content);
+  const auto name_bytes = take<std::uint8_t>(content);
+  if (name_bytes > content.size()) throw ProtocolError("a hello's name is cut short");
+  hello.name = content.substr(0, name_bytes);
+  try {
+    check_peer_name(hello.name);
+  } catch (const std::invalid_argument& error) {
+    throw ProtocolError(error.what());
+  }
+  theirs_ = std::move(hello);
+  step_ = role_ == Role::kDialler ? Step::kGreet : step_after_hellos();
+}
+
+void Handshake::on_accept(std::string_view content) {
+  they_sent_segment_ = take<std::uint8_t>(content) != 0;
+  step_ = leads() ? Step::kDone : Step::kDecide;
+}
+
+std::string Handshake::accept(bool with_segment) {
+  step_ = leads() ? Step::kRead : Step::kDone;
+  return record(RecordKind::kAccept, pack(static_cast<std::uint8_t>(with_segment)));
+}
+
+std::string Handshake::refuse(std::string_view reason) {
+  return record(RecordKind::kRefuse, reason.substr(0, kMaxContentBytes));
+}
+
+Limits Handshake::agreed_limits() const {
+  const Limits& a = own_.limits;
+  const Limits& b = theirs_.limits;
+  return {.max_message_bytes = std::min(a.max_message_bytes, b.max_message_bytes),
+          .max_queued_bytes = std::min(a.max_queued_bytes, b.max_queued_bytes),
+          .max_shared_bytes = std::min(a.max_shared_bytes, b.max_shared_bytes)};
+}
+
+}  // namespace oxcart::rpc

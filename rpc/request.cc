@@ -1,0 +1,32 @@
+#include "oxcart/rpc/request.h"
+
+#include "link.h"
+
+namespace oxcart::rpc {
+
+Request::~Request() {
+  if (ticket_ != 0 && !answered_) {
+    fail(Error(ErrorKind::kOther, "the server dropped the call without an answer", true));
+  }
+}
+
+const std::string& Request::caller() const { return link_->name(); }
+
+void Request::reply(const Payload& payload) {
+  if (answered_) return;
+  link_->reply(ticket_, payload);
+  answered_ = true;
+}
+
+void Request::fail(const Error& error) {
+  if (answered_) return;
+  link_->fail(ticket_, error);
+  answered_ = true;
+}
+
+// A caller that has cancelled or gone never reads this.
+void Request::drop() {
+  fail(Error(ErrorKind::kTimeout, "the call timed out waiting in the server's queue"));
+}
+
+}  // namespace oxcart::rpc

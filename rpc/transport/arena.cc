@@ -1,0 +1,127 @@
+#include "transport/arena.h"
+
+#include <algorithm>
+#include <atomic>
+#include <iterator>
+
+#include "os/memory.h"
+
+namespace oxcart::rpc {
+namespace {
+
+// Each block is preceded by a prefix, whose first word links it into the stack of released ones.
+constexpr std::uint64_t kPrefixBytes = 64;
+constexpr std::uint64_t kUnit = 4096;
+
+std::atomic_ref<std::uint64_t> next_released(const Segment& segment, std::uint64_t start) {
+  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(segment.data() + start));
+}
+
+}  // namespace
+
+std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
+  const std::uint64_t start = allocate(round_up(kPrefixBytes + bytes.size(), kUnit));
+  if (start == kNotInArena) return nullptr;
+  const auto release_unless_sent = [self = shared_from_this(), start](const Placement* placement) {
+    if (!placement->sent) {
+      const std::scoped_lock lock(self->mutex_);
+      self->release(start);
+    }
+    delete placement;
+  };
+  std::shared_ptr<Placement> placement(new Placement{start + kPrefixBytes}, release_unless_sent);
+  bytes.copy(segment_->data() + placement->offset, bytes.size());
+  return placement;
+}
+
+std::uint64_t Arena::allocate(std::uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  collect();
+  std::uint64_t start = top_;
+  if (const auto fit = gaps_by_size_.lower_bound({bytes, 0}); fit != gaps_by_size_.end()) {
+    const std::uint64_t spare = fit->first - bytes;
+    start = fit->second;
+    remove_gap(gaps_.find(start));
+    if (spare > 0) add_gap(start + bytes, spare);
+  } else {
+    if (bytes > segment_->size() - top_) return kNotInArena;
+    if (top_ + bytes > reserved_) {
+      if (!segment_->reserve(reserved_, top_ + bytes - reserved_)) return kNotInArena;
+      reserved_ = top_ + bytes;
+    }
+    top_ += bytes;
+    recent_top_ = std::max(recent_top_, top_);
+  }
+  live_.emplace(start, bytes);
+  return start;
+}
+
+// A corrupt stack ends at the first offset that is not live, so it can neither loop nor stray.
+void Arena::collect() {
+  std::uint64_t start = segment_->control().released.exchange(kNotInArena);
+  while (release(start)) start = next_released(*segment_, start).load(std::memory_order_relaxed);
+}
+
+bool Arena::release(std::uint64_t start) {
+  const auto block = live_.extract(start);
+  if (!block) return false;
+  std::uint64_t end = start + block.mapped();
+  if (const auto after = gaps_.find(end); after != gaps_.end()) {
+    end += after->second;
+    remove_gap(after);
+  }
+  if (const auto after = gaps_.lower_bound(start); after != gaps_.begin()) {
+    const auto before = std::prev(after);
+    if (before->first + before->second == start) {
+      start = before->first;
+      remove_gap(before);
+    }
+  }
+  if (end == top_) {
+    top_ = start;
+  } else {
+    add_gap(start, end - start);
+  }
+  return true;
+}
+
+void Arena::remove_gap(std::map<std::uint64_t, std::uint64_t>::iterator gap) {
+  gaps_by_size_.erase({gap->second, gap->first});
+  gaps_.erase(gap);
+}
+
+void Arena::add_gap(std::uint64_t start, std::uint64_t bytes) {
+  gaps_.emplace(start, bytes);
+  gaps_by_size_.emplace(bytes, start);
+}
+
+bool Arena::trim() {
+  const std::scoped_lock lock(mutex_);
+  collect();
+  if (reserved_ > recent_top_) {
+    segment_->discard(recent_top_, reserved_ - recent_top_);
+    reserved_ = recent_top_;
+  }
+  recent_top_ = top_;
+  return reserved_ > Segment::kArenaOffset;
+}
+
+Block adopt_block(const std::shared_ptr<Segment>& segment, const BlockEntry& entry) {
+  const std::uint64_t offset = entry.arena_offset;
+  if (offset < Segment::kArenaOffset + kPrefixBytes || offset % kPrefixBytes != 0 ||
+      offset > segment->size() || entry.size > segment->size() - offset) {
+    throw ProtocolError("a block lies outside the arena");
+  }
+  const auto give_back = [segment, start = offset - kPrefixBytes,
+                          generation = fork_generation()](const char*) {
+    if (generation != fork_generation()) return;  // The parent process may still be using it.
+    std::atomic<std::uint64_t>& top = segment->control().released;
+    std::uint64_t next = top.load();
+    do {
+      next_released(*segment, start).store(next, std::memory_order_relaxed);
+    } while (!top.compare_exchange_weak(next, start));
+  };
+  return {std::shared_ptr<char>(segment->data() + offset, give_back), entry.size};
+}
+
+}  // namespace oxcart::rpc

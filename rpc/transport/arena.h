@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include "protocol/frame.h"
+#include "transport/segment.h"
+
+namespace oxcart::rpc {
+
+/// The writer's side of the memory in which large blocks are handed over. All its bookkeeping is
+/// private: the reader only pushes the offsets that it has finished with onto a stack.
+/// Any thread may call it.
+class Arena : public std::enable_shared_from_this<Arena> {
+ public:
+  explicit Arena(std::shared_ptr<Segment> segment) : segment_(std::move(segment)) {}
+
+  /// Copies `bytes` in. Null when there is no room, or no memory to back it.
+  std::shared_ptr<Placement> place(std::string_view bytes);
+
+  /// Gives the system back the memory that has not been needed since the last call. Returns
+  /// whether any is still held.
+  bool trim();
+
+ private:
+  std::uint64_t allocate(std::uint64_t bytes);
+  bool release(std::uint64_t start);
+  void collect();
+  void remove_gap(std::map<std::uint64_t, std::uint64_t>::iterator gap);
+  void add_gap(std::uint64_t start, std::uint64_t bytes);
+
+  const std::shared_ptr<Segment> segment_;
+
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::uint64_t> live_;  // Start to size.
+  std::map<std::uint64_t, std::uint64_t> gaps_;            // Likewise, for the holes below `top_`.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> gaps_by_size_;
+  std::uint64_t top_ = Segment::kArenaOffset;
+  std::uint64_t recent_top_ = Segment::kArenaOffset;
+  std::uint64_t reserved_ = Segment::kArenaOffset;
+};
+
+/// The reader's side: a view of a block, which goes back to the writer with its last reference.
+/// Throws `ProtocolError` unless the entry lies within the arena.
+Block adopt_block(const std::shared_ptr<Segment>& segment, const BlockEntry& entry);
+
+}  // namespace oxcart::rpc

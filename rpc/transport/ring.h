@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "transport/segment.h"
+
+// A byte stream through a segment. An end that is about to sleep raises a flag, and the other end
+// owes it one wake-up for each raising. Positions that make no sense throw `ProtocolError`.
+
+namespace oxcart::rpc {
+
+class RingWriter {
+ public:
+  explicit RingWriter(const Segment& segment)
+      : control_(segment.control()), ring_(segment.ring()) {}
+
+  /// Returns how many bytes fitted. After a short write, the reader reports new room.
+  std::size_t write(std::span<const std::string_view> pieces);
+  /// Whether the reader must be woken for what was written. True once per sleep.
+  bool take_wake_request();
+
+ private:
+  std::size_t room();
+
+  SegmentControl& control_;
+  char* ring_;
+  std::uint64_t written_ = 0;
+  std::uint64_t read_ = 0;  // As last seen. It is fetched again only when the ring looks full.
+};
+
+class RingReader {
+ public:
+  explicit RingReader(const Segment& segment)
+      : control_(segment.control()), ring_(segment.ring()) {}
+
+  bool has_input() const {
+    return written_ != read_ || control_.written.load(std::memory_order_relaxed) != read_;
+  }
+  std::size_t read(std::span<char> into);
+  /// Gives the room that reading made back to the writer, and says whether it must be woken.
+  bool report_room();
+  /// Asks to be woken by the next write. Returns false if there is input already.
+  bool arm();
+
+ private:
+  SegmentControl& control_;
+  const char* ring_;
+  std::uint64_t read_ = 0;
+  std::uint64_t reported_ = 0;
+  std::uint64_t written_ = 0;  // As last seen.
+};
+
+}  // namespace oxcart::rpc

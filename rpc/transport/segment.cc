@@ -1,0 +1,61 @@
+#include "transport/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "protocol/frame.h"
+
+namespace oxcart::rpc {
+
+std::shared_ptr<Segment> Segment::create(std::uint64_t arena_bytes) {
+  Fd fd(memfd_create("oxcart", MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
+  const std::size_t size = kArenaOffset + arena_bytes;
+  if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw_errno("cannot size shared memory");
+  }
+  auto segment = std::make_shared<Segment>(fd, size);
+  segment->fd_ = std::move(fd);
+  if (!segment->reserve(0, kArenaOffset)) throw_errno("cannot reserve shared memory");
+  return segment;
+}
+
+std::shared_ptr<Segment> Segment::map(const Fd& fd, std::uint64_t max_arena_bytes) {
+  // The seals first: only then is the size final.
+  const int seals = fcntl(fd.get(), F_GET_SEALS);
+  struct stat status{};
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd.get(), &status) != 0) {
+    throw ProtocolError("the shared memory on offer is missing or not sealed");
+  }
+  const auto size = static_cast<std::size_t>(status.st_size);
+  if (size < kArenaOffset || size - kArenaOffset > max_arena_bytes) {
+    throw ProtocolError("the shared memory on offer has the wrong size");
+  }
+  return std::make_shared<Segment>(fd, size);
+}
+
+Segment::Segment(const Fd& fd, std::size_t size)
+    : data_(
+          static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0))),
+      size_(size) {
+  if (data_ == MAP_FAILED) throw_errno("cannot map shared memory");
+}
+
+Segment::~Segment() { munmap(data_, size_); }
+
+bool Segment::reserve(std::size_t offset, std::size_t bytes) const {
+  return TEMP_FAILURE_RETRY(
+             fallocate(fd_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes))) == 0;
+}
+
+void Segment::discard(std::size_t offset, std::size_t bytes) const {
+  fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+            static_cast<off_t>(bytes));
+}
+
+}  // namespace oxcart::rpc

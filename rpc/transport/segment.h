@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "os/fd.h"
+
+namespace oxcart::rpc {
+
+/// The first page of a segment. The other process can write to it at any time, so what is read
+/// here is checked, and each end keeps its own position in private memory.
+struct SegmentControl {
+  alignas(128) std::atomic<std::uint64_t> written;
+  alignas(128) std::atomic<std::uint64_t> read;
+  alignas(128) std::atomic<std::uint32_t> reader_asleep;
+  std::atomic<std::uint32_t> writer_blocked;
+  /// The top of a stack of arena blocks that the reader has finished with.
+  alignas(128) std::atomic<std::uint64_t> released;
+};
+
+/// The shared memory of one direction of a link: control words, a ring and an arena. It is a
+/// sealed memfd, so it has no name to leave behind and cannot shrink under its reader.
+class Segment {
+ public:
+  static constexpr std::size_t kRingOffset = 4096;
+  static constexpr std::size_t kRingBytes = 256 << 10;
+  static constexpr std::size_t kArenaOffset = kRingOffset + kRingBytes;
+
+  /// For the writer. Throws `std::system_error`.
+  static std::shared_ptr<Segment> create(std::uint64_t arena_bytes);
+  /// For the reader. Throws `ProtocolError` if `fd` is not a segment with at most that arena.
+  static std::shared_ptr<Segment> map(const Fd& fd, std::uint64_t max_arena_bytes);
+
+  Segment(const Fd& fd, std::size_t size);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  char* data() const { return data_; }
+  std::size_t size() const { return size_; }
+  SegmentControl& control() const { return *reinterpret_cast<SegmentControl*>(data_); }
+  char* ring() const { return data_ + kRingOffset; }
+
+  // For the writer only.
+  const Fd& fd() const { return fd_; }
+  /// Backs a range with memory. Writing to a range without it could end in SIGBUS.
+  bool reserve(std::size_t offset, std::size_t bytes) const;
+  void discard(std::size_t offset, std::size_t bytes) const;
+
+ private:
+  char* data_;
+  std::size_t size_;
+  Fd fd_;
+};
+
+}  // namespace oxcart::rpc

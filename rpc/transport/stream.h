@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+
+#include "os/fd.h"
+#include "protocol/frame.h"
+#include "transport/arena.h"
+#include "transport/segment.h"
+
+namespace oxcart::rpc {
+
+/// The other end has gone, and all that it wrote has been read.
+class StreamEnded : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Ordered bytes in both directions. Nothing blocks. One thread may read while another writes.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual std::string_view transport() const = 0;
+  /// Readable when the other end has gone, or has written after `arm`.
+  virtual int fd() const = 0;
+  /// True when the bytes themselves pass through `fd()`. Then each write costs a system call,
+  /// and room after a short one shows as `fd()` being writable, not readable.
+  virtual bool is_socket() const = 0;
+
+  /// Says that `fd()` was reported readable.
+  virtual void on_readable() = 0;
+  /// Whether `read` is worth calling. It makes no system call.
+  virtual bool has_input() const = 0;
+  /// Returns 0 when nothing has arrived. Throws `StreamEnded`.
+  virtual std::size_t read(std::span<char> into) = 0;
+  /// Makes the next input show on `fd()`. Returns false if there is input already.
+  virtual bool arm() = 0;
+  /// See `adopt_block`.
+  virtual Block adopt(const BlockEntry& entry) = 0;
+
+  /// Returns how many bytes were taken.
+  virtual std::size_t write(std::span<const std::string_view> pieces) = 0;
+  /// Where large blocks can be handed over, if anywhere.
+  virtual Arena* arena() = 0;
+};
+
+/// `transport` is "tcp" or "unix".
+std::unique_ptr<Stream> make_socket_stream(Fd socket, std::string_view transport);
+
+/// The Unix socket carries only wake-ups and, by closing, the news of the other end's death.
+std::unique_ptr<Stream> make_shm_stream(Fd socket, std::shared_ptr<Segment> outbound,
+                                        std::shared_ptr<Segment> inbound);
+
+/// A stream that reads what it writes, for a peer's calls to itself.
+std::unique_ptr<Stream> make_self_stream(std::uint64_t arena_bytes);
+
+}  // namespace oxcart::rpc
