@@ -27,8 +27,7 @@ class CMakeBuild(build_ext):
                 "-GNinja",
                 f"-DPython_EXECUTABLE={sys.executable}",
                 f"-DOXCART_PACKAGE_DIR={package_dir}",
-                # torch is loaded before the extension, so no path to it needs to be recorded.
-                "-DCMAKE_SKIP_RPATH=ON",
+                "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
             )
             cmake("--build", build_dir, "--parallel", jobs)
 

@@ -31,7 +31,14 @@ target_link_libraries(torch::cpu INTERFACE torch::c10)
 target_link_libraries(torch::python INTERFACE torch::cpu)
 target_compile_definitions(torch::c10 INTERFACE _GLIBCXX_USE_CXX11_ABI=$<BOOL:${TORCH_CXX11_ABI}>)
 
-# torch/include also holds torch's copies of fmt and pybind11, which must stay out of sight.
+# A wheel keeps lib/ and include/ in the package. conda links the libraries in from its prefix.
+file(REAL_PATH "${TORCH_ROOT}/lib/libc10.so" libc10)
+get_filename_component(torch_include "${libc10}/../../include" ABSOLUTE)
+if(NOT EXISTS "${torch_include}/ATen")
+  oxcart_stop("torch has no headers in ${torch_include}; install it with pip or conda")
+endif()
+
+# That folder also holds torch's copies of fmt and pybind11, which must stay out of sight.
 # The view is named after the build, so that another torch recompiles everything.
 string(MD5 build_id "${TORCH_BUILD}")
-oxcart_expose_headers(torch::c10 "torch-${build_id}" "${TORCH_ROOT}/include" ATen c10 caffe2 torch)
+oxcart_expose_headers(torch::c10 "torch-${build_id}" "${torch_include}" ATen c10 caffe2 torch)

@@ -15,6 +15,16 @@ target_include_directories(_core PRIVATE bindings)
 target_link_libraries(_core PRIVATE oxcart::oxcart pybind11::headers torch::python)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${OXCART_PACKAGE_DIR}")
 
+# An installed extension records no path to torch, which is loaded before it. It does need one to
+# a libuv or fmt from outside the system's folders, such as conda's.
+foreach(library libuv::libuv fmt::fmt)
+  get_target_property(path ${library} LOCATION)
+  get_filename_component(folder "${path}" DIRECTORY)
+  if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+    set_property(TARGET _core APPEND PROPERTY INSTALL_RPATH "${folder}")
+  endif()
+endforeach()
+
 # Copied after the link, so that the record always describes the extension beside it.
 set(record "${CMAKE_CURRENT_BINARY_DIR}/_torch_build.json")
 file(CONFIGURE OUTPUT "${record}" CONTENT "${TORCH_BUILD}\n")

@@ -95,7 +95,9 @@ def test_oldest_torch(oldest, source, tmp_path):
 
 
 def test_cpu_only_torch(cpu_only, git_url, tmp_path):
-    assert_installs_and_leaves_torch(cpu_only, git_url, tmp_path / "log")
+    root = cpu_only.root
+    activated = {"CONDA_PREFIX": str(root), "PATH": f"{root}/bin:{os.environ['PATH']}"}
+    assert_installs_and_leaves_torch(cpu_only, git_url, tmp_path / "log", env=activated)
 
 
 def test_isolation_by_virtual_environment(oldest, source, tmp_path):

@@ -58,11 +58,11 @@ def test_wheel_is_typed_and_bundles_no_library(wheel):
     assert {name.partition("/")[0] for name in names} == {"oxcart", "oxcart-0.1.0.dist-info"}
 
 
-def test_extension_records_no_path_of_the_build(installed):
+def test_extension_records_no_path_to_the_torch_of_the_build(installed):
     (extension,) = installed.root.glob("lib/*/site-packages/oxcart/_core*.so")
     dynamic_section = run("readelf", "--dynamic", extension)
     assert "libtorch_cpu.so" in dynamic_section
-    assert "PATH)" not in dynamic_section
+    assert "torch/lib" not in dynamic_section
 
 
 @pytest.mark.parametrize("modules", IMPORT_ORDERS)
