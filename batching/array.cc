@@ -1,0 +1,128 @@
+#include "oxcart/batching/array.h"
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/copy_plan.h"
+
+namespace oxcart {
+
+std::string DType::name() const {
+  return numpy.empty() ? std::string(c10::getDtypeNames(scalar).first) : numpy;
+}
+
+Array Array::of(const at::TensorBase& tensor) {
+  if (!tensor.is_cpu() || tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
+    const at::Tensor plain = at::Tensor(tensor).detach().cpu();
+    return of(plain._is_zerotensor() ? plain.clone() : plain.resolve_conj().resolve_neg());
+  }
+  Array array{ArrayKind::kTensor,
+              DType::of(tensor.scalar_type()),
+              Shape(tensor.sizes()),
+              Shape(tensor.strides()),
+              static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+              tensor.storage()};
+  std::int64_t reach = tensor.storage_offset() + 1;
+  for (std::int64_t dim = 0; dim < array.rank(); ++dim) {
+    reach += (array.sizes[dim] - 1) * array.strides[dim];
+    array.strides[dim] *= array.dtype.itemsize;
+  }
+  // Sharded training frees a parameter's memory by shrinking its storage.
+  if (tensor.numel() > 0 && std::cmp_greater(reach * array.dtype.itemsize, array.storage.nbytes())) {
+    throw EncodeError("its storage has been freed or shrunk");
+  }
+  return array;
+}
+
+Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const char* data,
+                  c10::Storage storage) {
+  Array array{kind, std::move(dtype), Shape(sizes), Shape(sizes.size()), const_cast<char*>(data),
+              std::move(storage)};
+  std::int64_t stride = array.dtype.itemsize;
+  for (std::int64_t dim = array.rank() - 1; dim >= 0; --dim) {
+    array.strides[dim] = stride;
+    stride *= sizes[dim];
+  }
+  return array;
+}
+
+Array Array::empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes) {
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, checked_nbytes(sizes, dtype.itemsize),
+                       c10::GetCPUAllocator(), /*resizable=*/true);
+  const auto* data = static_cast<const char*>(storage.data());
+  return over(kind, std::move(dtype), sizes, data, std::move(storage));
+}
+
+std::size_t Array::nbytes() const {
+  std::size_t total = dtype.itemsize;
+  for (const std::int64_t size : sizes) total *= size;
+  return total;
+}
+
+bool Array::is_contiguous() const {
+  std::int64_t expected = dtype.itemsize;
+  for (std::int64_t dim = rank() - 1; dim >= 0; --dim) {
+    if (sizes[dim] > 1 && strides[dim] != expected) return nbytes() == 0;
+    expected *= sizes[dim];
+  }
+  return true;
+}
+
+Array Array::narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
+  Array view{kind, dtype, sizes, strides, nbytes() == 0 ? data : data + start * strides[dim], {}};
+  view.sizes[dim] = length;
+  return view;
+}
+
+Array Array::clone() const {
+  Array copy = empty(kind, dtype, sizes);
+  CopyPlan plan;
+  plan.add(copy, *this);
+  plan.run();
+  return copy;
+}
+
+at::TensorBase Array::tensor() const {
+  if (!dtype.numpy.empty()) throw EncodeError("torch has no dtype like " + dtype.numpy);
+  if (!storage || !is_contiguous()) return clone().tensor();
+  at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
+      c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(dtype.scalar));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  if (nbytes() > 0 && data != storage.data()) {
+    tensor.unsafeGetTensorImpl()->set_storage_offset(
+        (data - static_cast<const char*>(storage.data())) / dtype.itemsize);
+  }
+  return tensor;
+}
+
+std::size_t checked_nbytes(c10::IntArrayRef sizes, std::int64_t itemsize) {
+  // Zeros are left out, because the strides of an empty array must not overflow either.
+  std::int64_t extent = std::max<std::int64_t>(itemsize, 1);
+  bool empty = itemsize == 0;
+  for (const std::int64_t size : sizes) {
+    empty |= size == 0;
+    if (size < 0 || __builtin_mul_overflow(extent, std::max<std::int64_t>(size, 1), &extent)) {
+      throw EncodeError(fmt::format("no array can have the shape {}", describe(sizes)));
+    }
+  }
+  return empty ? 0 : extent;
+}
+
+c10::Storage adopt_storage(void* data, std::size_t nbytes, void* context, void (*release)(void*)) {
+  return {c10::Storage::use_byte_size_t{}, nbytes,
+          c10::DataPtr(data, context, release, c10::Device(c10::kCPU)), c10::GetCPUAllocator(),
+          /*resizable=*/true};
+}
+
+std::string describe(c10::IntArrayRef sizes) {
+  return fmt::format("({}{})", fmt::join(sizes, ", "), sizes.size() == 1 ? "," : "");
+}
+
+}  // namespace oxcart

@@ -1,0 +1,127 @@
+#include "oxcart/batching/batcher.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace oxcart {
+namespace {
+
+template <typename Ready>
+bool wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+          Batcher::TimePoint until, const Ready& ready) {
+  if (until != Batcher::TimePoint::max()) return changed.wait_until(lock, until, ready);
+  changed.wait(lock, ready);
+  return true;
+}
+
+}  // namespace
+
+Batcher::Batcher(BatcherOptions options) : options_(std::move(options)) {
+  if (options_.size < 1) {
+    throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
+  }
+  if (options_.capacity == 0) throw std::invalid_argument("capacity must be at least 1, not 0");
+}
+
+bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
+  const Join join{mode, options_.dim};
+  const std::int64_t rows = count_rows(item, join);
+
+  std::unique_lock lock(mutex_);
+  if (!wait(room_made_, lock, until, [this] { return has_room(); })) return false;
+  if (closed_) throw BatchError("the batcher is closed");
+  if (open_) {
+    if (open_->join().mode != mode) {
+      throw BatchError(mode == JoinMode::kCat
+                           ? "cat cannot add to a batch that stack began; flush it first"
+                           : "stack cannot add to a batch that cat began; flush it first");
+    }
+    open_->check(item);
+  }
+
+  const std::size_t finished_before = finished_.size();
+  CopyPlan plan;
+  for (std::int64_t offset = 0; offset < rows;) {
+    if (!open_) open_batch(item, join);
+    const std::int64_t count = std::min(rows - offset, open_->room());
+    open_->append(item, offset, count, plan);
+    plan.run();
+    offset += count;
+    if (open_->room() == 0) finish_batch();
+  }
+  if (finished_.size() > finished_before) announce(lock);
+  return true;
+}
+
+bool Batcher::wait_for_room(TimePoint until) {
+  std::unique_lock lock(mutex_);
+  return wait(room_made_, lock, until, [this] { return has_room(); });
+}
+
+// A closed batcher keeps nobody waiting.
+bool Batcher::has_room() const {
+  return closed_ || !options_.capacity || finished_.size() < *options_.capacity;
+}
+
+void Batcher::open_batch(const Tree& item, Join join) {
+  open_ = std::make_unique<BatchBuilder>(item, join, options_.values.resolve(item.structure),
+                                         options_.size, pool_);
+}
+
+void Batcher::finish_batch() {
+  const std::unique_ptr<BatchBuilder> batch = std::move(open_);
+  finished_.push_back(std::move(*batch).finish());
+}
+
+void Batcher::announce(std::unique_lock<std::mutex>& lock) {
+  const auto listener = listener_;
+  lock.unlock();
+  has_batch_.notify_all();
+  if (listener) (*listener)();
+}
+
+std::optional<Tree> Batcher::get(TimePoint until) {
+  std::unique_lock lock(mutex_);
+  wait(has_batch_, lock, until, [this] { return closed_ || !finished_.empty(); });
+  if (finished_.empty()) return std::nullopt;
+  Tree batch = std::move(finished_.front());
+  finished_.pop_front();
+  lock.unlock();
+  room_made_.notify_all();
+  return batch;
+}
+
+void Batcher::flush() {
+  std::unique_lock lock(mutex_);
+  if (!open_) return;
+  finish_batch();
+  announce(lock);
+}
+
+void Batcher::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  room_made_.notify_all();
+  announce(lock);
+}
+
+std::size_t Batcher::size() const {
+  const std::scoped_lock lock(mutex_);
+  return finished_.size();
+}
+
+bool Batcher::exhausted() const {
+  const std::scoped_lock lock(mutex_);
+  return closed_ && finished_.empty();
+}
+
+void Batcher::set_listener(std::function<void()> listener) {
+  auto shared = std::make_shared<std::function<void()>>(std::move(listener));
+  const std::scoped_lock lock(mutex_);
+  listener_.swap(shared);
+}
+
+}  // namespace oxcart

@@ -1,0 +1,139 @@
+#include "oxcart/batching/collation.h"
+
+#include <c10/core/DefaultDtype.h>
+#include <fmt/format.h>
+
+#include <functional>
+
+namespace oxcart {
+namespace {
+
+const Shape& shape_of(const Leaf& leaf) {
+  const Array* array = std::get_if<Array>(&leaf);
+  return array != nullptr ? array->sizes : std::get<Composite>(leaf).sizes;
+}
+
+void resolve_node(const ValueRules& rules, std::span<const Node> nodes, std::size_t node,
+                  const std::string& path, ValueMode mode, std::vector<ValueMode>& modes) {
+  if (const auto rule = rules.by_path.find(path); rule != rules.by_path.end()) mode = rule->second;
+  if (nodes[node].kind == NodeKind::kLeaf) modes[nodes[node].first_leaf] = mode;
+  std::size_t position = 0;
+  for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
+    resolve_node(rules, nodes, child, child_path(path, nodes[child].key, position++), mode, modes);
+  }
+}
+
+// The finaliser of SplitMix64.
+void mix(std::uint64_t& hash, std::uint64_t value) {
+  hash = (hash ^ value) + 0x9e3779b97f4a7c15;
+  hash = (hash ^ (hash >> 30)) * 0xbf58476d1ce4e5b9;
+  hash = (hash ^ (hash >> 27)) * 0x94d049bb133111eb;
+  hash ^= hash >> 31;
+}
+
+void mix_form(std::uint64_t& hash, const Leaf& leaf, Join join) {
+  const Composite* sparse = std::get_if<Composite>(&leaf);
+  const Array& array = sparse != nullptr ? sparse->parts.back() : std::get<Array>(leaf);
+  // NumPy's scalars and its arrays both stack into an array.
+  const ArrayKind kind = array.kind == ArrayKind::kNumpyScalar ? ArrayKind::kNumpy : array.kind;
+  mix(hash, static_cast<std::uint64_t>(kind) << 16 |
+                static_cast<std::uint64_t>(array.dtype.scalar) << 8 | array.sizes.size());
+  if (!array.dtype.numpy.empty()) {
+    mix(hash, std::hash<std::string>{}(array.dtype.numpy) + array.dtype.itemsize);
+  }
+  const std::int64_t free_dim =
+      join.mode == JoinMode::kCat ? joined_dim(leaf, join).value_or(-1) : -1;
+  std::int64_t dim = 0;
+  for (const std::int64_t size : shape_of(leaf)) mix(hash, dim++ == free_dim ? -1 : size);
+}
+
+}  // namespace
+
+std::vector<ValueMode> ValueRules::resolve(const Structure& structure) const {
+  std::vector<ValueMode> modes(structure.leaf_count(), fallback);
+  if (!by_path.empty()) resolve_node(*this, structure.nodes(), 0, {}, fallback, modes);
+  return modes;
+}
+
+std::optional<c10::ScalarType> number_type(const Value& value) {
+  if (std::holds_alternative<bool>(value)) return c10::kBool;
+  if (std::holds_alternative<std::int64_t>(value)) return c10::kLong;
+  const bool wide = c10::get_default_dtype_as_scalartype() == c10::kDouble;
+  if (std::holds_alternative<double>(value)) return wide ? c10::kDouble : c10::kFloat;
+  if (std::holds_alternative<std::complex<double>>(value)) {
+    return wide ? c10::kComplexDouble : c10::kComplexFloat;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join) {
+  if (std::holds_alternative<Value>(leaf)) return std::nullopt;
+  if (const auto* composite = std::get_if<Composite>(&leaf);
+      composite != nullptr && composite->kind != CompositeKind::kCoo) {
+    throw BatchError(describe(leaf) + " cannot be batched; dense and sparse COO ones can");
+  }
+  const auto rank =
+      static_cast<std::int64_t>(shape_of(leaf).size()) + (join.mode == JoinMode::kStack ? 1 : 0);
+  if (const auto* array = std::get_if<Array>(&leaf);
+      array != nullptr && array->kind == ArrayKind::kBatchSize) {
+    if (join.dim < 0 && array->rank() > 1) {
+      throw BatchError("a container with a batch size needs a dim that is not negative");
+    }
+    return join.dim >= 0 && join.dim < rank - 1 ? std::optional(join.dim) : std::nullopt;
+  }
+  if (join.dim < -rank || join.dim >= rank) {
+    throw BatchError(fmt::format("cannot {} {} on dim {}",
+                                 join.mode == JoinMode::kStack ? "stack" : "cat", describe(leaf),
+                                 join.dim));
+  }
+  return join.dim < 0 ? join.dim + rank : join.dim;
+}
+
+std::int64_t count_rows(const Tree& item, Join join) {
+  const auto path = [&item](std::size_t leaf) { return quote_path(item.structure.leaf_path(leaf)); };
+  std::optional<std::size_t> witness;
+  std::int64_t rows = 1;
+  for (std::size_t i = 0; i < item.leaves.size(); ++i) {
+    const Leaf& leaf = item.leaves[i];
+    std::optional<std::int64_t> dim;
+    try {
+      dim = joined_dim(leaf, join);
+      if (const auto* sparse = std::get_if<Composite>(&leaf)) sparse->tensor();  // Validates it.
+    } catch (const std::runtime_error& error) {
+      throw BatchError(fmt::format("at {}: {}", path(i), error.what()));
+    }
+    if (!dim || join.mode == JoinMode::kStack) continue;
+    const std::int64_t size = shape_of(leaf)[*dim];
+    if (witness && size != rows) {
+      throw BatchError(fmt::format("at {}: expected {} rows on dim {}, as at {}, but got {}",
+                                   path(i), rows, join.dim, path(*witness), describe(leaf)));
+    }
+    witness = witness.value_or(i);
+    rows = size;
+  }
+  if (join.mode == JoinMode::kCat && !witness) {
+    throw BatchError("cat needs an array leaf to count rows by, and the item has none");
+  }
+  return rows;
+}
+
+Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> modes) {
+  std::uint64_t form = item.structure.sorted_hash();
+  std::uint64_t values = 0;
+  for (const std::size_t i : item.structure.sorted_leaves()) {
+    const Leaf& leaf = item.leaves[i];
+    mix(form, leaf.index());
+    const Value* value = std::get_if<Value>(&leaf);
+    if (value == nullptr) {
+      mix_form(form, leaf, join);
+    } else if (must_match(*value, modes[i])) {
+      mix(values, hash_value(*value));
+    } else if (modes[i] == ValueMode::kStack) {
+      mix(form, value->index());  // One caller's float must not turn another's int into one.
+    }
+  }
+  mix(values, form);
+  return {form, values};
+}
+
+}  // namespace oxcart

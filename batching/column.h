@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "oxcart/batching/buffer_pool.h"
+#include "oxcart/batching/collation.h"
+#include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/tree.h"
+
+namespace oxcart {
+
+/// One leaf of a batch that is being built.
+class Column {
+ public:
+  struct Rows {
+    std::int64_t source;  ///< The first row in the item.
+    std::int64_t target;  ///< The first row in the batch.
+    std::int64_t count;
+  };
+
+  static std::unique_ptr<Column> like(const Leaf& first, Join join, ValueMode mode,
+                                      std::int64_t capacity, BufferPool& pool);
+  virtual ~Column() = default;
+
+  virtual bool fits(const Leaf& leaf) const = 0;
+  /// What would fit, for a message.
+  virtual std::string expected() const = 0;
+  virtual void append(const Leaf& leaf, Rows rows, CopyPlan& plan) = 0;
+  /// Adds `count` copies of the last of the `rows` rows.
+  virtual void fill(std::int64_t /*rows*/, std::int64_t /*count*/, CopyPlan& /*plan*/) {}
+  /// Adds a leaf, or an Each of them.
+  virtual void finish(std::int64_t rows, TreeBuilder& out) = 0;
+};
+
+/// Whether two shapes agree, but for `free_dim`.
+bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
+
+std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode, std::int64_t dim);
+
+}  // namespace oxcart

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "oxcart/batching/buffer_pool.h"
+#include "oxcart/batching/collation.h"
+#include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/tree.h"
+
+namespace oxcart {
+
+class Column;
+
+/// One batch, preallocated in the image of its first item and filled row by row. All items must
+/// have been accepted by `count_rows`.
+class BatchBuilder {
+ public:
+  /// `first` is only looked at. `modes` has an entry for each of its leaves.
+  BatchBuilder(const Tree& first, Join join, std::span<const ValueMode> modes,
+               std::int64_t capacity, BufferPool& pool);
+  BatchBuilder(const BatchBuilder&) = delete;
+  BatchBuilder& operator=(const BatchBuilder&) = delete;
+  ~BatchBuilder();
+
+  Join join() const { return join_; }
+  std::int64_t rows() const { return rows_; }
+  std::int64_t room() const { return capacity_ - rows_; }
+
+  /// Throws `BatchError` unless `item` fits.
+  void check(const Tree& item) const;
+  /// Takes `count` rows of an item that fits, from its row `offset` on. The item must stay alive
+  /// until `plan` has run.
+  void append(const Tree& item, std::int64_t offset, std::int64_t count, CopyPlan& plan);
+  /// Repeats the last row until the batch is full. Earlier plans must have run.
+  void fill(CopyPlan& plan);
+  /// All plans must have run.
+  Tree finish() &&;
+
+ private:
+  template <typename Visit>
+  void pair_leaves(const Tree& item, const Visit& visit) const;
+
+  Structure structure_;
+  Join join_;
+  std::int64_t capacity_;
+  std::int64_t rows_ = 0;
+  std::int64_t items_ = 0;
+  std::vector<std::unique_ptr<Column>> columns_;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "oxcart/batching/batch_builder.h"
+#include "oxcart/batching/buffer_pool.h"
+#include "oxcart/batching/collation.h"
+#include "oxcart/batching/tree.h"
+
+namespace oxcart {
+
+struct BatcherOptions {
+  std::int64_t size = 1;
+  std::int64_t dim = 0;
+  ValueRules values;
+  /// Adding waits while so many finished batches are unread.
+  std::optional<std::size_t> capacity;
+};
+
+/// Joins trees into batches of exactly one size. Any number of threads may add and get.
+class Batcher {
+ public:
+  using TimePoint = std::chrono::steady_clock::time_point;
+
+  /// Throws `std::invalid_argument`.
+  explicit Batcher(BatcherOptions options);
+
+  const BatcherOptions& options() const { return options_; }
+
+  /// Copies `item` in, and returns false if `until` passed before there was room for it. Throws
+  /// `BatchError`, and changes nothing, if it does not fit or the batcher is closed.
+  bool add(const Tree& item, JoinMode mode, TimePoint until = TimePoint::max());
+  void stack(const Tree& item) { add(item, JoinMode::kStack); }
+  void cat(const Tree& item) { add(item, JoinMode::kCat); }
+  /// Returns whether `add` could go ahead at that moment.
+  bool wait_for_room(TimePoint until);
+
+  /// The oldest finished batch. Nothing if `until` passes first, or once `exhausted()`.
+  std::optional<Tree> get(TimePoint until = TimePoint::max());
+
+  /// Finishes a partial batch, if there is one.
+  void flush();
+  /// Refuses further items, and wakes all who wait. A partial batch can still be flushed.
+  void close();
+
+  /// The finished batches that are unread.
+  std::size_t size() const;
+  bool empty() const { return size() == 0; }
+  /// Closed and empty.
+  bool exhausted() const;
+
+  /// `listener` runs, with no lock held, whenever `get` has stopped having to wait.
+  void set_listener(std::function<void()> listener);
+
+ private:
+  bool has_room() const;
+  void open_batch(const Tree& item, Join join);
+  void finish_batch();
+  void announce(std::unique_lock<std::mutex>& lock);
+
+  const BatcherOptions options_;
+  BufferPool pool_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable has_batch_;
+  std::condition_variable room_made_;
+  std::unique_ptr<BatchBuilder> open_;
+  std::deque<Tree> finished_;
+  std::shared_ptr<std::function<void()>> listener_;
+  bool closed_ = false;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "oxcart/batching/tree.h"
+
+// The rules by which items become a batch.
+
+namespace oxcart {
+
+enum class JoinMode : std::uint8_t { kStack, kCat };
+
+struct Join {
+  JoinMode mode = JoinMode::kStack;
+  std::int64_t dim = 0;
+};
+
+/// What becomes of a plain leaf.
+enum class ValueMode : std::uint8_t {
+  kMatch,  ///< It must be equal in all items, and stays as it is.
+  kEach,   ///< It becomes an Each.
+  kStack,  ///< A number becomes a tensor with an entry per row. Anything else must match.
+  kFirst,  ///< The first item's is kept.
+};
+
+struct ValueRules {
+  /// A mode for each leaf of `structure`.
+  std::vector<ValueMode> resolve(const Structure& structure) const;
+
+  ValueMode fallback = ValueMode::kMatch;
+  /// A path covers everything below it, and the longest one wins.
+  std::map<std::string, ValueMode> by_path;
+};
+
+/// The dtype that a number is stacked as. Nothing for any other value.
+std::optional<c10::ScalarType> number_type(const Value& value);
+
+/// Whether items that differ in this value cannot share a batch.
+inline bool must_match(const Value& value, ValueMode mode) {
+  return mode == ValueMode::kMatch || (mode == ValueMode::kStack && !number_type(value));
+}
+
+/// The dim of `leaf` that is joined, counted in the batch. Nothing for a leaf that takes no part.
+/// Throws `BatchError`, without a path, for a leaf that cannot be joined so.
+std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join);
+
+/// The rows that `item` brings. Throws `BatchError` if it cannot be batched at all.
+std::int64_t count_rows(const Tree& item, Join join);
+
+/// Items share a batch when their fingerprints are equal.
+struct Fingerprint {
+  std::uint64_t form;   ///< Of structure, dtypes and shapes.
+  std::uint64_t whole;  ///< Of those and the plain values that must match.
+};
+
+/// Needs an item that `count_rows` has accepted.
+Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> modes);
+
+}  // namespace oxcart

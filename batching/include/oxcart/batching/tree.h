@@ -1,0 +1,69 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "oxcart/batching/array.h"
+#include "oxcart/batching/composite.h"
+#include "oxcart/batching/structure.h"
+#include "oxcart/batching/value.h"
+
+namespace oxcart {
+
+using Leaf = std::variant<Value, Array, Composite>;
+
+/// Nested containers, as flat leaves and the structure that holds them.
+struct Tree {
+  Structure structure;
+  std::vector<Leaf> leaves;
+};
+
+/// A copy that owns its memory.
+Leaf clone(const Leaf& leaf);
+/// A short text for messages.
+std::string describe(const Leaf& leaf);
+
+/// Builds a tree in pre-order. After `open` come `arity` children, each preceded by `key` if the
+/// container has keys.
+class TreeBuilder {
+ public:
+  void open(NodeKind kind, std::size_t arity, std::string_view type_name = {},
+            std::string_view context = {}) {
+    put(bytes_, kind);
+    put_count(bytes_, arity);
+    if (has_type(kind)) {
+      put_string(bytes_, type_name);
+      put_string(bytes_, context);
+    }
+  }
+  void open(const Node& like) { open(like.kind, like.arity, like.type_name, like.context); }
+  void key(std::string_view literal) { put_string(bytes_, literal); }
+  void leaf(Leaf&& leaf) {
+    put(bytes_, NodeKind::kLeaf);
+    leaves_.push_back(std::move(leaf));
+  }
+
+  Tree finish() && { return {Structure::parse(bytes_), std::move(leaves_)}; }
+
+  /// Copies the subtree at `node`, without its key. `replace(index)` is asked about each node
+  /// first, and returns true if it has added a subtree in that one's place, as it must for leaves.
+  template <typename Replace>
+  void rebuild(const Structure& source, std::size_t node, const Replace& replace) {
+    if (replace(node)) return;
+    const std::span<const Node> nodes = source.nodes();
+    open(nodes[node]);
+    for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
+      if (has_keys(nodes[node].kind)) key(nodes[child].key);
+      rebuild(source, child, replace);
+    }
+  }
+
+ private:
+  std::string bytes_;
+  std::vector<Leaf> leaves_;
+};
+
+}  // namespace oxcart

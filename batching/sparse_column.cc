@@ -1,0 +1,62 @@
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/cat.h>
+
+#include <vector>
+
+#include "column.h"
+
+namespace oxcart {
+namespace {
+
+// The number of entries is not known ahead, so the pieces are kept and joined at the end.
+class SparseColumn final : public Column {
+ public:
+  SparseColumn(const Composite& first, JoinMode mode, std::int64_t dim)
+      : stacks_(mode == JoinMode::kStack),
+        dim_(dim),
+        sizes_(first.sizes),
+        dtype_(first.parts.back().dtype),
+        values_rank_(first.parts.back().rank()),
+        expected_(describe(Leaf(first))) {}
+
+  bool fits(const Leaf& leaf) const override {
+    const auto* sparse = std::get_if<Composite>(&leaf);
+    return sparse != nullptr && sparse->parts.back().dtype == dtype_ &&
+           sparse->parts.back().rank() == values_rank_ &&
+           same_shape(sparse->sizes, sizes_, stacks_ ? std::nullopt : std::optional(dim_));
+  }
+
+  std::string expected() const override { return expected_; }
+
+  void append(const Leaf& leaf, Rows rows, CopyPlan& /*plan*/) override {
+    const at::Tensor item = std::get<Composite>(leaf).tensor();
+    pieces_.push_back(stacks_ ? item.unsqueeze(dim_).clone()
+                              : item.narrow_copy(dim_, rows.source, rows.count));
+  }
+
+  void fill(std::int64_t rows, std::int64_t count, CopyPlan& /*plan*/) override {
+    pieces_ = {at::cat(pieces_, dim_)};
+    pieces_.insert(pieces_.end(), count, pieces_.front().narrow_copy(dim_, rows - 1, 1));
+  }
+
+  void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
+    out.leaf(Composite::of(at::cat(pieces_, dim_)));
+  }
+
+ private:
+  bool stacks_;
+  std::int64_t dim_;
+  Shape sizes_;
+  DType dtype_;
+  std::int64_t values_rank_;
+  std::string expected_;
+  std::vector<at::Tensor> pieces_;
+};
+
+}  // namespace
+
+std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode, std::int64_t dim) {
+  return std::make_unique<SparseColumn>(first, mode, dim);
+}
+
+}  // namespace oxcart

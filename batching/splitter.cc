@@ -1,0 +1,140 @@
+#include "oxcart/batching/splitter.h"
+
+#include <ATen/core/Tensor.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "oxcart/batching/batch_builder.h"
+
+namespace oxcart {
+namespace {
+
+constexpr Join kRows{JoinMode::kCat, 0};
+
+// The leaves that go to every caller whole have none.
+std::optional<std::int64_t> rows_of(const Leaf& leaf) {
+  if (const auto* array = std::get_if<Array>(&leaf); array != nullptr && array->rank() == 0) {
+    throw BatchError(describe(leaf) + " has no dim 0 to split along");
+  }
+  if (!joined_dim(leaf, kRows)) return std::nullopt;
+  const Array* array = std::get_if<Array>(&leaf);
+  return array != nullptr ? array->sizes[0] : std::get<Composite>(leaf).sizes[0];
+}
+
+}  // namespace
+
+const Failure* Share::failure() const {
+  for (std::size_t i = 0; i < dealt.size(); ++i) {
+    const Failure* found = std::get_if<Failure>(std::get_if<Value>(&tree.leaves[i]));
+    if (found != nullptr) return found;
+  }
+  return nullptr;
+}
+
+Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls)
+    : result_(result), mode_(mode) {
+  const std::span<const Node> nodes = result.structure.nodes();
+  std::size_t at = 0;
+  try {
+    while (at < nodes.size()) {
+      const Node& node = nodes[at];
+      if (node.kind == NodeKind::kEach) {
+        for (std::size_t item = at + 1; item < node.end; item = nodes[item].end) {
+          items_[at].push_back(item);
+        }
+        if (node.arity != calls) {
+          throw BatchError(
+              fmt::format("expected an Each of {} items, but got {}", calls, node.arity));
+        }
+      } else if (node.kind == NodeKind::kLeaf) {
+        const Leaf& leaf = result.leaves[node.first_leaf];
+        if (rows_of(leaf).value_or(rows) != rows) {
+          throw BatchError(fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
+        }
+      }
+      at = node.kind == NodeKind::kEach ? node.end : at + 1;
+    }
+  } catch (const BatchError& error) {
+    throw BatchError(fmt::format("cannot split the handler's result at {}: {}",
+                                 quote_path(result.structure.node_path(at)), error.what()));
+  }
+}
+
+Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t rows) const {
+  if (items_.empty()) {
+    Share share{{result_.structure, {}}, {}};
+    share.tree.leaves.reserve(result_.leaves.size());
+    for (const Leaf& leaf : result_.leaves) share.tree.leaves.push_back(cut(leaf, first_row, rows));
+    return share;
+  }
+
+  const std::span<const Node> nodes = result_.structure.nodes();
+  TreeBuilder out;
+  std::vector<bool> dealt;
+  const auto copy_leaf = [&](std::size_t node) {
+    if (nodes[node].kind != NodeKind::kLeaf) return false;
+    out.leaf(Leaf(result_.leaves[nodes[node].first_leaf]));
+    dealt.push_back(true);
+    return true;
+  };
+  out.rebuild(result_.structure, 0, [&](std::size_t node) {
+    if (nodes[node].kind == NodeKind::kEach) {
+      out.rebuild(result_.structure, items_.at(node)[call], copy_leaf);
+    } else if (nodes[node].kind == NodeKind::kLeaf) {
+      out.leaf(cut(result_.leaves[nodes[node].first_leaf], first_row, rows));
+      dealt.push_back(false);
+    } else {
+      return false;
+    }
+    return true;
+  });
+  return {std::move(out).finish(), std::move(dealt)};
+}
+
+Leaf Splitter::cut(const Leaf& leaf, std::int64_t first_row, std::int64_t rows) const {
+  if (!joined_dim(leaf, kRows)) return leaf;
+  if (const auto* sparse = std::get_if<Composite>(&leaf)) {
+    const at::Tensor whole = sparse->tensor();
+    const at::Tensor part = mode_ == JoinMode::kStack ? whole.select(0, first_row)
+                                                      : whole.narrow_copy(0, first_row, rows);
+    return part.is_sparse() ? Leaf(Composite::of(part)) : Leaf(Array::of(part));
+  }
+  Array part = std::get<Array>(leaf).narrow(0, first_row, rows);
+  if (mode_ == JoinMode::kStack) {
+    part.sizes.erase(part.sizes.begin());
+    part.strides.erase(part.strides.begin());
+    if (part.kind == ArrayKind::kNumpy && part.rank() == 0) part.kind = ArrayKind::kNumpyScalar;
+  }
+  return part;
+}
+
+Tree rejoin(std::span<const Share> shares, std::int64_t rows) {
+  const Share& first = shares.front();
+  std::vector<ValueMode> modes(first.tree.leaves.size(), ValueMode::kFirst);
+  for (std::size_t i = 0; i < first.dealt.size(); ++i) {
+    if (first.dealt[i]) modes[i] = ValueMode::kMatch;
+  }
+  try {
+    const bool has_rows = std::ranges::any_of(
+        first.tree.leaves, [](const Leaf& leaf) { return joined_dim(leaf, kRows).has_value(); });
+    BufferPool pool;
+    BatchBuilder whole(first.tree, kRows, modes, rows, pool);
+    CopyPlan plan;
+    for (const Share& share : shares) {
+      const std::int64_t count = has_rows ? count_rows(share.tree, kRows) : 0;
+      whole.check(share.tree);
+      if (count > whole.room()) throw BatchError("they have more rows than the call");
+      whole.append(share.tree, 0, count, plan);
+    }
+    if (has_rows && whole.room() > 0) throw BatchError("they have fewer rows than the call");
+    plan.run();
+    return std::move(whole).finish();
+  } catch (const BatchError& error) {
+    throw BatchError(fmt::format("the call was split over {} batches, whose results cannot be "
+                                 "joined: {}",
+                                 shares.size(), error.what()));
+  }
+}
+
+}  // namespace oxcart

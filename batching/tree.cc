@@ -1,0 +1,40 @@
+#include "oxcart/batching/tree.h"
+
+#include <fmt/format.h>
+
+#include "oxcart/batching/cases.h"
+
+namespace oxcart {
+
+Leaf clone(const Leaf& leaf) {
+  return std::visit(Cases{[](const Value& value) -> Leaf { return value; },
+                          [](const Array& array) -> Leaf { return array.clone(); },
+                          [](Composite composite) -> Leaf {
+                            for (Array& part : composite.parts) part = part.clone();
+                            return composite;
+                          }},
+                    leaf);
+}
+
+std::string describe(const Leaf& leaf) {
+  return std::visit(
+      Cases{[](const Value& value) { return describe(value); },
+            [](const Array& array) {
+              const c10::IntArrayRef sizes = array.sizes;
+              if (array.kind == ArrayKind::kBatchSize) {
+                return "batch size " + describe(sizes.slice(0, sizes.size() - 1));
+              }
+              return fmt::format("{} of shape {}", array.dtype.name(), describe(sizes));
+            },
+            [](const Composite& composite) {
+              if (composite.kind != CompositeKind::kCoo || composite.parts.size() != 2) {
+                return fmt::format("a {} tensor", composite.kind_name());
+              }
+              const Array& values = composite.parts.back();
+              return fmt::format("sparse {} of shape {} with {} dense dims", values.dtype.name(),
+                                 describe(composite.sizes), values.rank() - 1);
+            }},
+      leaf);
+}
+
+}  // namespace oxcart

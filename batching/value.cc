@@ -1,0 +1,133 @@
+#include "oxcart/batching/value.h"
+
+#include <fmt/format.h>
+
+#include <functional>
+
+#include "oxcart/batching/cases.h"
+
+namespace oxcart {
+namespace {
+
+std::string encoded(const Value& value) {
+  std::string bytes;
+  put_value(bytes, value);
+  return bytes;
+}
+
+// Cuts a long text, at a character's boundary, and escapes control characters.
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLongest = 60;
+  std::string out;
+  for (const unsigned char c : text) {
+    if (out.size() >= kLongest && (c & 0xc0) != 0x80) return out + "...";
+    out += c < ' ' || c == 0x7f ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
+  }
+  return out;
+}
+
+std::string describe_literal(ByteReader& in, int depth) {
+  constexpr int kDeepest = 8;
+  const auto tag = in.take<Tag>();
+  if (tag != Tag::kTuple) return describe(take_value(tag, in));
+  if (depth == kDeepest) throw_malformed("a key is too deep to print");
+  std::string text = "(";
+  for (std::uint64_t left = in.take_length(); left > 0; --left) {
+    text += describe_literal(in, depth + 1) + (left > 1 ? ", " : "");
+  }
+  return text + ")";
+}
+
+}  // namespace
+
+void put_value(std::string& out, const Value& value) {
+  put(out, static_cast<Tag>(value.index()));
+  std::visit(Cases{[](std::monostate) {},
+                   [&](const std::string& text) { put_string(out, text); },
+                   [&](const BigInt& number) { put_string(out, number.bytes); },
+                   [&](const Bytes& bytes) { put_string(out, bytes.bytes); },
+                   [&](const Pickled& object) {
+                     put_string(out, object.type_name);
+                     put_string(out, object.bytes);
+                   },
+                   [&](const Failure& failure) {
+                     put_string(out, failure.type_name);
+                     put_string(out, failure.message);
+                     put_string(out, failure.traceback);
+                   },
+                   [&](const auto& number) { put(out, number); }},
+             value);
+}
+
+Value take_value(Tag tag, ByteReader& in) {
+  const auto text = [&in] { return std::string(in.take_string()); };
+  switch (tag) {
+    case Tag::kNone:
+      return std::monostate{};
+    case Tag::kBool:
+      return in.take<std::uint8_t>() != 0;
+    case Tag::kInt:
+      return in.take<std::int64_t>();
+    case Tag::kBigInt:
+      return BigInt{text()};
+    case Tag::kFloat:
+      return in.take<double>();
+    case Tag::kComplex:
+      return std::complex<double>{in.take<double>(), in.take<double>()};
+    case Tag::kString:
+      return text();
+    case Tag::kBytes:
+      return Bytes{text()};
+    case Tag::kPickled:
+      return Pickled{text(), text()};
+    case Tag::kFailure:
+      return Failure{text(), text(), text()};
+    default:
+      throw_malformed(fmt::format("unknown tag {}", static_cast<int>(tag)));
+  }
+}
+
+bool identical(const Value& a, const Value& b) {
+  return a.index() == b.index() && encoded(a) == encoded(b);
+}
+
+std::size_t hash_value(const Value& value) { return std::hash<std::string>{}(encoded(value)); }
+
+std::string describe(const Value& value) {
+  return std::visit(
+      Cases{[](std::monostate) -> std::string { return "None"; },
+            [](bool flag) -> std::string { return flag ? "True" : "False"; },
+            [](std::int64_t number) { return std::to_string(number); },
+            [](const BigInt& number) { return fmt::format("<int of {} bytes>", number.bytes.size()); },
+            [](double number) { return fmt::format("{:#}", number); },
+            [](std::complex<double> z) { return fmt::format("({}{:+}j)", z.real(), z.imag()); },
+            [](const std::string& text) { return "'" + excerpt(text) + "'"; },
+            [](const Bytes& bytes) { return "b'" + excerpt(bytes.bytes) + "'"; },
+            [](const Pickled& object) { return "<pickled " + excerpt(object.type_name) + ">"; },
+            [](const Failure& failure) { return "<" + excerpt(failure.type_name) + ">"; }},
+      value);
+}
+
+std::string string_literal(std::string_view text) {
+  std::string bytes;
+  put(bytes, Tag::kString);
+  put_string(bytes, text);
+  return bytes;
+}
+
+std::string int_literal(std::int64_t number) { return encoded(number); }
+
+std::string describe_key(std::string_view literal) {
+  try {
+    ByteReader in(literal);
+    if (literal.starts_with(static_cast<char>(Tag::kString))) {
+      in.take<Tag>();
+      return std::string(in.take_string());
+    }
+    return describe_literal(in, 0);
+  } catch (const EncodeError&) {
+    return "<key>";
+  }
+}
+
+}  // namespace oxcart

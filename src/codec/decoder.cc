@@ -1,0 +1,133 @@
+#include "codec/decoder.h"
+
+#include <fmt/format.h>
+
+#include <span>
+#include <utility>
+
+#include "codec/format.h"
+#include "oxcart/batching/bytes.h"
+
+namespace oxcart {
+namespace {
+
+c10::Storage share(const rpc::Block& block) {
+  using Owner = std::shared_ptr<char>;
+  return adopt_storage(block.data.get(), block.size, new Owner(block.data),
+                       [](void* owner) { delete static_cast<Owner*>(owner); });
+}
+
+class LeafReader {
+ public:
+  LeafReader(const rpc::Message& message, SmallArrays small)
+      : in_(message.body), blocks_(message.blocks), small_(small) {}
+
+  Leaf take_leaf() {
+    const auto tag = in_.take<Tag>();
+    if (tag == Tag::kArray) return take_array();
+    if (tag == Tag::kComposite) return take_composite();
+    if (tag == Tag::kFailure) throw_malformed("an exception is not a leaf");
+    return take_value(tag, in_);
+  }
+
+  bool at_end() const { return in_.left() == 0 && blocks_.empty(); }
+
+ private:
+  Array take_array() {
+    const auto kind = in_.take<ArrayKind>();
+    DType dtype = take_dtype();
+    const Shape sizes = take_shape();
+    if (kind > ArrayKind::kBatchSize || (kind == ArrayKind::kNumpyScalar && !sizes.empty()) ||
+        (kind == ArrayKind::kBatchSize && (sizes.empty() || sizes.back() != 0))) {
+      throw_malformed("an array's kind is unknown, or at odds with its shape");
+    }
+    const std::size_t nbytes = checked_nbytes(sizes, dtype.itemsize);
+    if (nbytes >= kSmallestBlock) {
+      if (blocks_.empty() || blocks_.front().size != nbytes) {
+        throw_malformed("an array's block is missing, or has another size");
+      }
+      const rpc::Block& block = blocks_.front();
+      blocks_ = blocks_.subspan(1);
+      return Array::over(kind, std::move(dtype), sizes, block.data.get(), share(block));
+    }
+    const std::string_view bytes = in_.take_bytes(nbytes);
+    if (small_ == SmallArrays::kBorrowed) {
+      return Array::over(kind, std::move(dtype), sizes, bytes.data());
+    }
+    Array array = Array::empty(kind, std::move(dtype), sizes);
+    bytes.copy(array.data, nbytes);
+    return array;
+  }
+
+  DType take_dtype() {
+    const auto code = in_.take<std::uint8_t>();
+    if (code == kNumpyOnlyDType) {
+      DType dtype;
+      dtype.numpy = in_.take_string();
+      dtype.itemsize = static_cast<std::int64_t>(in_.take_count());
+      if (dtype.numpy.empty()) throw_malformed("a dtype has no description");
+      return dtype;
+    }
+    const auto scalar = static_cast<c10::ScalarType>(code);
+    if (code >= static_cast<std::uint8_t>(c10::ScalarType::Undefined) || c10::isQIntType(scalar)) {
+      throw EncodeError(fmt::format("this torch has no dense dtype with the number {}", code));
+    }
+    return DType::of(scalar);
+  }
+
+  Shape take_shape() {
+    const std::uint64_t rank = in_.take_count();
+    if (rank > kMaxRank) throw_malformed("an array has too many dims");
+    Shape sizes(rank);
+    for (std::int64_t& size : sizes) size = static_cast<std::int64_t>(in_.take_count());
+    return sizes;
+  }
+
+  Composite take_composite() {
+    Composite composite;
+    composite.kind = in_.take<CompositeKind>();
+    if (composite.kind > CompositeKind::kQuantized) throw_malformed("a tensor's layout is unknown");
+    composite.coalesced = in_.take<std::uint8_t>() != 0;
+    composite.sizes = take_shape();
+    for (std::uint64_t left = in_.take_length(); left > 0; --left) {
+      composite.parts.push_back(take_array());
+    }
+    return composite;
+  }
+
+  ByteReader in_;
+  std::span<const rpc::Block> blocks_;
+  SmallArrays small_;
+};
+
+}  // namespace
+
+Tree decode(const rpc::Message& message, const DecodeRules& rules, SmallArrays small) {
+  Tree tree{Structure::parse(*message.schema), {}};
+  if (tree.structure.depth() > rules.max_depth) {
+    throw EncodeError(fmt::format("a tree is {} deep, and the receiver's max_depth is {}",
+                                  tree.structure.depth(), rules.max_depth));
+  }
+  if (tree.structure.leaf_count() > message.body.size()) throw_malformed("leaves are missing");
+  tree.leaves.reserve(tree.structure.leaf_count());
+  LeafReader reader(message, small);
+  for (std::size_t i = 0; i < tree.structure.leaf_count(); ++i) {
+    const Leaf& leaf = tree.leaves.emplace_back(reader.take_leaf());
+    if (!rules.allow_pickle && std::get_if<Pickled>(std::get_if<Value>(&leaf)) != nullptr) {
+      throw EncodeError(fmt::format("the receiver refused {} at {}: both peers need allow_pickle=True",
+                                    describe(leaf), quote_path(tree.structure.leaf_path(i))));
+    }
+  }
+  if (!reader.at_end()) throw_malformed("data follows its last leaf");
+  return tree;
+}
+
+Tree decode_arguments(const rpc::Message& message, const DecodeRules& rules, SmallArrays small) {
+  Tree tree = decode(message, rules, small);
+  if (tree.structure.nodes().front().kind != NodeKind::kArguments) {
+    throw_malformed("a call does not hold arguments");
+  }
+  return tree;
+}
+
+}  // namespace oxcart

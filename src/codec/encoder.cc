@@ -1,0 +1,90 @@
+#include "codec/encoder.h"
+
+#include <fmt/format.h>
+
+#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/cases.h"
+#include "oxcart/batching/copy_plan.h"
+
+namespace oxcart {
+namespace {
+
+void put_shape(std::string& out, const Shape& sizes) {
+  if (sizes.size() > kMaxRank) {
+    throw EncodeError(fmt::format("it has {} dims, and the limit is {}", sizes.size(), kMaxRank));
+  }
+  put_count(out, sizes.size());
+  for (const std::int64_t size : sizes) put_count(out, size);
+}
+
+}  // namespace
+
+rpc::Payload Encoder::encode(const Tree& tree) {
+  array_bytes_ = 0;
+  body_.clear();
+  blocks_.clear();
+  gathered_.clear();
+  const Cases put_leaf{[this](const Value& value) { put_value(body_, value); },
+                       [this](const Array& array) {
+                         put(body_, Tag::kArray);
+                         put_array(array);
+                       },
+                       [this](const Composite& composite) {
+                         put(body_, Tag::kComposite);
+                         put_composite(composite);
+                       }};
+  for (std::size_t i = 0; i < tree.leaves.size(); ++i) {
+    try {
+      std::visit(put_leaf, tree.leaves[i]);
+    } catch (const EncodeError& error) {
+      throw EncodeError(fmt::format("cannot send {} at {}: {}", describe(tree.leaves[i]),
+                                    quote_path(tree.structure.leaf_path(i)), error.what()));
+    }
+  }
+  return {tree.structure.bytes(), body_, blocks_};
+}
+
+void Encoder::put_array(const Array& array) {
+  // Before any copy: an expanded view can be far larger than memory.
+  const std::size_t nbytes = checked_nbytes(array.sizes, array.dtype.itemsize);
+  array_bytes_ += nbytes;
+  if (array_bytes_ > max_message_bytes_) {
+    throw EncodeError(fmt::format("it brings the message to {} bytes, and max_message_bytes is {}",
+                                  array_bytes_, max_message_bytes_));
+  }
+
+  put(body_, array.kind);
+  if (array.dtype.numpy.empty()) {
+    put(body_, array.dtype.scalar);
+  } else {
+    put(body_, kNumpyOnlyDType);
+    put_string(body_, array.dtype.numpy);
+    put_count(body_, array.dtype.itemsize);
+  }
+  put_shape(body_, array.sizes);
+
+  if (nbytes >= kSmallestBlock) {
+    const char* data = array.data;
+    if (!array.is_contiguous()) {
+      data = static_cast<const char*>(gathered_.emplace_back(array.clone().storage).data());
+    }
+    blocks_.emplace_back(data, nbytes);
+  } else if (array.is_contiguous()) {
+    body_.append(array.data, nbytes);
+  } else {
+    body_.resize(body_.size() + nbytes);
+    CopyPlan plan;
+    plan.add(Array::over(array.kind, array.dtype, array.sizes, &body_[body_.size() - nbytes]), array);
+    plan.run();
+  }
+}
+
+void Encoder::put_composite(const Composite& composite) {
+  put(body_, composite.kind);
+  put(body_, composite.coalesced);
+  put_shape(body_, composite.sizes);
+  put_count(body_, composite.parts.size());
+  for (const Array& part : composite.parts) put_array(part);
+}
+
+}  // namespace oxcart

@@ -1,0 +1,121 @@
+#include "functions/batch_job.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "functions/worker_pool.h"
+#include "oxcart/batching/batch_builder.h"
+#include "oxcart/batching/splitter.h"
+
+namespace oxcart {
+namespace {
+
+std::int64_t round_up_to(const std::vector<std::int64_t>& sizes, std::int64_t rows) {
+  if (sizes.empty() || rows == 0) return rows;
+  std::int64_t best = std::numeric_limits<std::int64_t>::max();
+  for (const std::int64_t size : sizes) {
+    if (size >= rows) best = std::min(best, size);
+  }
+  return best;
+}
+
+}  // namespace
+
+BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
+                   std::vector<CallPolicy::Slice> slices, std::string warning)
+    : function_(std::move(function)),
+      options_(function_->options().batch.value()),
+      buffers_(buffers),
+      slices_(std::move(slices)),
+      warning_(std::move(warning)) {}
+
+bool BatchJob::prepare() {
+  try {
+    assemble();
+  } catch (...) {
+    fail_all(current_error(false));
+    return false;
+  }
+  for (const auto& slice : slices_) slice.task->mark_started();
+  start_ = rpc::Clock::now();
+  return true;
+}
+
+void BatchJob::assemble() {
+  std::int64_t real_rows = 0;
+  for (const auto& slice : slices_) real_rows += slice.rows;
+  rows_ = round_up_to(options_.sizes, real_rows);
+
+  const BatchedCall& first = *slices_.front().task;
+  BatchBuilder batch(first.arguments(), {options_.mode, 0}, first.modes(), rows_, buffers_);
+  CopyPlan plan;
+  for (const auto& slice : slices_) {
+    batch.check(slice.task->arguments());  // Equal fingerprints are no proof.
+    batch.append(slice.task->arguments(), slice.offset, slice.rows, plan);
+  }
+  plan.run();
+  batch.fill(plan);
+  plan.run();
+  arguments_ = std::move(batch).finish();
+}
+
+CallContext BatchJob::context() const {
+  CallContext context;
+  for (const auto& slice : slices_) {
+    context.callers.push_back(slice.task->request().caller());
+    context.rows_per_call.push_back(slice.rows);
+  }
+  return context;
+}
+
+bool BatchJob::wanted() const {
+  const rpc::TimePoint now = rpc::Clock::now();
+  return std::ranges::any_of(slices_,
+                             [now](const auto& slice) { return slice.task->request().wanted(now); });
+}
+
+void BatchJob::reply(const Tree& result) {
+  function_->record_run(start_);
+  std::optional<Splitter> splitter;
+  try {
+    splitter.emplace(result, options_.mode, rows_, slices_.size());
+  } catch (...) {
+    fail_all(current_error(true));
+    return;
+  }
+  Encoder encoder(function_->max_message_bytes());
+  std::int64_t row = 0;
+  for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {
+    const auto& [call, offset, rows] = slices_[i];
+    try {
+      call->deliver(*function_, splitter->share(i, row, rows), offset, rows, encoder);
+    } catch (...) {
+      call->fail(*function_, current_error(true));
+    }
+  }
+}
+
+void BatchJob::fail(const rpc::Error& error) {
+  function_->record_run(start_);
+  if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote) {
+    fail_all(error);
+    return;
+  }
+  const auto retry = [this](auto first, auto last) {
+    std::vector<CallPolicy::Slice> half(first, last);
+    const rpc::TimePoint now = rpc::Clock::now();
+    std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
+    if (half.empty()) return;
+    function_->pool().retry(std::make_unique<BatchJob>(function_, buffers_, std::move(half), ""));
+  };
+  const auto middle = slices_.begin() + std::ssize(slices_) / 2;
+  retry(middle, slices_.end());
+  retry(slices_.begin(), middle);
+}
+
+void BatchJob::fail_all(const rpc::Error& error) {
+  for (const auto& slice : slices_) slice.task->fail(*function_, error);
+}
+
+}  // namespace oxcart

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "functions/batched_call.h"
+#include "functions/function.h"
+#include "oxcart/batching/batch_policy.h"
+#include "oxcart/batching/buffer_pool.h"
+
+namespace oxcart {
+
+using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>>;
+
+/// One batch of calls, from its assembly to their replies. No tensor is made per call.
+class BatchJob final : public Job {
+ public:
+  /// `buffers` must live as long as `function`.
+  BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
+           std::vector<CallPolicy::Slice> slices, std::string warning);
+
+  Function& function() const override { return *function_; }
+  bool prepare() override;
+
+  Tree take_arguments() override { return std::move(arguments_).value(); }
+  CallContext context() const override;
+  bool wanted() const override;
+  std::string take_warning() override { return std::move(warning_); }
+  void reply(const Tree& result) override;
+  void fail(const rpc::Error& error) override;
+
+ private:
+  void assemble();
+  void fail_all(const rpc::Error& error);
+
+  const std::shared_ptr<Function> function_;
+  const Batching& options_;
+  BufferPool& buffers_;
+  std::vector<CallPolicy::Slice> slices_;
+  std::string warning_;
+  std::optional<Tree> arguments_;
+  std::int64_t rows_ = 0;  // Fillers included.
+  rpc::TimePoint start_;
+};
+
+}  // namespace oxcart

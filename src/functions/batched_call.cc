@@ -1,0 +1,61 @@
+#include "functions/batched_call.h"
+
+#include <utility>
+#include <vector>
+
+namespace oxcart {
+
+bool BatchedCall::is_over(rpc::TimePoint now) {
+  const std::scoped_lock lock(mutex_);
+  if (request_->wanted(now)) return request_->answered();
+  if (started_) {
+    request_->fail({rpc::ErrorKind::kTimeout, "the call timed out between two batches", true});
+  } else {
+    request_->drop();
+  }
+  return true;
+}
+
+void BatchedCall::mark_started() {
+  const std::scoped_lock lock(mutex_);
+  started_ = true;
+}
+
+void BatchedCall::deliver(Function& function, const Share& share, std::int64_t offset,
+                          std::int64_t rows, Encoder& encoder) {
+  if (const Failure* failure = share.failure()) {
+    fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  if (request_->answered()) return;
+  if (rows == rows_) {
+    request_->reply(encoder.encode(share.tree));
+  } else {
+    reply_to_part(share, offset, rows, encoder);
+  }
+}
+
+void BatchedCall::reply_to_part(const Share& share, std::int64_t offset, std::int64_t rows,
+                                Encoder& encoder) {
+  // A copy, since the handler may write its next result over this one.
+  Share copy{{share.tree.structure, {}}, share.dealt};
+  for (const Leaf& leaf : share.tree.leaves) copy.tree.leaves.push_back(clone(leaf));
+  parts_.emplace(offset, std::move(copy));
+  rows_delivered_ += rows;
+  if (rows_delivered_ < rows_) return;
+
+  std::vector<Share> in_order;
+  in_order.reserve(parts_.size());
+  for (auto& [start, part] : parts_) in_order.push_back(std::move(part));
+  const Tree whole = rejoin(in_order, rows_);
+  request_->reply(encoder.encode(whole));
+}
+
+void BatchedCall::fail(Function& function, const rpc::Error& error) {
+  const std::scoped_lock lock(mutex_);
+  const bool understates = started_ && !error.may_have_run();
+  function.reject(*request_, understates ? rpc::Error(error.kind(), error.what(), true) : error);
+}
+
+}  // namespace oxcart

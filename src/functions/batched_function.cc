@@ -1,0 +1,91 @@
+#include "functions/batched_function.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "functions/worker_pool.h"
+
+namespace oxcart {
+
+void Batching::validate() const {
+  if (max_size < 1) {
+    throw std::invalid_argument(fmt::format("max_size must be at least 1, not {}", max_size));
+  }
+  if (sizes.empty()) return;
+  const auto [smallest, largest] = std::ranges::minmax(sizes);
+  if (smallest < 1) {
+    throw std::invalid_argument(fmt::format("sizes must be at least 1, not {}", smallest));
+  }
+  if (largest < max_size) {
+    throw std::invalid_argument(fmt::format(
+        "the largest of sizes is {}, which cannot hold a batch of max_size {}", largest, max_size));
+  }
+}
+
+BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool,
+                                 const PeerOptions& peer)
+    : Function(std::move(definition), std::move(pool), peer),
+      batching_(options().batch.value()),
+      binder_(name(), options().signature, batching_.values),
+      policy_(batching_.max_size, batching_.max_wait),
+      splits_(name()) {
+  batching_.validate();
+}
+
+void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
+  record([](FunctionStats& stats) { ++stats.calls; });
+  const Join join{batching_.mode, 0};
+  const rpc::TimePoint arrival = request->arrival();
+  std::shared_ptr<BatchedCall> call;
+  std::int64_t rows = 0;
+  try {
+    Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
+    std::shared_ptr<const Binding> binding = binder_.bind(arguments);
+    rows = count_rows(arguments, join);
+    call = std::make_shared<BatchedCall>(std::move(request), std::move(arguments),
+                                         std::move(binding), rows);
+  } catch (const rpc::Error& error) {
+    reject(*request, error);
+    return;
+  } catch (...) {
+    reject(*request, current_error(false));
+    return;
+  }
+  const Fingerprint print = fingerprint(call->arguments(), join, call->modes());
+  pool().enqueue([&] {
+    splits_.observe(call, print, policy_.size() > 0);
+    policy_.add(std::move(call), print.whole, rows, arrival);
+  });
+}
+
+std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
+  std::optional<CallPolicy::Batch> batch =
+      policy_.take(now, [now](const auto& call) { return call->is_over(now); });
+  if (!batch) return nullptr;
+  record([&](FunctionStats& stats) {
+    ++stats.batch_sizes[batch->rows];
+    ++stats.closed_by.at(static_cast<std::size_t>(batch->reason));
+    for (const auto& slice : batch->slices) {
+      if (slice.offset == 0) stats.queue_time.add(now - slice.task->request().arrival());
+    }
+  });
+  return std::make_unique<BatchJob>(shared_from_this(), buffers_, std::move(batch->slices),
+                                    splits_.take_warning());
+}
+
+void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
+  policy_.remove_if([now](const auto& call) { return call->is_over(now); });
+}
+
+void BatchedFunction::fail_all(const rpc::Error& error) {
+  policy_.remove_if([&](const auto& call) {
+    call->fail(*this, error);
+    return true;
+  });
+}
+
+}  // namespace oxcart

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "functions/batch_job.h"
+#include "functions/binder.h"
+#include "functions/function.h"
+#include "functions/split_detector.h"
+#include "oxcart/batching/buffer_pool.h"
+
+namespace oxcart {
+
+/// A function whose calls wait, as the bytes they came in, until the policy makes a batch of them.
+class BatchedFunction final : public Function {
+ public:
+  BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer);
+
+  void accept(std::unique_ptr<rpc::Request> request) override;
+
+  std::optional<rpc::TimePoint> ready_since(rpc::TimePoint now) const override {
+    return policy_.ready_since(now);
+  }
+  rpc::TimePoint next_due() const override { return policy_.next_due(); }
+  std::unique_ptr<Job> take(rpc::TimePoint now) override;
+  void drop_unwanted(rpc::TimePoint now) override;
+  void fail_all(const rpc::Error& error) override;
+  void drain() override { policy_.drain(); }
+  std::size_t queued() const override { return policy_.size(); }
+
+ private:
+  const Batching& batching_;
+  BufferPool buffers_;
+  Binder binder_;  // For the thread that reads the links.
+  // Under the pool's lock.
+  CallPolicy policy_;
+  SplitDetector splits_;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "oxcart/batching/collation.h"
+#include "oxcart/batching/tree.h"
+#include "oxcart/options.h"
+
+namespace oxcart {
+
+/// What arguments of one structure become once they are named.
+struct Binding {
+  Structure source;
+  Structure bound;
+  std::vector<Value> defaults;   ///< They follow the caller's leaves, whose order is unchanged.
+  std::vector<ValueMode> modes;  ///< For each leaf of `bound`.
+};
+
+/// Names the arguments of calls by a signature. One thread uses it at a time.
+class Binder {
+ public:
+  /// All three must outlive it.
+  Binder(const std::string& function, const Signature& signature, const ValueRules& values)
+      : function_(function), signature_(signature), values_(values) {}
+
+  /// Rewrites `arguments` in place. Throws a remote `TypeError` if they do not suit the signature.
+  std::shared_ptr<const Binding> bind(Tree& arguments);
+
+ private:
+  Binding work_out(const Structure& source) const;
+
+  const std::string& function_;
+  const Signature& signature_;
+  const ValueRules& values_;
+  // The keys point into the bindings.
+  std::unordered_map<std::string_view, std::shared_ptr<const Binding>> known_;
+};
+
+}  // namespace oxcart

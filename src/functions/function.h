@@ -1,0 +1,88 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "oxcart/future.h"
+#include "oxcart/invocation.h"
+#include "oxcart/peer.h"
+#include "oxcart/rpc/request.h"
+#include "oxcart/stats.h"
+
+namespace oxcart {
+
+class WorkerPool;
+
+/// An invocation as a worker takes it from the queue.
+class Job : public Invocation {
+ public:
+  virtual Function& function() const = 0;
+  /// Makes the arguments, with no lock held. Returns false if that has ended all its calls.
+  virtual bool prepare() = 0;
+};
+
+/// A defined function and the calls that wait for it.
+class Function : public std::enable_shared_from_this<Function> {
+ public:
+  Function(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer);
+  virtual ~Function() = default;
+
+  const std::string& name() const { return definition_.name; }
+  const Handler& handler() const { return definition_.handler; }
+  const FunctionOptions& options() const { return definition_.options; }
+  WorkerPool& pool() const { return *pool_; }
+  const DecodeRules& rules() const { return rules_; }
+  std::uint64_t max_message_bytes() const { return max_message_bytes_; }
+
+  /// Throws if the calling thread is the only one that could run this function.
+  void check_can_wait() const;
+
+  /// For the thread that reads the links.
+  virtual void accept(std::unique_ptr<rpc::Request> request) = 0;
+
+  // The queue. These need the pool's lock.
+
+  /// When the oldest call of the job that `take` would give arrived.
+  virtual std::optional<rpc::TimePoint> ready_since(rpc::TimePoint now) const = 0;
+  /// When a job becomes ready if nothing else arrives.
+  virtual rpc::TimePoint next_due() const { return rpc::kNever; }
+  /// Null if the calls that were ready are no longer wanted.
+  virtual std::unique_ptr<Job> take(rpc::TimePoint now) = 0;
+  virtual void drop_unwanted(rpc::TimePoint now) = 0;
+  virtual void fail_all(const rpc::Error& error) = 0;
+  /// From now on no call waits for others to join it.
+  virtual void drain() {}
+  virtual std::size_t queued() const = 0;
+
+  /// Applies `change` to the statistics. Call it before replying, so that a caller finds its own
+  /// call counted.
+  template <typename Change>
+  void record(const Change& change) {
+    const std::scoped_lock lock(stats_mutex_);
+    change(stats_);
+  }
+  void record_run(rpc::TimePoint start);
+  /// Fails a request, and counts that.
+  void reject(rpc::Request& request, const rpc::Error& error);
+  FunctionStats stats() const;
+  rpc::Duration last_run_time() const { return last_run_time_.load(std::memory_order_relaxed); }
+
+ private:
+  const Definition definition_;
+  const std::shared_ptr<WorkerPool> pool_;
+  const DecodeRules rules_;
+  const std::uint64_t max_message_bytes_;
+
+  mutable std::mutex stats_mutex_;
+  FunctionStats stats_;
+  std::atomic<rpc::Duration> last_run_time_{};
+};
+
+std::shared_ptr<Function> make_plain_function(Definition definition,
+                                              std::shared_ptr<WorkerPool> pool,
+                                              const PeerOptions& peer);
+
+}  // namespace oxcart

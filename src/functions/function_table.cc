@@ -1,0 +1,115 @@
+#include "functions/function_table.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+namespace oxcart {
+namespace {
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t replaced = diagonal + (c == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
+                        const std::shared_ptr<WorkerPool>& pool) {
+  const std::scoped_lock lock(mutex_);
+  if (stopped_) throw rpc::Error(*stopped_);
+  std::set<std::string_view> names;
+  for (const auto& function : functions) {
+    if (functions_.contains(function->name()) || !names.insert(function->name()).second) {
+      throw std::invalid_argument(
+          fmt::format("'{}' is already defined; undefine it first", function->name()));
+    }
+  }
+  std::erase_if(pools_, [](const auto& old) { return old->has_ended(); });
+  pools_.push_back(pool);
+  pool->start(functions);
+  for (const auto& function : functions) functions_.emplace(function->name(), function);
+}
+
+void FunctionTable::remove(std::string_view name) {
+  std::unique_lock lock(mutex_);
+  const auto found = functions_.find(name);
+  if (found == functions_.end()) throw no_such_function(name);
+  const std::shared_ptr<Function> function = std::move(found->second);
+  functions_.erase(found);
+  lock.unlock();
+  function->pool().retire(*function);
+}
+
+std::shared_ptr<Function> FunctionTable::find(std::string_view name) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = functions_.find(name);
+  return found != functions_.end() ? found->second : nullptr;
+}
+
+std::map<std::string, FunctionStats> FunctionTable::stats() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, FunctionStats> stats = final_stats_;
+  for (const auto& [name, function] : functions_) stats.emplace(name, function->stats());
+  return stats;
+}
+
+void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = functions_.find(function); found != functions_.end()) {
+    found->second->accept(std::move(request));
+  } else {
+    request->fail(stopped_ ? *stopped_ : no_such_function(function));
+  }
+}
+
+void FunctionTable::on_abandoned() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& pool : pools_) pool->on_abandoned();
+}
+
+void FunctionTable::drain() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& pool : pools_) pool->drain();
+}
+
+std::vector<std::shared_ptr<WorkerPool>> FunctionTable::stop(const rpc::Error& error) {
+  std::unique_lock lock(mutex_);
+  stopped_ = error;
+  const auto functions = std::exchange(functions_, {});
+  for (const auto& [name, function] : functions) final_stats_.emplace(name, function->stats());
+  std::vector<std::shared_ptr<WorkerPool>> pools = std::exchange(pools_, {});
+  lock.unlock();
+  for (const auto& pool : pools) pool->stop(error);
+  return pools;
+}
+
+rpc::Error FunctionTable::no_such_function(std::string_view name) const {
+  constexpr std::size_t kMostSuggested = 5;
+  std::set<std::pair<std::size_t, std::string_view>> nearest;
+  for (const auto& [defined, function] : functions_) {
+    nearest.emplace(edit_distance(name, defined), defined);
+    if (nearest.size() > kMostSuggested) nearest.erase(std::prev(nearest.end()));
+  }
+  std::string list;
+  for (const auto& [distance, defined] : nearest) {
+    list += fmt::format("{}'{}'", list.empty() ? "the nearest are " : ", ", defined);
+  }
+  return {rpc::ErrorKind::kNoSuchFunction,
+          fmt::format("no function '{}' is defined; {}", name,
+                      list.empty() ? "the peer has none" : list)};
+}
+
+}  // namespace oxcart

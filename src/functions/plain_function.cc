@@ -1,0 +1,107 @@
+#include <deque>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "codec/encoder.h"
+#include "functions/function.h"
+#include "functions/worker_pool.h"
+
+namespace oxcart {
+namespace {
+
+class PlainJob final : public Job {
+ public:
+  PlainJob(std::shared_ptr<Function> function, std::unique_ptr<rpc::Request> request,
+           rpc::TimePoint start)
+      : function_(std::move(function)), request_(std::move(request)), start_(start) {}
+
+  Function& function() const override { return *function_; }
+
+  bool prepare() override {
+    function_->record(
+        [this](FunctionStats& stats) { stats.queue_time.add(start_ - request_->arrival()); });
+    try {
+      // The message goes now, so that its blocks are free again once the handler lets go of them.
+      const rpc::Message message = std::move(request_->message());
+      arguments_ = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
+      return true;
+    } catch (...) {
+      function_->reject(*request_, current_error(false));
+      return false;
+    }
+  }
+
+  Tree take_arguments() override { return std::move(arguments_).value(); }
+  CallContext context() const override { return {{request_->caller()}, {1}}; }
+  bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
+
+  void reply(const Tree& result) override {
+    function_->record_run(start_);
+    try {
+      request_->reply(Encoder(function_->max_message_bytes()).encode(result));
+    } catch (...) {
+      function_->reject(*request_, current_error(true));
+    }
+  }
+
+  void fail(const rpc::Error& error) override {
+    function_->record_run(start_);
+    function_->reject(*request_, error);
+  }
+
+ private:
+  std::shared_ptr<Function> function_;
+  std::unique_ptr<rpc::Request> request_;
+  rpc::TimePoint start_;
+  std::optional<Tree> arguments_;
+};
+
+class PlainFunction final : public Function {
+ public:
+  using Function::Function;
+
+  void accept(std::unique_ptr<rpc::Request> request) override {
+    record([](FunctionStats& stats) { ++stats.calls; });
+    pool().enqueue([&] { queue_.push_back(std::move(request)); });
+  }
+
+  std::optional<rpc::TimePoint> ready_since(rpc::TimePoint /*now*/) const override {
+    return queue_.empty() ? std::nullopt : std::optional(queue_.front()->arrival());
+  }
+
+  std::unique_ptr<Job> take(rpc::TimePoint now) override {
+    std::unique_ptr<rpc::Request> request = std::move(queue_.front());
+    queue_.pop_front();
+    if (drop_if_unwanted(*request, now)) return nullptr;
+    return std::make_unique<PlainJob>(shared_from_this(), std::move(request), now);
+  }
+
+  void drop_unwanted(rpc::TimePoint now) override {
+    std::erase_if(queue_, [now](const auto& request) { return drop_if_unwanted(*request, now); });
+  }
+
+  void fail_all(const rpc::Error& error) override {
+    for (const auto& request : std::exchange(queue_, {})) reject(*request, error);
+  }
+
+  std::size_t queued() const override { return queue_.size(); }
+
+ private:
+  static bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now) {
+    if (request.wanted(now)) return false;
+    request.drop();
+    return true;
+  }
+
+  std::deque<std::unique_ptr<rpc::Request>> queue_;
+};
+
+}  // namespace
+
+std::shared_ptr<Function> make_plain_function(Definition definition,
+                                              std::shared_ptr<WorkerPool> pool,
+                                              const PeerOptions& peer) {
+  return std::make_shared<PlainFunction>(std::move(definition), std::move(pool), peer);
+}
+
+}  // namespace oxcart

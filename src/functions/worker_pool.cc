@@ -1,0 +1,210 @@
+#include "functions/worker_pool.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace oxcart {
+namespace {
+
+// Before a handler that took longer than this, the links are handed to the I/O thread at once.
+constexpr rpc::Duration kSlowHandler = std::chrono::microseconds(500);
+
+thread_local const WorkerPool* current_pool = nullptr;
+
+}  // namespace
+
+WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers)
+    : node_(std::move(node)), workers_(workers) {}
+
+WorkerPool::~WorkerPool() {
+  for (Worker& worker : workers_) {
+    if (worker.thread.joinable()) worker.thread.detach();
+  }
+}
+
+void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& function : functions) {
+    members_.push_back({function});
+    batches_ |= function->options().batch.has_value();
+  }
+  for (Worker& worker : workers_) {
+    worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
+    ++running_;
+  }
+}
+
+void WorkerPool::work(Worker& self) {
+  current_pool = this;
+  pthread_setname_np(pthread_self(), "oxcart-worker");
+  at::init_num_threads();
+  for (;;) {
+    Turn turn(turn_mutex_, std::defer_lock);
+    std::unique_ptr<Job> job = next_job(self, turn);
+    if (!job) break;
+    run(std::move(job), std::move(turn));
+  }
+  node_->notify_all(changed_);
+  worker_ended_.notify_all();
+}
+
+// Null when the worker should end.
+std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
+  // A batch should hold all that has arrived, and the last one's replies should leave.
+  if (batches_) node_->poll();
+  for (;;) {
+    std::vector<Member> removed;  // Destroyed with no lock held, as their handlers may need one.
+    if (workers_.size() > 1) turn.lock();
+    const std::uint32_t seen = changed_.epoch();
+    std::unique_lock lock(mutex_);
+    std::unique_ptr<Job> job = take(rpc::Clock::now());
+    self.busy = job != nullptr;
+    if (job) {
+      const bool work_for_others = workers_.size() > 1 && has_queued();
+      lock.unlock();
+      if (work_for_others) node_->notify_one(changed_);
+      return job;
+    }
+    if (turn) turn.unlock();
+    removed = remove_retired();
+    if (members_.empty()) {
+      --running_;
+      return nullptr;
+    }
+    const rpc::TimePoint due = next_due();
+    lock.unlock();
+    if (removed.empty()) node_->wait(changed_, seen, due);
+  }
+}
+
+void WorkerPool::run(std::unique_ptr<Job> job, Turn turn) {
+  const std::shared_ptr<Function> function = job->function().shared_from_this();
+  if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
+  c10::GradMode::set_enabled(false);
+  if (!job->prepare()) return;
+  if (function->last_run_time() > kSlowHandler) node_->step_away();
+  try {
+    function->handler()(std::move(job), std::move(turn));
+  } catch (const std::exception&) {
+    // Destroying the job has failed its calls, and the worker carries on.
+    function->record([](FunctionStats& stats) { ++stats.errors; });
+  }
+}
+
+std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
+  if (has_unwanted_.load() && has_unwanted_.exchange(false)) {
+    for (const Member& member : members_) member.function->drop_unwanted(now);
+  }
+  if (!retries_.empty()) {
+    std::unique_ptr<Job> job = std::move(retries_.front());
+    retries_.pop_front();
+    return job;
+  }
+  for (;;) {
+    Function* oldest = nullptr;
+    rpc::TimePoint oldest_since = rpc::kNever;
+    for (const Member& member : members_) {
+      const rpc::TimePoint since = member.function->ready_since(now).value_or(rpc::kNever);
+      if (since < oldest_since) {
+        oldest = member.function.get();
+        oldest_since = since;
+      }
+    }
+    if (oldest == nullptr) return nullptr;
+    if (std::unique_ptr<Job> job = oldest->take(now)) return job;
+  }
+}
+
+// A retired function is draining, so its queue is empty once nothing is ready.
+std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
+  if (std::ranges::none_of(members_, &Member::retired)) return {};
+  const auto retired = std::ranges::stable_partition(members_, std::not_fn(&Member::retired));
+  std::vector<Member> removed(std::make_move_iterator(retired.begin()),
+                              std::make_move_iterator(retired.end()));
+  members_.erase(retired.begin(), retired.end());
+  return removed;
+}
+
+bool WorkerPool::has_queued() const {
+  return !retries_.empty() || std::ranges::any_of(members_, [](const Member& member) {
+    return member.function->queued() > 0;
+  });
+}
+
+rpc::TimePoint WorkerPool::next_due() const {
+  rpc::TimePoint due = rpc::kNever;
+  for (const Member& member : members_) due = std::min(due, member.function->next_due());
+  return due;
+}
+
+void WorkerPool::retry(std::unique_ptr<Job> job) {
+  enqueue([&] {
+    if (!members_.empty()) retries_.push_front(std::move(job));
+  });
+}
+
+void WorkerPool::on_abandoned() {
+  has_unwanted_ = true;
+  std::unique_lock lock(mutex_);
+  const bool any = has_queued();
+  lock.unlock();
+  if (any) node_->notify_one(changed_);
+}
+
+std::size_t WorkerPool::queued(const Function& function) const {
+  const std::scoped_lock lock(mutex_);
+  return function.queued();
+}
+
+bool WorkerPool::is_only_worker() const { return current_pool == this && workers_.size() == 1; }
+
+void WorkerPool::drain() {
+  enqueue([this] {
+    for (const Member& member : members_) member.function->drain();
+  });
+}
+
+void WorkerPool::retire(const Function& function) {
+  enqueue([&] {
+    for (Member& member : members_) {
+      if (member.function.get() != &function) continue;
+      member.retired = true;
+      member.function->drain();
+    }
+  });
+}
+
+bool WorkerPool::has_ended() const {
+  const std::scoped_lock lock(mutex_);
+  return running_ == 0;
+}
+
+void WorkerPool::stop(const rpc::Error& error) {
+  std::unique_lock lock(mutex_);
+  const std::vector<Member> members = std::exchange(members_, {});
+  const std::deque<std::unique_ptr<Job>> retries = std::exchange(retries_, {});
+  for (const Member& member : members) member.function->fail_all(error);
+  lock.unlock();
+  node_->notify_all(changed_);
+}
+
+void WorkerPool::join(rpc::TimePoint until) {
+  std::unique_lock lock(mutex_);
+  if (current_pool != this) worker_ended_.wait_until(lock, until, [this] { return running_ == 0; });
+  std::vector<std::thread> ending;
+  for (Worker& worker : workers_) {
+    if (!worker.busy && worker.thread.joinable() &&
+        worker.thread.get_id() != std::this_thread::get_id()) {
+      ending.push_back(std::move(worker.thread));
+    }
+  }
+  lock.unlock();
+  for (std::thread& thread : ending) thread.join();
+}
+
+}  // namespace oxcart

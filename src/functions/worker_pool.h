@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "functions/function.h"
+#include "oxcart/rpc/node.h"
+#include "oxcart/rpc/signal.h"
+
+namespace oxcart {
+
+/// The threads that run one function, or the methods of one actor. Its lock guards their queues.
+/// An idle worker reads the peer's links itself, so a request reaches it with no wake-up.
+class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
+ public:
+  WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers);
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
+  ~WorkerPool();
+
+  void start(const std::vector<std::shared_ptr<Function>>& functions);
+
+  /// Runs `push` under the lock, and has a worker look at the queues.
+  template <typename Push>
+  void enqueue(const Push& push) {
+    {
+      const std::scoped_lock lock(mutex_);
+      push();
+    }
+    node_->notify_one(changed_);
+  }
+  /// Runs `job` before any queued call, or fails it if the workers have ended.
+  void retry(std::unique_ptr<Job> job);
+  /// Has a worker drop the calls that are no longer wanted.
+  void on_abandoned();
+
+  std::size_t queued(const Function& function) const;
+  /// Whether the calling thread is this pool's only worker.
+  bool is_only_worker() const;
+
+  void drain();
+  /// Lets go of `function` once its queue is empty. The workers end with the last function.
+  void retire(const Function& function);
+  bool has_ended() const;
+  /// Fails the queued calls, and tells the workers to end.
+  void stop(const rpc::Error& error);
+  /// After `stop`. A worker whose handler is still running at `until` is left to end by itself.
+  void join(rpc::TimePoint until);
+
+ private:
+  struct Member {
+    std::shared_ptr<Function> function;
+    bool retired = false;
+  };
+
+  struct Worker {
+    std::thread thread;
+    bool busy = false;
+  };
+
+  void work(Worker& self);
+  std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
+  void run(std::unique_ptr<Job> job, Turn turn);
+  // These need the lock.
+  std::unique_ptr<Job> take(rpc::TimePoint now);
+  std::vector<Member> remove_retired();
+  bool has_queued() const;
+  rpc::TimePoint next_due() const;
+
+  const std::shared_ptr<rpc::Node> node_;
+  rpc::Signal changed_;
+  std::atomic<bool> has_unwanted_{false};
+  bool batches_ = false;  // Set before the workers start.
+  std::mutex turn_mutex_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable worker_ended_;
+  std::vector<Member> members_;
+  std::deque<std::unique_ptr<Job>> retries_;
+  std::vector<Worker> workers_;
+  std::size_t running_ = 0;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "oxcart/batching/tree.h"
+#include "oxcart/rpc/error.h"
+
+namespace oxcart {
+
+struct CallContext {
+  std::vector<std::string> callers;
+  std::vector<std::int64_t> rows_per_call;
+};
+
+/// One run of a handler, for a call or a batch of them. It takes one `reply` or `fail`, from any
+/// thread and at any time. If it is destroyed without one, its calls fail.
+class Invocation {
+ public:
+  virtual ~Invocation() = default;
+
+  /// A tree whose root is `NodeKind::kArguments`. It can be taken once.
+  virtual Tree take_arguments() = 0;
+  virtual CallContext context() const = 0;
+  /// False when no caller is waiting any more.
+  virtual bool wanted() const = 0;
+  /// Advice for the function's author. Almost always empty.
+  virtual std::string take_warning() { return {}; }
+
+  /// Never throws: a result that cannot be sent fails its calls.
+  virtual void reply(const Tree& result) = 0;
+  virtual void fail(const rpc::Error& error) = 0;
+};
+
+/// While a handler holds its turn, the function's next call does not start. It gives the turn up
+/// once its own work has begun, so that calls start in order on several workers too.
+using Turn = std::unique_lock<std::mutex>;
+
+/// Runs on a worker thread, with gradients off.
+using Handler = std::function<void(std::unique_ptr<Invocation>, Turn)>;
+
+/// A handler that replies with what `function` returns, or fails with what it throws.
+Handler make_handler(std::function<Tree(Tree)> function);
+
+/// The exception that is being handled, as a caller should see it.
+rpc::Error current_error(bool may_have_run);
+
+}  // namespace oxcart

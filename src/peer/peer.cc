@@ -1,0 +1,108 @@
+#include "oxcart/peer.h"
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "codec/encoder.h"
+#include "functions/batched_function.h"
+#include "functions/collect.h"
+#include "functions/function_table.h"
+
+namespace oxcart {
+namespace {
+
+constexpr std::size_t kMaxWorkers = 1024;
+// How long `close` waits for handlers that are about to return.
+constexpr rpc::Duration kJoinWithin = std::chrono::milliseconds(100);
+
+PeerOptions checked(PeerOptions options) {
+  if (options.max_depth < 1 || options.max_depth > kMaxDepth) {
+    throw std::invalid_argument(
+        fmt::format("max_depth must be 1 to {}, not {}", kMaxDepth, options.max_depth));
+  }
+  return options;
+}
+
+}  // namespace
+
+Peer::Peer(PeerOptions options)
+    : options_(checked(std::move(options))),
+      rules_{options_.max_depth, options_.allow_pickle},
+      functions_(std::make_shared<FunctionTable>()),
+      node_(std::make_shared<rpc::Node>(options_.node, functions_)) {}
+
+Peer::~Peer() { close(); }
+
+void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
+  node_->check_open();
+  if (workers < 1 || workers > kMaxWorkers) {
+    throw std::invalid_argument(fmt::format("workers must be 1 to {}, not {}", kMaxWorkers, workers));
+  }
+  const auto pool = std::make_shared<WorkerPool>(node_, workers);
+  std::vector<std::shared_ptr<Function>> functions;
+  for (Definition& definition : definitions) {
+    rpc::check_function_name(definition.name);
+    functions.push_back(definition.options.batch
+                            ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
+                            : make_plain_function(std::move(definition), pool, options_));
+  }
+  functions_->add(functions, pool);
+}
+
+void Peer::undefine(std::string_view name) {
+  node_->check_open();
+  functions_->remove(name);
+}
+
+void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode) {
+  define({{std::move(name), make_collector(std::move(batcher), mode), {}}});
+}
+
+Tree Peer::call(std::string_view to, std::string_view function, const Tree& arguments,
+                const CallOptions& options) {
+  if (const auto local = local_function(to, function)) local->check_can_wait();
+  Encoder encoder(options_.node.limits.max_message_bytes);
+  return decode(node_->call(to, function, encoder.encode(arguments),
+                            options.timeout.value_or(options_.timeout), options.interrupt),
+                rules_);
+}
+
+Future Peer::submit(std::string_view to, std::string_view function, const Tree& arguments,
+                    const CallOptions& options) {
+  Encoder encoder(options_.node.limits.max_message_bytes);
+  return {node_->submit(to, function, encoder.encode(arguments),
+                        options.timeout.value_or(options_.timeout), options.interrupt),
+          rules_, local_function(to, function)};
+}
+
+std::shared_ptr<const Function> Peer::local_function(std::string_view to,
+                                                     std::string_view function) const {
+  return to == name() && !node_->inherited() ? functions_->find(function) : nullptr;
+}
+
+PeerStats Peer::stats() const { return {node_->stats(), functions_->stats()}; }
+
+void Peer::close(rpc::Duration drain, rpc::Interrupt interrupt,
+                 const std::optional<rpc::Error>& reason) {
+  if (node_->inherited()) return;
+  std::exception_ptr interrupted;
+  if (drain > rpc::Duration::zero()) {
+    functions_->drain();
+    try {
+      node_->drain(rpc::after(rpc::Clock::now(), drain), interrupt);
+    } catch (...) {
+      interrupted = std::current_exception();  // It ends the drain, not the closing.
+    }
+  }
+  const std::string closed = fmt::format("the peer '{}' is closed", name());
+  const auto pools = functions_->stop({rpc::ErrorKind::kPeerLost, closed});
+  node_->close(reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed)));
+  const rpc::TimePoint until = rpc::Clock::now() + kJoinWithin;
+  for (const auto& pool : pools) pool->join(until);
+  if (interrupted) std::rethrow_exception(interrupted);
+}
+
+}  // namespace oxcart
