@@ -34,7 +34,8 @@ Array Array::of(const at::TensorBase& tensor) {
     array.strides[dim] *= array.dtype.itemsize;
   }
   // Sharded training frees a parameter's memory by shrinking its storage.
-  if (tensor.numel() > 0 && std::cmp_greater(reach * array.dtype.itemsize, array.storage.nbytes())) {
+  if (tensor.numel() > 0 &&
+      std::cmp_greater(reach * array.dtype.itemsize, array.storage.nbytes())) {
     throw EncodeError("its storage has been freed or shrunk");
   }
   return array;
@@ -42,7 +43,11 @@ Array Array::of(const at::TensorBase& tensor) {
 
 Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const char* data,
                   c10::Storage storage) {
-  Array array{kind, std::move(dtype), Shape(sizes), Shape(sizes.size()), const_cast<char*>(data),
+  Array array{kind,
+              std::move(dtype),
+              Shape(sizes),
+              Shape(sizes.size()),
+              const_cast<char*>(data),
               std::move(storage)};
   std::int64_t stride = array.dtype.itemsize;
   for (std::int64_t dim = array.rank() - 1; dim >= 0; --dim) {

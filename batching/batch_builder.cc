@@ -10,8 +10,20 @@ BatchBuilder::BatchBuilder(const Tree& first, Join join, std::span<const ValueMo
                            std::int64_t capacity, BufferPool& pool)
     : structure_(first.structure), join_(join), capacity_(capacity) {
   columns_.reserve(first.leaves.size());
-  for (std::size_t i = 0; i < first.leaves.size(); ++i) {
-    columns_.push_back(Column::like(first.leaves[i], join, modes[i], capacity, pool));
+  const auto refusal = [&](std::string_view why) {
+    const std::size_t leaf = columns_.size();
+    return BatchError(fmt::format("cannot make a batch of {} from {} at {}: {}", capacity,
+                                  describe(first.leaves[leaf]),
+                                  quote_path(structure_.leaf_path(leaf)), why));
+  };
+  try {
+    for (std::size_t i = 0; i < first.leaves.size(); ++i) {
+      columns_.push_back(Column::like(first.leaves[i], join, modes[i], capacity, pool));
+    }
+  } catch (const std::runtime_error& error) {
+    throw refusal(error.what());
+  } catch (const c10::Error& error) {
+    throw refusal(error.what_without_backtrace());
   }
 }
 

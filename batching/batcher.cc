@@ -23,12 +23,13 @@ Batcher::Batcher(BatcherOptions options) : options_(std::move(options)) {
   if (options_.size < 1) {
     throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
   }
-  if (options_.capacity == 0) throw std::invalid_argument("capacity must be at least 1, not 0");
+  if (options_.capacity == 0U) throw std::invalid_argument("capacity must be at least 1, not 0");
 }
 
 bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
   const Join join{mode, options_.dim};
   const std::int64_t rows = count_rows(item, join);
+  check_spread(item, rows, options_.size);
 
   std::unique_lock lock(mutex_);
   if (!wait(room_made_, lock, until, [this] { return has_room(); })) return false;
@@ -43,6 +44,18 @@ bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
   }
 
   const std::size_t finished_before = finished_.size();
+  try {
+    copy_in(item, join, rows);
+  } catch (...) {
+    if (open_ && open_->rows() == 0) open_.reset();  // The item that shaped it was refused.
+    if (finished_.size() > finished_before) announce(lock);
+    throw;
+  }
+  if (finished_.size() > finished_before) announce(lock);
+  return true;
+}
+
+void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows) {
   CopyPlan plan;
   for (std::int64_t offset = 0; offset < rows;) {
     if (!open_) open_batch(item, join);
@@ -52,8 +65,6 @@ bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
     offset += count;
     if (open_->room() == 0) finish_batch();
   }
-  if (finished_.size() > finished_before) announce(lock);
-  return true;
 }
 
 bool Batcher::wait_for_room(TimePoint until) {
@@ -80,7 +91,7 @@ void Batcher::announce(std::unique_lock<std::mutex>& lock) {
   const auto listener = listener_;
   lock.unlock();
   has_batch_.notify_all();
-  if (listener) (*listener)();
+  if (listener && *listener) (*listener)();
 }
 
 std::optional<Tree> Batcher::get(TimePoint until) {

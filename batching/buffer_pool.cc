@@ -74,7 +74,8 @@ BufferPool::BufferPool() : shelf_(std::make_shared<Shelf>()) {}
 
 c10::Storage BufferPool::allocate(std::size_t nbytes) {
   if (nbytes < kSmallestPooled) {
-    return {c10::Storage::use_byte_size_t{}, static_cast<std::int64_t>(nbytes), c10::GetCPUAllocator(), /*resizable=*/true};
+    return {c10::Storage::use_byte_size_t{}, static_cast<std::int64_t>(nbytes),
+            c10::GetCPUAllocator(), /*resizable=*/true};
   }
   auto* loan = new Loan{shelf_->take(size_class(nbytes)), shelf_};
   return adopt_storage(loan->buffer.memory.get(), nbytes, loan, Loan::end);

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <functional>
+#include <utility>
 
 namespace oxcart {
 namespace {
@@ -90,7 +91,10 @@ std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join) {
 }
 
 std::int64_t count_rows(const Tree& item, Join join) {
-  const auto path = [&item](std::size_t leaf) { return quote_path(item.structure.leaf_path(leaf)); };
+  check_leaves(item);
+  const auto path = [&item](std::size_t leaf) {
+    return quote_path(item.structure.leaf_path(leaf));
+  };
   std::optional<std::size_t> witness;
   std::int64_t rows = 1;
   for (std::size_t i = 0; i < item.leaves.size(); ++i) {
@@ -115,6 +119,22 @@ std::int64_t count_rows(const Tree& item, Join join) {
     throw BatchError("cat needs an array leaf to count rows by, and the item has none");
   }
   return rows;
+}
+
+void check_spread(const Tree& item, std::int64_t rows, std::int64_t batch_size) {
+  constexpr std::int64_t kFewBatches = 1 << 16;
+  constexpr std::int64_t kMaxRows = std::int64_t{1} << 40;  // Sums of rows must not overflow.
+  if (rows <= kFewBatches) return;
+  std::size_t bytes = 0;
+  for (const Leaf& leaf : item.leaves) {
+    if (const auto* array = std::get_if<Array>(&leaf)) bytes += array->nbytes();
+    if (const auto* sparse = std::get_if<Composite>(&leaf)) bytes += sparse->parts[0].nbytes();
+  }
+  const std::int64_t batches = rows / batch_size;
+  if (rows > kMaxRows || (batches > kFewBatches && std::cmp_greater(batches, bytes))) {
+    throw BatchError(fmt::format("{} rows are too many for an item of {} bytes, in batches of {}",
+                                 rows, bytes, batch_size));
+  }
 }
 
 Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> modes) {

@@ -71,7 +71,8 @@ class DenseColumn final : public Column {
 // A leaf that the batch has once: a plain value, or a batch size that lacks the joined dim.
 class SharedColumn final : public Column {
  public:
-  SharedColumn(const Leaf& first, bool must_match) : first_(clone(first)), must_match_(must_match) {}
+  SharedColumn(const Leaf& first, bool must_match)
+      : first_(clone(first)), must_match_(must_match) {}
 
   bool fits(const Leaf& leaf) const override {
     if (leaf.index() != first_.index()) return false;
@@ -132,15 +133,26 @@ class NumberColumn final : public Column {
   }
 
   void finish(std::int64_t rows, TreeBuilder& out) override {
-    Array array =
-        Array::empty(ArrayKind::kTensor, DType::of(number_type(widest_).value_or(c10::kBool)), rows);
+    Array array = Array::empty(ArrayKind::kTensor,
+                               DType::of(number_type(widest_).value_or(c10::kBool)), rows);
     switch (array.dtype.scalar) {
-      case c10::kBool: write<bool>(array); break;
-      case c10::kLong: write<std::int64_t>(array); break;
-      case c10::kFloat: write<float>(array); break;
-      case c10::kDouble: write<double>(array); break;
-      case c10::kComplexFloat: write<std::complex<float>>(array); break;
-      default: write<std::complex<double>>(array);
+      case c10::kBool:
+        write<bool>(array);
+        break;
+      case c10::kLong:
+        write<std::int64_t>(array);
+        break;
+      case c10::kFloat:
+        write<float>(array);
+        break;
+      case c10::kDouble:
+        write<double>(array);
+        break;
+      case c10::kComplexFloat:
+        write<std::complex<float>>(array);
+        break;
+      default:
+        write<std::complex<double>>(array);
     }
     out.leaf(std::move(array));
   }
@@ -181,6 +193,9 @@ std::unique_ptr<Column> Column::like(const Leaf& first, Join join, ValueMode mod
   if (const Value* value = std::get_if<Value>(&first)) {
     if (mode == ValueMode::kEach) return std::make_unique<EachColumn>();
     if (mode == ValueMode::kStack && number_type(*value)) return std::make_unique<NumberColumn>();
+    if (mode == ValueMode::kStack && std::holds_alternative<BigInt>(*value)) {
+      throw BatchError("only a number of at most 64 bits can be stacked");
+    }
   }
   return std::make_unique<SharedColumn>(first, mode != ValueMode::kFirst);
 }

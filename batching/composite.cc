@@ -32,6 +32,19 @@ std::vector<at::Tensor> parts_of(const at::Tensor& tensor) {
   }
 }
 
+// Torch's validation indexes by the values' rank, and allocates by the sizes of empty indices.
+void check_sparse_parts(const std::vector<Array>& parts, std::size_t expected) {
+  constexpr std::int64_t kLargestEmptyDim = 1 << 20;
+  if (parts.size() != expected) throw_malformed("a sparse tensor has the wrong number of parts");
+  for (const Array& part : parts) {
+    if (part.rank() == 0) throw_malformed("a part of a sparse tensor has no dims");
+    if (&part != &parts.back() && part.nbytes() == 0 &&
+        std::ranges::max(part.sizes) > kLargestEmptyDim) {
+      throw_malformed("a sparse tensor's indices are empty, yet have a huge dim");
+    }
+  }
+}
+
 at::Tensor compose(const Composite& composite) {
   const std::vector<Array>& parts = composite.parts;
   if (composite.kind == CompositeKind::kNested) {
@@ -43,9 +56,7 @@ at::Tensor compose(const Composite& composite) {
   if (composite.kind > CompositeKind::kNested) {
     throw EncodeError("only Python can open a " + composite.kind_name() + " tensor");
   }
-  if (parts.size() != (composite.kind == CompositeKind::kCoo ? 2 : 3)) {
-    throw_malformed("a sparse tensor has the wrong number of parts");
-  }
+  check_sparse_parts(parts, composite.kind == CompositeKind::kCoo ? 2 : 3);
   const c10::Layout layout = kSparseLayouts.at(static_cast<std::size_t>(composite.kind));
   const at::Tensor indices = parts[0].clone().tensor();
   const at::Tensor values = parts.back().tensor();

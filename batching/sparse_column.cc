@@ -55,7 +55,8 @@ class SparseColumn final : public Column {
 
 }  // namespace
 
-std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode, std::int64_t dim) {
+std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode,
+                                           std::int64_t dim) {
   return std::make_unique<SparseColumn>(first, mode, dim);
 }
 

@@ -34,6 +34,7 @@ const Failure* Share::failure() const {
 
 Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls)
     : result_(result), mode_(mode) {
+  check_leaves(result);
   const std::span<const Node> nodes = result.structure.nodes();
   std::size_t at = 0;
   try {
@@ -50,7 +51,8 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
       } else if (node.kind == NodeKind::kLeaf) {
         const Leaf& leaf = result.leaves[node.first_leaf];
         if (rows_of(leaf).value_or(rows) != rows) {
-          throw BatchError(fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
+          throw BatchError(
+              fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
         }
       }
       at = node.kind == NodeKind::kEach ? node.end : at + 1;
@@ -131,9 +133,10 @@ Tree rejoin(std::span<const Share> shares, std::int64_t rows) {
     plan.run();
     return std::move(whole).finish();
   } catch (const BatchError& error) {
-    throw BatchError(fmt::format("the call was split over {} batches, whose results cannot be "
-                                 "joined: {}",
-                                 shares.size(), error.what()));
+    throw BatchError(
+        fmt::format("the call was split over {} batches, whose results cannot be "
+                    "joined: {}",
+                    shares.size(), error.what()));
   }
 }
 

@@ -27,8 +27,8 @@ std::vector<std::size_t> sorted_children(std::span<const Node> nodes, std::size_
 }
 
 std::string describe(const Node& node) {
-  constexpr std::array kNames{"leaf",        "list",     "tuple", "Each", "", "dict",
-                              "OrderedDict", "arguments"};
+  constexpr std::array kNames{"leaf", "list", "tuple",       "Each",
+                              "",     "dict", "OrderedDict", "arguments"};
   if (node.kind == NodeKind::kLeaf) return "a leaf";
   const std::string_view name =
       has_type(node.kind) ? node.type_name : kNames.at(static_cast<std::size_t>(node.kind));

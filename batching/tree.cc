@@ -2,9 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <stdexcept>
+
 #include "oxcart/batching/cases.h"
 
 namespace oxcart {
+
+void check_leaves(const Tree& tree) {
+  if (tree.leaves.size() == tree.structure.leaf_count()) return;
+  throw std::invalid_argument(fmt::format("a tree has {} leaves, but its structure holds {}",
+                                          tree.leaves.size(), tree.structure.leaf_count()));
+}
 
 Leaf clone(const Leaf& leaf) {
   return std::visit(Cases{[](const Value& value) -> Leaf { return value; },

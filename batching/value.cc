@@ -15,13 +15,17 @@ std::string encoded(const Value& value) {
   return bytes;
 }
 
-// Cuts a long text, at a character's boundary, and escapes control characters.
-std::string excerpt(std::string_view text) {
+// Cuts a long text, at a character's boundary, and escapes control characters. Raw bytes outside
+// ASCII are escaped too, since a message must be UTF-8.
+std::string excerpt(std::string_view text, bool raw = false) {
   constexpr std::size_t kLongest = 60;
+  constexpr std::size_t kLongestCharacter = 4;
   std::string out;
   for (const unsigned char c : text) {
-    if (out.size() >= kLongest && (c & 0xc0) != 0x80) return out + "...";
-    out += c < ' ' || c == 0x7f ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
+    const bool continues = !raw && (c & 0xc0) == 0x80;
+    if (out.size() >= kLongest + (continues ? kLongestCharacter : 0)) return out + "...";
+    const bool escaped = c < ' ' || c == 0x7f || (raw && c > 0x7f);
+    out += escaped ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
   }
   return out;
 }
@@ -42,8 +46,7 @@ std::string describe_literal(ByteReader& in, int depth) {
 
 void put_value(std::string& out, const Value& value) {
   put(out, static_cast<Tag>(value.index()));
-  std::visit(Cases{[](std::monostate) {},
-                   [&](const std::string& text) { put_string(out, text); },
+  std::visit(Cases{[](std::monostate) {}, [&](const std::string& text) { put_string(out, text); },
                    [&](const BigInt& number) { put_string(out, number.bytes); },
                    [&](const Bytes& bytes) { put_string(out, bytes.bytes); },
                    [&](const Pickled& object) {
@@ -98,11 +101,17 @@ std::string describe(const Value& value) {
       Cases{[](std::monostate) -> std::string { return "None"; },
             [](bool flag) -> std::string { return flag ? "True" : "False"; },
             [](std::int64_t number) { return std::to_string(number); },
-            [](const BigInt& number) { return fmt::format("<int of {} bytes>", number.bytes.size()); },
-            [](double number) { return fmt::format("{:#}", number); },
+            [](const BigInt& number) {
+              return fmt::format("<int of {} bytes>", number.bytes.size());
+            },
+            [](double number) {
+              const std::string text = fmt::format("{}", number);
+              return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0"
+                                                                                : text;
+            },
             [](std::complex<double> z) { return fmt::format("({}{:+}j)", z.real(), z.imag()); },
             [](const std::string& text) { return "'" + excerpt(text) + "'"; },
-            [](const Bytes& bytes) { return "b'" + excerpt(bytes.bytes) + "'"; },
+            [](const Bytes& bytes) { return "b'" + excerpt(bytes.bytes, /*raw=*/true) + "'"; },
             [](const Pickled& object) { return "<pickled " + excerpt(object.type_name) + ">"; },
             [](const Failure& failure) { return "<" + excerpt(failure.type_name) + ">"; }},
       value);

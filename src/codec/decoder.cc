@@ -114,8 +114,9 @@ Tree decode(const rpc::Message& message, const DecodeRules& rules, SmallArrays s
   for (std::size_t i = 0; i < tree.structure.leaf_count(); ++i) {
     const Leaf& leaf = tree.leaves.emplace_back(reader.take_leaf());
     if (!rules.allow_pickle && std::get_if<Pickled>(std::get_if<Value>(&leaf)) != nullptr) {
-      throw EncodeError(fmt::format("the receiver refused {} at {}: both peers need allow_pickle=True",
-                                    describe(leaf), quote_path(tree.structure.leaf_path(i))));
+      throw EncodeError(
+          fmt::format("the receiver refused {} at {}: both peers need allow_pickle=True",
+                      describe(leaf), quote_path(tree.structure.leaf_path(i))));
     }
   }
   if (!reader.at_end()) throw_malformed("data follows its last leaf");

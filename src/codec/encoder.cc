@@ -20,19 +20,26 @@ void put_shape(std::string& out, const Shape& sizes) {
 }  // namespace
 
 rpc::Payload Encoder::encode(const Tree& tree) {
+  check_leaves(tree);
   array_bytes_ = 0;
   body_.clear();
   blocks_.clear();
   gathered_.clear();
-  const Cases put_leaf{[this](const Value& value) { put_value(body_, value); },
-                       [this](const Array& array) {
-                         put(body_, Tag::kArray);
-                         put_array(array);
-                       },
-                       [this](const Composite& composite) {
-                         put(body_, Tag::kComposite);
-                         put_composite(composite);
-                       }};
+  const Cases put_leaf{
+      [this](const Value& value) {
+        if (std::holds_alternative<Failure>(value)) {
+          throw EncodeError("an exception can only be returned in a batched handler's Each");
+        }
+        put_value(body_, value);
+      },
+      [this](const Array& array) {
+        put(body_, Tag::kArray);
+        put_array(array);
+      },
+      [this](const Composite& composite) {
+        put(body_, Tag::kComposite);
+        put_composite(composite);
+      }};
   for (std::size_t i = 0; i < tree.leaves.size(); ++i) {
     try {
       std::visit(put_leaf, tree.leaves[i]);
@@ -74,7 +81,8 @@ void Encoder::put_array(const Array& array) {
   } else {
     body_.resize(body_.size() + nbytes);
     CopyPlan plan;
-    plan.add(Array::over(array.kind, array.dtype, array.sizes, &body_[body_.size() - nbytes]), array);
+    plan.add(Array::over(array.kind, array.dtype, array.sizes, &body_[body_.size() - nbytes]),
+             array);
     plan.run();
   }
 }

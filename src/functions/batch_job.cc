@@ -30,6 +30,12 @@ BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
       slices_(std::move(slices)),
       warning_(std::move(warning)) {}
 
+// Other batches may hold the rest of a call, so its request's destructor would come too late.
+BatchJob::~BatchJob() {
+  if (settled_) return;
+  fail_all({rpc::ErrorKind::kOther, "the server dropped the call without an answer"});
+}
+
 bool BatchJob::prepare() {
   try {
     assemble();
@@ -71,12 +77,13 @@ CallContext BatchJob::context() const {
 
 bool BatchJob::wanted() const {
   const rpc::TimePoint now = rpc::Clock::now();
-  return std::ranges::any_of(slices_,
-                             [now](const auto& slice) { return slice.task->request().wanted(now); });
+  return std::ranges::any_of(
+      slices_, [now](const auto& slice) { return slice.task->request().wanted(now); });
 }
 
 void BatchJob::reply(const Tree& result) {
-  function_->record_run(start_);
+  if (std::exchange(settled_, true)) return;
+  function_->record_run(start_.value());
   std::optional<Splitter> splitter;
   try {
     splitter.emplace(result, options_.mode, rows_, slices_.size());
@@ -97,24 +104,29 @@ void BatchJob::reply(const Tree& result) {
 }
 
 void BatchJob::fail(const rpc::Error& error) {
-  function_->record_run(start_);
-  if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote) {
+  if (std::exchange(settled_, true)) return;
+  if (start_) function_->record_run(*start_);
+  if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote ||
+      !start_) {
     fail_all(error);
     return;
   }
-  const auto retry = [this](auto first, auto last) {
-    std::vector<CallPolicy::Slice> half(first, last);
-    const rpc::TimePoint now = rpc::Clock::now();
-    std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
-    if (half.empty()) return;
-    function_->pool().retry(std::make_unique<BatchJob>(function_, buffers_, std::move(half), ""));
-  };
-  const auto middle = slices_.begin() + std::ssize(slices_) / 2;
-  retry(middle, slices_.end());
-  retry(slices_.begin(), middle);
+  const std::span<const CallPolicy::Slice> all = slices_;
+  retry(all.subspan(all.size() / 2), error);
+  retry(all.first(all.size() / 2), error);
+}
+
+void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error) {
+  std::vector<CallPolicy::Slice> half(slices.begin(), slices.end());
+  const rpc::TimePoint now = rpc::Clock::now();
+  std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
+  if (half.empty()) return;
+  function_->pool().retry(std::make_unique<BatchJob>(function_, buffers_, std::move(half), ""),
+                          error);
 }
 
 void BatchJob::fail_all(const rpc::Error& error) {
+  settled_ = true;
   for (const auto& slice : slices_) slice.task->fail(*function_, error);
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "functions/batched_call.h"
@@ -20,11 +21,12 @@ class BatchJob final : public Job {
   /// `buffers` must live as long as `function`.
   BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
            std::vector<CallPolicy::Slice> slices, std::string warning);
+  ~BatchJob() override;
 
   Function& function() const override { return *function_; }
   bool prepare() override;
 
-  Tree take_arguments() override { return std::move(arguments_).value(); }
+  Tree take_arguments() override { return std::exchange(arguments_, std::nullopt).value(); }
   CallContext context() const override;
   bool wanted() const override;
   std::string take_warning() override { return std::move(warning_); }
@@ -33,6 +35,7 @@ class BatchJob final : public Job {
 
  private:
   void assemble();
+  void retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error);
   void fail_all(const rpc::Error& error);
 
   const std::shared_ptr<Function> function_;
@@ -42,7 +45,8 @@ class BatchJob final : public Job {
   std::string warning_;
   std::optional<Tree> arguments_;
   std::int64_t rows_ = 0;  // Fillers included.
-  rpc::TimePoint start_;
+  std::optional<rpc::TimePoint> start_;
+  bool settled_ = false;  // Each slice has been answered, or passed to a retry.
 };
 
 }  // namespace oxcart

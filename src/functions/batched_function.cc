@@ -15,6 +15,9 @@ void Batching::validate() const {
   if (max_size < 1) {
     throw std::invalid_argument(fmt::format("max_size must be at least 1, not {}", max_size));
   }
+  if (max_wait && *max_wait < rpc::Duration::zero()) {
+    throw std::invalid_argument("max_wait must not be negative");
+  }
   if (sizes.empty()) return;
   const auto [smallest, largest] = std::ranges::minmax(sizes);
   if (smallest < 1) {
@@ -46,6 +49,7 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
     Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
     std::shared_ptr<const Binding> binding = binder_.bind(arguments);
     rows = count_rows(arguments, join);
+    check_spread(arguments, rows, batching_.max_size);
     call = std::make_shared<BatchedCall>(std::move(request), std::move(arguments),
                                          std::move(binding), rows);
   } catch (const rpc::Error& error) {

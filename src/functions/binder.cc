@@ -62,7 +62,8 @@ Binding Binder::work_out(const Structure& source) const {
   }
   for (const Slot& slot : slots) {
     if (!keys.insert(slot.key).second) {
-      throw type_error(fmt::format("got multiple values for argument '{}'", describe_key(slot.key)));
+      throw type_error(
+          fmt::format("got multiple values for argument '{}'", describe_key(slot.key)));
     }
   }
   std::vector<Value> defaults;

@@ -40,7 +40,7 @@ bool add_while_wanted(Batcher& batcher, const Tree& item, JoinMode mode, const I
 }  // namespace
 
 Handler make_collector(std::shared_ptr<Batcher> batcher, JoinMode mode) {
-  if (!batcher->options().capacity) {
+  if (!batcher || !batcher->options().capacity) {
     throw std::invalid_argument(
         "collect needs a Batcher with a capacity, or its callers could fill the memory");
   }
@@ -49,7 +49,8 @@ Handler make_collector(std::shared_ptr<Batcher> batcher, JoinMode mode) {
       if (add_while_wanted(*batcher, only_argument(call->take_arguments()), mode, *call)) {
         call->reply(Tree{{}, {Value{}}});
       } else {
-        call->fail({rpc::ErrorKind::kTimeout, "the call timed out waiting for room in the batcher"});
+        call->fail(
+            {rpc::ErrorKind::kTimeout, "the call timed out waiting for room in the batcher"});
       }
     } catch (...) {
       call->fail(current_error(false));

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 #include <stdexcept>
+#include <system_error>
 #include <utility>
 
 namespace oxcart {
@@ -39,7 +40,14 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
   }
   std::erase_if(pools_, [](const auto& old) { return old->has_ended(); });
   pools_.push_back(pool);
-  pool->start(functions);
+  try {
+    pool->start(functions);
+  } catch (const std::system_error& error) {
+    const rpc::Error refusal(rpc::ErrorKind::kOther,
+                             fmt::format("cannot start a worker thread: {}", error.what()));
+    pool->stop(refusal);
+    throw rpc::Error(refusal);
+  }
   for (const auto& function : functions) functions_.emplace(function->name(), function);
 }
 
@@ -93,6 +101,9 @@ std::vector<std::shared_ptr<WorkerPool>> FunctionTable::stop(const rpc::Error& e
   std::vector<std::shared_ptr<WorkerPool>> pools = std::exchange(pools_, {});
   lock.unlock();
   for (const auto& pool : pools) pool->stop(error);
+  lock.lock();  // Again, now that the queued calls count as errors.
+  for (const auto& [name, function] : functions) final_stats_[name] = function->stats();
+  lock.unlock();
   return pools;
 }
 
@@ -107,9 +118,8 @@ rpc::Error FunctionTable::no_such_function(std::string_view name) const {
   for (const auto& [distance, defined] : nearest) {
     list += fmt::format("{}'{}'", list.empty() ? "the nearest are " : ", ", defined);
   }
-  return {rpc::ErrorKind::kNoSuchFunction,
-          fmt::format("no function '{}' is defined; {}", name,
-                      list.empty() ? "the peer has none" : list)};
+  return {rpc::ErrorKind::kNoSuchFunction, fmt::format("no function '{}' is defined; {}", name,
+                                                       list.empty() ? "the peer has none" : list)};
 }
 
 }  // namespace oxcart

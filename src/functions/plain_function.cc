@@ -15,6 +15,12 @@ class PlainJob final : public Job {
            rpc::TimePoint start)
       : function_(std::move(function)), request_(std::move(request)), start_(start) {}
 
+  ~PlainJob() override {
+    if (request_->answered()) return;
+    function_->reject(
+        *request_, {rpc::ErrorKind::kOther, "the server dropped the call without an answer", true});
+  }
+
   Function& function() const override { return *function_; }
 
   bool prepare() override {
@@ -31,7 +37,7 @@ class PlainJob final : public Job {
     }
   }
 
-  Tree take_arguments() override { return std::move(arguments_).value(); }
+  Tree take_arguments() override { return std::exchange(arguments_, std::nullopt).value(); }
   CallContext context() const override { return {{request_->caller()}, {1}}; }
   bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
 

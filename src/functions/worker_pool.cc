@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
+#include <cxxabi.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -59,7 +60,7 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
   if (batches_) node_->poll();
   for (;;) {
     std::vector<Member> removed;  // Destroyed with no lock held, as their handlers may need one.
-    if (workers_.size() > 1) turn.lock();
+    if (workers_.size() > 1 && !take_turn(self, turn)) return nullptr;
     const std::uint32_t seen = changed_.epoch();
     std::unique_lock lock(mutex_);
     std::unique_ptr<Job> job = take(rpc::Clock::now());
@@ -82,6 +83,21 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
   }
 }
 
+// False when the worker should end. A handler may keep its turn for good, and `join` must not wait
+// for a worker that is behind it.
+bool WorkerPool::take_turn(Worker& self, Turn& turn) {
+  if (turn.try_lock()) return true;
+  std::unique_lock lock(mutex_);
+  self.busy = !stopped_;
+  if (stopped_) {
+    --running_;
+    return false;
+  }
+  lock.unlock();
+  turn.lock();
+  return true;
+}
+
 void WorkerPool::run(std::unique_ptr<Job> job, Turn turn) {
   const std::shared_ptr<Function> function = job->function().shared_from_this();
   if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
@@ -90,9 +106,10 @@ void WorkerPool::run(std::unique_ptr<Job> job, Turn turn) {
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {
     function->handler()(std::move(job), std::move(turn));
-  } catch (const std::exception&) {
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended, as Python does to one that wants the GIL during exit.
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
     // Destroying the job has failed its calls, and the worker carries on.
-    function->record([](FunctionStats& stats) { ++stats.errors; });
   }
 }
 
@@ -142,10 +159,11 @@ rpc::TimePoint WorkerPool::next_due() const {
   return due;
 }
 
-void WorkerPool::retry(std::unique_ptr<Job> job) {
+void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
   enqueue([&] {
-    if (!members_.empty()) retries_.push_front(std::move(job));
+    if (running_ > 0 && !stopped_) retries_.emplace_front().swap(job);
   });
+  if (job) job->fail(error);
 }
 
 void WorkerPool::on_abandoned() {
@@ -186,10 +204,12 @@ bool WorkerPool::has_ended() const {
 
 void WorkerPool::stop(const rpc::Error& error) {
   std::unique_lock lock(mutex_);
+  stopped_ = true;
   const std::vector<Member> members = std::exchange(members_, {});
   const std::deque<std::unique_ptr<Job>> retries = std::exchange(retries_, {});
   for (const Member& member : members) member.function->fail_all(error);
   lock.unlock();
+  for (const auto& job : retries) job->fail(error);
   node_->notify_all(changed_);
 }
 

@@ -34,8 +34,8 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     }
     node_->notify_one(changed_);
   }
-  /// Runs `job` before any queued call, or fails it if the workers have ended.
-  void retry(std::unique_ptr<Job> job);
+  /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
+  void retry(std::unique_ptr<Job> job, const rpc::Error& error);
   /// Has a worker drop the calls that are no longer wanted.
   void on_abandoned();
 
@@ -60,11 +60,12 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
 
   struct Worker {
     std::thread thread;
-    bool busy = false;
+    bool busy = false;  // It runs a handler, or waits for the turn that one holds.
   };
 
   void work(Worker& self);
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
+  bool take_turn(Worker& self, Turn& turn);
   void run(std::unique_ptr<Job> job, Turn turn);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);
@@ -84,6 +85,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::deque<std::unique_ptr<Job>> retries_;
   std::vector<Worker> workers_;
   std::size_t running_ = 0;
+  bool stopped_ = false;
 };
 
 }  // namespace oxcart

@@ -39,15 +39,20 @@ Peer::~Peer() { close(); }
 void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
   node_->check_open();
   if (workers < 1 || workers > kMaxWorkers) {
-    throw std::invalid_argument(fmt::format("workers must be 1 to {}, not {}", kMaxWorkers, workers));
+    throw std::invalid_argument(
+        fmt::format("workers must be 1 to {}, not {}", kMaxWorkers, workers));
   }
   const auto pool = std::make_shared<WorkerPool>(node_, workers);
   std::vector<std::shared_ptr<Function>> functions;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
-    functions.push_back(definition.options.batch
-                            ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
-                            : make_plain_function(std::move(definition), pool, options_));
+    if (!definition.handler) {
+      throw std::invalid_argument(fmt::format("'{}' has no handler", definition.name));
+    }
+    functions.push_back(
+        definition.options.batch
+            ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
+            : make_plain_function(std::move(definition), pool, options_));
   }
   functions_->add(functions, pool);
 }

@@ -61,6 +61,7 @@ class Batcher {
 
  private:
   bool has_room() const;
+  void copy_in(const Tree& item, Join join, std::int64_t rows);
   void open_batch(const Tree& item, Join join);
   void finish_batch();
   void announce(std::unique_lock<std::mutex>& lock);

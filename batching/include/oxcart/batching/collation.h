@@ -24,7 +24,7 @@ struct Join {
 enum class ValueMode : std::uint8_t {
   kMatch,  ///< It must be equal in all items, and stays as it is.
   kEach,   ///< It becomes an Each.
-  kStack,  ///< A number becomes a tensor with an entry per row. Anything else must match.
+  kStack,  ///< A number becomes a tensor with an entry per row. What is no number must match.
   kFirst,  ///< The first item's is kept.
 };
 
@@ -51,6 +51,10 @@ std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join);
 
 /// The rows that `item` brings. Throws `BatchError` if it cannot be batched at all.
 std::int64_t count_rows(const Tree& item, Join join);
+
+/// Throws `BatchError` if the `rows` of `item` are out of all proportion to its data. An array with
+/// no elements can claim any number, and making their batches would never end.
+void check_spread(const Tree& item, std::int64_t rows, std::int64_t batch_size);
 
 /// Items share a batch when their fingerprints are equal.
 struct Fingerprint {

@@ -12,8 +12,8 @@ namespace oxcart {
 
 /// The values are part of the wire format.
 enum class CompositeKind : std::uint8_t {
-  kCoo,     ///< Indices, values.
-  kCsr,     ///< Compressed indices, plain indices, values. Likewise the next three.
+  kCoo,  ///< Indices, values.
+  kCsr,  ///< Compressed indices, plain indices, values. Likewise the next three.
   kCsc,
   kBsr,
   kBsc,

@@ -21,6 +21,9 @@ struct Tree {
   std::vector<Leaf> leaves;
 };
 
+/// Throws `std::invalid_argument` unless the tree has as many leaves as its structure holds.
+void check_leaves(const Tree& tree);
+
 /// A copy that owns its memory.
 Leaf clone(const Leaf& leaf);
 /// A short text for messages.
