@@ -1,0 +1,142 @@
+#include "oxcart/batching/batch_policy.h"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <random>
+#include <string>
+
+namespace oxcart {
+namespace {
+
+using Policy = BatchPolicy<char>;
+using std::chrono::milliseconds;
+
+constexpr Policy::Duration kTick{1};
+constexpr Policy::Duration kOnlyFull = Policy::Duration::max();
+
+Policy::TimePoint at_ms(int ms) { return Policy::TimePoint(milliseconds(ms)); }
+
+// Like "a0+2 b0+1 full": each slice's task, offset and rows, and why the batch closed.
+std::string take(Policy& policy, Policy::TimePoint now, std::string_view dead = {}) {
+  const auto batch = policy.take(now, [dead](char task) { return dead.find(task) < dead.size(); });
+  if (!batch) return "nothing";
+  std::string text;
+  for (const auto& [task, offset, rows] : batch->slices) {
+    text += fmt::format("{}{}+{} ", task, offset, rows);
+  }
+  constexpr std::array kReasons{"full", "max_wait", "idle", "drain"};
+  return text + kReasons.at(static_cast<std::size_t>(batch->reason));
+}
+
+TEST(BatchPolicy, WithNoMaxWaitWhatIsQueuedIsReady) {
+  Policy policy(2, std::nullopt);
+  for (const char task : {'a', 'b', 'c'}) policy.add(task, 0, 1, at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+1 b0+1 full");
+  EXPECT_EQ(take(policy, at_ms(1)), "c0+1 idle");
+  EXPECT_EQ(take(policy, at_ms(1)), "nothing");
+  EXPECT_EQ(policy.next_due(), Policy::TimePoint::max());
+}
+
+TEST(BatchPolicy, EachLaneClosesOnItsOldestTasksDeadline) {
+  Policy policy(8, milliseconds(10));
+  policy.add('a', 1, 1, at_ms(1));
+  policy.add('b', 2, 1, at_ms(5));
+  policy.add('c', 1, 1, at_ms(9));
+  EXPECT_EQ(policy.next_due(), at_ms(11));
+  EXPECT_EQ(policy.ready_since(at_ms(11) - kTick), std::nullopt);
+  EXPECT_EQ(take(policy, at_ms(11) - kTick), "nothing");
+  EXPECT_EQ(policy.ready_since(at_ms(11)), at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(11)), "a0+1 c0+1 max_wait");
+  EXPECT_EQ(take(policy, at_ms(15) - kTick), "nothing");
+  EXPECT_EQ(take(policy, at_ms(15)), "b0+1 max_wait");
+  EXPECT_EQ(policy.lane_count(), 0U);
+}
+
+TEST(BatchPolicy, AFullLaneOvertakesAnOlderOneOnlyUntilThatIsDue) {
+  Policy policy(2, milliseconds(10));
+  policy.add('a', 1, 1, at_ms(0));
+  for (const char task : {'b', 'c', 'd', 'e'}) policy.add(task, 2, 1, at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(10) - kTick), "b0+1 c0+1 full");
+  EXPECT_EQ(take(policy, at_ms(10)), "a0+1 max_wait");
+  EXPECT_EQ(take(policy, at_ms(10)), "d0+1 e0+1 full");
+}
+
+TEST(BatchPolicy, SplitsOnlyATaskThatFitsNoBatch) {
+  Policy policy(32, milliseconds(10));
+  policy.add('a', 0, 20, at_ms(0));
+  policy.add('b', 0, 20, at_ms(0));
+  policy.add('c', 0, 40, at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+20 full");
+  EXPECT_EQ(take(policy, at_ms(1)), "b0+20 c0+12 full");
+  EXPECT_EQ(take(policy, at_ms(11) - kTick), "nothing");
+  EXPECT_EQ(take(policy, at_ms(11)), "c12+28 max_wait");
+}
+
+TEST(BatchPolicy, WaitingForEverGivesOnlyFullBatchesUntilDrained) {
+  Policy policy(8, kOnlyFull);
+  policy.add('a', 0, 5, at_ms(1));
+  policy.add('b', 0, 5, at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+5 b0+3 full");
+  EXPECT_EQ(policy.next_due(), Policy::TimePoint::max());
+  EXPECT_EQ(take(policy, Policy::TimePoint::max() - kTick), "nothing");
+  policy.drain();
+  EXPECT_EQ(take(policy, at_ms(1)), "b3+2 drain");
+}
+
+TEST(BatchPolicy, ADeadTaskNeitherFillsNorHurriesABatch) {
+  Policy policy(2, milliseconds(10));
+  policy.add('a', 0, 1, at_ms(0));
+  policy.add('b', 0, 1, at_ms(5));
+  EXPECT_EQ(take(policy, at_ms(10), "a"), "nothing");
+  EXPECT_EQ(policy.size(), 1U);
+  EXPECT_EQ(policy.next_due(), at_ms(15));
+}
+
+TEST(BatchPolicy, TasksWithoutRowsAreServedAndRemoved) {
+  Policy policy(2, std::nullopt);
+  for (const char task : {'a', 'b', 'c'}) policy.add(task, 0, 0, at_ms(0));
+  policy.remove_if([](char task) { return task == 'c'; });
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+0 b0+0 idle");
+}
+
+TEST(BatchPolicy, GivesEveryRowOnceAndInOrder) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&random](int limit) { return static_cast<int>(random() % limit); };
+    const std::array<std::optional<Policy::Duration>, 3> waits{{{}, milliseconds(5), kOnlyFull}};
+    const int max_size = 1 + below(8);
+    BatchPolicy<int> policy(max_size, waits.at(seed % 3));
+    // A task is the number of its first row within its lane, times the lanes, plus its lane.
+    std::array<int, 3> added{};
+    std::array<std::int64_t, 3> served{};
+    for (int now = 0; now <= 50; ++now) {
+      const int lane = below(3);
+      const int rows = below(12);
+      policy.add(added.at(lane) * 3 + lane, lane, rows, at_ms(now));
+      added.at(lane) += rows;
+      if (now == 50) policy.drain();
+      while (now == 50 || below(3) > 0) {
+        const auto batch = policy.take(at_ms(now), [](int) { return false; });
+        if (!batch) break;
+        ASSERT_LE(batch->rows, max_size);
+        ASSERT_TRUE(seed % 3 != 2 || now == 50 || batch->rows == max_size);
+        std::int64_t& next = served.at(batch->slices.front().task % 3);
+        const std::int64_t first = next;
+        for (const auto& slice : batch->slices) {
+          ASSERT_EQ(slice.task % 3, batch->slices.front().task % 3);
+          ASSERT_EQ(slice.task / 3 + slice.offset, next);
+          next += slice.rows;
+        }
+        ASSERT_EQ(next - first, batch->rows);
+      }
+    }
+    EXPECT_TRUE(std::ranges::equal(served, added));
+    EXPECT_EQ(policy.size(), 0U);
+  }
+}
+
+}  // namespace
+}  // namespace oxcart
