@@ -40,9 +40,12 @@ bool Connection::pump() {
       const std::scoped_lock lock(write_mutex_);
       flush();
     }
+    // After a failed write, what the other end sent before it left is still worth reading, even
+    // if it came too late for this pass's look at the descriptors.
+    const bool failed = failed_.load();
+    if (failed) stream_->on_readable();
     if (stream_->has_input()) read_frames();
-    // After a failed write, what the other end sent before it left is still worth reading.
-    if (!failed_.load() || stream_->has_input()) return true;
+    if (!failed || stream_->has_input()) return true;
   } catch (const ProtocolError& error) {
     shut_down(std::string("it broke the protocol: ") + error.what());
   } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "call.h"
@@ -31,7 +32,7 @@ std::shared_ptr<Call> Link::submit(std::string_view function, const Payload& pay
                                    TimePoint deadline, Interrupt interrupt) {
   auto call = std::make_shared<Call>();
   std::unique_lock lock(mutex_);
-  for (;;) {
+  for (TimePoint next_interrupt;;) {
     if (closed_) throw Error(*closed_);
     if (retired_) return nullptr;
     if (const auto id = session_.begin_call(function, message_bytes(payload), deadline, call)) {
@@ -40,7 +41,13 @@ std::shared_ptr<Call> Link::submit(std::string_view function, const Payload& pay
     }
     const std::uint32_t seen = credit_returned_.epoch();
     lock.unlock();
-    if (!hub_->poller.wait(credit_returned_, seen, deadline, interrupt)) {
+    // Other functions' answers may end each wait before it gets round to these two checks.
+    const TimePoint now = Clock::now();
+    if (interrupt != nullptr && now >= next_interrupt) {
+      if (next_interrupt != TimePoint()) interrupt();
+      next_interrupt = now + Poller::kInterruptEvery;
+    }
+    if (now >= deadline || !hub_->poller.wait(credit_returned_, seen, deadline, interrupt)) {
       throw Error(ErrorKind::kOverloaded,
                   fmt::format("the call to '{}' on '{}' was not sent: until its deadline, earlier "
                               "calls to that function filled max_queued_bytes",
@@ -124,8 +131,9 @@ void Link::receive(const Connection& from, Frame& frame) {
   Session::Endings ended;
   {
     const std::scoped_lock lock(mutex_);
-    if (&from != connection_.get() || !session_.is_open()) return;
-    session_.receive(frame, Clock::now(), ended);
+    if (&from != connection_.get()) return;
+    // A goodbye counts after this end's own too, or each would linger for the other.
+    if (session_.is_open()) session_.receive(frame, Clock::now(), ended);
   }
   finish(ended);
   if (frame.header.kind == FrameKind::kCancel) hub_->service->on_abandoned();
@@ -148,7 +156,10 @@ void Link::receive_request(const Connection& from, Frame& frame) {
         Error(ErrorKind::kPeerLost, fmt::format("the peer '{}' is closing", hub_->options.name)));
     return;
   }
-  hub_->service->on_request(frame.name, std::move(request));
+  // The name lies in the request's storage, which the service may free while it still needs it.
+  std::array<char, kMaxNameBytes> name;
+  hub_->service->on_request({name.data(), frame.name.copy(name.data(), name.size())},
+                            std::move(request));
 }
 
 void Link::lose(const Connection& connection, std::string_view reason) {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <optional>
 #include <random>
 #include <utility>
@@ -49,6 +48,7 @@ class Node::Impl {
   Impl(NodeOptions options, std::shared_ptr<Service> service)
       : hub(std::make_shared<Hub>(checked(std::move(options)), std::move(service))),
         directory(hub) {
+    if (!hub->service) throw std::invalid_argument("a node needs a service");
     loop.run([this] { switchboard_.emplace(loop, *hub, directory, random_id()); });
   }
 
@@ -71,9 +71,8 @@ class Node::Impl {
       Duration timeout, Interrupt interrupt) {
     hub->check_not_inherited();
     check_function_name(function);
-    if (to == hub->options.name && !has_self_link_.load()) {
+    if (to == hub->options.name && !directory.instance_of(to)) {
       on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
-      has_self_link_ = true;
     }
     const TimePoint deadline = after(Clock::now(), timeout);
     for (;;) {
@@ -112,7 +111,6 @@ class Node::Impl {
 
  private:
   std::optional<Switchboard> switchboard_;
-  std::atomic<bool> has_self_link_{false};
 };
 
 Node::Node(NodeOptions options, std::shared_ptr<Service> service)
@@ -195,16 +193,28 @@ void Node::close(const Error& reason) {
   if (!inherited()) impl_->close(reason);
 }
 
+// A forked child must leave the poller alone: it would take the parent's input from the rings, and
+// write to descriptor numbers that have been reused.
+
 void Node::wait(Signal& signal, std::uint32_t seen, TimePoint until) {
+  impl_->hub->check_not_inherited();
   impl_->hub->poller.wait(signal, seen, until, nullptr);
 }
 
-void Node::notify_one(Signal& signal) { impl_->hub->poller.notify_one(signal); }
+void Node::notify_one(Signal& signal) {
+  if (!inherited()) impl_->hub->poller.notify_one(signal);
+}
 
-void Node::notify_all(Signal& signal) { impl_->hub->poller.notify_all(signal); }
+void Node::notify_all(Signal& signal) {
+  if (!inherited()) impl_->hub->poller.notify_all(signal);
+}
 
-void Node::poll() { impl_->hub->poller.poll(); }
+void Node::poll() {
+  if (!inherited()) impl_->hub->poller.poll();
+}
 
-void Node::step_away() { impl_->hub->poller.step_away(); }
+void Node::step_away() {
+  if (!inherited()) impl_->hub->poller.step_away();
+}
 
 }  // namespace oxcart::rpc

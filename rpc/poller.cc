@@ -19,7 +19,6 @@ constexpr Duration kSpinFor = 100us;
 constexpr Duration kSpinWithoutYieldFor = 5us;
 // A yield that takes longer than this has let another thread run.
 constexpr Duration kIdleYield = 3us;
-constexpr Duration kInterruptEvery = 100ms;
 
 bool control(const Fd& epoll, int operation, int fd, std::uint32_t events, void* tag = nullptr) {
   epoll_event event{.events = events, .data = {.ptr = tag}};

@@ -41,6 +41,7 @@ class Poller {
 
   /// The longest that input waits when the lease's holders have turned to something else.
   static constexpr Duration kTick = std::chrono::milliseconds(1);
+  static constexpr Duration kInterruptEvery = std::chrono::milliseconds(100);
 
   Poller();
 

@@ -78,6 +78,18 @@ void finish_connect(const Fd& socket) {
   socklen_t size = sizeof error;
   getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   if (error != 0) throw std::system_error(error, std::generic_category(), "connect");
+
+  // With no listener on a local port, the kernel may pick that very port to dial from. The socket
+  // then meets itself, and keeps the listener from ever binding.
+  const Endpoint own = Endpoint::of_socket(socket.get());
+  Endpoint other;
+  if (own.family() != AF_UNIX &&
+      getpeername(socket.get(), reinterpret_cast<sockaddr*>(&other.storage), &other.size) == 0 &&
+      std::memcmp(own.get(), other.get(), own.size) == 0) {
+    const linger at_once{.l_onoff = 1, .l_linger = 0};  // TIME_WAIT would hold the port too.
+    setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    throw std::system_error(ECONNREFUSED, std::generic_category(), "connect");
+  }
 }
 
 void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment) {

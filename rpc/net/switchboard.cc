@@ -83,7 +83,7 @@ void Switchboard::sweep() {
 }
 
 std::string Switchboard::dial_errors() const {
-  if (diallers_.empty()) return "no peer of that name has connected, and no address was dialled";
+  if (diallers_.empty()) return "no peer of that name is connected, and no address was dialled";
   std::string text;
   for (const auto& [address, dialler] : diallers_) {
     text += (text.empty() ? "dialled " : "; ") + dialler.status();

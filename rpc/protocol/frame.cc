@@ -5,13 +5,19 @@ namespace {
 
 constexpr std::size_t kMaxTextBytes = kMaxErrorBytes / 4;
 
+// Moves `at` back to the start of its UTF-8 character, which is at most three bytes away.
+std::size_t character_start(std::string_view text, std::size_t at) {
+  for (int step = 0; step < 3 && (text[at] & 0xc0) == 0x80; ++step) --at;
+  return at;
+}
+
 // Keeps both ends of a text that is too long: a traceback says most at its end.
 void put_text(std::string& out, std::string_view text) {
   constexpr std::string_view kGap = " [...] ";
   std::string shortened;
   if (text.size() > kMaxTextBytes) {
-    shortened.append(text.substr(0, kMaxTextBytes / 2)).append(kGap);
-    text = shortened.append(text.substr(text.size() - kMaxTextBytes / 2));
+    shortened.append(text.substr(0, character_start(text, kMaxTextBytes / 2))).append(kGap);
+    text = shortened.append(text.substr(character_start(text, text.size() - kMaxTextBytes / 2)));
   }
   out.append(bytes_of(static_cast<std::uint32_t>(text.size()))).append(text);
 }

@@ -10,8 +10,9 @@ using Duration = Clock::duration;
 
 inline constexpr TimePoint kNever = TimePoint::max();
 
-/// `start + wait`, or `kNever` where that would overflow.
+/// `start + wait`, or `kNever` where that would overflow. A negative wait counts as none.
 constexpr TimePoint after(TimePoint start, Duration wait) {
+  if (wait < Duration::zero()) return start;
   return wait >= kNever - start ? kNever : start + wait;
 }
 

@@ -72,6 +72,7 @@ class Node {
 
   /// Reads the links until `signal` leaves the epoch `seen`, or `until` passes.
   void wait(Signal& signal, std::uint32_t seen, TimePoint until);
+  /// Several of these may wake the same waiter, which must then pass on the work that it leaves.
   void notify_one(Signal& signal);
   void notify_all(Signal& signal);
   /// Takes in what has arrived, and sends what was held back to share a write.
