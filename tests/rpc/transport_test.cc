@@ -1,0 +1,319 @@
+// The contract of a stream over each transport, and the parts of the shared-memory one.
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstddef>
+
+#include "net/socket.h"
+#include "os/memory.h"
+#include "test_node.h"
+#include "transport/outbox.h"
+#include "transport/ring.h"
+#include "transport/stream.h"
+
+namespace oxcart::rpc {
+namespace {
+
+constexpr std::size_t kRing = Segment::kRingBytes;
+
+template <typename Writer>
+std::size_t put(Writer& writer, std::string_view bytes) {
+  return writer.write({&bytes, 1});
+}
+
+template <typename Reader>
+std::string get(Reader& reader, std::size_t at_most) {
+  std::string bytes(at_most, '\0');
+  bytes.resize(reader.read(bytes));
+  return bytes;
+}
+
+class Streams : public OverEachTransport {
+ protected:
+  void SetUp() override {
+    const Address address = Address::parse(any_address());
+    const bool tcp = GetParam() == "tcp";
+    const Fd listener =
+        listen_on(tcp ? resolve(address, true).at(0) : Endpoint::of_path(folder_.file("socket")),
+                  "the test's address");
+    Fd near = start_connect(Endpoint::of_socket(listener.get()));
+    ASSERT_TRUE(is_ready(listener.get(), POLLIN, kPatience));
+    ASSERT_TRUE(is_ready(near.get(), POLLOUT, kPatience));
+    Fd far = accept_from(listener);
+    if (GetParam() == "shm") {
+      const auto out = Segment::create(0);
+      const auto back = Segment::create(0);
+      a = make_shm_stream(std::move(near), out, Segment::map(back->fd(), 0));
+      b = make_shm_stream(std::move(far), back, Segment::map(out->fd(), 0));
+    } else {
+      a = make_socket_stream(std::move(near), GetParam());
+      b = make_socket_stream(std::move(far), GetParam());
+    }
+  }
+
+  /// Sleeps as the poller does, so a lost wake-up fails the test.
+  static std::string receive(Stream& stream, std::size_t size, std::size_t piece = 1 << 20) {
+    std::string bytes;
+    while (bytes.size() < size) {
+      if (!stream.has_input() && stream.arm()) {
+        if (!is_ready(stream.fd(), POLLIN, kPatience)) throw std::logic_error("no wake-up");
+        stream.on_readable();
+      }
+      bytes += get(stream, std::min(piece, size - bytes.size()));
+    }
+    return bytes;
+  }
+
+  static void send_all(Stream& stream, Outbox& outbox) {
+    for (outbox.flush(stream); !outbox.empty(); outbox.flush(stream)) {
+      ASSERT_TRUE(is_ready(stream.fd(), stream.is_socket() ? POLLOUT : POLLIN, kPatience));
+      if (!stream.is_socket()) stream.on_readable();
+    }
+  }
+
+  std::unique_ptr<Stream> a;
+  std::unique_ptr<Stream> b;
+
+ private:
+  TemporaryFolder folder_;
+};
+INSTANTIATE_FOR_EACH_TRANSPORT(Streams);
+
+TEST_P(Streams, StartQuiet) {
+  EXPECT_EQ(a->transport(), GetParam());
+  EXPECT_FALSE(a->has_input());
+  a->on_readable();
+  EXPECT_EQ(get(*a, 10), "");
+  EXPECT_TRUE(a->arm());
+  EXPECT_FALSE(is_ready(a->fd(), POLLIN));
+  EXPECT_THROW(a->adopt({1, 64}), ProtocolError);
+}
+
+TEST_P(Streams, JoinPiecesAndWakeAnArmedReader) {
+  ASSERT_TRUE(b->arm());
+  const std::array<std::string_view, 4> pieces{"", "ab", "", "cde"};
+  EXPECT_EQ(a->write(pieces), 5);
+  EXPECT_TRUE(is_ready(b->fd(), POLLIN, kPatience));
+  EXPECT_EQ(receive(*b, 1), "a");
+  EXPECT_FALSE(b->arm());
+  EXPECT_EQ(receive(*b, 4, 1), "bcde");
+  EXPECT_EQ(put(*b, "back"), 4);
+  EXPECT_EQ(receive(*a, 4), "back");
+}
+
+TEST_P(Streams, ResumeAfterAShortWrite) {
+  const std::string bytes = noise(16 << 20);
+  const std::size_t taken = put(*a, bytes);
+  ASSERT_LT(taken, bytes.size());
+  Outbox rest;
+  rest.add(std::string_view(bytes).substr(taken), nullptr, 1);
+  const std::jthread writer([&] { send_all(*a, rest); });
+  EXPECT_TRUE(receive(*b, bytes.size(), 100'003) == bytes);
+}
+
+TEST_P(Streams, CarrySevenBytesAtATime) {
+  const std::string bytes = noise(7000);
+  for (std::size_t at = 0; at < bytes.size(); at += 7) {
+    ASSERT_EQ(put(*a, std::string_view(bytes).substr(at, 7)), 7);
+    ASSERT_EQ(receive(*b, 7, 3), bytes.substr(at, 7));
+  }
+}
+
+TEST_P(Streams, KeepTheOrderOfCopiedOwnedAndLentBytes) {
+  Outbox outbox;
+  std::string expected;
+  for (unsigned i = 1; i <= 60; ++i) {
+    std::string bytes = noise(i * i * 31 % 90'001, i);
+    expected += bytes;
+    const Block owner = copy_to_block(bytes);
+    if (i % 3 == 0) outbox.add_copy(bytes);
+    if (i % 3 == 1) outbox.add(view(owner), owner.data, i);
+    if (i % 3 == 2) outbox.add(bytes, nullptr, i);
+    if (i % 7 == 0) outbox.flush(*a);
+    outbox.end_loan(i);
+    bytes.assign(bytes.size(), '\0');
+  }
+  const std::jthread writer([&] { send_all(*a, outbox); });
+  EXPECT_TRUE(receive(*b, expected.size()) == expected);
+}
+
+TEST_P(Streams, EndAfterTheLastByte) {
+  put(*a, "last words");
+  a.reset();
+  EXPECT_EQ(receive(*b, 10, 3), "last words");
+  EXPECT_THROW(receive(*b, 1), StreamEnded);
+}
+
+TEST(Segment, GoldenLayout) {
+  const auto segment = Segment::create(1 << 20);
+  const auto word = [&](std::size_t offset) {
+    std::string_view bytes(segment->data() + offset, 8);
+    return take<std::uint64_t>(bytes);
+  };
+  RingWriter writer(*segment);
+  RingReader reader(*segment);
+  reader.arm();
+  const std::string bytes = noise(262'145);
+  put(writer, bytes);
+  EXPECT_EQ(word(0), 262'144);
+  EXPECT_EQ(word(256), 0x1'0000'0001);
+  EXPECT_EQ(std::string_view(segment->data() + 4096, 9), bytes.substr(0, 9));
+  get(reader, 65'536);
+  reader.report_room();
+  EXPECT_EQ(word(128), 65'536);
+  EXPECT_EQ(word(256), 1);
+
+  const auto arena = std::make_shared<Arena>(segment);
+  const auto first = arena->place("a");
+  const auto second = arena->place("b");
+  EXPECT_EQ(first->offset, 266'240 + 64);
+  adopt_block(segment, {1, first->offset});
+  adopt_block(segment, {1, second->offset});
+  EXPECT_EQ(word(384), second->offset - 64);
+  EXPECT_EQ(word(second->offset - 64), 266'240);
+  EXPECT_EQ(word(266'240), 0);
+
+  const Endpoint local = local_endpoint(0xabc);
+  EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(local.get()) + 2, local.size - 2),
+            std::string_view("\0oxcart-0000000000000abc", 24));
+}
+
+TEST(Segment, MustBeSealedAndOfTheAgreedSize) {
+  const Fd unsealed(memfd_create("test", MFD_ALLOW_SEALING), "memfd_create");
+  ASSERT_EQ(ftruncate(unsealed.get(), Segment::kArenaOffset), 0);
+  EXPECT_THROW(Segment::map(unsealed, 0), ProtocolError);
+  EXPECT_THROW(Segment::map(Fd(), 0), ProtocolError);
+  const auto segment = Segment::create(4096);
+  EXPECT_THROW(Segment::map(segment->fd(), 4095), ProtocolError);
+  EXPECT_NE(ftruncate(segment->fd().get(), 0), 0);
+}
+
+class Ring : public testing::Test {
+ protected:
+  const std::shared_ptr<Segment> segment = Segment::create(0);
+  RingWriter writer{*segment};
+  RingReader reader{*segment};
+};
+
+TEST_F(Ring, WrapsAround) {
+  for (unsigned round = 1; round <= 20; ++round) {
+    const std::string bytes = noise(100'003, round);
+    ASSERT_EQ(put(writer, bytes), bytes.size());
+    std::string read;
+    while (reader.has_input()) read += get(reader, 30'000);
+    reader.report_room();
+    ASSERT_TRUE(read == bytes);
+  }
+}
+
+TEST_F(Ring, OwesOneWakeUpPerSleepAtEitherEnd) {
+  ASSERT_TRUE(reader.arm());
+  EXPECT_EQ(put(writer, noise(kRing + 1)), kRing);
+  EXPECT_TRUE(writer.take_wake_request());
+  EXPECT_FALSE(writer.take_wake_request());
+  EXPECT_EQ(put(writer, "x"), 0);
+  for (const bool blocked : {true, false}) {
+    get(reader, kRing / 4);
+    EXPECT_EQ(reader.report_room(), blocked);
+  }
+  EXPECT_EQ(put(writer, noise(kRing)), kRing / 2);
+}
+
+TEST_F(Ring, RejectsPositionsThatMakeNoSense) {
+  segment->control().written = kRing + 1;
+  EXPECT_THROW(get(reader, 1), ProtocolError);
+  segment->control().read = kRing + 1;
+  EXPECT_THROW(put(writer, noise(kRing + 1)), ProtocolError);
+}
+
+class Arenas : public testing::Test {
+ protected:
+  static constexpr std::size_t kBytes = 1 << 20;
+
+  /// Empty when there is no room.
+  Block hand_over(std::string_view bytes) {
+    const auto placement = arena->place(bytes);
+    if (!placement) return {};
+    placement->sent = true;
+    return adopt_block(segment, {bytes.size(), placement->offset});
+  }
+
+  bool is_all_free() { return arena->place(std::string(kBytes - 64, 'x')) != nullptr; }
+
+  std::size_t bytes_backed() const {
+    struct stat status{};
+    fstat(segment->fd().get(), &status);
+    return status.st_blocks * 512;
+  }
+
+  const std::shared_ptr<Segment> segment = Segment::create(kBytes);
+  const std::shared_ptr<Arena> arena = std::make_shared<Arena>(segment);
+};
+
+TEST_F(Arenas, HoldABlockUntilItsLastReferenceOrItsUnsentPlacementGoes) {
+  EXPECT_EQ(arena->place(std::string(kBytes - 63, 'x')), nullptr);
+  EXPECT_TRUE(is_all_free());
+  std::shared_ptr<char> reference = hand_over("x").data;
+  EXPECT_FALSE(is_all_free());
+  reference.reset();
+  EXPECT_TRUE(is_all_free());
+}
+
+TEST_F(Arenas, NeverOverlapBlocksAndJoinTheirGaps) {
+  std::minstd_rand random(5);
+  std::array<std::pair<Block, std::string>, 24> slots;
+  int refused = 0;
+  for (unsigned round = 1; round <= 1000; ++round) {
+    auto& [block, bytes] = slots.at(random() % slots.size());
+    ASSERT_TRUE(!block.data || view(block) == bytes) << "round " << round;
+    bytes = noise(random() % 100'000, round);
+    block = hand_over(bytes);
+    refused += block.data ? 0 : 1;
+  }
+  EXPECT_GT(refused, 0);
+  slots = {};
+  EXPECT_TRUE(is_all_free());
+}
+
+TEST_F(Arenas, GiveIdleMemoryBack) {
+  Block kept = hand_over("kept");
+  hand_over(noise(900'000));
+  EXPECT_TRUE(arena->trim());
+  const std::size_t before = bytes_backed();
+  EXPECT_TRUE(arena->trim());
+  EXPECT_GE(before - bytes_backed(), 900'000);
+  EXPECT_EQ(view(kept), "kept");
+  kept = {};
+  arena->trim();
+  EXPECT_FALSE(arena->trim());
+  EXPECT_TRUE(is_all_free());
+}
+
+TEST_F(Arenas, SurviveNonsenseFromTheReader) {
+  const Block kept = hand_over("kept");
+  const Block looped = hand_over("looped");
+  const std::uint64_t start = looped.data.get() - segment->data() - 64;
+  std::memcpy(segment->data() + start, &start, sizeof start);
+  for (const std::uint64_t top : {std::uint64_t{1}, ~std::uint64_t{0}, start}) {
+    segment->control().released = top;
+    EXPECT_EQ(view(hand_over("next")), "next");
+  }
+  EXPECT_EQ(view(kept), "kept");
+}
+
+TEST_F(Arenas, RejectBlocksOutsideThem) {
+  constexpr std::uint64_t kFirst = Segment::kArenaOffset + 64;
+  for (const BlockEntry& entry : std::vector<BlockEntry>{{1, kFirst - 64},
+                                                         {1, kFirst + 1},
+                                                         {kBytes - 63, kFirst},
+                                                         {~0ULL, kFirst},
+                                                         {0, ~63ULL}}) {
+    EXPECT_THROW(adopt_block(segment, entry), ProtocolError);
+  }
+}
+
+}  // namespace
+}  // namespace oxcart::rpc
