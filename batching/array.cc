@@ -58,8 +58,9 @@ Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const cha
 }
 
 Array Array::empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes) {
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, checked_nbytes(sizes, dtype.itemsize),
-                       c10::GetCPUAllocator(), /*resizable=*/true);
+  const auto nbytes = static_cast<std::int64_t>(checked_nbytes(sizes, dtype.itemsize));
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, nbytes, c10::GetCPUAllocator(),
+                       /*resizable=*/true);
   const auto* data = static_cast<const char*>(storage.data());
   return over(kind, std::move(dtype), sizes, data, std::move(storage));
 }

@@ -52,6 +52,7 @@ class LeafReader {
     }
     const std::string_view bytes = in_.take_bytes(nbytes);
     if (small_ == SmallArrays::kBorrowed) {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): `sizes` bounds it.
       return Array::over(kind, std::move(dtype), sizes, bytes.data());
     }
     Array array = Array::empty(kind, std::move(dtype), sizes);

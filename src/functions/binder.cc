@@ -47,6 +47,7 @@ Binding Binder::work_out(const Structure& source) const {
   };
   const std::span<const std::size_t> all = children;
   std::vector<Slot> slots;
+  slots.reserve(all.size() + signature_.defaults.size());
   for (std::size_t i = 0; i < named; ++i) {
     slots.push_back({string_literal(signature_.positional[i]), all.subspan(i, 1)});
   }

@@ -22,7 +22,7 @@ using testing::Pair;
 constexpr auto kPatience = std::chrono::seconds(20);
 constexpr rpc::Duration kOnlyFull = rpc::Duration::max();
 
-Tree echo(Tree tree) { return list({tensor(tensor_at(tree))}); }
+Tree echo(const Tree& tree) { return list({tensor(tensor_at(tree))}); }
 Tree echoed(const at::Tensor& x) { return list({tensor(x)}); }
 
 rpc::Error error_of(const Future& future) {
@@ -108,9 +108,9 @@ INSTANTIATE_TEST_SUITE_P(Links, PeerTest, testing::Bool(),
                          [](const auto& link) { return link.param ? "shm" : "tcp"; });
 
 TEST_P(PeerTest, ACallCapturesItsArgumentsAndRunsWithoutGradients) {
-  define(make_handler([](Tree tree) {
+  define(make_handler([](const Tree& tree) {
     EXPECT_FALSE(c10::GradMode::is_enabled());
-    return echo(std::move(tree));
+    return echo(tree);
   }));
   for (const std::int64_t size : {0, 3, 1 << 20}) {
     const at::Tensor x = counting({size});
@@ -142,7 +142,7 @@ TEST_P(PeerTest, EveryWayThatAHandlerFailsReachesItsCaller) {
       case 2:
         return make_handler(echo)(std::move(call), std::move(turn));  // Takes the arguments again.
       case 3:
-        throw 3;  // NOLINT(misc-throw-by-value-catch-by-reference)
+        throw 3;  // NOLINT(bugprone-std-exception-baseclass)
       default:
         return;
     }
@@ -261,9 +261,9 @@ TEST_P(PeerTest, ACancelledCallTakesNoRow) {
 TEST_P(PeerTest, ErrorsAreIsolatedEvenAfterUndefine) {
   FunctionOptions options = batched(8);
   options.batch->isolate_errors = true;
-  define(make_handler([](Tree tree) {
+  define(make_handler([](const Tree& tree) {
            if (tensor_at(tree).eq(3).any().item<bool>()) throw std::runtime_error("three");
-           return echo(std::move(tree));
+           return echo(tree);
          }),
          options, 3);
   std::vector<Future> futures;
