@@ -130,29 +130,29 @@ bool Node::inherited() const { return impl_->hub->inherited(); }
 
 void Node::check_open() const { impl_->check_open(); }
 
-std::string Node::listen(std::string_view text) {
-  const Address address = Address::parse(text);
-  const Endpoint endpoint = address.is_unix() ? Endpoint::of_path(address.path)
-                                              : resolve(address, /*numeric_only=*/false).front();
-  if (!address.is_unix() && !endpoint.is_loopback() && !impl_->hub->options.insecure) {
+std::string Node::listen(std::string_view address) {
+  const Address parsed = Address::parse(address);
+  const Endpoint endpoint = parsed.is_unix() ? Endpoint::of_path(parsed.path)
+                                             : resolve(parsed, /*numeric_only=*/false).front();
+  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->options.insecure) {
     throw std::invalid_argument(
         fmt::format("{} is beyond loopback, and anyone who reaches it could call this peer. On a "
                     "network that you trust, pass insecure=True",
-                    address.to_string()));
+                    parsed.to_string()));
   }
   Address bound;
-  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(address, endpoint); });
+  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(parsed, endpoint); });
   return bound.to_string();
 }
 
-void Node::connect(std::string_view text) {
-  const Address address = Address::parse(text);
-  if (!address.is_unix() && address.port == 0) {
+void Node::connect(std::string_view address) {
+  const Address parsed = Address::parse(address);
+  if (!parsed.is_unix() && parsed.port == 0) {
     throw std::invalid_argument(fmt::format(
         "cannot dial {}: port 0 is for listening. Use the address that listen() returned",
-        address.to_string()));
+        parsed.to_string()));
   }
-  impl_->on_io_thread([&](Switchboard& board) { board.connect(address); });
+  impl_->on_io_thread([&](Switchboard& board) { board.connect(parsed); });
 }
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,

@@ -1,13 +1,12 @@
 #pragma once
 
+#include <netdb.h>
 #include <sys/socket.h>
 
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
-
-struct addrinfo;
 
 namespace oxcart::rpc {
 

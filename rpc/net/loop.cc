@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <exception>
 #include <future>
 #include <system_error>
 #include <utility>
@@ -55,23 +56,31 @@ Loop::Loop() {
 
 Loop::~Loop() { stop(); }
 
-void Loop::post(std::function<void()> task) {
+bool Loop::post(std::function<void()> task) {
   const std::scoped_lock lock(mutex_);
-  if (stopping_) return;
+  if (stopping_) return false;
   tasks_.push_back(std::move(task));
   uv_async_send(&wake_);
+  return true;
 }
 
+// The exception does not go through the promise: the I/O thread would share it with the caller,
+// by a reference count that the thread sanitizer cannot see.
 bool Loop::run(const std::function<void()>& task) {
-  auto packaged = std::make_shared<std::packaged_task<void()>>(task);
-  std::future<void> result = packaged->get_future();
-  post([packaged = std::move(packaged)] { (*packaged)(); });
-  try {
-    result.get();
-    return true;
-  } catch (const std::future_error&) {
-    return false;  // The task was discarded.
-  }
+  std::exception_ptr failure;
+  const auto finished = std::make_shared<std::promise<void>>();
+  const std::future<void> result = finished->get_future();
+  const bool posted = post([&task, &failure, finished] {
+    try {
+      task();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    finished->set_value();
+  });
+  if (posted) result.wait();
+  if (failure) std::rethrow_exception(failure);
+  return posted;
 }
 
 void Loop::stop() {

@@ -23,8 +23,8 @@ class Loop {
   Loop& operator=(const Loop&) = delete;
   ~Loop();
 
-  /// Runs `task` on the I/O thread, unless the loop has been stopped.
-  void post(std::function<void()> task);
+  /// Runs `task` on the I/O thread, unless the loop has been stopped. Returns whether it will.
+  bool post(std::function<void()> task);
   /// Likewise, but waits for it and passes on its exception. Returns whether it ran.
   bool run(const std::function<void()>& task);
   /// Runs what was posted and joins the thread. All watches and timers must be gone by then.

@@ -40,7 +40,7 @@ inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
 /// It is followed by the name, the schema, a `BlockEntry` per block, the body, and the blocks
 /// that are not in the arena.
 struct FrameHeader {
-  FrameKind kind{};
+  FrameKind kind = FrameKind::kAck;
   std::uint8_t name_bytes = 0;
   std::uint16_t schema_slot = kNoSchemaSlot;
   std::uint32_t block_count = 0;
@@ -100,7 +100,8 @@ template <typename T>
 T take(std::string_view& bytes) {
   if (bytes.size() < sizeof(T)) throw ProtocolError("a record is cut short");
   T value;
-  std::memcpy(&value, bytes.data(), sizeof value);
+  const std::string_view front = bytes.substr(0, sizeof value);
+  std::memcpy(&value, front.data(), front.size());
   bytes.remove_prefix(sizeof value);
   return value;
 }

@@ -243,7 +243,7 @@ TEST(Errors, GoldenBytes) {
 TEST(Errors, LongTextsKeepBothEndsAndWholeCharacters) {
   std::string text = "<<";
   for (int i = 0; i < 100'000; ++i) text += "€";
-  text += ">";
+  text += '>';
   for (const std::string& padded : {text, "<" + text + ">", "<<" + text + ">>"}) {
     const std::string bytes = encode_error(Error::remote(padded, padded, padded));
     EXPECT_LE(bytes.size(), kMaxErrorBytes);
