@@ -88,10 +88,10 @@ void Batcher::finish_batch() {
 }
 
 void Batcher::announce(std::unique_lock<std::mutex>& lock) {
-  const auto listener = listener_;
+  const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();
   has_batch_.notify_all();
-  if (listener && *listener) (*listener)();
+  for (const auto& callback : callbacks) callback();
 }
 
 std::optional<Tree> Batcher::get(TimePoint until) {
@@ -129,10 +129,11 @@ bool Batcher::exhausted() const {
   return closed_ && finished_.empty();
 }
 
-void Batcher::set_listener(std::function<void()> listener) {
-  auto shared = std::make_shared<std::function<void()>>(std::move(listener));
-  const std::scoped_lock lock(mutex_);
-  listener_.swap(shared);
+void Batcher::when_ready(std::function<void()> callback) {
+  if (!callback) throw std::invalid_argument("when_ready needs a callback");
+  std::unique_lock lock(mutex_);
+  callbacks_.push_back(std::move(callback));
+  if (closed_ || !finished_.empty()) announce(lock);
 }
 
 }  // namespace oxcart

@@ -6,10 +6,6 @@ endfunction()
 # Adds every .cc file under `folder` to `target`.
 function(oxcart_add_sources target folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cc")
-  if(NOT sources)
-    set(sources "${PROJECT_BINARY_DIR}/empty.cc")
-    file(CONFIGURE OUTPUT "${sources}" CONTENT "")
-  endif()
   target_sources(${target} PRIVATE ${sources})
 endfunction()
 

@@ -4,10 +4,39 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "oxcart/rpc/error.h"
 
 namespace oxcart {
+namespace {
+
+// A named argument of the handler, and the nodes of the caller's tree that make it up.
+struct Slot {
+  std::string name;
+  std::vector<std::size_t> nodes;  // None for a fallback.
+  bool is_rest = false;
+};
+
+Structure bound_structure(const Structure& source, const std::vector<Slot>& slots) {
+  // Only the structure is wanted, so the leaves are placeholders.
+  TreeBuilder out;
+  const auto placeholder = [&](std::size_t node) {
+    const bool is_leaf = source.nodes()[node].kind == NodeKind::kLeaf;
+    if (is_leaf) out.leaf({});
+    return is_leaf;
+  };
+  out.open(NodeKind::kArguments, slots.size());
+  for (const Slot& slot : slots) {
+    out.key(string_literal(slot.name));
+    if (slot.is_rest) out.open(NodeKind::kTuple, slot.nodes.size());
+    if (slot.nodes.empty()) out.leaf({});
+    for (const std::size_t node : slot.nodes) out.rebuild(source, node, placeholder);
+  }
+  return std::move(out).finish().structure;
+}
+
+}  // namespace
 
 std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
   constexpr std::size_t kMostKnown = 64;
@@ -19,76 +48,72 @@ std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
   }
   const Binding& binding = *found->second;
   arguments.structure = binding.bound;
-  arguments.leaves.insert(arguments.leaves.end(), binding.defaults.begin(), binding.defaults.end());
+  arguments.leaves.insert(arguments.leaves.end(), binding.fallbacks.begin(),
+                          binding.fallbacks.end());
   return found->second;
 }
 
 Binding Binder::work_out(const Structure& source) const {
-  const auto type_error = [this](const std::string& text) {
-    return rpc::Error::remote("TypeError", fmt::format("{}() {}", function_, text), {});
-  };
   const std::span<const Node> nodes = source.nodes();
-  std::vector<std::size_t> children;
-  std::size_t given = 0;  // Positional arguments, which come first.
-  for (std::size_t child = 1; child < nodes.size(); child = nodes[child].end) {
-    if (given == children.size() && nodes[child].key == int_literal(std::ssize(children))) ++given;
-    children.push_back(child);
-  }
-  const std::size_t named = std::min(given, signature_.positional.size());
-  if (given > named && signature_.rest.empty()) {
-    throw type_error(fmt::format("takes {} positional arguments but {} were given", named, given));
-  }
-
-  // Each parameter's key, and the range of `children` that it takes.
-  struct Slot {
-    std::string key;
-    std::span<const std::size_t> children;
-    bool is_rest = false;
-  };
-  const std::span<const std::size_t> all = children;
   std::vector<Slot> slots;
-  slots.reserve(all.size() + signature_.defaults.size());
-  for (std::size_t i = 0; i < named; ++i) {
-    slots.push_back({string_literal(signature_.positional[i]), all.subspan(i, 1)});
-  }
-  if (given > named) {
-    slots.push_back({string_literal(signature_.rest), all.subspan(named, given - named), true});
-  }
-  std::set<std::string> keys;
-  for (std::size_t i = given; i < all.size(); ++i) {
-    slots.push_back({std::string(nodes[all[i]].key), all.subspan(i, 1)});
-    if (slots.back().key == string_literal(signature_.rest)) {
-      throw type_error(fmt::format("got an unexpected keyword argument '{}'", signature_.rest));
-    }
-  }
-  for (const Slot& slot : slots) {
-    if (!keys.insert(slot.key).second) {
-      throw type_error(
-          fmt::format("got multiple values for argument '{}'", describe_key(slot.key)));
-    }
-  }
-  std::vector<Value> defaults;
-  for (const auto& [name, value] : signature_.defaults) {
-    if (keys.contains(string_literal(name))) continue;
-    slots.push_back({string_literal(name), {}});
-    defaults.push_back(value);
-  }
-
-  // Only the structure is wanted, so the leaves are placeholders.
-  TreeBuilder out;
-  const auto placeholder = [&](std::size_t node) {
-    if (nodes[node].kind == NodeKind::kLeaf) out.leaf({});
-    return nodes[node].kind == NodeKind::kLeaf;
+  std::size_t child = 1;
+  std::int64_t position = 0;
+  const auto at_positional = [&] {
+    return child < nodes.size() && nodes[child].key == int_literal(position);
   };
-  out.open(NodeKind::kArguments, slots.size());
-  for (const Slot& slot : slots) {
-    out.key(slot.key);
-    if (slot.is_rest) out.open(NodeKind::kTuple, slot.children.size());
-    if (slot.children.empty()) out.leaf({});
-    for (const std::size_t child : slot.children) out.rebuild(source, child, placeholder);
+  const auto take = [&] { return std::exchange(child, nodes[child].end); };
+
+  for (const Parameter& parameter : signature_.parameters) {
+    if (!parameter.by_position || !at_positional()) continue;
+    slots.push_back({parameter.name, {take()}});
+    ++position;
   }
-  const Structure bound = std::move(out).finish().structure;
-  return {source, bound, std::move(defaults), values_.resolve(bound)};
+  Slot rest{signature_.rest, {}, true};
+  for (; at_positional(); ++position) rest.nodes.push_back(take());
+  if (!rest.nodes.empty()) {
+    if (rest.name.empty()) {
+      refuse(
+          fmt::format("takes {} positional arguments but {} were given", slots.size(), position));
+    }
+    slots.push_back(std::move(rest));
+  }
+  while (child < nodes.size()) slots.push_back({keyword_name(nodes[child].key), {take()}});
+
+  std::set<std::string> given;
+  for (const Slot& slot : slots) {
+    if (given.insert(slot.name).second) continue;
+    refuse(fmt::format("got multiple values for argument '{}'", slot.name));
+  }
+  std::vector<Value> fallbacks;
+  for (const Parameter& parameter : signature_.parameters) {
+    if (given.contains(parameter.name)) continue;
+    if (parameter.fallback) {
+      slots.push_back({parameter.name, {}});
+      fallbacks.push_back(*parameter.fallback);
+    } else if (parameter.required) {
+      refuse(fmt::format("is missing the argument '{}'", parameter.name));
+    }
+  }
+  const Structure bound = bound_structure(source, slots);
+  return {source, bound, std::move(fallbacks), values_.resolve(bound)};
+}
+
+std::string Binder::keyword_name(std::string_view key) const {
+  std::string name = describe_key(key);
+  if (key != string_literal(name)) throw_malformed("a keyword is not a string");
+  const auto parameter = std::ranges::find(signature_.parameters, name, &Parameter::name);
+  const bool is_parameter = parameter != signature_.parameters.end();
+  if (is_parameter && parameter->by_keyword) return name;
+  if (!signature_.takes_other_keywords) {
+    refuse(fmt::format("got an unexpected keyword argument '{}'", name));
+  }
+  // One that has the prefix already gets it again, so that the handler can always strip it.
+  const bool clashes = is_parameter || name == signature_.rest || name.starts_with("**");
+  return clashes ? "**" + name : name;
+}
+
+void Binder::refuse(std::string_view why) const {
+  throw rpc::Error::remote("TypeError", fmt::format("{}() {}", function_, why), {});
 }
 
 }  // namespace oxcart

@@ -15,7 +15,7 @@ namespace oxcart {
 struct Binding {
   Structure source;
   Structure bound;
-  std::vector<Value> defaults;   ///< They follow the caller's leaves, whose order is unchanged.
+  std::vector<Value> fallbacks;  ///< They follow the caller's leaves, whose order is unchanged.
   std::vector<ValueMode> modes;  ///< For each leaf of `bound`.
 };
 
@@ -31,6 +31,8 @@ class Binder {
 
  private:
   Binding work_out(const Structure& source) const;
+  std::string keyword_name(std::string_view key) const;
+  [[noreturn]] void refuse(std::string_view why) const;
 
   const std::string& function_;
   const Signature& signature_;

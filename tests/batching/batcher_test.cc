@@ -122,13 +122,16 @@ TEST(Batcher, ChecksItsCapacityOnEntryOnly) {
   options.capacity = 1;
   Batcher batcher(options);
   int announced = 0;
-  batcher.set_listener([&] { ++announced; });
+  batcher.when_ready([&] { ++announced; });
+  EXPECT_EQ(announced, 0);
   EXPECT_TRUE(batcher.add(tensor(counting({4})), JoinMode::kCat, kAtOnce));
   EXPECT_EQ(announced, 1);
   next(batcher);
   EXPECT_FALSE(batcher.add(tensor(counting({1})), JoinMode::kCat, kAtOnce));
-  batcher.set_listener(nullptr);
+  batcher.when_ready([&] { ++announced; });
+  EXPECT_EQ(announced, 2);
   batcher.close();
+  EXPECT_EQ(announced, 2);
   EXPECT_THAT(thrown<BatchError>([&] { batcher.cat(tensor(counting({1}))); }), HasSubstr("closed"));
   EXPECT_TRUE(same(next(batcher), tensor(counting({2}, 2))));
   EXPECT_TRUE(batcher.exhausted());

@@ -41,7 +41,7 @@ FunctionOptions batched(std::int64_t max_size, JoinMode mode = JoinMode::kStack,
   batching.max_size = max_size;
   batching.max_wait = max_wait;
   batching.mode = mode;
-  options.signature.positional = {"x"};
+  options.signature.parameters = {{.name = "x"}};
   return options;
 }
 
@@ -180,7 +180,7 @@ TEST_P(PeerTest, AHandlerMayCallItsOwnPeerButNotItsOnlyWorker) {
 TEST_P(PeerTest, ABatchBindsNamesAddsFillersAndKeepsOddCallsApart) {
   FunctionOptions options = batched(2);
   options.batch->sizes = {3};
-  options.signature.defaults = {{"k", std::int64_t{5}}};
+  options.signature.parameters.push_back({.name = "k", .fallback = std::int64_t{5}});
   define(inbox->handler(), options);
   const Future first = submit(counting({}, 0));
   const Future odd = submit(counting({2}));

@@ -4,7 +4,6 @@
 
 #include <chrono>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -43,12 +42,23 @@ struct Batching {
   bool isolate_errors = false;
 };
 
-/// Names the arguments of a batched function, so that `f(x)` and `f(tokens=x)` share a batch.
+struct Parameter {
+  std::string name;
+  bool by_position = true;
+  bool by_keyword = true;
+  bool required = true;
+  /// Stands in for a missing argument, so that giving it and leaving it out share a batch.
+  std::optional<Value> fallback{};
+};
+
+/// Names the arguments of a batched function, so that `f(x)` and `f(tokens=x)` share a batch. The
+/// handler gets every argument under its name. A call that does not suit it fails alone.
 struct Signature {
-  std::vector<std::string> positional;
+  std::vector<Parameter> parameters;
   /// The name of the tuple that takes further positional arguments. Empty refuses them.
   std::string rest = "args";
-  std::map<std::string, Value> defaults;
+  /// Such a keyword gets the prefix "**" if `rest` or a positional-only parameter has its name.
+  bool takes_other_keywords = true;
 };
 
 struct FunctionOptions {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/buffer_pool.h"
@@ -56,8 +57,9 @@ class Batcher {
   /// Closed and empty.
   bool exhausted() const;
 
-  /// `listener` runs, with no lock held, whenever `get` has stopped having to wait.
-  void set_listener(std::function<void()> listener);
+  /// Runs `callback` once `get` would not have to wait, which may be now. It runs with no lock
+  /// held, and must neither block nor throw.
+  void when_ready(std::function<void()> callback);
 
  private:
   bool has_room() const;
@@ -74,7 +76,7 @@ class Batcher {
   std::condition_variable room_made_;
   std::unique_ptr<BatchBuilder> open_;
   std::deque<Tree> finished_;
-  std::shared_ptr<std::function<void()>> listener_;
+  std::vector<std::function<void()>> callbacks_;
   bool closed_ = false;
 };
 

@@ -19,7 +19,7 @@ enum class CompositeKind : std::uint8_t {
   kBsc,
   kNested,  ///< A part per item.
   // Only Python composes these two.
-  kJagged,     ///< Values, offsets and perhaps lengths. `sizes` holds the ragged dim.
+  kJagged,     ///< Values, and offsets that cover them. `sizes` holds the ragged dim.
   kQuantized,  ///< Integers, scales, zero points. `sizes` holds the axis, if there is one.
 };
 

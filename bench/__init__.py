@@ -1,0 +1,1 @@
+"""Oxcart's benchmark. Run it with `make bench`, while nothing else runs."""

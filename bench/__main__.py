@@ -1,0 +1,85 @@
+"""Measures Oxcart beside a hand-written ZeroMQ service and beside memcpy."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
+from statistics import median
+
+import torch
+
+from bench import upkeep, workloads
+from bench.contenders import Client, OxcartClient, ZmqClient, serve_oxcart, serve_zmq
+
+Measure = Callable[[float], float]
+
+
+@contextmanager
+def server(main: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
+    """Gives the address and the process id."""
+    context = multiprocessing.get_context("fork")  # This process has no peer or thread pool yet.
+    ours, theirs = context.Pipe()
+    process = context.Process(target=main, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        assert process.pid is not None
+        yield ours.recv(), process.pid
+    finally:
+        process.kill()
+        process.join()
+
+
+def compare(
+    title: str, unit: Callable[[float], str], systems: dict[str, Measure], rounds: int
+) -> None:
+    """The systems take turns, so that a ratio compares neighbours in time. The last is the base."""
+    seconds = [{name: measure(0.15) for name, measure in systems.items()} for _ in range(rounds)]
+    *_, base = systems
+    print(f"\n{title}")
+    for name in systems:
+        ratio = median(turn[base] / turn[name] for turn in seconds)
+        figure = unit(median(turn[name] for turn in seconds))
+        print(f"  {name:12}{figure:>18}{ratio:9.2f} x {base}", flush=True)
+
+
+def report(clients: dict[str, Client], server_pid: int, rounds: int, calls: int) -> None:
+    def each(workload: Callable[[Client, float], float]) -> dict[str, Measure]:
+        return {name: partial(workload, client) for name, client in clients.items()}
+
+    compare("noop: round trip", lambda s: f"{s * 1e6:.1f} us", each(workloads.noop), rounds)
+    compare(
+        "bulk: 64 MiB one way",
+        lambda s: f"{workloads.BULK_BYTES / s / 1e9:.1f} GB/s",
+        each(workloads.bulk) | {"memcpy": workloads.bulk_limit},
+        rounds,
+    )
+    compare(
+        "batched: 128 in flight", lambda s: f"{1 / s:,.0f} calls/s", each(workloads.batched), rounds
+    )
+
+    print(f"\nidle: {upkeep.idle_share(server_pid, 0.25 * rounds):.3%} of a core")
+    print(f"\ngrowth over {calls:,} calls, both processes together")
+    for name in ("oxcart", "oxcart-tcp"):
+        memory, descriptors = upkeep.growth(clients[name], server_pid, calls)
+        print(f"  {name:12}{memory / 1024:+14,.0f} KiB{descriptors:+9} descriptors", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only see that it runs")
+    rounds, calls = (1, 10_000) if parser.parse_args().quick else (20, 1_000_000)
+    torch.set_num_threads(1)
+    with server(serve_oxcart) as (address, pid), server(serve_zmq) as (zmq_address, _):
+        clients: dict[str, Client] = {
+            "oxcart": OxcartClient(address, "auto"),
+            "oxcart-tcp": OxcartClient(address, "tcp"),
+            "zmq": ZmqClient(zmq_address),
+        }
+        report(clients, pid, rounds, calls)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""The systems that are compared. Each has a server's main function and a client."""
+
+import pickle
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+import zmq
+from torch import Tensor
+
+import oxcart
+from bench import functions
+
+Transport = Literal["auto", "tcp"]
+
+
+class Client(Protocol):
+    def leaf(self, tensor: Tensor) -> Any:
+        """The form of array that this system moves fastest."""
+
+    def call(self, name: str, /, *args: object) -> Any: ...
+
+    def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
+        """Returns what waits for the result. Results are awaited in the order sent."""
+
+
+def serve_oxcart(parent: Connection) -> None:
+    with oxcart.Peer("server") as peer:
+        peer.define("nothing", functions.nothing)
+        peer.define("touch_pages", functions.touch_pages)
+        peer.define("model", functions.model, batch=oxcart.Batching(functions.MAX_BATCH))
+        parent.send(peer.listen())
+        parent.poll(None)
+
+
+class OxcartClient:
+    def __init__(self, address: str, transport: Transport) -> None:
+        self._peer = oxcart.Peer(transport=transport)
+        self._peer.connect(address)
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def call(self, name: str, /, *args: object) -> Any:
+        return self._peer.call("server", name, *args)
+
+    def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
+        return self._peer.submit("server", name, *args).result
+
+
+# The baseline is what a team would write for itself: ZeroMQ, pickle with its buffers sent as they
+# are, and a server that batches whatever has arrived.
+
+
+def _to_frames(message: object) -> list[Any]:
+    frames: list[Any] = [None]
+    frames[0] = pickle.dumps(message, protocol=5, buffer_callback=frames.append)
+    return frames
+
+
+def _from_frames(frames: list[Any]) -> Any:
+    head, *buffers = frames
+    return pickle.loads(head, buffers=buffers)
+
+
+def serve_zmq(parent: Connection) -> None:
+    socket = zmq.Context().socket(zmq.ROUTER)
+    parent.send(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
+    callers, rows = [], []
+    while True:
+        caller, *frames = socket.recv_multipart(copy=False)
+        name, *args = _from_frames(frames)
+        if name == "model":
+            callers.append(caller)
+            rows += args
+        else:
+            answer = getattr(functions, name)(*args)
+            socket.send_multipart([caller, *_to_frames(answer)], copy=False)
+        if rows and (len(rows) == functions.MAX_BATCH or not socket.poll(0)):
+            answers = functions.model(torch.from_numpy(np.stack(rows))).numpy()
+            for caller, answer in zip(callers, answers, strict=True):
+                socket.send_multipart([caller, *_to_frames(answer)], copy=False)
+            callers, rows = [], []
+
+
+class ZmqClient:
+    def __init__(self, address: str) -> None:
+        self._socket = zmq.Context().socket(zmq.DEALER)
+        self._socket.connect(address)
+
+    def leaf(self, tensor: Tensor) -> np.ndarray:
+        return tensor.numpy()
+
+    def call(self, name: str, /, *args: object) -> Any:
+        return self.submit(name, *args)()
+
+    def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
+        self._socket.send_multipart(_to_frames((name, *args)), copy=False)
+        return self._receive
+
+    def _receive(self) -> Any:
+        return _from_frames(self._socket.recv_multipart(copy=False))

@@ -1,0 +1,19 @@
+"""What the servers run."""
+
+import torch
+from torch import Tensor, nn
+
+MAX_BATCH = 64
+FEATURES = 128
+
+torch.manual_seed(0)  # Every process has the same weights, so that a client can check its answers.
+model = nn.Sequential(nn.Linear(FEATURES, 256), nn.ReLU(), nn.Linear(256, 16)).requires_grad_(False)
+
+
+def nothing() -> None:
+    pass
+
+
+def touch_pages(data: Tensor) -> int:
+    """Memory that is only mapped, and not yet there, is paid for here."""
+    return int(data[::4096].sum())

@@ -1,0 +1,46 @@
+"""What a peer costs while it is idle, and what it keeps after many calls."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from bench import functions
+from bench.contenders import Client
+from bench.workloads import IN_FLIGHT
+
+
+def _cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def idle_share(server: int, seconds: float) -> float:
+    """The share of a core that the server uses, with its links up and no calls."""
+    before = _cpu_seconds(server)
+    time.sleep(seconds)
+    return (_cpu_seconds(server) - before) / seconds
+
+
+def _holdings(pid: int) -> tuple[int, int]:
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def growth(client: Client, server: int, calls: int) -> tuple[int, int]:
+    """The resident bytes and the descriptors that both processes gain over so many calls."""
+    row, block = torch.ones(functions.FEATURES), torch.ones(1 << 16, dtype=torch.uint8)
+
+    def run(count: int) -> list[tuple[int, int]]:
+        for _ in range(count // IN_FLIGHT):
+            pending = [client.submit("model", row) for _ in range(IN_FLIGHT - 2)]
+            client.call("nothing")
+            client.call("touch_pages", block)
+            for wait in pending:
+                wait()
+        return [_holdings(pid) for pid in (os.getpid(), server)]
+
+    before, after = torch.tensor(run(calls // 10)), torch.tensor(run(calls))
+    memory, descriptors = (after - before).sum(0).tolist()
+    return memory, descriptors

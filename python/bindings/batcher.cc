@@ -1,0 +1,82 @@
+#include "oxcart/batching/batcher.h"
+
+#include <fmt/format.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "flatten.h"
+#include "gil.h"
+#include "mailbox.h"
+#include "options.h"
+#include "oxcart/rpc/error.h"
+#include "topics.h"
+#include "unflatten.h"
+
+namespace oxcart::python {
+namespace {
+
+// Repeats `attempt(until)` without the GIL until it is true or `deadline` passes, and lets signal
+// handlers run in between.
+template <typename Attempt>
+void retry_until(rpc::TimePoint deadline, const Attempt& attempt) {
+  constexpr auto kSignalsEvery = std::chrono::milliseconds(100);
+  const NoGil released;
+  for (;;) {
+    const rpc::TimePoint until = std::min(deadline, rpc::Clock::now() + kSignalsEvery);
+    if (attempt(until) || until == deadline) return;
+    check_signals();
+  }
+}
+
+std::shared_ptr<Batcher> make_batcher(std::int64_t size, std::int64_t dim, py::handle values,
+                                      std::optional<std::size_t> capacity) {
+  return std::make_shared<Batcher>(BatcherOptions{size, dim, read_values(values), capacity});
+}
+
+template <JoinMode Mode>
+void add(Batcher& batcher, py::handle tree) {
+  const Flattened item = flatten(tree, {});
+  retry_until(rpc::kNever,
+              [&](rpc::TimePoint until) { return batcher.add(item.tree, Mode, until); });
+}
+
+// A tuple of the batch, since a batch may be None. It is empty if no batch came.
+py::tuple take(Batcher& batcher, py::handle timeout) {
+  std::optional<Tree> batch;
+  retry_until(read_deadline(timeout), [&](rpc::TimePoint until) {
+    batch = batcher.get(until);
+    return batch || batcher.exhausted();
+  });
+  return batch ? py::tuple(py::make_tuple(unflatten(*batch))) : py::tuple();
+}
+
+void notify(Batcher& batcher, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {
+  batcher.when_ready([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
+}
+
+}  // namespace
+
+void bind_batcher(py::module_& module) {
+  // Even a look at the batcher can wait for another thread's copy.
+  const py::call_guard<NoGil> released;
+  py::class_<Batcher, std::shared_ptr<Batcher>>(module, "Batcher")
+      .def(py::init(&make_batcher))
+      .def("stack", &add<JoinMode::kStack>, py::arg("tree"),
+           "Copies one item in, on a new dim. Waits while the capacity is reached.")
+      .def("cat", &add<JoinMode::kCat>, py::arg("tree"),
+           "Copies an item's rows in. What overflows starts the next batch.")
+      .def("flush", &Batcher::flush, released, "Finishes a partial batch, if there is one.")
+      .def("close", &Batcher::close, released,
+           "Refuses further items, and ends iteration after the finished batches.")
+      .def("empty", &Batcher::empty, released, "Whether no finished batch is unread.")
+      .def("__len__", &Batcher::size, released)
+      .def("_exhausted", &Batcher::exhausted, released)
+      .def("_take", &take)
+      .def("_notify", &notify, released);
+}
+
+}  // namespace oxcart::python

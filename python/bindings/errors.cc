@@ -1,0 +1,74 @@
+#include "errors.h"
+
+#include <c10/util/Exception.h>
+
+#include <string_view>
+#include <system_error>
+
+#include "gil.h"
+#include "oxcart/batching/errors.h"
+#include "package.h"
+
+namespace oxcart::python {
+namespace {
+
+// A message may quote any bytes, and must get through all the same.
+py::object to_message(std::string_view text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+std::string from_message(py::handle text) {
+  return py::bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")));
+}
+
+void raise(const py::object& exception) {
+  py::set_error(py::type::handle_of(exception), exception);
+}
+
+}  // namespace
+
+py::object to_exception(const rpc::Error& error) {
+  return call(package().make_error, static_cast<int>(error.kind()), to_message(error.what()),
+              error.may_have_run(), to_message(error.type_name()), to_message(error.traceback()));
+}
+
+Failure to_failure(py::handle exception) {
+  const py::tuple parts = call(package().describe_error, exception);
+  return {from_message(parts[0]), from_message(parts[1]), from_message(parts[2])};
+}
+
+std::string current_message() {
+  try {
+    throw;
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const Failure failure = to_failure(error.value());
+    return failure.type_name == "EncodeError" ? failure.message
+                                              : failure.type_name + ": " + failure.message;
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+void register_error_translator() {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const rpc::Error& error) {
+      raise(to_exception(error));
+    } catch (const EncodeError& error) {
+      raise(to_exception({rpc::ErrorKind::kEncode, error.what()}));
+    } catch (const BatchError& error) {
+      raise(to_exception({rpc::ErrorKind::kBatch, error.what()}));
+    } catch (const std::system_error& error) {
+      raise(call(PyExc_OSError, error.code().value(), to_message(error.what())));
+    } catch (const c10::Error& error) {
+      py::set_error(PyExc_RuntimeError, to_message(error.what_without_backtrace()));
+    }
+  });
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "oxcart/batching/value.h"
+#include "oxcart/rpc/error.h"
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// The exception object that stands for `error`.
+py::object to_exception(const rpc::Error& error);
+/// The type, message and traceback of an exception object.
+Failure to_failure(py::handle exception);
+
+/// The message of the exception that is being handled, be it torch's, Python's or ours. Rethrows
+/// one that is no error, such as KeyboardInterrupt.
+std::string current_message();
+
+void register_error_translator();
+
+}  // namespace oxcart::python

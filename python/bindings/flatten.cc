@@ -1,0 +1,205 @@
+#include "flatten.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "errors.h"
+#include "gil.h"
+#include "ndarrays.h"
+#include "package.h"
+#include "tensors.h"
+#include "values.h"
+
+namespace oxcart::python {
+namespace {
+
+class Flattener {
+ public:
+  explicit Flattener(const FlattenRules& rules) : rules_(rules) {}
+
+  template <typename AddRoot>
+  Flattened run(const AddRoot& add_root) && {
+    try {
+      add_root(*this);
+    } catch (const std::exception&) {
+      throw EncodeError(fmt::format("cannot encode {}: {}", quote_path(path()), current_message()));
+    }
+    return {std::move(out_).finish(), std::move(owners_)};
+  }
+
+  void add_arguments(const py::tuple& args, const py::dict& kwargs) {
+    out_.open(NodeKind::kArguments, args.size() + kwargs.size());
+    ++rules_.max_depth;  // They are no level of the user's trees.
+    steps_.push_back({args});
+    for (std::size_t i = 0; i < args.size(); ++i) {
+      out_.key(int_literal(static_cast<std::int64_t>(i)));
+      add_item(i, args[i]);
+    }
+    for (const auto [name, value] : kwargs) add_entry(name, value);
+  }
+
+  void add(py::handle object) {
+    if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
+    if (is_tensor(object)) {
+      if (std::optional<Leaf> leaf = tensor_to_leaf(object)) return out_.leaf(std::move(*leaf));
+    }
+    if (PyDict_CheckExact(object.ptr())) return add_dict(object);
+    if (PyTuple_CheckExact(object.ptr())) return add_sequence(NodeKind::kTuple, object);
+    if (PyList_CheckExact(object.ptr())) return add_sequence(NodeKind::kList, object);
+    if (is_exactly(object, package().each_type)) return add_sequence(NodeKind::kEach, object);
+    if (is_plain_numpy(object)) return add_numpy(object);
+    if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
+    if (is_failure(object)) return out_.leaf(Value(to_failure(object)));
+    const py::object opened = call(package().open_container, object);
+    if (opened.is_none()) return add_pickled(object);
+    add_opened(object, opened);
+  }
+
+ private:
+  // A container being walked, and its child at hand. A throw leaves them as they are, for `path`.
+  struct Step {
+    py::handle container;
+    std::string key{};
+    std::optional<std::size_t> position{};
+  };
+
+  void enter(py::handle container) {
+    if (steps_.size() == rules_.max_depth) refuse_depth();
+    steps_.push_back({container});
+  }
+
+  [[noreturn]] void refuse_depth() {
+    std::set<PyObject*> seen;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      if (seen.insert(steps_[i].container.ptr()).second) continue;
+      steps_.resize(i);
+      throw EncodeError("the tree is cyclic: this container is inside itself");
+    }
+    constexpr std::size_t kLongestPath = 8;
+    steps_.resize(std::min(steps_.size(), kLongestPath));
+    throw EncodeError("what it holds is nested deeper than max_depth");
+  }
+
+  std::string path() const {
+    std::string path;
+    for (const Step& step : steps_) {
+      if (step.position) path = child_path(path, step.key, *step.position);
+    }
+    return path;
+  }
+
+  // A child is held while it is read: Python code may run, and remove it from its container.
+  void add_item(std::size_t position, const py::object& child) {
+    steps_.back().position = position;
+    add(child);
+  }
+
+  void add_entry(py::handle key, py::handle child) {
+    const auto kept = py::reinterpret_borrow<py::object>(child);
+    Step& step = steps_.back();
+    step.position.reset();
+    step.key.clear();
+    put_literal(step.key, py::reinterpret_borrow<py::object>(key), rules_.max_depth);
+    out_.key(step.key);
+    add_item(0, kept);
+  }
+
+  void check_size(std::size_t now, std::size_t before) {
+    if (now == before) return;
+    steps_.pop_back();
+    throw EncodeError("it changed size while it was read");
+  }
+
+  void add_sequence(NodeKind kind, py::handle items) {
+    const std::size_t size = PySequence_Fast_GET_SIZE(items.ptr());
+    enter(items);
+    out_.open(kind, size);
+    for (std::size_t i = 0; i < size; ++i) {
+      add_item(i, py::reinterpret_borrow<py::object>(PySequence_Fast_GET_ITEM(items.ptr(), i)));
+      check_size(PySequence_Fast_GET_SIZE(items.ptr()), size);
+    }
+    steps_.pop_back();
+  }
+
+  void add_dict(py::handle object) {
+    const auto items = py::reinterpret_borrow<py::dict>(object);
+    const std::size_t size = items.size();
+    enter(items);
+    out_.open(NodeKind::kDict, size);
+    std::size_t added = 0;
+    for (const auto [key, child] : items) {
+      if (++added > size) break;
+      add_entry(key, child);
+    }
+    check_size(added, size);
+    steps_.pop_back();
+  }
+
+  // `opened` is what `open_container` returns.
+  void add_opened(py::handle container, const py::tuple& opened) {
+    const auto kind = static_cast<NodeKind>(opened[0].cast<int>());
+    const py::tuple keys = opened[3];
+    const py::tuple children = opened[4];
+    std::string context;
+    put_literal(context, opened[2], rules_.max_depth);
+    enter(container);
+    out_.open(kind, children.size(), opened[1].cast<std::string>(), context);
+    for (std::size_t i = 0; i < children.size(); ++i) {
+      has_keys(kind) ? add_entry(keys[i], children[i]) : add_item(i, children[i]);
+    }
+    steps_.pop_back();
+  }
+
+  void add_numpy(py::handle object) {
+    NumpyView view = view_numpy(object);
+    out_.leaf(std::move(view.array));
+    owners_.push_back(std::move(view.owner));
+  }
+
+  void add_batch_size(py::handle object) {
+    Shape sizes;
+    for (const py::handle size : object) sizes.push_back(size.cast<std::int64_t>());
+    sizes.push_back(0);
+    out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(c10::kByte), sizes, nullptr));
+  }
+
+  bool is_failure(py::handle object) const {
+    return rules_.allow_failures && PyExceptionInstance_Check(object.ptr()) &&
+           std::ranges::any_of(steps_, [](const Step& step) {
+             return is_exactly(step.container, package().each_type);
+           });
+  }
+
+  void add_pickled(py::handle object) {
+    std::string type = type_name_of(object);
+    if (!rules_.allow_pickle) {
+      const bool holds_objects = is_exactly(object, package().ndarray_type);
+      throw EncodeError(fmt::format(
+          "its type, {}{}, is neither a container nor a leaf. Convert it, give its class to "
+          "oxcart.register, or set allow_pickle=True on both peers",
+          type, holds_objects ? " of objects" : ""));
+    }
+    out_.leaf(Value(Pickled{std::move(type), py::bytes(call(package().pickle_dumps, object))}));
+  }
+
+  FlattenRules rules_;
+  TreeBuilder out_;
+  std::vector<py::object> owners_;
+  c10::SmallVector<Step, 4> steps_;
+};
+
+}  // namespace
+
+Flattened flatten(py::handle object, const FlattenRules& rules) {
+  return Flattener(rules).run([&](Flattener& out) { out.add(object); });
+}
+
+Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
+                            const FlattenRules& rules) {
+  return Flattener(rules).run([&](Flattener& out) { out.add_arguments(args, kwargs); });
+}
+
+}  // namespace oxcart::python

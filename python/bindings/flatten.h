@@ -1,0 +1,32 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+#include "oxcart/batching/tree.h"
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+struct FlattenRules {
+  std::size_t max_depth = kMaxDepth;
+  bool allow_pickle = false;
+  /// Whether an exception inside an Each is a leaf, as in the result of a batch.
+  bool allow_failures = false;
+};
+
+/// A tree whose arrays are views of Python objects.
+struct Flattened {
+  Tree tree;
+  /// They keep NumPy's memory alive. Unless there are none, destroying this needs the GIL.
+  std::vector<py::object> owners;
+};
+
+// Both throw `EncodeError`, which names the path of what is at fault.
+Flattened flatten(py::handle object, const FlattenRules& rules);
+Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
+                            const FlattenRules& rules);
+
+}  // namespace oxcart::python

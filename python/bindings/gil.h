@@ -1,0 +1,59 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <utility>
+
+// A thread that asks for the GIL while the interpreter shuts down is ended by Python, which would
+// unwind through destructors that need the GIL. With these helpers it sleeps for good instead.
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// Holds the GIL, on any thread.
+class Gil {
+ public:
+  Gil();
+  Gil(const Gil&) = delete;
+  Gil& operator=(const Gil&) = delete;
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
+/// Gives up the GIL.
+class NoGil {
+ public:
+  NoGil() : state_(PyEval_SaveThread()) {}
+  NoGil(const NoGil&) = delete;
+  NoGil& operator=(const NoGil&) = delete;
+  ~NoGil();
+
+ private:
+  PyThreadState* state_;
+};
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const NoGil released;
+  return work();
+}
+
+/// `function(*args, **kwargs)`. `kwargs` may be null.
+py::object call_with(py::handle function, py::handle args, py::handle kwargs);
+
+template <typename... Args>
+py::object call(py::handle function, Args&&... args) {
+  return call_with(function, py::make_tuple(std::forward<Args>(args)...), {});
+}
+
+/// An `rpc::Interrupt` that runs Python's signal handlers, and throws what they raise.
+void check_signals();
+
+/// Gives a worker a Python thread state for its whole life, so that `threading.local` works in
+/// handlers and no call pays for making one.
+void attach_worker();
+
+}  // namespace oxcart::python

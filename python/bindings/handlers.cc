@@ -1,0 +1,183 @@
+#include "handlers.h"
+
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <variant>
+
+#include "errors.h"
+#include "gil.h"
+#include "topics.h"
+#include "unflatten.h"
+
+namespace oxcart::python {
+namespace {
+
+// What a handler holds. It may be released on any thread.
+struct Served {
+  py::object function;
+  py::object peer;
+  FlattenRules rules;
+};
+
+std::shared_ptr<const Served> share(Served served) {
+  return {new Served(std::move(served)), [](const Served* held) {
+            if (Py_IsInitialized() == 0) return;
+            const Gil gil;
+            delete held;
+          }};
+}
+
+rpc::Error to_error(py::handle exception) {
+  Failure failure = to_failure(exception);
+  return rpc::Error::remote(std::move(failure.type_name), failure.message,
+                            std::move(failure.traceback));
+}
+
+// One run of a Python function. Its outcome is settled under the GIL, and sent without it.
+class Run {
+ public:
+  Run(std::unique_ptr<Invocation> invocation, std::shared_ptr<const Served> served)
+      : invocation_(std::move(invocation)), served_(std::move(served)) {}
+
+  /// Nothing if the function must not start, which settles the run.
+  std::optional<Arguments> start() {
+    try {
+      Arguments arguments = unflatten_arguments(invocation_->take_arguments());
+      warn(invocation_->take_warning());
+      if (invocation_->wanted()) return arguments;
+      outcome_ = rpc::Error(rpc::ErrorKind::kTimeout, "the call timed out before it could start");
+    } catch (const EncodeError&) {
+      outcome_ = current_error(false);
+    }
+    return std::nullopt;
+  }
+
+  void succeed(py::handle result) {
+    try {
+      outcome_ = flatten(result, served_->rules);
+    } catch (const EncodeError& error) {
+      outcome_ = rpc::Error(rpc::ErrorKind::kEncode,
+                            std::string("in the handler's result, ") + error.what(), true);
+    }
+  }
+
+  void fail(py::handle exception) { outcome_ = to_error(exception); }
+
+  py::tuple context() const {
+    const CallContext context = invocation_->context();
+    return py::make_tuple(served_->peer, context.callers, context.rows_per_call);
+  }
+
+  /// Without the GIL.
+  void send() {
+    const std::unique_ptr<Invocation> invocation = std::move(invocation_);
+    if (const auto* error = std::get_if<rpc::Error>(&outcome_)) invocation->fail(*error);
+    if (auto* result = std::get_if<Flattened>(&outcome_)) {
+      invocation->reply(result->tree);
+      if (result->owners.empty()) return;
+      const Gil gil;
+      result->owners.clear();
+    }
+  }
+
+ private:
+  static void warn(const std::string& warning) {
+    if (warning.empty() || PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), 1) == 0) return;
+    PyErr_WriteUnraisable(nullptr);  // A filter made it an error, which is not the callers'.
+  }
+
+  std::unique_ptr<Invocation> invocation_;
+  std::shared_ptr<const Served> served_;
+  std::variant<std::monostate, Flattened, rpc::Error> outcome_;
+};
+
+thread_local const Run* current_run = nullptr;
+
+py::object exception_of(const py::error_already_set& error) {
+  if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+  return error.value();
+}
+
+void run_directly(Run& run, py::handle function) {
+  try {
+    const std::optional<Arguments> arguments = run.start();
+    if (!arguments) return;
+    current_run = &run;
+    const py::object result = call_with(function, arguments->args, arguments->kwargs);
+    current_run = nullptr;
+    run.succeed(result);
+  } catch (const py::error_already_set& error) {
+    current_run = nullptr;
+    run.fail(exception_of(error));
+  }
+}
+
+// Destroying a run that is unanswered fails its calls, which takes locks.
+struct DestroyWithoutGil {
+  void operator()(Run* run) const {
+    without_gil([run] { delete run; });
+  }
+};
+using DeferredRun = std::unique_ptr<Run, DestroyWithoutGil>;
+
+void send(Run& run) {
+  without_gil([&run] { run.send(); });
+}
+
+}  // namespace
+
+Handler make_direct_handler(py::object function, py::object peer, FlattenRules rules) {
+  return [served = share({std::move(function), std::move(peer), rules})](
+             std::unique_ptr<Invocation> invocation, Turn turn) {
+    attach_worker();
+    Run run(std::move(invocation), served);
+    {
+      const Gil gil;
+      if (turn) turn.unlock();
+      run_directly(run, served->function);
+    }
+    run.send();
+  };
+}
+
+Handler make_deferred_handler(py::object function, py::object peer, FlattenRules rules) {
+  return [served = share({std::move(function), std::move(peer), rules})](
+             std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
+    attach_worker();
+    const Gil gil;
+    call(served->function, DeferredRun(new Run(std::move(invocation), served)));
+  };
+}
+
+void bind_handlers(py::module_& module) {
+  // After `start` has returned None, or after `reply` or `fail`, a run must not be used again.
+  py::class_<Run, DeferredRun>(module, "Run")
+      .def("start",
+           [](Run& run) -> py::object {
+             if (const std::optional<Arguments> arguments = run.start()) {
+               return py::make_tuple(arguments->args,
+                                     arguments->kwargs ? arguments->kwargs : py::dict());
+             }
+             send(run);
+             return py::none();
+           })
+      .def("context", &Run::context)
+      .def("reply",
+           [](Run& run, py::handle result) {
+             run.succeed(result);
+             send(run);
+           })
+      .def("fail", [](Run& run, py::handle exception) {
+        run.fail(exception);
+        send(run);
+      });
+
+  module.def("current_context", []() -> py::object {
+    return current_run != nullptr ? py::object(current_run->context()) : py::none();
+  });
+}
+
+}  // namespace oxcart::python

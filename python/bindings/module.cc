@@ -1,0 +1,18 @@
+#include <pybind11/pybind11.h>
+
+#include "errors.h"
+#include "package.h"
+#include "topics.h"
+
+PYBIND11_MODULE(_core, module) {
+  namespace python = oxcart::python;
+  module.doc() = "Oxcart's C++ core. Nothing here is public but what the package exports.";
+  python::load_package();
+  python::register_error_translator();
+  python::bind_mailbox(module);
+  python::bind_batcher(module);
+  python::bind_handlers(module);
+  python::bind_future(module);
+  python::bind_peer(module);
+  python::bind_process(module);
+}

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "oxcart/batching/array.h"
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// A NumPy array or scalar whose bytes are all that there is to it.
+bool is_plain_numpy(py::handle object);
+
+struct NumpyView {
+  Array array;
+  py::object owner;  ///< Keeps the array's memory alive.
+};
+
+/// Needs `is_plain_numpy(object)`.
+NumpyView view_numpy(py::handle object);
+py::object to_numpy(const Array& array);
+
+}  // namespace oxcart::python

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+
+#include "oxcart/options.h"
+
+// Reads options, which the Python package has checked, into their C++ forms.
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// Nothing for None. A negative number counts as zero, and a vast one as forever.
+std::optional<rpc::Duration> read_seconds(py::handle seconds);
+/// When a wait of `timeout`, which may be None, ends.
+rpc::TimePoint read_deadline(py::handle timeout);
+
+JoinMode read_mode(py::handle mode);
+ValueRules read_values(py::handle values);
+void read_limits(py::handle limits, PeerOptions& options);
+/// `definition` is an `oxcart._handlers.Definition`.
+FunctionOptions read_function_options(py::handle definition);
+
+}  // namespace oxcart::python

@@ -1,0 +1,38 @@
+#include "package.h"
+
+namespace oxcart::python {
+namespace {
+
+Package loaded;
+
+py::handle find(const char* module, const char* name) {
+  return py::object(py::module_::import(module).attr(name)).release();
+}
+
+}  // namespace
+
+void load_package() {
+  loaded = {
+      .make_error = find("oxcart._errors", "make_error"),
+      .describe_error = find("oxcart._errors", "describe_error"),
+      .each_type = find("oxcart._containers", "Each"),
+      .batch_size_type = find("oxcart._containers", "BatchSize"),
+      .open_container = find("oxcart._containers", "open_container"),
+      .build_container = find("oxcart._containers", "build_container"),
+      .describe_dtype = find("oxcart._leaves", "describe_dtype"),
+      .parse_dtype = find("oxcart._leaves", "parse_dtype"),
+      .open_tensor = find("oxcart._leaves", "open_tensor"),
+      .build_tensor = find("oxcart._leaves", "build_tensor"),
+      .enlist_thread = find("oxcart._exit", "enlist_thread"),
+      .ordered_dict_type = find("collections", "OrderedDict"),
+      .ndarray_type = find("numpy", "ndarray"),
+      .memmap_type = find("numpy", "memmap"),
+      .numpy_scalar_type = find("numpy", "generic"),
+      .pickle_dumps = find("cloudpickle", "dumps"),
+      .pickle_loads = find("pickle", "loads"),
+  };
+}
+
+const Package& package() { return loaded; }
+
+}  // namespace oxcart::python

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// The Python objects that the bindings use. They are never released, so they stay valid while
+/// the interpreter shuts down. The modules that they come from do not import this extension.
+struct Package {
+  // oxcart._errors
+  py::handle make_error;
+  py::handle describe_error;
+  // oxcart._containers
+  py::handle each_type;
+  py::handle batch_size_type;
+  py::handle open_container;
+  py::handle build_container;
+  // oxcart._leaves
+  py::handle describe_dtype;
+  py::handle parse_dtype;
+  py::handle open_tensor;
+  py::handle build_tensor;
+  // oxcart._exit
+  py::handle enlist_thread;
+  // Other libraries
+  py::handle ordered_dict_type;
+  py::handle ndarray_type;
+  py::handle memmap_type;
+  py::handle numpy_scalar_type;
+  py::handle pickle_dumps;
+  py::handle pickle_loads;
+};
+
+void load_package();
+const Package& package();
+
+/// Takes over the result of a Python C function, or throws the error that it has set.
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline bool is_exactly(py::handle object, py::handle type) {
+  return py::type::handle_of(object).is(type);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,164 @@
+#include "oxcart/peer.h"
+
+#include <fmt/format.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <utility>
+
+#include "flatten.h"
+#include "future.h"
+#include "gil.h"
+#include "handlers.h"
+#include "options.h"
+#include "stats.h"
+#include "topics.h"
+#include "unflatten.h"
+#include "values.h"
+
+namespace oxcart::python {
+namespace {
+
+// Closing waits for workers, which may be waiting for the GIL.
+struct CloseWithoutGil {
+  void operator()(Peer* peer) const {
+    without_gil([peer] { delete peer; });
+  }
+};
+using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
+
+OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, bool insecure,
+                    bool allow_pickle, py::handle limits) {
+  PeerOptions options;
+  options.node.name = std::move(name);
+  options.node.shared_memory = shared_memory;
+  options.node.insecure = insecure;
+  options.timeout = read_seconds(timeout).value();
+  options.allow_pickle = allow_pickle;
+  read_limits(limits, options);
+  return OwnedPeer(new Peer(std::move(options)));
+}
+
+FlattenRules rules_of(const Peer& peer) {
+  return {peer.options().max_depth, peer.options().allow_pickle};
+}
+
+void define(const py::object& self, const py::list& definitions, std::size_t workers) {
+  auto& peer = self.cast<Peer&>();
+  std::vector<Definition> converted;
+  for (const py::handle definition : definitions) {
+    FunctionOptions options = read_function_options(definition);
+    FlattenRules rules = rules_of(peer);
+    rules.allow_failures = options.batch.has_value();
+    const auto make = options.runs_on ? make_deferred_handler : make_direct_handler;
+    converted.push_back({definition.attr("name").cast<std::string>(),
+                         make(definition.attr("function"), self, rules), std::move(options)});
+  }
+  without_gil([&] { peer.define(std::move(converted), workers); });
+}
+
+void collect(Peer& peer, std::string name, std::shared_ptr<Batcher> batcher, py::handle mode) {
+  const JoinMode join = read_mode(mode);
+  without_gil([&] { peer.collect(std::move(name), std::move(batcher), join); });
+}
+
+// `lost` says why the only other peer is gone for good.
+void close(Peer& peer, py::handle drain, const std::optional<std::string>& lost) {
+  const rpc::Duration wait = read_seconds(drain).value();
+  std::optional<rpc::Error> reason;
+  if (lost) reason.emplace(rpc::ErrorKind::kPeerLost, *lost);
+  without_gil([&] { peer.close(wait, check_signals, reason); });
+}
+
+py::str as_name(py::handle name, std::string_view of) {
+  if (PyUnicode_Check(name.ptr())) return py::reinterpret_borrow<py::str>(name);
+  throw py::type_error(
+      fmt::format("the name of a {} must be a str, not {}", of, type_name_of(name)));
+}
+
+std::string_view view(const py::str& text) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (data == nullptr) throw py::error_already_set();
+  return {data, static_cast<std::size_t>(size)};
+}
+
+class RemoteFunction {
+ public:
+  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout)
+      : peer_(peer.cast<Peer&>()),
+        target_{std::move(peer), as_name(to, "peer"), as_name(function, "function")},
+        to_(view(target_.to)),
+        function_(view(target_.function)),
+        options_{read_seconds(timeout), check_signals} {}
+
+  py::object call(const py::args& args, const py::kwargs& kwargs) const {
+    const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
+    const Tree result =
+        without_gil([&] { return peer_.call(to_, function_, arguments.tree, options_); });
+    try {
+      return unflatten(result);
+    } catch (const EncodeError& error) {
+      throw rpc::Error(rpc::ErrorKind::kEncode, error.what(), true);
+    }
+  }
+
+  py::object submit(const py::args& args, const py::kwargs& kwargs) const {
+    const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
+    return wrap_future(
+        without_gil([&] { return peer_.submit(to_, function_, arguments.tree, options_); }),
+        target_);
+  }
+
+  std::string repr() const { return fmt::format("<remote function '{}' on '{}'>", function_, to_); }
+
+ private:
+  Peer& peer_;
+  Target target_;
+  std::string_view to_;  // Into `target_`, like the next.
+  std::string_view function_;
+  CallOptions options_;
+};
+
+// The parameters have no names, so that every keyword goes to the function.
+template <auto Method>
+py::object by_name(py::object self, py::handle to, py::handle function, const py::args& args,
+                   const py::kwargs& kwargs) {
+  return (RemoteFunction(std::move(self), to, function, Py_None).*Method)(args, kwargs);
+}
+
+}  // namespace
+
+void bind_peer(py::module_& module) {
+  const py::call_guard<NoGil> released;
+  py::class_<Peer, OwnedPeer>(module, "Peer")
+      .def(py::init(&make_peer))
+      .def_property_readonly("name", &Peer::name, "What other peers call this one.")
+      .def("call", &by_name<&RemoteFunction::call>,
+           "call(to, name, /, *args, **kwargs): runs a function of the peer `to`, and returns its "
+           "result.")
+      .def("submit", &by_name<&RemoteFunction::submit>,
+           "submit(to, name, /, *args, **kwargs): starts a call, and returns its Future. It waits "
+           "only for flow control.")
+      .def(
+          "stats",
+          [](const Peer& peer) {
+            return to_dict(peer.name(), without_gil([&] { return peer.stats(); }));
+          },
+          "Counts of traffic by link, and of calls, batches and times by function.")
+      .def("_listen", &Peer::listen, released)
+      .def("_connect", &Peer::connect, released)
+      .def("_define", &define)
+      .def("_undefine", &Peer::undefine, released)
+      .def("_collect", &collect)
+      .def("_close", &close);
+
+  py::class_<RemoteFunction>(module, "RemoteFunction", "A function of another peer.")
+      .def(py::init<py::object, py::handle, py::handle, py::handle>())
+      .def("__call__", &RemoteFunction::call)
+      .def("submit", &RemoteFunction::submit, "Starts a call, and returns its Future.")
+      .def("__repr__", &RemoteFunction::repr);
+}
+
+}  // namespace oxcart::python

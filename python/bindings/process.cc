@@ -1,0 +1,36 @@
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <thread>
+
+#include "oxcart/rpc/build_info.h"
+#include "tensors.h"
+#include "topics.h"
+
+namespace oxcart::python {
+namespace {
+
+// A C++ thread, so that a held GIL cannot delay it. The kernel's parent-death signal would not do:
+// it follows the thread that started the process.
+void exit_with_parent(pid_t parent) {
+  std::thread([parent] {
+    while (getppid() == parent) std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    _exit(1);
+  }).detach();
+}
+
+py::dict build_info() {
+  return py::dict(py::arg("libuv_path") = rpc::libuv_path(),
+                  py::arg("fmt_version") = fmt_version_beside_torch(),
+                  py::arg("rpc_fmt_version") = rpc::fmt_version());
+}
+
+}  // namespace
+
+void bind_process(py::module_& module) {
+  module.def("exit_with_parent", &exit_with_parent);
+  module.def("build_info", &build_info);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+
+#include "oxcart/batching/tree.h"
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+bool is_tensor(py::handle object);
+/// Nothing for a subclass that keeps its data in a way of its own.
+std::optional<Leaf> tensor_to_leaf(py::handle tensor);
+
+py::object to_tensor(const Array& array);
+py::object to_tensor(const Composite& composite);
+
+/// The `FMT_VERSION` in the file that includes the most of torch, which ships an fmt of its own.
+int fmt_version_beside_torch();
+
+}  // namespace oxcart::python

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+// Each adds one topic to the module. python/oxcart/_core.pyi describes the result.
+
+namespace oxcart::python {
+
+void bind_mailbox(pybind11::module_& module);
+void bind_batcher(pybind11::module_& module);
+void bind_handlers(pybind11::module_& module);
+void bind_future(pybind11::module_& module);
+void bind_peer(pybind11::module_& module);
+void bind_process(pybind11::module_& module);
+
+}  // namespace oxcart::python

@@ -1,0 +1,120 @@
+#include "unflatten.h"
+
+#include <fmt/format.h>
+
+#include "errors.h"
+#include "gil.h"
+#include "ndarrays.h"
+#include "oxcart/batching/cases.h"
+#include "package.h"
+#include "tensors.h"
+#include "values.h"
+
+namespace oxcart::python {
+namespace {
+
+py::object from_array(const Array& array) {
+  if (array.kind == ArrayKind::kTensor) return to_tensor(array);
+  if (array.kind != ArrayKind::kBatchSize) return to_numpy(array);
+  py::list sizes;
+  for (std::int64_t dim = 0; dim < array.rank() - 1; ++dim) sizes.append(array.sizes[dim]);
+  return call(package().batch_size_type, sizes);
+}
+
+class Unflattener {
+ public:
+  explicit Unflattener(const Tree& tree) : tree_(tree), nodes_(tree.structure.nodes()) {}
+
+  template <typename Result>
+  Result run(Result (Unflattener::*build_root)(std::size_t)) {
+    try {
+      return (this->*build_root)(0);
+    } catch (const std::exception&) {
+      throw EncodeError(fmt::format("cannot decode {}: {}",
+                                    quote_path(tree_.structure.node_path(at_)), current_message()));
+    }
+  }
+
+  Arguments build_arguments(std::size_t node) {
+    py::list args;
+    py::object kwargs;
+    for_children(node, [&](std::size_t child) {
+      if (!nodes_[child].key.starts_with(static_cast<char>(Tag::kString))) {
+        return args.append(build(child));
+      }
+      if (!kwargs) kwargs = py::dict();
+      kwargs[from_literal(nodes_[child].key)] = build(child);
+    });
+    return {py::tuple(args), kwargs};
+  }
+
+  py::object build(std::size_t node) {
+    at_ = node;
+    switch (nodes_[node].kind) {
+      case NodeKind::kLeaf:
+        return std::visit(Cases{[](const Value& value) { return from_value(value); },
+                                [](const Array& array) { return from_array(array); },
+                                [](const Composite& composite) { return to_tensor(composite); }},
+                          tree_.leaves[nodes_[node].first_leaf]);
+      case NodeKind::kList:
+        return items(node);
+      case NodeKind::kTuple:
+        return py::tuple(items(node));
+      case NodeKind::kEach:
+        return call(package().each_type, items(node));
+      case NodeKind::kDict:
+        return entries(node);
+      case NodeKind::kOrderedDict:
+        return call(package().ordered_dict_type, entries(node));
+      case NodeKind::kArguments:
+        throw_malformed("arguments stand where a value should");
+      default:
+        return build_typed(node);
+    }
+  }
+
+ private:
+  template <typename Visit>
+  void for_children(std::size_t node, const Visit& visit) {
+    for (std::size_t child = node + 1; child < nodes_[node].end; child = nodes_[child].end) {
+      visit(child);
+    }
+    at_ = node;
+  }
+
+  py::list items(std::size_t node) {
+    py::list items;
+    for_children(node, [&](std::size_t child) { items.append(build(child)); });
+    return items;
+  }
+
+  py::dict entries(std::size_t node) {
+    py::dict entries;
+    for_children(
+        node, [&](std::size_t child) { entries[from_literal(nodes_[child].key)] = build(child); });
+    return entries;
+  }
+
+  py::object build_typed(std::size_t index) {
+    const Node& node = nodes_[index];
+    const py::object children = has_keys(node.kind) ? py::object(entries(index)) : items(index);
+    // A C++ sender may leave the context out.
+    const py::object context = node.context.empty() ? py::none() : from_literal(node.context);
+    return call(package().build_container, static_cast<int>(node.kind), node.type_name, children,
+                context);
+  }
+
+  const Tree& tree_;
+  const std::span<const Node> nodes_;
+  std::size_t at_ = 0;  // The node being built, for errors.
+};
+
+}  // namespace
+
+py::object unflatten(const Tree& tree) { return Unflattener(tree).run(&Unflattener::build); }
+
+Arguments unflatten_arguments(const Tree& tree) {
+  return Unflattener(tree).run(&Unflattener::build_arguments);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "oxcart/batching/tree.h"
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+struct Arguments {
+  py::tuple args;
+  py::object kwargs;  ///< A dict, or null.
+};
+
+// Both throw `EncodeError`, which names the path of what is at fault.
+py::object unflatten(const Tree& tree);
+Arguments unflatten_arguments(const Tree& tree);
+
+}  // namespace oxcart::python

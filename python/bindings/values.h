@@ -1,0 +1,28 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "oxcart/batching/value.h"
+
+// Plain values, and the literals that are made of them.
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// Nothing unless the object's type is exactly a plain one, so that no subclass loses its type.
+std::optional<Value> to_value(py::handle object);
+py::object from_value(const Value& value);
+
+/// Throws `EncodeError` for what is no literal, or is nested more than `max_depth` deep.
+void put_literal(std::string& out, py::handle object, std::size_t max_depth);
+py::object from_literal(std::string_view literal);
+
+/// Like "collections.Counter", or "set" for a built-in type.
+std::string type_name_of(py::handle object);
+
+}  // namespace oxcart::python

@@ -1,0 +1,59 @@
+"""Moves trees of PyTorch tensors between named peers, and batches them."""
+
+from oxcart._torch_check import check_torch
+
+check_torch()  # Before the extension loads: under another torch it could crash.
+
+from oxcart._batcher import Batcher
+from oxcart._containers import Each, register
+from oxcart._context import Context, context
+from oxcart._core import Future
+from oxcart._errors import (
+    AuthError,
+    BatchError,
+    Cancelled,
+    EncodeError,
+    Error,
+    NoSuchFunction,
+    Overloaded,
+    PeerLost,
+    RemoteError,
+    Timeout,
+)
+from oxcart._handlers import batched
+from oxcart._options import Batching, Limits
+from oxcart._peer import Peer
+from oxcart._remote import Remote
+from oxcart._spawn import spawn
+from oxcart._spawned import current_peer
+
+__all__ = [
+    "AuthError",
+    "BatchError",
+    "Batcher",
+    "Batching",
+    "Cancelled",
+    "Context",
+    "Each",
+    "EncodeError",
+    "Error",
+    "Future",
+    "Limits",
+    "NoSuchFunction",
+    "Overloaded",
+    "Peer",
+    "PeerLost",
+    "Remote",
+    "RemoteError",
+    "Timeout",
+    "batched",
+    "context",
+    "current_peer",
+    "register",
+    "spawn",
+]
+
+# Tracebacks and pickles then name a class by the path that will last.
+for _name in __all__:
+    if isinstance(_class := globals()[_name], type):
+        _class.__module__ = __name__

@@ -1,0 +1,5 @@
+import sys
+
+from oxcart.cli import main
+
+sys.exit(main())

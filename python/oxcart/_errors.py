@@ -1,0 +1,89 @@
+"""The errors, and their passage to and from the core."""
+
+import traceback
+
+
+class Error(RuntimeError):
+    """The base of Oxcart's errors.
+
+    `may_have_run` is False only when it is certain that no handler ran, or will run, for the call.
+    """
+
+    def __init__(self, message: str = "", *, may_have_run: bool = False) -> None:
+        super().__init__(message)
+        self.may_have_run = may_have_run
+
+
+class RemoteError(Error):
+    """The handler raised."""
+
+    def __init__(self, type_name: str, message: str = "", remote_traceback: str = "") -> None:
+        super().__init__(may_have_run=True)
+        self.args = type_name, message, remote_traceback
+        self.type_name = type_name
+        self.message = message
+        self.remote_traceback = remote_traceback
+
+    def __str__(self) -> str:
+        summary = f"{self.type_name}: {self.message}" if self.message else self.type_name
+        if not self.remote_traceback:
+            return summary
+        return f"{summary}\n\nIn the other peer:\n{self.remote_traceback.rstrip()}"
+
+
+class Timeout(Error, TimeoutError):
+    """A deadline passed."""
+
+
+class PeerLost(Error):
+    """The other peer went away with this call in flight. The call is not rerun."""
+
+
+class NoSuchFunction(Error):
+    """The peer has no function of that name."""
+
+
+class Overloaded(Error):
+    """Flow control held the call back until its deadline."""
+
+
+class Cancelled(Error):
+    """The call was cancelled, or the peer that made it was closed."""
+
+
+class AuthError(Error):
+    """A peer refused to authenticate this one."""
+
+
+class EncodeError(Error):
+    """Something cannot travel as a tree, or cannot be rebuilt from one."""
+
+
+class BatchError(Error):
+    """An item does not fit a batch, or a result cannot be split."""
+
+
+# By `rpc::ErrorKind`.
+_REMOTE_KIND = 1
+_BY_KIND: dict[int, type[Error]] = {
+    2: Timeout,
+    3: PeerLost,
+    4: NoSuchFunction,
+    5: Overloaded,
+    6: Cancelled,
+    7: EncodeError,
+    8: BatchError,
+}
+
+
+def make_error(kind: int, message: str, may_have_run: bool, type_name: str, trace: str) -> Error:
+    if kind == _REMOTE_KIND:
+        return RemoteError(type_name, message, trace)
+    return _BY_KIND.get(kind, Error)(message, may_have_run=may_have_run)
+
+
+def describe_error(error: BaseException) -> tuple[str, str, str]:
+    """The arguments of the RemoteError that stands for `error`."""
+    report = traceback.TracebackException.from_exception(error)  # It survives a failing __str__.
+    trace = "".join(report.format()) if error.__traceback__ else ""
+    return type(error).__name__, str(report).replace("\0", "\\0"), trace.replace("\0", "\\0")

@@ -1,0 +1,108 @@
+"""Turns functions and objects into definitions for the core."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial, partialmethod
+from inspect import Parameter, Signature
+from typing import Any, TypeVar
+
+import torch
+
+from oxcart import _checks
+from oxcart._event_loop import EventLoop
+from oxcart._options import Batching
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MARK = "_oxcart_batching"
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    function: Callable[..., Any]
+    is_async: bool
+    batch: Batching | None = None
+    signature: Signature = _ANY_ARGUMENTS
+    loop_thread: int | None = None
+
+    def on(self, loop: EventLoop) -> "Definition":
+        function = partial(loop.start, self.function)
+        return replace(self, function=function, loop_thread=loop.thread.ident)
+
+
+def batched(batching: Batching) -> Callable[[F], F]:
+    """Marks a method to be batched once its object is exposed. Local calls are left as they are."""
+    _checks.instance("the argument of batched", batching, Batching)
+
+    def mark(method: F) -> F:
+        setattr(getattr(method, "__func__", method), _MARK, batching)
+        return method
+
+    return mark
+
+
+def define_function(name: str, function: Callable[..., Any], batch: Batching | None) -> Definition:
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    if batch is None and not isinstance(batch := getattr(function, _MARK, None), Batching):
+        return Definition(name, function, is_async)
+    signature = _signature_of(function)
+    _check_paths(name, batch, signature)
+    return Definition(name, _taking_names(function, signature), is_async, batch, signature)
+
+
+def define_methods(obj: object) -> list[Definition]:
+    """The public methods. It evaluates no property."""
+    definitions = []
+    for name in dir(type(obj)):
+        if name.startswith("_") or not _is_method(inspect.getattr_static(type(obj), name)):
+            continue
+        definitions.append(define_function(name, getattr(obj, name), None))
+    return definitions
+
+
+def _is_method(member: object) -> bool:
+    if isinstance(member, classmethod | staticmethod | partialmethod):
+        return True
+    return callable(member) and hasattr(type(member), "__get__") and not isinstance(member, type)
+
+
+def _signature_of(function: Callable[..., Any]) -> Signature:
+    try:
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        )
+    except ValueError:  # Most built-in functions have none.
+        return _ANY_ARGUMENTS
+
+
+def _check_paths(name: str, batch: Batching, signature: Signature) -> None:
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    if not isinstance(batch.values, Mapping) or Parameter.VAR_KEYWORD in kinds:
+        return
+    for path in batch.values:
+        if path.partition(".")[0] not in signature.parameters:
+            raise ValueError(
+                f"the path {path!r} in values must start with a parameter of {name!r}, "
+                f"which has {list(signature.parameters)}"
+            )
+
+
+def _taking_names(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    """The core gives a batched function every argument by name. See `Signature` there."""
+    parameters = signature.parameters.values()
+    positional = [p.name for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
+    rest = next((p.name for p in parameters if p.kind == Parameter.VAR_POSITIONAL), "")
+
+    def call(**named: Any) -> Any:
+        args = []
+        for name in positional:
+            if name not in named:
+                break
+            args.append(named.pop(name))
+        args += named.pop(rest, ()) if rest else ()
+        return function(*args, **{name.removeprefix("**"): arg for name, arg in named.items()})
+
+    return call

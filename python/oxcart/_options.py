@@ -1,0 +1,82 @@
+"""Groups of options, checked when they are made."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from oxcart import _checks
+from oxcart._checks import Device, Mode, Values
+
+_DEEPEST = 500  # `kMaxDepth` in the core, which walks trees by recursion.
+
+
+def _settle(options: object, **clean: object) -> None:
+    vars(options).update(clean)  # The classes are frozen.
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a peer accepts. On a link, the smaller of the two ends' values holds.
+
+    max_message_bytes: of one call's arguments, or of one result.
+    max_depth: the containers around any leaf of a tree.
+    max_queued_bytes: of unanswered calls to one function over one link. Callers then wait.
+    max_shared_bytes: of large leaves that are held in shared memory, per link and direction.
+    """
+
+    max_message_bytes: int = 16 << 30
+    max_depth: int = 64
+    max_queued_bytes: int = 256 << 20
+    max_shared_bytes: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            max_message_bytes=_checks.integer("max_message_bytes", self.max_message_bytes, 1),
+            max_depth=_checks.integer("max_depth", self.max_depth, 1, _DEEPEST),
+            max_queued_bytes=_checks.integer("max_queued_bytes", self.max_queued_bytes, 1),
+            max_shared_bytes=_checks.integer("max_shared_bytes", self.max_shared_bytes, 0),
+        )
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How the calls to a function are joined into batches.
+
+    max_size: the most rows in a batch.
+    max_wait: seconds that the oldest call may wait for its batch to fill. With None, a free worker
+        takes what is queued. math.inf gives only full batches.
+    mode: "stack" makes each call a row on a new dim 0; "cat" joins calls along their dim 0.
+    values: what becomes of plain leaves: "match", "each" or "stack", or a dict of these by path.
+    sizes: filler rows round each batch up to one of these.
+    isolate_errors: when the handler raises, rerun halves until the guilty calls fail alone.
+    """
+
+    max_size: int
+    _: KW_ONLY
+    max_wait: float | None = None
+    device: Device = "cpu"
+    mode: Mode = "stack"
+    values: Values = "match"
+    sizes: Sequence[int] | None = None
+    isolate_errors: bool = False
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            max_size=_checks.integer("max_size", self.max_size, 1),
+            device=_checks.device(self.device),
+            mode=_checks.mode(self.mode),
+            values=_checks.values(self.values),
+            isolate_errors=_checks.flag("isolate_errors", self.isolate_errors),
+        )
+        if self.max_wait is not None:
+            _settle(self, max_wait=_checks.seconds("max_wait", self.max_wait))
+        if self.sizes is not None:
+            _settle(self, sizes=self._clean_sizes(self.sizes))
+
+    def _clean_sizes(self, given: Iterable[int] | int) -> tuple[int, ...]:
+        sizes = given if isinstance(given, Iterable) else [given]
+        clean = tuple(sorted({_checks.integer("each of sizes", size, 1) for size in sizes}))
+        if max(clean, default=0) < self.max_size:
+            raise ValueError(f"none of sizes {clean} can hold a batch of max_size {self.max_size}")
+        return clean

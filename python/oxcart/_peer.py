@@ -1,0 +1,190 @@
+"""Peer: checks its arguments, and owns its Python threads. Calls go straight to the core."""
+
+import weakref
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, overload
+
+from oxcart import _checks, _core, _exit
+from oxcart._batcher import Batcher
+from oxcart._checks import Device, Mode
+from oxcart._event_loop import EventLoop
+from oxcart._handlers import Definition, define_function, define_methods
+from oxcart._options import Batching, Limits
+from oxcart._remote import Remote
+from oxcart._waiting import CallbackThread, result_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A peer that has defined a function stays open until it is closed, even if nothing refers to it.
+_serving: set["Peer"] = set()
+
+
+class Peer(_core.Peer):
+    """A named party that calls, and is called by, others. Any thread may use it.
+
+    name: random if not given.
+    timeout: seconds from the start of each call to its deadline.
+    transport: "auto" moves links within a host to shared memory; "tcp" keeps them on their socket.
+    insecure: allows listening beyond loopback, where anyone who can connect can call.
+    allow_pickle: lets any object travel, if the other peer allows it too. Unpickling runs code.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        timeout: float = 60.0,
+        transport: Literal["auto", "tcp"] = "auto",
+        insecure: bool = False,
+        allow_pickle: bool = False,
+        limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        if name is not None and not _checks.instance("name", name, str):
+            raise ValueError("a peer's name cannot be empty; None gives a random one")
+        super().__init__(
+            name or "",
+            _checks.seconds("timeout", timeout),
+            _checks.choice("transport", transport, "auto", "tcp") == "auto",
+            _checks.flag("insecure", insecure),
+            _checks.flag("allow_pickle", allow_pickle),
+            _checks.instance("limits", limits, Limits),
+        )
+        self._callbacks = CallbackThread()
+        self._shared_loop: EventLoop | None = None
+        self._loops: weakref.WeakSet[EventLoop] = weakref.WeakSet()
+        weakref.finalize(self, self._callbacks.stop)
+        _exit.open_peers.add(self)
+
+    def listen(self, address: str = "127.0.0.1:0") -> str:
+        """Takes host:port, [v6]:port, tcp://... or unix://path, and returns the bound address."""
+        return self._listen(_checks.instance("address", address, str))
+
+    def connect(self, address: str) -> None:
+        """Returns at once, and dials `address` whenever there is no link to it."""
+        self._connect(_checks.instance("address", address, str))
+
+    @overload
+    def define(
+        self,
+        name: str,
+        fn: None = None,
+        *,
+        batch: Batching | None = None,
+        workers: int = 1,
+        device: Device | None = None,
+    ) -> Callable[[F], F]: ...
+
+    @overload
+    def define(
+        self,
+        name: str,
+        fn: F,
+        *,
+        batch: Batching | None = None,
+        workers: int = 1,
+        device: Device | None = None,
+    ) -> F: ...
+
+    def define(
+        self,
+        name: str,
+        fn: Callable[..., Any] | None = None,
+        *,
+        batch: Batching | None = None,
+        workers: int = 1,
+        device: Device | None = None,
+    ) -> Any:
+        """Serves `fn` as `name`, on `workers` threads of its own. Without `fn`, it is a decorator.
+
+        It runs with gradients off. The peer's `async def` functions share one event loop.
+        """
+        _checks.instance("a function's name", name, str)
+        workers = _checks.integer("workers", workers, 1)
+        if batch is not None:
+            _checks.instance("batch", batch, Batching)
+        if device is not None:
+            _checks.device(device)
+        if fn is None:
+            return partial(self.define, name, batch=batch, workers=workers, device=device)
+
+        definition = define_function(name, _checks.function("fn", fn), batch)
+        if definition.is_async:
+            if workers > 1:
+                raise ValueError("an async function takes no workers: its calls overlap at await")
+            self._shared_loop = self._shared_loop or self._new_loop()
+            definition = definition.on(self._shared_loop)
+        self._serve([definition], workers)
+        return fn
+
+    def undefine(self, name: str) -> None:
+        """Refuses further calls to `name`. Those that were accepted still run."""
+        self._undefine(_checks.instance("a function's name", name, str))
+
+    def expose(self, obj: object) -> None:
+        """Defines the public methods of `obj`, which run one at a time.
+
+        Async ones overlap at `await`, on an event loop of the object's own.
+        """
+        if isinstance(obj, type):
+            raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
+        definitions = define_methods(obj)
+        if any(definition.is_async for definition in definitions):
+            loop = self._new_loop()
+            definitions = [definition.on(loop) for definition in definitions]
+        self._serve(definitions, 1)
+
+    def collect(self, name: str, batcher: Batcher, *, mode: Mode = "stack") -> None:
+        """Defines a function that adds its one argument to `batcher`, without Python.
+
+        The batcher must have a capacity. Callers wait while it is reached.
+        """
+        _checks.instance("a function's name", name, str)
+        self._collect(name, _checks.instance("batcher", batcher, Batcher), _checks.mode(mode))
+        _serving.add(self)
+
+    def remote(self, to: str, *, timeout: float | None = None) -> Remote:
+        """The functions of the peer `to`. `timeout` replaces this peer's for their calls."""
+        _checks.instance("a peer's name", to, str)
+        return Remote(self, to, None if timeout is None else _checks.seconds("timeout", timeout))
+
+    def close(self, drain: float = 0.0) -> None:
+        """Lets accepted calls finish for up to `drain` seconds, then fails the rest."""
+        self._end(_checks.seconds("drain", drain), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<oxcart.Peer {self.name!r}>"
+
+    def _serve(self, definitions: list[Definition], workers: int) -> None:
+        self._define(definitions, workers)
+        _serving.add(self)
+
+    def _new_loop(self) -> EventLoop:
+        loop = EventLoop()
+        self._loops.add(loop)
+        return loop
+
+    def _end(self, drain: float, lost: str | None) -> None:
+        try:
+            self._close(drain, lost)
+        finally:  # Ctrl-C ends the drain, not the closing.
+            _serving.discard(self)
+            self._callbacks.stop()
+            for loop in list(self._loops):
+                loop.stop()
+
+    # For this peer's futures.
+
+    def _add_done_callback(
+        self, future: _core.Future, callback: Callable[[_core.Future], object]
+    ) -> None:
+        self._callbacks.add(future, _checks.function("a callback", callback))
+
+    def _await_result(self, future: _core.Future) -> Generator[Any, None, Any]:
+        return result_of(future).__await__()

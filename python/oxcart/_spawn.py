@@ -1,0 +1,165 @@
+"""Starts an actor in a new process, and looks after it. `_spawned` is the other end."""
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import Any, Self
+
+import cloudpickle
+
+from oxcart import _checks
+from oxcart._containers import registrations
+from oxcart._errors import EncodeError, PeerLost, RemoteError
+from oxcart._peer import Peer
+from oxcart._remote import Remote
+from oxcart._spawned import Order
+
+_GRACE = 5.0  # Seconds that an actor has to exit, before it is killed.
+
+# A new interpreter, since a fork would inherit OpenMP's and CUDA's state. The parent's script is
+# not run again, so it needs no main guard. Ctrl-C is the parent's to act on.
+_BOOTSTRAP = """\
+import signal, sys
+signal.signal(signal.SIGINT, lambda *_: None)
+_, parent, channel, *sys.path[:] = sys.argv
+del sys.argv[1:]
+from oxcart._spawned import main
+main(int(parent), int(channel))
+"""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._channel, theirs = Pipe()
+        with theirs:
+            arguments = str(os.getpid()), str(theirs.fileno()), *map(str, sys.path)
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        _running.add(self)
+
+    def start(self, order: bytes) -> tuple[str, str] | RemoteError:
+        """The actor's name and address, or what its constructor raised."""
+        with suppress(EOFError, OSError):
+            self._channel.send_bytes(order)
+            while not self._channel.poll(0.1):
+                if self._popen.poll() is not None and not self._channel.poll():
+                    raise EOFError  # A child of its own holds the channel open.
+            answer: tuple[str, str] | RemoteError = self._channel.recv()
+            return answer
+        raise PeerLost(f"the actor's process {self.wait()} before it was ready")
+
+    def wait(self) -> str:
+        """Says how the process ended."""
+        status = self._popen.wait()
+        _running.discard(self)
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def ask_to_end(self) -> None:
+        with suppress(OSError):
+            self._channel.send_bytes(b"")
+
+    def end(self, grace: float) -> None:
+        try:
+            self.ask_to_end()
+            with suppress(subprocess.TimeoutExpired):
+                self._popen.wait(grace)
+        finally:
+            self._popen.kill()
+            self.wait()
+            self._channel.close()
+
+
+_running: set[_Process] = set()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+@atexit.register
+def _end_all() -> None:
+    processes = list(_running)
+    for process in processes:
+        process.ask_to_end()
+    for process in processes:
+        process.end(_GRACE)
+
+
+class Actor(Remote):
+    """A Remote whose process ends on leaving a `with` block."""
+
+    _peer: Peer
+
+    def __init__(self, peer: Peer, name: str, process: _Process) -> None:
+        super().__init__(peer, name, None)
+        self._process = process
+
+        def watch() -> None:  # No process will take its place, so calls need not wait for one.
+            peer._end(0.0, f"the actor {name!r} {process.wait()}")
+
+        threading.Thread(target=watch, name="oxcart-actor", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._process in _running:  # It is not, in a forked child.
+            self._peer.close()
+            self._process.end(_GRACE)
+
+
+def spawn(
+    cls: Callable[..., object],
+    /,
+    *,
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    **peer_options: Any,
+) -> Actor:
+    """Starts `cls(*args, **kwargs)` as an actor in a new process, and returns once it is ready.
+
+    The process ends with this one, or on leaving a `with` block. `peer_options` go to the actor's
+    peer and to the one that calls it. If the constructor raises, so does this, with RemoteError.
+    """
+    _checks.function("cls", cls)
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
+    Peer(name, **peer_options).close()  # A bad name or option is refused here.
+    order = _pickle(Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, _classes()))
+
+    process = _Process()
+    try:
+        answer = process.start(order)
+        if isinstance(answer, RemoteError):
+            process.end(_GRACE)
+            raise answer
+        name, address = answer
+        peer = Peer(**peer_options)
+        peer.connect(address)
+        return Actor(peer, name, process)
+    except BaseException:
+        process.end(0.0)
+        raise
+
+
+def _pickle(order: Order) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(order))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise EncodeError(f"cannot pickle the actor's class or its arguments: {error}") from error
+
+
+def _classes() -> list[bytes]:
+    """One that cannot be pickled is left out: the actor may never need it."""
+    pickled = []
+    for registration in registrations():
+        with suppress(Exception):
+            pickled.append(cloudpickle.dumps(registration))
+    return pickled

@@ -1,0 +1,112 @@
+"""Tells event loops and callbacks that a future or a batcher is ready.
+
+The core posts a ticket to a mailbox, so that the threads that read links never need the GIL.
+"""
+
+import asyncio
+import itertools
+import logging
+import selectors
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from oxcart import _core
+from oxcart._exit import start_thread
+
+_log = logging.getLogger("oxcart")
+
+
+class _Inbox:
+    """Actions that wait for their tickets. They run on the thread that calls `deliver`."""
+
+    def __init__(self) -> None:
+        self.mailbox = _core.Mailbox()
+        self.actions: dict[int, Callable[[], object]] = {}
+        self._tickets = itertools.count(1)
+
+    def expect(self, source: _core.Future | _core.Batcher, action: Callable[[], object]) -> int:
+        ticket = next(self._tickets)
+        self.actions[ticket] = action
+        source._notify(self.mailbox, ticket)
+        return ticket
+
+    def deliver(self) -> None:
+        for ticket in self.mailbox.take():
+            if action := self.actions.pop(ticket, None):
+                action()
+
+
+_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakKeyDictionary()
+
+
+async def ready(source: _core.Future | _core.Batcher) -> None:
+    loop = asyncio.get_running_loop()
+    if loop not in _inboxes:
+        _inboxes[loop] = _Inbox()
+        loop.add_reader(_inboxes[loop].mailbox.fileno(), _inboxes[loop].deliver)
+    inbox, event = _inboxes[loop], asyncio.Event()
+    ticket = inbox.expect(source, event.set)
+    try:
+        await event.wait()
+    finally:
+        inbox.actions.pop(ticket, None)
+
+
+async def result_of(future: _core.Future) -> Any:
+    """As with asyncio's own futures, cancelling the task that waits cancels the call."""
+    if not future.done():
+        try:
+            await ready(future)
+        except asyncio.CancelledError:
+            future.cancel()
+            raise
+    return future.result()
+
+
+class CallbackThread:
+    """Runs one peer's done-callbacks in order. It starts with the first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inbox: _Inbox | None = None  # There is one while the thread runs.
+        self._stopping = False
+
+    def add(self, future: _core.Future, callback: Callable[[_core.Future], object]) -> None:
+        if future.done():
+            _run_callback(callback, future, Exception)
+            return
+        with self._lock:
+            if self._inbox is None:
+                inbox = _Inbox()
+                start_thread("oxcart-callbacks", lambda: self._serve(inbox))
+                self._inbox = inbox
+            self._inbox.expect(future, lambda: _run_callback(callback, future, BaseException))
+
+    def stop(self) -> None:
+        """The thread ends once every callback has run."""
+        self._stopping = True
+        if inbox := self._inbox:
+            inbox.mailbox.post(0)
+
+    def _serve(self, inbox: _Inbox) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(inbox.mailbox, selectors.EVENT_READ)
+            while True:
+                selector.select()
+                inbox.deliver()
+                with self._lock:
+                    if self._stopping and not inbox.actions:
+                        self._inbox = None
+                        return
+
+
+def _run_callback(
+    callback: Callable[[_core.Future], object], future: _core.Future, caught: type[BaseException]
+) -> None:
+    try:
+        callback(future)
+    except caught as error:
+        if not isinstance(error, SystemExit):  # As in any thread, that one is silent.
+            _log.exception("a callback of %r raised", future)

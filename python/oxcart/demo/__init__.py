@@ -1,0 +1,1 @@
+"""IMPALA on CartPole. `train.py` is the place to start reading."""

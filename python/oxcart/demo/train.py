@@ -1,0 +1,44 @@
+"""The learner: serves the policy in batches, and trains it on the unrolls that it collects."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+
+import oxcart
+from oxcart.demo.actor import ENVS, Actor
+from oxcart.demo.agent import Agent
+from oxcart.demo.progress import Progress
+
+ACTORS = 4
+UNROLLS_PER_BATCH = 48
+
+
+def train(progress: Progress, seed: int) -> None:
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)  # The model is tiny, and the actors need the cores.
+    agent = Agent()
+    unrolls = oxcart.Batcher(UNROLLS_PER_BATCH, dim=1, capacity=1)
+
+    with oxcart.Peer("learner") as peer, ExitStack() as actors:
+        peer.define("act", agent.act, batch=oxcart.Batching(ACTORS * ENVS, mode="cat"))
+        peer.collect("unroll", unrolls, mode="cat")
+        address = peer.listen()
+
+        def spawn(index: int) -> oxcart.Remote:
+            args = address, (seed * ACTORS + index) * ENVS
+            return actors.enter_context(oxcart.spawn(Actor, args=args, timeout=math.inf))
+
+        with ThreadPoolExecutor() as pool:  # Each process takes seconds to import torch.
+            remotes = list(pool.map(spawn, range(ACTORS)))
+        runs = [remote.run.submit() for remote in remotes]
+        for run in runs:
+            run.add_done_callback(lambda _: unrolls.close())
+
+        for batch in unrolls:
+            agent.learn(batch)
+            progress.add(batch["score"], peer.stats())
+            if progress.is_over():
+                return
+        next(run for run in runs if run.done()).result()  # Raises why that actor has stopped.
