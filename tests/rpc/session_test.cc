@@ -299,7 +299,7 @@ TEST_F(Sessions, RejectProtocolViolations) {
 }
 
 TEST_F(Sessions, EndEveryCallOnceUnderARandomSchedule) {
-  std::minstd_rand random(7);
+  std::minstd_rand random(7);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   std::size_t begun = 0;
   std::size_t answered = 0;
   for (int step = 0; step < 20'000; ++step, now += 1ms) {

@@ -263,7 +263,7 @@ TEST_F(Arenas, HoldABlockUntilItsLastReferenceOrItsUnsentPlacementGoes) {
 }
 
 TEST_F(Arenas, NeverOverlapBlocksAndJoinTheirGaps) {
-  std::minstd_rand random(5);
+  std::minstd_rand random(5);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   std::array<std::pair<Block, std::string>, 24> slots;
   int refused = 0;
   for (unsigned round = 1; round <= 1000; ++round) {

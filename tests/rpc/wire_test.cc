@@ -151,7 +151,7 @@ TEST(Frames, AreHeldToTheLimitBeforeAnythingIsAllocated) {
 }
 
 TEST(Frames, AndHellosThatAreMutatedParseOrThrowProtocolError) {
-  std::minstd_rand random(3);
+  std::minstd_rand random(3);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   const auto mutate = [&](std::string bytes) {
     for (unsigned left = 1 + random() % 3; left > 0; --left) {
       bytes[random() % bytes.size()] = static_cast<char>(random() >> 8);
