@@ -1,5 +1,7 @@
 #include "oxcart/rpc/future.h"
 
+#include <thread>
+
 #include "call.h"
 #include "link.h"
 
@@ -17,7 +19,9 @@ bool Future::wait(TimePoint until, Interrupt interrupt) const {
 bool Future::cancel() const {
   if (done()) return false;
   link_->hub().check_not_inherited();
-  return link_->cancel(call_->id);
+  if (link_->cancel(call_->id)) return true;
+  while (!done()) std::this_thread::yield();  // Another thread is about to store the outcome.
+  return false;
 }
 
 void Future::on_done(std::function<void()> callback) const {

@@ -260,16 +260,19 @@ void Link::report(NodeStats& stats) const {
   }
 }
 
+// Every call is done before any callback runs, since a callback may look at the others.
 void Link::finish(Session::Endings& ended) {
+  std::vector<std::function<void()>> callbacks;
   for (auto& [call, outcome] : ended) {
     call->outcome = std::move(outcome);
     std::unique_lock lock(call->mutex);
     call->done = true;
-    const std::vector<std::function<void()>> callbacks = std::move(call->callbacks);
+    for (auto& callback : std::exchange(call->callbacks, {}))
+      callbacks.push_back(std::move(callback));
     lock.unlock();
     hub_->poller.notify_all(call->signal);
-    for (const auto& callback : callbacks) callback();
   }
+  for (const auto& callback : callbacks) callback();
   hub_->poller.notify_all(credit_returned_);
 }
 

@@ -28,6 +28,12 @@ void restore(PyThreadState* state) {
   });
 }
 
+PyGILState_STATE ensure() {
+  // With the interpreter gone, making a thread state would crash.
+  while (Py_IsInitialized() == 0 && PyGILState_GetThisThreadState() == nullptr) pause();
+  return sleep_if_ended(PyGILState_Ensure);
+}
+
 class WorkerState {
  public:
   WorkerState() {
@@ -55,7 +61,7 @@ class WorkerState {
 
 }  // namespace
 
-Gil::Gil() : state_(sleep_if_ended(PyGILState_Ensure)) {}
+Gil::Gil() : state_(ensure()) {}
 
 NoGil::~NoGil() { restore(state_); }
 
@@ -65,6 +71,7 @@ py::object call_with(py::handle function, py::handle args, py::handle kwargs) {
 }
 
 void check_signals() {
+  if (gettid() != getpid()) return;  // Python runs the handlers on its main thread only.
   const Gil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }

@@ -63,7 +63,7 @@ def _build_jagged(sizes: list[int], parts: list[Tensor]) -> Tensor:
         dim < 1
         or offsets.dim() != 1
         or offsets.dtype not in (torch.int32, torch.int64)
-        or (offsets[0], offsets[-1]) != (0, values.size(dim - 1))
+        or (int(offsets[0]), int(offsets[-1])) != (0, values.size(dim - 1))
         or (offsets[1:] < offsets[:-1]).any()
     ):
         raise EncodeError("a jagged tensor's offsets do not fit its values")

@@ -44,8 +44,9 @@ Address Address::parse(std::string_view text) {
   if (printable(rest) != rest) throw bad("it has a control character");
   Address address;
   if (strip(rest, "unix://")) {
-    if (rest.empty() || rest.size() > kMaxPathBytes) {
-      throw bad(fmt::format("a socket's path takes 1 to {} bytes", kMaxPathBytes));
+    if (rest.empty()) throw bad("it has no path");
+    if (rest.size() > kMaxPathBytes) {
+      throw bad(fmt::format("its path is longer than the system's {} bytes", kMaxPathBytes));
     }
     address.path = rest;
     return address;

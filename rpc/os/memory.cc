@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <memory>
 #include <new>
 
 namespace oxcart::rpc {
@@ -12,10 +13,16 @@ Block allocate_block(std::size_t size) {
   constexpr std::size_t kHugePage = 2 << 20;
   // Faulting in small pages costs more than filling them.
   const bool huge = size >= 2 * kHugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : kCacheLine, size) != 0) throw std::bad_alloc();
+  const std::size_t alignment = huge ? kHugePage : kCacheLine;
+  // Aligned by hand: before 2.38, glibc's posix_memalign cannot reuse a chunk that it gave out for
+  // the same size, so a stream of equal blocks grows the heap without bound.
+  std::size_t room = size + alignment;
+  const std::shared_ptr<void> memory(room > size ? std::malloc(room) : nullptr, std::free);
+  void* data = memory.get();
+  if (data == nullptr) throw std::bad_alloc();
+  std::align(alignment, size, data, room);
   if (huge) madvise(data, size, MADV_HUGEPAGE);
-  return {std::shared_ptr<char>(static_cast<char*>(data), std::free), size};
+  return {std::shared_ptr<char>(memory, static_cast<char*>(data)), size};
 }
 
 Block copy_to_block(std::string_view bytes) {

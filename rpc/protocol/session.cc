@@ -80,7 +80,11 @@ std::optional<CallId> Session::begin_call(std::string_view function, std::uint64
                                           TimePoint deadline, std::shared_ptr<Call> call) {
   if (const std::optional<Error> error = check_size(bytes, false)) throw Error(*error);
   auto& route = find_or_add(routes_, function);
-  if (!route.second.admitted.allows(bytes, limits().max_queued_bytes)) return std::nullopt;
+  if (!route.second.admitted.allows(bytes, limits().max_queued_bytes)) {
+    route.second.ran_short = true;
+    return std::nullopt;
+  }
+  if (route.second.admitted.unused()) route.second.ran_short = false;
   route.second.admitted.take(bytes);
   outgoing_.emplace(++last_call_, Outgoing{std::move(call), &route, bytes, deadline});
   return last_call_;
@@ -162,9 +166,13 @@ TimePoint Session::expire(TimePoint now, std::string_view trouble, Endings& ende
     const std::string awaited = sent    ? "its reply"
                                 : wire_ ? "its turn to be sent"
                                         : fmt::format("a link to '{}' ({})", peer_, trouble);
+    // That can be why its batch never filled.
+    const std::string_view hint =
+        outgoing.route->second.ran_short ? "; max_queued_bytes was holding later calls back" : "";
     give_up(entry,
             Error(ErrorKind::kTimeout,
-                  fmt::format("{} timed out waiting for {}", describe(outgoing), awaited), sent),
+                  fmt::format("{} timed out waiting for {}{}", describe(outgoing), awaited, hint),
+                  sent),
             ended);
   }
   return earliest;

@@ -106,6 +106,7 @@ class Session {
     Credit admitted;  // Sent or not: it bounds this end's memory.
     Credit sent;      // It bounds the other end's, whose window may turn out smaller.
     std::map<CallId, Held> backlog;
+    bool ran_short = false;  // Of credit, since it was last idle.
   };
   using Routes = NameMap<Route>;
 

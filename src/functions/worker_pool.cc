@@ -114,9 +114,7 @@ void WorkerPool::run(std::unique_ptr<Job> job, Turn turn) {
 }
 
 std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
-  if (has_unwanted_.load() && has_unwanted_.exchange(false)) {
-    for (const Member& member : members_) member.function->drop_unwanted(now);
-  }
+  if (abandonments_ > 0) drop_unwanted(now);
   if (!retries_.empty()) {
     std::unique_ptr<Job> job = std::move(retries_.front());
     retries_.pop_front();
@@ -166,12 +164,21 @@ void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
   if (job) job->fail(error);
 }
 
+// Every worker may be busy, so this thread sweeps the queues: at once if they are short, and
+// otherwise seldom enough that cancelling all of a long queue takes linear time.
 void WorkerPool::on_abandoned() {
-  has_unwanted_ = true;
+  constexpr std::size_t kCallsPerAbandonment = 256;
   std::unique_lock lock(mutex_);
-  const bool any = has_queued();
+  std::size_t queued = 0;
+  for (const Member& member : members_) queued += member.function->queued();
+  if (++abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
   lock.unlock();
-  if (any) node_->notify_one(changed_);
+  if (queued > 0) node_->notify_one(changed_);
+}
+
+void WorkerPool::drop_unwanted(rpc::TimePoint now) {
+  abandonments_ = 0;
+  for (const Member& member : members_) member.function->drop_unwanted(now);
 }
 
 std::size_t WorkerPool::queued(const Function& function) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -36,7 +35,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   }
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
-  /// Has a worker drop the calls that are no longer wanted.
+  /// Drops the calls that are no longer wanted, which returns their credit.
   void on_abandoned();
 
   std::size_t queued(const Function& function) const;
@@ -69,13 +68,13 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   void run(std::unique_ptr<Job> job, Turn turn);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);
+  void drop_unwanted(rpc::TimePoint now);
   std::vector<Member> remove_retired();
   bool has_queued() const;
   rpc::TimePoint next_due() const;
 
   const std::shared_ptr<rpc::Node> node_;
   rpc::Signal changed_;
-  std::atomic<bool> has_unwanted_{false};
   bool batches_ = false;  // Set before the workers start.
   std::mutex turn_mutex_;
 
@@ -85,6 +84,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::deque<std::unique_ptr<Job>> retries_;
   std::vector<Worker> workers_;
   std::size_t running_ = 0;
+  std::size_t abandonments_ = 0;  // Since the queues were last swept.
   bool stopped_ = false;
 };
 

@@ -32,8 +32,9 @@ class Agent(nn.Module):
 
     def learn(self, unrolls: dict[str, np.ndarray]) -> None:
         batch = {key: torch.from_numpy(array) for key, array in unrolls.items()}
-        policy = torch.distributions.Categorical(logits=self.policy(batch["obs"]))
-        log_prob = policy.log_prob(batch["action"])
+        log_probs = self.policy(batch["obs"]).log_softmax(-1)
+        log_prob = log_probs.gather(-1, batch["action"][..., None])[..., 0]
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
         values = self.value(torch.cat([batch["obs"], batch["last_obs"]]))[..., 0]
         targets, advantages = vtrace(
             ratios=(log_prob - batch["log_prob"]).exp() * ~batch["is_reset"],
@@ -42,7 +43,7 @@ class Agent(nn.Module):
             values=values[:-1],
             bootstrap=values[-1],
         )
-        gain = log_prob * advantages + ENTROPY_WEIGHT * policy.entropy()
+        gain = log_prob * advantages + ENTROPY_WEIGHT * entropy
         loss = 0.5 * (values[:-1] - targets).square() - gain
         self.optimizer.zero_grad()
         loss.mean().backward()

@@ -1,6 +1,5 @@
 """Follows a run: says how it is going and when it is over, and plots it."""
 
-import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -17,15 +16,12 @@ EPISODES = 100
 class Progress:
     def __init__(self, max_seconds: float) -> None:
         self.max_seconds = max_seconds
+        self.seconds = 0.0
         self.steps = 0
         self.returns: deque[float] = deque(maxlen=EPISODES)
         self.curve: list[tuple[int, float]] = []
         self._start = time.monotonic()
         self._shown: tuple[float, int] | None = None  # The seconds and steps of the last line.
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._start
 
     @property
     def mean_return(self) -> float:
@@ -39,6 +35,7 @@ class Progress:
 
     def add(self, scores: np.ndarray, stats: dict[str, Any]) -> None:
         """`scores` holds, for each step, the return of the episode that it ended, or zero."""
+        self.seconds = time.monotonic() - self._start
         self.steps += scores.size
         self.returns.extend(scores[scores > 0])
         if self.returns:
@@ -52,9 +49,9 @@ class Progress:
             print(
                 f"{self.seconds:5.1f} s {self.steps:10,} steps {rate:8,.0f} steps/s over {links}"
                 f"   mean batch {stats['functions']['act']['mean_batch_size']:4.1f}"
-                f"   return {self.mean_return:5.1f}"
+                f"   return {self.mean_return:5.1f}",
+                flush=True,
             )
-            sys.stdout.flush()
 
     def plot(self, path: Path) -> None:
         figure = Figure(figsize=(7, 4), layout="constrained")

@@ -1,0 +1,50 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_in(page):
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
+
+
+def run_script(parent, path):
+    runpy.run_path(path, run_name="__main__")
+    return "finished"
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text(code_in(page))
+    assert start_child(run_script, str(script)).receive() == "finished"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("example", "output"),
+    [
+        ("remote_call.py", "{'a': tensor(3.), 'b': tensor(10)}\n"),
+        ("batched_model.py", "{torch.Size([2])}\n{32: 2}\n"),
+    ],
+)
+def test_the_example_programs_print_their_results(example, output, capsys):
+    runpy.run_path(str(ROOT / "examples" / example))
+    assert capsys.readouterr().out == output
