@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 3.23)
 project(oxcart LANGUAGES NONE)
 
 option(OXCART_RPC_ONLY "Build rpc/ alone, which needs neither torch nor Python" OFF)
 option(OXCART_TESTS "Add the GoogleTest executables, built by the target cpp_tests" OFF)
+set(OXCART_KERNELS AUTO CACHE STRING "Build the CUDA kernels: AUTO, REQUIRED or OFF")
 set(OXCART_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as thread")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
@@ -13,6 +14,7 @@ include(Libraries)
 add_subdirectory(rpc)
 if(NOT OXCART_RPC_ONLY)
   include(Torch)
+  include(Kernels)
   add_subdirectory(batching)
   add_subdirectory(src)
   add_subdirectory(python)

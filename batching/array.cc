@@ -1,6 +1,8 @@
 #include "oxcart/batching/array.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -18,15 +20,20 @@ std::string DType::name() const {
 }
 
 Array Array::of(const at::TensorBase& tensor) {
-  if (!tensor.is_cpu() || tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
-    const at::Tensor plain = at::Tensor(tensor).detach().cpu();
-    return of(plain._is_zerotensor() ? plain.clone() : plain.resolve_conj().resolve_neg());
+  if (!tensor.is_cpu() && !tensor.is_cuda()) return of(at::Tensor(tensor).detach().cpu());
+  if (tensor.key_set().has(c10::DispatchKey::Functionalize)) {
+    throw EncodeError("a tensor inside torch.func.functionalize has no data of its own");
+  }
+  if (tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
+    const at::Tensor lazy = at::Tensor(tensor).detach();
+    return of(lazy._is_zerotensor() ? lazy.clone() : lazy.resolve_conj().resolve_neg());
   }
   Array array{ArrayKind::kTensor,
               DType::of(tensor.scalar_type()),
               Shape(tensor.sizes()),
               Shape(tensor.strides()),
               static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+              tensor.device(),
               tensor.storage()};
   std::int64_t reach = tensor.storage_offset() + 1;
   for (std::int64_t dim = 0; dim < array.rank(); ++dim) {
@@ -43,12 +50,9 @@ Array Array::of(const at::TensorBase& tensor) {
 
 Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const char* data,
                   c10::Storage storage) {
-  Array array{kind,
-              std::move(dtype),
-              Shape(sizes),
-              Shape(sizes.size()),
-              const_cast<char*>(data),
-              std::move(storage)};
+  Array array{
+      kind,      std::move(dtype),  Shape(sizes), Shape(sizes.size()), const_cast<char*>(data),
+      c10::kCPU, std::move(storage)};
   std::int64_t stride = array.dtype.itemsize;
   for (std::int64_t dim = array.rank() - 1; dim >= 0; --dim) {
     array.strides[dim] = stride;
@@ -57,12 +61,19 @@ Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const cha
   return array;
 }
 
-Array Array::empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes) {
-  const auto nbytes = static_cast<std::int64_t>(checked_nbytes(sizes, dtype.itemsize));
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, nbytes, c10::GetCPUAllocator(),
-                       /*resizable=*/true);
+Array Array::in(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, c10::Storage storage) {
   const auto* data = static_cast<const char*>(storage.data());
-  return over(kind, std::move(dtype), sizes, data, std::move(storage));
+  Array array = over(kind, std::move(dtype), sizes, data, std::move(storage));
+  array.device = array.storage.device();
+  return array;
+}
+
+Array Array::empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, c10::Device device) {
+  const auto nbytes = static_cast<std::int64_t>(checked_nbytes(sizes, dtype.itemsize));
+  return in(kind, std::move(dtype), sizes,
+            device.is_cpu() ? c10::Storage(c10::Storage::use_byte_size_t{}, nbytes,
+                                           c10::GetCPUAllocator(), /*resizable=*/true)
+                            : at::empty({nbytes}, at::dtype(c10::kByte).device(device)).storage());
 }
 
 std::size_t Array::nbytes() const {
@@ -81,24 +92,52 @@ bool Array::is_contiguous() const {
 }
 
 Array Array::narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
-  Array view{kind, dtype, sizes, strides, nbytes() == 0 ? data : data + start * strides[dim], {}};
+  Array view{kind,   dtype, sizes, strides, nbytes() == 0 ? data : data + start * strides[dim],
+             device, {}};
   view.sizes[dim] = length;
   return view;
 }
 
+Array Array::select(std::int64_t dim, std::int64_t index) const {
+  Array view = narrow(dim, index, 1);
+  view.sizes.erase(view.sizes.begin() + dim);
+  view.strides.erase(view.strides.begin() + dim);
+  return view;
+}
+
 Array Array::clone() const {
-  Array copy = empty(kind, dtype, sizes);
+  Array copy = empty(kind, dtype, sizes, device);
   CopyPlan plan;
   plan.add(copy, *this);
   plan.run();
   return copy;
 }
 
+Array Array::to(c10::Device target) const {
+  const Array dense = is_contiguous() ? *this : clone();
+  Array copy = empty(kind, dtype, sizes, target);
+  at::Tensor(copy.bytes()).copy_(dense.bytes());
+  return copy;
+}
+
+at::TensorBase Array::bytes() const {
+  const auto size = static_cast<std::int64_t>(nbytes());
+  if (storage) {
+    // On the storage itself, by which torch's pinned allocator knows of a transfer in flight.
+    Array flat = over(ArrayKind::kTensor, DType::of(c10::kByte), size, data, storage);
+    flat.device = device;
+    return flat.tensor();
+  }
+  const at::TensorOptions options = at::dtype(c10::kByte).device(device);
+  return at::for_blob(data, size).options(options).target_device(device).make_tensor();
+}
+
 at::TensorBase Array::tensor() const {
   if (!dtype.numpy.empty()) throw EncodeError("torch has no dtype like " + dtype.numpy);
   if (!storage || !is_contiguous()) return clone().tensor();
   at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
-      c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::Storage(storage),
+      c10::DispatchKeySet(device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA),
       c10::scalarTypeToTypeMeta(dtype.scalar));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   if (nbytes() > 0 && data != storage.data()) {

@@ -6,8 +6,8 @@
 
 namespace oxcart {
 
-BatchBuilder::BatchBuilder(const Tree& first, Join join, std::span<const ValueMode> modes,
-                           std::int64_t capacity, BufferPool& pool)
+BatchBuilder::BatchBuilder(const Tree& first, Join join, std::span<const LeafRule> rules,
+                           std::int64_t capacity, BufferPool& pool, ItemLife items)
     : structure_(first.structure), join_(join), capacity_(capacity) {
   columns_.reserve(first.leaves.size());
   const auto refusal = [&](std::string_view why) {
@@ -18,7 +18,7 @@ BatchBuilder::BatchBuilder(const Tree& first, Join join, std::span<const ValueMo
   };
   try {
     for (std::size_t i = 0; i < first.leaves.size(); ++i) {
-      columns_.push_back(Column::like(first.leaves[i], join, modes[i], capacity, pool));
+      columns_.push_back(Column::like(first.leaves[i], rules[i], {join, capacity, pool, items}));
     }
   } catch (const std::runtime_error& error) {
     throw refusal(error.what());
@@ -69,7 +69,7 @@ void BatchBuilder::fill(CopyPlan& plan) {
   rows_ = capacity_;
 }
 
-Tree BatchBuilder::finish() && {
+Tree BatchBuilder::finish() {
   TreeBuilder out;
   const std::span<const Node> nodes = structure_.nodes();
   out.rebuild(structure_, 0, [&](std::size_t node) {
@@ -78,6 +78,15 @@ Tree BatchBuilder::finish() && {
     return true;
   });
   return std::move(out).finish();
+}
+
+Positions BatchBuilder::positions() const {
+  Positions total;
+  for (const auto& column : columns_) {
+    total.real += column->positions().real;
+    total.all += column->positions().all;
+  }
+  return total;
 }
 
 }  // namespace oxcart

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "oxcart/batching/ragged_items.h"
+
 namespace oxcart {
 namespace {
 
@@ -19,14 +21,43 @@ bool wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
 
 }  // namespace
 
-Batcher::Batcher(BatcherOptions options) : options_(std::move(options)) {
+Batcher::Batcher(BatcherOptions options)
+    : options_(std::move(options)),
+      uploader_(options_.device.is_cpu()
+                    ? nullptr
+                    : std::make_unique<Uploader>(options_.accelerator, options_.device)) {
   if (options_.size < 1) {
     throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
   }
   if (options_.capacity == 0U) throw std::invalid_argument("capacity must be at least 1, not 0");
+  for (const auto& [path, pad] : options_.pad) pad.validate();
+}
+
+// The open batch's memory must not be reused while another stream is still writing to it.
+Batcher::~Batcher() {
+  try {
+    if (last_write_) last_write_->wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // A device that has failed writes nothing more.
+  }
 }
 
 bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
+  if (options_.pad.empty()) return add_as_it_is(item, mode, until);
+  check_leaves(item);
+  check_pad_paths(item.structure, options_.pad);
+  const std::optional<Tree> converted = with_lists_as_tensors(item, rules_for(item), options_.pad);
+  const Tree& ragged = converted ? *converted : item;
+  count_rows(ragged, {mode, options_.dim});
+  measure(ragged, {mode, options_.dim}, rules_for(ragged));
+  return add_as_it_is(ragged, mode, until);
+}
+
+std::vector<LeafRule> Batcher::rules_for(const Tree& item) const {
+  return resolve_rules(item.structure, options_.values, options_.pad);
+}
+
+bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, TimePoint until) {
   const Join join{mode, options_.dim};
   const std::int64_t rows = count_rows(item, join);
   check_spread(item, rows, options_.size);
@@ -56,15 +87,29 @@ bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
 }
 
 void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows) {
+  follow_last_write();
+  const bool writes_on_device = uploader_ && (last_write_ || !is_on_host(item));
   CopyPlan plan;
   for (std::int64_t offset = 0; offset < rows;) {
-    if (!open_) open_batch(item, join);
+    if (!open_) {
+      open_ = std::make_unique<BatchBuilder>(item, join, rules_for(item), options_.size,
+                                             uploader_ ? uploader_->buffers() : host_buffers_);
+    }
     const std::int64_t count = std::min(rows - offset, open_->room());
     open_->append(item, offset, count, plan);
     plan.run();
     offset += count;
     if (open_->room() == 0) finish_batch();
   }
+  if (writes_on_device && open_) {
+    last_write_ =
+        uploader_->accelerator().record(Accelerator::Stream::kCurrent, uploader_->device());
+  }
+}
+
+// Each thread writes on its own stream, so the writes to one batch are chained.
+void Batcher::follow_last_write() const {
+  if (last_write_) last_write_->hold_current_stream();
 }
 
 bool Batcher::wait_for_room(TimePoint until) {
@@ -77,14 +122,11 @@ bool Batcher::has_room() const {
   return closed_ || !options_.capacity || finished_.size() < *options_.capacity;
 }
 
-void Batcher::open_batch(const Tree& item, Join join) {
-  open_ = std::make_unique<BatchBuilder>(item, join, options_.values.resolve(item.structure),
-                                         options_.size, pool_);
-}
-
 void Batcher::finish_batch() {
-  const std::unique_ptr<BatchBuilder> batch = std::move(open_);
-  finished_.push_back(std::move(*batch).finish());
+  const std::unique_ptr<BatchBuilder> builder = std::move(open_);
+  Tree batch = builder->finish();
+  finished_.push_back(uploader_ ? uploader_->start(std::move(batch)) : Transfer{std::move(batch)});
+  last_write_.reset();
 }
 
 void Batcher::announce(std::unique_lock<std::mutex>& lock) {
@@ -98,16 +140,17 @@ std::optional<Tree> Batcher::get(TimePoint until) {
   std::unique_lock lock(mutex_);
   wait(has_batch_, lock, until, [this] { return closed_ || !finished_.empty(); });
   if (finished_.empty()) return std::nullopt;
-  Tree batch = std::move(finished_.front());
+  Transfer batch = std::move(finished_.front());
   finished_.pop_front();
   lock.unlock();
   room_made_.notify_all();
-  return batch;
+  return uploader_ ? uploader_->receive(std::move(batch)) : std::move(batch.tree);
 }
 
 void Batcher::flush() {
   std::unique_lock lock(mutex_);
   if (!open_) return;
+  follow_last_write();
   finish_batch();
   announce(lock);
 }

@@ -8,8 +8,6 @@
 #include <mutex>
 #include <utility>
 
-#include "oxcart/batching/array.h"
-
 namespace oxcart {
 namespace {
 
@@ -72,7 +70,22 @@ struct BufferPool::Loan {
 
 BufferPool::BufferPool() : shelf_(std::make_shared<Shelf>()) {}
 
-c10::Storage BufferPool::allocate(std::size_t nbytes) {
+BufferPool::BufferPool(std::shared_ptr<Accelerator> accelerator, c10::Device device)
+    : accelerator_(std::move(accelerator)), device_(device) {}
+
+Array BufferPool::allocate(ArrayKind kind, DType dtype, c10::IntArrayRef sizes,
+                           c10::Device device) {
+  if (!device.is_cpu()) return Array::empty(kind, std::move(dtype), sizes, device);
+  c10::Storage storage = allocate_on_host(checked_nbytes(sizes, dtype.itemsize));
+  return Array::in(kind, std::move(dtype), sizes, std::move(storage));
+}
+
+void BufferPool::use_on_current_stream(const Array& array) const {
+  if (!array.device.is_cpu() && array.storage) accelerator_->use_on_current_stream(array);
+}
+
+c10::Storage BufferPool::allocate_on_host(std::size_t nbytes) {
+  if (accelerator_) return accelerator_->allocate_pinned(nbytes);  // It has a cache of its own.
   if (nbytes < kSmallestPooled) {
     return {c10::Storage::use_byte_size_t{}, static_cast<std::int64_t>(nbytes),
             c10::GetCPUAllocator(), /*resizable=*/true};

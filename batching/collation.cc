@@ -6,6 +6,8 @@
 #include <functional>
 #include <utility>
 
+#include "oxcart/batching/ragged_items.h"
+
 namespace oxcart {
 namespace {
 
@@ -14,15 +16,25 @@ const Shape& shape_of(const Leaf& leaf) {
   return array != nullptr ? array->sizes : std::get<Composite>(leaf).sizes;
 }
 
-void resolve_node(const ValueRules& rules, std::span<const Node> nodes, std::size_t node,
-                  const std::string& path, ValueMode mode, std::vector<ValueMode>& modes) {
-  if (const auto rule = rules.by_path.find(path); rule != rules.by_path.end()) mode = rule->second;
-  if (nodes[node].kind == NodeKind::kLeaf) modes[nodes[node].first_leaf] = mode;
-  std::size_t position = 0;
-  for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
-    resolve_node(rules, nodes, child, child_path(path, nodes[child].key, position++), mode, modes);
+struct RuleFinder {
+  void visit(std::size_t node, const std::string& path, LeafRule rule) {
+    if (const auto mode = values.by_path.find(path); mode != values.by_path.end())
+      rule.values = mode->second;
+    const auto pad = pads.find(path);
+    rule.is_named = pad != pads.end();
+    if (rule.is_named) rule.pad = &pad->second;
+    if (nodes[node].kind == NodeKind::kLeaf) rules[nodes[node].first_leaf] = rule;
+    std::size_t position = 0;
+    for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
+      visit(child, child_path(path, nodes[child].key, position++), rule);
+    }
   }
-}
+
+  std::span<const Node> nodes;
+  const ValueRules& values;
+  const PadRules& pads;
+  std::vector<LeafRule>& rules;
+};
 
 // The finaliser of SplitMix64.
 void mix(std::uint64_t& hash, std::uint64_t value) {
@@ -32,11 +44,14 @@ void mix(std::uint64_t& hash, std::uint64_t value) {
   hash ^= hash >> 31;
 }
 
-void mix_form(std::uint64_t& hash, const Leaf& leaf, Join join) {
+void mix_form(std::uint64_t& hash, const Leaf& leaf, const LeafRule& rule, Join join) {
+  const std::optional<Shape> ragged = ragged_dims(leaf, rule, join);
   const Composite* sparse = std::get_if<Composite>(&leaf);
   const Array& array = sparse != nullptr ? sparse->parts.back() : std::get<Array>(leaf);
-  // NumPy's scalars and its arrays both stack into an array.
-  const ArrayKind kind = array.kind == ArrayKind::kNumpyScalar ? ArrayKind::kNumpy : array.kind;
+  // NumPy's scalars and its arrays both stack into an array, and a Padded always holds tensors.
+  const ArrayKind kind = ragged                                  ? ArrayKind::kTensor
+                         : array.kind == ArrayKind::kNumpyScalar ? ArrayKind::kNumpy
+                                                                 : array.kind;
   mix(hash, static_cast<std::uint64_t>(kind) << 16 |
                 static_cast<std::uint64_t>(array.dtype.scalar) << 8 | array.sizes.size());
   if (!array.dtype.numpy.empty()) {
@@ -44,16 +59,24 @@ void mix_form(std::uint64_t& hash, const Leaf& leaf, Join join) {
   }
   const std::int64_t free_dim =
       join.mode == JoinMode::kCat ? joined_dim(leaf, join).value_or(-1) : -1;
-  std::int64_t dim = 0;
-  for (const std::int64_t size : shape_of(leaf)) mix(hash, dim++ == free_dim ? -1 : size);
+  Shape row = shape_of(leaf);
+  if (free_dim >= 0) row.erase(row.begin() + free_dim);
+  if (ragged) {
+    for (const std::int64_t dim : *ragged) row[dim] = -1;
+  }
+  for (const std::int64_t size : row) mix(hash, size);
 }
 
 }  // namespace
 
-std::vector<ValueMode> ValueRules::resolve(const Structure& structure) const {
-  std::vector<ValueMode> modes(structure.leaf_count(), fallback);
-  if (!by_path.empty()) resolve_node(*this, structure.nodes(), 0, {}, fallback, modes);
-  return modes;
+std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules& values,
+                                    const PadRules& pads) {
+  const LeafRule fallback{values.fallback};
+  std::vector<LeafRule> rules(structure.leaf_count(), fallback);
+  if (!values.by_path.empty() || !pads.empty()) {
+    RuleFinder{structure.nodes(), values, pads, rules}.visit(0, {}, fallback);
+  }
+  return rules;
 }
 
 std::optional<c10::ScalarType> number_type(const Value& value) {
@@ -137,7 +160,7 @@ void check_spread(const Tree& item, std::int64_t rows, std::int64_t batch_size) 
   }
 }
 
-Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> modes) {
+Fingerprint fingerprint(const Tree& item, Join join, std::span<const LeafRule> rules) {
   std::uint64_t form = item.structure.sorted_hash();
   std::uint64_t values = 0;
   for (const std::size_t i : item.structure.sorted_leaves()) {
@@ -145,10 +168,10 @@ Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> 
     mix(form, leaf.index());
     const Value* value = std::get_if<Value>(&leaf);
     if (value == nullptr) {
-      mix_form(form, leaf, join);
-    } else if (must_match(*value, modes[i])) {
+      mix_form(form, leaf, rules[i], join);
+    } else if (must_match(*value, rules[i].values)) {
       mix(values, hash_value(*value));
-    } else if (modes[i] == ValueMode::kStack) {
+    } else if (rules[i].values == ValueMode::kStack) {
       mix(form, value->index());  // One caller's float must not turn another's int into one.
     }
   }

@@ -2,25 +2,27 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <utility>
 #include <vector>
+
+#include "oxcart/batching/ragged_items.h"
 
 namespace oxcart {
 namespace {
 
 class DenseColumn final : public Column {
  public:
-  DenseColumn(const Array& first, JoinMode mode, std::int64_t dim, std::int64_t capacity,
-              BufferPool& pool)
-      : stacks_(mode == JoinMode::kStack), dim_(dim), item_sizes_(first.sizes) {
+  DenseColumn(const Array& first, std::int64_t dim, const ColumnOptions& options)
+      : pool_(options.pool),
+        stacks_(options.join.mode == JoinMode::kStack),
+        dim_(dim),
+        item_sizes_(first.sizes) {
     Shape sizes = first.sizes;
     if (stacks_) sizes.insert(sizes.begin() + dim, 0);
-    sizes[dim] = capacity;
-    c10::Storage storage = pool.allocate(checked_nbytes(sizes, first.dtype.itemsize));
-    const auto* data = static_cast<const char*>(storage.data());
-    batch_ = Array::over(first.kind == ArrayKind::kNumpyScalar ? ArrayKind::kNumpy : first.kind,
-                         first.dtype, sizes, data, std::move(storage));
+    sizes[dim] = options.capacity;
+    batch_ = options.pool.allocate(
+        first.kind == ArrayKind::kNumpyScalar ? ArrayKind::kNumpy : first.kind, first.dtype, sizes,
+        options.pool.device_for(first.device));
     item_strides_ = batch_.strides;
     if (stacks_) item_strides_.erase(item_strides_.begin() + dim);
   }
@@ -41,8 +43,9 @@ class DenseColumn final : public Column {
     const auto& item = std::get<Array>(leaf);
     if (batch_.data == nullptr) return;  // It has no elements.
     if (stacks_) {
-      plan.add(batch_.data + rows.target * batch_.strides[dim_], item_strides_, item.data,
-               item.strides, item.sizes, item.dtype.itemsize);
+      plan.add({batch_.data + rows.target * batch_.strides[dim_], item_strides_, item.sizes,
+                item.dtype.itemsize, batch_.device},
+               item);
     } else {
       plan.add(batch_.narrow(dim_, rows.target, rows.count),
                item.narrow(dim_, rows.source, rows.count));
@@ -57,10 +60,12 @@ class DenseColumn final : public Column {
 
   // A partial batch is copied, so that it neither pins nor exposes the rest of its buffer.
   void finish(std::int64_t rows, TreeBuilder& out) override {
+    pool_.use_on_current_stream(batch_);
     out.leaf(rows == batch_.sizes[dim_] ? std::move(batch_) : batch_.narrow(dim_, 0, rows).clone());
   }
 
  private:
+  BufferPool& pool_;
   bool stacks_;
   std::int64_t dim_;
   Shape item_sizes_;
@@ -71,19 +76,19 @@ class DenseColumn final : public Column {
 // A leaf that the batch has once: a plain value, or a batch size that lacks the joined dim.
 class SharedColumn final : public Column {
  public:
-  SharedColumn(const Leaf& first, bool must_match)
-      : first_(clone(first)), must_match_(must_match) {}
+  SharedColumn(const Leaf& first, bool has_choice)
+      : first_(clone(first)), has_choice_(has_choice) {}
 
   bool fits(const Leaf& leaf) const override {
     if (leaf.index() != first_.index()) return false;
     if (const Array* array = std::get_if<Array>(&leaf)) {
       return array->kind == ArrayKind::kBatchSize && array->sizes == std::get<Array>(first_).sizes;
     }
-    return !must_match_ || identical(std::get<Value>(leaf), std::get<Value>(first_));
+    return identical(std::get<Value>(leaf), std::get<Value>(first_));
   }
 
   std::string expected() const override {
-    if (!std::holds_alternative<Value>(first_)) return describe(first_);
+    if (!has_choice_ || !std::holds_alternative<Value>(first_)) return describe(first_);
     return describe(first_) + R"( (plain values may differ under values="each"))";
   }
 
@@ -92,7 +97,7 @@ class SharedColumn final : public Column {
 
  private:
   Leaf first_;
-  bool must_match_;
+  bool has_choice_;
 };
 
 class EachColumn final : public Column {
@@ -113,65 +118,6 @@ class EachColumn final : public Column {
   std::vector<Value> values_;
 };
 
-// Like `torch.tensor`, it gives the widest of the numbers' types.
-class NumberColumn final : public Column {
- public:
-  bool fits(const Leaf& leaf) const override {
-    const Value* value = std::get_if<Value>(&leaf);
-    return value != nullptr && number_type(*value);
-  }
-  std::string expected() const override { return "a number of at most 64 bits"; }
-
-  void append(const Leaf& leaf, Rows rows, CopyPlan& /*plan*/) override {
-    const auto& value = std::get<Value>(leaf);
-    if (value.index() > widest_.index()) widest_ = value;
-    numbers_.insert(numbers_.end(), rows.count, value);
-  }
-
-  void fill(std::int64_t /*rows*/, std::int64_t count, CopyPlan& /*plan*/) override {
-    numbers_.insert(numbers_.end(), count, Value(numbers_.back()));
-  }
-
-  void finish(std::int64_t rows, TreeBuilder& out) override {
-    Array array = Array::empty(ArrayKind::kTensor,
-                               DType::of(number_type(widest_).value_or(c10::kBool)), rows);
-    switch (array.dtype.scalar) {
-      case c10::kBool:
-        write<bool>(array);
-        break;
-      case c10::kLong:
-        write<std::int64_t>(array);
-        break;
-      case c10::kFloat:
-        write<float>(array);
-        break;
-      case c10::kDouble:
-        write<double>(array);
-        break;
-      case c10::kComplexFloat:
-        write<std::complex<float>>(array);
-        break;
-      default:
-        write<std::complex<double>>(array);
-    }
-    out.leaf(std::move(array));
-  }
-
- private:
-  template <typename T>
-  void write(const Array& array) const {
-    const auto convert = [](const auto& number) {
-      if constexpr (std::is_constructible_v<T, decltype(number)>) return static_cast<T>(number);
-      return T{};  // Not reached: `T` is the widest type present.
-    };
-    std::ranges::transform(numbers_, reinterpret_cast<T*>(array.data),
-                           [&](const Value& number) { return std::visit(convert, number); });
-  }
-
-  std::vector<Value> numbers_;
-  Value widest_;
-};
-
 }  // namespace
 
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim) {
@@ -182,22 +128,24 @@ bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free
   return true;
 }
 
-std::unique_ptr<Column> Column::like(const Leaf& first, Join join, ValueMode mode,
-                                     std::int64_t capacity, BufferPool& pool) {
-  if (const std::optional<std::int64_t> dim = joined_dim(first, join)) {
-    if (const auto* sparse = std::get_if<Composite>(&first)) {
-      return make_sparse_column(*sparse, join.mode, *dim);
+std::unique_ptr<Column> Column::like(const Leaf& first, const LeafRule& rule,
+                                     const ColumnOptions& options) {
+  if (const std::optional<std::int64_t> dim = joined_dim(first, options.join)) {
+    if (ragged_dims(first, rule, options.join)) {
+      return make_padded_column(std::get<Array>(first), *rule.pad, *dim, options);
     }
-    return std::make_unique<DenseColumn>(std::get<Array>(first), join.mode, *dim, capacity, pool);
+    if (const auto* sparse = std::get_if<Composite>(&first))
+      return make_sparse_column(*sparse, *dim, options);
+    return std::make_unique<DenseColumn>(std::get<Array>(first), *dim, options);
   }
   if (const Value* value = std::get_if<Value>(&first)) {
-    if (mode == ValueMode::kEach) return std::make_unique<EachColumn>();
-    if (mode == ValueMode::kStack && number_type(*value)) return std::make_unique<NumberColumn>();
-    if (mode == ValueMode::kStack && std::holds_alternative<BigInt>(*value)) {
+    if (rule.values == ValueMode::kEach) return std::make_unique<EachColumn>();
+    if (rule.values == ValueMode::kStack && number_type(*value)) return make_number_column();
+    if (rule.values == ValueMode::kStack && std::holds_alternative<BigInt>(*value)) {
       throw BatchError("only a number of at most 64 bits can be stacked");
     }
   }
-  return std::make_unique<SharedColumn>(first, mode != ValueMode::kFirst);
+  return std::make_unique<SharedColumn>(first, rule.values != ValueMode::kSame);
 }
 
 }  // namespace oxcart

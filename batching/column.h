@@ -3,14 +3,23 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
+#include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/buffer_pool.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/batching/tree.h"
 
 namespace oxcart {
+
+struct ColumnOptions {
+  Join join;
+  std::int64_t capacity;
+  BufferPool& pool;
+  ItemLife items;
+};
 
 /// One leaf of a batch that is being built.
 class Column {
@@ -21,8 +30,8 @@ class Column {
     std::int64_t count;
   };
 
-  static std::unique_ptr<Column> like(const Leaf& first, Join join, ValueMode mode,
-                                      std::int64_t capacity, BufferPool& pool);
+  static std::unique_ptr<Column> like(const Leaf& first, const LeafRule& rule,
+                                      const ColumnOptions& options);
   virtual ~Column() = default;
 
   virtual bool fits(const Leaf& leaf) const = 0;
@@ -31,13 +40,21 @@ class Column {
   virtual void append(const Leaf& leaf, Rows rows, CopyPlan& plan) = 0;
   /// Adds `count` copies of the last of the `rows` rows.
   virtual void fill(std::int64_t /*rows*/, std::int64_t /*count*/, CopyPlan& /*plan*/) {}
-  /// Adds a leaf, or an Each of them.
+  /// Adds a leaf, an Each or a Padded.
   virtual void finish(std::int64_t rows, TreeBuilder& out) = 0;
+  virtual Positions positions() const { return {}; }
 };
 
 /// Whether two shapes agree, but for `free_dim`.
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
 
-std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode, std::int64_t dim);
+/// Like `torch.tensor`, it has the widest of the numbers' types.
+Array to_array(std::span<const Value> numbers);
+
+std::unique_ptr<Column> make_number_column();
+std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,
+                                           const ColumnOptions& options);
+std::unique_ptr<Column> make_padded_column(const Array& first, const Pad& pad, std::int64_t dim,
+                                           const ColumnOptions& options);
 
 }  // namespace oxcart

@@ -1,93 +1,48 @@
 #include "oxcart/batching/copy_plan.h"
 
-#include <ATen/Parallel.h>
+#include <stdexcept>
+#include <utility>
 
-#include <algorithm>
-#include <cstring>
-#include <system_error>
-#include <thread>
-#include <vector>
+#include "device/backend.h"
+#include "host_copy.h"
 
 namespace oxcart {
-namespace {
 
-using Copy = CopyPlan::Copy;
-using Dim = CopyPlan::Dim;
+void CopyPlan::add(const Region& target, const Array& source) {
+  if (source.device == target.device) return add(target, source.data, source.strides);
+  const Array fetched = source.to(target.device);
+  fetched_.push_back(fetched.storage);
+  add(target, fetched.data, fetched.strides);
+}
 
-// Starting a thread costs about as much as copying a fifth of this.
-constexpr std::int64_t kBytesPerThread = 4 << 20;
-constexpr std::int64_t kMaxThreads = 8;  // More would only queue for memory.
+void CopyPlan::add(const Region& target, const char* source, c10::IntArrayRef source_strides) {
+  begin_copy(target, source, source_strides);
+}
 
-// A run of a size known here compiles to one move.
-template <std::int64_t kRun>
-void copy_row(char* target, const char* source, std::int64_t run, Dim dim) {
-  for (std::int64_t i = 0; i < dim.size; ++i) {
-    std::memcpy(target + i * dim.target_stride, source + i * dim.source_stride,
-                kRun > 0 ? kRun : run);
+void CopyPlan::fill(const Region& target, const Pattern& pattern) {
+  if (Copy* copy = begin_copy(target, nullptr, target.strides)) copy->pattern = pattern;
+}
+
+// Null if there is nothing to copy.
+CopyPlan::Copy* CopyPlan::begin_copy(const Region& target, const char* source,
+                                     c10::IntArrayRef source_strides) {
+  std::int64_t bytes = target.itemsize;
+  for (const std::int64_t size : target.sizes) bytes *= size;
+  if (bytes == 0) return nullptr;
+  if (target.device.is_cpu()) {
+    bytes_ += bytes;
+  } else if (device_copies_.empty()) {
+    device_ = target.device;
+  } else if (device_ != target.device) {
+    throw std::invalid_argument("a copy plan cannot write to two GPUs");
   }
-}
 
-void copy_dims(char* target, const char* source, std::int64_t run, std::span<const Dim> dims) {
-  if (dims.empty()) {
-    std::memcpy(target, source, run);
-  } else if (dims.size() == 1) {
-    const auto row = run == 1   ? copy_row<1>
-                     : run == 2 ? copy_row<2>
-                     : run == 4 ? copy_row<4>
-                     : run == 8 ? copy_row<8>
-                                : copy_row<0>;
-    row(target, source, run, dims[0]);
-  } else {
-    const Dim outer = dims.back();
-    for (std::int64_t i = 0; i < outer.size; ++i) {
-      copy_dims(target + i * outer.target_stride, source + i * outer.source_stride, run,
-                dims.first(dims.size() - 1));
-    }
-  }
-}
-
-void execute(const Copy& copy) {
-  copy_dims(copy.target, copy.source, copy.run, {copy.dims.data(), copy.dims.size()});
-}
-
-// One of `parts` slices of a copy's outermost dim.
-Copy slice(Copy copy, std::int64_t part, std::int64_t parts) {
-  Dim bytes{copy.run, 1, 1};
-  Dim& outer = copy.dims.empty() ? bytes : copy.dims.back();
-  const std::int64_t start = outer.size * part / parts;
-  outer.size = outer.size * (part + 1) / parts - start;
-  copy.target += start * outer.target_stride;
-  copy.source += start * outer.source_stride;
-  copy.run = bytes.size;
-  return copy;
-}
-
-void execute_on_threads(std::span<const Copy> copies, std::int64_t threads) {
-  const auto work = [copies, threads](std::int64_t part) {
-    for (const Copy& copy : copies) execute(slice(copy, part, threads));
-  };
-  // Not torch's OpenMP pool, which hangs in a forked child once the parent has used it.
-  std::vector<std::jthread> helpers;
-  helpers.reserve(threads);
-  for (std::int64_t part = 1; part < threads; ++part) {
-    try {
-      helpers.emplace_back(work, part);
-    } catch (const std::system_error&) {
-      work(part);
-    }
-  }
-  work(0);
-}
-
-}  // namespace
-
-void CopyPlan::add(char* target, c10::IntArrayRef target_strides, const char* source,
-                   c10::IntArrayRef source_strides, c10::IntArrayRef sizes, std::int64_t itemsize) {
-  Copy copy{target, source, itemsize, {}};
-  std::int64_t bytes = itemsize;
-  for (std::size_t i = sizes.size(); i-- > 0;) {
-    const Dim dim{sizes[i], target_strides[i], source_strides[i]};
-    bytes *= dim.size;
+  Copy& copy = target.device.is_cpu() ? copies_.emplace_back() : device_copies_.emplace_back();
+  copy.target = target.data;
+  copy.source = source;
+  copy.run = target.itemsize;
+  for (std::size_t i = target.sizes.size(); i-- > 0;) {
+    const Dim dim{target.sizes[i], target.strides[i], source_strides[i]};
     if (dim.size == 1) continue;
     Dim run{copy.run, 1, 1};
     Dim& inner = copy.dims.empty() ? run : copy.dims.back();
@@ -99,20 +54,15 @@ void CopyPlan::add(char* target, c10::IntArrayRef target_strides, const char* so
       copy.dims.push_back(dim);
     }
   }
-  if (bytes == 0) return;
-  bytes_ += bytes;
-  copies_.push_back(std::move(copy));
+  return &copy;
 }
 
 void CopyPlan::run() {
-  const std::int64_t wanted = std::min(bytes_ / kBytesPerThread, kMaxThreads);
-  if (wanted > 1 && at::get_num_threads() > 1) {
-    execute_on_threads(copies(), std::min<std::int64_t>(wanted, at::get_num_threads()));
-  } else {
-    for (const Copy& copy : copies_) execute(copy);
-  }
+  run_on_host(copies(), bytes_);
   copies_.clear();
   bytes_ = 0;
+  if (!device_copies_.empty()) run_on_device(std::exchange(device_copies_, {}), device_);
+  fetched_.clear();
 }
 
 }  // namespace oxcart

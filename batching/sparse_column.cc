@@ -11,9 +11,10 @@ namespace {
 // The number of entries is not known ahead, so the pieces are kept and joined at the end.
 class SparseColumn final : public Column {
  public:
-  SparseColumn(const Composite& first, JoinMode mode, std::int64_t dim)
-      : stacks_(mode == JoinMode::kStack),
+  SparseColumn(const Composite& first, std::int64_t dim, const ColumnOptions& options)
+      : stacks_(options.join.mode == JoinMode::kStack),
         dim_(dim),
+        device_(options.pool.device_for(first.parts.back().device)),
         sizes_(first.sizes),
         dtype_(first.parts.back().dtype),
         values_rank_(first.parts.back().rank()),
@@ -29,7 +30,7 @@ class SparseColumn final : public Column {
   std::string expected() const override { return expected_; }
 
   void append(const Leaf& leaf, Rows rows, CopyPlan& /*plan*/) override {
-    const at::Tensor item = std::get<Composite>(leaf).tensor();
+    const at::Tensor item = at::Tensor(std::get<Composite>(leaf).tensor()).to(device_);
     pieces_.push_back(stacks_ ? item.unsqueeze(dim_).clone()
                               : item.narrow_copy(dim_, rows.source, rows.count));
   }
@@ -46,6 +47,7 @@ class SparseColumn final : public Column {
  private:
   bool stacks_;
   std::int64_t dim_;
+  c10::Device device_;
   Shape sizes_;
   DType dtype_;
   std::int64_t values_rank_;
@@ -55,9 +57,9 @@ class SparseColumn final : public Column {
 
 }  // namespace
 
-std::unique_ptr<Column> make_sparse_column(const Composite& first, JoinMode mode,
-                                           std::int64_t dim) {
-  return std::make_unique<SparseColumn>(first, mode, dim);
+std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,
+                                           const ColumnOptions& options) {
+  return std::make_unique<SparseColumn>(first, dim, options);
 }
 
 }  // namespace oxcart

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "oxcart/batching/batch_builder.h"
+#include "ragged/padded_node.h"
 
 namespace oxcart {
 namespace {
@@ -39,23 +40,8 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
   std::size_t at = 0;
   try {
     while (at < nodes.size()) {
-      const Node& node = nodes[at];
-      if (node.kind == NodeKind::kEach) {
-        for (std::size_t item = at + 1; item < node.end; item = nodes[item].end) {
-          items_[at].push_back(item);
-        }
-        if (node.arity != calls) {
-          throw BatchError(
-              fmt::format("expected an Each of {} items, but got {}", calls, node.arity));
-        }
-      } else if (node.kind == NodeKind::kLeaf) {
-        const Leaf& leaf = result.leaves[node.first_leaf];
-        if (rows_of(leaf).value_or(rows) != rows) {
-          throw BatchError(
-              fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
-        }
-      }
-      at = node.kind == NodeKind::kEach ? node.end : at + 1;
+      check(at, rows, calls);
+      at = items_.contains(at) || padded_.contains(at) ? nodes[at].end : at + 1;
     }
   } catch (const BatchError& error) {
     throw BatchError(fmt::format("cannot split the handler's result at {}: {}",
@@ -63,8 +49,35 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
   }
 }
 
+Splitter::~Splitter() = default;
+
+void Splitter::check(std::size_t index, std::int64_t rows, std::size_t calls) {
+  const std::span<const Node> nodes = result_.structure.nodes();
+  const Node& node = nodes[index];
+  if (node.kind == NodeKind::kEach) {
+    if (node.arity != calls) {
+      throw BatchError(fmt::format("expected an Each of {} items, but got {}", calls, node.arity));
+    }
+    std::vector<std::size_t>& items = items_[index];
+    for (std::size_t item = index + 1; item < node.end; item = nodes[item].end)
+      items.push_back(item);
+  } else if (is_padded_node(node, result_.structure)) {
+    auto layout = std::make_unique<const RaggedLayout>(layout_of_padded_node(node, result_));
+    if (layout->rows() != rows) {
+      throw BatchError(
+          fmt::format("expected a Padded of {} rows, but got {}", rows, layout->rows()));
+    }
+    padded_.emplace(index, std::move(layout));
+  } else if (node.kind == NodeKind::kLeaf) {
+    const Leaf& leaf = result_.leaves[node.first_leaf];
+    if (rows_of(leaf).value_or(rows) != rows) {
+      throw BatchError(fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
+    }
+  }
+}
+
 Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t rows) const {
-  if (items_.empty()) {
+  if (items_.empty() && padded_.empty()) {
     Share share{{result_.structure, {}}, {}};
     share.tree.leaves.reserve(result_.leaves.size());
     for (const Leaf& leaf : result_.leaves) share.tree.leaves.push_back(cut(leaf, first_row, rows));
@@ -83,6 +96,9 @@ Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t row
   out.rebuild(result_.structure, 0, [&](std::size_t node) {
     if (nodes[node].kind == NodeKind::kEach) {
       out.rebuild(result_.structure, items_.at(node)[call], copy_leaf);
+    } else if (padded_.contains(node)) {
+      out.leaf(trim(node, first_row, rows));
+      dealt.push_back(false);
     } else if (nodes[node].kind == NodeKind::kLeaf) {
       out.leaf(cut(result_.leaves[nodes[node].first_leaf], first_row, rows));
       dealt.push_back(false);
@@ -102,26 +118,38 @@ Leaf Splitter::cut(const Leaf& leaf, std::int64_t first_row, std::int64_t rows) 
                                                       : whole.narrow_copy(0, first_row, rows);
     return part.is_sparse() ? Leaf(Composite::of(part)) : Leaf(Array::of(part));
   }
-  Array part = std::get<Array>(leaf).narrow(0, first_row, rows);
-  if (mode_ == JoinMode::kStack) {
-    part.sizes.erase(part.sizes.begin());
-    part.strides.erase(part.strides.begin());
-    if (part.kind == ArrayKind::kNumpy && part.rank() == 0) part.kind = ArrayKind::kNumpyScalar;
-  }
+  const auto& whole = std::get<Array>(leaf);
+  if (mode_ == JoinMode::kCat) return whole.narrow(0, first_row, rows);
+  Array part = whole.select(0, first_row);
+  if (part.kind == ArrayKind::kNumpy && part.rank() == 0) part.kind = ArrayKind::kNumpyScalar;
   return part;
+}
+
+// A call of several rows gets the size of its largest.
+Array Splitter::trim(std::size_t node, std::int64_t first_row, std::int64_t rows) const {
+  const RaggedLayout& layout = *padded_.at(node);
+  const Raggedness& form = layout.form;
+  const Leaf& data = result_.leaves[result_.structure.nodes()[node].first_leaf + kPaddedData];
+  Array part = std::get<Array>(data).narrow(form.batch_dim, first_row, rows);
+  for (std::size_t i = 0; i < form.dims.size() && rows > 0; ++i) {
+    std::int64_t size = 0;
+    for (std::int64_t row = first_row; row < first_row + rows; ++row) {
+      size = std::max(size, layout.sizes[row * form.dims.size() + i]);
+    }
+    const std::int64_t dim = form.data_dim(form.dims[i]);
+    part = part.narrow(dim, form.side == Side::kLeft ? part.sizes[dim] - size : 0, size);
+  }
+  return mode_ == JoinMode::kStack ? part.select(form.batch_dim, 0) : part;
 }
 
 Tree rejoin(std::span<const Share> shares, std::int64_t rows) {
   const Share& first = shares.front();
-  std::vector<ValueMode> modes(first.tree.leaves.size(), ValueMode::kFirst);
-  for (std::size_t i = 0; i < first.dealt.size(); ++i) {
-    if (first.dealt[i]) modes[i] = ValueMode::kMatch;
-  }
+  const std::vector<LeafRule> rules(first.tree.leaves.size(), {ValueMode::kSame});
   try {
     const bool has_rows = std::ranges::any_of(
         first.tree.leaves, [](const Leaf& leaf) { return joined_dim(leaf, kRows).has_value(); });
     BufferPool pool;
-    BatchBuilder whole(first.tree, kRows, modes, rows, pool);
+    BatchBuilder whole(first.tree, kRows, rules, rows, pool);
     CopyPlan plan;
     for (const Share& share : shares) {
       const std::int64_t count = has_rows ? count_rows(share.tree, kRows) : 0;
@@ -131,7 +159,7 @@ Tree rejoin(std::span<const Share> shares, std::int64_t rows) {
     }
     if (has_rows && whole.room() > 0) throw BatchError("they have fewer rows than the call");
     plan.run();
-    return std::move(whole).finish();
+    return whole.finish();
   } catch (const BatchError& error) {
     throw BatchError(
         fmt::format("the call was split over {} batches, whose results cannot be "

@@ -29,7 +29,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Not CMAKE_CXX_STANDARD: CMake's versions place its flag differently, which defeats ccache.
-add_compile_options(-std=c++20 -Wall -Wextra)
+add_compile_options(-std=c++20 "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 if(OXCART_SANITIZE)
   add_compile_options(-fsanitize=${OXCART_SANITIZE} -fno-sanitize-recover=all

@@ -3,9 +3,10 @@ function(oxcart_stop line)
   message(FATAL_ERROR " oxcart: ${line}")
 endfunction()
 
-# Adds every .cc file under `folder` to `target`.
+# Adds every .cc file under `folder` to `target`, but those in backends/, of which it picks one.
 function(oxcart_add_sources target folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cc")
+  list(FILTER sources EXCLUDE REGEX "/batching/backends/")
   target_sources(${target} PRIVATE ${sources})
 endfunction()
 

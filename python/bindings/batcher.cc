@@ -33,8 +33,10 @@ void retry_until(rpc::TimePoint deadline, const Attempt& attempt) {
 }
 
 std::shared_ptr<Batcher> make_batcher(std::int64_t size, std::int64_t dim, py::handle values,
-                                      std::optional<std::size_t> capacity) {
-  return std::make_shared<Batcher>(BatcherOptions{size, dim, read_values(values), capacity});
+                                      std::optional<std::size_t> capacity, py::handle pad,
+                                      py::handle device) {
+  return std::make_shared<Batcher>(BatcherOptions{size, dim, read_values(values), capacity,
+                                                  read_pads(pad), read_device(device).value()});
 }
 
 template <JoinMode Mode>

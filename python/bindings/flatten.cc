@@ -16,6 +16,15 @@
 namespace oxcart::python {
 namespace {
 
+bool is_number_list(py::handle object, std::size_t depth = 0) {
+  if (!PyList_CheckExact(object.ptr()) || depth == kMaxRank) return false;
+  for (const py::handle item : py::reinterpret_borrow<py::list>(object)) {
+    const bool is_number = PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr());
+    if (!is_number && !is_number_list(item, depth + 1)) return false;
+  }
+  return true;
+}
+
 class Flattener {
  public:
   explicit Flattener(const FlattenRules& rules) : rules_(rules) {}
@@ -42,14 +51,12 @@ class Flattener {
   }
 
   void add(py::handle object) {
+    if (rules_.leaves != Leaves::kConverted) return add_or_keep(object);
     if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
     if (is_tensor(object)) {
       if (std::optional<Leaf> leaf = tensor_to_leaf(object)) return out_.leaf(std::move(*leaf));
     }
-    if (PyDict_CheckExact(object.ptr())) return add_dict(object);
-    if (PyTuple_CheckExact(object.ptr())) return add_sequence(NodeKind::kTuple, object);
-    if (PyList_CheckExact(object.ptr())) return add_sequence(NodeKind::kList, object);
-    if (is_exactly(object, package().each_type)) return add_sequence(NodeKind::kEach, object);
+    if (add_built_in_container(object)) return;
     if (is_plain_numpy(object)) return add_numpy(object);
     if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
     if (is_failure(object)) return out_.leaf(Value(to_failure(object)));
@@ -65,6 +72,33 @@ class Flattener {
     std::string key{};
     std::optional<std::size_t> position{};
   };
+
+  bool add_built_in_container(py::handle object) {
+    if (PyDict_CheckExact(object.ptr())) {
+      add_dict(object);
+    } else if (PyTuple_CheckExact(object.ptr())) {
+      add_sequence(NodeKind::kTuple, object);
+    } else if (PyList_CheckExact(object.ptr())) {
+      add_sequence(NodeKind::kList, object);
+    } else if (is_exactly(object, package().each_type)) {
+      add_sequence(NodeKind::kEach, object);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void add_or_keep(py::handle object) {
+    const bool is_array = is_tensor(object) || (rules_.leaves == Leaves::kKeptWithNumberLists &&
+                                                !steps_.empty() && is_number_list(object));
+    if (!is_array) {
+      if (add_built_in_container(object)) return;
+      const py::object opened = call(package().open_any_container, object);
+      if (!opened.is_none()) return add_opened(object, opened);
+    }
+    out_.leaf({});
+    owners_.push_back(py::reinterpret_borrow<py::object>(object));
+  }
 
   void enter(py::handle container) {
     if (steps_.size() == rules_.max_depth) refuse_depth();

@@ -10,11 +10,19 @@ namespace oxcart::python {
 
 namespace py = pybind11;
 
+/// What becomes of the objects that are not containers.
+enum class Leaves : std::uint8_t {
+  kConverted,
+  kKept,  ///< Any object is a leaf, and goes to `owners` as it is. The tree's leaves are None.
+  kKeptWithNumberLists,  ///< So does a list of numbers, unless it is the root.
+};
+
 struct FlattenRules {
   std::size_t max_depth = kMaxDepth;
   bool allow_pickle = false;
   /// Whether an exception inside an Each is a leaf, as in the result of a batch.
   bool allow_failures = false;
+  Leaves leaves = Leaves::kConverted;
 };
 
 /// A tree whose arrays are views of Python objects.

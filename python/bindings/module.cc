@@ -10,6 +10,8 @@ PYBIND11_MODULE(_core, module) {
   python::load_package();
   python::register_error_translator();
   python::bind_mailbox(module);
+  python::bind_structures(module);
+  python::bind_ragged(module);
   python::bind_batcher(module);
   python::bind_handlers(module);
   python::bind_future(module);

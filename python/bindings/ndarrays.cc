@@ -79,6 +79,7 @@ NumpyView view_numpy(py::handle object) {
               Shape(source.shape(), source.shape() + rank),
               Shape(source.strides(), source.strides() + rank),
               static_cast<char*>(const_cast<void*>(source.data())),
+              c10::kCPU,
               {}};
   return {std::move(array), std::move(source)};
 }

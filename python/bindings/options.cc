@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "oxcart/batching/cases.h"
 #include "values.h"
 
 namespace oxcart::python {
@@ -14,6 +15,17 @@ ValueMode read_value_mode(py::handle mode) {
   const auto name = mode.cast<std::string>();
   if (name == "each") return ValueMode::kEach;
   return name == "stack" ? ValueMode::kStack : ValueMode::kMatch;
+}
+
+c10::Scalar read_scalar(py::handle number) {
+  return std::visit<c10::Scalar>(
+      Cases{[](bool flag) { return flag; }, [](std::int64_t integer) { return integer; },
+            [](double real) { return real; },
+            [](std::complex<double> z) { return c10::complex<double>(z); },
+            [](const auto&) -> c10::Scalar {
+              throw std::invalid_argument("the padding value must be a number of at most 64 bits");
+            }},
+      to_value(number).value_or(Value()));
 }
 
 Batching read_batching(py::handle source) {
@@ -26,6 +38,10 @@ Batching read_batching(py::handle source) {
     for (const py::handle size : sizes) batching.sizes.push_back(size.cast<std::int64_t>());
   }
   batching.isolate_errors = source.attr("isolate_errors").cast<bool>();
+  batching.pad = read_pads(source.attr("pad"));
+  if (const py::object cost = source.attr("max_cost"); !cost.is_none()) {
+    batching.max_cost = cost.cast<std::int64_t>();
+  }
   return batching;
 }
 
@@ -69,6 +85,41 @@ rpc::TimePoint read_deadline(py::handle timeout) {
   return wait ? rpc::after(rpc::Clock::now(), *wait) : rpc::kNever;
 }
 
+Shape read_shape(py::handle integers) {
+  if (PyLong_Check(integers.ptr())) return {integers.cast<std::int64_t>()};
+  Shape shape;
+  for (const py::handle entry : integers)
+    shape.push_back(entry.is_none() ? -1 : entry.cast<std::int64_t>());
+  return shape;
+}
+
+std::optional<c10::Device> read_device(py::handle device) {
+  if (device.is_none()) return std::nullopt;
+  return c10::Device(std::string(py::str(device)));
+}
+
+Side read_side(py::handle side) {
+  return side.cast<std::string>() == "left" ? Side::kLeft : Side::kRight;
+}
+
+Pad read_pad(py::handle pad) {
+  const py::object dims = pad.attr("dims");
+  const py::object length = pad.attr("length");
+  return {.dims = py::isinstance<py::str>(dims) ? std::nullopt : std::optional(read_shape(dims)),
+          .value = read_scalar(pad.attr("value")),
+          .side = read_side(pad.attr("side")),
+          .multiple_of = read_shape(pad.attr("multiple_of")),
+          .length = length.is_none() ? Shape() : read_shape(length)};
+}
+
+PadRules read_pads(py::handle pads) {
+  PadRules rules;
+  if (pads.is_none()) return rules;
+  for (const auto [path, pad] : pads.cast<py::dict>())
+    rules.emplace(path.cast<std::string>(), read_pad(pad));
+  return rules;
+}
+
 JoinMode read_mode(py::handle mode) {
   return mode.cast<std::string>() == "cat" ? JoinMode::kCat : JoinMode::kStack;
 }
@@ -95,6 +146,8 @@ FunctionOptions read_function_options(py::handle definition) {
     options.batch = read_batching(batch);
     options.signature = read_signature(definition.attr("signature"));
   }
+  for (const py::handle device : definition.attr("devices"))
+    options.devices.push_back(read_device(device).value());
   if (const py::object thread = definition.attr("loop_thread"); !thread.is_none()) {
     options.runs_on = thread.cast<pthread_t>();
   }

@@ -17,6 +17,12 @@ std::optional<rpc::Duration> read_seconds(py::handle seconds);
 /// When a wait of `timeout`, which may be None, ends.
 rpc::TimePoint read_deadline(py::handle timeout);
 
+Shape read_shape(py::handle integers);
+/// Nothing for None.
+std::optional<c10::Device> read_device(py::handle device);
+Side read_side(py::handle side);
+Pad read_pad(py::handle pad);
+PadRules read_pads(py::handle pads);
 JoinMode read_mode(py::handle mode);
 ValueRules read_values(py::handle values);
 void read_limits(py::handle limits, PeerOptions& options);

@@ -19,6 +19,8 @@ void load_package() {
       .batch_size_type = find("oxcart._containers", "BatchSize"),
       .open_container = find("oxcart._containers", "open_container"),
       .build_container = find("oxcart._containers", "build_container"),
+      .open_any_container = find("oxcart._containers", "open_any_container"),
+      .build_any_container = find("oxcart._containers", "build_any_container"),
       .describe_dtype = find("oxcart._leaves", "describe_dtype"),
       .parse_dtype = find("oxcart._leaves", "parse_dtype"),
       .open_tensor = find("oxcart._leaves", "open_tensor"),

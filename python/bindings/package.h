@@ -17,6 +17,8 @@ struct Package {
   py::handle batch_size_type;
   py::handle open_container;
   py::handle build_container;
+  py::handle open_any_container;
+  py::handle build_any_container;
   // oxcart._leaves
   py::handle describe_dtype;
   py::handle parse_dtype;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <thread>
 
+#include "oxcart/batching/accelerator.h"
 #include "oxcart/rpc/build_info.h"
 #include "tensors.h"
 #include "topics.h"
@@ -23,7 +24,8 @@ void exit_with_parent(pid_t parent) {
 py::dict build_info() {
   return py::dict(py::arg("libuv_path") = rpc::libuv_path(),
                   py::arg("fmt_version") = fmt_version_beside_torch(),
-                  py::arg("rpc_fmt_version") = rpc::fmt_version());
+                  py::arg("rpc_fmt_version") = rpc::fmt_version(),
+                  py::arg("cuda_kernels") = has_cuda_kernels());
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ py::dict to_dict(const Timing& timing) {
 }
 
 py::dict to_dict(const FunctionStats& stats) {
-  constexpr std::array kReasons{"full", "max_wait", "idle", "drain"};  // As in `CloseReason`.
+  constexpr std::array kReasons{"full", "max_wait", "idle", "drain",
+                                "max_cost"};  // As in `CloseReason`.
   py::dict closed_by;
   for (std::size_t i = 0; i < kReasons.size(); ++i) closed_by[kReasons[i]] = stats.closed_by.at(i);
 
@@ -32,11 +33,13 @@ py::dict to_dict(const FunctionStats& stats) {
     batches += count;
     rows += static_cast<double>(size) * static_cast<double>(count);
   }
-  return py::dict("calls"_a = stats.calls, "errors"_a = stats.errors, "queued"_a = stats.queued,
-                  "batches"_a = batches, "batch_sizes"_a = sizes,
-                  "mean_batch_size"_a = mean(rows, batches), "closed_by"_a = closed_by,
-                  "queue_seconds"_a = to_dict(stats.queue_time),
-                  "run_seconds"_a = to_dict(stats.run_time));
+  return py::dict(
+      "calls"_a = stats.calls, "errors"_a = stats.errors, "queued"_a = stats.queued,
+      "batches"_a = batches, "batch_sizes"_a = sizes, "mean_batch_size"_a = mean(rows, batches),
+      "closed_by"_a = closed_by,
+      "padding_share"_a = mean(static_cast<double>(stats.positions.all - stats.positions.real),
+                               stats.positions.all),
+      "queue_seconds"_a = to_dict(stats.queue_time), "run_seconds"_a = to_dict(stats.run_time));
 }
 
 py::dict to_dict(const rpc::LinkStats& stats) {

@@ -5,11 +5,10 @@
 
 #include "gil.h"
 #include "package.h"
+#include "values.h"
 
 namespace oxcart::python {
 namespace {
-
-py::object wrap(const at::TensorBase& tensor) { return checked(THPVariable_Wrap(tensor)); }
 
 // Jagged and quantized tensors have no complete C++ API.
 std::optional<Leaf> open_in_python(py::handle tensor) {
@@ -40,6 +39,13 @@ std::optional<Leaf> tensor_to_leaf(py::handle tensor) {
   if (unpacked.is_nested() || unpacked.layout() != c10::kStrided) return Composite::of(unpacked);
   return Array::of(unpacked);
 }
+
+const at::Tensor& unpack(py::handle tensor) {
+  if (!is_tensor(tensor)) throw py::type_error("expected a tensor, not " + type_name_of(tensor));
+  return THPVariable_Unpack(tensor.ptr());
+}
+
+py::object wrap(const at::TensorBase& tensor) { return checked(THPVariable_Wrap(tensor)); }
 
 py::object to_tensor(const Array& array) { return wrap(array.tensor()); }
 

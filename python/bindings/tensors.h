@@ -6,6 +6,10 @@
 
 #include "oxcart/batching/tree.h"
 
+namespace at {
+class Tensor;
+}
+
 namespace oxcart::python {
 
 namespace py = pybind11;
@@ -13,6 +17,10 @@ namespace py = pybind11;
 bool is_tensor(py::handle object);
 /// Nothing for a subclass that keeps its data in a way of its own.
 std::optional<Leaf> tensor_to_leaf(py::handle tensor);
+
+/// Throws `TypeError` for what is no tensor.
+const at::Tensor& unpack(py::handle tensor);
+py::object wrap(const at::TensorBase& tensor);
 
 py::object to_tensor(const Array& array);
 py::object to_tensor(const Composite& composite);

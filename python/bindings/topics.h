@@ -7,6 +7,8 @@
 namespace oxcart::python {
 
 void bind_mailbox(pybind11::module_& module);
+void bind_structures(pybind11::module_& module);
+void bind_ragged(pybind11::module_& module);
 void bind_batcher(pybind11::module_& module);
 void bind_handlers(pybind11::module_& module);
 void bind_future(pybind11::module_& module);

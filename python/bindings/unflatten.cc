@@ -23,7 +23,9 @@ py::object from_array(const Array& array) {
 
 class Unflattener {
  public:
-  explicit Unflattener(const Tree& tree) : tree_(tree), nodes_(tree.structure.nodes()) {}
+  /// `kept` stands in for the tree's leaves, unless it is null.
+  explicit Unflattener(const Tree& tree, py::handle kept = {})
+      : tree_(tree), kept_(kept), nodes_(tree.structure.nodes()) {}
 
   template <typename Result>
   Result run(Result (Unflattener::*build_root)(std::size_t)) {
@@ -52,6 +54,7 @@ class Unflattener {
     at_ = node;
     switch (nodes_[node].kind) {
       case NodeKind::kLeaf:
+        if (kept_) return kept_[py::int_(nodes_[node].first_leaf)];
         return std::visit(Cases{[](const Value& value) { return from_value(value); },
                                 [](const Array& array) { return from_array(array); },
                                 [](const Composite& composite) { return to_tensor(composite); }},
@@ -100,11 +103,12 @@ class Unflattener {
     const py::object children = has_keys(node.kind) ? py::object(entries(index)) : items(index);
     // A C++ sender may leave the context out.
     const py::object context = node.context.empty() ? py::none() : from_literal(node.context);
-    return call(package().build_container, static_cast<int>(node.kind), node.type_name, children,
-                context);
+    return call(kept_ ? package().build_any_container : package().build_container,
+                static_cast<int>(node.kind), node.type_name, children, context);
   }
 
   const Tree& tree_;
+  const py::handle kept_;
   const std::span<const Node> nodes_;
   std::size_t at_ = 0;  // The node being built, for errors.
 };
@@ -112,6 +116,11 @@ class Unflattener {
 }  // namespace
 
 py::object unflatten(const Tree& tree) { return Unflattener(tree).run(&Unflattener::build); }
+
+py::object unflatten(const Structure& structure, const py::list& leaves) {
+  const Tree tree{structure, {}};
+  return Unflattener(tree, leaves).run(&Unflattener::build);
+}
 
 Arguments unflatten_arguments(const Tree& tree) {
   return Unflattener(tree).run(&Unflattener::build_arguments);

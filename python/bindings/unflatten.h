@@ -16,5 +16,7 @@ struct Arguments {
 // Both throw `EncodeError`, which names the path of what is at fault.
 py::object unflatten(const Tree& tree);
 Arguments unflatten_arguments(const Tree& tree);
+/// Undoes a `flatten` that kept its leaves.
+py::object unflatten(const Structure& structure, const py::list& leaves);
 
 }  // namespace oxcart::python

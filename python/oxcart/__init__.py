@@ -5,6 +5,8 @@ from oxcart._torch_check import check_torch
 check_torch()  # Before the extension loads: under another torch it could crash.
 
 from oxcart._batcher import Batcher
+from oxcart._chunked import chunked
+from oxcart._collate import PadCollate
 from oxcart._containers import Each, register
 from oxcart._context import Context, context
 from oxcart._core import Future
@@ -21,7 +23,8 @@ from oxcart._errors import (
     Timeout,
 )
 from oxcart._handlers import batched
-from oxcart._options import Batching, Limits
+from oxcart._options import Batching, Limits, Pad
+from oxcart._padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
 from oxcart._peer import Peer
 from oxcart._remote import Remote
 from oxcart._spawn import spawn
@@ -41,16 +44,24 @@ __all__ = [
     "Limits",
     "NoSuchFunction",
     "Overloaded",
+    "Pad",
+    "PadCollate",
+    "Padded",
     "Peer",
     "PeerLost",
     "Remote",
     "RemoteError",
     "Timeout",
     "batched",
+    "chunked",
     "context",
     "current_peer",
+    "from_padded_tensor",
+    "pad",
     "register",
     "spawn",
+    "to_tensor_mask",
+    "unpad",
 ]
 
 # Tracebacks and pickles then name a class by the path that will last.

@@ -6,16 +6,15 @@ from typing import Any
 from oxcart import _checks, _core
 from oxcart._checks import Device, Values
 from oxcart._errors import BatchError, Error, Timeout
+from oxcart._options import Pads, clean_pads
 from oxcart._waiting import ready
-
-_MOST_DIMS = 64
 
 
 class Batcher(_core.Batcher):
     """Joins trees into batches of exactly `size` along `dim`. Any threads may add and get.
 
-    `values` says what becomes of plain leaves, as in `Batching`. Adding waits while `capacity`
-    finished batches are unread.
+    `values` and `pad` are as in `Batching`. Batches are on `device`, wherever their items were.
+    Adding waits while `capacity` finished batches are unread.
     """
 
     def __init__(
@@ -26,13 +25,15 @@ class Batcher(_core.Batcher):
         device: Device = "cpu",
         values: Values = "match",
         capacity: int | None = None,
+        pad: Pads | None = None,
     ) -> None:
-        _checks.device(device)
         super().__init__(
             _checks.integer("size", size, 1),
-            _checks.integer("dim", dim, -_MOST_DIMS, _MOST_DIMS - 1),
+            _checks.dim("dim", dim),
             _checks.values(values),
             None if capacity is None else _checks.integer("capacity", capacity, 1),
+            clean_pads(pad),
+            _checks.device(device),
         )
 
     def get(self, timeout: float | None = None) -> Any:

@@ -1,7 +1,7 @@
 """Checks of arguments. Each takes the argument's name, and returns its value in a clean form."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -9,12 +9,16 @@ import torch
 
 T = TypeVar("T")
 
-Device: TypeAlias = str | torch.device
+Device: TypeAlias = str | int | torch.device
+Devices: TypeAlias = Device | Sequence[Device]
+Dims: TypeAlias = int | Sequence[int] | Literal["all"]
+Side: TypeAlias = Literal["right", "left"]
 Mode: TypeAlias = Literal["stack", "cat"]
 ValueMode: TypeAlias = Literal["match", "each", "stack"]
 Values: TypeAlias = ValueMode | Mapping[str, ValueMode]
 
 _LARGEST = 2**63 - 1
+_MOST_DIMS = 64
 
 
 def _wrong_type(name: str, expected: str, value: object) -> TypeError:
@@ -85,9 +89,59 @@ def values(value: Values) -> Values:
     }
 
 
-def device(value: Device) -> torch.device:
-    if not isinstance(value, str | torch.device):
-        raise _wrong_type("device", "a str or a torch.device", value)
-    if str(value).strip().partition(":")[0] != "cpu":
-        raise ValueError(f"device must be 'cpu', not {str(value)!r}")
-    return torch.device("cpu")
+def dim(name: str, value: Any) -> int:
+    return integer(name, value, -_MOST_DIMS, _MOST_DIMS - 1)
+
+
+def dims(value: Any) -> tuple[int, ...] | Literal["all"]:
+    if isinstance(value, str):
+        choice("dims", value, "all")
+        return "all"
+    return tuple(dim("dims", each) for each in several(value))
+
+
+def several(value: Any) -> Iterable[Any]:
+    """One value counts as a list of one."""
+    is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+    return value if is_many and not isinstance(value, str) else [value]
+
+
+def number(name: str, value: Any) -> complex:
+    """Takes one of NumPy's or torch's scalars too."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, int | float | complex):
+        raise _wrong_type(name, "a number", value)
+    plain = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+    return plain(value)  # type: ignore[no-any-return]
+
+
+def device(value: Device, name: str = "device") -> torch.device:
+    """A CUDA device must exist. It gets the index of the current one, if it has none."""
+    if not isinstance(value, str | int | torch.device):
+        raise _wrong_type(name, "a str or a torch.device", value)
+    text = f"cuda:{value}" if isinstance(value, int) else str(value).strip()
+    kind, colon, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise ValueError(f"{name} must be 'cpu', 'cuda' or 'cuda:N', not {text!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        why = (
+            "torch finds no CUDA device"
+            if torch.backends.cuda.is_built()
+            else "this torch has no CUDA"
+        )
+        raise ValueError(f"{name} is {text!r}, but {why}")
+    current = torch.cuda.current_device()  # It starts CUDA, too.
+    if index and int(index) >= torch.cuda.device_count():
+        raise ValueError(
+            f"{name} is {text!r}, but torch finds {torch.cuda.device_count()} CUDA devices"
+        )
+    return torch.device("cuda", int(index) if index else current)
+
+
+def devices(value: Devices) -> tuple[torch.device, ...]:
+    if found := tuple(map(device, several(value))):
+        return found
+    raise ValueError("device cannot be an empty list")

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _CUSTOM_LIST, _ORDERED_DICT, _NAMEDTUPLE, _DATACLASS, _CUSTOM_DICT = 4, 6, 8, 9, 10
 
 _TENSORDICT = "tensordict:TensorDict"
+_MAPPING = "mapping "
 
 
 class Each(list[T]):
@@ -31,6 +32,11 @@ class Each(list[T]):
 
 class BatchSize(tuple[int, ...]):
     """A leaf that gains and loses dims along with the arrays beside it."""
+
+    def resized(self, dim: int, size: int) -> "BatchSize":
+        sizes = list(self)
+        sizes[dim] = size
+        return BatchSize(sizes)
 
 
 class Registration(NamedTuple):
@@ -116,6 +122,24 @@ def build_container(kind: int, name: str, children: Any, context: Any) -> object
     if name == _TENSORDICT:
         return _build_tensordict(children, context)
     raise EncodeError(f"the receiver has not given {name} and its functions to oxcart.register")
+
+
+def open_any_container(obj: Any) -> Opened | None:
+    """For trees that stay in this process, where any mapping will do."""
+    if (opened := open_container(obj)) or not isinstance(obj, Mapping):
+        return opened
+    _sent[name := f"{_MAPPING}{_name_of(type(obj))}"] = type(obj)
+    return _open_custom(name, obj, None)
+
+
+def build_any_container(kind: int, name: str, children: Any, context: Any) -> object:
+    if not name.startswith(_MAPPING):
+        return build_container(kind, name, children, context)
+    cls = _sent[name]
+    try:
+        return cls(**children) if dataclasses.is_dataclass(cls) else cls(children)
+    except TypeError:  # Such as a defaultdict. Torch's collation gives a dict for it too.
+        return children
 
 
 def _open_custom(name: str, children: Any, context: object) -> Opened:

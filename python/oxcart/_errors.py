@@ -59,8 +59,8 @@ class EncodeError(Error):
     """Something cannot travel as a tree, or cannot be rebuilt from one."""
 
 
-class BatchError(Error):
-    """An item does not fit a batch, or a result cannot be split."""
+class BatchError(Error, ValueError):
+    """Items do not fit together in a batch, or a result cannot be split or joined."""
 
 
 # By `rpc::ErrorKind`.

@@ -26,7 +26,13 @@ class Definition:
     is_async: bool
     batch: Batching | None = None
     signature: Signature = _ANY_ARGUMENTS
+    devices: tuple[torch.device, ...] = ()
     loop_thread: int | None = None
+
+    def placed(self, devices: tuple[torch.device, ...]) -> "Definition":
+        if any(device.type != "cpu" for device in self.devices) and self.devices != devices:
+            raise ValueError("define and its Batching name different devices; give it in one place")
+        return replace(self, devices=devices)
 
     def on(self, loop: EventLoop) -> "Definition":
         function = partial(loop.start, self.function)
@@ -50,7 +56,14 @@ def define_function(name: str, function: Callable[..., Any], batch: Batching | N
         return Definition(name, function, is_async)
     signature = _signature_of(function)
     _check_paths(name, batch, signature)
-    return Definition(name, _taking_names(function, signature), is_async, batch, signature)
+    return Definition(
+        name,
+        _taking_names(function, signature),
+        is_async,
+        batch,
+        signature,
+        _checks.devices(batch.device),
+    )
 
 
 def define_methods(obj: object) -> list[Definition]:
@@ -80,14 +93,15 @@ def _signature_of(function: Callable[..., Any]) -> Signature:
 
 def _check_paths(name: str, batch: Batching, signature: Signature) -> None:
     kinds = {parameter.kind for parameter in signature.parameters.values()}
-    if not isinstance(batch.values, Mapping) or Parameter.VAR_KEYWORD in kinds:
+    if Parameter.VAR_KEYWORD in kinds:
         return
-    for path in batch.values:
-        if path.partition(".")[0] not in signature.parameters:
-            raise ValueError(
-                f"the path {path!r} in values must start with a parameter of {name!r}, "
-                f"which has {list(signature.parameters)}"
-            )
+    for option, rules in ("values", batch.values), ("pad", batch.pad):
+        for path in rules if isinstance(rules, Mapping) else ():
+            if path and path.partition(".")[0] not in signature.parameters:
+                raise ValueError(
+                    f"the path {path!r} in {option} must start with a parameter of {name!r}, "
+                    f"which has {list(signature.parameters)}"
+                )
 
 
 def _taking_names(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:

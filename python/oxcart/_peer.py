@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from oxcart import _checks, _core, _exit
 from oxcart._batcher import Batcher
-from oxcart._checks import Device, Mode
+from oxcart._checks import Devices, Mode
 from oxcart._event_loop import EventLoop
 from oxcart._handlers import Definition, define_function, define_methods
 from oxcart._options import Batching, Limits
@@ -72,7 +72,7 @@ class Peer(_core.Peer):
         *,
         batch: Batching | None = None,
         workers: int = 1,
-        device: Device | None = None,
+        device: Devices | None = None,
     ) -> Callable[[F], F]: ...
 
     @overload
@@ -83,7 +83,7 @@ class Peer(_core.Peer):
         *,
         batch: Batching | None = None,
         workers: int = 1,
-        device: Device | None = None,
+        device: Devices | None = None,
     ) -> F: ...
 
     def define(
@@ -93,22 +93,24 @@ class Peer(_core.Peer):
         *,
         batch: Batching | None = None,
         workers: int = 1,
-        device: Device | None = None,
+        device: Devices | None = None,
     ) -> Any:
         """Serves `fn` as `name`, on `workers` threads of its own. Without `fn`, it is a decorator.
 
         It runs with gradients off. The peer's `async def` functions share one event loop.
+        Its tensors arrive on `device`, which may be a list with one for each worker.
         """
         _checks.instance("a function's name", name, str)
         workers = _checks.integer("workers", workers, 1)
         if batch is not None:
             _checks.instance("batch", batch, Batching)
-        if device is not None:
-            _checks.device(device)
+        devices = None if device is None else _checks.devices(device)
         if fn is None:
-            return partial(self.define, name, batch=batch, workers=workers, device=device)
+            return partial(self.define, name, batch=batch, workers=workers, device=devices)
 
         definition = define_function(name, _checks.function("fn", fn), batch)
+        if devices:
+            definition = definition.placed(devices)
         if definition.is_async:
             if workers > 1:
                 raise ValueError("an async function takes no workers: its calls overlap at await")

@@ -5,6 +5,7 @@
 #include "oxcart/batching/bytes.h"
 #include "oxcart/batching/cases.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/staging.h"
 
 namespace oxcart {
 namespace {
@@ -21,6 +22,8 @@ void put_shape(std::string& out, const Shape& sizes) {
 
 rpc::Payload Encoder::encode(const Tree& tree) {
   check_leaves(tree);
+  if (!is_on_host(tree))
+    return encode(downloaded_.emplace(download(tree, *Accelerator::of_torch())));
   array_bytes_ = 0;
   body_.clear();
   blocks_.clear();

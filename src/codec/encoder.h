@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +18,7 @@ class Encoder {
   explicit Encoder(std::uint64_t max_message_bytes) : max_message_bytes_(max_message_bytes) {}
 
   /// The payload points into the tree, and into the encoder until its next use.
-  /// Throws `EncodeError`.
+  /// Arrays on a GPU are downloaded first. Throws `EncodeError`.
   rpc::Payload encode(const Tree& tree);
 
  private:
@@ -28,6 +29,7 @@ class Encoder {
   std::uint64_t array_bytes_ = 0;
   std::string body_;
   std::vector<std::string_view> blocks_;
+  std::optional<Tree> downloaded_;
   std::vector<c10::Storage> gathered_;  // Contiguous copies of large strided arrays.
 };
 

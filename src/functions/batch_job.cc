@@ -1,7 +1,6 @@
 #include "functions/batch_job.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "functions/worker_pool.h"
@@ -9,24 +8,14 @@
 #include "oxcart/batching/splitter.h"
 
 namespace oxcart {
-namespace {
-
-std::int64_t round_up_to(const std::vector<std::int64_t>& sizes, std::int64_t rows) {
-  if (sizes.empty() || rows == 0) return rows;
-  std::int64_t best = std::numeric_limits<std::int64_t>::max();
-  for (const std::int64_t size : sizes) {
-    if (size >= rows) best = std::min(best, size);
-  }
-  return best;
-}
-
-}  // namespace
 
 BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
-                   std::vector<CallPolicy::Slice> slices, std::string warning)
+                   const BatchLimits& limits, std::vector<CallPolicy::Slice> slices,
+                   std::string warning)
     : function_(std::move(function)),
       options_(function_->options().batch.value()),
       buffers_(buffers),
+      limits_(limits),
       slices_(std::move(slices)),
       warning_(std::move(warning)) {}
 
@@ -36,8 +25,9 @@ BatchJob::~BatchJob() {
   fail_all({rpc::ErrorKind::kOther, "the server dropped the call without an answer"});
 }
 
-bool BatchJob::prepare() {
+bool BatchJob::prepare(WorkerStages& stages) {
   try {
+    stage_ = stages.find(function_->options());
     assemble();
   } catch (...) {
     fail_all(current_error(false));
@@ -51,10 +41,11 @@ bool BatchJob::prepare() {
 void BatchJob::assemble() {
   std::int64_t real_rows = 0;
   for (const auto& slice : slices_) real_rows += slice.rows;
-  rows_ = round_up_to(options_.sizes, real_rows);
+  rows_ = limits_.rounded_up(real_rows);
 
   const BatchedCall& first = *slices_.front().task;
-  BatchBuilder batch(first.arguments(), {options_.mode, 0}, first.modes(), rows_, buffers_);
+  BatchBuilder batch(first.arguments(), {options_.mode, 0}, first.rules(), rows_,
+                     stage_ ? stage_->uploader().buffers() : buffers_, ItemLife::kUntilFinish);
   CopyPlan plan;
   for (const auto& slice : slices_) {
     batch.check(slice.task->arguments());  // Equal fingerprints are no proof.
@@ -63,7 +54,19 @@ void BatchJob::assemble() {
   plan.run();
   batch.fill(plan);
   plan.run();
-  arguments_ = std::move(batch).finish();
+  Tree arguments = batch.finish();
+  arguments_ =
+      stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
+  if (options_.pad.empty()) return;
+  function_->record([positions = batch.positions()](FunctionStats& stats) {
+    stats.positions.real += positions.real;
+    stats.positions.all += positions.all;
+  });
+}
+
+Tree BatchJob::take_arguments() {
+  Transfer arguments = std::exchange(arguments_, std::nullopt).value();
+  return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
 }
 
 CallContext BatchJob::context() const {
@@ -83,20 +86,45 @@ bool BatchJob::wanted() const {
 
 void BatchJob::reply(const Tree& result) {
   if (std::exchange(settled_, true)) return;
-  function_->record_run(start_.value());
-  std::optional<Splitter> splitter;
   try {
-    splitter.emplace(result, options_.mode, rows_, slices_.size());
+    if (is_on_host(result)) {
+      deliver(result);
+    } else if (stage_) {
+      reply_when_downloaded(result);
+    } else {
+      deliver(download(result, *function_->options().accelerator));
+    }
   } catch (...) {
     fail_all(current_error(true));
-    return;
   }
+}
+
+// The calls pass to a job of their own, since this one ends with the handler.
+void BatchJob::reply_when_downloaded(const Tree& result) {
+  const auto rest = std::make_shared<BatchJob>(function_, buffers_, limits_, slices_, "");
+  rest->rows_ = rows_;
+  rest->start_ = start_;
+  rest->settled_ = true;
+  stage_->reply_later(
+      [rest, transfer = start_download(result, stage_->uploader().accelerator())]() mutable {
+        try {
+          rest->deliver(finish_download(std::move(transfer)));
+        } catch (...) {
+          rest->fail_all(current_error(true));
+        }
+      });
+}
+
+// Throws if the result cannot be split at all.
+void BatchJob::deliver(const Tree& result) {
+  function_->record_run(start_.value());
+  const Splitter splitter(result, options_.mode, rows_, slices_.size());
   Encoder encoder(function_->max_message_bytes());
   std::int64_t row = 0;
   for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {
     const auto& [call, offset, rows] = slices_[i];
     try {
-      call->deliver(*function_, splitter->share(i, row, rows), offset, rows, encoder);
+      call->deliver(*function_, splitter.share(i, row, rows), offset, rows, encoder);
     } catch (...) {
       call->fail(*function_, current_error(true));
     }
@@ -121,8 +149,8 @@ void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error
   const rpc::TimePoint now = rpc::Clock::now();
   std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
   if (half.empty()) return;
-  function_->pool().retry(std::make_unique<BatchJob>(function_, buffers_, std::move(half), ""),
-                          error);
+  function_->pool().retry(
+      std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), ""), error);
 }
 
 void BatchJob::fail_all(const rpc::Error& error) {

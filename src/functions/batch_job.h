@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "functions/batched_call.h"
+#include "functions/device_stage.h"
 #include "functions/function.h"
 #include "oxcart/batching/batch_policy.h"
 #include "oxcart/batching/buffer_pool.h"
@@ -18,15 +19,15 @@ using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>>;
 /// One batch of calls, from its assembly to their replies. No tensor is made per call.
 class BatchJob final : public Job {
  public:
-  /// `buffers` must live as long as `function`.
-  BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
+  /// `buffers` and `limits` must live as long as `function`.
+  BatchJob(std::shared_ptr<Function> function, BufferPool& buffers, const BatchLimits& limits,
            std::vector<CallPolicy::Slice> slices, std::string warning);
   ~BatchJob() override;
 
   Function& function() const override { return *function_; }
-  bool prepare() override;
+  bool prepare(WorkerStages& stages) override;
 
-  Tree take_arguments() override { return std::exchange(arguments_, std::nullopt).value(); }
+  Tree take_arguments() override;
   CallContext context() const override;
   bool wanted() const override;
   std::string take_warning() override { return std::move(warning_); }
@@ -35,15 +36,19 @@ class BatchJob final : public Job {
 
  private:
   void assemble();
+  void reply_when_downloaded(const Tree& result);
+  void deliver(const Tree& result);
   void retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error);
   void fail_all(const rpc::Error& error);
 
   const std::shared_ptr<Function> function_;
   const Batching& options_;
   BufferPool& buffers_;
+  const BatchLimits& limits_;
   std::vector<CallPolicy::Slice> slices_;
   std::string warning_;
-  std::optional<Tree> arguments_;
+  std::shared_ptr<DeviceStage> stage_;
+  std::optional<Transfer> arguments_;
   std::int64_t rows_ = 0;  // Fillers included.
   std::optional<rpc::TimePoint> start_;
   bool settled_ = false;  // Each slice has been answered, or passed to a retry.

@@ -26,7 +26,7 @@ class BatchedCall {
         rows_(rows) {}
 
   const Tree& arguments() const { return arguments_; }
-  std::span<const ValueMode> modes() const { return binding_->modes; }
+  std::span<const LeafRule> rules() const { return binding_->rules; }
   const rpc::Request& request() const { return *request_; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.

@@ -8,6 +8,7 @@
 
 #include "codec/decoder.h"
 #include "functions/worker_pool.h"
+#include "oxcart/batching/ragged_items.h"
 
 namespace oxcart {
 
@@ -17,6 +18,11 @@ void Batching::validate() const {
   }
   if (max_wait && *max_wait < rpc::Duration::zero()) {
     throw std::invalid_argument("max_wait must not be negative");
+  }
+  for (const auto& [path, rule] : pad) rule.validate();
+  if (max_cost && (*max_cost < 1 || pad.empty())) {
+    throw std::invalid_argument(
+        "max_cost counts padded positions, so it needs pad, and to be at least 1");
   }
   if (sizes.empty()) return;
   const auto [smallest, largest] = std::ranges::minmax(sizes);
@@ -33,8 +39,9 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
                                  const PeerOptions& peer)
     : Function(std::move(definition), std::move(pool), peer),
       batching_(options().batch.value()),
-      binder_(name(), options().signature, batching_.values),
-      policy_(batching_.max_size, batching_.max_wait),
+      limits_{batching_.max_size, batching_.max_cost, batching_.sizes},
+      binder_(name(), options().signature, batching_),
+      policy_(limits_, batching_.max_wait),
       splits_(name()) {
   batching_.validate();
 }
@@ -45,11 +52,14 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   const rpc::TimePoint arrival = request->arrival();
   std::shared_ptr<BatchedCall> call;
   std::int64_t rows = 0;
+  Extents extents;
   try {
     Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
     std::shared_ptr<const Binding> binding = binder_.bind(arguments);
     rows = count_rows(arguments, join);
-    check_spread(arguments, rows, batching_.max_size);
+    extents = measure(arguments, join, binding->rules);
+    check_cost(extents);
+    check_spread(arguments, rows, limits_.rows_allowed(extents));
     call = std::make_shared<BatchedCall>(std::move(request), std::move(arguments),
                                          std::move(binding), rows);
   } catch (const rpc::Error& error) {
@@ -59,11 +69,20 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
     reject(*request, current_error(false));
     return;
   }
-  const Fingerprint print = fingerprint(call->arguments(), join, call->modes());
+  const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
   pool().enqueue([&] {
     splits_.observe(call, print, policy_.size() > 0);
-    policy_.add(std::move(call), print.whole, rows, arrival);
+    policy_.add(std::move(call), print.whole, rows, arrival, std::move(extents));
   });
+}
+
+void BatchedFunction::check_cost(const Extents& extents) const {
+  if (limits_.rows_allowed(extents) > 0) return;
+  const std::int64_t least = limits_.rounded_up(1);
+  throw BatchError(fmt::format(
+      "one row of this call has {} padded positions{}, and max_cost is {}", extents.positions(),
+      least > 1 ? fmt::format(", the smallest of sizes is {} rows", least) : "",
+      limits_.max_cost.value()));
 }
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
@@ -77,7 +96,7 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
       if (slice.offset == 0) stats.queue_time.add(now - slice.task->request().arrival());
     }
   });
-  return std::make_unique<BatchJob>(shared_from_this(), buffers_, std::move(batch->slices),
+  return std::make_unique<BatchJob>(shared_from_this(), buffers_, limits_, std::move(batch->slices),
                                     splits_.take_warning());
 }
 

@@ -26,7 +26,10 @@ class BatchedFunction final : public Function {
   std::size_t queued() const override { return policy_.size(); }
 
  private:
+  void check_cost(const Extents& extents) const;
+
   const Batching& batching_;
+  const BatchLimits limits_;
   BufferPool buffers_;
   Binder binder_;  // For the thread that reads the links.
   // Under the pool's lock.

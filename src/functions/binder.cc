@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "oxcart/batching/ragged_items.h"
 #include "oxcart/rpc/error.h"
 
 namespace oxcart {
@@ -39,6 +40,18 @@ Structure bound_structure(const Structure& source, const std::vector<Slot>& slot
 }  // namespace
 
 std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
+  std::shared_ptr<const Binding> binding = name_arguments(arguments);
+  std::optional<Tree> converted = with_lists_as_tensors(arguments, binding->rules, batching_.pad);
+  if (!converted) return binding;
+  arguments = std::move(*converted);
+  return std::make_shared<const Binding>(
+      Binding{binding->source,
+              arguments.structure,
+              {},
+              resolve_rules(arguments.structure, batching_.values, batching_.pad)});
+}
+
+std::shared_ptr<const Binding> Binder::name_arguments(Tree& arguments) {
   constexpr std::size_t kMostKnown = 64;
   auto found = known_.find(arguments.structure.bytes());
   if (found == known_.end()) {
@@ -95,7 +108,8 @@ Binding Binder::work_out(const Structure& source) const {
     }
   }
   const Structure bound = bound_structure(source, slots);
-  return {source, bound, std::move(fallbacks), values_.resolve(bound)};
+  return {source, bound, std::move(fallbacks),
+          resolve_rules(bound, batching_.values, batching_.pad)};
 }
 
 std::string Binder::keyword_name(std::string_view key) const {

@@ -16,27 +16,29 @@ struct Binding {
   Structure source;
   Structure bound;
   std::vector<Value> fallbacks;  ///< They follow the caller's leaves, whose order is unchanged.
-  std::vector<ValueMode> modes;  ///< For each leaf of `bound`.
+  std::vector<LeafRule> rules;   ///< For each leaf of `bound`.
 };
 
 /// Names the arguments of calls by a signature. One thread uses it at a time.
 class Binder {
  public:
   /// All three must outlive it.
-  Binder(const std::string& function, const Signature& signature, const ValueRules& values)
-      : function_(function), signature_(signature), values_(values) {}
+  Binder(const std::string& function, const Signature& signature, const Batching& batching)
+      : function_(function), signature_(signature), batching_(batching) {}
 
-  /// Rewrites `arguments` in place. Throws a remote `TypeError` if they do not suit the signature.
+  /// Rewrites `arguments` in place, with tensors for the lists of numbers that are to be padded.
+  /// Throws a remote `TypeError` if they do not suit the signature.
   std::shared_ptr<const Binding> bind(Tree& arguments);
 
  private:
+  std::shared_ptr<const Binding> name_arguments(Tree& arguments);
   Binding work_out(const Structure& source) const;
   std::string keyword_name(std::string_view key) const;
   [[noreturn]] void refuse(std::string_view why) const;
 
   const std::string& function_;
   const Signature& signature_;
-  const ValueRules& values_;
+  const Batching& batching_;
   // The keys point into the bindings.
   std::unordered_map<std::string_view, std::shared_ptr<const Binding>> known_;
 };

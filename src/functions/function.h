@@ -15,13 +15,14 @@
 namespace oxcart {
 
 class WorkerPool;
+class WorkerStages;
 
 /// An invocation as a worker takes it from the queue.
 class Job : public Invocation {
  public:
   virtual Function& function() const = 0;
   /// Makes the arguments, with no lock held. Returns false if that has ended all its calls.
-  virtual bool prepare() = 0;
+  virtual bool prepare(WorkerStages& stages) = 0;
 };
 
 /// A defined function and the calls that wait for it.

@@ -3,6 +3,7 @@
 
 #include "codec/decoder.h"
 #include "codec/encoder.h"
+#include "functions/device_stage.h"
 #include "functions/function.h"
 #include "functions/worker_pool.h"
 
@@ -23,13 +24,16 @@ class PlainJob final : public Job {
 
   Function& function() const override { return *function_; }
 
-  bool prepare() override {
+  bool prepare(WorkerStages& stages) override {
     function_->record(
         [this](FunctionStats& stats) { stats.queue_time.add(start_ - request_->arrival()); });
     try {
       // The message goes now, so that its blocks are free again once the handler lets go of them.
       const rpc::Message message = std::move(request_->message());
-      arguments_ = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
+      Tree arguments = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
+      stage_ = stages.find(function_->options());
+      arguments_ =
+          stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
       return true;
     } catch (...) {
       function_->reject(*request_, current_error(false));
@@ -37,7 +41,11 @@ class PlainJob final : public Job {
     }
   }
 
-  Tree take_arguments() override { return std::exchange(arguments_, std::nullopt).value(); }
+  Tree take_arguments() override {
+    Transfer arguments = std::exchange(arguments_, std::nullopt).value();
+    return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
+  }
+
   CallContext context() const override { return {{request_->caller()}, {1}}; }
   bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
 
@@ -59,7 +67,8 @@ class PlainJob final : public Job {
   std::shared_ptr<Function> function_;
   std::unique_ptr<rpc::Request> request_;
   rpc::TimePoint start_;
-  std::optional<Tree> arguments_;
+  std::shared_ptr<DeviceStage> stage_;
+  std::optional<Transfer> arguments_;
 };
 
 class PlainFunction final : public Function {

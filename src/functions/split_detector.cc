@@ -14,7 +14,7 @@ std::optional<std::string> differing_leaf(const BatchedCall& a, const BatchedCal
   for (std::size_t i = 0; i < std::min(left.size(), right.size()); ++i) {
     const Value* ours = std::get_if<Value>(&a.arguments().leaves[left[i]]);
     const Value* theirs = std::get_if<Value>(&b.arguments().leaves[right[i]]);
-    if (ours != nullptr && theirs != nullptr && must_match(*ours, a.modes()[left[i]]) &&
+    if (ours != nullptr && theirs != nullptr && must_match(*ours, a.rules()[left[i]].values) &&
         !identical(*ours, *theirs)) {
       return a.arguments().structure.leaf_path(left[i]);
     }

@@ -9,6 +9,8 @@
 #include <iterator>
 #include <utility>
 
+#include "functions/device_stage.h"
+
 namespace oxcart {
 namespace {
 
@@ -44,11 +46,12 @@ void WorkerPool::work(Worker& self) {
   current_pool = this;
   pthread_setname_np(pthread_self(), "oxcart-worker");
   at::init_num_threads();
+  WorkerStages stages(&self - workers_.data());
   for (;;) {
     Turn turn(turn_mutex_, std::defer_lock);
     std::unique_ptr<Job> job = next_job(self, turn);
     if (!job) break;
-    run(std::move(job), std::move(turn));
+    run(std::move(job), std::move(turn), stages);
   }
   node_->notify_all(changed_);
   worker_ended_.notify_all();
@@ -98,11 +101,11 @@ bool WorkerPool::take_turn(Worker& self, Turn& turn) {
   return true;
 }
 
-void WorkerPool::run(std::unique_ptr<Job> job, Turn turn) {
+void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
   const std::shared_ptr<Function> function = job->function().shared_from_this();
   if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
   c10::GradMode::set_enabled(false);
-  if (!job->prepare()) return;
+  if (!job->prepare(stages)) return;
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {
     function->handler()(std::move(job), std::move(turn));

@@ -65,7 +65,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   void work(Worker& self);
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
   bool take_turn(Worker& self, Turn& turn);
-  void run(std::unique_ptr<Job> job, Turn turn);
+  void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);
   void drop_unwanted(rpc::TimePoint now);

@@ -9,6 +9,7 @@
 #include "codec/encoder.h"
 #include "functions/batched_function.h"
 #include "functions/collect.h"
+#include "functions/device_stage.h"
 #include "functions/function_table.h"
 
 namespace oxcart {
@@ -46,6 +47,7 @@ void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
   std::vector<std::shared_ptr<Function>> functions;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
+    open_devices(definition.options, workers);
     if (!definition.handler) {
       throw std::invalid_argument(fmt::format("'{}' has no handler", definition.name));
     }

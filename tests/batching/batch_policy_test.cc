@@ -26,12 +26,12 @@ std::string take(Policy& policy, Policy::TimePoint now, std::string_view dead = 
   for (const auto& [task, offset, rows] : batch->slices) {
     text += fmt::format("{}{}+{} ", task, offset, rows);
   }
-  constexpr std::array kReasons{"full", "max_wait", "idle", "drain"};
+  constexpr std::array kReasons{"full", "max_wait", "idle", "drain", "max_cost"};
   return text + kReasons.at(static_cast<std::size_t>(batch->reason));
 }
 
 TEST(BatchPolicy, WithNoMaxWaitWhatIsQueuedIsReady) {
-  Policy policy(2, std::nullopt);
+  Policy policy({2}, std::nullopt);
   for (const char task : {'a', 'b', 'c'}) policy.add(task, 0, 1, at_ms(1));
   EXPECT_EQ(take(policy, at_ms(1)), "a0+1 b0+1 full");
   EXPECT_EQ(take(policy, at_ms(1)), "c0+1 idle");
@@ -40,7 +40,7 @@ TEST(BatchPolicy, WithNoMaxWaitWhatIsQueuedIsReady) {
 }
 
 TEST(BatchPolicy, EachLaneClosesOnItsOldestTasksDeadline) {
-  Policy policy(8, milliseconds(10));
+  Policy policy({8}, milliseconds(10));
   policy.add('a', 1, 1, at_ms(1));
   policy.add('b', 2, 1, at_ms(5));
   policy.add('c', 1, 1, at_ms(9));
@@ -55,7 +55,7 @@ TEST(BatchPolicy, EachLaneClosesOnItsOldestTasksDeadline) {
 }
 
 TEST(BatchPolicy, AFullLaneOvertakesAnOlderOneOnlyUntilThatIsDue) {
-  Policy policy(2, milliseconds(10));
+  Policy policy({2}, milliseconds(10));
   policy.add('a', 1, 1, at_ms(0));
   for (const char task : {'b', 'c', 'd', 'e'}) policy.add(task, 2, 1, at_ms(1));
   EXPECT_EQ(take(policy, at_ms(10) - kTick), "b0+1 c0+1 full");
@@ -64,7 +64,7 @@ TEST(BatchPolicy, AFullLaneOvertakesAnOlderOneOnlyUntilThatIsDue) {
 }
 
 TEST(BatchPolicy, SplitsOnlyATaskThatFitsNoBatch) {
-  Policy policy(32, milliseconds(10));
+  Policy policy({32}, milliseconds(10));
   policy.add('a', 0, 20, at_ms(0));
   policy.add('b', 0, 20, at_ms(0));
   policy.add('c', 0, 40, at_ms(1));
@@ -75,7 +75,7 @@ TEST(BatchPolicy, SplitsOnlyATaskThatFitsNoBatch) {
 }
 
 TEST(BatchPolicy, WaitingForEverGivesOnlyFullBatchesUntilDrained) {
-  Policy policy(8, kOnlyFull);
+  Policy policy({8}, kOnlyFull);
   policy.add('a', 0, 5, at_ms(1));
   policy.add('b', 0, 5, at_ms(1));
   EXPECT_EQ(take(policy, at_ms(1)), "a0+5 b0+3 full");
@@ -86,7 +86,7 @@ TEST(BatchPolicy, WaitingForEverGivesOnlyFullBatchesUntilDrained) {
 }
 
 TEST(BatchPolicy, ADeadTaskNeitherFillsNorHurriesABatch) {
-  Policy policy(2, milliseconds(10));
+  Policy policy({2}, milliseconds(10));
   policy.add('a', 0, 1, at_ms(0));
   policy.add('b', 0, 1, at_ms(5));
   EXPECT_EQ(take(policy, at_ms(10), "a"), "nothing");
@@ -95,7 +95,7 @@ TEST(BatchPolicy, ADeadTaskNeitherFillsNorHurriesABatch) {
 }
 
 TEST(BatchPolicy, TasksWithoutRowsAreServedAndRemoved) {
-  Policy policy(2, std::nullopt);
+  Policy policy({2}, std::nullopt);
   for (const char task : {'a', 'b', 'c'}) policy.add(task, 0, 0, at_ms(0));
   policy.remove_if([](char task) { return task == 'c'; });
   EXPECT_EQ(take(policy, at_ms(0)), "a0+0 b0+0 idle");
@@ -108,7 +108,7 @@ TEST(BatchPolicy, GivesEveryRowOnceAndInOrder) {
     const auto below = [&random](int limit) { return static_cast<int>(random() % limit); };
     const std::array<std::optional<Policy::Duration>, 3> waits{{{}, milliseconds(5), kOnlyFull}};
     const int max_size = 1 + below(8);
-    BatchPolicy<int> policy(max_size, waits.at(seed % 3));
+    BatchPolicy<int> policy({max_size}, waits.at(seed % 3));
     // A task is the number of its first row within its lane, times the lanes, plus its lane.
     std::array<int, 3> added{};
     std::array<std::int64_t, 3> served{};

@@ -156,13 +156,13 @@ TEST(Batcher, LosesNothingBetweenThreads) {
 TEST(BatchBuilder, FillersRepeatTheLastRow) {
   const Tree item = list({tensor(counting({2})), tensor(counting({2}).to_sparse()), text("a")});
   BufferPool pool;
-  BatchBuilder builder(item, {JoinMode::kCat, 0}, std::vector(3, ValueMode::kEach), 4, pool);
+  BatchBuilder builder(item, {JoinMode::kCat, 0}, std::vector(3, LeafRule{ValueMode::kEach}), 4, pool);
   CopyPlan plan;
   builder.append(item, 0, 2, plan);
   plan.run();
   builder.fill(plan);
   plan.run();
-  const Tree batch = std::move(builder).finish();
+  const Tree batch = builder.finish();
   const at::Tensor expected = counting({4}).clamp_max(1);
   EXPECT_TRUE(tensor_at(batch, 0).equal(expected));
   EXPECT_TRUE(tensor_at(batch, 1).to_dense().equal(expected));
@@ -171,7 +171,7 @@ TEST(BatchBuilder, FillersRepeatTheLastRow) {
 
 TEST(Fingerprint, TellsApartOnlyWhatCannotShareABatch) {
   const auto print = [](const Tree& item, JoinMode mode, ValueMode values = ValueMode::kMatch) {
-    return fingerprint(item, {mode, 0}, std::vector(item.leaves.size(), values)).whole;
+    return fingerprint(item, {mode, 0}, std::vector(item.leaves.size(), LeafRule{values})).whole;
   };
   const Tree x = tensor(counting({2, 3}));
   const JoinMode cat = JoinMode::kCat;

@@ -75,7 +75,8 @@ def test_batch_sizes_are_counted_in_rows(serve_model):
 def test_stats_say_why_a_batch_closed(serve_model, reason, max_wait, calls):
     model = serve_model(max_size=4, max_wait=max_wait)
     results([model.remote.submit(torch.zeros(1)) for _ in range(calls)])
-    assert model.stats["closed_by"] == {"full": 0, "max_wait": 0, "idle": 0, "drain": 0, reason: 1}
+    none = {"full": 0, "max_cost": 0, "max_wait": 0, "idle": 0, "drain": 0}
+    assert model.stats["closed_by"] == {**none, reason: 1}
 
 
 def test_stats_can_be_logged_as_json(server, serve_model):

@@ -4,10 +4,12 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "oxcart/batching/accelerator.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/value.h"
 #include "oxcart/rpc/clock.h"
@@ -40,6 +42,9 @@ struct Batching {
   /// Filler rows round a batch up to one of these.
   std::vector<std::int64_t> sizes;
   bool isolate_errors = false;
+  PadRules pad;
+  /// Caps a batch's rows, fillers included, times the padded positions of a row of any one leaf.
+  std::optional<std::int64_t> max_cost;
 };
 
 struct Parameter {
@@ -64,6 +69,9 @@ struct Signature {
 struct FunctionOptions {
   std::optional<Batching> batch;
   Signature signature;
+  /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
+  std::vector<c10::Device> devices;
+  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// The thread that the handler passes its work to, if any. It cannot wait for this function.
   std::optional<pthread_t> runs_on;
 };

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "oxcart/batching/batch_builder.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/node.h"
 
@@ -28,7 +29,8 @@ struct FunctionStats {
   std::uint64_t errors = 0;
   std::uint64_t queued = 0;
   std::map<std::int64_t, std::uint64_t> batch_sizes;  ///< Batches by their real rows.
-  std::array<std::uint64_t, 4> closed_by{};           ///< Batches by `CloseReason`.
+  std::array<std::uint64_t, 5> closed_by{};           ///< Batches by `CloseReason`.
+  Positions positions;                                ///< Of padded leaves.
   Timing queue_time;                                  ///< Per call.
   Timing run_time;                                    ///< Per run of the handler.
 };

@@ -22,7 +22,7 @@ class Model:
     def submit_together(self, *inputs):
         """Submits one call per input, all of which are queued before the worker takes any."""
         self._gate = Gate()
-        self.remote.submit({"plug": torch.zeros(1)})
+        self.remote.submit({"plug": torch.zeros(1, 1)})
         try:
             eventually(lambda: self._gate.started)
             futures = [self.remote.submit(x) for x in inputs]

@@ -39,23 +39,34 @@ enum class ArrayKind : std::uint8_t {
   kBatchSize,
 };
 
-/// A dense array on the CPU. It is far cheaper to make than a tensor, and needs no dispatcher.
+/// A dense array, on the CPU or on CUDA. It is far cheaper to make than a tensor, and needs no
+/// dispatcher.
 struct Array {
-  /// Shares the tensor's memory, unless it is on a device or has a conjugate or negative bit.
+  /// Shares the tensor's memory, unless it has a conjugate or negative bit, or is on another kind
+  /// of device.
   static Array of(const at::TensorBase& tensor);
   /// A contiguous array at `data`, which `storage` owns unless it is null.
   static Array over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const char* data,
                     c10::Storage storage = {});
-  static Array empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes);
+  /// A contiguous array at the start of `storage`, on its device.
+  static Array in(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, c10::Storage storage);
+  static Array empty(ArrayKind kind, DType dtype, c10::IntArrayRef sizes,
+                     c10::Device device = c10::kCPU);
 
   std::int64_t rank() const { return static_cast<std::int64_t>(sizes.size()); }
   std::size_t nbytes() const;
   bool is_contiguous() const;
 
-  /// A view that does not keep the memory alive.
+  // These two views do not keep the memory alive.
   Array narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const;
+  Array select(std::int64_t dim, std::int64_t index) const;
+
   /// A contiguous copy.
   Array clone() const;
+  /// A contiguous copy on `target`. It waits for the transfer.
+  Array to(c10::Device target) const;
+  /// The memory of a contiguous array, as a uint8 tensor.
+  at::TensorBase bytes() const;
   /// Shares the memory if this array owns it and is contiguous, and copies otherwise.
   at::TensorBase tensor() const;
 
@@ -64,6 +75,7 @@ struct Array {
   Shape sizes;
   Shape strides;  ///< In bytes. They may be zero or negative.
   char* data = nullptr;
+  c10::Device device{c10::kCPU};
   c10::Storage storage;  ///< Null for a view of memory that something else keeps alive.
 };
 

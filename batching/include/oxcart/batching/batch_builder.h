@@ -14,13 +14,22 @@ namespace oxcart {
 
 class Column;
 
+/// How long the items that are appended stay alive and unchanged.
+enum class ItemLife : std::uint8_t { kUntilPlanRuns, kUntilFinish };
+
+/// The positions of a batch's padded leaves, along their ragged dims.
+struct Positions {
+  std::uint64_t real = 0;
+  std::uint64_t all = 0;
+};
+
 /// One batch, preallocated in the image of its first item and filled row by row. All items must
-/// have been accepted by `count_rows`.
+/// have been accepted by `count_rows` and `measure`.
 class BatchBuilder {
  public:
-  /// `first` is only looked at. `modes` has an entry for each of its leaves.
-  BatchBuilder(const Tree& first, Join join, std::span<const ValueMode> modes,
-               std::int64_t capacity, BufferPool& pool);
+  /// `first` is only looked at. `rules` has an entry for each of its leaves.
+  BatchBuilder(const Tree& first, Join join, std::span<const LeafRule> rules, std::int64_t capacity,
+               BufferPool& pool, ItemLife items = ItemLife::kUntilPlanRuns);
   BatchBuilder(const BatchBuilder&) = delete;
   BatchBuilder& operator=(const BatchBuilder&) = delete;
   ~BatchBuilder();
@@ -31,13 +40,14 @@ class BatchBuilder {
 
   /// Throws `BatchError` unless `item` fits.
   void check(const Tree& item) const;
-  /// Takes `count` rows of an item that fits, from its row `offset` on. The item must stay alive
-  /// until `plan` has run.
+  /// Takes `count` rows of an item that fits, from its row `offset` on.
   void append(const Tree& item, std::int64_t offset, std::int64_t count, CopyPlan& plan);
   /// Repeats the last row until the batch is full. Earlier plans must have run.
   void fill(CopyPlan& plan);
-  /// All plans must have run.
-  Tree finish() &&;
+  /// All plans must have run. Call it once.
+  Tree finish();
+  /// After `finish`.
+  Positions positions() const;
 
  private:
   template <typename Visit>

@@ -10,12 +10,15 @@
 #include <utility>
 #include <vector>
 
+#include "oxcart/batching/extents.h"
+
 namespace oxcart {
 
-enum class CloseReason : std::uint8_t { kFull, kMaxWait, kIdle, kDrain };
+enum class CloseReason : std::uint8_t { kFull, kMaxWait, kIdle, kDrain, kMaxCost };
 
 /// Decides which tasks run together, and when. It sees only their lanes and sizes, and has no
 /// I/O, threads or clock. Tasks share a batch only within a lane, and the oldest goes first.
+/// Among ragged tasks, it takes along those of the nearest lengths.
 template <typename Task>
 class BatchPolicy {
  public:
@@ -36,16 +39,21 @@ class BatchPolicy {
   };
 
   /// With no `max_wait`, whatever is queued is ready. With `Duration::max()`, only a full batch is.
-  BatchPolicy(std::int64_t max_size, std::optional<Duration> max_wait)
-      : max_size_(max_size), max_wait_(max_wait) {}
+  BatchPolicy(BatchLimits limits, std::optional<Duration> max_wait)
+      : limits_(std::move(limits)), max_wait_(max_wait) {}
 
   std::size_t size() const { return size_; }
   std::size_t lane_count() const { return lanes_.size(); }
 
-  void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint now) {
+  /// The limits must allow one row of `extents`.
+  void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint now,
+           Extents extents = {}) {
     Lane& lane = lanes_[lane_key];
     lane.key = lane_key;
-    lane.entries.push_back({{std::move(task), 0, rows}, rows > max_size_, next_order_++, now});
+    lane.extents.widen(extents);
+    const bool may_split = rows > limits_.rows_allowed(extents) || max_wait_ == Duration::max();
+    lane.entries.push_back(
+        {{std::move(task), 0, rows}, std::move(extents), may_split, next_order_++, now});
     lane.rows += rows;
     ++size_;
     relist(lane);
@@ -71,7 +79,8 @@ class BatchPolicy {
     while (Lane* lane = ready_lane(now)) {
       unlist(*lane);
       std::optional<Batch> batch;
-      if (!prune(*lane, max_size_, is_dead)) batch = cut(*lane);
+      if (!prune(*lane, rows_considered(*lane), is_dead)) batch = cut(*lane);
+      remeasure(*lane);
       relist(*lane);
       if (batch) return batch;
     }
@@ -84,6 +93,7 @@ class BatchPolicy {
       Lane& lane = (next++)->second;
       unlist(lane);
       prune(lane, lane.rows + 1, is_dead);
+      remeasure(lane);
       relist(lane);
     }
   }
@@ -91,7 +101,8 @@ class BatchPolicy {
  private:
   struct Entry {
     Slice rest;
-    bool oversized;
+    Extents extents;
+    bool may_split;  // A task that fits some batch stays whole, unless only full batches will do.
     std::uint64_t order;
     TimePoint arrival;
   };
@@ -100,9 +111,31 @@ class BatchPolicy {
     std::uint64_t key = 0;
     std::deque<Entry> entries;
     std::int64_t rows = 0;
+    Extents extents;  // It holds the tasks of the first `max_size` rows at least.
   };
 
-  bool is_full(const Lane& lane) const { return lane.rows >= max_size_; }
+  // Grouping by length chooses among the oldest tasks of so many batches.
+  static constexpr std::int64_t kBatchesConsidered = 8;
+
+  bool is_full(const Lane& lane) const { return lane.rows >= limits_.rows_allowed(lane.extents); }
+
+  std::int64_t rows_considered(const Lane& lane) const {
+    if (lane.extents.empty()) return limits_.max_size;
+    return lane.rows / kBatchesConsidered < limits_.max_size
+               ? lane.rows + 1
+               : limits_.max_size * kBatchesConsidered;
+  }
+
+  void remeasure(Lane& lane) const {
+    if (lane.extents.empty()) return;
+    lane.extents = {};
+    std::int64_t rows = 0;
+    for (auto entry = lane.entries.begin(); entry != lane.entries.end() && rows < limits_.max_size;
+         ++entry) {
+      lane.extents.widen(entry->extents);
+      rows += entry->rest.rows;
+    }
+  }
 
   TimePoint due(const Lane& lane) const {
     const TimePoint arrival = lane.entries.front().arrival;
@@ -136,30 +169,63 @@ class BatchPolicy {
     return true;
   }
 
-  // A task that fits some batch stays whole, unless only full batches will do.
+  // Moves a batch of similar lengths to the front, and returns its tasks and its limit of rows.
+  std::pair<std::size_t, std::int64_t> gather(Lane& lane) const {
+    std::vector<Candidate> candidates;
+    for (std::int64_t rows = rows_considered(lane); const Entry& entry : lane.entries) {
+      candidates.push_back({entry.rest.rows, &entry.extents, entry.may_split});
+      if ((rows -= entry.rest.rows) <= 0) break;
+    }
+    LengthGroup group = group_by_length(candidates, limits_);
+    std::vector<bool> chosen(candidates.size());
+    for (const std::size_t i : group.members) chosen[i] = true;
+    std::vector<std::size_t> order = group.members;
+    // Rows are in the order of arrival, unless the last task must come last to be cut short.
+    std::int64_t rows = 0;
+    for (const std::size_t i : order) rows += candidates[i].rows;
+    std::sort(order.begin(), order.end() - (rows > group.rows_allowed ? 1 : 0));
+    for (std::size_t i = 0; i < chosen.size(); ++i) {
+      if (!chosen[i]) order.push_back(i);
+    }
+    std::vector<Entry> arranged;
+    arranged.reserve(order.size());
+    for (const std::size_t i : order) arranged.push_back(std::move(lane.entries[i]));
+    std::ranges::move(arranged, lane.entries.begin());
+    return {group.members.size(), group.rows_allowed};
+  }
+
   Batch cut(Lane& lane) {
     Batch batch;
     batch.reason = is_full(lane) ? CloseReason::kFull
                    : draining_   ? CloseReason::kDrain
                    : max_wait_   ? CloseReason::kMaxWait
                                  : CloseReason::kIdle;
-    batch.slices.reserve(std::min<std::size_t>(lane.entries.size(), max_size_));
-    while (!lane.entries.empty() && batch.rows < max_size_) {
+    const auto [tasks, limit] =
+        lane.extents.empty() ? std::pair(lane.entries.size(), limits_.max_size) : gather(lane);
+    batch.slices.reserve(std::min<std::size_t>(tasks, limit));
+    while (batch.slices.size() < tasks && batch.rows < limit) {
       Entry& entry = lane.entries.front();
-      const std::int64_t room = max_size_ - batch.rows;
+      const std::int64_t room = limit - batch.rows;
       if (entry.rest.rows <= room) {
         batch.rows += entry.rest.rows;
         batch.slices.push_back(std::move(entry.rest));
         lane.entries.pop_front();
         --size_;
-      } else if (entry.oversized || max_wait_ == Duration::max()) {
+      } else if (entry.may_split) {
         batch.rows += room;
         batch.slices.push_back({entry.rest.task, entry.rest.offset, room});
         entry.rest.offset += room;
         entry.rest.rows -= room;
+        const auto next = lane.entries.begin() + 1;  // Its rest goes back to its place by age.
+        std::rotate(
+            lane.entries.begin(), next,
+            std::ranges::lower_bound(next, lane.entries.end(), entry.order, {}, &Entry::order));
       } else {
         break;
       }
+    }
+    if (batch.reason == CloseReason::kFull && limits_.max_cost && batch.rows < limits_.max_size) {
+      batch.reason = CloseReason::kMaxCost;
     }
     lane.rows -= batch.rows;
     return batch;
@@ -181,7 +247,7 @@ class BatchPolicy {
     if (is_full(lane)) full_by_age_.try_emplace(lane.entries.front().order, &lane);
   }
 
-  std::int64_t max_size_;
+  BatchLimits limits_;
   std::optional<Duration> max_wait_;
   bool draining_ = false;
   std::size_t size_ = 0;

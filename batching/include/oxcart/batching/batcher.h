@@ -13,6 +13,7 @@
 #include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/buffer_pool.h"
 #include "oxcart/batching/collation.h"
+#include "oxcart/batching/staging.h"
 #include "oxcart/batching/tree.h"
 
 namespace oxcart {
@@ -23,6 +24,10 @@ struct BatcherOptions {
   ValueRules values;
   /// Adding waits while so many finished batches are unread.
   std::optional<std::size_t> capacity;
+  PadRules pad{};
+  /// Where the batches are. Items may be anywhere.
+  c10::Device device{c10::kCPU};
+  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
 };
 
 /// Joins trees into batches of exactly one size. Any number of threads may add and get.
@@ -32,6 +37,9 @@ class Batcher {
 
   /// Throws `std::invalid_argument`.
   explicit Batcher(BatcherOptions options);
+  Batcher(const Batcher&) = delete;
+  Batcher& operator=(const Batcher&) = delete;
+  ~Batcher();
 
   const BatcherOptions& options() const { return options_; }
 
@@ -43,7 +51,8 @@ class Batcher {
   /// Returns whether `add` could go ahead at that moment.
   bool wait_for_room(TimePoint until);
 
-  /// The oldest finished batch. Nothing if `until` passes first, or once `exhausted()`.
+  /// The oldest finished batch. Nothing if `until` passes first, or once `exhausted()`. One on a
+  /// GPU is ready for work on the calling thread's current stream.
   std::optional<Tree> get(TimePoint until = TimePoint::max());
 
   /// Finishes a partial batch, if there is one.
@@ -62,20 +71,24 @@ class Batcher {
   void when_ready(std::function<void()> callback);
 
  private:
+  bool add_as_it_is(const Tree& item, JoinMode mode, TimePoint until);
+  std::vector<LeafRule> rules_for(const Tree& item) const;
   bool has_room() const;
+  void follow_last_write() const;
   void copy_in(const Tree& item, Join join, std::int64_t rows);
-  void open_batch(const Tree& item, Join join);
   void finish_batch();
   void announce(std::unique_lock<std::mutex>& lock);
 
   const BatcherOptions options_;
-  BufferPool pool_;
+  const std::unique_ptr<Uploader> uploader_;  // Null for the CPU.
+  BufferPool host_buffers_;
 
   mutable std::mutex mutex_;
   std::condition_variable has_batch_;
   std::condition_variable room_made_;
   std::unique_ptr<BatchBuilder> open_;
-  std::deque<Tree> finished_;
+  std::shared_ptr<Event> last_write_;  // To the open batch's columns on the device.
+  std::deque<Transfer> finished_;
   std::vector<std::function<void()>> callbacks_;
   bool closed_ = false;
 };

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <c10/core/Storage.h>
-
 #include <cstddef>
 #include <memory>
+
+#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/array.h"
 
 namespace oxcart {
 
@@ -12,12 +13,25 @@ namespace oxcart {
 class BufferPool {
  public:
   BufferPool();
-  c10::Storage allocate(std::size_t nbytes);
+  /// For batches that are bound for `device`. Its host memory is pinned.
+  BufferPool(std::shared_ptr<Accelerator> accelerator, c10::Device device);
+
+  /// Where to assemble leaves that come from `source`, so that they cross the bus once at most.
+  c10::Device device_for(c10::Device source) const { return source.is_cpu() ? source : device_; }
+  Array allocate(ArrayKind kind, DType dtype, c10::IntArrayRef sizes,
+                 c10::Device device = c10::kCPU);
+  /// Keeps an array on the device from reuse until the current stream has finished with it.
+  void use_on_current_stream(const Array& array) const;
 
  private:
   struct Shelf;
   struct Loan;
+
+  c10::Storage allocate_on_host(std::size_t nbytes);
+
   std::shared_ptr<Shelf> shelf_;
+  std::shared_ptr<Accelerator> accelerator_;
+  c10::Device device_{c10::kCPU};
 };
 
 }  // namespace oxcart

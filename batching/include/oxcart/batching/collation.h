@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "oxcart/batching/raggedness.h"
 #include "oxcart/batching/tree.h"
 
 // The rules by which items become a batch.
@@ -25,17 +26,27 @@ enum class ValueMode : std::uint8_t {
   kMatch,  ///< It must be equal in all items, and stays as it is.
   kEach,   ///< It becomes an Each.
   kStack,  ///< A number becomes a tensor with an entry per row. What is no number must match.
-  kFirst,  ///< The first item's is kept.
+  kSame,   ///< Like `kMatch`, where the user has no choice of mode.
 };
 
 struct ValueRules {
-  /// A mode for each leaf of `structure`.
-  std::vector<ValueMode> resolve(const Structure& structure) const;
-
   ValueMode fallback = ValueMode::kMatch;
   /// A path covers everything below it, and the longest one wins.
   std::map<std::string, ValueMode> by_path;
 };
+
+/// By path, like `ValueRules`. Arrays below a path that lack its dims are not padded.
+using PadRules = std::map<std::string, Pad>;
+
+struct LeafRule {
+  ValueMode values = ValueMode::kMatch;
+  const Pad* pad = nullptr;
+  bool is_named = false;  ///< The pad's path is this leaf's own.
+};
+
+/// A rule for each leaf of `structure`. They point into `pads`.
+std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules& values,
+                                    const PadRules& pads);
 
 /// The dtype that a number is stacked as. Nothing for any other value.
 std::optional<c10::ScalarType> number_type(const Value& value);
@@ -62,7 +73,7 @@ struct Fingerprint {
   std::uint64_t whole;  ///< Of those and the plain values that must match.
 };
 
-/// Needs an item that `count_rows` has accepted.
-Fingerprint fingerprint(const Tree& item, Join join, std::span<const ValueMode> modes);
+/// Needs an item that `count_rows` and `measure` have accepted.
+Fingerprint fingerprint(const Tree& item, Join join, std::span<const LeafRule> rules);
 
 }  // namespace oxcart

@@ -3,47 +3,70 @@
 #include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
+#include <array>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "oxcart/batching/array.h"
 
 namespace oxcart {
 
-/// A list of strided copies whose targets do not overlap. Stacking, joining and splitting all
-/// come down to one. Planning is arithmetic on addresses, and touches no data.
+/// One element's bytes, repeated. Elements of 1, 2, 4, 8 or 16 bytes have one, and any has zero.
+using Pattern = std::array<char, 16>;
+
+/// A list of strided copies and fills whose targets do not overlap. Stacking, joining, splitting
+/// and padding all come down to one. Planning is arithmetic on addresses, and touches no data.
 class CopyPlan {
  public:
   struct Dim {
     std::int64_t size;
     std::int64_t target_stride;
-    std::int64_t source_stride;  ///< Zero repeats the source, which makes the copy a fill.
+    std::int64_t source_stride;
   };
 
   /// Copies `run` contiguous bytes at each index of `dims`, which go from inner to outer.
   struct Copy {
     char* target;
-    const char* source;
+    const char* source;  ///< Null for a fill.
     std::int64_t run;
-    c10::SmallVector<Dim, 2> dims;
+    Pattern pattern;
+    c10::SmallVector<Dim, 1> dims;
   };
 
-  /// Strides are in bytes. Dims that are contiguous on both sides are merged.
-  void add(char* target, c10::IntArrayRef target_strides, const char* source,
-           c10::IntArrayRef source_strides, c10::IntArrayRef sizes, std::int64_t itemsize);
-  void add(const Array& target, const Array& source) {
-    add(target.data, target.strides, source.data, source.strides, source.sizes,
-        source.dtype.itemsize);
-  }
+  /// What a copy writes. Strides are in bytes.
+  struct Region {
+    char* data;
+    c10::IntArrayRef strides;
+    c10::IntArrayRef sizes;
+    std::int64_t itemsize;
+    c10::Device device;
+  };
 
+  /// `source` has the target's sizes. One on another device is fetched now, which waits for it.
+  void add(const Region& target, const Array& source);
+  void add(const Array& target, const Array& source) {
+    add({target.data, target.strides, source.sizes, source.dtype.itemsize, target.device}, source);
+  }
+  /// `source` is on the target's device.
+  void add(const Region& target, const char* source, c10::IntArrayRef source_strides);
+  void fill(const Region& target, const Pattern& pattern);
+
+  /// Those for the CPU. Dims that are contiguous on both sides have been merged.
   std::span<const Copy> copies() const { return {copies_.data(), copies_.size()}; }
 
-  /// Runs the plan on the CPU and empties it. A large one uses up to torch's number of threads.
+  /// Runs the plan and empties it. A large one uses up to torch's number of threads. What is on a
+  /// GPU is queued on the current stream, as one launch.
   void run();
 
  private:
+  Copy* begin_copy(const Region& target, const char* source, c10::IntArrayRef source_strides);
+
   c10::SmallVector<Copy, 8> copies_;
   std::int64_t bytes_ = 0;
+  c10::Device device_{c10::kCPU};
+  std::vector<Copy> device_copies_;
+  std::vector<c10::Storage> fetched_;
 };
 
 }  // namespace oxcart

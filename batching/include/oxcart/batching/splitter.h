@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "oxcart/batching/tree.h"
 
 namespace oxcart {
+
+struct RaggedLayout;
 
 /// One call's share of a batch's result. Its arrays are views of the result.
 struct Share {
@@ -23,22 +26,29 @@ struct Share {
 /// Deals a batch's result out to its calls.
 class Splitter {
  public:
-  /// `result` must outlive the splitter. Throws `BatchError` unless each of its arrays has `rows`
-  /// rows, and each Each has `calls` items.
+  /// `result` is on the host, and must outlive the splitter. Throws `BatchError` unless each of its
+  /// arrays has `rows` rows, and each Each has `calls` items.
   Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls);
+  Splitter(const Splitter&) = delete;
+  Splitter& operator=(const Splitter&) = delete;
+  ~Splitter();
 
+  /// A Padded becomes its data, trimmed to the call's own size.
   Share share(std::size_t call, std::int64_t first_row, std::int64_t rows) const;
 
  private:
+  void check(std::size_t node, std::int64_t rows, std::size_t calls);
   Leaf cut(const Leaf& leaf, std::int64_t first_row, std::int64_t rows) const;
+  Array trim(std::size_t node, std::int64_t first_row, std::int64_t rows) const;
 
   const Tree& result_;
   JoinMode mode_;
-  std::map<std::size_t, std::vector<std::size_t>> items_;  // The nodes under each Each.
+  std::map<std::size_t, std::vector<std::size_t>> items_;              // The nodes under each Each.
+  std::map<std::size_t, std::unique_ptr<const RaggedLayout>> padded_;  // By node.
 };
 
 /// Joins the shares of a call that was spread over several batches, and had `rows` rows in all.
-/// Plain leaves are the first share's, but dealt ones must agree. Throws `BatchError`.
+/// Their plain leaves must agree. Throws `BatchError`.
 Tree rejoin(std::span<const Share> shares, std::int64_t rows);
 
 }  // namespace oxcart

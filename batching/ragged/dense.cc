@@ -1,0 +1,58 @@
+#include "ragged/dense.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include <utility>
+
+#include "ragged/slots.h"
+
+namespace oxcart {
+
+at::Tensor pad_into(at::Tensor data, at::TensorList items, const RaggedLayout& layout,
+                    const Pattern& pattern, CopyPlan& plan) {
+  const Array padded = Array::of(data);
+  const Slots slots(padded, layout.form);
+  std::vector<c10::Storage> resolved;  // Copies of the items that are lazy views.
+  for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    Array item = Array::of(items[row]);
+    slots.put(row, item, pattern, plan);
+    if (!item.storage.is_alias_of(items[row].storage()))
+      resolved.push_back(std::move(item.storage));
+  }
+  plan.run();
+  return with_pad_gradient(std::move(data), items, layout);
+}
+
+at::Tensor pack(const at::Tensor& data, const RaggedLayout& layout, Packing packing) {
+  at::Tensor packed = at::empty(layout.packed_shape(packing), data.options());
+  const Array source = Array::of(data);
+  CopyPlan plan;
+  plan_unpad(Array::of(packed), packing, source, layout, plan);
+  plan.run();
+  return with_pack_gradient(std::move(packed), data, layout, packing);
+}
+
+// One split, since a narrow for each item would make the gradient quadratic. It is of the kind
+// whose results may be written to, which is safe here because nothing else holds `packed`.
+std::vector<at::Tensor> split_packed(const at::Tensor& packed, const RaggedLayout& layout,
+                                     Packing packing) {
+  if (layout.rows() == 0) return {};
+  if (packing == Packing::kJoined) {
+    return packed.unsafe_split_with_sizes(layout.sizes, layout.form.dims[0]);
+  }
+  Shape item = layout.slot_shape();
+  std::vector<std::int64_t> elements(layout.rows());
+  for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    layout.narrow_to_item(item, row);
+    elements[row] = c10::multiply_integers(item);
+  }
+  std::vector<at::Tensor> items = packed.unsafe_split_with_sizes(elements);
+  for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    layout.narrow_to_item(item, row);
+    items[row] = items[row].view(item);
+  }
+  return items;
+}
+
+}  // namespace oxcart

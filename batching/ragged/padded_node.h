@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+#include "oxcart/batching/tree.h"
+#include "ragged/layout.h"
+
+// In a tree, a Padded is a registered container of three arrays. Its context is the literal
+// `(batch_dim, pads_on_the_left, dims)`.
+
+namespace oxcart {
+
+inline constexpr std::size_t kPaddedData = 0;
+inline constexpr std::size_t kPaddedSizes = 2;
+
+bool is_padded_node(const Node& node, const Structure& structure);
+void add_padded_node(TreeBuilder& out, Array data, Array mask, const RaggedLayout& layout);
+/// Needs `is_padded_node`, and sizes that are on the host. Throws `BatchError`.
+RaggedLayout layout_of_padded_node(const Node& node, const Tree& tree);
+
+}  // namespace oxcart

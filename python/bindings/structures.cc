@@ -1,0 +1,58 @@
+#include <pybind11/pybind11.h>
+
+#include "flatten.h"
+#include "oxcart/batching/errors.h"
+#include "topics.h"
+#include "unflatten.h"
+
+// Trees whose leaves stay Python objects, for operations within one process.
+
+namespace oxcart::python {
+namespace {
+
+py::tuple take_apart(py::handle tree, bool keep_number_lists) {
+  const Flattened flat =
+      flatten(tree, {.leaves = keep_number_lists ? Leaves::kKeptWithNumberLists : Leaves::kKept});
+  py::list leaves;
+  for (const py::object& leaf : flat.owners) leaves.append(leaf);
+  return py::make_tuple(flat.tree.structure, leaves);
+}
+
+// The leaves of a tree of the structure `theirs`, in the order of `ours`.
+py::list align(const Structure& ours, const Structure& theirs, const py::list& leaves) {
+  if (ours == theirs) return leaves;
+  if (!ours.matches(theirs)) throw BatchError(ours.difference(theirs));
+  py::list aligned(ours.leaf_count());
+  for (std::size_t i = 0; i < ours.leaf_count(); ++i) {
+    aligned[ours.sorted_leaves()[i]] = leaves[theirs.sorted_leaves()[i]];
+  }
+  return aligned;
+}
+
+void add_paths(const Structure& structure, std::size_t node, const std::string& path,
+               py::list& out) {
+  const std::span<const Node> nodes = structure.nodes();
+  if (nodes[node].kind == NodeKind::kLeaf) out.append(path);
+  std::size_t position = 0;
+  for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
+    add_paths(structure, child, child_path(path, nodes[child].key, position++), out);
+  }
+}
+
+py::list leaf_paths(const Structure& structure) {
+  py::list paths;
+  add_paths(structure, 0, "", paths);
+  return paths;
+}
+
+}  // namespace
+
+void bind_structures(py::module_& module) {
+  py::class_<Structure>(module, "Structure")
+      .def("align", &align)
+      .def("paths", &leaf_paths)
+      .def("build", py::overload_cast<const Structure&, const py::list&>(&unflatten));
+  module.def("take_apart", &take_apart);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,150 @@
+"""Runs a function on slices of its input, and joins the results."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oxcart import _checks, _core
+from oxcart._checks import Device
+from oxcart._chunk_results import ChunkResults
+from oxcart._containers import BatchSize
+from oxcart._errors import BatchError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def chunked(
+    fn: Callable[P, R],
+    chunk_size: int,
+    *,
+    dim: int = 0,
+    out_device: Device | None = None,
+    static: Iterable[str | int] | str | int = (),
+) -> Callable[P, R]:
+    """`fn`, run on slices of `chunk_size` rows of every array that has `dim`.
+
+    Its results, which may be any trees, are joined along `dim`, on `out_device` if that is given.
+    A chunk that returns None is skipped. Other objects, and the arguments that `static` names or
+    numbers, are passed whole. `chunk_size <= 0` means one call.
+    """
+    _checks.function("fn", fn)
+    size = _checks.integer("chunk_size", chunk_size, -(2**63))
+    dim = _checks.dim("dim", dim)
+    device = None if out_device is None else _checks.device(out_device, "out_device")
+    whole = _by_name_and_position(fn, static)
+
+    @wraps(fn, updated=())  # The attributes of a module are not the function's to take.
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given: dict[str | int, Any] = {**dict(enumerate(args)), **kwargs}
+        inputs = [_Input(key, given[key], dim) for key in given if size > 0 and key not in whole]
+        inputs = [each for each in inputs if each.arrays]
+        rows = _common_rows(inputs, dim)
+        if rows <= max(size, 0):
+            return _moved(fn(*args, **kwargs), device)
+
+        output = ChunkResults(rows, dim, device)
+        slices = {each.key: each.slices(size) for each in inputs}
+        for start in range(0, rows, size):
+            given.update({key: next(chunks) for key, chunks in slices.items()})
+            positional: Any = [given[position] for position in range(len(args))]
+            output.add(
+                fn(*positional, **{name: given[name] for name in kwargs}), min(size, rows - start)
+            )
+        return output.finish()
+
+    return run
+
+
+def _by_name_and_position(fn: Callable[..., Any], static: Any) -> set[str | int]:
+    """A static argument stays static however it is passed."""
+    keys = {
+        key if isinstance(key, str) else _checks.integer("a position in static", key, 0)
+        for key in _checks.several(static)
+    }
+    parameters: Sequence[inspect.Parameter] | None = None
+    with suppress(ValueError):  # Most built-in functions have no signature.
+        target = fn.forward if isinstance(fn, torch.nn.Module) else fn
+        parameters = list(inspect.signature(target).parameters.values())
+    if parameters is None:
+        return keys
+    names = [parameter.name for parameter in parameters]
+    unknown = [key for key in keys if isinstance(key, str) and key not in names]
+    if unknown and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
+        raise ValueError(f"static names {unknown[0]!r}, but the function's parameters are {names}")
+    for position, parameter in enumerate(parameters):
+        if parameter.kind < parameter.VAR_POSITIONAL and keys & {position, parameter.name}:
+            keys |= {position, parameter.name}
+    return keys
+
+
+def _shape(leaf: object) -> Sequence[int]:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        raise BatchError("a nested tensor cannot be cut into chunks; pad it, or make it static")
+    if isinstance(leaf, BatchSize):
+        return leaf
+    return leaf.shape if isinstance(leaf, Tensor | np.ndarray) else ()
+
+
+class _Input:
+    """One argument, and which of its leaves are sliced."""
+
+    def __init__(self, key: str | int, tree: object, dim: int) -> None:
+        self.key, self.dim = key, dim
+        self.structure, self.leaves = _core.take_apart(tree, False)
+        ranks = map(len, map(_shape, self.leaves))
+        self.arrays = [index for index, rank in enumerate(ranks) if -rank <= dim < rank]
+
+    def path(self, leaf: int) -> str:
+        return f"{self.key}.{self.structure.paths()[leaf]}".removesuffix(".")
+
+    def slices(self, size: int) -> Iterator[object]:
+        leaves = list(self.leaves)
+        for parts in zip(*(self._split(leaves[index], size) for index in self.arrays), strict=True):
+            for index, part in zip(self.arrays, parts, strict=True):
+                leaves[index] = part
+            yield self.structure.build(leaves)
+
+    def _split(self, leaf: Any, size: int) -> Iterable[object]:
+        rows = _shape(leaf)[self.dim]
+        spans = [(start, min(size, rows - start)) for start in range(0, rows, size)]
+        if isinstance(leaf, BatchSize):
+            return [leaf.resized(self.dim, count) for _, count in spans]
+        if isinstance(leaf, np.ndarray):
+            return np.split(leaf, range(size, rows, size), self.dim)
+        if leaf.layout == torch.strided:  # One split keeps the gradient linear in the chunks.
+            return torch.split(leaf, size, self.dim)
+        coo = leaf.to_sparse()
+        parts = (
+            coo.index_select(self.dim, torch.arange(a, a + n, device=leaf.device)) for a, n in spans
+        )
+        return parts if leaf.is_sparse else (part.to_sparse(layout=leaf.layout) for part in parts)
+
+
+def _common_rows(inputs: list[_Input], dim: int) -> int:
+    found = [
+        (_shape(each.leaves[leaf])[dim], each, leaf) for each in inputs for leaf in each.arrays
+    ]
+    for rows, each, leaf in found:
+        first_rows, first, first_leaf = found[0]
+        if rows != first_rows:
+            raise BatchError(
+                f"{each.path(leaf)!r} has {rows} rows on dim {dim}, but {first.path(first_leaf)!r} "
+                f"has {first_rows}. Name an argument in `static` to pass it whole"
+            )
+    return found[0][0] if found else 0
+
+
+def _moved(tree: object, device: torch.device | None) -> object:
+    if device is None:
+        return tree
+    structure, leaves = _core.take_apart(tree, False)
+    return structure.build(
+        [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    )

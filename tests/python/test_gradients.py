@@ -1,0 +1,99 @@
+"""Gradients through padding and chunks."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+import oxcart
+
+
+def inputs(*shapes, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(s, dtype=dtype, generator=generator, requires_grad=True) for s in shapes]
+
+
+def check(fn, arguments):
+    assert gradcheck(fn, arguments)
+    assert gradgradcheck(fn, arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(2, 2), (0, 2), (3, 2)], {"value": 5.0}),
+        ([(2, 1), (2, 3)], {"dims": 1, "side": "left", "multiple_of": 4}),
+        ([(2, 1), (1, 3)], {"dims": "all", "batch_first": False}),
+    ],
+)
+def test_pad(shapes, options, dtype):
+    check(lambda *items: oxcart.pad(items, **options).data, inputs(*shapes, dtype=dtype))
+
+
+def test_pad_with_items_that_need_no_gradient_or_appear_twice():
+    constant = torch.ones(3, dtype=torch.float64)
+    check(lambda x: oxcart.pad([x, constant, x]).data, inputs((2,)))
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_pad_of_a_nested_tensor(layout):
+    def fn(*items):
+        return oxcart.pad(torch.nested.as_nested_tensor(list(items), layout=layout)).data
+
+    assert gradcheck(fn, inputs((2, 2), (3, 2)))
+
+
+def test_pad_of_sparse_items():
+    def fn(*items):
+        return oxcart.pad([item.to_sparse() for item in items], side="left").data.to_dense()
+
+    assert gradcheck(fn, inputs((2, 2), (3, 2)))
+
+
+@pytest.mark.parametrize("layout", ["list", "packed"])
+@pytest.mark.parametrize("options", [{}, {"dims": 1, "side": "left", "batch_first": False}])
+def test_unpad(layout, options):
+    def fn(data):
+        result = oxcart.unpad(data, [1, 0, 3], layout=layout, **options)
+        return tuple(result) if layout == "list" else result
+
+    check(fn, inputs((3, 3, 3)))
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_from_padded_tensor(layout):
+    def fn(data):
+        return oxcart.from_padded_tensor(data, [[1, 2], [3, 2]], layout=layout).unbind()
+
+    assert gradcheck(fn, inputs((2, 3, 3)))
+
+
+def test_to_tensor_mask():
+    check(lambda *items: oxcart.to_tensor_mask(items)[0], inputs((2, 1), (1, 3)))
+
+
+def test_chunked():
+    def fn(x, weight):
+        return oxcart.chunked(lambda rows, w: (rows @ w).sin(), 2, static="w")(x, weight)
+
+    check(fn, inputs((5, 2), (2, 3)))
+
+
+def test_results_may_be_changed_in_place():
+    def fn(*items):
+        first, second = oxcart.pad(items).like(oxcart.pad(items).data.mul_(2)).unpad()
+        return first.mul_(3), second.sin()
+
+    assert gradcheck(fn, inputs((2,), (3,)))
+
+
+def test_nothing_is_recorded_without_gradients():
+    with torch.no_grad():
+        padded = oxcart.pad(inputs((2,), (3,)))
+    assert not padded.data.requires_grad
+    assert not oxcart.pad(inputs((2,))).mask.requires_grad
+
+
+def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
+        oxcart.pad([forward_ad.make_dual(torch.ones(2), torch.ones(2))])
