@@ -11,16 +11,16 @@
 #ifdef __CUDACC__
 #define OXCART_ANYWHERE __host__ __device__ __forceinline__
 #define OXCART_UNROLL _Pragma("unroll")
+#define OXCART_ROLLED _Pragma("unroll 1")
 #else
 #define OXCART_ANYWHERE inline
 #define OXCART_UNROLL
+#define OXCART_ROLLED
 #endif
 
 namespace oxcart::grid {
 
 inline constexpr int kLanes = 32;
-inline constexpr int kWordsPerLane = 8;
-inline constexpr int kTileWords = kLanes * kWordsPerLane;
 inline constexpr int kWarpsPerBlock = 8;
 inline constexpr int kThreadsPerBlock = kLanes * kWarpsPerBlock;
 inline constexpr std::int64_t kMaxBlocks = 1 << 20;  // Past this, warps take several tiles each.
@@ -29,6 +29,12 @@ struct alignas(16) WideWord {
   std::uint64_t low;
   std::uint64_t high;
 };
+
+// Bandwidth needs many bytes in flight, so a lane takes more of the narrower words.
+OXCART_ANYWHERE constexpr int words_per_lane(int word_bytes) { return word_bytes >= 8 ? 8 : 16; }
+OXCART_ANYWHERE constexpr int tile_words(int word_bytes) {
+  return kLanes * words_per_lane(word_bytes);
+}
 
 struct Dim {
   std::int64_t size;
@@ -74,11 +80,13 @@ OXCART_ANYWHERE std::int64_t split_off(std::int64_t& index, std::int64_t size) {
 }
 
 OXCART_ANYWHERE Offsets locate(const Copy& copy, const Dim* dims, std::int64_t word) {
+  if (copy.dim_count == 0) return {word * copy.word_bytes, word * copy.word_bytes};
   const std::int64_t in_run = split_off(word, copy.words_per_run) * copy.word_bytes;
   Offsets offsets{in_run, in_run};
+  OXCART_ROLLED
   for (int i = 0; i < copy.dim_count; ++i) {
     const Dim& dim = dims[copy.first_dim + i];
-    const std::int64_t index = split_off(word, dim.size);
+    const std::int64_t index = i + 1 < copy.dim_count ? split_off(word, dim.size) : word;
     offsets.target += index * dim.target_stride;
     offsets.source += index * dim.source_stride;
   }
@@ -87,30 +95,57 @@ OXCART_ANYWHERE Offsets locate(const Copy& copy, const Dim* dims, std::int64_t w
 
 // The common case: one run, so no division.
 template <typename Word>
-OXCART_ANYWHERE void copy_run(const Copy& copy, std::int64_t first) {
+OXCART_ANYWHERE void copy_run(const Copy& copy, std::int64_t first, int span) {
+  constexpr int kWords = words_per_lane(sizeof(Word));
   const Word* source = reinterpret_cast<const Word*>(copy.source) + first;
   Word* target = reinterpret_cast<Word*>(copy.target) + first;
-  const std::int64_t left = copy.words - first;
-  Word words[kWordsPerLane] = {};
+  Word words[kWords] = {};
   OXCART_UNROLL
-  for (int i = 0; i < kWordsPerLane; ++i) {
-    if (i * kLanes < left) words[i] = source[i * kLanes];
+  for (int i = 0; i < kWords; ++i) {
+    if (i * kLanes < span) words[i] = source[i * kLanes];
   }
   OXCART_UNROLL
-  for (int i = 0; i < kWordsPerLane; ++i) {
-    if (i * kLanes < left) target[i * kLanes] = words[i];
+  for (int i = 0; i < kWords; ++i) {
+    if (i * kLanes < span) target[i * kLanes] = words[i];
   }
 }
 
+// Fewer words at a time, since each needs registers for its address too.
+template <typename Word>
+OXCART_ANYWHERE void copy_strided(const Copy& copy, const Dim* dims, std::int64_t first, int span) {
+  constexpr int kWords = 4;
+  OXCART_ROLLED
+  for (; span > 0; span -= kWords * kLanes, first += kWords * kLanes) {
+    Word words[kWords] = {};
+    std::int64_t targets[kWords] = {};
+    OXCART_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if (i * kLanes >= span) continue;
+      const Offsets at = locate(copy, dims, first + i * kLanes);
+      words[i] = *reinterpret_cast<const Word*>(copy.source + at.source);
+      targets[i] = at.target;
+    }
+    OXCART_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if (i * kLanes < span) *reinterpret_cast<Word*>(copy.target + targets[i]) = words[i];
+    }
+  }
+}
+
+// The lane's words are every `kLanes`th of the `span` that begin at `first`.
 template <typename Word>
 OXCART_ANYWHERE void run_lane(const Copy& copy, const Dim* dims, std::int64_t first, Word fill) {
-  if (copy.source != nullptr && copy.dim_count == 0) return copy_run<Word>(copy, first);
-  const std::int64_t end = first + kTileWords < copy.words ? first + kTileWords : copy.words;
-  for (std::int64_t word = first; word < end; word += kLanes) {
-    const Offsets at =
-        copy.dim_count == 0 ? Offsets{word * copy.word_bytes, 0} : locate(copy, dims, word);
-    *reinterpret_cast<Word*>(copy.target + at.target) =
-        copy.source != nullptr ? *reinterpret_cast<const Word*>(copy.source + at.source) : fill;
+  constexpr int kTile = tile_words(sizeof(Word));
+  const int span = copy.words - first < kTile ? static_cast<int>(copy.words - first) : kTile;
+  if (copy.source == nullptr) {
+    OXCART_ROLLED
+    for (int i = 0; i < span; i += kLanes) {
+      *reinterpret_cast<Word*>(copy.target + locate(copy, dims, first + i).target) = fill;
+    }
+  } else if (copy.dim_count == 0) {
+    copy_run<Word>(copy, first, span);
+  } else {
+    copy_strided<Word>(copy, dims, first, span);
   }
 }
 
@@ -130,7 +165,8 @@ OXCART_ANYWHERE void run_thread(const void* table, TableSize size, std::int64_t 
   for (std::int64_t tile = block * kWarpsPerBlock + thread / kLanes; tile < size.tiles;
        tile += blocks * kWarpsPerBlock) {
     const Copy copy = owner_of(copies, size.copies, tile);
-    const std::int64_t first = (tile - copy.first_tile) * kTileWords + thread % kLanes;
+    const std::int64_t first =
+        (tile - copy.first_tile) * tile_words(copy.word_bytes) + thread % kLanes;
     if (first >= copy.words) continue;
     switch (copy.word_bytes) {
       case 1:

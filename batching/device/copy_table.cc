@@ -55,7 +55,8 @@ void CopyTable::add(const CopyPlan::Copy& copy, std::int64_t skip, std::int64_t 
                      .first_dim = first_dim,
                      .dim_count = static_cast<std::int16_t>(copy.dims.size()),
                      .word_bytes = static_cast<std::int16_t>(word_bytes)});
-  tiles_ += (words + grid::kTileWords - 1) / grid::kTileWords;
+  const int tile_words = grid::tile_words(copies_.back().word_bytes);
+  tiles_ += (words + tile_words - 1) / tile_words;
 }
 
 void CopyTable::write(void* out) const {
