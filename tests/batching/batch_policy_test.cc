@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <map>
 #include <random>
 #include <string>
 
@@ -135,6 +136,116 @@ TEST(BatchPolicy, GivesEveryRowOnceAndInOrder) {
     }
     EXPECT_TRUE(std::ranges::equal(served, added));
     EXPECT_EQ(policy.size(), 0U);
+  }
+}
+
+Extents length(std::int64_t size) {
+  Extents extents;
+  extents.add_leaf({size});
+  return extents;
+}
+
+// Tasks of one row, named from 'a'.
+void add_lengths(Policy& policy, std::initializer_list<std::int64_t> sizes) {
+  for (char task = 'a'; const std::int64_t size : sizes) {
+    policy.add(task++, 0, 1, at_ms(0), length(size));
+  }
+}
+
+TEST(LengthGroups, TheOldestTaskTakesAlongTheNearestLengths) {
+  Policy policy({3}, std::nullopt);
+  add_lengths(policy, {50, 5, 90, 48, 6, 53, 4});
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 d0+1 f0+1 full");
+  EXPECT_EQ(take(policy, at_ms(0)), "b0+1 e0+1 g0+1 full");
+  EXPECT_EQ(take(policy, at_ms(0)), "c0+1 idle");
+}
+
+TEST(LengthGroups, MaxCostClosesABatchBeforeItsDeadline) {
+  Policy policy({8, 100}, milliseconds(10));
+  add_lengths(policy, {30, 30});
+  EXPECT_EQ(take(policy, at_ms(10) - kTick), "nothing");
+  policy.add('c', 0, 1, at_ms(1), length(40));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+1 b0+1 max_cost");
+  EXPECT_EQ(take(policy, at_ms(11) - kTick), "nothing");
+  EXPECT_EQ(take(policy, at_ms(11)), "c0+1 max_wait");
+}
+
+TEST(LengthGroups, FillerRowsCountTowardsTheCost) {
+  const BatchLimits limits{8, 100, {2, 4, 8}};
+  EXPECT_EQ(limits.rows_allowed(length(12)), 8);
+  EXPECT_EQ(limits.rows_allowed(length(13)), 4);
+  EXPECT_EQ(limits.rows_allowed(length(51)), 0);
+  EXPECT_EQ(limits.rows_allowed(length(0)), 8);
+  Extents huge;
+  huge.add_leaf({1LL << 40, 1LL << 40});
+  EXPECT_EQ(limits.rows_allowed(huge), 0);
+}
+
+TEST(LengthGroups, ATaskOfNoRowsDoesNotOvertakeAnOlderOne) {
+  Policy policy({2}, std::nullopt);
+  add_lengths(policy, {5, 90, 6});
+  policy.add('d', 0, 0, at_ms(1), length(5));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+1 c0+1 d0+0 full");
+  EXPECT_EQ(policy.ready_since(at_ms(1)), at_ms(0));
+}
+
+TEST(LengthGroups, RandomTasksAreServedOnceWithinTheLimitsOldestFirst) {
+  struct Waiting {
+    Extents extents;
+    std::int64_t rows;
+    std::int64_t served = 0;
+  };
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&random](int bound) { return static_cast<std::int64_t>(random() % bound); };
+    BatchLimits limits{1 + below(8)};
+    if (seed % 2 == 0) limits.max_cost = 72 + below(200);
+    if (seed % 5 == 0) limits.sizes = {2, 4, 8};
+    const std::array<std::optional<Policy::Duration>, 3> waits{std::nullopt, milliseconds(7),
+                                                               kOnlyFull};
+    BatchPolicy<int> policy(limits, waits.at(seed % 3));
+    std::map<int, Waiting> waiting;  // By arrival, in milliseconds.
+
+    const auto serve = [&](int now) {
+      const auto batch = policy.take(at_ms(now), [](int /*task*/) { return false; });
+      if (!batch) {
+        if (seed % 3 == 2 || waiting.empty()) return false;
+        EXPECT_TRUE(seed % 3 == 1 && now < waiting.begin()->first + 7);
+        return false;
+      }
+      EXPECT_EQ(batch->slices.at(0).task, waiting.begin()->first);
+      Extents padded;
+      std::int64_t total = 0;
+      for (const auto& [task, offset, rows] : batch->slices) {
+        Waiting& entry = waiting.at(task);
+        EXPECT_EQ(offset, entry.served);
+        EXPECT_TRUE(rows > 0 || entry.rows == 0);
+        padded.widen(entry.extents);
+        total += rows;
+        if ((entry.served += rows) == entry.rows) waiting.erase(task);
+      }
+      EXPECT_EQ(batch->rows, total);
+      EXPECT_LE(total, limits.max_size);
+      EXPECT_LE(limits.rounded_up(total) * padded.positions(), limits.max_cost.value_or(1 << 20));
+      return !HasFailure();
+    };
+
+    for (int now = 0; now < 100; ++now) {
+      Extents extents;
+      extents.add_leaf({below(7), 1 + below(6)});
+      extents.add_leaf({below(30)});
+      const std::int64_t rows = below(3) == 0 ? below(12) : 1;
+      waiting.emplace(now, Waiting{extents, rows});
+      policy.add(now, 0, rows, at_ms(now), extents);
+      while (below(3) == 0 && serve(now)) {
+      }
+    }
+    policy.drain();
+    while (serve(100)) {
+    }
+    ASSERT_TRUE(waiting.empty());
+    ASSERT_EQ(policy.size(), 0U);
   }
 }
 

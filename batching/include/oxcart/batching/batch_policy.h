@@ -200,10 +200,12 @@ class BatchPolicy {
                    : draining_   ? CloseReason::kDrain
                    : max_wait_   ? CloseReason::kMaxWait
                                  : CloseReason::kIdle;
+    const bool grouped = !lane.extents.empty();
     const auto [tasks, limit] =
-        lane.extents.empty() ? std::pair(lane.entries.size(), limits_.max_size) : gather(lane);
+        grouped ? gather(lane) : std::pair(lane.entries.size(), limits_.max_size);
     batch.slices.reserve(std::min<std::size_t>(tasks, limit));
-    while (batch.slices.size() < tasks && batch.rows < limit) {
+    // All of a group goes: a task of no rows that stayed would be ahead of older ones.
+    while (batch.slices.size() < tasks && (grouped || batch.rows < limit)) {
       Entry& entry = lane.entries.front();
       const std::int64_t room = limit - batch.rows;
       if (entry.rest.rows <= room) {
