@@ -6,6 +6,12 @@
 
 namespace oxcart {
 
+// Pinning memory would otherwise make a context on device 0, whichever device the worker has.
+DeviceStage::DeviceStage(std::shared_ptr<Accelerator> accelerator, c10::Device device)
+    : uploader_(std::move(accelerator), device) {
+  uploader_.accelerator().make_current(uploader_.device());
+}
+
 Tree DeviceStage::receive(Transfer arguments) {
   uploader_.accelerator().make_current(uploader_.device());
   return uploader_.receive(std::move(arguments));

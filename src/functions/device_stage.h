@@ -16,8 +16,8 @@ namespace oxcart {
 /// the reply over, and assembles and uploads the next batch while the GPU computes.
 class DeviceStage {
  public:
-  DeviceStage(std::shared_ptr<Accelerator> accelerator, c10::Device device)
-      : uploader_(std::move(accelerator), device) {}
+  /// It makes the device the calling thread's own.
+  DeviceStage(std::shared_ptr<Accelerator> accelerator, c10::Device device);
 
   Uploader& uploader() { return uploader_; }
   /// For the thread that is about to run the handler. It makes the device that thread's own.
