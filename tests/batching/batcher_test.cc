@@ -156,7 +156,8 @@ TEST(Batcher, LosesNothingBetweenThreads) {
 TEST(BatchBuilder, FillersRepeatTheLastRow) {
   const Tree item = list({tensor(counting({2})), tensor(counting({2}).to_sparse()), text("a")});
   BufferPool pool;
-  BatchBuilder builder(item, {JoinMode::kCat, 0}, std::vector(3, LeafRule{ValueMode::kEach}), 4, pool);
+  BatchBuilder builder(item, {JoinMode::kCat, 0}, std::vector(3, LeafRule{ValueMode::kEach}), 4,
+                       pool);
   CopyPlan plan;
   builder.append(item, 0, 2, plan);
   plan.run();
@@ -245,15 +246,18 @@ TEST(Splitter, NamesWhatCannotBeSplit) {
 }
 
 TEST(Splitter, SharesAreJoinedAgain) {
-  const auto share = [](std::int64_t start, std::int64_t rows, std::int64_t dealt) {
-    return Share{list({tensor(counting({rows}, start)), number(start), number(dealt)}),
+  const auto share = [](std::int64_t start, std::int64_t rows, std::int64_t plain,
+                        std::int64_t dealt) {
+    return Share{list({tensor(counting({rows}, start)), number(plain), number(dealt)}),
                  {false, false, true}};
   };
-  const std::vector shares{share(0, 2, 7), share(2, 3, 7)};
-  EXPECT_TRUE(same(rejoin(shares, 5), list({tensor(counting({5})), number(0), number(7)})));
+  const std::vector shares{share(0, 2, 1, 7), share(2, 3, 1, 7)};
+  EXPECT_TRUE(same(rejoin(shares, 5), list({tensor(counting({5})), number(1), number(7)})));
   EXPECT_THAT(thrown<BatchError>([&] { rejoin(shares, 4); }), HasSubstr("more rows"));
   EXPECT_THAT(thrown<BatchError>([&] { rejoin(shares, 6); }), HasSubstr("fewer rows"));
-  EXPECT_THAT(thrown<BatchError>([&] { rejoin(std::vector{shares[0], share(2, 3, 8)}, 5); }),
+  EXPECT_THAT(thrown<BatchError>([&] { rejoin(std::vector{shares[0], share(2, 3, 2, 7)}, 5); }),
+              HasSubstr("at '1'"));
+  EXPECT_THAT(thrown<BatchError>([&] { rejoin(std::vector{shares[0], share(2, 3, 1, 8)}, 5); }),
               HasSubstr("at '2'"));
 }
 

@@ -61,8 +61,12 @@ TEST(Structure, RefusesADepthThatWouldExhaustTheStack) {
 
 TEST(ValueRules, TheLongestPathWins) {
   const ValueRules rules{ValueMode::kMatch, {{"a", ValueMode::kEach}, {"a.1", ValueMode::kStack}}};
-  EXPECT_THAT(rules.resolve(dict({{"a", list({none(), none()})}, {"ab", none()}}).structure),
-              ElementsAre(ValueMode::kEach, ValueMode::kStack, ValueMode::kMatch));
+  const Tree tree = dict({{"a", list({none(), none()})}, {"ab", none()}});
+  std::vector<ValueMode> modes;
+  for (const LeafRule& rule : resolve_rules(tree.structure, rules, {})) {
+    modes.push_back(rule.values);
+  }
+  EXPECT_THAT(modes, ElementsAre(ValueMode::kEach, ValueMode::kStack, ValueMode::kMatch));
 }
 
 TEST(Value, IsComparedByTypeAndBits) {

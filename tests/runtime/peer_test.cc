@@ -279,7 +279,10 @@ TEST_P(PeerTest, ErrorsAreIsolatedEvenAfterUndefine) {
 }
 
 TEST_P(PeerTest, CollectMakesCallersWaitForRoom) {
-  const auto batcher = std::make_shared<Batcher>(BatcherOptions{2, 0, {}, 1});
+  BatcherOptions options;
+  options.size = 2;
+  options.capacity = 1;
+  const auto batcher = std::make_shared<Batcher>(options);
   server.collect("f", batcher, JoinMode::kCat);
   submit(counting({3})).result();
   const Future waiting = submit(counting({1}, 3));

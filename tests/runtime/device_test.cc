@@ -1,0 +1,152 @@
+// Functions on a device whose work finishes when the test says so.
+
+#include <future>
+
+#include "../batching/fake_accelerator.h"
+#include "../batching/trees.h"
+#include "oxcart/peer.h"
+
+namespace oxcart::test {
+namespace {
+
+using testing::HasSubstr;
+
+class DeviceWorker : public testing::Test {
+ public:
+  DeviceWorker() {
+    server.define({{"ping", make_handler([](const Tree&) { return number(0); }), {}}});
+    client.connect(server.listen());
+  }
+  ~DeviceWorker() override { fake->allow(FakeAccelerator::kAll); }
+
+  static PeerOptions named(std::string name) {
+    PeerOptions options;
+    options.node.name = std::move(name);
+    options.timeout = std::chrono::seconds(20);
+    return options;
+  }
+
+  // It negates full batches. `on_run` is given the device of each.
+  void define(std::int64_t batch_size, const std::vector<c10::Device>& devices = {gpu(1)},
+              std::size_t workers = 1, const std::function<void(c10::Device)>& on_run = {}) {
+    FunctionOptions options;
+    options.batch.emplace().max_size = batch_size;
+    options.batch->max_wait = rpc::Duration::max();
+    options.devices = devices;
+    options.accelerator = fake;
+    Handler negate = make_handler([device = fake, on_run](const Tree& tree) {
+      const auto& batch = std::get<Array>(tree.leaves.at(0));
+      EXPECT_EQ(batch.device, device->current());
+      if (on_run) on_run(batch.device);
+      return leaf(device->negate(batch));
+    });
+    server.define({{"f", std::move(negate), std::move(options)}}, workers);
+  }
+
+  Future submit(std::int64_t start) {
+    return client.submit("server", "f", arguments({tensor(counting({4}, start))}));
+  }
+  static testing::AssertionResult answers(const Future& future, std::int64_t start) {
+    return same(future.result(), tensor(counting({4}, start).neg()));
+  }
+  static std::string error_of(const Future& future) {
+    return thrown<rpc::Error>([&] { future.result(); });
+  }
+  // Returns once all that either side sent before has arrived.
+  void sync() { client.call("server", "ping", arguments({})); }
+
+  std::shared_ptr<FakeAccelerator> fake = std::make_shared<FakeAccelerator>();
+  Peer server{named("server")};
+  Peer client{named("client")};
+};
+
+TEST_F(DeviceWorker, RepliesFollowTheEventOfOneDownloadForTheBatch) {
+  fake->allow(0);
+  define(3);
+  const std::vector futures{submit(0), submit(10), submit(20)};
+  ASSERT_TRUE(fake->reaches_waits(1));
+  sync();
+  EXPECT_TRUE(std::ranges::none_of(futures, &Future::done));
+  fake->allow(1);
+  for (std::int64_t i = 0; i < 3; ++i) EXPECT_TRUE(answers(futures[i], 10 * i));
+  EXPECT_EQ(fake->counts().uploads, 1);
+  EXPECT_EQ(fake->counts().downloads, 1);
+}
+
+TEST_F(DeviceWorker, AWorkerIsOneBatchAheadOfItsDeviceAndNeverTwo) {
+  fake->allow(0);
+  define(1);
+  const std::vector futures{submit(0), submit(1), submit(2), submit(3), submit(4)};
+  for (int finished = 0; finished < 4; ++finished) {
+    ASSERT_TRUE(fake->reaches_waits(finished + 2));
+    sync();
+    EXPECT_EQ(fake->counts().uploads, finished + 2);
+    EXPECT_FALSE(futures[finished].done());
+    fake->allow(finished + 1);
+    EXPECT_TRUE(answers(futures[finished], finished));
+  }
+  fake->allow(5);
+  EXPECT_TRUE(answers(futures[4], 4));
+}
+
+TEST_F(DeviceWorker, EachWorkerHasItsOwnDevice) {
+  EXPECT_THAT(thrown<std::invalid_argument>([&] { define(1, {gpu(2)}); }), HasSubstr("cuda:2"));
+  EXPECT_THAT(thrown<std::invalid_argument>([&] { define(1, {gpu(0), gpu(1)}, 3); }),
+              HasSubstr("one for each worker"));
+  // Each handler waits for the other device's, and a device that runs twice throws.
+  const auto running = std::make_shared<std::array<std::promise<void>, 2>>();
+  define(1, {gpu(0), gpu(1)}, 2, [running](c10::Device device) {
+    running->at(device.index()).set_value();
+    EXPECT_EQ(running->at(1 - device.index()).get_future().wait_for(std::chrono::seconds(20)),
+              std::future_status::ready);
+  });
+  const std::vector futures{submit(0), submit(1)};
+  EXPECT_TRUE(answers(futures[0], 0));
+  EXPECT_TRUE(answers(futures[1], 1));
+}
+
+TEST_F(DeviceWorker, ADeviceFailureFailsTheCallsOfItsBatch) {
+  define(2);
+  fake->fail_uploads(true);
+  for (const Future& future : {submit(0), submit(1)}) {
+    EXPECT_THAT(error_of(future), HasSubstr("out of memory"));
+  }
+  fake->fail_uploads(false);
+  fake->fail_waits(true);
+  for (const Future& future : {submit(0), submit(1)}) {
+    EXPECT_THAT(error_of(future), HasSubstr("fell off the bus"));
+  }
+  fake->fail_waits(false);
+  for (const Future& future : {submit(5), submit(5)}) EXPECT_TRUE(answers(future, 5));
+}
+
+TEST_F(DeviceWorker, DrainingWaitsForABatchOnTheDevice) {
+  fake->allow(0);
+  define(2);
+  const Future future = submit(1);
+  sync();
+  // Only the drain can start this batch, which is not full.
+  const std::jthread closer([this] { server.close(std::chrono::seconds(20)); });
+  ASSERT_TRUE(fake->reaches_waits(1));
+  fake->allow(1);
+  EXPECT_TRUE(answers(future, 1));
+}
+
+TEST_F(DeviceWorker, ClosingFailsTheCallsOfABatchOnTheDevice) {
+  fake->allow(0);
+  define(1);
+  const Future future = submit(1);
+  ASSERT_TRUE(fake->reaches_waits(1));
+  const std::jthread closer([this] { server.close(); });
+  try {
+    future.result();
+    ADD_FAILURE() << "the call succeeded";
+  } catch (const rpc::Error& error) {
+    EXPECT_EQ(error.kind(), rpc::ErrorKind::kPeerLost);
+    EXPECT_TRUE(error.may_have_run());
+  }
+  fake->allow(1);
+}
+
+}  // namespace
+}  // namespace oxcart::test
