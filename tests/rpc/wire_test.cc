@@ -268,13 +268,20 @@ TEST(Addresses, ParseAsUsersWriteThem) {
 
 TEST(Addresses, ThatAreBadSayWhy) {
   const std::vector<std::pair<std::string, std::string>> cases{
-      {"", "port is missing"},         {"host", "port is missing"},
-      {"[::1]", "port is missing"},    {":80", "host is missing"},
-      {"host:", "0 to 65535"},         {"host:65536", "0 to 65535"},
-      {"host:-1", "0 to 65535"},       {"host:80/", "0 to 65535"},
-      {"::1:80", "needs brackets"},    {"http://host:80", "scheme is unknown"},
-      {"a b:80", "host is malformed"}, {{"a\0b:80", 6}, "control character"},
-      {"unix://", "1 to 107 bytes"},   {"unix://" + std::string(108, 'x'), "1 to 107 bytes"}};
+      {"", "port is missing"},
+      {"host", "port is missing"},
+      {"[::1]", "port is missing"},
+      {":80", "host is missing"},
+      {"host:", "0 to 65535"},
+      {"host:65536", "0 to 65535"},
+      {"host:-1", "0 to 65535"},
+      {"host:80/", "0 to 65535"},
+      {"::1:80", "needs brackets"},
+      {"http://host:80", "scheme is unknown"},
+      {"a b:80", "host is malformed"},
+      {{"a\0b:80", 6}, "control character"},
+      {"unix://", "it has no path"},
+      {"unix://" + std::string(108, 'x'), "longer than the system's 107 bytes"}};
   for (const auto& bad : cases) {
     EXPECT_CONTAINS(thrown<std::invalid_argument>([&] { Address::parse(bad.first); }), bad.second);
   }
