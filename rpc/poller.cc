@@ -80,11 +80,14 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
     if (now >= stop) return false;
     if (now - start < kSpinWithoutYieldFor && !cores_are_short_.load(std::memory_order_relaxed)) {
       relax();
-    } else {
-      const TimePoint before = Clock::now();
-      sched_yield();
-      cores_are_short_.store(Clock::now() - before > kIdleYield, std::memory_order_relaxed);
+      continue;
     }
+    const TimePoint before = Clock::now();
+    if (!yields_.may_yield(before)) return false;
+    sched_yield();
+    const TimePoint back = Clock::now();
+    cores_are_short_.store(back - before > kIdleYield, std::memory_order_relaxed);
+    yields_.on_yield(before, back);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "os/fd.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/signal.h"
+#include "yield_policy.h"
 
 namespace oxcart::rpc {
 
@@ -99,6 +100,7 @@ class Poller {
   std::atomic<std::uint32_t> spinners_{0};
   std::atomic<bool> lease_used_{false};
   std::atomic<bool> cores_are_short_{false};
+  YieldPolicy yields_;
 };
 
 }  // namespace oxcart::rpc

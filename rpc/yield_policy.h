@@ -1,0 +1,52 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "oxcart/rpc/clock.h"
+
+namespace oxcart::rpc {
+
+/// Decides whether a waiter may yield its core, or should sleep.
+///
+/// A yield is the cheapest way to pass a core among threads that wait for each other. But one that
+/// only computes keeps it for a whole time slice, and input can wake a sleeper, not a yielder.
+/// Any thread may call this: a race only misjudges one pause.
+class YieldPolicy {
+ public:
+  /// A yield this long has given away a time slice.
+  static constexpr Duration kLongYield = std::chrono::milliseconds(1);
+  /// So many short yields in a row show that the long ones before them were chance. It is few,
+  /// because callers that share a core are better off yielding despite a long one now and then.
+  static constexpr int kShortYieldsToForget = 2;
+  static constexpr Duration kFirstPause = std::chrono::milliseconds(2);
+  static constexpr int kPauseGrowth = 4;
+  static constexpr Duration kLongestPause = std::chrono::milliseconds(250);
+
+  bool may_yield(TimePoint now) const { return now >= paused_until_.load(kRelaxed); }
+
+  void on_yield(TimePoint start, TimePoint end) {
+    if (!may_yield(start)) return;  // Another thread has reported the same delay.
+    const int doubt = doubt_.load(kRelaxed);
+    if (end - start < kLongYield) {
+      if (doubt > 0) doubt_.store(doubt - 1, kRelaxed);
+      return;
+    }
+    const Duration pause =
+        doubt > 0 ? std::clamp(kPauseGrowth * pause_.load(kRelaxed), kFirstPause, kLongestPause)
+                  : Duration::zero();
+    doubt_.store(kShortYieldsToForget, kRelaxed);
+    pause_.store(pause, kRelaxed);
+    paused_until_.store(end + pause, kRelaxed);
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+
+  std::atomic<TimePoint> paused_until_{TimePoint::min()};
+  std::atomic<Duration> pause_{Duration::zero()};
+  std::atomic<int> doubt_{0};  // The short yields that it takes to forget the last long one.
+};
+
+}  // namespace oxcart::rpc
