@@ -9,18 +9,12 @@
 namespace oxcart::rpc {
 namespace {
 
-// Each block is preceded by a prefix, whose first word links it into the stack of released ones.
-constexpr std::uint64_t kPrefixBytes = 64;
 constexpr std::uint64_t kUnit = 4096;
-
-std::atomic_ref<std::uint64_t> next_released(const Segment& segment, std::uint64_t start) {
-  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(segment.data() + start));
-}
 
 }  // namespace
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
-  const std::uint64_t start = allocate(round_up(kPrefixBytes + bytes.size(), kUnit));
+  const std::uint64_t start = allocate(round_up(Segment::kPrefixBytes + bytes.size(), kUnit));
   if (start == kNotInArena) return nullptr;
   const auto release_unless_sent = [self = shared_from_this(), start](const Placement* placement) {
     if (!placement->sent) {
@@ -29,7 +23,8 @@ std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
     }
     delete placement;
   };
-  std::shared_ptr<Placement> placement(new Placement{start + kPrefixBytes}, release_unless_sent);
+  std::shared_ptr<Placement> placement(new Placement{start + Segment::kPrefixBytes},
+                                       release_unless_sent);
   bytes.copy(segment_->data() + placement->offset, bytes.size());
   return placement;
 }
@@ -59,7 +54,7 @@ std::uint64_t Arena::allocate(std::uint64_t bytes) {
 // A corrupt stack ends at the first offset that is not live, so it can neither loop nor stray.
 void Arena::collect() {
   std::uint64_t start = segment_->control().released.exchange(kNotInArena);
-  while (release(start)) start = next_released(*segment_, start).load(std::memory_order_relaxed);
+  while (release(start)) start = segment_->next_released(start).load(std::memory_order_relaxed);
 }
 
 bool Arena::release(std::uint64_t start) {
@@ -104,24 +99,6 @@ bool Arena::trim() {
   }
   recent_top_ = top_;
   return reserved_ > Segment::kArenaOffset;
-}
-
-Block adopt_block(const std::shared_ptr<Segment>& segment, const BlockEntry& entry) {
-  const std::uint64_t offset = entry.arena_offset;
-  if (offset < Segment::kArenaOffset + kPrefixBytes || offset % kPrefixBytes != 0 ||
-      offset > segment->size() || entry.size > segment->size() - offset) {
-    throw ProtocolError("a block lies outside the arena");
-  }
-  const auto give_back = [segment, start = offset - kPrefixBytes,
-                          generation = fork_generation()](const char*) {
-    if (generation != fork_generation()) return;  // The parent process may still be using it.
-    std::atomic<std::uint64_t>& top = segment->control().released;
-    std::uint64_t next = top.load();
-    do {
-      next_released(*segment, start).store(next, std::memory_order_relaxed);
-    } while (!top.compare_exchange_weak(next, start));
-  };
-  return {std::shared_ptr<char>(segment->data() + offset, give_back), entry.size};
 }
 
 }  // namespace oxcart::rpc

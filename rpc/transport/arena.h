@@ -46,8 +46,4 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::uint64_t reserved_ = Segment::kArenaOffset;
 };
 
-/// The reader's side: a view of a block, which goes back to the writer with its last reference.
-/// Throws `ProtocolError` unless the entry lies within the arena.
-Block adopt_block(const std::shared_ptr<Segment>& segment, const BlockEntry& entry);
-
 }  // namespace oxcart::rpc

@@ -27,6 +27,8 @@ class Segment {
   static constexpr std::size_t kRingOffset = 4096;
   static constexpr std::size_t kRingBytes = 256 << 10;
   static constexpr std::size_t kArenaOffset = kRingOffset + kRingBytes;
+  /// What precedes each block in the arena.
+  static constexpr std::size_t kPrefixBytes = 64;
 
   /// For the writer. Throws `std::system_error`.
   static std::shared_ptr<Segment> create(std::uint64_t arena_bytes);
@@ -42,6 +44,10 @@ class Segment {
   std::size_t size() const { return size_; }
   SegmentControl& control() const { return *reinterpret_cast<SegmentControl*>(data_); }
   char* ring() const { return data_ + kRingOffset; }
+  /// The first word of the prefix at `start`, which links its block into the released ones.
+  std::atomic_ref<std::uint64_t> next_released(std::uint64_t start) const {
+    return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data_ + start));
+  }
 
   // For the writer only.
   const Fd& fd() const { return fd_; }

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "transport/held_blocks.h"
 #include "transport/ring.h"
 #include "transport/stream.h"
 
@@ -15,10 +16,13 @@ class ShmStream final : public Stream {
  public:
   ShmStream(Fd socket, std::shared_ptr<Segment> outbound, std::shared_ptr<Segment> inbound)
       : socket_(std::move(socket)),
-        inbound_(std::move(inbound)),
-        reader_(*inbound_),
+        reader_(*inbound),
+        held_(std::make_shared<HeldBlocks>(std::move(inbound))),
         writer_(*outbound),
         arena_(std::make_shared<Arena>(std::move(outbound))) {}
+  ShmStream(const ShmStream&) = delete;
+  ShmStream& operator=(const ShmStream&) = delete;
+  ~ShmStream() override { held_->end_link(); }
 
   std::string_view transport() const override { return "shm"; }
   int fd() const override { return socket_.get(); }
@@ -40,7 +44,7 @@ class ShmStream final : public Stream {
     return count;
   }
 
-  Block adopt(const BlockEntry& entry) override { return adopt_block(inbound_, entry); }
+  Block adopt(const BlockEntry& entry) override { return held_->adopt(entry); }
 
   std::size_t write(std::span<const std::string_view> pieces) override {
     const std::size_t count = writer_.write(pieces);
@@ -55,8 +59,8 @@ class ShmStream final : public Stream {
   void wake_other_end() const { send(fd(), "", 1, MSG_NOSIGNAL); }
 
   Fd socket_;
-  std::shared_ptr<Segment> inbound_;
   RingReader reader_;
+  std::shared_ptr<HeldBlocks> held_;
   bool ended_ = false;
   RingWriter writer_;
   std::shared_ptr<Arena> arena_;

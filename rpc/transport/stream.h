@@ -39,7 +39,7 @@ class Stream {
   virtual std::size_t read(std::span<char> into) = 0;
   /// Makes the next input show on `fd()`. Returns false if there is input already.
   virtual bool arm() = 0;
-  /// See `adopt_block`.
+  /// See `HeldBlocks::adopt`.
   virtual Block adopt(const BlockEntry& entry) = 0;
 
   /// Returns how many bytes were taken.

@@ -1,5 +1,7 @@
 """What is particular to links in shared memory."""
 
+import ctypes
+import mmap
 import os
 
 import pytest
@@ -78,6 +80,50 @@ def test_the_arena_is_unmapped_with_its_last_tensor(link):
     assert is_in_shared_memory(tensor)
     del tensor
     eventually(lambda: all(pointer not in span for span, _ in shared_mappings(os.getpid())))
+
+
+def backed_bytes(addresses):
+    pages = ctypes.create_string_buffer(len(addresses) // mmap.PAGESIZE)
+    start, size = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
+    assert ctypes.CDLL(None).mincore(start, size, pages) == 0
+    return sum(page & 1 for page in pages.raw) * mmap.PAGESIZE
+
+
+def test_an_ended_link_keeps_only_the_memory_of_the_tensors_still_held(link):
+    dropped, small, large = (link.server.full(size, 7) for size in (8 * MIB, 20_000, 4 * MIB))
+    (arena,) = (span for span, _ in shared_mappings(os.getpid()) if small.data_ptr() in span)
+    del dropped
+    assert backed_bytes(arena) > 4 * MIB
+    link.client.close()
+    eventually(lambda: backed_bytes(arena) < 5 * MIB)
+    assert_same(large, filled(4 * MIB, 7))
+    del large
+    eventually(lambda: backed_bytes(arena) < MIB)
+    assert_same(small, filled(20_000, 7))
+
+
+def fork_with_received_tensors(_parent):
+    size = 20_000  # Too small for OpenMP, whose threads a forked child would wait for.
+    with oxcart.Peer("server") as server, oxcart.Peer() as client:
+        server.define("full", lambda value: filled(size, value))
+        client.connect(server.listen())
+        freed, changed = (client.call("server", "full", 1) for _ in range(2))
+        assert is_in_shared_memory(freed)
+        wait_end, go_end = os.pipe()
+        if (pid := os.fork()) == 0:
+            os.close(go_end)
+            os.read(wait_end, 1)
+            changed.add_(1)
+            os._exit(int(freed.max()))
+        place = freed.data_ptr()
+        del freed
+        eventually(lambda: client.call("server", "full", 9).data_ptr() == place)
+        os.close(go_end)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), int(changed.max())
+
+
+def test_a_forked_child_has_its_own_copies_of_received_tensors(start_child):
+    assert start_child(fork_with_received_tensors).receive() == (1, 1)
 
 
 def stream_tensors(parent, address):

@@ -1,15 +1,19 @@
 // The contract of a stream over each transport, and the parts of the shared-memory one.
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstddef>
+#include <fstream>
 
 #include "net/socket.h"
 #include "os/memory.h"
 #include "test_node.h"
+#include "transport/held_blocks.h"
 #include "transport/outbox.h"
 #include "transport/ring.h"
 #include "transport/stream.h"
@@ -167,11 +171,12 @@ TEST(Segment, GoldenLayout) {
   EXPECT_EQ(word(256), 1);
 
   const auto arena = std::make_shared<Arena>(segment);
+  const auto held = std::make_shared<HeldBlocks>(segment);
   const auto first = arena->place("a");
   const auto second = arena->place("b");
   EXPECT_EQ(first->offset, 266'240 + 64);
-  adopt_block(segment, {1, first->offset});
-  adopt_block(segment, {1, second->offset});
+  held->adopt({1, first->offset});
+  held->adopt({1, second->offset});
   EXPECT_EQ(word(384), second->offset - 64);
   EXPECT_EQ(word(second->offset - 64), 266'240);
   EXPECT_EQ(word(266'240), 0);
@@ -238,7 +243,7 @@ class Arenas : public testing::Test {
     const auto placement = arena->place(bytes);
     if (!placement) return {};
     placement->sent = true;
-    return adopt_block(segment, {bytes.size(), placement->offset});
+    return held->adopt({bytes.size(), placement->offset});
   }
 
   bool is_all_free() { return arena->place(std::string(kBytes - 64, 'x')) != nullptr; }
@@ -251,6 +256,7 @@ class Arenas : public testing::Test {
 
   const std::shared_ptr<Segment> segment = Segment::create(kBytes);
   const std::shared_ptr<Arena> arena = std::make_shared<Arena>(segment);
+  const std::shared_ptr<HeldBlocks> held = std::make_shared<HeldBlocks>(segment);
 };
 
 TEST_F(Arenas, HoldABlockUntilItsLastReferenceOrItsUnsentPlacementGoes) {
@@ -311,8 +317,127 @@ TEST_F(Arenas, RejectBlocksOutsideThem) {
                                                          {kBytes - 63, kFirst},
                                                          {~0ULL, kFirst},
                                                          {0, ~63ULL}}) {
-    EXPECT_THROW(adopt_block(segment, entry), ProtocolError);
+    EXPECT_THROW(held->adopt(entry), ProtocolError);
   }
+}
+
+TEST_F(Arenas, KeepOnlyTheHeldPagesOnceTheLinkHasEnded) {
+  const auto pages_backed = [&] { return (bytes_backed() - Segment::kArenaOffset) / 4096; };
+  std::vector<Block> blocks(9);
+  for (unsigned i = 0; i < 9; ++i) blocks[i] = hand_over(noise(10 * 4096 - 64, i + 1));
+  const auto never_read = arena->place(noise(100'000));
+  for (const int i : {0, 3, 4, 8}) blocks[i] = {};
+  held->end_link();
+  std::size_t left = 5;
+  for (const unsigned i : {6, 1, 7, 2, 5}) {
+    EXPECT_EQ(pages_backed(), 10 * left--);
+    EXPECT_TRUE(view(blocks[i]) == noise(10 * 4096 - 64, i + 1));
+    blocks[i] = {};
+  }
+  EXPECT_EQ(pages_backed(), 0);
+}
+
+TEST_F(Arenas, KeepAPageThatAHeldBlockSharesWithAReleasedOne) {
+  const std::string bytes = noise(20'000);
+  const auto whole = arena->place(bytes);
+  Block before = held->adopt({5000, whole->offset});
+  const Block kept = held->adopt({5000, whole->offset + 5120});
+  Block behind = held->adopt({5000, whole->offset + 10'240});
+  held->end_link();
+  before = behind = {};
+  EXPECT_TRUE(view(kept) == bytes.substr(5120, 5000));
+  EXPECT_EQ(bytes_backed() - Segment::kArenaOffset, 2 * 4096);
+}
+
+/// Forks, runs `in_parent` and then `in_child`, and returns what that returns.
+template <typename Child, typename Parent = void (*)()>
+bool holds_in_child(Child in_child, Parent in_parent = [] {}) {
+  std::array<int, 2> go{};
+  if (pipe(go.data()) != 0) throw_errno("pipe");
+  const pid_t child = fork();
+  if (child < 0) throw_errno("fork");
+  if (child == 0) _exit(is_ready(go[0], POLLIN, kPatience) && in_child() ? 0 : 1);
+  in_parent();
+  EXPECT_EQ(write(go[1], "", 1), 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  for (const int fd : go) close(fd);
+  return status == 0;
+}
+
+TEST_F(Arenas, LeaveAForkedChildItsBlocksWhateverTheParentDoes) {
+  Block reused = hand_over(noise(50'000, 1));
+  const Block changed = hand_over(noise(50'000, 2));
+  Block removed = hand_over(noise(50'000, 3));
+  const auto are_intact = [&] {
+    return view(reused) == noise(50'000, 1) && view(changed) == noise(50'000, 2) &&
+           view(removed) == noise(50'000, 3);
+  };
+  EXPECT_TRUE(holds_in_child([&] { return are_intact() && holds_in_child(are_intact); },
+                             [&] {
+                               const char* const place = reused.data.get();
+                               reused = {};
+                               reused = hand_over(noise(50'000, 4));
+                               EXPECT_EQ(reused.data.get(), place);
+                               ++*changed.data;
+                               held->end_link();
+                               removed = {};
+                             }));
+}
+
+TEST_F(Arenas, LeaveTheParentItsBlocksWhateverAForkedChildDoes) {
+  Block released = hand_over(noise(50'000));
+  const Block changed = hand_over("parent");
+  const auto not_yet_read = arena->place("later");
+  for (const bool ended : {false, true}) {
+    if (ended) held->end_link();
+    EXPECT_TRUE(holds_in_child([&] {
+      *changed.data = 'P';
+      held->end_link();
+      released = {};
+      return view(changed) == "Parent";
+    }));
+    EXPECT_EQ(view(changed), "parent");
+    EXPECT_TRUE(view(released) == noise(50'000));
+    EXPECT_EQ(segment->control().released, 0);
+    if (ended) break;
+    EXPECT_STREQ(segment->data() + not_yet_read->offset, "later");
+  }
+}
+
+TEST_F(Arenas, CanBeForkedWhileOtherThreadsAdoptAndRelease) {
+  const Block kept = hand_over("kept");
+  const auto churn = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      EXPECT_EQ(view(hand_over("passing")), "passing");
+      const HeldBlocks of_another_link(segment);
+    }
+  };
+  const std::array threads{std::jthread(churn), std::jthread(churn)};
+  // The child frees nothing: a sanitizer's allocator may have been locked by another thread.
+  for (int round = 0; round < 20; ++round) {
+    EXPECT_TRUE(holds_in_child([&] {
+      held->end_link();
+      return view(kept) == "kept";
+    }));
+  }
+}
+
+TEST(HeldBlocks, AreOutOfAForkedChildsReachWhenThereIsNoMemoryToCopyThem) {
+  constexpr std::size_t kHuge = 1 << 30;
+  testing::internal::CaptureStderr();
+  EXPECT_TRUE(holds_in_child([&] {
+    const auto own = std::make_shared<HeldBlocks>(Segment::create(kHuge));
+    const Block first = own->adopt({1, Segment::kArenaOffset + 64});
+    const Block last = own->adopt({1, kHuge});
+    const auto is_readable = [&] { return access(last.data.get(), F_OK) != 0 && errno != EFAULT; };
+    rlim_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const rlimit limit{pages * getpagesize() + kHuge / 2, RLIM_INFINITY};
+    return setrlimit(RLIMIT_AS, &limit) == 0 && holds_in_child([&] { return !is_readable(); }) &&
+           is_readable();
+  }));
+  EXPECT_CONTAINS(testing::internal::GetCapturedStderr(), "no memory to copy received tensors");
 }
 
 }  // namespace
