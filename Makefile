@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# AUTO, REQUIRED or OFF. It is read when build/dev is first configured.
+export OXCART_KERNELS ?= AUTO
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -12,9 +14,16 @@ BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libuv1-dev ninja-b
 TEST_PACKAGES := libgmock-dev libgtest-dev
 
 CXX_FOLDERS := batching python/bindings rpc src tests
-CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
+# The CUDA backend needs a toolkit's headers.
+TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompiler.cmake),,batching/backends/cuda/%), \
+                          $(filter %.cc,$(CXX_FILES)))
 
-.PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix \
+# A torch that suits the machine's nvcc. PyPI has none of 2.11 or later for CUDA 12.
+NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
+TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
+
+.PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
         lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -26,6 +35,7 @@ demo: build
 
 bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.ragged
 
 clean:
 	rm -rf build python/oxcart/_core.*.so python/oxcart/_torch_build.json
@@ -57,6 +67,12 @@ install-matrix: $(VENV)/.group-test
 	scripts/apt-install git
 	$(BIN)/python -m pytest -m matrix -v --durations=0 tests/install
 
+gpu-check:
+	scripts/gpu-check $(if $(wildcard $(VENV)/.package),$(BIN)/python,$(PYTHON))
+
+gpu-kit: build-packages
+	scripts/gpu-kit
+
 # Linters
 
 lint: lint-python lint-cpp
@@ -68,7 +84,7 @@ lint-python: $(VENV)/.group-lint
 
 lint-cpp: configure-tests $(VENV)/.group-lint
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	@echo clang-tidy; printf '%s\n' $(filter %.cc,$(CXX_FILES)) | \
+	@echo clang-tidy; printf '%s\n' $(TIDY_FILES) | \
 	  xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/dev --quiet
 
 format: $(VENV)/.group-lint
@@ -93,7 +109,7 @@ $(BIN)/pip: | build-packages
 $(VENV)/.package: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --quiet 'pip>=25.1'
 	$(PIP_INSTALL) --quiet --group build
-	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable .
+	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable . $(TORCH_FOR_NVCC)
 	@touch $@
 
 $(VENV)/.group-%: $(VENV)/.package
@@ -101,7 +117,8 @@ $(VENV)/.group-%: $(VENV)/.package
 	@touch $@
 
 build/dev/build.ninja: | $(VENV)/.package
-	cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+	  -DOXCART_KERNELS=$(OXCART_KERNELS)
 
 configure-tests: test-packages build/dev/build.ninja
 	@grep -q '^OXCART_TESTS:BOOL=ON' build/dev/CMakeCache.txt || cmake -B build/dev -DOXCART_TESTS=ON

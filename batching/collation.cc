@@ -3,6 +3,7 @@
 #include <c10/core/DefaultDtype.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 
@@ -137,6 +138,15 @@ std::int64_t count_rows(const Tree& item, Join join) {
     }
     witness = witness.value_or(i);
     rows = size;
+  }
+  if (join.mode == JoinMode::kCat) {
+    const std::span<const Node> nodes = item.structure.nodes();
+    if (const auto each = std::ranges::find(nodes, NodeKind::kEach, &Node::kind);
+        each != nodes.end()) {
+      throw BatchError(
+          fmt::format("at {}: cat cannot tell which rows the items of an Each belong to",
+                      quote_path(item.structure.node_path(each - nodes.begin()))));
+    }
   }
   if (join.mode == JoinMode::kCat && !witness) {
     throw BatchError("cat needs an array leaf to count rows by, and the item has none");

@@ -23,21 +23,21 @@ void CopyPlan::fill(const Region& target, const Pattern& pattern) {
   if (Copy* copy = begin_copy(target, nullptr, target.strides)) copy->pattern = pattern;
 }
 
+CopyPlan::Copy& CopyPlan::new_device_copy(c10::Device device) {
+  if (!device_copies_.empty() && device != device_)
+    throw std::invalid_argument("a copy plan cannot write to two GPUs");
+  device_ = device;
+  return device_copies_.emplace_back();
+}
+
 // Null if there is nothing to copy.
 CopyPlan::Copy* CopyPlan::begin_copy(const Region& target, const char* source,
                                      c10::IntArrayRef source_strides) {
   std::int64_t bytes = target.itemsize;
   for (const std::int64_t size : target.sizes) bytes *= size;
   if (bytes == 0) return nullptr;
-  if (target.device.is_cpu()) {
-    bytes_ += bytes;
-  } else if (device_copies_.empty()) {
-    device_ = target.device;
-  } else if (device_ != target.device) {
-    throw std::invalid_argument("a copy plan cannot write to two GPUs");
-  }
 
-  Copy& copy = target.device.is_cpu() ? copies_.emplace_back() : device_copies_.emplace_back();
+  Copy& copy = new_copy(target.device, bytes);
   copy.target = target.data;
   copy.source = source;
   copy.run = target.itemsize;

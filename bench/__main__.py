@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
-from statistics import median
 
 import torch
 
 from bench import upkeep, workloads
 from bench.contenders import Client, OxcartClient, ZmqClient, serve_oxcart, serve_zmq
-
-Measure = Callable[[float], float]
+from bench.timing import Measure, compare, microseconds
 
 
 @contextmanager
@@ -32,24 +30,11 @@ def server(main: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
         process.join()
 
 
-def compare(
-    title: str, unit: Callable[[float], str], systems: dict[str, Measure], rounds: int
-) -> None:
-    """The systems take turns, so that a ratio compares neighbours in time. The last is the base."""
-    seconds = [{name: measure(0.15) for name, measure in systems.items()} for _ in range(rounds)]
-    *_, base = systems
-    print(f"\n{title}")
-    for name in systems:
-        ratio = median(turn[base] / turn[name] for turn in seconds)
-        figure = unit(median(turn[name] for turn in seconds))
-        print(f"  {name:12}{figure:>18}{ratio:9.2f} x {base}", flush=True)
-
-
 def report(clients: dict[str, Client], server_pid: int, rounds: int, calls: int) -> None:
     def each(workload: Callable[[Client, float], float]) -> dict[str, Measure]:
         return {name: partial(workload, client) for name, client in clients.items()}
 
-    compare("noop: round trip", lambda s: f"{s * 1e6:.1f} us", each(workloads.noop), rounds)
+    compare("noop: round trip", microseconds, each(workloads.noop), rounds)
     compare(
         "bulk: 64 MiB one way",
         lambda s: f"{workloads.BULK_BYTES / s / 1e9:.1f} GB/s",
@@ -64,7 +49,7 @@ def report(clients: dict[str, Client], server_pid: int, rounds: int, calls: int)
     print(f"\ngrowth over {calls:,} calls, both processes together")
     for name in ("oxcart", "oxcart-tcp"):
         memory, descriptors = upkeep.growth(clients[name], server_pid, calls)
-        print(f"  {name:12}{memory / 1024:+14,.0f} KiB{descriptors:+9} descriptors", flush=True)
+        print(f"  {name:14}{memory / 1024:+14,.0f} KiB{descriptors:+9} descriptors", flush=True)
 
 
 def main() -> None:

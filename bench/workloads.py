@@ -1,30 +1,16 @@
 """The measurements. Each checks its answers, and returns seconds per call."""
 
-import statistics
-import time
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from bench import functions
 from bench.contenders import Client
+from bench.timing import typical_seconds
 
 BULK_BYTES = 64 << 20
 IN_FLIGHT = 128
-
-
-def typical_seconds(work: Callable[[], object], budget: float) -> float:
-    """The median of as many runs as fit the budget, after one to warm up."""
-    work()
-    samples: list[float] = []
-    end = time.perf_counter() + budget
-    while len(samples) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        work()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
 
 
 def noop(client: Client, budget: float) -> float:

@@ -8,6 +8,19 @@
 #include "ragged/slots.h"
 
 namespace oxcart {
+namespace {
+
+// Whether a contiguous tensor's bytes are its values, and are all there.
+bool is_plain(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kLazy({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                       c10::DispatchKey::ZeroTensor,
+                                       c10::DispatchKey::Functionalize});
+  return !tensor.key_set().has_any(kLazy) && tensor.has_storage() &&
+         (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <=
+             tensor.storage().nbytes();
+}
+
+}  // namespace
 
 at::Tensor pad_into(at::Tensor data, at::TensorList items, const RaggedLayout& layout,
                     const Pattern& pattern, CopyPlan& plan) {
@@ -15,6 +28,11 @@ at::Tensor pad_into(at::Tensor data, at::TensorList items, const RaggedLayout& l
   const Slots slots(padded, layout.form);
   std::vector<c10::Storage> resolved;  // Copies of the items that are lazy views.
   for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    if (slots.are_sequences() && items[row].is_contiguous() && is_plain(items[row])) {
+      const auto* source = static_cast<const char*>(items[row].const_data_ptr());
+      slots.put_sequence(row, source, layout.sizes[row], pattern, plan);
+      continue;
+    }
     Array item = Array::of(items[row]);
     slots.put(row, item, pattern, plan);
     if (!item.storage.is_alias_of(items[row].storage()))

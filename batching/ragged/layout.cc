@@ -55,6 +55,9 @@ RaggedLayout RaggedLayout::fitting(std::span<const c10::IntArrayRef> items, std:
   const Shape& dims = layout.form.dims;
   Shape slot = items.empty() ? Shape(rank) : Shape(items.front());
   layout.sizes.reserve(items.size() * dims.size());
+  Shape longest;
+  for (std::size_t i = 0; i < dims.size(); ++i)
+    longest.push_back(pad.length_of(i).value_or(INT64_MAX));
   for (std::size_t row = 0; row < items.size(); ++row) {
     const c10::IntArrayRef item = items[row];
     for (std::int64_t dim = 0; dim < rank; ++dim) {
@@ -65,9 +68,9 @@ RaggedLayout RaggedLayout::fitting(std::span<const c10::IntArrayRef> items, std:
     }
     for (std::size_t i = 0; i < dims.size(); ++i) {
       const std::int64_t size = item[dims[i]];
-      if (size > pad.length_of(i).value_or(size)) {
+      if (size > longest[i]) {
         throw BatchError(fmt::format("item {} has size {} on dim {}, and length is only {}", row,
-                                     size, dims[i], *pad.length_of(i)));
+                                     size, dims[i], longest[i]));
       }
       slot[dims[i]] = std::max(slot[dims[i]], size);
       layout.sizes.push_back(size);

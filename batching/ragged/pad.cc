@@ -64,6 +64,8 @@ std::pair<at::Tensor, at::Tensor> assemble(at::TensorList items, const RaggedLay
   const Pattern pattern = pattern_of(options.pad.value, DType::of(like.dtype().toScalarType()));
 
   CopyPlan plan;
+  if (like.device().is_cpu())
+    plan.reserve(4 * items.size());  // Real and padding, in data and mask.
   at::Tensor data;
   at::Tensor mask;
   if (mask_rank > 0) {

@@ -15,6 +15,8 @@ bool has_zero(c10::IntArrayRef sizes) { return std::ranges::find(sizes, 0) != si
 Slots::Slots(const Array& padded, const Raggedness& form)
     : padded_(padded),
       side_(form.side),
+      are_sequences_(form.batch_dim == 0 && form.dims == Shape{0} && padded.rank() > 1 &&
+                     padded.nbytes() > 0 && padded.is_contiguous() && padded.sizes[1] > 1),
       row_stride_(padded.strides[form.batch_dim]),
       sizes_(padded.sizes),
       strides_(padded.strides) {
@@ -62,6 +64,10 @@ void plan_mask(const Array& mask, const RaggedLayout& layout, CopyPlan& plan) {
   Shape item = layout.slot_shape();
   const bool slots_have_room = !has_zero(c10::IntArrayRef(item).slice(covered));
   for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    if (slots.are_sequences()) {
+      slots.put_sequence(row, nullptr, layout.sizes[row], kFalse, plan, kTrue);
+      continue;
+    }
     layout.narrow_to_item(item, row);
     const c10::IntArrayRef sizes = item;
     // An item may be empty along a dim that the mask lacks.

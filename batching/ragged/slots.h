@@ -23,9 +23,24 @@ class Slots {
   /// Copies `source` in, and pads it.
   void put(std::int64_t row, const Array& source, const Pattern& pattern, CopyPlan& plan) const;
 
+  /// Whether slots are contiguous, and only their first dim is ragged. The commonest case by far.
+  bool are_sequences() const { return are_sequences_; }
+  /// `put` for such slots, and a contiguous source of `length` on their device. A null source
+  /// stands for one of `real`.
+  void put_sequence(std::int64_t row, const char* source, std::int64_t length,
+                    const Pattern& padding, CopyPlan& plan, const Pattern& real = {}) const {
+    char* const slot = padded_.data + row * row_stride_;
+    const std::int64_t used = length * strides_[0];
+    const std::int64_t spare = (sizes_[0] - length) * strides_[0];
+    const bool pads_left = side_ == Side::kLeft;
+    plan.add_run(padded_.device, pads_left ? slot + spare : slot, source, used, real);
+    plan.add_run(padded_.device, pads_left ? slot : slot + used, nullptr, spare, padding);
+  }
+
  private:
   const Array& padded_;
   Side side_;
+  bool are_sequences_;
   std::int64_t row_stride_;
   Shape sizes_;
   Shape strides_;

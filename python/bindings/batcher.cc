@@ -56,8 +56,11 @@ py::tuple take(Batcher& batcher, py::handle timeout) {
   return batch ? py::tuple(py::make_tuple(unflatten(*batch))) : py::tuple();
 }
 
-void notify(Batcher& batcher, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {
-  batcher.when_ready([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
+// A wait that is given up stays registered until the next batch, so it must hold no descriptor.
+void notify(Batcher& batcher, const std::shared_ptr<Mailbox>& mailbox, std::uint64_t ticket) {
+  batcher.when_ready([weak = std::weak_ptr(mailbox), ticket] {
+    if (const auto alive = weak.lock()) alive->post(ticket);
+  });
 }
 
 }  // namespace

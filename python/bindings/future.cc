@@ -24,6 +24,7 @@ class PythonFuture {
   const py::object& peer() const { return target_.peer; }
   bool done() const { return future_.done(); }
   bool cancel() const { return future_.cancel(); }
+  bool cancelled() const { return future_.cancelled(); }
 
   py::object result(py::handle timeout) {
     wait(timeout);
@@ -99,6 +100,7 @@ void bind_future(py::module_& module) {
       .def("done", &PythonFuture::done, "Whether the call has ended.")
       .def("cancel", &PythonFuture::cancel, py::call_guard<NoGil>(),
            "Ends the call with Cancelled. Returns False if it had ended already.")
+      .def("cancelled", &PythonFuture::cancelled, "Whether the call has ended with Cancelled.")
       .def(
           "add_done_callback",
           [](py::handle self, py::handle callback) {

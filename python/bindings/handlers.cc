@@ -71,6 +71,8 @@ class Run {
     return py::make_tuple(served_->peer, context.callers, context.rows_per_call);
   }
 
+  bool wanted() const { return invocation_->wanted(); }
+
   /// Without the GIL.
   void send() {
     const std::unique_ptr<Invocation> invocation = std::move(invocation_);
@@ -165,6 +167,7 @@ void bind_handlers(py::module_& module) {
              return py::none();
            })
       .def("context", &Run::context)
+      .def("wanted", &Run::wanted)
       .def("reply",
            [](Run& run, py::handle result) {
              run.succeed(result);

@@ -14,6 +14,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_ragged(module);
   python::bind_batcher(module);
   python::bind_handlers(module);
+  python::bind_torch_modes(module);
   python::bind_future(module);
   python::bind_peer(module);
   python::bind_process(module);

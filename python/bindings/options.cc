@@ -73,7 +73,12 @@ Signature read_signature(py::handle source) {
 std::optional<rpc::Duration> read_seconds(py::handle seconds) {
   if (seconds.is_none()) return std::nullopt;
   const double count = PyFloat_AsDouble(seconds.ptr());
-  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    if (py::hasattr(seconds, "total_seconds")) return read_seconds(seconds.attr("total_seconds")());
+    throw py::type_error("timeout must be a number of seconds or None, not " +
+                         type_name_of(seconds));
+  }
   if (std::isnan(count)) throw std::invalid_argument("timeout must be a number, not nan");
   constexpr double kCentury = 3.2e9;
   if (count > kCentury) return rpc::Duration::max();

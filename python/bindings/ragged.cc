@@ -14,12 +14,29 @@
 namespace oxcart::python {
 namespace {
 
-std::vector<at::Tensor> unpack_all(const py::list& tensors) {
-  std::vector<at::Tensor> unpacked;
-  unpacked.reserve(tensors.size());
-  for (const py::handle tensor : tensors) unpacked.push_back(unpack(tensor));
-  return unpacked;
-}
+// The tensors of a list that nothing else changes. Counting a reference to each would cost a call
+// into Python, and as much as copying a short sequence.
+class Borrowed {
+ public:
+  explicit Borrowed(const py::list& list) {
+    for (const py::handle tensor : list)
+      unpack(tensor);  // May throw, which the next loop must not.
+    tensors_.reserve(list.size());
+    for (const py::handle tensor : list)
+      tensors_.emplace_back(Handle::reclaim(unpack(tensor).unsafeGetTensorImpl()));
+  }
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() {
+    for (at::Tensor& tensor : tensors_) tensor.unsafeReleaseTensorImpl();
+  }
+
+  at::TensorList all() const { return tensors_; }
+
+ private:
+  using Handle = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  std::vector<at::Tensor> tensors_;
+};
 
 // `form` is `(dims, batch_dim, side)`.
 Raggedness read_form(const py::tuple& form) {
@@ -28,9 +45,9 @@ Raggedness read_form(const py::tuple& form) {
 
 py::tuple pad_items(const py::list& items, py::handle how, std::int64_t batch_dim,
                     py::handle device) {
-  const std::vector<at::Tensor> tensors = unpack_all(items);
+  const Borrowed tensors(items);
   const PadOptions options{read_pad(how), batch_dim, read_device(device)};
-  const Padded padded = without_gil([&] { return pad(tensors, options); });
+  const Padded padded = without_gil([&] { return pad(tensors.all(), options); });
   py::list dims;
   for (const std::int64_t dim : padded.form.dims) dims.append(dim);
   return py::make_tuple(wrap(padded.data), wrap(padded.mask), wrap(padded.sizes), py::tuple(dims),
@@ -38,14 +55,14 @@ py::tuple pad_items(const py::list& items, py::handle how, std::int64_t batch_di
 }
 
 py::object pad_data(const py::list& items, py::handle how, std::int64_t batch_dim) {
-  const std::vector<at::Tensor> tensors = unpack_all(items);
+  const Borrowed tensors(items);
   const PadOptions options{read_pad(how), batch_dim};
-  return wrap(without_gil([&] { return pad_without_mask(tensors, options); }));
+  return wrap(without_gil([&] { return pad_without_mask(tensors.all(), options); }));
 }
 
 py::tuple tensor_and_mask(const py::list& items, std::optional<std::int64_t> mask_dim) {
-  const std::vector<at::Tensor> tensors = unpack_all(items);
-  const auto [data, mask] = without_gil([&] { return to_tensor_mask(tensors, mask_dim); });
+  const Borrowed tensors(items);
+  const auto [data, mask] = without_gil([&] { return to_tensor_mask(tensors.all(), mask_dim); });
   return py::make_tuple(wrap(data), wrap(mask));
 }
 

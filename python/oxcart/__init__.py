@@ -1,15 +1,15 @@
 """Moves trees of PyTorch tensors between named peers, and batches them."""
 
-from oxcart._torch_check import check_torch
+from oxcart import _torch_check
 
-check_torch()  # Before the extension loads: under another torch it could crash.
+_torch_check.check_torch()  # Before the extension loads: under another torch it could crash.
 
 from oxcart._batcher import Batcher
 from oxcart._chunked import chunked
 from oxcart._collate import PadCollate
 from oxcart._containers import Each, register
 from oxcart._context import Context, context
-from oxcart._core import Future
+from oxcart._core import Future, RemoteFunction
 from oxcart._errors import (
     AuthError,
     BatchError,
@@ -27,10 +27,11 @@ from oxcart._options import Batching, Limits, Pad
 from oxcart._padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
 from oxcart._peer import Peer
 from oxcart._remote import Remote
-from oxcart._spawn import spawn
+from oxcart._spawn import Actor, spawn
 from oxcart._spawned import current_peer
 
 __all__ = [
+    "Actor",
     "AuthError",
     "BatchError",
     "Batcher",
@@ -51,6 +52,7 @@ __all__ = [
     "PeerLost",
     "Remote",
     "RemoteError",
+    "RemoteFunction",
     "Timeout",
     "batched",
     "chunked",
@@ -64,7 +66,8 @@ __all__ = [
     "unpad",
 ]
 
-# Tracebacks and pickles then name a class by the path that will last.
-for _name in __all__:
-    if isinstance(_class := globals()[_name], type):
-        _class.__module__ = __name__
+# Tracebacks and pickles then name these by the path that will last.
+for _class in (Error, *Error.__subclasses__(), Each, Batching, Limits, Pad, PadCollate):
+    _class.__module__ = __name__
+
+__version__ = "0.1.0"

@@ -44,6 +44,10 @@ class Batcher(_core.Batcher):
             raise _closed()
         raise Timeout(f"no batch was finished within {timeout} s")
 
+    def __bool__(self) -> bool:
+        """True even with no batch ready, so that `if batcher:` tells a batcher from None."""
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         while taken := self._take(None):
             yield taken[0]

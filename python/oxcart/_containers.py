@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _CUSTOM_LIST, _ORDERED_DICT, _NAMEDTUPLE, _DATACLASS, _CUSTOM_DICT = 4, 6, 8, 9, 10
 
 _TENSORDICT = "tensordict:TensorDict"
+_STATE_DICT = "torch:state_dict"  # An OrderedDict with the versions of its modules.
 _MAPPING = "mapping "
 
 
@@ -71,8 +73,8 @@ def register(
     or a dict of trees. The context is made of plain values, and is never batched.
     """
     _checks.instance("cls", cls, type)
-    if cls in _BUILT_IN or issubclass(cls, np.generic):
-        raise ValueError(f"{cls.__name__} is built in, and cannot be registered")
+    if cls in _BUILT_IN or issubclass(cls, np.generic | torch.Tensor):
+        raise ValueError(f"{cls.__name__} has a meaning in trees already, and cannot be registered")
     if flatten or unflatten or _fields_of(cls) is None:
         _checks.function(f"flatten for {cls.__name__}", flatten)
         _checks.function(f"unflatten for {cls.__name__}", unflatten)
@@ -82,7 +84,7 @@ def register(
 
 _BUILT_IN = (
     *(type(None), bool, int, float, complex, str, bytes),
-    *(list, tuple, dict, OrderedDict, Each, torch.Tensor, np.ndarray),
+    *(list, tuple, dict, OrderedDict, Each, np.ndarray),
 )
 
 
@@ -90,16 +92,24 @@ def registrations() -> list[Registration]:
     """What another interpreter must register to know this one's classes, its script's included."""
     in_script = [
         Registration(cls, None, None)
-        for cls in list(vars(sys.modules["__main__"]).values())
-        if isinstance(cls, type) and _name_of(cls).startswith("__main__:")
+        for cls in _classes_in(sys.modules["__main__"], "__main__:")
         if _fields_of(cls) is not None
     ]
     return in_script + [known for known in _by_class.values() if known.cls not in _TORCH_TUPLES]
 
 
+def _classes_in(namespace: object, prefix: str) -> Iterator[type]:
+    for cls in list(vars(namespace).values()):
+        if isinstance(cls, type) and _name_of(cls).startswith(prefix):
+            yield cls
+            yield from _classes_in(cls, f"{_name_of(cls)}.")
+
+
 def open_container(obj: Any) -> Opened | None:
     cls = type(obj)
     if cls is OrderedDict:
+        if (metadata := getattr(obj, "_metadata", None)) is not None:
+            return _open_custom(_STATE_DICT, obj, dict(metadata))
         return Opened(_ORDERED_DICT, "", None, tuple(obj), tuple(obj.values()))
     if (known := _by_class.get(cls)) and known.flatten:
         return _open_custom(_name_of(cls), *known.flatten(obj))
@@ -107,7 +117,8 @@ def open_container(obj: Any) -> Opened | None:
         _sent[name := _name_of(cls)] = cls
         if isinstance(obj, tuple):
             return Opened(_NAMEDTUPLE, name, None, fields, tuple(obj))
-        return Opened(_DATACLASS, name, None, fields, tuple(getattr(obj, f) for f in fields))
+        values = {field: getattr(obj, field) for field in fields} | _other_attributes(obj)
+        return Opened(_DATACLASS, name, None, tuple(values), tuple(values.values()))
     if cls is getattr(sys.modules.get("tensordict"), "TensorDict", None):
         children = {key: obj[key] for key in obj.keys()}  # noqa: SIM118 (iterating gives rows)
         return _open_custom(_TENSORDICT, {**children, None: BatchSize(obj.batch_size)}, obj.names)
@@ -119,6 +130,10 @@ def build_container(kind: int, name: str, children: Any, context: Any) -> object
         return _build_record(kind, name, children)
     if (known := _by_name.get(name)) and known.unflatten:
         return known.unflatten(children, context)
+    if name == _STATE_DICT:
+        state: Any = OrderedDict(children)
+        state._metadata = OrderedDict(context)
+        return state
     if name == _TENSORDICT:
         return _build_tensordict(children, context)
     raise EncodeError(f"the receiver has not given {name} and its functions to oxcart.register")
@@ -157,7 +172,7 @@ def _name_of(cls: type) -> str:
 
 
 def _fields_of(cls: type) -> tuple[str, ...] | None:
-    """None unless `cls` is a namedtuple, or a dataclass whose fields are all that it holds."""
+    """None unless `cls` is a namedtuple, or a dataclass that is no other kind of container."""
     if issubclass(cls, tuple):
         fields = getattr(cls, "_fields", None)
         return fields if isinstance(fields, tuple) else None
@@ -166,6 +181,16 @@ def _fields_of(cls: type) -> tuple[str, ...] | None:
     if getattr(cls, "_is_tensorclass", False):
         return None
     return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def _other_attributes(record: object) -> dict[str, object]:
+    """Those that `__post_init__` or a subclass has set. What can be derived again is left out."""
+    return {
+        name: value
+        for name, value in getattr(record, "__dict__", {}).items()
+        if name != "__orig_class__"
+        and not isinstance(getattr(type(record), name, None), cached_property)
+    }
 
 
 def _classes_named(name: str) -> Iterator[object]:
@@ -190,16 +215,22 @@ def _build_record(kind: int, name: str, values: dict[str, object]) -> object:
         fields = _fields_of(cls)
         if fields is None or issubclass(cls, tuple) != (kind == _NAMEDTUPLE):
             reason = "its class of that name is of another kind"
-        elif values.keys() != set(fields):
+        elif not _suits(cls, fields, values):
             reason = f"its class of that name has the fields {list(fields)}, not {list(values)}"
         elif issubclass(cls, tuple):
             return tuple.__new__(cls, [values[field] for field in fields])
         else:
             record: object = object.__new__(cls)
             for field in fields:
-                object.__setattr__(record, field, values[field])
+                object.__setattr__(record, field, values.pop(field))
+            getattr(record, "__dict__", {}).update(values)
             return record
     raise EncodeError(f"the receiver cannot rebuild a {name}: {reason}")
+
+
+def _suits(cls: type, fields: tuple[str, ...], values: dict[str, object]) -> bool:
+    takes_others = not issubclass(cls, tuple) and cls.__dictoffset__ != 0
+    return values.keys() >= set(fields) if takes_others else values.keys() == set(fields)
 
 
 def _build_tensordict(children: dict[str | None, Any], names: list[str | None]) -> object:

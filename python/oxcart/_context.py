@@ -33,3 +33,8 @@ def context() -> Context:
     if fields := _core.current_context() or task_context.get(None):
         return Context(*fields)
     raise Error("oxcart.context() works only inside a handler")
+
+
+def serving_peer() -> "Peer | None":
+    fields = _core.current_context() or task_context.get(None)
+    return fields[0] if fields else None

@@ -51,7 +51,8 @@ def batched(batching: Batching) -> Callable[[F], F]:
 
 
 def define_function(name: str, function: Callable[..., Any], batch: Batching | None) -> Definition:
-    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    layers = function, inspect.unwrap(function), type(function).__call__
+    is_async = any(map(inspect.iscoroutinefunction, layers))
     if batch is None and not isinstance(batch := getattr(function, _MARK, None), Batching):
         return Definition(name, function, is_async)
     signature = _signature_of(function)
@@ -67,13 +68,23 @@ def define_function(name: str, function: Callable[..., Any], batch: Batching | N
 
 
 def define_methods(obj: object) -> list[Definition]:
-    """The public methods. It evaluates no property."""
+    """The public methods. It evaluates no property.
+
+    A module's callers get its own methods and its state dict, but not the likes of `half`.
+    """
     definitions = []
     for name in dir(type(obj)):
         if name.startswith("_") or not _is_method(inspect.getattr_static(type(obj), name)):
             continue
-        definitions.append(define_function(name, getattr(obj, name), None))
+        if not _is_from_torch(obj, name):
+            definitions.append(define_function(name, getattr(obj, name), None))
     return definitions
+
+
+def _is_from_torch(obj: object, name: str) -> bool:
+    inherited = getattr(torch.nn.Module, name, None)
+    is_inherited = isinstance(obj, torch.nn.Module) and getattr(type(obj), name) is inherited
+    return is_inherited and name not in ("state_dict", "load_state_dict")
 
 
 def _is_method(member: object) -> bool:
@@ -83,10 +94,16 @@ def _is_method(member: object) -> bool:
 
 
 def _signature_of(function: Callable[..., Any]) -> Signature:
+    """A decorator's own, if it names parameters, and otherwise that of what it wraps."""
+    target = function.forward if isinstance(function, torch.nn.Module) else function
     try:
-        return inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        )
+        own = inspect.signature(target, follow_wrapped=False)
+    except ValueError:
+        own = _ANY_ARGUMENTS
+    if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values()):
+        return own
+    try:
+        return inspect.signature(target)
     except ValueError:  # Most built-in functions have none.
         return _ANY_ARGUMENTS
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 from oxcart import _checks, _core, _exit
 from oxcart._batcher import Batcher
 from oxcart._checks import Devices, Mode
+from oxcart._context import serving_peer
 from oxcart._event_loop import EventLoop
 from oxcart._handlers import Definition, define_function, define_methods
 from oxcart._options import Batching, Limits
@@ -128,13 +129,7 @@ class Peer(_core.Peer):
 
         Async ones overlap at `await`, on an event loop of the object's own.
         """
-        if isinstance(obj, type):
-            raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
-        definitions = define_methods(obj)
-        if any(definition.is_async for definition in definitions):
-            loop = self._new_loop()
-            definitions = [definition.on(loop) for definition in definitions]
-        self._serve(definitions, 1)
+        self._expose(obj, may_be_empty=False)
 
     def collect(self, name: str, batcher: Batcher, *, mode: Mode = "stack") -> None:
         """Defines a function that adds its one argument to `batcher`, without Python.
@@ -151,8 +146,15 @@ class Peer(_core.Peer):
         return Remote(self, to, None if timeout is None else _checks.seconds("timeout", timeout))
 
     def close(self, drain: float = 0.0) -> None:
-        """Lets accepted calls finish for up to `drain` seconds, then fails the rest."""
-        self._end(_checks.seconds("drain", drain), None)
+        """Lets accepted calls finish for up to `drain` seconds, then fails the rest.
+
+        One of this peer's own handlers is among them, so there it returns without waiting.
+        """
+        seconds = _checks.seconds("drain", drain)
+        if seconds and serving_peer() is self:
+            _exit.start_thread("oxcart-close", partial(self._end, seconds, None))
+        else:
+            self._end(seconds, None)
 
     def __enter__(self) -> Self:
         return self
@@ -162,6 +164,17 @@ class Peer(_core.Peer):
 
     def __repr__(self) -> str:
         return f"<oxcart.Peer {self.name!r}>"
+
+    def _expose(self, obj: object, may_be_empty: bool) -> None:
+        if isinstance(obj, type):
+            raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
+        definitions = define_methods(obj)
+        if not definitions and not may_be_empty:
+            raise ValueError(f"a {type(obj).__name__} has no public methods to expose")
+        if any(definition.is_async for definition in definitions):
+            loop = self._new_loop()
+            definitions = [definition.on(loop) for definition in definitions]
+        self._serve(definitions, 1)
 
     def _serve(self, definitions: list[Definition], workers: int) -> None:
         self._define(definitions, workers)

@@ -10,6 +10,8 @@ class Remote:
     own, so that none hides a function.
     """
 
+    __iter__ = None  # Or `__getitem__` would make it look like a sequence.
+
     def __init__(self, peer: _core.Peer, to: str, timeout: float | None) -> None:
         self._peer = peer
         self._to = to

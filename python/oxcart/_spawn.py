@@ -161,5 +161,5 @@ def _classes() -> list[bytes]:
     pickled = []
     for registration in registrations():
         with suppress(Exception):
-            pickled.append(cloudpickle.dumps(registration))
+            pickled.append(cloudpickle.dumps((registration, registration.cls.__qualname__)))
     return pickled

@@ -19,7 +19,7 @@ class Order(NamedTuple):
     kwargs: dict[str, Any]
     name: str | None
     peer_options: dict[str, Any]
-    registrations: list[bytes]  # Each is pickled.
+    registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
 
 
 _peer: Peer | None = None
@@ -50,7 +50,11 @@ def _start(order: Order) -> tuple[str, str]:
     global _peer
     for registration in order.registrations:
         with suppress(ImportError, AttributeError):  # The actor may never need it.
-            register(*pickle.loads(registration))
+            (cls, *functions), name = pickle.loads(registration)
+            if cls.__qualname__ != name:  # A class that was pickled by value has lost it.
+                cls.__qualname__ = name
+            register(cls, *functions)
     _peer = Peer(order.name, **order.peer_options)
-    _peer.expose(order.cls(*order.args, **order.kwargs))
+    actor = order.cls(*order.args, **order.kwargs)
+    _peer._expose(actor, may_be_empty=True)  # Its constructor may have defined functions.
     return _peer.name, _peer.listen()

@@ -93,3 +93,12 @@ def test_another_torch_gives_both_builds_and_the_mend(installed, swap, other_bui
         "run in a checkout of oxcart:\n"
         f"    {installed.python} -m pip install --force-reinstall --no-deps --no-cache-dir ."
     )
+
+
+def test_without_a_toolkit_it_installs_and_the_build_says_so(installed, build_log):
+    assert "no CUDA kernels" in build_log
+    assert "torch's own operators" in build_log
+    assert (
+        installed.evaluate("import oxcart; print(oxcart._core.build_info()['cuda_kernels'])")
+        == "False"
+    )

@@ -195,3 +195,71 @@ def test_closing_does_not_wait_for_an_async_handler_that_never_ends(server, remo
 def test_an_async_handler_takes_no_extra_workers(server):
     with pytest.raises(ValueError, match="workers"):
         server.define("sleep", asyncio.sleep, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "is_on"),
+    [
+        (torch.enable_grad, torch.is_grad_enabled),
+        (torch.inference_mode, torch.is_inference_mode_enabled),
+        (lambda: torch.autocast("cpu"), lambda: torch.is_autocast_enabled("cpu")),
+    ],
+    ids=["grad", "inference", "autocast"],
+)
+def test_a_handlers_torch_modes_are_its_own(server, remote, mode, is_on):
+    turns = [asyncio.Event(), asyncio.Event()]
+
+    @server.define("within")
+    async def within(turn):
+        with mode():
+            await turns[turn].wait()
+            return is_on()
+
+    @server.define("outside")
+    async def outside(turn):
+        turns[turn].set()
+        return is_on()
+
+    futures = [remote.within.submit(turn) for turn in (0, 1)]
+    eventually(lambda: server.stats()["functions"]["within"]["calls"] == 2)
+    for turn, future in enumerate(futures):
+        assert (remote.outside(turn), future.result()) == (False, True)
+    assert remote.outside(0) is False
+
+
+@pytest.mark.parametrize("ending", ["cancel", "expire", "close"])
+def test_a_handler_is_cancelled_once_its_caller_has_given_up(server, client, ending):
+    seen = []
+
+    @server.define("forever")
+    async def forever():
+        seen.append("started")
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            seen.append("cancelled")
+            raise
+
+    server.define("ping", lambda: None)
+    client.call("server", "ping")
+    future = client.remote("server", timeout=1 if ending == "expire" else None).forever.submit()
+    eventually(lambda: seen)
+    {"cancel": future.cancel, "expire": lambda: None, "close": client.close}[ending]()
+    eventually(lambda: seen == ["started", "cancelled"])
+    eventually(lambda: not any(x["calls_in_flight"] for x in client.stats()["links"].values()))
+
+
+def test_the_loop_survives_an_exit_in_a_task_that_a_handler_started(server, remote):
+    async def leave():
+        raise SystemExit
+
+    @server.define("start")
+    async def start():
+        return type(*await asyncio.gather(leave(), return_exceptions=True)).__name__
+
+    assert [remote.start(), remote.start()] == ["SystemExit"] * 2
+
+
+def test_an_async_function_may_have_a_plain_decorator(server, remote):
+    server.define("nap", torch.no_grad()(asyncio.sleep))
+    assert remote.nap(0, "rested") == "rested"

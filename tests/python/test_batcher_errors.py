@@ -139,3 +139,8 @@ def test_a_wrong_value_for_an_option_is_named(option, value):
 def test_an_option_of_the_wrong_type_is_a_type_error(option):
     with pytest.raises(TypeError):
         Batcher(**{"size": 2, option: 1.5})
+
+
+def test_an_each_cannot_be_joined():
+    with pytest.raises(oxcart.BatchError, match=r"'tag'.*Each"):
+        Batcher(4).cat({"x": torch.ones(2), "tag": oxcart.Each("ab")})

@@ -1,11 +1,14 @@
 """Getting from a Batcher, its capacity, closing it, and sharing it among threads."""
 
 import asyncio
+import gc
+import os
 import time
 
 import pytest
 import torch
 from support.compare import assert_same
+from support.processes import descriptor_count
 from support.waiting import PATIENCE, PROMPT, in_background, in_threads, is_blocked, results
 
 import oxcart
@@ -156,3 +159,16 @@ def test_an_abandoned_await_takes_no_batch():
         return await batcher
 
     assert_same(run(main()), t([1]))
+
+
+def test_abandoned_awaits_hold_no_descriptors():
+    batcher = Batcher(1)
+
+    def count_after(waits):
+        for _ in range(waits):
+            with pytest.raises(TimeoutError):
+                asyncio.run(asyncio.wait_for(batcher, 0.001))
+        gc.collect()
+        return descriptor_count(os.getpid())
+
+    assert count_after(1) >= count_after(20)

@@ -1,5 +1,6 @@
 """Which calls share a batch, and when it runs."""
 
+import functools
 import math
 import threading
 import time
@@ -301,3 +302,11 @@ def test_bad_or_conflicting_options_are_reported_at_setup(server, options, cause
 def test_an_option_of_the_wrong_type_is_a_type_error(server, option):
     with pytest.raises(TypeError):
         server.define("f", lambda x: x, batch=oxcart.Batching(**{"max_size": 8, option: object()}))
+
+
+def test_a_decorator_may_supply_an_argument(server, remote):
+    def scale(factor, x):
+        return factor * x
+
+    server.define("f", functools.wraps(scale)(lambda x: scale(3, x)), batch=oxcart.Batching(2))
+    assert remote.f(t(2)) == 6

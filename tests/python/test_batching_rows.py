@@ -131,3 +131,9 @@ def test_fillers_reach_every_array_but_no_each(serve_model):
     sparse = t([[0, 1], [0, 2], [0, 3], [0, 3]]).to_sparse()
     expected = {"sparse": sparse, "tag": oxcart.Each(["1", "2", "3"]), "id": t([1, 2, 3, 3])}
     assert_same(model.batches, [expected])
+
+
+def test_a_split_call_whose_parts_give_different_plain_values_fails(serve_model):
+    model = serve_model(lambda x: {"total": int(x.sum())}, max_size=4, mode="cat")
+    with pytest.raises(oxcart.BatchError, match=r"split over 2 batches.*'total'.*4.*2$"):
+        model.remote(torch.ones(6))

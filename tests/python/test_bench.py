@@ -4,14 +4,25 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_the_benchmark_reports_every_workload():
+
+@pytest.mark.parametrize(
+    ("command", "titles"),
+    [
+        (["bench"], ["noop:", "bulk:", "batched:", "idle:", "growth"]),
+        (["bench.ragged"], ["\npad:", "unpad:"]),
+        (["bench.busy_worker", "--device=cpu"], ["% busy"]),
+    ],
+    ids=["calls", "ragged", "busy-worker"],
+)
+def test_a_benchmark_reports_every_workload(command, titles):
     run = subprocess.run(
-        [sys.executable, "-m", "bench", "--quick"],
+        [sys.executable, "-m", *command, "--quick"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         check=False,
     )
     assert (run.returncode, run.stderr) == (0, "")
-    assert all(title in run.stdout for title in ("noop:", "bulk:", "batched:", "idle:", "growth"))
+    assert all(title in run.stdout for title in titles)

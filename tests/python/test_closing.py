@@ -169,3 +169,9 @@ def test_a_peer_cannot_be_used_after_its_with_block(use, dead_address):
         peer.listen()
     with pytest.raises(oxcart.Error, match="closed"):
         use(peer, dead_address())
+
+
+def test_a_handler_that_drains_its_own_peer_is_answered(server, client, remote):
+    server.define("shut_down", lambda: server.close(drain=PATIENCE) or "closing")
+    assert remote.shut_down.submit().result(PROMPT) == "closing"
+    eventually(lambda: not client.stats()["links"])

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,11 @@ def run_script(parent, path):
     return "finished"
 
 
-@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if code_in(page) and page.name != "gpu.md"],
+    ids=lambda page: page.name,
+)
 def test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_in(page))
@@ -48,3 +54,14 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_example_programs_print_their_results(example, output, capsys):
     runpy.run_path(str(ROOT / "examples" / example))
     assert capsys.readouterr().out == output
+
+
+def test_the_embedding_server_gives_the_unbatched_answers_with_less_padding():
+    example = ROOT / "examples/embedding_server.py"
+    command = [sys.executable, example, "--sentences=160", "--device=cpu"]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    rows = {name: figures for name, *figures in map(str.split, run.stdout.splitlines()[1:])}
+    padding = {name: int(figures[3].rstrip("%")) for name, figures in rows.items()}
+    assert 0 == padding["unbatched"] < padding["length-grouped"] < padding["batched"]
+    assert max(float(figures[4]) for figures in rows.values()) < 1e-4

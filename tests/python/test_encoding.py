@@ -272,3 +272,33 @@ def test_registering_a_plain_class_needs_both_functions():
         oxcart.register(Plain)
     with pytest.raises(TypeError, match="unflatten"):
         oxcart.register(Plain, lambda _: ([], None))
+
+
+@dataclass
+class Measured:
+    items: list
+
+    def __post_init__(self):
+        self.count = len(self.items)
+
+
+def test_a_dataclass_keeps_attributes_that_are_no_fields(echo):
+    assert vars(echo(Measured([1, 2]))) == {"items": [1, 2], "count": 2}
+
+
+def test_a_state_dict_keeps_the_versions_of_its_modules(echo):
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).state_dict()
+    copy = echo(state)
+    assert_same(copy, state)
+    assert copy._metadata == state._metadata
+
+
+def test_a_tensor_without_data_of_its_own_is_refused(echo):
+    for transform in (torch.func.functionalize, torch.func.vmap):
+        with pytest.raises(oxcart.EncodeError):
+            transform(lambda x: echo(x + 1))(torch.ones(3))
+
+
+def test_a_tensor_subclass_cannot_be_registered():
+    with pytest.raises(ValueError, match="Parameter"):
+        oxcart.register(torch.nn.Parameter, lambda x: ([x.data], None), lambda x, _: x[0])

@@ -32,13 +32,26 @@ def test_exiting_without_close_is_clean_every_time():
 def test_a_script_may_spawn_without_a_main_guard_and_exit_without_ending_its_actor(tmp_path):
     script = tmp_path / "script.py"
     source = """
-        import os, oxcart
+        import dataclasses, os, oxcart
+
+        @dataclasses.dataclass
+        class Unreferenced:
+            x: int
 
         class Actor:
+            @dataclasses.dataclass
+            class Nested:
+                x: object
+
+            def wrap(self, x):
+                return self.Nested(x)
+
             def pid(self):
                 return os.getpid()
 
-        print(oxcart.spawn(Actor).pid())
+        actor = oxcart.spawn(Actor)
+        assert actor.wrap(Unreferenced(1)) == Actor.Nested(Unreferenced(1))
+        print(actor.pid())
     """
     script.write_text(textwrap.dedent(source))
     run = run_python(script)

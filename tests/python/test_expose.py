@@ -166,3 +166,15 @@ def test_a_clash_of_names_exposes_nothing(server):
     with pytest.raises(ValueError, match="kind"):
         server.expose(Account())
     assert list(server.stats()["functions"]) == ["kind"]
+
+
+def test_a_module_offers_its_own_methods_and_its_state(server):
+    server.expose(torch.nn.ReLU())
+    offered = set(server.stats()["functions"])
+    assert offered == {"forward", "extra_repr", "state_dict", "load_state_dict"}
+
+
+@pytest.mark.parametrize("obj", [None, math, Account], ids=["none", "module", "class"])
+def test_what_has_no_methods_to_serve_is_refused(server, obj):
+    with pytest.raises((TypeError, ValueError), match="expose"):
+        server.expose(obj)

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -125,3 +126,12 @@ def test_a_callback_that_races_its_reply_runs_exactly_once(gate, remote):
         remote.hold.submit(tag).add_done_callback(lambda done: seen.append(done.result()))
     eventually(lambda: len(seen) >= 2000)
     assert sorted(seen) == list(range(2000))
+
+
+def test_a_future_says_whether_it_was_cancelled(gate, remote):
+    kept, dropped = remote.hold.submit(), remote.hold.submit()
+    dropped.cancel()
+    assert (kept.cancelled(), dropped.cancelled()) == (False, True)
+    gate.open()
+    kept.result(timedelta(seconds=PATIENCE))
+    assert not kept.cancelled()

@@ -29,6 +29,10 @@ class Future {
   /// Returns `done()`. Throws if only the calling thread could run the call.
   bool wait(rpc::TimePoint until = rpc::kNever, rpc::Interrupt interrupt = nullptr) const;
   bool cancel() const { return call_.cancel(); }
+  bool cancelled() const {
+    return done() && call_.error() != nullptr &&
+           call_.error()->kind() == rpc::ErrorKind::kCancelled;
+  }
   /// See `rpc::Future::on_done`.
   void on_done(std::function<void()> callback) const { call_.on_done(std::move(callback)); }
 

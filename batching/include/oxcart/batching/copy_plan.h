@@ -27,10 +27,10 @@ class CopyPlan {
 
   /// Copies `run` contiguous bytes at each index of `dims`, which go from inner to outer.
   struct Copy {
-    char* target;
-    const char* source;  ///< Null for a fill.
-    std::int64_t run;
-    Pattern pattern;
+    char* target = nullptr;
+    const char* source = nullptr;  ///< Null for a fill.
+    std::int64_t run = 0;
+    Pattern pattern{};
     c10::SmallVector<Dim, 1> dims;
   };
 
@@ -51,6 +51,18 @@ class CopyPlan {
   /// `source` is on the target's device.
   void add(const Region& target, const char* source, c10::IntArrayRef source_strides);
   void fill(const Region& target, const Pattern& pattern);
+  /// The short way for contiguous bytes. A null `source` fills them with `pattern`.
+  void add_run(c10::Device device, char* target, const char* source, std::int64_t bytes,
+               const Pattern& pattern = {}) {
+    if (bytes == 0) return;
+    Copy& copy = new_copy(device, bytes);
+    copy.target = target;
+    copy.source = source;
+    copy.run = bytes;
+    copy.pattern = pattern;
+  }
+  /// Makes room for so many more copies on the CPU.
+  void reserve(std::size_t count) { copies_.reserve(copies_.size() + count); }
 
   /// Those for the CPU. Dims that are contiguous on both sides have been merged.
   std::span<const Copy> copies() const { return {copies_.data(), copies_.size()}; }
@@ -60,6 +72,12 @@ class CopyPlan {
   void run();
 
  private:
+  Copy& new_copy(c10::Device device, std::int64_t bytes) {
+    if (!device.is_cpu()) return new_device_copy(device);
+    bytes_ += bytes;
+    return copies_.emplace_back();
+  }
+  Copy& new_device_copy(c10::Device device);
   Copy* begin_copy(const Region& target, const char* source, c10::IntArrayRef source_strides);
 
   c10::SmallVector<Copy, 8> copies_;
