@@ -43,14 +43,21 @@ Batcher::~Batcher() {
 }
 
 bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
-  if (options_.pad.empty()) return add_as_it_is(item, mode, until);
+  const bool has_rules = !options_.pad.empty() || !options_.values.by_path.empty() ||
+                         options_.values.fallback == ValueMode::kStack;
+  if (!has_rules) return add_as_it_is(item, mode, until);
   check_leaves(item);
   check_pad_paths(item.structure, options_.pad);
-  const std::optional<Tree> converted = with_lists_as_tensors(item, rules_for(item), options_.pad);
-  const Tree& ragged = converted ? *converted : item;
-  count_rows(ragged, {mode, options_.dim});
-  measure(ragged, {mode, options_.dim}, rules_for(ragged));
-  return add_as_it_is(ragged, mode, until);
+  std::vector<LeafRule> rules = rules_for(item);
+  Tree clean = item;
+  make_numbers_plain(clean, rules);
+  if (std::optional<Tree> converted = with_lists_as_tensors(clean, rules, options_.pad)) {
+    clean = std::move(*converted);
+    rules = rules_for(clean);
+  }
+  count_rows(clean, {mode, options_.dim});
+  measure(clean, {mode, options_.dim}, rules);
+  return add_as_it_is(clean, mode, until);
 }
 
 std::vector<LeafRule> Batcher::rules_for(const Tree& item) const {

@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <cstring>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "column.h"
@@ -14,6 +17,42 @@ void write(std::span<const Value> numbers, const Array& array) {
   };
   std::ranges::transform(numbers, reinterpret_cast<T*>(array.data),
                          [&](const Value& number) { return std::visit(convert, number); });
+}
+
+template <typename From, typename To>
+Value read(const Array& scalar) {
+  From number;
+  std::memcpy(&number, scalar.data, sizeof number);
+  return static_cast<To>(number);
+}
+
+std::optional<Value> plain_number(const Array& scalar) {
+  switch (scalar.dtype.scalar) {
+    case c10::kBool:
+      return read<std::uint8_t, bool>(scalar);
+    case c10::kByte:
+      return read<std::uint8_t, std::int64_t>(scalar);
+    case c10::kChar:
+      return read<std::int8_t, std::int64_t>(scalar);
+    case c10::kShort:
+      return read<std::int16_t, std::int64_t>(scalar);
+    case c10::kInt:
+      return read<std::int32_t, std::int64_t>(scalar);
+    case c10::kLong:
+      return read<std::int64_t, std::int64_t>(scalar);
+    case c10::kUInt16:
+      return read<std::uint16_t, std::int64_t>(scalar);
+    case c10::kUInt32:
+      return read<std::uint32_t, std::int64_t>(scalar);
+    case c10::kHalf:
+      return read<c10::Half, double>(scalar);
+    case c10::kFloat:
+      return read<float, double>(scalar);
+    case c10::kDouble:
+      return read<double, double>(scalar);
+    default:
+      return std::nullopt;
+  }
 }
 
 class NumberColumn final : public Column {
@@ -39,6 +78,15 @@ class NumberColumn final : public Column {
 };
 
 }  // namespace
+
+void make_numbers_plain(Tree& item, std::span<const LeafRule> rules) {
+  for (std::size_t i = 0; i < rules.size(); ++i) {
+    if (rules[i].values != ValueMode::kStack) continue;
+    const Array* scalar = std::get_if<Array>(&item.leaves[i]);
+    if (scalar == nullptr || scalar->kind != ArrayKind::kNumpyScalar) continue;
+    if (std::optional<Value> number = plain_number(*scalar)) item.leaves[i] = std::move(*number);
+  }
+}
 
 Array to_array(std::span<const Value> numbers) {
   const auto widest = std::ranges::max_element(numbers, {}, &Value::index);

@@ -14,6 +14,7 @@ class SparseColumn final : public Column {
   SparseColumn(const Composite& first, std::int64_t dim, const ColumnOptions& options)
       : stacks_(options.join.mode == JoinMode::kStack),
         dim_(dim),
+        pool_(options.pool),
         device_(options.pool.device_for(first.parts.back().device)),
         sizes_(first.sizes),
         dtype_(first.parts.back().dtype),
@@ -42,11 +43,16 @@ class SparseColumn final : public Column {
 
   void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
     out.leaf(Composite::of(at::cat(pieces_, dim_)));
+    if (device_.is_cpu()) return;
+    for (const at::Tensor& piece : pieces_) {  // Other threads' streams may have made them.
+      for (const Array& part : Composite::of(piece).parts) pool_.use_on_current_stream(part);
+    }
   }
 
  private:
   bool stacks_;
   std::int64_t dim_;
+  BufferPool& pool_;
   c10::Device device_;
   Shape sizes_;
   DType dtype_;

@@ -77,14 +77,16 @@ def against_torch(items: list[Tensor], rounds: int) -> None:
         "torch.nested": from_nested,
         "oxcart": lambda: oxcart.unpad(data, lengths, layout="packed"),
     }
-    for name, works in ("pad", pads), ("unpad", unpads):
+    for name, works, rival in ("pad", pads, "pad_sequence"), ("unpad", unpads, "mask indexing"):
+        base = "copy" if device.type == "cuda" else rival
+        works[base] = works.pop(base)
         title = f"{name}: {tuple(data.shape)} floats, {data.nbytes / 2**20:.2f} MiB"
         systems = {system: timed(work, device) for system, work in works.items()}
         compare(title, microseconds, systems, rounds, budget=0.02)
 
 
 def growth(rounds: int, device: torch.device) -> None:
-    """Both sizes are past the CPU's caches, or they would be what is measured."""
+    """The dense sizes are past the CPU's caches and malloc's, or those would be what is measured."""
 
     def round_trip(count: int, longest: int, gradients: bool = False) -> Work:
         items = [item.requires_grad_(gradients) for item in sequences(count, longest, 64, device)]
@@ -100,18 +102,17 @@ def growth(rounds: int, device: torch.device) -> None:
         ]
         return partial(oxcart.PadCollate(), samples)
 
-    cases = {
-        "items": (round_trip(1024, 256), round_trip(10240, 256)),
-        "length": (round_trip(1024, 256), round_trip(1024, 2560)),
-        "items, with gradients": (round_trip(256, 16, True), round_trip(2560, 16, True)),
-        "sparse entries": (sparse(10**5, 1000), sparse(10**6, 1000)),
-        "sparse extent": (sparse(10**5, 1000), sparse(10**5, 10_000)),
+    cases: dict[str, Callable[[int], Work]] = {
+        "items": lambda scale: round_trip(2048 * scale, 256),
+        "length": lambda scale: round_trip(2048, 256 * scale),
+        "items, with gradients": lambda scale: round_trip(2048 * scale, 4, gradients=True),
+        "sparse entries": lambda scale: sparse(100_000 * scale, 1000),
+        "sparse extent": lambda scale: sparse(100_000, 1000 * scale),
     }
     print("\ntime for ten times the")
-    for name, (small, large) in cases.items():
-        turns = max(rounds // 4, 1)
-        ratio = median(timed(large, device)(0) / timed(small, device)(0) for _ in range(turns))
-        print(f"  {name:24}{ratio:6.1f} x", flush=True)
+    for name, make in cases.items():
+        small, large = timed(make(1), device), timed(make(10), device)
+        print(f"  {name:24}{median(large(0) / small(0) for _ in range(rounds)):6.1f} x", flush=True)
 
 
 def main() -> None:
@@ -124,7 +125,7 @@ def main() -> None:
     for size in sizes:
         against_torch(sequences(*size, args.device), 1 if args.quick else 20)
     if not args.quick:
-        growth(20, args.device)
+        growth(3, args.device)
 
 
 if __name__ == "__main__":

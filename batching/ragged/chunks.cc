@@ -1,7 +1,6 @@
 #include "oxcart/batching/chunks.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/batching/errors.h"
+#include "ragged/allocation.h"
 #include "ragged/checks.h"
 
 namespace oxcart {
@@ -74,7 +74,7 @@ bool ChunkJoiner::write_in_place(const at::Tensor& output, std::int64_t input_ro
   if (!whole_.defined()) {
     std::vector<std::int64_t> shape = shape_;
     shape[c10::maybe_wrap_dim(options_.dim, output.dim())] = rows_;
-    whole_ = at::empty(shape, kind_->device(options_.out_device.value_or(kind_->device())));
+    whole_ = empty_to_fill(shape, kind_->device(options_.out_device.value_or(kind_->device())));
   }
   const at::Tensor target = whole_.narrow(options_.dim, written_, count);
   if (target.device() == output.device()) {

@@ -1,10 +1,12 @@
 #include "ragged/dense.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
+#include "ragged/allocation.h"
 #include "ragged/slots.h"
 
 namespace oxcart {
@@ -18,6 +20,27 @@ bool is_plain(const at::Tensor& tensor) {
   return !tensor.key_set().has_any(kLazy) && tensor.has_storage() &&
          (tensor.storage_offset() + tensor.numel()) * tensor.itemsize() <=
              tensor.storage().nbytes();
+}
+
+// A narrow for each part would make the gradient quadratic. So would one split: autograd looks at
+// all of a node's outputs for each of them. Hence a tree of splits, of the kind whose results may
+// be written to, which is safe because nothing else holds `whole`.
+std::vector<at::Tensor> split(const at::Tensor& whole, c10::IntArrayRef sizes, std::int64_t dim) {
+  constexpr std::size_t kFanOut = 256;
+  if (sizes.size() <= kFanOut || !whole.requires_grad())
+    return whole.unsafe_split_with_sizes(sizes, dim);
+  std::vector<c10::IntArrayRef> groups;
+  std::vector<std::int64_t> totals;
+  for (std::size_t start = 0; start < sizes.size(); start += kFanOut) {
+    groups.push_back(sizes.slice(start, std::min(kFanOut, sizes.size() - start)));
+    totals.push_back(c10::sum_integers(groups.back()));
+  }
+  std::vector<at::Tensor> parts;
+  parts.reserve(sizes.size());
+  for (std::size_t i = 0; const at::Tensor& group : split(whole, totals, dim)) {
+    std::ranges::move(split(group, groups[i++], dim), std::back_inserter(parts));
+  }
+  return parts;
 }
 
 }  // namespace
@@ -43,7 +66,7 @@ at::Tensor pad_into(at::Tensor data, at::TensorList items, const RaggedLayout& l
 }
 
 at::Tensor pack(const at::Tensor& data, const RaggedLayout& layout, Packing packing) {
-  at::Tensor packed = at::empty(layout.packed_shape(packing), data.options());
+  at::Tensor packed = empty_to_fill(layout.packed_shape(packing), data.options());
   const Array source = Array::of(data);
   CopyPlan plan;
   plan_unpad(Array::of(packed), packing, source, layout, plan);
@@ -51,13 +74,11 @@ at::Tensor pack(const at::Tensor& data, const RaggedLayout& layout, Packing pack
   return with_pack_gradient(std::move(packed), data, layout, packing);
 }
 
-// One split, since a narrow for each item would make the gradient quadratic. It is of the kind
-// whose results may be written to, which is safe here because nothing else holds `packed`.
 std::vector<at::Tensor> split_packed(const at::Tensor& packed, const RaggedLayout& layout,
                                      Packing packing) {
   if (layout.rows() == 0) return {};
   if (packing == Packing::kJoined) {
-    return packed.unsafe_split_with_sizes(layout.sizes, layout.form.dims[0]);
+    return split(packed, layout.sizes, layout.form.dims[0]);
   }
   Shape item = layout.slot_shape();
   std::vector<std::int64_t> elements(layout.rows());
@@ -65,7 +86,7 @@ std::vector<at::Tensor> split_packed(const at::Tensor& packed, const RaggedLayou
     layout.narrow_to_item(item, row);
     elements[row] = c10::multiply_integers(item);
   }
-  std::vector<at::Tensor> items = packed.unsafe_split_with_sizes(elements);
+  std::vector<at::Tensor> items = split(packed, elements, 0);
   for (std::int64_t row = 0; row < layout.rows(); ++row) {
     layout.narrow_to_item(item, row);
     items[row] = items[row].view(item);

@@ -1,9 +1,9 @@
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "ragged/allocation.h"
 #include "ragged/dense.h"
 
 namespace oxcart {
@@ -60,7 +60,7 @@ struct PackItems : torch::autograd::Function<PackItems> {
     const Step& step = Step::saved_in(context);
     const at::Tensor packed = dense(gradients[0]);
     CopyPlan plan;
-    return {pad_into(at::empty(step.layout.shape, packed.options()),
+    return {pad_into(empty_to_fill(step.layout.shape, packed.options()),
                      split_packed(packed, step.layout, step.packing), step.layout, {}, plan),
             {}};
   }

@@ -1,4 +1,3 @@
-#include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
 
@@ -7,6 +6,7 @@
 
 #include "oxcart/batching/errors.h"
 #include "oxcart/batching/padding.h"
+#include "ragged/allocation.h"
 #include "ragged/checks.h"
 #include "ragged/dense.h"
 #include "ragged/slots.h"
@@ -69,11 +69,11 @@ std::pair<at::Tensor, at::Tensor> assemble(at::TensorList items, const RaggedLay
   at::Tensor data;
   at::Tensor mask;
   if (mask_rank > 0) {
-    mask = at::empty(layout.mask_shape(mask_rank), dense.dtype(c10::kBool));
+    mask = empty_to_fill(layout.mask_shape(mask_rank), dense.dtype(c10::kBool));
     plan_mask(Array::of(mask), layout, plan);
   }
   if (like.layout() == c10::kStrided) {
-    data = pad_into(at::empty(layout.shape, dense), items, layout, pattern, plan);
+    data = pad_into(empty_to_fill(layout.shape, dense), items, layout, pattern, plan);
   } else if (pattern == Pattern{}) {
     data = pad_sparse(items, layout);
     plan.run();
@@ -158,7 +158,8 @@ Padded Padded::like(at::Tensor other) const {
     return {std::move(other), mask, sizes, form};
   }
   const RaggedLayout layout = RaggedLayout::of(other.sizes(), Array::of(sizes.cpu()), form);
-  at::Tensor own_mask = at::empty(layout.mask_shape(rank), mask.options().device(other.device()));
+  at::Tensor own_mask =
+      empty_to_fill(layout.mask_shape(rank), mask.options().device(other.device()));
   CopyPlan plan;
   plan_mask(Array::of(own_mask), layout, plan);
   plan.run();

@@ -5,9 +5,13 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <vector>
 
 #include "oxcart/batching/errors.h"
+#include "ragged/allocation.h"
 
 namespace oxcart {
 namespace {
@@ -34,6 +38,37 @@ at::Tensor grow(const at::Tensor& item, const Shape& slot, Side side) {
       item.options());
 }
 
+// Torch's own stack would copy the indices twice.
+at::Tensor stack_entries(at::TensorList items, const RaggedLayout& layout) {
+  const std::int64_t batch_dim = layout.form.batch_dim;
+  const std::int64_t sparse_dims = items.front().sparse_dim();
+  Shape shape(items.front()._values().sizes());
+  shape[0] = 0;
+  for (const at::Tensor& item : items) shape[0] += item._nnz();
+  const at::Tensor indices =
+      empty_to_fill({sparse_dims + 1, shape[0]}, items.front()._indices().options());
+  const at::Tensor values = empty_to_fill(shape, items.front()._values().options());
+
+  const Array all_indices = Array::of(indices);
+  const Array all_values = Array::of(values);
+  std::vector<Array> sources;  // Alive until the plan has run.
+  CopyPlan plan;
+  for (std::int64_t row = 0, start = 0; row < layout.rows(); start += items[row++]._nnz()) {
+    const std::int64_t count = items[row]._nnz();
+    const Array target = all_indices.narrow(1, start, count);
+    const Array own = sources.emplace_back(Array::of(items[row]._indices()));
+    for (std::int64_t dim = 0; dim < sparse_dims; ++dim) {
+      plan.add(target.select(0, layout.form.data_dim(dim)), own.select(0, dim));
+    }
+    plan.add_run(target.device, target.select(0, batch_dim).data, nullptr,
+                 count * target.dtype.itemsize, std::bit_cast<Pattern>(std::array{row, row}));
+    plan.add(all_values.narrow(0, start, count),
+             sources.emplace_back(Array::of(items[row]._values())));
+  }
+  plan.run();
+  return at::_sparse_coo_tensor_unsafe(indices, values, layout.shape, items.front().options());
+}
+
 }  // namespace
 
 at::Tensor pad_sparse(at::TensorList items, const RaggedLayout& layout) {
@@ -48,7 +83,9 @@ at::Tensor pad_sparse(at::TensorList items, const RaggedLayout& layout) {
                                    grown.front().sparse_dim()));
     }
   }
-  return at::stack(grown, layout.form.batch_dim);
+  const bool is_plain = layout.form.batch_dim <= grown.front().sparse_dim() &&
+                        std::ranges::none_of(grown, &at::Tensor::requires_grad);
+  return is_plain ? stack_entries(grown, layout) : at::stack(grown, layout.form.batch_dim);
 }
 
 }  // namespace oxcart

@@ -41,6 +41,7 @@ Structure bound_structure(const Structure& source, const std::vector<Slot>& slot
 
 std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
   std::shared_ptr<const Binding> binding = name_arguments(arguments);
+  make_numbers_plain(arguments, binding->rules);
   std::optional<Tree> converted = with_lists_as_tensors(arguments, binding->rules, batching_.pad);
   if (!converted) return binding;
   arguments = std::move(*converted);

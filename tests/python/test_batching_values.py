@@ -3,6 +3,7 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support.compare import assert_same
@@ -106,3 +107,13 @@ def test_values_that_split_no_batch_give_no_warning(serve_model):
             model.remote({"obs": t(0), "step": step})
         results(model.submit_together(*(torch.zeros(size) for size in range(30))))
     assert caught == []
+
+
+def test_numpys_scalars_are_stacked_with_plain_numbers(serve_model):
+    items = [[1.0, False, np.int32(1)], [np.float64(1.5), np.True_, 2]]
+    expected = [t([1.0, 1.5]), t([False, True]), t([1, 2])]
+    model, batcher = serve_model(values="stack"), oxcart.Batcher(2, values="stack")
+    results(model.submit_together(*items))
+    for item in items:
+        batcher.stack(item)
+    assert_same([*model.batches, batcher.get(0)], [expected] * 2)

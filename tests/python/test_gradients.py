@@ -97,3 +97,10 @@ def test_nothing_is_recorded_without_gradients():
 def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
         oxcart.pad([forward_ad.make_dual(torch.ones(2), torch.ones(2))])
+
+
+def test_gradients_reach_each_of_many_items():
+    items = inputs(*[(index % 4,) for index in range(700)])
+    loss = sum(index * item.sum() for index, item in enumerate(oxcart.pad(items).unpad()))
+    for index, gradient in enumerate(torch.autograd.grad(loss, items)):
+        assert gradient.tolist() == [index] * (index % 4)

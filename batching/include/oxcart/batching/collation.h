@@ -51,6 +51,10 @@ std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules
 /// The dtype that a number is stacked as. Nothing for any other value.
 std::optional<c10::ScalarType> number_type(const Value& value);
 
+/// Turns NumPy's scalars into plain numbers where numbers are stacked, since environments mix the
+/// two.
+void make_numbers_plain(Tree& item, std::span<const LeafRule> rules);
+
 /// Whether items that differ in this value cannot share a batch.
 inline bool must_match(const Value& value, ValueMode mode) {
   return mode == ValueMode::kMatch || (mode == ValueMode::kStack && !number_type(value));
