@@ -86,7 +86,7 @@ def against_torch(items: list[Tensor], rounds: int) -> None:
 
 
 def growth(rounds: int, device: torch.device) -> None:
-    """The dense sizes are past the CPU's caches and malloc's, or those would be what is measured."""
+    """The dense sizes are past the CPU's caches and malloc's, so that those do not skew it."""
 
     def round_trip(count: int, longest: int, gradients: bool = False) -> Work:
         items = [item.requires_grad_(gradients) for item in sequences(count, longest, 64, device)]

@@ -34,6 +34,9 @@ std::optional<std::int64_t> common_rows(at::TensorList inputs, std::int64_t dim)
 }  // namespace
 
 void ChunkJoiner::add(const at::Tensor& output, std::int64_t input_rows) {
+  if (output.layout() != c10::kStrided && !output.is_sparse() && !output.is_nested()) {
+    return add(output.to_sparse(), input_rows);  // Only COO can be joined.
+  }
   check(output);
   if (!kind_) {
     kind_ = output.options();

@@ -110,11 +110,15 @@ std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const Leaf
     return std::nullopt;
   }
   std::map<std::size_t, Array> tensors;
-  for (const auto& [path, node] : find_nodes(item.structure, pads)) {
-    if (const auto numbers = numbers_at(item, node)) tensors.emplace(node, to_array(*numbers));
+  const std::span<const Node> nodes = item.structure.nodes();
+  for (const auto& [path, named] : find_nodes(item.structure, pads)) {
+    for (std::size_t node = named; node < nodes[named].end; ++node) {
+      // Below a path, a tuple is more likely a record than a sequence.
+      if (node != named && nodes[node].kind != NodeKind::kList) continue;
+      if (const auto numbers = numbers_at(item, node)) tensors.emplace(node, to_array(*numbers));
+    }
   }
   if (tensors.empty()) return std::nullopt;
-  const std::span<const Node> nodes = item.structure.nodes();
   TreeBuilder out;
   out.rebuild(item.structure, 0, [&](std::size_t node) {
     if (const auto tensor = tensors.find(node); tensor != tensors.end()) {

@@ -16,13 +16,27 @@
 namespace oxcart::python {
 namespace {
 
-bool is_number_list(py::handle object, std::size_t depth = 0) {
-  if (!PyList_CheckExact(object.ptr()) || depth == kMaxRank) return false;
-  for (const py::handle item : py::reinterpret_borrow<py::list>(object)) {
-    const bool is_number = PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr());
-    if (!is_number && !is_number_list(item, depth + 1)) return false;
+bool is_number(py::handle object) {
+  return PyLong_Check(object.ptr()) || PyFloat_Check(object.ptr()) ||
+         py::isinstance(object, package().numpy_scalar_type);
+}
+
+bool is_text(py::handle object) { return PyUnicode_Check(object.ptr()) != 0; }
+
+// Whether `object` is of a kind, or is lists and tuples of nothing else.
+bool holds_only(py::handle object, bool (*is_of_kind)(py::handle), std::size_t depth = 0) {
+  if (!PyList_CheckExact(object.ptr()) && !PyTuple_CheckExact(object.ptr()))
+    return is_of_kind(object);
+  if (depth == kMaxRank) return false;
+  for (const py::handle item : object) {
+    if (!holds_only(item, is_of_kind, depth + 1)) return false;
   }
   return true;
+}
+
+bool is_plain_list(py::handle object) {
+  return PyList_CheckExact(object.ptr()) &&
+         (holds_only(object, is_number) || holds_only(object, is_text));
 }
 
 class Flattener {
@@ -89,9 +103,9 @@ class Flattener {
   }
 
   void add_or_keep(py::handle object) {
-    const bool is_array = is_tensor(object) || (rules_.leaves == Leaves::kKeptWithNumberLists &&
-                                                !steps_.empty() && is_number_list(object));
-    if (!is_array) {
+    const bool is_leaf = is_tensor(object) || is_exactly(object, package().each_type) ||
+                         (rules_.leaves == Leaves::kKeptWithPlainLists && is_plain_list(object));
+    if (!is_leaf) {
       if (add_built_in_container(object)) return;
       const py::object opened = call(package().open_any_container, object);
       if (!opened.is_none()) return add_opened(object, opened);

@@ -13,8 +13,8 @@ namespace py = pybind11;
 /// What becomes of the objects that are not containers.
 enum class Leaves : std::uint8_t {
   kConverted,
-  kKept,  ///< Any object is a leaf, and goes to `owners` as it is. The tree's leaves are None.
-  kKeptWithNumberLists,  ///< So does a list of numbers, unless it is the root.
+  kKept,  ///< Any object, or an Each, is a leaf and goes to `owners`. The tree's leaves are None.
+  kKeptWithPlainLists,  ///< So does a list of numbers, or of strings.
 };
 
 struct FlattenRules {

@@ -10,9 +10,9 @@
 namespace oxcart::python {
 namespace {
 
-py::tuple take_apart(py::handle tree, bool keep_number_lists) {
+py::tuple take_apart(py::handle tree, bool keep_plain_lists) {
   const Flattened flat =
-      flatten(tree, {.leaves = keep_number_lists ? Leaves::kKeptWithNumberLists : Leaves::kKept});
+      flatten(tree, {.leaves = keep_plain_lists ? Leaves::kKeptWithPlainLists : Leaves::kKept});
   py::list leaves;
   for (const py::object& leaf : flat.owners) leaves.append(leaf);
   return py::make_tuple(flat.tree.structure, leaves);

@@ -110,10 +110,11 @@ def number(name: str, value: Any) -> complex:
     """Takes one of NumPy's or torch's scalars too."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    if not isinstance(value, int | float | complex):
-        raise _wrong_type(name, "a number", value)
-    plain = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
-    return plain(value)  # type: ignore[no-any-return]
+    kinds: tuple[type[complex], ...] = bool, int, float, complex
+    for kind in kinds:
+        if isinstance(value, kind):
+            return kind(value)
+    raise _wrong_type(name, "a number", value)
 
 
 def device(value: Device, name: str = "device") -> torch.device:
@@ -127,11 +128,7 @@ def device(value: Device, name: str = "device") -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        why = (
-            "torch finds no CUDA device"
-            if torch.backends.cuda.is_built()
-            else "this torch has no CUDA"
-        )
+        why = "torch finds no CUDA device" if torch.version.cuda else "this torch has no CUDA"
         raise ValueError(f"{name} is {text!r}, but {why}")
     current = torch.cuda.current_device()  # It starts CUDA, too.
     if index and int(index) >= torch.cuda.device_count():

@@ -1,14 +1,23 @@
 """Joins the results of the chunks of one call."""
 
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from oxcart import _core
-from oxcart._containers import BatchSize
+from oxcart import _checks, _core
+from oxcart._containers import BatchSize, Each
 from oxcart._errors import BatchError
+from oxcart._options import Pad
+from oxcart._padding import Padded
+
+
+def moved(leaf: Any, device: torch.device | None) -> Any:
+    if isinstance(leaf, Padded):
+        return replace(leaf, data=moved(leaf.data, device), mask=moved(leaf.mask, device))
+    return leaf.to(device) if isinstance(leaf, Tensor) else leaf
 
 
 class _Joiner(Protocol):
@@ -53,6 +62,10 @@ class ChunkResults:
             return _ArrayJoiner(self._dim)
         if isinstance(leaf, BatchSize) and -len(leaf) <= self._dim < len(leaf):
             return _BatchSizeJoiner(leaf, self._dim)
+        if isinstance(leaf, Each):
+            return _EachJoiner()
+        if isinstance(leaf, Padded):
+            return _PaddedJoiner(leaf, self._device)
         return _SameValue(leaf)
 
 
@@ -78,7 +91,8 @@ class _ArrayJoiner:
         return array.dtype.kind if is_text else array.dtype, shape
 
     def finish(self) -> object:
-        return np.concatenate(self._pieces, self._dim)
+        is_masked = any(isinstance(piece, np.ma.MaskedArray) for piece in self._pieces)
+        return (np.ma if is_masked else np).concatenate(self._pieces, self._dim)
 
 
 class _BatchSizeJoiner:
@@ -92,18 +106,50 @@ class _BatchSizeJoiner:
         return self._first.resized(self._dim, self._rows)
 
 
+class _EachJoiner:
+    def __init__(self) -> None:
+        self._items: Each[object] = Each()
+
+    def add(self, output: Any, input_rows: int, /) -> None:
+        self._items += _checks.instance("a later chunk's result", output, Each)
+
+    def finish(self) -> object:
+        return self._items
+
+
+class _PaddedJoiner:
+    """Each chunk may be padded to a size of its own, so the items are padded anew, with zeros."""
+
+    def __init__(self, first: Padded, device: torch.device | None) -> None:
+        self._how, self._batch_dim = Pad(first.dims, side=first.side), first.batch_dim
+        self._device = device
+        self._items: list[Tensor] = []
+
+    def add(self, output: Any, input_rows: int, /) -> None:
+        padded = _checks.instance("a later chunk's result", output, Padded)
+        self._items += moved(padded, self._device).unpad()
+
+    def finish(self) -> object:
+        return Padded(*_core.pad(self._items, self._how, self._batch_dim, None), self._how.side)
+
+
 class _SameValue:
     def __init__(self, value: object) -> None:
         self._value = value
 
     def add(self, output: Any, input_rows: int, /) -> None:
-        if output is not self._value and (
-            type(output) is not type(self._value) or output != self._value
-        ):
+        if output is not self._value and not _are_equal(output, self._value):
             raise BatchError(
-                f"one chunk gave {self._value!r:.60}, and a later one {output!r:.60}; "
-                "only arrays may differ"
+                f"one chunk gave {self._value!r:.60}, and a later one {output!r:.60}. Only arrays "
+                "and an oxcart.Each may differ, inside containers that oxcart knows"
             )
 
     def finish(self) -> object:
         return self._value
+
+
+def _are_equal(a: object, b: object) -> bool:
+    try:
+        return type(a) is type(b) and bool(a == b or (a != a and b != b))
+    except (RuntimeError, ValueError):  # Objects that hold arrays.
+        return False

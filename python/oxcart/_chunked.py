@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from oxcart import _checks, _core
 from oxcart._checks import Device
-from oxcart._chunk_results import ChunkResults
+from oxcart._chunk_results import ChunkResults, moved
 from oxcart._containers import BatchSize
 from oxcart._errors import BatchError
+from oxcart._padding import Padded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +44,7 @@ def chunked(
 
     @wraps(fn, updated=())  # The attributes of a module are not the function's to take.
     def run(*args: Any, **kwargs: Any) -> Any:
-        given: dict[str | int, Any] = {**dict(enumerate(args)), **kwargs}
+        given: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
         inputs = [_Input(key, given[key], dim) for key in given if size > 0 and key not in whole]
         inputs = [each for each in inputs if each.arrays]
         rows = _common_rows(inputs, dim)
@@ -89,6 +91,8 @@ def _shape(leaf: object) -> Sequence[int]:
         raise BatchError("a nested tensor cannot be cut into chunks; pad it, or make it static")
     if isinstance(leaf, BatchSize):
         return leaf
+    if isinstance(leaf, Padded):
+        return leaf.data.shape
     return leaf.shape if isinstance(leaf, Tensor | np.ndarray) else ()
 
 
@@ -116,15 +120,30 @@ class _Input:
         spans = [(start, min(size, rows - start)) for start in range(0, rows, size)]
         if isinstance(leaf, BatchSize):
             return [leaf.resized(self.dim, count) for _, count in spans]
+        if isinstance(leaf, Padded):
+            if self.dim % leaf.data.dim() != leaf.batch_dim:
+                raise BatchError(f"a Padded can be cut only on its batch dim, {leaf.batch_dim}")
+            data, mask = (torch.split(x, size, leaf.batch_dim) for x in (leaf.data, leaf.mask))
+            pieces = zip(data, mask, torch.split(leaf.sizes, size), strict=True)
+            return [replace(leaf, data=d, mask=m, sizes=s) for d, m, s in pieces]
         if isinstance(leaf, np.ndarray):
             return np.split(leaf, range(size, rows, size), self.dim)
         if leaf.layout == torch.strided:  # One split keeps the gradient linear in the chunks.
             return torch.split(leaf, size, self.dim)
         coo = leaf.to_sparse()
+        block = (
+            leaf.values().shape[1:3]
+            if leaf.layout in (torch.sparse_bsr, torch.sparse_bsc)
+            else None
+        )
         parts = (
             coo.index_select(self.dim, torch.arange(a, a + n, device=leaf.device)) for a, n in spans
         )
-        return parts if leaf.is_sparse else (part.to_sparse(layout=leaf.layout) for part in parts)
+        return (
+            parts
+            if leaf.is_sparse
+            else (part.to_sparse(layout=leaf.layout, blocksize=block) for part in parts)
+        )
 
 
 def _common_rows(inputs: list[_Input], dim: int) -> int:
@@ -145,6 +164,4 @@ def _moved(tree: object, device: torch.device | None) -> object:
     if device is None:
         return tree
     structure, leaves = _core.take_apart(tree, False)
-    return structure.build(
-        [leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    )
+    return structure.build([moved(leaf, device) for leaf in leaves])

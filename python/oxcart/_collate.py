@@ -71,7 +71,8 @@ class PadCollate:
             sizes = [max(along) for along in zip(*column, strict=True)]
             sizes.insert(0 if self._batch_first else 1, len(column))
             return BatchSize(sizes if self._batch_first or len(sizes) > 1 else ())
-        if not any(map(_is_array, column)) and not all(map(_is_number, column)):
+        are_empty = all(type(leaf) is list and not leaf for leaf in column)
+        if not (any(map(_is_array, column)) or all(map(_is_number, column)) or are_empty):
             return column
         tensors = as_tensors(column)
         rank, dims = tensors[0].dim(), _lookup(self._dims, path, (0,))
@@ -104,7 +105,16 @@ def _lookup(rules: Mapping[str, T], path: str, default: T) -> T:
 def _is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind in "biufc"
-    return isinstance(leaf, torch.Tensor) or type(leaf) is list
+    if type(leaf) is list:
+        return _is_number(_first_in(leaf))
+    return isinstance(leaf, torch.Tensor)
+
+
+def _first_in(items: object) -> object:
+    """None if there is nothing but empty lists, whose kind other samples must tell."""
+    if not isinstance(items, list | tuple):
+        return items
+    return next((found for found in map(_first_in, items) if found is not None), None)
 
 
 def _is_number(leaf: object) -> bool:

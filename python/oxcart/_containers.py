@@ -140,7 +140,9 @@ def build_container(kind: int, name: str, children: Any, context: Any) -> object
 
 
 def open_any_container(obj: Any) -> Opened | None:
-    """For trees that stay in this process, where any mapping will do."""
+    """For trees that stay in this process, where any mapping will do. A Padded stays whole."""
+    if _name_of(type(obj)) == "oxcart:Padded":
+        return None
     if (opened := open_container(obj)) or not isinstance(obj, Mapping):
         return opened
     _sent[name := f"{_MAPPING}{_name_of(type(obj))}"] = type(obj)

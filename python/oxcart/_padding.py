@@ -38,6 +38,8 @@ class Padded:
     @property
     def lengths(self) -> Tensor:
         """The sizes along the first ragged dim."""
+        if not self.dims:
+            raise BatchError("there are no lengths, because no dim is ragged")
         return self.sizes[:, 0]
 
     def like(self, tensor: Tensor) -> "Padded":

@@ -4,6 +4,7 @@ import random
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,6 +132,7 @@ def test_inputs_of_unequal_rows_are_named():
         (lambda x: {"y": x if len(x) == 4 else None}, r"'y'.*NoneType"),
         (lambda x: {"y": None if len(x) == 4 else x}, r"'y'.*None"),
         (lambda x: {"count": len(x)}, r"'count'.*4.*3"),
+        (lambda x: {"box": SimpleNamespace(y=x[:2])}, r"'box'.*namespace"),
         (lambda x: {len(x): x}, "structure"),
     ],
 )
@@ -147,3 +149,37 @@ def test_an_error_in_the_function_is_left_as_it_is():
 def test_a_static_name_that_is_no_parameter_is_refused():
     with pytest.raises(ValueError, match="wieght"):
         chunked(lambda x, weight: x, 2, static="wieght")
+
+
+def test_per_row_values_are_joined_as_an_each():
+    result = chunked(lambda x: oxcart.Each(x.tolist()), 2)(t([0, 1, 0, 1, 2]))
+    assert_same(result, oxcart.Each([0, 1, 0, 1, 2]))
+
+
+def test_a_padded_is_cut_by_item_and_padded_anew():
+    padded = oxcart.pad([torch.ones(n) for n in (2, 3, 1)], batch_first=False, side="left")
+
+    def tighten(x):
+        return oxcart.pad(x.unpad(), batch_first=False, side="left")
+
+    assert_same(chunked(tighten, 2, dim=1, out_device="cpu")(padded), padded)
+    with pytest.raises(BatchError, match="batch dim, 1"):
+        chunked(tighten, 2)(padded)
+
+
+@pytest.mark.parametrize(
+    "options", [{"layout": torch.sparse_csr}, {"layout": torch.sparse_bsr, "blocksize": (2, 2)}]
+)
+@pytest.mark.filterwarnings("ignore:Sparse BSR")
+def test_compressed_tensors_are_cut_in_their_layout_and_joined_as_coo(options):
+    def fn(x):
+        assert x.layout == options["layout"]
+        return x
+
+    assert_same(chunked(fn, 2)(ROWS[:6].to_sparse(**options)).to_dense(), ROWS[:6])
+
+
+def test_masks_and_nans_survive():
+    masked, nan = chunked(lambda x: (np.ma.array(x, mask=x > 1), float("nan")), 2)(np.arange(4))
+    assert masked.tolist() == [0, 1, None, None]
+    assert np.isnan(nan)

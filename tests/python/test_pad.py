@@ -144,8 +144,8 @@ def test_items_without_dims_are_stacked():
     "items",
     [
         [[1, 2], [3], []],
-        (np.array([1, 2]), np.array([3], ">i8"), np.zeros(0, "i8")),
-        [np.array([2, 1])[::-1], t([3]), []],
+        (t([1, 2]), np.array([3], ">i8"), np.zeros(0, "i8")),
+        [np.array([2, 1])[::-1], np.array([3])[::-1], []],
         [np.broadcast_to(np.array([1, 2]), (2,)), (3,), range(0)],
         iter([t([1, 2]), t([3]), t([]).long()]),
     ],
@@ -304,3 +304,21 @@ def test_asking_for_cuda_where_there_is_none_fails_at_once(server, device):
     for use in uses:
         with pytest.raises(ValueError, match=r"cuda.*no CUDA"):
             use()
+
+
+def test_plain_numbers_take_the_dtype_of_the_arrays_beside_them():
+    assert_same(pad([np.zeros(1), [0.1]]).data, t([[0], [0.1]], dtype=torch.float64))
+    assert_same(pad([[255], np.zeros(1, "u1")]).data, t([[255], [0]], dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(
+    "items", [[[0.5], [2**24 + 1]], [[0.5], [1e300]], [t([1]), [0.5]], [np.zeros(1, "u1"), [-1]]]
+)
+def test_plain_numbers_that_the_dtype_would_change_are_refused(items):
+    with pytest.raises(BatchError, match=r"item 1 .*cannot hold"):
+        pad(items)
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="masked"):
+        pad([np.ma.array([1, 2], mask=[0, 1])])

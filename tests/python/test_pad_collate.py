@@ -173,3 +173,9 @@ def test_lists_of_tensors_are_never_cut_to_one_length():
 def test_what_cannot_be_done_is_refused(collate, samples, message):
     with pytest.raises(BatchError, match=message):
         collate(samples)
+
+
+def test_lists_of_numbers_are_arrays_and_lists_of_strings_are_kept():
+    assert_same(PadCollate()([[1, 2], [np.int64(3)]]), t([[1, 2], [3, 0]]))
+    samples = [{"spans": [(0, 1)], "words": ["a"]}, {"spans": [], "words": []}]
+    assert_same(PadCollate()(samples), {"spans": t([[[0, 1]], [[0, 0]]]), "words": [["a"], []]})

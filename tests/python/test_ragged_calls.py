@@ -237,3 +237,13 @@ def test_collected_items_are_padded(server, remote):
     remote.add({"ids": [1, 2]})
     remote.add({"ids": t([1])})
     assert_same(batcher.get(0), {"ids": oxcart.pad(tokens(2, 1))})
+
+
+@pytest.mark.parametrize("pad", [Pad(), {"x": Pad()}], ids=["lone", "above"])
+def test_lists_below_a_path_are_padded_too(serve_model, pad):
+    model = serve_model(pad=pad)
+    replies = results(
+        model.submit_together({"ids": [1, 2], "at": (0, 0)}, {"ids": [3], "at": (0, 0)})
+    )
+    assert_same(replies, [{"ids": t([1, 2]), "at": (0, 0)}, {"ids": t([3]), "at": (0, 0)}])
+    assert len(model.batches) == 1

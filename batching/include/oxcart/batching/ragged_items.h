@@ -20,7 +20,8 @@ std::optional<Shape> ragged_dims(const Leaf& leaf, const LeafRule& rule, Join jo
 /// Needs an item that `count_rows` has accepted. Throws `BatchError` if it cannot be padded.
 Extents measure(const Tree& item, Join join, std::span<const LeafRule> rules);
 
-/// `item` with a tensor in place of each list of numbers that `pads` names. Nothing if it has none.
+/// `item` with a tensor in place of each list of numbers that `pads` covers. Nothing if it has
+/// none.
 std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const LeafRule> rules,
                                           const PadRules& pads);
 
