@@ -4,6 +4,7 @@
 
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 #include "gil.h"
 #include "oxcart/batching/errors.h"
@@ -14,7 +15,8 @@ namespace {
 
 // A message may quote any bytes, and must get through all the same.
 py::object to_message(std::string_view text) {
-  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  return checked(PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace"));
 }
 
 std::string from_message(py::handle text) {
@@ -53,10 +55,9 @@ std::string current_message() {
 }
 
 void register_error_translator() {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const rpc::Error& error) {
       raise(to_exception(error));
     } catch (const EncodeError& error) {

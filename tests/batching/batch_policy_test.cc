@@ -223,7 +223,8 @@ TEST(LengthGroups, RandomTasksAreServedOnceWithinTheLimitsOldestFirst) {
         EXPECT_TRUE(rows > 0 || entry.rows == 0);
         padded.widen(entry.extents);
         total += rows;
-        if ((entry.served += rows) == entry.rows) waiting.erase(task);
+        entry.served += rows;
+        if (entry.served == entry.rows) waiting.erase(task);
       }
       EXPECT_EQ(batch->rows, total);
       EXPECT_LE(total, limits.max_size);

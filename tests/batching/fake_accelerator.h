@@ -66,8 +66,9 @@ class FakeAccelerator final : public Accelerator {
     Array output = on_device(input, input.device);
     enqueue(Stream::kCurrent, input.device, [input, output] {
       const auto* numbers = reinterpret_cast<const std::int64_t*>(input.data);
-      std::transform(numbers, numbers + input.nbytes() / sizeof(std::int64_t),
-                     reinterpret_cast<std::int64_t*>(output.data), std::negate());
+      const std::size_t count = input.nbytes() / sizeof(std::int64_t);
+      std::transform(numbers, numbers + count, reinterpret_cast<std::int64_t*>(output.data),
+                     std::negate());
     });
     return output;
   }

@@ -174,7 +174,8 @@ class BatchPolicy {
     std::vector<Candidate> candidates;
     for (std::int64_t rows = rows_considered(lane); const Entry& entry : lane.entries) {
       candidates.push_back({entry.rest.rows, &entry.extents, entry.may_split});
-      if ((rows -= entry.rest.rows) <= 0) break;
+      rows -= entry.rest.rows;
+      if (rows <= 0) break;
     }
     LengthGroup group = group_by_length(candidates, limits_);
     std::vector<bool> chosen(candidates.size());

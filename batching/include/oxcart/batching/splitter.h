@@ -37,7 +37,7 @@ class Splitter {
   Share share(std::size_t call, std::int64_t first_row, std::int64_t rows) const;
 
  private:
-  void check(std::size_t node, std::int64_t rows, std::size_t calls);
+  void check(std::size_t index, std::int64_t rows, std::size_t calls);
   Leaf cut(const Leaf& leaf, std::int64_t first_row, std::int64_t rows) const;
   Array trim(std::size_t node, std::int64_t first_row, std::int64_t rows) const;
 
