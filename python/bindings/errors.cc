@@ -15,8 +15,7 @@ namespace {
 
 // A message may quote any bytes, and must get through all the same.
 py::object to_message(std::string_view text) {
-  const auto size = static_cast<Py_ssize_t>(text.size());
-  return checked(PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace"));
+  return checked(PyCodec_Decode(py::bytes(text).ptr(), "utf-8", "backslashreplace"));
 }
 
 std::string from_message(py::handle text) {
