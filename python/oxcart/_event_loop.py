@@ -25,7 +25,7 @@ class EventLoop:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._awaiting: dict[asyncio.Task[Any], _core.Run] = {}
         self._sweep: asyncio.TimerHandle | None = None
-        stopped = asyncio.Event()
+        self._stopped = stopped = asyncio.Event()
         self.thread = _exit.start_thread("oxcart-async", partial(_run_until, self._loop, stopped))
         self._finalizer = weakref.finalize(self, _set_from_outside, self._loop, stopped)
         self._finalizer.atexit = False
@@ -47,7 +47,10 @@ class EventLoop:
     def _add_task(
         self, function: Callable[..., Any], run: _core.Run, yielded: threading.Event
     ) -> None:
-        task = self._loop.create_task(_with_own_torch_modes(self._serve(function, run)))
+        if self._stopped.is_set():  # Its tasks may have been cancelled already.
+            yielded.set()
+            return
+        task = self._loop.create_task(_with_own_torch_modes(partial(self._serve, function, run)))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         self._loop.call_soon(yielded.set)  # Behind the task's first step.
@@ -85,9 +88,9 @@ class EventLoop:
             self._sweep = self._loop.call_later(_SWEEP_EVERY, self._cancel_unwanted)
 
 
-async def _with_own_torch_modes(work: Coroutine[Any, Any, None]) -> None:
+async def _with_own_torch_modes(begin: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """A `with torch.enable_grad()` around an `await` then holds for this handler alone."""
-    modes = _core.TorchModes()
+    modes, work = _core.TorchModes(), begin()
 
     @types.coroutine
     def steps() -> Generator[Any, Any, None]:

@@ -16,6 +16,8 @@ from weakref import WeakSet
 
 _AT_REST = 0.1  # Seconds without any use of the CPU.
 _PATIENCE = 10.0  # Seconds, for a handler that is inside one long operation.
+_WINDING_DOWN_NS = 50_000_000  # Of CPU time.
+_WINDING_DOWN_SECONDS = 1.0
 
 
 class Closable(Protocol):
@@ -57,16 +59,23 @@ def _shut_down() -> None:
     for peer in list(open_peers):
         peer.close()
     times = _cpu_times()
-    for thread in times:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
-        )
+    uninterrupted = dict(times)
     start = last_active = time.monotonic()
     while times and time.monotonic() < min(last_active + _AT_REST, start + _PATIENCE):
         time.sleep(0.005)
         before, times = times, _cpu_times()
         if times != before:
             last_active = time.monotonic()
+        # Threads that are merely winding down end by themselves, and are left to do so in order.
+        for thread in uninterrupted.keys() & times.keys():
+            is_busy = times[thread] - uninterrupted[thread] > _WINDING_DOWN_NS
+            if is_busy or last_active - start > _WINDING_DOWN_SECONDS:
+                del uninterrupted[thread]
+                _raise_exit_in(thread)
+
+
+def _raise_exit_in(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
 
 os.register_at_fork(after_in_child=open_peers.clear)

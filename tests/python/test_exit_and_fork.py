@@ -82,3 +82,24 @@ def test_a_forked_child_does_not_hide_the_death_of_its_parent(open_link, cleanup
     running = link.occupy()
     link.process.signal(signal.SIGKILL)
     assert type(running.exception(PROMPT)) is oxcart.PeerLost
+
+
+def test_exiting_ends_handlers_that_never_stop_computing():
+    source = """
+        import threading, time, oxcart, torch
+
+        started = threading.Barrier(3)
+
+        def compute(pause):
+            started.wait()
+            while True:
+                torch.ones(200, 200).square().sum()
+                time.sleep(pause)
+
+        peer = oxcart.Peer("peer")
+        peer.define("compute", compute, workers=2)
+        futures = [peer.submit("peer", "compute", pause) for pause in (0, 0.02)]
+        started.wait()
+    """
+    run = run_python("-c", textwrap.dedent(source))
+    assert (run.stderr, run.returncode) == ("", 0)
