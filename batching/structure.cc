@@ -37,6 +37,12 @@ std::string describe(const Node& node) {
 
 }  // namespace
 
+void check_leaf_count(std::size_t count, std::size_t max_leaves) {
+  if (count <= max_leaves) return;
+  throw EncodeError(fmt::format(
+      "a tree has more leaves or containers than max_leaves, which is {}", max_leaves));
+}
+
 struct Structure::Parsed {
   struct Sorted {
     std::string bytes;
@@ -44,7 +50,7 @@ struct Structure::Parsed {
     std::vector<std::size_t> leaves;
   };
 
-  explicit Parsed(std::string_view source) : bytes(source) {
+  Parsed(std::string_view source, std::size_t limit) : bytes(source), max_leaves(limit) {
     ByteReader in(bytes);
     parse_node(in, {}, 0);
     if (in.left() != 0) throw_malformed("bytes follow its structure");
@@ -60,12 +66,16 @@ struct Structure::Parsed {
     if (node.kind > NodeKind::kCustomDict) throw_malformed("a container's kind is unknown");
     if (node.kind == NodeKind::kArguments && index > 0) throw_malformed("arguments are nested");
     if (node.kind == NodeKind::kLeaf) {
-      ++leaf_count;
+      check_leaf_count(++leaf_count, max_leaves);
     } else {
-      if (node.kind != NodeKind::kArguments) depth = std::max(depth, ++level);
+      if (node.kind != NodeKind::kArguments) {
+        depth = std::max(depth, ++level);
+        check_leaf_count(++container_count, max_leaves);
+      }
       // One more than any limit, since batching wraps plain leaves in an Each.
       if (level > kMaxDepth + 1) throw_malformed("it is too deep");
       node.arity = in.take_length();
+      check_leaf_count(node.arity / 2, max_leaves);  // Half its children are of one sort.
       if (has_type(node.kind)) {
         node.type_name = in.take_string();
         node.context = in.take_string();
@@ -99,8 +109,10 @@ struct Structure::Parsed {
   }
 
   const std::string bytes;
+  const std::size_t max_leaves;
   std::vector<Node> nodes;
   std::size_t leaf_count = 0;
+  std::size_t container_count = 0;
   std::size_t depth = 0;
   mutable std::once_flag sorted_once;
   mutable Sorted sorted_form;
@@ -108,12 +120,14 @@ struct Structure::Parsed {
 
 Structure::Structure() : Structure(parse(std::string(1, static_cast<char>(NodeKind::kLeaf)))) {}
 
-Structure Structure::parse(std::string_view bytes) {
+Structure Structure::parse(std::string_view bytes, std::size_t max_leaves) {
   constexpr std::size_t kLargestRemembered = 16 << 10;
-  if (bytes.size() > kLargestRemembered) return Structure(std::make_shared<const Parsed>(bytes));
+  const auto parse_anew = [&] { return std::make_shared<const Parsed>(bytes, max_leaves); };
+  if (bytes.size() > kLargestRemembered) return Structure(parse_anew());
   thread_local std::array<std::shared_ptr<const Parsed>, 128> recent;
   auto& slot = recent[std::hash<std::string_view>{}(bytes) % recent.size()];
-  if (!slot || slot->bytes != bytes) slot = std::make_shared<const Parsed>(bytes);
+  if (!slot || slot->bytes != bytes) slot = parse_anew();
+  check_leaf_count(std::max(slot->leaf_count, slot->container_count), max_leaves);
   return Structure(slot);
 }
 

@@ -19,8 +19,8 @@ c10::Storage share(const rpc::Block& block) {
 
 class LeafReader {
  public:
-  LeafReader(const rpc::Message& message, SmallArrays small)
-      : in_(message.body), blocks_(message.blocks), small_(small) {}
+  LeafReader(const rpc::Message& message, SmallArrays small, std::size_t max_parts)
+      : in_(message.body), blocks_(message.blocks), small_(small), max_parts_(max_parts) {}
 
   Leaf take_leaf() {
     const auto tag = in_.take<Tag>();
@@ -33,6 +33,8 @@ class LeafReader {
   bool at_end() const { return in_.left() == 0 && blocks_.empty(); }
 
  private:
+  static constexpr std::uint64_t kMaxFixedParts = 3;
+
   Array take_array() {
     const auto kind = in_.take<ArrayKind>();
     DType dtype = take_dtype();
@@ -90,28 +92,34 @@ class LeafReader {
     if (composite.kind > CompositeKind::kQuantized) throw_malformed("a tensor's layout is unknown");
     composite.coalesced = in_.take<std::uint8_t>() != 0;
     composite.sizes = take_shape();
-    for (std::uint64_t left = in_.take_length(); left > 0; --left) {
-      composite.parts.push_back(take_array());
+    const std::uint64_t parts = in_.take_length();
+    if (composite.kind == CompositeKind::kNested) {
+      check_leaf_count(parts_ += parts, max_parts_);
+    } else if (parts > kMaxFixedParts) {
+      throw_malformed("a tensor has too many parts");
     }
+    for (std::uint64_t i = 0; i < parts; ++i) composite.parts.push_back(take_array());
     return composite;
   }
 
   ByteReader in_;
   std::span<const rpc::Block> blocks_;
   SmallArrays small_;
+  std::size_t max_parts_;
+  std::size_t parts_ = 0;  // Of nested tensors.
 };
 
 }  // namespace
 
 Tree decode(const rpc::Message& message, const DecodeRules& rules, SmallArrays small) {
-  Tree tree{Structure::parse(*message.schema), {}};
+  Tree tree{Structure::parse(*message.schema, rules.max_leaves), {}};
   if (tree.structure.depth() > rules.max_depth) {
     throw EncodeError(fmt::format("a tree is {} deep, and the receiver's max_depth is {}",
                                   tree.structure.depth(), rules.max_depth));
   }
   if (tree.structure.leaf_count() > message.body.size()) throw_malformed("leaves are missing");
   tree.leaves.reserve(tree.structure.leaf_count());
-  LeafReader reader(message, small);
+  LeafReader reader(message, small, rules.max_leaves);
   for (std::size_t i = 0; i < tree.structure.leaf_count(); ++i) {
     const Leaf& leaf = tree.leaves.emplace_back(reader.take_leaf());
     if (!rules.allow_pickle && std::get_if<Pickled>(std::get_if<Value>(&leaf)) != nullptr) {

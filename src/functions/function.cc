@@ -11,7 +11,7 @@ namespace oxcart {
 Function::Function(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer)
     : definition_(std::move(definition)),
       pool_(std::move(pool)),
-      rules_{peer.max_depth, peer.allow_pickle},
+      rules_{peer.max_depth, peer.max_leaves, peer.allow_pickle},
       max_message_bytes_(peer.node.limits.max_message_bytes) {}
 
 void Function::check_can_wait() const {

@@ -31,7 +31,7 @@ PeerOptions checked(PeerOptions options) {
 
 Peer::Peer(PeerOptions options)
     : options_(checked(std::move(options))),
-      rules_{options_.max_depth, options_.allow_pickle},
+      rules_{options_.max_depth, options_.max_leaves, options_.allow_pickle},
       functions_(std::make_shared<FunctionTable>()),
       node_(std::make_shared<rpc::Node>(options_.node, functions_)) {}
 

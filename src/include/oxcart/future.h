@@ -15,6 +15,7 @@ class Function;
 /// What a receiver accepts.
 struct DecodeRules {
   std::size_t max_depth = kMaxDepth;
+  std::size_t max_leaves = kAnyLeaves;
   bool allow_pickle = false;
 };
 

@@ -21,6 +21,7 @@ struct PeerOptions {
   rpc::NodeOptions node;
   rpc::Duration timeout = std::chrono::seconds(60);
   std::size_t max_depth = 64;
+  std::size_t max_leaves = std::size_t{1} << 22;  ///< Of one tree. It may have as many containers.
   bool allow_pickle = false;
 };
 

@@ -31,6 +31,10 @@ constexpr bool has_type(NodeKind kind) {
 
 /// Trees are walked by recursion, so no limit may be set above this.
 inline constexpr std::size_t kMaxDepth = 500;
+inline constexpr std::size_t kAnyLeaves = ~std::size_t{0} / 2;
+
+/// Throws `EncodeError` if a tree of so many leaves, or containers, is past `max_leaves`.
+void check_leaf_count(std::size_t count, std::size_t max_leaves);
 
 struct Node {
   NodeKind kind = NodeKind::kLeaf;
@@ -47,8 +51,9 @@ class Structure {
  public:
   /// A lone leaf.
   Structure();
-  /// Throws `EncodeError`. Each thread remembers what it parsed lately, so a repeat costs a hash.
-  static Structure parse(std::string_view bytes);
+  /// Throws `EncodeError`, also for more than `max_leaves` leaves or containers. Each thread
+  /// remembers what it parsed lately, so a repeat costs a hash.
+  static Structure parse(std::string_view bytes, std::size_t max_leaves = kAnyLeaves);
 
   std::string_view bytes() const;
   std::span<const Node> nodes() const;
