@@ -1,10 +1,15 @@
-# Finds the system's libraries: Threads::Threads, fmt::fmt and libuv::libuv.
+# Finds the system's libraries: Threads::Threads, fmt::fmt, OpenSSL::SSL and libuv::libuv.
 
 find_package(Threads REQUIRED)
 
 find_package(fmt 9 CONFIG QUIET)
 if(NOT fmt_FOUND)
   oxcart_stop("fmt 9 or later was not found; run: sudo apt-get install libfmt-dev")
+endif()
+
+find_package(OpenSSL 3 QUIET)
+if(NOT OPENSSL_FOUND)
+  oxcart_stop("OpenSSL 3 was not found; run: sudo apt-get install libssl-dev")
 endif()
 
 # The shared library, since Debian 12's static one is not position-independent.

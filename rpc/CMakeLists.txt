@@ -1,3 +1,3 @@
 oxcart_add_layer(oxcart_rpc oxcart::rpc)
 target_link_libraries(oxcart_rpc PUBLIC fmt::fmt Threads::Threads
-                                 PRIVATE libuv::libuv ${CMAKE_DL_LIBS})
+                                 PRIVATE libuv::libuv OpenSSL::SSL ${CMAKE_DL_LIBS})

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <variant>
 #include <vector>
@@ -9,18 +10,21 @@
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
 #include "oxcart/rpc/signal.h"
-#include "protocol/session.h"
+#include "protocol/frame.h"
 
 namespace oxcart::rpc {
 
+class Link;
+
 /// The state behind a `Future`.
 struct Call {
-  CallId id = 0;
   Signal signal;
   std::atomic<bool> done{false};
   std::variant<Message, Error> outcome;  ///< Written once, before `done`.
 
-  std::mutex mutex;  ///< Orders `done` against the callbacks.
+  std::mutex mutex;  ///< Orders `done` against the callbacks, and guards a move.
+  CallId id = 0;
+  std::shared_ptr<Link> moved_to;  ///< The match that it went to after waiting under a glob.
   std::vector<std::function<void()>> callbacks;
 };
 

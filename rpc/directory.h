@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "hub.h"
@@ -12,30 +15,51 @@
 
 namespace oxcart::rpc {
 
-/// A node's links by name. Any thread may use it.
+/// A node's links by name, and by glob. Any thread may use it.
 class Directory {
  public:
+  using Reports = std::vector<std::pair<std::shared_ptr<Link>, Link::Report>>;
+
   explicit Directory(std::shared_ptr<Hub> hub) : hub_(std::move(hub)) {}
 
-  /// Adds the link if there is none. Throws for a bad name, or the reason for closing.
+  /// Adds the link if there is none. For a glob it is the least loaded match that is up or, for
+  /// want of one, a link where calls wait. Throws for a bad name, or the reason for closing.
   std::shared_ptr<Link> get(std::string_view name);
-  /// The instance of the peer that is connected under `name`.
-  std::optional<std::uint64_t> instance_of(std::string_view name) const;
+  /// Null if there is none.
+  std::shared_ptr<Link> find(std::string_view name) const;
   std::vector<std::shared_ptr<Link>> all() const;
   NodeStats stats() const;
 
-  /// Forgets the links that have neither a connection nor a call.
-  void retire_idle();
+  /// For the I/O thread. Sweeps every link, forgets those that retire, and hands the calls that
+  /// wait under a glob to its matches. A glob counts as wanted for as long as it is in use.
+  Reports sweep(const Link::Circumstances& circumstances);
 
   /// Returns false if it was closed already.
   bool close(const Error& reason);
   void check_open() const;
 
  private:
+  struct Glob {
+    std::shared_ptr<Link> waiting;
+    std::vector<std::shared_ptr<Link>> matches{};
+    std::size_t next = 0;  // Where the search starts, so that equals take turns.
+    TimePoint last_used{};
+    TimePoint hand_over_at = kNever;
+  };
+
+  // These need the lock.
+  std::shared_ptr<Link> route(std::string_view pattern);
+  static std::shared_ptr<Link> least_loaded(Glob& glob, TimePoint now);
+  void forget(const std::shared_ptr<Link>& link);
+
+  Link::Report sweep_glob(const std::shared_ptr<Link>& waiting,
+                          const Link::Circumstances& circumstances);
+
   const std::shared_ptr<Hub> hub_;
 
   mutable std::mutex mutex_;
   NameMap<std::shared_ptr<Link>> links_;
+  NameMap<Glob> globs_;
   NodeStats retired_;
   std::optional<Error> closed_;
 };

@@ -19,8 +19,13 @@ bool Future::wait(TimePoint until, Interrupt interrupt) const {
 bool Future::cancel() const {
   if (done()) return false;
   link_->hub().check_not_inherited();
-  if (link_->cancel(call_->id)) return true;
-  while (!done()) std::this_thread::yield();  // Another thread is about to store the outcome.
+  for (; !done(); std::this_thread::yield()) {  // Another thread may be moving or ending it.
+    std::unique_lock lock(call_->mutex);
+    const std::shared_ptr<Link> link = call_->moved_to ? call_->moved_to : link_;
+    const CallId id = call_->id;
+    lock.unlock();
+    if (link->cancel(id)) return true;
+  }
   return false;
 }
 

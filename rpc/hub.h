@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "os/events.h"
 #include "os/fd.h"
@@ -10,13 +11,16 @@
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"
 #include "poller.h"
+#include "transport/tls.h"
 
 namespace oxcart::rpc {
 
 /// What a node's links have in common. Futures and requests keep it alive past the node.
 struct Hub {
   Hub(NodeOptions node_options, std::shared_ptr<Service> node_service)
-      : options(std::move(node_options)), service(std::move(node_service)) {}
+      : options(std::move(node_options)),
+        service(std::move(node_service)),
+        tls(options.token.empty() ? nullptr : std::make_shared<const TlsContext>(options.token)) {}
 
   bool inherited() const { return generation != fork_generation(); }
   void check_not_inherited() const {
@@ -27,14 +31,23 @@ struct Hub {
     }
   }
 
+  void log(LogLevel level, std::string_view message) const {
+    if (options.log) options.log(level, message);
+  }
+  void sweep_soon() { sweep.ring_by(sweep_not_before.load()); }
+
   const NodeOptions options;
   const std::shared_ptr<Service> service;
+  const std::shared_ptr<const TlsContext> tls;  ///< Null without a token.
   const std::uint32_t generation = fork_generation();
 
   Poller poller;
-  /// Has the I/O thread expire calls, trim arenas, forget dead links and redial.
+  /// Has the I/O thread go round the links: see `Switchboard::sweep`.
   Alarm sweep;
+  std::atomic<TimePoint> sweep_not_before{Clock::now()};
   std::atomic<bool> draining{false};
+  std::atomic<std::int64_t> streams{0};      ///< With other peers.
+  std::atomic<std::uint32_t> unanswered{0};  ///< Incoming calls.
 };
 
 }  // namespace oxcart::rpc

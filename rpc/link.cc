@@ -12,7 +12,7 @@
 namespace oxcart::rpc {
 namespace {
 
-constexpr Duration kTrimEvery = std::chrono::seconds(5);
+using State = Session::State;
 
 Cargo stow(std::string_view bytes, Arena* arena, Link::Blocks blocks) {
   Cargo cargo{bytes, nullptr, arena != nullptr ? arena->place(bytes) : nullptr};
@@ -28,61 +28,132 @@ Cargo stow(std::string_view bytes, Arena* arena, Link::Blocks blocks) {
 Link::Link(std::shared_ptr<Hub> hub, std::string name)
     : hub_(std::move(hub)), name_(std::move(name)), session_(name_, hub_->options.limits) {}
 
-std::shared_ptr<Call> Link::submit(std::string_view function, const Payload& payload, Blocks blocks,
-                                   TimePoint deadline, Interrupt interrupt) {
-  auto call = std::make_shared<Call>();
-  std::unique_lock lock(mutex_);
-  for (TimePoint next_interrupt;;) {
-    if (closed_) throw Error(*closed_);
-    if (retired_) return nullptr;
-    if (const auto id = session_.begin_call(function, message_bytes(payload), deadline, call)) {
-      call->id = *id;
-      break;
-    }
-    const std::uint32_t seen = credit_returned_.epoch();
-    lock.unlock();
-    // Other functions' answers may end each wait before it gets round to these two checks.
-    const TimePoint now = Clock::now();
-    if (interrupt != nullptr && now >= next_interrupt) {
-      if (next_interrupt != TimePoint()) interrupt();
-      next_interrupt = now + Poller::kInterruptEvery;
-    }
-    if (now >= deadline || !hub_->poller.wait(credit_returned_, seen, deadline, interrupt)) {
-      throw Error(ErrorKind::kOverloaded,
-                  fmt::format("the call to '{}' on '{}' was not sent: until its deadline, earlier "
-                              "calls to that function filled max_queued_bytes",
-                              function, name_));
-    }
-    lock.lock();
-  }
-
-  Session::Endings ended;
+template <typename Change>
+void Link::update(Lock& lock, const Change& change) {
+  Effects effects;
   try {
-    Parcel parcel = prepare(payload, blocks, lock);
-    session_.send_call(call->id, parcel, Clock::now(), ended);
-  } catch (const std::bad_alloc&) {
-    if (lock) lock.unlock();
-    cancel(call->id);
+    change(effects);
+  } catch (...) {
+    settle(lock, effects);
     throw;
   }
+  settle(lock, effects);
+}
+
+// Releases the lock.
+void Link::settle(Lock& lock, Effects& effects) {
+  std::shared_ptr<Connection> dropped;
+  LinkJournal::Entries entries;
+  const bool has_changed = journal_.is_behind(session_);
+  if (has_changed) {
+    if (connection_ && (session_.state() == State::kDown || session_.state() == State::kCut)) {
+      dropped = std::move(connection_);
+      dropped->drop();
+    }
+    if (name_ != hub_->options.name) {
+      hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.has_stream() ? 1 : 0);
+    }
+    entries = journal_.catch_up(session_, name_,
+                                connection_ ? connection_->stream().transport() : "nothing");
+  }
   lock.unlock();
-  hub_->sweep.ring_by(deadline);
-  if (!ended.empty()) finish(ended);
+
+  for (const auto& [level, text] : entries) hub_->log(level, text);
+  if (!effects.ended.empty()) finish(effects.ended);
+  if (effects.credit_returned || has_changed) hub_->poller.notify_all(credit_returned_);
+  if (effects.calls_abandoned) hub_->service->on_abandoned();
+  if (effects.flows_resumed) hub_->service->on_resumed();
+  if (has_changed) hub_->sweep_soon();
+}
+
+// Every call is done before any callback runs, since a callback may look at the others.
+void Link::finish(std::vector<Effects::Ending>& ended) {
+  std::vector<std::function<void()>> callbacks;
+  for (auto& [call, outcome] : ended) {
+    call->outcome = std::move(outcome);
+    std::unique_lock lock(call->mutex);
+    call->done = true;
+    for (auto& callback : std::exchange(call->callbacks, {}))
+      callbacks.push_back(std::move(callback));
+    lock.unlock();
+    hub_->poller.notify_all(call->signal);
+  }
+  for (const auto& callback : callbacks) callback();
+}
+
+std::shared_ptr<Call> Link::submit(const Submission& submission) {
+  auto call = std::make_shared<Call>();
+  Lock lock(mutex_);
+  const std::optional<CallId> id = wait_for_credit(submission, call, lock);
+  if (!id) return nullptr;
+  call->id = *id;
+  try {
+    Parcel parcel = prepare(submission.payload, submission.blocks, lock);
+    send_call(*id, parcel, submission.terms.deadline, lock);
+  } catch (const std::bad_alloc&) {
+    if (lock) lock.unlock();
+    cancel(*id);
+    throw;
+  }
   return call;
 }
 
-// Copies with the lock released. Should the connection go meanwhile, the session forgets the call
-// or ticket, so a placement never reaches a connection other than its own.
-Parcel Link::prepare(const Payload& payload, Blocks blocks, std::unique_lock<std::mutex>& lock) {
-  Parcel parcel{payload.schema, payload.body, {}};
-  if (payload.blocks.empty()) return parcel;
-  const std::shared_ptr<Connection> connection = connection_;
-  Arena* const arena = connection ? connection->arena() : nullptr;
+std::optional<CallId> Link::wait_for_credit(const Submission& submission,
+                                            const std::shared_ptr<Call>& call, Lock& lock) {
+  const CallTerms& terms = submission.terms;
+  OutgoingCalls::Turn turn = 0;
+  const auto leave_queue = [&] {
+    if (turn == 0) return;
+    if (!lock) lock.lock();
+    session_.outgoing().leave(terms, turn);
+    hub_->poller.notify_all(credit_returned_);
+  };
+  std::optional<CallId> id;
+  try {
+    for (TimePoint next_interrupt;; lock.lock()) {
+      if (closed_) throw Error(*closed_);
+      if (retired_ || (submission.only_if_up && session_.state() != State::kUp)) break;
+      id = session_.outgoing().begin(terms, call, turn);
+      if (id) break;
+      const std::uint32_t seen = credit_returned_.epoch();
+      lock.unlock();
+      // Other functions' answers may end each wait before it gets round to these two checks.
+      const TimePoint now = Clock::now();
+      if (submission.interrupt != nullptr && now >= next_interrupt) {
+        if (next_interrupt != TimePoint()) submission.interrupt();
+        next_interrupt = now + Poller::kInterruptEvery;
+      }
+      if (now >= terms.deadline ||
+          !hub_->poller.wait(credit_returned_, seen, terms.deadline, submission.interrupt)) {
+        throw Error(ErrorKind::kOverloaded,
+                    fmt::format("the call to '{}' on '{}' was not sent: until its deadline, "
+                                "earlier calls to that function filled max_queued_bytes",
+                                terms.function, name_));
+      }
+    }
+  } catch (...) {
+    leave_queue();
+    throw;
+  }
+  leave_queue();
+  return id;
+}
+
+// Copies with the lock released. Should shared memory go meanwhile, the session forgets the call or
+// ticket, so a placement never reaches a connection other than its own.
+Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
+  Parcel parcel{payload.schema, payload.body};
+  const bool is_long = parcel.content_bytes() > kMaxContentBytes;
+  if (payload.blocks.empty() && !is_long) return parcel;
+  const std::shared_ptr<Connection> connection =
+      session_.state() == State::kUp ? connection_ : nullptr;
+  Arena* const arena = connection ? connection->stream().arena() : nullptr;
   if (arena != nullptr && next_trim_ == kNever) {
-    next_trim_ = Clock::now() + kTrimEvery;
+    next_trim_ = Clock::now() + Arena::kTrimEvery;
     hub_->sweep.ring_by(next_trim_);
   }
   lock.unlock();
+  if (is_long) parcel.keep();
   parcel.blocks.reserve(payload.blocks.size());
   for (const std::string_view bytes : payload.blocks) {
     parcel.blocks.push_back(stow(bytes, arena, connection ? blocks : Blocks::kCopied));
@@ -91,36 +162,74 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, std::unique_lock<std
   return parcel;
 }
 
+void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock) {
+  const bool must_be_found = session_.state() != State::kUp && !session_.outgoing().has_backlog();
+  update(lock,
+         [&](Effects& effects) { session_.outgoing().send(id, parcel, Clock::now(), effects); });
+  if (must_be_found) hub_->sweep_soon();
+  hub_->sweep.ring_by(deadline);
+}
+
+bool Link::hand_over(const std::shared_ptr<Link>& target) {
+  Lock lock(mutex_);
+  std::optional<OutgoingCalls::Unsent> unsent = session_.outgoing().take_unsent();
+  lock.unlock();
+  if (!unsent) return false;
+  hub_->poller.notify_all(credit_returned_);
+
+  Lock target_lock(target->mutex_);
+  unsent->terms.function = unsent->function;
+  const CallId id = target->session_.outgoing().adopt(unsent->terms, unsent->call);
+  {
+    const std::scoped_lock call_lock(unsent->call->mutex);
+    unsent->call->moved_to = target;
+    unsent->call->id = id;
+  }
+  target->send_call(id, unsent->parcel, unsent->terms.deadline, target_lock);
+  return true;
+}
+
 void Link::end_loan(CallId id) {
-  const std::scoped_lock lock(mutex_);
-  if (connection_) connection_->end_loan(id);
+  Lock lock(mutex_);
+  update(lock, [&](Effects& effects) {
+    try {
+      session_.end_loan(id);
+    } catch (const std::bad_alloc&) {
+      session_.end("there was no memory to keep a call that had ended", effects);
+    }
+  });
 }
 
 bool Link::cancel(CallId id) {
-  Session::Endings ended;
-  {
-    const std::scoped_lock lock(mutex_);
-    session_.cancel(id, ended);
-  }
-  finish(ended);
-  return !ended.empty();
+  bool has_ended = false;
+  Lock lock(mutex_);
+  update(lock, [&](Effects& effects) {
+    session_.outgoing().cancel(id, Clock::now(), effects);
+    has_ended = !effects.ended.empty();
+  });
+  return has_ended;
 }
 
-void Link::reply(Ticket ticket, const Payload& payload) {
+std::optional<std::uint64_t> Link::load(TimePoint now) const {
+  const Lock lock(mutex_);
+  return session_.state() == State::kUp ? std::optional(session_.load(now)) : std::nullopt;
+}
+
+void Link::reply(Session::Ticket ticket, const Payload& payload) {
   if (hub_->inherited()) return;
-  std::unique_lock lock(mutex_);
-  if (const std::optional<Error> error = session_.check_size(message_bytes(payload), true)) {
-    session_.fail(ticket, *error);
+  Lock lock(mutex_);
+  if (const auto error = check_size(message_bytes(payload), session_.limits(), true)) {
+    session_.fail(ticket, *error, --hub_->unanswered, Clock::now());
     return;
   }
   Parcel parcel = prepare(payload, Blocks::kCopied, lock);
-  session_.reply(ticket, parcel);
+  session_.reply(ticket, parcel, --hub_->unanswered, Clock::now());
 }
 
-void Link::fail(Ticket ticket, const Error& error) {
+void Link::fail(Session::Ticket ticket, const Error& error) {
   if (hub_->inherited()) return;
-  const std::scoped_lock lock(mutex_);
-  session_.fail(ticket, error);
+  const Lock lock(mutex_);
+  session_.fail(ticket, error, --hub_->unanswered, Clock::now());
 }
 
 void Link::receive(const Connection& from, Frame& frame) {
@@ -128,28 +237,28 @@ void Link::receive(const Connection& from, Frame& frame) {
     receive_request(from, frame);
     return;
   }
-  Session::Endings ended;
-  {
-    const std::scoped_lock lock(mutex_);
-    if (&from != connection_.get()) return;
-    // A goodbye counts after this end's own too, or each would linger for the other.
-    if (session_.is_open()) session_.receive(frame, Clock::now(), ended);
-  }
-  finish(ended);
-  if (frame.header.kind == FrameKind::kCancel) hub_->service->on_abandoned();
-  if (frame.header.kind == FrameKind::kGoodbye) throw StreamEnded("the peer was closed");
+  Lock lock(mutex_);
+  if (&from != connection_.get()) return;
+  update(lock, [&](Effects& effects) { session_.receive(frame, Clock::now(), effects); });
+  if (frame.header.kind == FrameKind::kNotice) hub_->sweep_soon();
 }
 
 void Link::receive_request(const Connection& from, Frame& frame) {
   auto request = std::make_unique<Request>(shared_from_this());
   request->arrival_ = Clock::now();
-  {
-    const std::scoped_lock lock(mutex_);
-    if (&from != connection_.get() || !session_.is_open()) return;
-    const auto arrival = session_.receive_request(frame, request->abandoned_, request->arrival_);
-    request->ticket_ = arrival.ticket;
-    request->deadline_ = arrival.deadline;
-  }
+  std::optional<Session::Arrival> arrival;
+  Lock lock(mutex_);
+  if (&from != connection_.get()) return;
+  update(lock, [&](Effects& effects) {
+    arrival = session_.receive_request(frame, request->abandoned_, request->arrival_, effects);
+  });
+  if (!arrival) return;
+  ++hub_->unanswered;
+  request->stream_ = arrival->ticket.stream;
+  request->call_ = arrival->ticket.call;
+  request->deadline_ = arrival->deadline;
+  request->flow_ = std::move(arrival->flow);
+  request->priority_ = frame.header.priority;
   request->message_ = std::move(frame.message);
   if (hub_->draining.load()) {
     request->fail(
@@ -162,118 +271,170 @@ void Link::receive_request(const Connection& from, Frame& frame) {
                             std::move(request));
 }
 
-void Link::lose(const Connection& connection, std::string_view reason) {
-  Session::Endings ended;
-  std::shared_ptr<Connection> lost;
-  {
-    const std::scoped_lock lock(mutex_);
-    if (&connection != connection_.get()) return;
-    lost = std::move(connection_);
-    lost->shut_down(reason);
-    session_.lose(reason, ended);
-    last_error_ = reason;
-    past_traffic_.bytes_sent += lost->traffic().bytes_sent;
-    past_traffic_.bytes_received += lost->traffic().bytes_received;
-  }
-  finish(ended);
-  hub_->service->on_abandoned();
-  hub_->sweep.ring_by(Clock::now());
+void Link::on_heard(const Connection& from) {
+  const Lock lock(mutex_);
+  if (&from == connection_.get()) session_.on_heard(Clock::now());
+}
+
+bool Link::try_flush() {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (lock) session_.flush(Clock::now());
+  return lock.owns_lock();
+}
+
+void Link::cut(const Connection& connection, std::string_view reason) {
+  Lock lock(mutex_);
+  if (&connection != connection_.get()) return;
+  update(lock, [&](Effects& effects) { session_.cut(reason, Clock::now(), effects); });
+}
+
+void Link::end(const Connection& connection, std::string_view reason) {
+  Lock lock(mutex_);
+  if (&connection != connection_.get()) return;
+  update(lock, [&](Effects& effects) { session_.end(reason, effects); });
 }
 
 void Link::disconnect(std::string_view reason) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Connection> connection = connection_;
-  lock.unlock();
-  if (connection) lose(*connection, reason);
+  Lock lock(mutex_);
+  update(lock, [&](Effects& effects) { session_.end(reason, effects); });
 }
 
-void Link::attach(std::unique_ptr<Stream> stream, const Limits& agreed, std::uint64_t instance) {
-  disconnect("the peer has connected anew");
-  auto connection = std::make_shared<Connection>(shared_from_this(), std::move(stream), agreed);
-  Session::Endings ended;
-  hub_->poller.add(connection, [&] {
-    const std::scoped_lock lock(mutex_);
-    connection_ = connection;
-    instance_ = instance;
-    session_.open(*connection, agreed, Clock::now(), ended);
+Bookmark Link::accept(const Offer& offer) {
+  Bookmark bookmark;
+  hub_->poller.between_passes([&] {
+    Lock lock(mutex_);
+    update(lock,
+           [&](Effects& effects) { bookmark = session_.accept(offer, Clock::now(), effects); });
   });
-  finish(ended);
+  return bookmark;
 }
 
-std::optional<std::uint64_t> Link::instance() const {
-  const std::scoped_lock lock(mutex_);
-  return connection_ ? std::optional(instance_) : std::nullopt;
+void Link::forgo(std::uint64_t attempt) {
+  const Lock lock(mutex_);
+  session_.forgo(attempt);
 }
 
-TimePoint Link::sweep(TimePoint now, std::string_view dial_errors) {
-  Session::Endings ended;
-  std::unique_lock lock(mutex_);
-  const std::string trouble =
-      last_error_.empty() ? std::string(dial_errors)
-                          : fmt::format("its last link ended: {}; {}", last_error_, dial_errors);
-  const TimePoint next_deadline = session_.expire(now, trouble, ended);
-  if (now >= next_trim_) {
-    Arena* const arena = connection_ ? connection_->arena() : nullptr;
-    next_trim_ = arena != nullptr && arena->trim() ? now + kTrimEvery : kNever;
+void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, std::string host) {
+  Adopt adopt = stream->adopter();
+  const auto connection = std::make_shared<Connection>(shared_from_this(), std::move(stream));
+  hub_->poller.add(connection, [&] {
+    Lock lock(mutex_);
+    update(lock, [&](Effects& effects) {
+      connection->decode_with(
+          session_.attach(*connection, agreement, std::move(adopt), Clock::now(), effects));
+      if (connection_) connection_->drop();
+      connection_ = connection;
+      host_ = std::move(host);
+      resumes_ = agreement.resumes ? resumes_ + 1 : 0;
+    });
+  });
+}
+
+void Link::on_redial(std::uint64_t instance, Vigil::Redial redial) {
+  const Lock lock(mutex_);
+  if (!session_.is_with(instance)) return;
+  session_.on_redial(redial);
+  if (redial == Vigil::Redial::kRefused) hub_->sweep_soon();
+}
+
+bool Link::has_stream() const {
+  const Lock lock(mutex_);
+  return session_.stream() != 0;
+}
+
+bool Link::is_with(std::uint64_t instance) const {
+  const Lock lock(mutex_);
+  return session_.is_with(instance);
+}
+
+bool Link::is_sound(std::uint64_t instance) const {
+  const Lock lock(mutex_);
+  return session_.is_sound(instance, Clock::now());
+}
+
+void Link::send_notice(std::uint64_t stream, const Notice& notice) {
+  const Lock lock(mutex_);
+  if (session_.stream() == stream) session_.send_notice(notice);
+}
+
+Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
+  const TimePoint now = circumstances.now;
+  Report report;
+  std::shared_ptr<Connection> to_trim;
+  Lock lock(mutex_);
+  update(lock, [&](Effects& effects) {
+    OutgoingCalls& calls = session_.outgoing();
+    const TimePoint next_tick = session_.tick(now, effects);
+    if (circumstances.auth_failure && session_.state() == State::kDown) {
+      calls.fail_backlog(ErrorKind::kAuth, *circumstances.auth_failure, effects);
+    }
+    const TimePoint next_deadline =
+        calls.expire(now, [&] { return describe_trouble(circumstances); }, effects);
+    if (now >= next_trim_) {
+      next_trim_ = kNever;
+      to_trim = connection_;
+    }
+    retired_ = !keep && session_.is_idle();
+    const bool is_up = session_.state() == State::kUp;
+    report = {std::min({next_tick, next_deadline, next_trim_}),
+              session_.stream(),
+              host_,
+              session_.take_notices(),
+              is_up,
+              !is_up && session_.state() != State::kOpening && calls.has_backlog()};
+  });
+  if (Arena* const arena = to_trim ? to_trim->stream().arena() : nullptr) {
+    const TimePoint again = after(now, arena->trim());
+    lock.lock();
+    next_trim_ = std::min(next_trim_, again);
+    report.next_sweep = std::min(report.next_sweep, again);
   }
-  const TimePoint next = std::min(next_deadline, next_trim_);
-  lock.unlock();
-  finish(ended);
-  return next;
+  return report;
 }
 
-bool Link::retire() {
-  const std::scoped_lock lock(mutex_);
-  retired_ = !connection_ && session_.outgoing_calls() == 0;
+std::string Link::describe_trouble(const Circumstances& circumstances) const {
+  if (session_.state() == State::kUp) return {};
+  const std::string trouble = circumstances.trouble(name_);
+  if (session_.last_error().empty()) return trouble;
+  return fmt::format("{}: {}; {}",
+                     session_.state() == State::kDown ? "its last link ended" : "its link was cut",
+                     session_.last_error(), trouble);
+}
+
+bool Link::is_retired() const {
+  const Lock lock(mutex_);
   return retired_;
 }
 
+bool Link::has_backlog() const {
+  const Lock lock(mutex_);
+  return session_.outgoing().has_backlog();
+}
+
 bool Link::is_busy() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   return session_.is_busy() || (connection_ && connection_->has_unsent());
 }
 
 void Link::say_goodbye(const Error& reason) {
-  Session::Endings ended;
-  {
-    const std::scoped_lock lock(mutex_);
-    closed_ = reason;
-    session_.say_goodbye(reason, ended);
-  }
-  finish(ended);
+  Lock lock(mutex_);
+  closed_ = reason;
+  update(lock, [&](Effects& effects) { session_.say_goodbye(reason, Clock::now(), effects); });
 }
 
 // Closing a TCP socket that has unread input resets it, which discards what is still in transit.
 bool Link::should_linger() const {
-  const std::scoped_lock lock(mutex_);
-  return connection_ && (connection_->has_unsent() || connection_->transport() == "tcp");
+  const Lock lock(mutex_);
+  return connection_ && (session_.has_unwritten() || connection_->has_unsent() ||
+                         connection_->stream().transport() == "tcp");
 }
 
 void Link::report(NodeStats& stats) const {
-  const std::scoped_lock lock(mutex_);
-  const Traffic current = connection_ ? connection_->traffic() : Traffic{};
-  stats.traffic.bytes_sent += past_traffic_.bytes_sent + current.bytes_sent;
-  stats.traffic.bytes_received += past_traffic_.bytes_received + current.bytes_received;
-  if (connection_) {
-    stats.links[name_] = {std::string(connection_->transport()), current,
-                          session_.outgoing_calls()};
-  }
-}
-
-// Every call is done before any callback runs, since a callback may look at the others.
-void Link::finish(Session::Endings& ended) {
-  std::vector<std::function<void()>> callbacks;
-  for (auto& [call, outcome] : ended) {
-    call->outcome = std::move(outcome);
-    std::unique_lock lock(call->mutex);
-    call->done = true;
-    for (auto& callback : std::exchange(call->callbacks, {}))
-      callbacks.push_back(std::move(callback));
-    lock.unlock();
-    hub_->poller.notify_all(call->signal);
-  }
-  for (const auto& callback : callbacks) callback();
-  hub_->poller.notify_all(credit_returned_);
+  const Lock lock(mutex_);
+  stats.traffic = stats.traffic + session_.total_traffic();
+  if (!connection_) return;
+  stats.links[name_] = {std::string(connection_->stream().transport()), hub_->tls != nullptr,
+                        session_.traffic(), session_.outgoing().size(), resumes_};
 }
 
 }  // namespace oxcart::rpc

@@ -1,54 +1,99 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "connection.h"
 #include "hub.h"
-#include "oxcart/rpc/future.h"
-#include "oxcart/rpc/node.h"
+#include "link_journal.h"
+#include "os/polite_mutex.h"
 #include "protocol/session.h"
 
 namespace oxcart::rpc {
 
 /// All dealings with one other name: its session, made safe for threads, and the connection that
 /// currently carries it. Futures are completed, and the service called, with no lock held.
+///
+/// A link that is named by a glob never has a connection. Its calls wait to be handed over.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   /// Whether the caller stays until `end_loan`, so that blocks need not be copied for a socket.
   enum class Blocks : std::uint8_t { kCopied, kLent };
+
+  struct Submission {
+    CallTerms terms;
+    const Payload& payload;
+    Blocks blocks;
+    Interrupt interrupt;
+    bool only_if_up = false;  ///< Another link would do as well.
+  };
+
+  /// What a sweep brings to a link.
+  struct Circumstances {
+    TimePoint now;
+    /// Why a name may have no link.
+    std::function<std::string(const std::string& name)> trouble;
+    /// Set if every address that was dialled has refused authentication.
+    std::optional<std::string> auth_failure;
+  };
+
+  /// And what it learns.
+  struct Report {
+    TimePoint next_sweep = kNever;
+    std::uint64_t stream = 0;  ///< See `Session::stream`.
+    std::string host;
+    std::vector<Notice> notices;
+    bool is_up = false;
+    bool is_wanted = false;  ///< Calls wait for it to come up.
+  };
 
   Link(std::shared_ptr<Hub> hub, std::string name);
 
   const std::string& name() const { return name_; }
   Hub& hub() const { return *hub_; }
 
-  /// Null if the link has been retired, and must be looked up again.
-  std::shared_ptr<Call> submit(std::string_view function, const Payload& payload, Blocks blocks,
-                               TimePoint deadline, Interrupt interrupt);
+  /// Null if the link must be looked up again.
+  std::shared_ptr<Call> submit(const Submission& submission);
   void end_loan(CallId id);
   bool cancel(CallId id);
+  /// Nothing unless it is up.
+  std::optional<std::uint64_t> load(TimePoint now) const;
 
-  void reply(Ticket ticket, const Payload& payload);
-  void fail(Ticket ticket, const Error& error);
+  void reply(Session::Ticket ticket, const Payload& payload);
+  void fail(Session::Ticket ticket, const Error& error);
 
   // For the connection.
   void receive(const Connection& from, Frame& frame);
-  void lose(const Connection& connection, std::string_view reason);
+  void on_heard(const Connection& from);
+  /// Returns false, having done nothing, if another thread wants the link.
+  bool try_flush();
+  void cut(const Connection& connection, std::string_view reason);
+  void end(const Connection& connection, std::string_view reason);
 
-  // For the I/O thread.
-  /// Replaces the connection, if there is one.
-  void attach(std::unique_ptr<Stream> stream, const Limits& agreed, std::uint64_t instance);
-  /// The instance of the peer at the other end, while there is a connection.
-  std::optional<std::uint64_t> instance() const;
-  /// Expires calls and trims the arena. Returns when that is next needed.
-  TimePoint sweep(TimePoint now, std::string_view dial_errors);
-  /// Succeeds when there is no connection and no call. The link takes no calls after that.
-  bool retire();
+  // For the I/O thread. See `Session`.
+  Bookmark accept(const Offer& offer);
+  void forgo(std::uint64_t attempt);
+  /// `host` is the other end's IP address, or empty if it shares this host.
+  void attach(std::unique_ptr<Stream> stream, const Agreement& agreement, std::string host);
+  void on_redial(std::uint64_t instance, Vigil::Redial redial);
+  bool has_stream() const;
+  bool is_with(std::uint64_t instance) const;
+  bool is_sound(std::uint64_t instance) const;
+  void send_notice(std::uint64_t stream, const Notice& notice);
+
+  /// Does what is due: heartbeats, deadlines and trimming the arena. An idle link retires, unless
+  /// it is to be kept, and takes no calls after that.
+  Report sweep(const Circumstances& circumstances, bool keep);
+  bool is_retired() const;
+  bool has_backlog() const;
+  /// Moves the first call of the backlog to `target`. Returns false if there is none.
+  bool hand_over(const std::shared_ptr<Link>& target);
 
   // For closing, in this order.
   bool is_busy() const;
@@ -61,20 +106,30 @@ class Link : public std::enable_shared_from_this<Link> {
   void report(NodeStats& stats) const;
 
  private:
-  Parcel prepare(const Payload& payload, Blocks blocks, std::unique_lock<std::mutex>& lock);
+  using Lock = std::unique_lock<PoliteMutex>;
+
+  std::optional<CallId> wait_for_credit(const Submission& submission,
+                                        const std::shared_ptr<Call>& call, Lock& lock);
+  Parcel prepare(const Payload& payload, Blocks blocks, Lock& lock);
+  void send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock);
   void receive_request(const Connection& from, Frame& frame);
-  void finish(Session::Endings& ended);
+  std::string describe_trouble(const Circumstances& circumstances) const;
+  /// Applies `change` to the session, and carries out what comes of it.
+  template <typename Change>
+  void update(Lock& lock, const Change& change);
+  void settle(Lock& lock, Effects& effects);
+  void finish(std::vector<Effects::Ending>& ended);
 
   const std::shared_ptr<Hub> hub_;
   const std::string name_;
   Signal credit_returned_;
 
-  mutable std::mutex mutex_;
+  mutable PoliteMutex mutex_;
   Session session_;
   std::shared_ptr<Connection> connection_;
-  std::uint64_t instance_ = 0;
-  std::string last_error_;
-  Traffic past_traffic_;
+  LinkJournal journal_;
+  std::string host_;
+  std::uint64_t resumes_ = 0;
   TimePoint next_trim_ = kNever;
   std::optional<Error> closed_;
   bool retired_ = false;

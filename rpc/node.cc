@@ -10,7 +10,7 @@
 #include "call.h"
 #include "directory.h"
 #include "hub.h"
-#include "net/address.h"
+#include "net/endpoint.h"
 #include "net/loop.h"
 #include "net/switchboard.h"
 
@@ -27,18 +27,41 @@ std::uint64_t random_id() {
   return std::uniform_int_distribution<std::uint64_t>(1)(device);
 }
 
-NodeOptions checked(NodeOptions options) {
+void check_limits(const Limits& limits) {
   // Sums of sizes must not overflow, and an arena must fit the address space.
   constexpr std::uint64_t kLargest = std::uint64_t{1} << 44;
-  const Limits& limits = options.limits;
+  constexpr std::uint64_t kFewestHandshakeBytes = 4096;
   if (limits.max_message_bytes == 0 || limits.max_queued_bytes == 0 ||
       std::max({limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes}) >
           kLargest) {
     throw std::invalid_argument("a limit in bytes must be positive, and at most 2**44");
   }
+  if (std::min(limits.dead_after, limits.handshake_timeout) < Limits::kShortestDeadAfter) {
+    throw std::invalid_argument("dead_after and handshake_timeout must be at least 0.01 s");
+  }
+  if (limits.max_connections == 0 || limits.max_handshakes == 0) {
+    throw std::invalid_argument("max_connections and max_handshakes must be positive");
+  }
+  if (limits.max_handshake_bytes < kFewestHandshakeBytes) {
+    throw std::invalid_argument(
+        fmt::format("max_handshake_bytes must be at least {}", kFewestHandshakeBytes));
+  }
+}
+
+NodeOptions checked(NodeOptions options) {
+  constexpr std::size_t kShortestToken = 16;
+  check_limits(options.limits);
+  if (!options.token.empty() && options.token.size() < kShortestToken) {
+    throw std::invalid_argument(fmt::format("a token needs {} characters or more", kShortestToken));
+  }
   if (options.name.empty()) options.name = fmt::format("peer-{:016x}", random_id());
   check_peer_name(options.name);
   return options;
+}
+
+CallTerms terms_of(std::string_view function, const Payload& payload, Duration timeout,
+                   std::int32_t priority) {
+  return {function, message_bytes(payload), after(Clock::now(), timeout), priority};
 }
 
 }  // namespace
@@ -66,20 +89,17 @@ class Node::Impl {
     if (!ran) directory.check_open();
   }
 
-  std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(
-      std::string_view to, std::string_view function, const Payload& payload, Link::Blocks blocks,
-      Duration timeout, Interrupt interrupt) {
+  std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(std::string_view to,
+                                                                 Link::Submission submission) {
     hub->check_not_inherited();
-    check_function_name(function);
-    if (to == hub->options.name && !directory.instance_of(to)) {
-      on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
-    }
-    const TimePoint deadline = after(Clock::now(), timeout);
+    check_function_name(submission.terms.function);
     for (;;) {
       std::shared_ptr<Link> link = directory.get(to);
-      if (auto call = link->submit(function, payload, blocks, deadline, interrupt)) {
-        return {std::move(link), std::move(call)};
+      if (to == hub->options.name && !link->has_stream()) {
+        on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
       }
+      submission.only_if_up = link->name() != to;
+      if (auto call = link->submit(submission)) return {std::move(link), std::move(call)};
     }
   }
 
@@ -130,18 +150,18 @@ bool Node::inherited() const { return impl_->hub->inherited(); }
 
 void Node::check_open() const { impl_->check_open(); }
 
-std::string Node::listen(std::string_view address) {
+std::string Node::listen(std::string_view address, std::string_view advertise) {
   const Address parsed = Address::parse(address);
   const Endpoint endpoint = parsed.is_unix() ? Endpoint::of_path(parsed.path)
                                              : resolve(parsed, /*numeric_only=*/false).front();
-  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->options.insecure) {
+  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->tls && !impl_->hub->options.insecure) {
     throw std::invalid_argument(
-        fmt::format("{} is beyond loopback, and anyone who reaches it could call this peer. On a "
-                    "network that you trust, pass insecure=True",
+        fmt::format("{} is beyond loopback, and anyone who reaches it could call this peer. Give "
+                    "it a token, or set OXCART_TOKEN. On a network that you trust, pass insecure=True",
                     parsed.to_string()));
   }
   Address bound;
-  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(parsed, endpoint); });
+  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(parsed, endpoint, advertise); });
   return bound.to_string();
 }
 
@@ -156,16 +176,16 @@ void Node::connect(std::string_view address) {
 }
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
-                    Duration timeout, Interrupt interrupt) {
-  auto [link, call] =
-      impl_->submit(to, function, payload, Link::Blocks::kCopied, timeout, interrupt);
+                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
+  auto [link, call] = impl_->submit(
+      to, {terms_of(function, payload, timeout, priority), payload, Link::Blocks::kCopied, interrupt});
   return {std::move(link), std::move(call)};
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
-                   Duration timeout, Interrupt interrupt) {
-  const auto [link, call] =
-      impl_->submit(to, function, payload, Link::Blocks::kLent, timeout, interrupt);
+                   Duration timeout, Interrupt interrupt, std::int32_t priority) {
+  const auto [link, call] = impl_->submit(
+      to, {terms_of(function, payload, timeout, priority), payload, Link::Blocks::kLent, interrupt});
   const Future future(link, call);
   try {
     future.wait(kNever, interrupt);

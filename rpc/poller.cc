@@ -192,7 +192,9 @@ void Poller::try_pass(bool check_descriptors) {
   if (lock) pass(check_descriptors || sockets_ > 0);
 }
 
+// One busy link brings pass after pass, and must not keep the I/O thread from the others.
 void Poller::full_pass() {
+  while (pass_mutex_.is_wanted()) sched_yield();
   const std::scoped_lock lock(pass_mutex_);
   pass(true);
 }
@@ -232,10 +234,21 @@ void Poller::add(std::shared_ptr<Source> source, const std::function<void()>& se
   if (!control(sources_epoll_, EPOLL_CTL_ADD, source->fd(), EPOLLIN, source.get())) {
     throw_errno("epoll_ctl");
   }
+  try {
+    sources_.reserve(sources_.size() + 1);
+    set_up();
+  } catch (...) {
+    control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+    throw;
+  }
   sockets_ += source->is_socket() ? 1 : 0;
   sources_.push_back(std::move(source));
   again_.ring();
-  set_up();
+}
+
+void Poller::between_passes(const std::function<void()>& task) {
+  const std::scoped_lock lock(pass_mutex_);
+  task();
 }
 
 void Poller::clear() {

@@ -9,6 +9,7 @@
 
 #include "os/events.h"
 #include "os/fd.h"
+#include "os/polite_mutex.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/signal.h"
 #include "yield_policy.h"
@@ -58,12 +59,19 @@ class Poller {
   /// True when every source will be pumped within a tick, so that a write may be put off.
   bool is_leased() const { return duty_.load() == Duty::kLease; }
 
+  /// Makes sure that a pass follows soon. Any thread may call it.
+  void ask_for_pass() const {
+    if (!is_leased()) again_.ring();
+  }
   /// Any thread may call this, for a source that has been added and has not ended.
   void watch_writable(Source& source, bool enabled);
 
   // For the I/O thread, which calls `on_gate` and `on_tick` when their descriptors are readable.
-  /// `set_up` runs when the source is registered, and before any thread pumps it.
+  /// `set_up` runs when the source is registered, and before any thread pumps it. If it
+  /// throws, the source is not added.
   void add(std::shared_ptr<Source> source, const std::function<void()>& set_up);
+  /// Runs `task` while no thread is reading.
+  void between_passes(const std::function<void()>& task);
   void clear();
   int gate_fd() const { return gate_.get(); }
   int tick_fd() const { return tick_.fd(); }
@@ -88,7 +96,7 @@ class Poller {
   Bell sleeper_bell_;
   Alarm tick_;
 
-  std::mutex pass_mutex_;  // Held for a pass, and guards the next two.
+  PoliteMutex pass_mutex_;  // Held for a pass, and guards the next two.
   std::vector<std::shared_ptr<Source>> sources_;
   std::size_t sockets_ = 0;
 

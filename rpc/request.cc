@@ -5,7 +5,7 @@
 namespace oxcart::rpc {
 
 Request::~Request() {
-  if (ticket_ != 0 && !answered_) {
+  if (flow_ && !answered_) {
     fail(Error(ErrorKind::kOther, "the server dropped the call without an answer", true));
   }
 }
@@ -14,13 +14,13 @@ const std::string& Request::caller() const { return link_->name(); }
 
 void Request::reply(const Payload& payload) {
   if (answered_) return;
-  link_->reply(ticket_, payload);
+  link_->reply({stream_, call_}, payload);
   answered_ = true;
 }
 
 void Request::fail(const Error& error) {
   if (answered_) return;
-  link_->fail(ticket_, error);
+  link_->fail({stream_, call_}, error);
   answered_ = true;
 }
 

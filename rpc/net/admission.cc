@@ -2,36 +2,54 @@
 
 #include <fmt/format.h>
 
-#include <utility>
-
 namespace oxcart::rpc {
 
-std::optional<std::string> Admission::objection(const Handshake& handshake) const {
+Admission::Admission(Hub& hub, Directory& directory, std::uint64_t instance)
+    : hub_(hub),
+      directory_(directory),
+      own_{hub.options.name, instance, hub.options.shared_memory ? kFeatureSharedMemory : 0,
+           hub.options.limits} {}
+
+Admission::Claim Admission::accept(Handshake& handshake) {
   const Hello& peer = handshake.theirs();
-  if (peer.instance == own_.instance) return "a peer needs no connection to itself";
-  const auto claimed = claims_.find(peer.name);
-  const std::optional<std::uint64_t> holder =
-      claimed != claims_.end() ? claimed->second : directory_.instance_of(peer.name);
-  if (peer.name == own_.name || (holder && *holder != peer.instance)) {
-    return fmt::format("the name '{}' is taken by another live peer", peer.name);
+  if (peer.instance == own_.instance) throw Refused("a peer needs no connection to itself");
+  if (peer.name == own_.name) {
+    throw Refused(fmt::format("the name '{}' is taken by another live peer", peer.name));
   }
-  // The leader's word goes: if it has accepted, it has given up any earlier connection.
-  if (holder && handshake.leads()) return "the two peers are linked already";
-  return std::nullopt;
+  const std::shared_ptr<Link> known = directory_.find(peer.name);
+  const int added = known && known->has_stream() ? 0 : 1;
+  if (std::cmp_greater(hub_.streams.load() + newcomers_ + added, own_.limits.max_connections)) {
+    throw Refused(fmt::format("'{}' has as many links as max_connections allows, which is {}",
+                              own_.name, own_.limits.max_connections));
+  }
+  const std::shared_ptr<Link> link = directory_.get(peer.name);
+  const Offer offer = handshake.offer(++last_attempt_);
+  const Bookmark bookmark = link->accept(offer);
+  newcomers_ += added;
+  const auto release = [this, link, added, attempt = offer.attempt](const Link*) {
+    link->forgo(attempt);
+    newcomers_ -= added;
+  };
+  return {{link.get(), release}, bookmark};
 }
 
-Admission::Claim Admission::claim(const Hello& peer) {
-  const std::uint64_t* instance = &(claims_[peer.name] = peer.instance);
-  return {instance, [this, name = peer.name](const std::uint64_t*) { claims_.erase(name); }};
-}
-
-void Admission::admit(const Handshake& handshake, std::unique_ptr<Stream> stream) {
-  const Hello& peer = handshake.theirs();
-  directory_.get(peer.name)->attach(std::move(stream), handshake.agreed_limits(), peer.instance);
+void Admission::connect_to_self() {
+  const std::shared_ptr<Link> link = directory_.get(own_.name);
+  if (link->has_stream()) return;
+  std::unique_ptr<Stream> stream = make_self_stream(own_.limits.max_shared_bytes);
+  link->accept({own_.instance, ++last_attempt_});
+  link->attach(std::move(stream), {own_.instance, last_attempt_, own_.limits}, {});
 }
 
 bool Admission::is_linked(const Hello& peer) const {
-  return peer.instance == own_.instance || directory_.instance_of(peer.name) == peer.instance;
+  if (peer.instance == own_.instance) return true;
+  const std::shared_ptr<Link> link = directory_.find(peer.name);
+  return link && link->is_sound(peer.instance);
+}
+
+std::shared_ptr<Link> Admission::link_to(const Hello& peer) const {
+  std::shared_ptr<Link> link = directory_.find(peer.name);
+  return link && link->is_with(peer.instance) ? link : nullptr;
 }
 
 }  // namespace oxcart::rpc

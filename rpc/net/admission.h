@@ -2,37 +2,44 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
+#include <utility>
 
 #include "directory.h"
+#include "hub.h"
 #include "protocol/handshake.h"
-#include "protocol/names.h"
 
 namespace oxcart::rpc {
 
-/// Keeps names unique among a node's connections, finished or not. For the I/O thread.
+/// What a node's handshakes share: who it is, and whom it lets in. For the I/O thread.
 class Admission {
  public:
-  /// Holds a name for a handshake that has accepted it and awaits the other end's verdict.
-  using Claim = std::shared_ptr<const std::uint64_t>;
+  /// Holds a link for a handshake that this end has accepted, until that is attached or over.
+  struct Claim {
+    std::shared_ptr<Link> link;
+    Bookmark bookmark;
+  };
 
-  Admission(Hello own, Directory& directory) : own_(std::move(own)), directory_(directory) {}
+  Admission(Hub& hub, Directory& directory, std::uint64_t instance);
 
+  Hub& hub() const { return hub_; }
   const Hello& own() const { return own_; }
 
-  /// Why the peer cannot be admitted, if it cannot.
-  std::optional<std::string> objection(const Handshake& handshake) const;
-  Claim claim(const Hello& peer);
-  void admit(const Handshake& handshake, std::unique_ptr<Stream> stream);
+  /// Gives this end's verdict: it throws `Refused` unless that is to accept.
+  Claim accept(Handshake& handshake);
+  /// Connects the link that bears this node's own name, unless that has been done.
+  void connect_to_self();
 
   /// Whether dialling that very peer again would be pointless.
   bool is_linked(const Hello& peer) const;
+  /// The link to that very peer, while it has a stream.
+  std::shared_ptr<Link> link_to(const Hello& peer) const;
 
  private:
-  Hello own_;
+  Hub& hub_;
   Directory& directory_;
-  NameMap<std::uint64_t> claims_;
+  const Hello own_;
+  std::uint64_t last_attempt_ = 0;
+  std::int64_t newcomers_ = 0;  // Claims that will add a stream.
 };
 
 }  // namespace oxcart::rpc

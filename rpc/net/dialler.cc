@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <system_error>
 #include <utility>
 
 #include "net/socket.h"
@@ -11,35 +12,49 @@ namespace oxcart::rpc {
 namespace {
 
 using namespace std::chrono_literals;
+using Outcome = Greeter::Outcome;
 
-constexpr Duration kFirstBackoff = 5ms;
+constexpr Duration kFirstBackoff = 2ms;
 constexpr Duration kLongestBackoff = 500ms;
-constexpr Duration kConnectWithin = 10s;
+// The other end may be counting `Vigil::kGrace`.
+constexpr Duration kLongestBackoffToResume = 50ms;
+// Links that end sooner are dialled again at a falling rate.
+constexpr Duration kLastingLink = 1s;
+// A new attempt then gets through sooner than the kernel's retries, which slow down.
+constexpr Duration kConnectWithin = 3s;
 
 }  // namespace
 
-Dialler::Dialler(Loop& loop, Admission& admission, Address address)
-    : loop_(loop), admission_(admission), address_(std::move(address)), backoff_(kFirstBackoff) {
+Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name)
+    : loop_(loop),
+      admission_(admission),
+      address_(std::move(address)),
+      expected_name_(std::move(expected_name)),
+      backoff_(kFirstBackoff) {
   dial();
 }
 
 void Dialler::dial() {
+  const auto start = [this](std::vector<Endpoint> found) {
+    endpoints_ = std::move(found);
+    peer_is_absent_ = !endpoints_.empty();
+    try_next_endpoint();
+  };
+  std::vector<Endpoint> found;
   try {
-    endpoints_ = address_.is_unix() ? std::vector{Endpoint::of_path(address_.path)}
-                                    : resolve(address_, /*numeric_only=*/true);
-    if (endpoints_.empty()) {
-      lookup_.emplace(loop_, address_,
-                      [this](std::vector<Endpoint> found, const std::string& error) {
-                        if (!error.empty()) last_error_ = "cannot resolve the host: " + error;
-                        endpoints_ = std::move(found);
-                        try_next_endpoint();
-                      });
+    found = address_.is_unix() ? std::vector{Endpoint::of_path(address_.path)}
+                               : resolve(address_, /*numeric_only=*/true);
+    if (found.empty()) {
+      lookup_.emplace(loop_, address_, [this, start](Lookup::Result result) {
+        if (!result.error.empty()) last_error_ = result.error;
+        start(std::move(result.endpoints));
+      });
       return;
     }
   } catch (const std::exception& error) {
     last_error_ = error.what();
   }
-  try_next_endpoint();
+  start(std::move(found));
 }
 
 void Dialler::try_next_endpoint() {
@@ -51,15 +66,24 @@ void Dialler::try_next_endpoint() {
       socket_ = start_connect(endpoint);
       connecting_.emplace(loop_, socket_.get(), UV_WRITABLE, [this] { on_connect_finished(); });
       timer_.emplace(loop_, kConnectWithin, [this] {
-        last_error_ = "connect: no answer within 10 s";
+        note_failure(std::system_error(ETIMEDOUT, std::generic_category(), "connect"));
         try_next_endpoint();
       });
       return;
     } catch (const std::exception& error) {
-      last_error_ = error.what();
+      note_failure(error);
     }
   }
+  tell_link(peer_is_absent_ ? Vigil::Redial::kRefused : Vigil::Redial::kTrying);
   retry_later();
+}
+
+void Dialler::note_failure(const std::exception& error) {
+  last_error_ = error.what();
+  failed_auth_ = false;
+  const auto* system = dynamic_cast<const std::system_error*>(&error);
+  peer_is_absent_ &= system != nullptr && (system->code() == std::errc::connection_refused ||
+                                           system->code() == std::errc::no_such_file_or_directory);
 }
 
 void Dialler::on_connect_finished() {
@@ -69,30 +93,50 @@ void Dialler::on_connect_finished() {
     finish_connect(socket_);
     greeter_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
-        [this](const Hello& peer, const std::string& error) { on_greeted(peer, error); });
+        [this](const Outcome& outcome) { on_greeted(outcome); }, expected_name_);
   } catch (const std::exception& error) {
-    last_error_ = error.what();
+    note_failure(error);
     try_next_endpoint();
   }
 }
 
-void Dialler::on_greeted(const Hello& peer, const std::string& error) {
+void Dialler::on_greeted(const Outcome& outcome) {
+  const Hello& peer = outcome.peer;
+  failed_auth_ = outcome.kind == Outcome::Kind::kAuthFailed;
   // A refusal is as good as success when the two are linked by another connection.
-  if (admission_.is_linked(peer)) {
+  const bool is_expected = expected_name_.empty() || peer.name == expected_name_;
+  if (outcome.kind == Outcome::Kind::kLinked || (is_expected && admission_.is_linked(peer))) {
+    if (peer_ && peer_->instance != peer.instance) tell_link(Vigil::Redial::kRefused);
     end_attempt();
-    linked_ = peer;
-    backoff_ = kFirstBackoff;
+    peer_ = peer;
+    linked_since_ = Clock::now();
+    last_logged_.clear();
+    admission_.hub().sweep_soon();  // The link may have been cut already.
     return;
   }
-  last_error_ = error.empty() ? "the link was lost" : error;
+  last_error_ = outcome.error;
+  peer_is_absent_ &= failed_auth_ || (peer_ && !peer.name.empty() && peer.instance != peer_->instance);
+  if (outcome.kind != Outcome::Kind::kHungUp && !has_stream() && last_logged_ != last_error_) {
+    last_logged_ = last_error_;
+    admission_.hub().log(LogLevel::kWarning, "cannot link to " + status());
+  }
+  if (failed_auth_) admission_.hub().sweep_soon();
   try_next_endpoint();
 }
 
 void Dialler::check_link() {
-  if (!linked_ || admission_.is_linked(*linked_)) return;
-  last_error_ = fmt::format("the link to '{}' was lost", linked_->name);
-  linked_.reset();
+  if (!linked_since_ || !peer_ || admission_.is_linked(*peer_)) return;
+  last_error_ = fmt::format("the link to '{}' was lost", peer_->name);
+  if (has_stream() || Clock::now() - *linked_since_ > kLastingLink) backoff_ = kFirstBackoff;
+  linked_since_.reset();
+  tell_link(Vigil::Redial::kTrying);
   retry_later();
+}
+
+void Dialler::tell_link(Vigil::Redial redial) const {
+  if (const std::shared_ptr<Link> known = link(); known && peer_) {
+    known->on_redial(peer_->instance, redial);
+  }
 }
 
 void Dialler::end_attempt() {
@@ -105,12 +149,12 @@ void Dialler::end_attempt() {
 
 void Dialler::retry_later() {
   timer_.emplace(loop_, backoff_, [this] { dial(); });
-  backoff_ = std::min(backoff_ * 3 / 2, kLongestBackoff);
+  backoff_ = std::min(backoff_ * 3 / 2, has_stream() ? kLongestBackoffToResume : kLongestBackoff);
 }
 
 std::string Dialler::status() const {
-  return linked_ ? fmt::format("{} is '{}'", address_.to_string(), linked_->name)
-                 : fmt::format("{}: {}", address_.to_string(), last_error_);
+  return linked_since_ && peer_ ? fmt::format("{} is '{}'", address_.to_string(), peer_->name)
+                                : fmt::format("{}: {}", address_.to_string(), last_error_);
 }
 
 }  // namespace oxcart::rpc

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "net/address.h"
 #include "net/admission.h"
+#include "net/endpoint.h"
 #include "net/greeter.h"
 #include "net/loop.h"
 
@@ -14,33 +14,45 @@ namespace oxcart::rpc {
 /// Keeps a link to one address, on the I/O thread.
 class Dialler {
  public:
-  Dialler(Loop& loop, Admission& admission, Address address);
+  /// With an `expected_name`, no other peer will do.
+  Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name = {});
   Dialler(const Dialler&) = delete;
   Dialler& operator=(const Dialler&) = delete;
 
-  /// Starts dialling again if the link that it was resting on is gone.
+  /// Starts dialling again if the link that it was resting on is cut, gone or in doubt.
   void check_link();
+  /// Whether the peer that it last reached has a stream, which may need it to resume.
+  bool has_stream() const { return link() != nullptr; }
+  bool has_failed_auth() const { return failed_auth_; }
   /// The address, and where it leads or why it does not.
   std::string status() const;
 
  private:
+  std::shared_ptr<Link> link() const { return peer_ ? admission_.link_to(*peer_) : nullptr; }
   void dial();
   void try_next_endpoint();
   void on_connect_finished();
-  void on_greeted(const Hello& peer, const std::string& error);
+  void on_greeted(const Greeter::Outcome& outcome);
+  void note_failure(const std::exception& error);
+  void tell_link(Vigil::Redial redial) const;
   void end_attempt();
   void retry_later();
 
   Loop& loop_;
   Admission& admission_;
   const Address address_;
+  const std::string expected_name_;
   Duration backoff_;
-  std::optional<Hello> linked_;
+  std::optional<Hello> peer_;             // The last that it reached.
+  std::optional<TimePoint> linked_since_;  // While it rests.
   std::string last_error_ = "no answer yet";
+  std::string last_logged_;
+  bool failed_auth_ = false;
 
   // One attempt, in the order of its stages.
   std::optional<Lookup> lookup_;
   std::vector<Endpoint> endpoints_;
+  bool peer_is_absent_ = false;  // Every endpoint so far has said so.
   Fd socket_;
   std::optional<Watch> connecting_;
   std::optional<Greeter> greeter_;

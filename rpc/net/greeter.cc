@@ -1,5 +1,7 @@
 #include "net/greeter.h"
 
+#include <fmt/format.h>
+
 #include <system_error>
 #include <utility>
 
@@ -8,56 +10,103 @@
 
 namespace oxcart::rpc {
 
-Greeter::Greeter(Loop& loop, Admission& admission, Fd socket, Handshake::Role role, Done done)
+using Role = Handshake::Role;
+using Step = Handshake::Step;
+
+Greeter::Greeter(Loop& loop, Admission& admission, Fd socket, Role role, Done done,
+                 std::string expected_name)
     : loop_(loop),
       admission_(admission),
+      limits_(admission.own().limits),
       done_(std::move(done)),
+      expected_name_(std::move(expected_name)),
       socket_(std::move(socket)),
       is_unix_(Endpoint::of_socket(socket_.get()).family() == AF_UNIX),
-      handshake_(role, admission.own()),
-      deadline_(loop, std::chrono::seconds(10), [this] { finish("no handshake within 10 s"); }) {
+      handshake_(role, admission.own(), admission.hub().tls != nullptr),
+      deadline_(loop, limits_.handshake_timeout, [this] {
+        finish(Outcome::Kind::kFailed,
+               fmt::format("no handshake within handshake_timeout, which is {:g} s",
+                           in_seconds(limits_.handshake_timeout)));
+      }) {
   // A listener speaks first, and a fresh socket is writable at once.
-  const uv_poll_event event = role == Handshake::Role::kListener ? UV_WRITABLE : UV_READABLE;
+  watch(role == Role::kListener ? UV_WRITABLE : UV_READABLE);
+}
+
+void Greeter::watch(uv_poll_event event) {
   watch_.emplace(loop_, socket_.get(), event, [this] { on_ready(); });
 }
 
-void Greeter::watch() {
-  watch_.emplace(loop_, socket_.get(), UV_READABLE, [this] { on_ready(); });
-}
-
 void Greeter::on_ready() {
-  std::string error;
+  Outcome outcome;
   try {
     watch_.reset();
-    while (handshake_.step() != Handshake::Step::kDone) {
+    while (handshake_.step() != Step::kDone) {
       if (!advance()) {
-        watch();
+        watch(UV_READABLE);
         return;
       }
     }
     hand_over();
-  } catch (const std::exception& exception) {
-    error = exception.what();
+  } catch (const AuthFailed& error) {
+    outcome = {Outcome::Kind::kAuthFailed, error.what()};
+  } catch (const StreamEnded& error) {
+    outcome = {Outcome::Kind::kHungUp, error.what()};
+  } catch (const std::exception& error) {
+    outcome = {Outcome::Kind::kFailed, error.what()};
   }
-  finish(error);
+  finish(outcome.kind, std::move(outcome.error));
 }
 
 bool Greeter::advance() {
   switch (handshake_.step()) {
-    case Handshake::Step::kGreet:
-      if (!move_to_local_socket()) send_record(socket_, handshake_.greet());
+    case Step::kChallenge:
+      send(handshake_.challenge());
       return true;
-    case Handshake::Step::kDecide:
+    case Step::kSecure:
+      return secure();
+    case Step::kGreet:
+      greet();
+      return true;
+    case Step::kDecide:
       decide();
       return true;
-    case Handshake::Step::kRead:
-    case Handshake::Step::kDone:
+    case Step::kRead:
+    case Step::kDone:
       break;
   }
   std::string bytes(handshake_.wanted(), '\0');
-  bytes.resize(receive_some(socket_, bytes, attachment_));
+  bytes.resize(tls_ ? tls_->read(bytes) : receive(bytes));
   handshake_.feed(bytes);
   return !bytes.empty();
+}
+
+bool Greeter::secure() {
+  if (!tls_) {
+    tls_ = std::make_unique<Tls>(admission_.hub().tls, handshake_.role() == Role::kListener,
+                                 [this](std::span<char> into) { return receive(into); });
+  }
+  bool is_up = false;
+  try {
+    is_up = tls_->handshake();
+  } catch (const AuthFailed&) {
+    send({});  // The alert.
+    throw;
+  }
+  send({});
+  if (is_up) handshake_.on_secured();
+  return is_up;
+}
+
+void Greeter::greet() {
+  if (handshake_.role() == Role::kDialler) {
+    const Hello& peer = handshake_.theirs();
+    if (!expected_name_.empty() && peer.name != expected_name_) {
+      throw Refused(fmt::format("the peer there is '{}'", peer.name));
+    }
+    if (admission_.is_linked(peer)) throw Refused("the two peers are linked already");
+    if (move_to_local_socket()) return;
+  }
+  send(handshake_.greet());
 }
 
 // Only a Unix socket can carry shared memory. Reaching the listener's proves that it shares this
@@ -65,49 +114,92 @@ bool Greeter::advance() {
 bool Greeter::move_to_local_socket() {
   if (is_unix_ || !handshake_.both_have(kFeatureSharedMemory)) return false;
   try {
-    socket_ = start_connect(local_endpoint(handshake_.theirs().instance));
+    Fd local = start_connect(local_endpoint(handshake_.theirs().instance));
+    if (!may_share_memory_over(local)) return false;
+    socket_ = std::move(local);
   } catch (const std::system_error&) {
     return false;
   }
   is_unix_ = true;
-  handshake_ = Handshake(Handshake::Role::kDialler, admission_.own());
+  bytes_read_ = 0;
+  tls_.reset();
+  handshake_ = Handshake(Role::kDialler, admission_.own(), admission_.hub().tls != nullptr);
   return true;
 }
 
+// TLS does not cover a descriptor, so one who relayed the socket could keep the memory. A process
+// of this user could read the token itself, and gains nothing by that.
+bool Greeter::may_share_memory_over(const Fd& socket) const {
+  return admission_.hub().tls == nullptr || is_same_user(socket);
+}
+
 void Greeter::decide() {
-  if (const std::optional<std::string> reason = admission_.objection(handshake_)) {
-    send_record(socket_, Handshake::refuse(*reason));
-    throw Refused(*reason);
+  try {
+    claim_ = admission_.accept(handshake_);
+  } catch (const Refused& refusal) {
+    send(Handshake::refuse(refusal.what()));
+    throw;
   }
-  if (handshake_.leads()) claim_ = admission_.claim(handshake_.theirs());
-  if (is_unix_ && handshake_.both_have(kFeatureSharedMemory) &&
-      (handshake_.leads() || handshake_.they_sent_segment())) {
+  // A stream that resumes stays on sockets. Only the follower knows by now whether it does.
+  const bool is_open_to_it =
+      handshake_.leads() || (handshake_.they_sent_segment() && claim_.bookmark.stream == 0);
+  if (is_open_to_it && is_unix_ && handshake_.both_have(kFeatureSharedMemory) &&
+      may_share_memory_over(socket_)) {
     try {
       if (!handshake_.leads()) map_inbound();
-      outbound_ = Segment::create(handshake_.agreed_limits().max_shared_bytes);
-    } catch (const std::system_error&) {
-      outbound_ = nullptr;  // With no memory to share, the link stays on the socket.
+      outbound_ = Segment::create(handshake_.agreement().limits.max_shared_bytes);
+    } catch (const std::system_error& error) {
+      admission_.hub().log(LogLevel::kWarning,
+                           fmt::format("the link to '{}' stays on its socket: {}",
+                                       handshake_.theirs().name, error.what()));
     }
   }
-  send_record(socket_, handshake_.accept(!!outbound_), outbound_ ? &outbound_->fd() : nullptr);
+  send(handshake_.accept(claim_.bookmark, !!outbound_), outbound_ ? &outbound_->fd() : nullptr);
 }
 
 void Greeter::map_inbound() {
-  inbound_ = Segment::map(attachment_, handshake_.agreed_limits().max_shared_bytes);
+  // The kernel drops a descriptor that this process has no room for.
+  if (!attachment_) throw std::system_error(EMFILE, std::generic_category(), "shared memory");
+  inbound_ = Segment::map(attachment_, handshake_.agreement().limits.max_shared_bytes);
 }
 
 void Greeter::hand_over() {
-  if (!outbound_ || !handshake_.they_sent_segment()) {
-    admission_.admit(handshake_, make_socket_stream(std::move(socket_), is_unix_ ? "unix" : "tcp"));
-    return;
+  const Agreement agreement = handshake_.agreement();
+  std::string host;
+  if (!is_unix_) {
+    const Endpoint other = other_end(socket_);
+    if (!other.is_loopback()) host = other.to_address().host;
   }
-  if (!inbound_) map_inbound();
-  admission_.admit(handshake_, make_shm_stream(std::move(socket_), outbound_, inbound_));
+  std::unique_ptr<Stream> stream;
+  if (outbound_ && handshake_.they_sent_segment()) {
+    if (agreement.resumes) throw ProtocolError("a stream cannot resume in shared memory");
+    if (!inbound_) map_inbound();
+    stream = make_shm_stream(std::move(socket_), outbound_, inbound_);
+  } else {
+    stream = make_socket_stream(std::move(socket_), is_unix_ ? "unix" : "tcp");
+    if (tls_) stream = make_tls_stream(std::move(stream), std::move(tls_));
+  }
+  claim_.link->attach(std::move(stream), agreement, std::move(host));
 }
 
-void Greeter::finish(const std::string& error) {
+void Greeter::finish(Outcome::Kind kind, std::string error) {
   const Done done = std::move(done_);
-  done(Hello(handshake_.theirs()), error);
+  done({kind, std::move(error), handshake_.theirs()});
+}
+
+std::size_t Greeter::receive(std::span<char> into) {
+  if (into.size() > limits_.max_handshake_bytes - bytes_read_) {
+    throw ProtocolError(fmt::format("the handshake is past max_handshake_bytes, which is {}",
+                                    limits_.max_handshake_bytes));
+  }
+  const std::size_t count = receive_some(socket_, into, attachment_);
+  bytes_read_ += count;
+  return count;
+}
+
+void Greeter::send(std::string_view record, const Fd* attachment) {
+  if (tls_) tls_->write(record);
+  send_record(socket_, tls_ ? std::exchange(tls_->output(), {}) : std::string(record), attachment);
 }
 
 }  // namespace oxcart::rpc

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,36 +11,56 @@
 #include "os/fd.h"
 #include "protocol/handshake.h"
 #include "transport/segment.h"
+#include "transport/tls.h"
 
 namespace oxcart::rpc {
 
 /// Takes a new socket through the handshake and hands it to its link, on the I/O thread.
 class Greeter {
  public:
-  /// `error` is empty on success. `peer` has no name if its hello never came. The callback is not
-  /// run from the constructor, and may destroy the greeter.
-  using Done = std::function<void(const Hello& peer, const std::string& error)>;
+  struct Outcome {
+    enum class Kind : std::uint8_t { kLinked, kHungUp, kFailed, kAuthFailed };
 
-  Greeter(Loop& loop, Admission& admission, Fd socket, Handshake::Role role, Done done);
+    Kind kind = Kind::kLinked;
+    std::string error{};
+    Hello peer{};  ///< It has no name if its hello never came.
+  };
+  /// It is not run from the constructor, and may destroy the greeter.
+  using Done = std::function<void(const Outcome&)>;
+
+  /// A dialler that has an `expected_name` hangs up on any other.
+  Greeter(Loop& loop, Admission& admission, Fd socket, Handshake::Role role, Done done,
+          std::string expected_name = {});
   Greeter(const Greeter&) = delete;
   Greeter& operator=(const Greeter&) = delete;
 
  private:
-  void watch();
+  void watch(uv_poll_event event);
   void on_ready();
   /// Returns false when it needs more input.
   bool advance();
+  bool secure();
+  void greet();
   bool move_to_local_socket();
+  bool may_share_memory_over(const Fd& socket) const;
   void decide();
   void map_inbound();
   void hand_over();
-  void finish(const std::string& error);
+  void finish(Outcome::Kind kind, std::string error);
+
+  std::size_t receive(std::span<char> into);
+  void send(std::string_view record, const Fd* attachment = nullptr);
 
   Loop& loop_;
   Admission& admission_;
+  const Limits& limits_;
   Done done_;
+  const std::string expected_name_;
+
   Fd socket_;
   bool is_unix_;
+  std::uint64_t bytes_read_ = 0;
+  std::unique_ptr<Tls> tls_;
   Handshake handshake_;
   Admission::Claim claim_;
   Fd attachment_;

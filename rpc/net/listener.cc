@@ -10,8 +10,8 @@
 namespace oxcart::rpc {
 
 Listener::Listener(Loop& loop, Fd socket, const std::string& socket_file,
-                   std::function<void(Fd)> on_accept)
-    : loop_(loop), socket_(std::move(socket)), on_accept_(std::move(on_accept)) {
+                   OnAccept on_accept, OnShortage on_shortage)
+    : loop_(loop), socket_(std::move(socket)), on_accept_(std::move(on_accept)), on_shortage_(std::move(on_shortage)) {
   // The working directory may have changed by the time that the file is removed.
   if (!socket_file.empty()) socket_file_ = std::filesystem::absolute(socket_file);
   watch();
@@ -28,10 +28,11 @@ void Listener::watch() {
 void Listener::accept() {
   try {
     if (Fd socket = accept_from(socket_)) on_accept_(std::move(socket));
-  } catch (const std::exception&) {
-    // Out of descriptors or memory. The connection stays in the kernel's queue until that passes.
+  } catch (const std::exception& error) {
+    // The connection stays in the kernel's queue until there is room.
+    on_shortage_(error.what());
     watch_.reset();
-    pause_.emplace(loop_, std::chrono::milliseconds(100), [this] { watch(); });
+    pause_.emplace(loop_, std::chrono::milliseconds(10), [this] { watch(); });
   }
 }
 

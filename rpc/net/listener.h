@@ -12,9 +12,13 @@ namespace oxcart::rpc {
 /// Accepts connections, on the I/O thread.
 class Listener {
  public:
+  using OnAccept = std::function<void(Fd)>;
+  /// The process is out of descriptors or memory.
+  using OnShortage = std::function<void(const std::string& error)>;
+
   /// `socket_file`, unless empty, is removed with the listener.
-  Listener(Loop& loop, Fd socket, const std::string& socket_file,
-           std::function<void(Fd)> on_accept);
+  Listener(Loop& loop, Fd socket, const std::string& socket_file, OnAccept on_accept,
+           OnShortage on_shortage);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();
@@ -26,7 +30,8 @@ class Listener {
   Loop& loop_;
   Fd socket_;
   std::string socket_file_;
-  std::function<void(Fd)> on_accept_;
+  OnAccept on_accept_;
+  OnShortage on_shortage_;
   std::optional<Watch> watch_;
   std::optional<Timer> pause_;
 };

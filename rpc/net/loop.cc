@@ -8,6 +8,8 @@
 #include <system_error>
 #include <utility>
 
+#include "os/events.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -113,31 +115,36 @@ Timer::Timer(Loop& loop, Duration delay, std::function<void()> callback)
     : handle_(open_handle<uv_timer_t>(std::move(callback), [&](uv_timer_t* handle) {
         return uv_timer_init(loop.get(), handle);
       })) {
+  uv_update_time(loop.get());
   uv_timer_start(handle_.get(), Bound<uv_timer_t>::call,
-                 std::chrono::ceil<std::chrono::milliseconds>(delay).count(), 0);
+                 std::chrono::floor<std::chrono::milliseconds>(delay).count() + 1, 0);
 }
 
-Lookup::Lookup(Loop& loop, const Address& address, Callback callback)
-    : callback_(std::make_shared<Callback>(std::move(callback))) {
-  struct Pending : uv_getaddrinfo_t {
-    std::weak_ptr<Callback> callback;
-  };
-  const auto on_resolved = [](uv_getaddrinfo_t* request, int status, addrinfo* list) {
-    const std::unique_ptr<Pending> pending(static_cast<Pending*>(request));
-    std::vector<Endpoint> endpoints = Endpoint::of_list(list);
-    uv_freeaddrinfo(list);
-    if (const auto wanted = pending->callback.lock()) {
-      (*wanted)(std::move(endpoints), status < 0 ? uv_strerror(status) : "");
+struct Lookup::Pending {
+  Bell finished;
+  std::mutex mutex;
+  Result result;
+};
+
+Lookup::Lookup(Loop& loop, const Address& address, std::function<void(Result)> callback)
+    : pending_(std::make_shared<Pending>()),
+      watch_(loop, pending_->finished.fd(), UV_READABLE,
+             [pending = pending_, callback = std::move(callback)] {
+               pending->finished.clear();
+               std::unique_lock lock(pending->mutex);
+               Result result = std::move(pending->result);
+               lock.unlock();
+               callback(std::move(result));
+             }) {
+  std::thread([pending = pending_, address] {
+    const std::scoped_lock lock(pending->mutex);
+    try {
+      pending->result.endpoints = resolve(address, /*numeric_only=*/false);
+    } catch (const std::exception& error) {
+      pending->result.error = error.what();
     }
-  };
-  auto pending = std::make_unique<Pending>();
-  pending->callback = callback_;
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  check(uv_getaddrinfo(loop.get(), pending.get(), on_resolved, address.host.c_str(),
-                       std::to_string(address.port).c_str(), &hints),
-        "uv_getaddrinfo");
-  std::ignore = pending.release();  // `on_resolved` takes it back.
+    pending->finished.ring();
+  }).detach();
 }
 
 }  // namespace oxcart::rpc

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "net/address.h"
+#include "net/endpoint.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
@@ -61,15 +61,22 @@ class Timer {
   std::shared_ptr<uv_timer_t> handle_;
 };
 
-/// Resolves a host name on libuv's thread pool, and calls back with endpoints or an error.
+/// Resolves a host name, and calls back once. A lookup cannot be cut short, so it runs on a thread
+/// that nobody waits for: libuv's own would hold up closing and exit.
 class Lookup {
  public:
-  using Callback = std::function<void(std::vector<Endpoint>, const std::string& error)>;
+  struct Result {
+    std::vector<Endpoint> endpoints;
+    std::string error;
+  };
 
-  Lookup(Loop& loop, const Address& address, Callback callback);
+  Lookup(Loop& loop, const Address& address, std::function<void(Result)> callback);
 
  private:
-  std::shared_ptr<Callback> callback_;
+  struct Pending;
+
+  std::shared_ptr<Pending> pending_;
+  Watch watch_;
 };
 
 }  // namespace oxcart::rpc

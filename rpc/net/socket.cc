@@ -12,6 +12,8 @@
 #include <cstring>
 #include <system_error>
 
+#include "transport/stream.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -26,11 +28,26 @@ void enable(const Fd& socket, int level, int option) {
   setsockopt(socket.get(), level, option, &on, sizeof on);
 }
 
-// Accepted sockets inherit the option from their listener.
+// Accepted sockets inherit the options from their listener.
 Fd open_socket(int family) {
   Fd fd(socket(family, SOCK_STREAM | kFlags, 0), "socket");
-  if (family != AF_UNIX) enable(fd, IPPROTO_TCP, TCP_NODELAY);
+  if (family == AF_UNIX) return fd;
+  enable(fd, IPPROTO_TCP, TCP_NODELAY);
+  // Nothing overtakes the bytes that wait in the kernel, so few should.
+  const int most_unsent = 2 * kMaxContentBytes;
+  setsockopt(fd.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most_unsent, sizeof most_unsent);
   return fd;
+}
+
+ucred credentials_of(const Fd& socket) {
+  ucred credentials{.pid = 0, .uid = static_cast<uid_t>(-1), .gid = 0};
+  socklen_t size = sizeof credentials;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  return credentials;
+}
+
+[[noreturn]] void throw_hung_up(int code) {
+  throw StreamEnded("handshake: " + std::generic_category().message(code));
 }
 
 void remove_if_stale(const Endpoint& endpoint) {
@@ -92,6 +109,26 @@ void finish_connect(const Fd& socket) {
   }
 }
 
+Endpoint other_end(const Fd& socket) {
+  Endpoint other;
+  if (getpeername(socket.get(), reinterpret_cast<sockaddr*>(&other.storage), &other.size) != 0) {
+    throw_hung_up(errno);
+  }
+  return other;
+}
+
+std::string describe_other_end(const Fd& socket) {
+  try {
+    const Endpoint other = other_end(socket);
+    return other.family() == AF_UNIX ? fmt::format("process {}", credentials_of(socket).pid)
+                                     : other.to_address().to_string();
+  } catch (const StreamEnded&) {
+    return "a caller that has gone";
+  }
+}
+
+bool is_same_user(const Fd& socket) { return credentials_of(socket).uid == geteuid(); }
+
 void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment) {
   while (!bytes.empty()) {
     iovec vector{const_cast<char*>(bytes.data()), bytes.size()};
@@ -110,7 +147,7 @@ void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment)
       std::memcpy(CMSG_DATA(header), &fd, sizeof fd);
     }
     const ssize_t sent = sendmsg(socket.get(), &message, MSG_NOSIGNAL);
-    if (sent < 0) throw_errno("handshake");
+    if (sent < 0) throw_hung_up(errno);
     bytes.remove_prefix(sent);
   }
 }
@@ -125,8 +162,7 @@ std::size_t receive_some(const Fd& socket, std::span<char> into, Fd& attachment)
   message.msg_controllen = CMSG_LEN(sizeof(int));  // The kernel closes all but the first.
   const ssize_t count = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
   if (count < 0 && errno == EAGAIN) return 0;
-  if (count == 0) errno = ECONNRESET;
-  if (count <= 0) throw_errno("handshake");
+  if (count <= 0) throw_hung_up(count == 0 ? ECONNRESET : errno);
   if (const cmsghdr* header = CMSG_FIRSTHDR(&message);
       header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
     int fd = -1;

@@ -2,9 +2,10 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
-#include "net/address.h"
+#include "net/endpoint.h"
 #include "os/fd.h"
 
 // Non-blocking stream sockets. All of these throw `std::system_error`.
@@ -19,6 +20,15 @@ Fd accept_from(const Fd& listener);
 /// The socket turns writable when the attempt is over. Then call `finish_connect`.
 Fd start_connect(const Endpoint& endpoint);
 void finish_connect(const Fd& socket);
+
+/// Throws `StreamEnded` if the connection has gone.
+Endpoint other_end(const Fd& socket);
+/// For the log: an IP address, or a process on this host.
+std::string describe_other_end(const Fd& socket);
+/// For a Unix socket: whether its other end was opened by this user.
+bool is_same_user(const Fd& socket);
+
+// These two throw `StreamEnded` instead.
 
 /// Sends a record that is small enough for a fresh socket's buffer, with a descriptor if given.
 void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment = nullptr);

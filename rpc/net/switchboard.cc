@@ -1,18 +1,23 @@
 #include "net/switchboard.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <utility>
-
-#include "net/socket.h"
 
 namespace oxcart::rpc {
 namespace {
 
-// A sweep visits every call, so deadlines that are closer than this share one.
-constexpr Duration kSweepAtMostEvery = std::chrono::milliseconds(2);
+// A sweep visits every link and call, so it rests in between: this long at least, and for a
+// multiple of the time that it took.
+constexpr Duration kShortestRest = std::chrono::milliseconds(1);
+constexpr Duration kLongestRest = std::chrono::milliseconds(20);
+constexpr int kRestPerWork = 4;
 
-Hello own_hello(const NodeOptions& options, std::uint64_t instance) {
-  return {options.name, instance, options.shared_memory ? kFeatureSharedMemory : 0, options.limits};
+// Other processes have other working directories.
+Address as_others_dial(Address bound) {
+  const std::string path = bound.is_unix() ? std::filesystem::absolute(bound.path) : "";
+  if (path.size() <= Address::kMaxPathBytes && printable(path) == path) bound.path = path;
+  return bound;
 }
 
 }  // namespace
@@ -21,74 +26,71 @@ Switchboard::Switchboard(Loop& loop, Hub& hub, Directory& directory, std::uint64
     : loop_(loop),
       hub_(hub),
       directory_(directory),
-      admission_(own_hello(hub.options, instance), directory),
+      admission_(hub, directory, instance),
       gate_(loop, hub.poller.gate_fd(), UV_READABLE, [&hub] { hub.poller.on_gate(); }),
       tick_(loop, hub.poller.tick_fd(), UV_READABLE, [&hub] { hub.poller.on_tick(); }),
-      sweep_(loop, hub.sweep.fd(), UV_READABLE, [this] { sweep(); }) {}
+      sweep_(loop, hub.sweep.fd(), UV_READABLE, [this] { sweep(); }),
+      reception_(std::in_place, loop, admission_),
+      scout_(std::in_place, loop, admission_, directory) {}
 
-Address Switchboard::listen(const Address& address, const Endpoint& endpoint) {
-  Fd socket = listen_on(endpoint, address.to_string());
-  if (address.is_unix()) {
-    add_listener(std::move(socket), address.path);
-    return address;
-  }
-  if (hub_.options.shared_memory && !listens_locally_) {
-    add_listener(listen_on(local_endpoint(admission_.own().instance), "a local socket"), {});
-    listens_locally_ = true;
-  }
-  Address bound = Endpoint::of_socket(socket.get()).to_address();
-  add_listener(std::move(socket), {});
+Address Switchboard::listen(const Address& address, const Endpoint& endpoint,
+                            std::string_view advertise) {
+  if (!advertise.empty()) Address::parse_advertised(advertise, address);  // Before anything binds.
+  Address bound = reception_.value().listen(address, endpoint);
+  scout_.value().announce(advertise.empty() ? as_others_dial(bound)
+                                            : Address::parse_advertised(advertise, bound));
+  hub_.sweep_soon();
   return bound;
-}
-
-void Switchboard::add_listener(Fd socket, const std::string& socket_file) {
-  listeners_.emplace_back(loop_, std::move(socket), socket_file,
-                          [this](Fd accepted) { greet(std::move(accepted)); });
-}
-
-void Switchboard::greet(Fd socket) {
-  std::list<std::optional<Greeter>> slot(1);
-  slot.front().emplace(
-      loop_, admission_, std::move(socket), Handshake::Role::kListener,
-      [this, place = slot.begin()](const Hello&, const std::string&) { greeters_.erase(place); });
-  greeters_.splice(greeters_.end(), slot);
 }
 
 void Switchboard::connect(const Address& address) {
   diallers_.try_emplace(address.to_string(), loop_, admission_, address);
 }
 
-void Switchboard::connect_to_self() {
-  const Hello& own = admission_.own();
-  const std::shared_ptr<Link> link = directory_.get(own.name);
-  if (link->instance()) return;
-  link->attach(make_self_stream(own.limits.max_shared_bytes), own.limits, own.instance);
-}
-
 void Switchboard::stop_connecting() {
   diallers_.clear();
-  greeters_.clear();
-  listeners_.clear();
+  scout_.reset();
+  reception_.reset();
 }
 
 void Switchboard::sweep() {
   hub_.sweep.clear();
+  const TimePoint start = Clock::now();
   for (auto& [address, dialler] : diallers_) dialler.check_link();
-  const std::string errors = dial_errors();
-  const TimePoint now = Clock::now();
+  if (scout_) scout_->check_links();
+  Directory::Reports reports = directory_.sweep(
+      {start, [this](const std::string& name) { return trouble(name); }, auth_failure()});
+  if (scout_) scout_->follow(reports);
+
+  const TimePoint end = Clock::now();
+  const TimePoint rested =
+      end + std::clamp(kRestPerWork * (end - start), kShortestRest, kLongestRest);
+  hub_.sweep_not_before = rested;
   TimePoint next = kNever;
-  for (const auto& link : directory_.all()) next = std::min(next, link->sweep(now, errors));
-  directory_.retire_idle();
-  hub_.sweep.ring_by(std::max(next, Clock::now() + kSweepAtMostEvery));
+  for (const auto& [link, report] : reports) next = std::min(next, report.next_sweep);
+  hub_.sweep.ring_by(std::max(next, rested));
 }
 
 std::string Switchboard::dial_errors() const {
-  if (diallers_.empty()) return "no peer of that name is connected, and no address was dialled";
   std::string text;
   for (const auto& [address, dialler] : diallers_) {
     text += (text.empty() ? "dialled " : "; ") + dialler.status();
   }
   return text;
+}
+
+std::string Switchboard::trouble(const std::string& name) const {
+  const std::string dialled = diallers_.empty()
+                                  ? "no peer of that name is connected, and no address was dialled"
+                                  : dial_errors();
+  const std::string sought = scout_ ? scout_->account(name) : "";
+  return sought.empty() ? dialled : sought + (diallers_.empty() ? "" : "; " + dialled);
+}
+
+std::optional<std::string> Switchboard::auth_failure() const {
+  const auto has_failed = [](const auto& entry) { return entry.second.has_failed_auth(); };
+  if (diallers_.empty() || !std::ranges::all_of(diallers_, has_failed)) return std::nullopt;
+  return "authentication failed: " + dial_errors();
 }
 
 }  // namespace oxcart::rpc

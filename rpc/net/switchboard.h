@@ -1,8 +1,6 @@
 #pragma once
 
-#include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -10,9 +8,9 @@
 #include "hub.h"
 #include "net/admission.h"
 #include "net/dialler.h"
-#include "net/greeter.h"
-#include "net/listener.h"
 #include "net/loop.h"
+#include "net/reception.h"
+#include "net/scout.h"
 
 namespace oxcart::rpc {
 
@@ -23,19 +21,18 @@ class Switchboard {
   Switchboard(const Switchboard&) = delete;
   Switchboard& operator=(const Switchboard&) = delete;
 
-  /// Returns the bound address.
-  Address listen(const Address& address, const Endpoint& endpoint);
+  /// Returns the bound address. Neighbours are told `advertise`, unless it is empty.
+  Address listen(const Address& address, const Endpoint& endpoint, std::string_view advertise);
   void connect(const Address& address);
-  /// Connects the link that bears this node's own name, unless that has been done.
-  void connect_to_self();
+  void connect_to_self() { admission_.connect_to_self(); }
   /// Ends all listening and dialling. The links stay.
   void stop_connecting();
 
  private:
-  void add_listener(Fd socket, const std::string& socket_file);
-  void greet(Fd socket);
   void sweep();
   std::string dial_errors() const;
+  std::string trouble(const std::string& name) const;
+  std::optional<std::string> auth_failure() const;
 
   Loop& loop_;
   Hub& hub_;
@@ -44,9 +41,8 @@ class Switchboard {
   Watch gate_;
   Watch tick_;
   Watch sweep_;
-  std::list<Listener> listeners_;
-  bool listens_locally_ = false;
-  std::list<std::optional<Greeter>> greeters_;
+  std::optional<Reception> reception_;
+  std::optional<Scout> scout_;
   std::map<std::string, Dialler> diallers_;
 };
 

@@ -7,12 +7,27 @@
 #include <new>
 
 namespace oxcart::rpc {
+namespace {
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+// Faulting in small pages costs more than filling them, and freeing many holds up a link.
+bool wants_huge_pages(std::size_t size) { return size >= 2 * kHugePage; }
+
+}  // namespace
+
+std::unique_ptr<char[]> allocate_bytes(std::size_t size) {
+  auto bytes = std::make_unique_for_overwrite<char[]>(size);
+  void* data = bytes.get();
+  if (wants_huge_pages(size) && std::align(kHugePage, kHugePage, data, size) != nullptr) {
+    madvise(data, size, MADV_HUGEPAGE);
+  }
+  return bytes;
+}
 
 Block allocate_block(std::size_t size) {
   constexpr std::size_t kCacheLine = 64;
-  constexpr std::size_t kHugePage = 2 << 20;
-  // Faulting in small pages costs more than filling them.
-  const bool huge = size >= 2 * kHugePage;
+  const bool huge = wants_huge_pages(size);
   const std::size_t alignment = huge ? kHugePage : kCacheLine;
   // Aligned by hand: before 2.38, glibc's posix_memalign cannot reuse a chunk that it gave out for
   // the same size, so a stream of equal blocks grows the heap without bound.

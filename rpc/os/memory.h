@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string_view>
 
 #include "oxcart/rpc/message.h"
@@ -12,6 +13,8 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) {
 }
 
 /// Uninitialised private memory.
+std::unique_ptr<char[]> allocate_bytes(std::size_t size);
+/// Likewise, aligned.
 Block allocate_block(std::size_t size);
 Block copy_to_block(std::string_view bytes);
 

@@ -17,6 +17,9 @@ inline std::uint64_t message_bytes(const Message& message) {
   return total;
 }
 
+/// The most calls that may hold credit in one direction of a link, whatever their functions.
+inline constexpr std::size_t kMaxCallsInFlight = 1 << 20;
+
 /// The bytes that unanswered calls to one function hold. The answer returns a call's credit, so
 /// credits need no frames of their own.
 class Credit {
@@ -27,6 +30,10 @@ class Credit {
   /// A call that is larger than the whole window goes alone.
   bool allows(std::uint64_t bytes, std::uint64_t window) const {
     return held_ == 0 || held_ + bytes + kCallOverhead <= window;
+  }
+  /// The largest message that `allows`, given that there is one.
+  std::uint64_t room(std::uint64_t window) const {
+    return held_ == 0 ? ~std::uint64_t{0} : window - held_ - kCallOverhead;
   }
   void take(std::uint64_t bytes) { held_ += bytes + kCallOverhead; }
   void give_back(std::uint64_t bytes) { held_ -= bytes + kCallOverhead; }

@@ -1,9 +1,11 @@
 #include "protocol/frame.h"
 
+#include "os/memory.h"
+
 namespace oxcart::rpc {
 namespace {
 
-constexpr std::size_t kMaxTextBytes = kMaxErrorBytes / 4;
+constexpr std::size_t kMaxTextBytes = kMaxContentBytes / 4;
 
 // Moves `at` back to the start of its UTF-8 character, which is at most three bytes away.
 std::size_t character_start(std::string_view text, std::size_t at) {
@@ -22,20 +24,21 @@ void put_text(std::string& out, std::string_view text) {
   out.append(bytes_of(static_cast<std::uint32_t>(text.size()))).append(text);
 }
 
-std::string take_text(std::string_view& bytes) {
-  const auto size = take<std::uint32_t>(bytes);
-  if (size > bytes.size()) throw ProtocolError("an error's text is cut short");
-  std::string text(bytes.substr(0, size));
-  bytes.remove_prefix(size);
-  return text;
-}
-
 }  // namespace
 
-std::uint64_t Frame::size() const {
-  std::uint64_t total = sizeof header + name.size() + schema.size() + header.body_bytes;
-  for (const Block& block : message.blocks) total += sizeof(BlockEntry) + block.size;
+std::uint64_t Parcel::content_bytes() const {
+  std::uint64_t total = schema.size() + body.size();
+  for (const Cargo& cargo : blocks) {
+    total += sizeof(BlockEntry) + (cargo.placement ? 0 : cargo.bytes.size());
+  }
   return total;
+}
+
+void Parcel::keep() {
+  if (copy) return;
+  copy = allocate_block(schema.size() + body.size()).data;
+  schema = {copy.get(), schema.copy(copy.get(), schema.size())};
+  body = {copy.get() + schema.size(), body.copy(copy.get() + schema.size(), body.size())};
 }
 
 std::string encode_error(const Error& error) {
@@ -49,14 +52,14 @@ std::string encode_error(const Error& error) {
 Error decode_error(std::string_view body) {
   const auto kind = take<ErrorKind>(body);
   const bool may_have_run = take<std::uint8_t>(body) != 0;
-  const std::string message = take_text(body);
-  std::string type_name = take_text(body);
-  std::string traceback = take_text(body);
+  const std::string message = take_text<std::uint32_t>(body);
+  std::string type_name = take_text<std::uint32_t>(body);
+  std::string traceback = take_text<std::uint32_t>(body);
   if (kind == ErrorKind::kRemote) {
     return Error::remote(std::move(type_name), message, std::move(traceback));
   }
   // A later release may add kinds.
-  return {kind <= ErrorKind::kBatch ? kind : ErrorKind::kOther, message, may_have_run};
+  return {kind <= ErrorKind::kAuth ? kind : ErrorKind::kOther, message, may_have_run};
 }
 
 }  // namespace oxcart::rpc

@@ -31,25 +31,39 @@ enum class FrameKind : std::uint8_t {
   kCancel = 4,
   kAck = 5,
   kGoodbye = 6,
+  // A long message is announced by one of these two, and its content follows in pieces.
+  kLongRequest = 7,
+  kLongReply = 8,
+  kPiece = 9,
+  kAbort = 10,
+  kNotice = 11,
 };
 
-inline constexpr std::size_t kMaxNameBytes = 255;
-inline constexpr std::uint16_t kNoSchemaSlot = 0xffff;
-inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
+using CallId = std::uint64_t;
 
-/// It is followed by the name, the schema, a `BlockEntry` per block, the body, and the blocks
-/// that are not in the arena.
+inline constexpr std::size_t kMaxNameBytes = 255;
+inline constexpr std::uint16_t kNoSlot = 0xffff;
+inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
+/// No frame carries more content, so none holds up the next for long.
+inline constexpr std::size_t kMaxContentBytes = 256 << 10;
+/// So many long messages may be under way in one direction.
+inline constexpr std::uint16_t kTransferSlots = 64;
+inline constexpr std::uint32_t kMaxBlocks = 1 << 24;
+
+/// It is followed by the name and the content: the schema, a `BlockEntry` per block, the body,
+/// and the blocks that are not in the arena.
 struct FrameHeader {
   FrameKind kind = FrameKind::kAck;
   std::uint8_t name_bytes = 0;
-  std::uint16_t schema_slot = kNoSchemaSlot;
+  std::uint16_t slot = kNoSlot;  ///< Of the schema or, for a long message, of the transfer.
   std::uint32_t block_count = 0;
   std::uint64_t schema_bytes = 0;
   std::uint64_t body_bytes = 0;
-  std::uint64_t sequence = 0;
-  std::uint64_t ack = 0;
-  std::uint64_t call = 0;
+  std::uint64_t ack = 0;  ///< How much of the other direction's stream the sender has acted on.
+  CallId call = 0;
   std::uint64_t timeout_ns = 0;
+  std::int32_t priority = 0;
+  std::uint32_t load = 0;  ///< In an answer: the calls that its sender has yet to answer.
 };
 static_assert(sizeof(FrameHeader) == 56);
 
@@ -75,9 +89,15 @@ struct Cargo {
 
 /// A payload whose blocks are ready to send.
 struct Parcel {
+  /// The bytes that go through the stream.
+  std::uint64_t content_bytes() const;
+  /// Copies the schema and body, unless that has been done, so that the parcel can wait.
+  void keep();
+
   std::string_view schema;
   std::string_view body;
-  std::vector<Cargo> blocks;
+  std::vector<Cargo> blocks{};
+  std::shared_ptr<char> copy{};  ///< Of the schema and body.
 };
 
 /// A frame as it arrived. The views point into `message.storage`.
@@ -86,8 +106,9 @@ struct Frame {
   std::string_view name;
   std::string_view schema;
   Message message;
-
-  std::uint64_t size() const;
+  std::uint64_t end = 0;  ///< The stream's position after it.
+  std::uint64_t placed_bytes = 0;  ///< Of its blocks in the arena.
+  bool was_long = false;  ///< It stands for the last piece of a long message.
 };
 
 template <typename T>
@@ -106,9 +127,17 @@ T take(std::string_view& bytes) {
   return value;
 }
 
-/// An error frame's body is never larger than this, and is accepted under any message limit.
-inline constexpr std::size_t kMaxErrorBytes = 256 << 10;
+/// Takes a text, which follows its length, off the front of `bytes`.
+template <typename Length>
+std::string take_text(std::string_view& bytes) {
+  const auto size = take<Length>(bytes);
+  if (size > bytes.size()) throw ProtocolError("a text is cut short");
+  std::string text(bytes.substr(0, size));
+  bytes.remove_prefix(size);
+  return text;
+}
 
+/// The body fits one frame, however long the texts are.
 std::string encode_error(const Error& error);
 Error decode_error(std::string_view body);
 

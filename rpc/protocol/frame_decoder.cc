@@ -2,87 +2,116 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
-
-#include "os/memory.h"
 
 namespace oxcart::rpc {
 
 FrameDecoder::FrameDecoder(std::uint64_t max_message_bytes, Adopt adopt)
-    : max_message_bytes_(max_message_bytes), adopt_(std::move(adopt)) {
-  expect_header();
+    : max_message_bytes_(max_message_bytes), adopt_(std::move(adopt)) {}
+
+std::span<char> FrameDecoder::room() {
+  if (stage_ == Stage::kContent) return content_.room();
+  if (stage_ == Stage::kPiece) {
+    return transfer_->room().first(std::min(left_, transfer_->room().size()));
+  }
+  return std::span(reinterpret_cast<char*>(&header_), sizeof header_).last(left_);
 }
 
 std::optional<Frame> FrameDecoder::advance(std::size_t count) {
-  room_ = room_.subspan(count);
-  while (room_.empty()) {
-    if (stage_ == Stage::kHeader) {
-      expect_front();
-    } else if (stage_ == Stage::kFront) {
-      split_front();
-    } else if (!entries_.empty()) {
-      expect_block();
-    } else {
-      expect_header();
-      return std::exchange(frame_, {});
-    }
+  position_ += count;
+  if (stage_ == Stage::kContent) {
+    content_.advance(count);
+  } else if (stage_ == Stage::kPiece) {
+    transfer_->advance(count);
+    left_ -= count;
+  } else {
+    left_ -= count;
+    if (left_ > 0) return std::nullopt;
+    start_frame();
   }
-  return std::nullopt;
+  if (stage_ == Stage::kPiece && left_ > 0 && transfer_->done()) {
+    throw ProtocolError("a piece runs past the end of its message");
+  }
+  if (stage_ == Stage::kPiece ? left_ > 0 : !content_.done()) return std::nullopt;
+  return finish_frame();
 }
 
-void FrameDecoder::expect_header() {
+void FrameDecoder::start_frame() {
+  stage_ = Stage::kContent;
+  switch (header_.kind) {
+    case FrameKind::kRequest:
+    case FrameKind::kReply:
+      content_.start(header_, max_message_bytes_, kMaxContentBytes);
+      return;
+    case FrameKind::kAbort:
+      transfer_of(header_);
+      transfers_.erase(header_.slot);
+      [[fallthrough]];
+    case FrameKind::kError:
+    case FrameKind::kCancel:
+    case FrameKind::kAck:
+    case FrameKind::kGoodbye:
+    case FrameKind::kNotice:
+      if (header_.block_count != 0) throw ProtocolError("blocks came with a frame that has none");
+      content_.start(header_, kMaxContentBytes, kMaxContentBytes);
+      return;
+    case FrameKind::kLongRequest:
+    case FrameKind::kLongReply:
+      content_.start({.name_bytes = header_.name_bytes}, 0, 0);
+      return;
+    case FrameKind::kPiece:
+      if (header_.body_bytes > kMaxContentBytes) {
+        throw ProtocolError(fmt::format("a piece has {} bytes", header_.body_bytes));
+      }
+      stage_ = Stage::kPiece;
+      transfer_ = &transfer_of(header_);
+      left_ = header_.body_bytes;
+      return;
+  }
+  throw ProtocolError(fmt::format("unknown frame kind {}", static_cast<int>(header_.kind)));
+}
+
+ContentReader& FrameDecoder::transfer_of(const FrameHeader& header) {
+  const auto found = transfers_.find(header.slot);
+  if (found == transfers_.end()) {
+    throw ProtocolError(fmt::format("no transfer is under way in slot {}", header.slot));
+  }
+  return found->second;
+}
+
+Frame FrameDecoder::finish_frame() {
+  Frame frame;
+  if (stage_ == Stage::kContent) {
+    frame = content_.finish(adopt_);
+    frame.header = header_;
+  } else if (transfer_->done()) {
+    frame = transfer_->finish(adopt_);
+    frame.header.ack = header_.ack;
+    frame.was_long = true;
+    transfers_.erase(header_.slot);
+  } else {
+    frame.header = header_;
+  }
+  frame.end = position_;
   stage_ = Stage::kHeader;
-  room_ = {reinterpret_cast<char*>(&frame_.header), sizeof frame_.header};
+  left_ = sizeof header_;
+  return frame;
 }
 
-void FrameDecoder::expect_front() {
-  const FrameHeader& header = frame_.header;
-  if (header.kind < FrameKind::kRequest || header.kind > FrameKind::kGoodbye) {
-    throw ProtocolError(fmt::format("unknown frame kind {}", static_cast<int>(header.kind)));
+void FrameDecoder::open_transfer(const Frame& head, std::uint64_t allowance) {
+  const std::uint16_t slot = head.header.slot;
+  if (slot >= kTransferSlots || transfers_.contains(slot)) {
+    throw ProtocolError(fmt::format("transfer slot {} is not free", slot));
   }
-  const bool has_payload = header.kind == FrameKind::kRequest || header.kind == FrameKind::kReply;
-  allowance_ = has_payload ? max_message_bytes_ : kMaxErrorBytes;
-  charge(header.schema_bytes);
-  charge(header.body_bytes);
-  const std::uint64_t table_bytes = std::uint64_t{header.block_count} * sizeof(BlockEntry);
-  charge(table_bytes);
-
-  const std::size_t size =
-      header.name_bytes + header.schema_bytes + table_bytes + header.body_bytes;
-  frame_.message.storage = std::make_unique_for_overwrite<char[]>(size);
-  stage_ = Stage::kFront;
-  room_ = {frame_.message.storage.get(), size};
-}
-
-void FrameDecoder::split_front() {
-  const char* cursor = frame_.message.storage.get();
-  const auto next = [&cursor](std::size_t size) {
-    return std::string_view(std::exchange(cursor, cursor + size), size);
-  };
-  frame_.name = next(frame_.header.name_bytes);
-  frame_.schema = next(frame_.header.schema_bytes);
-  entries_ = next(frame_.header.block_count * sizeof(BlockEntry));
-  frame_.message.body = next(frame_.header.body_bytes);
-  stage_ = Stage::kBlocks;
-}
-
-void FrameDecoder::expect_block() {
-  const auto entry = take<BlockEntry>(entries_);
-  charge(entry.size);
-  if (entry.arena_offset != kNotInArena) {
-    frame_.message.blocks.push_back(adopt_(entry));
-    return;
-  }
-  const Block& block = frame_.message.blocks.emplace_back(allocate_block(entry.size));
-  room_ = {block.data.get(), block.size};
-}
-
-void FrameDecoder::charge(std::uint64_t bytes) {
-  if (bytes > allowance_) {
-    throw ProtocolError(fmt::format(
-        "a frame announces a part of {} bytes, with {} left of its limit", bytes, allowance_));
-  }
-  allowance_ -= bytes;
+  FrameHeader whole = head.header;
+  whole.kind = whole.kind == FrameKind::kLongRequest ? FrameKind::kRequest : FrameKind::kReply;
+  whole.slot = kNoSlot;
+  allowance = std::min(allowance, max_message_bytes_);
+  ContentReader& transfer = transfers_[slot];
+  transfer.start(whole, allowance, allowance);
+  transfer.advance(head.name.copy(transfer.room().data(), head.name.size()));
+  if (transfer.done()) throw ProtocolError("a long message is empty");
 }
 
 }  // namespace oxcart::rpc

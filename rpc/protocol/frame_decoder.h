@@ -1,47 +1,51 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 
+#include "protocol/content_reader.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
 
 /// Turns a byte stream into frames, without I/O. It says where the next bytes belong, so each is
-/// copied once, and into private memory before it is looked at.
+/// copied once, and into private memory before it is looked at. The stream may go on over another
+/// connection, from any byte.
 class FrameDecoder {
  public:
-  /// Gives a block of the sender's arena, or throws `ProtocolError`.
-  using Adopt = std::function<Block(const BlockEntry&)>;
-
   FrameDecoder(std::uint64_t max_message_bytes, Adopt adopt);
   FrameDecoder(const FrameDecoder&) = delete;
   FrameDecoder& operator=(const FrameDecoder&) = delete;
 
+  std::uint64_t position() const { return position_; }
   /// Where the next bytes go. Never empty.
-  std::span<char> room() const { return room_; }
-  /// Says that `count` bytes of `room()` were filled. Throws `ProtocolError`, which is final.
+  std::span<char> room();
+  /// Says that `count` bytes of `room()` were filled. The last piece of a long message gives the
+  /// whole, as a request or reply. Throws `ProtocolError`, which is final.
   std::optional<Frame> advance(std::size_t count);
 
- private:
-  enum class Stage : std::uint8_t { kHeader, kFront, kBlocks };
+  /// Makes room for the message that `head` announces, which may have up to `allowance` bytes.
+  void open_transfer(const Frame& head, std::uint64_t allowance);
 
-  void expect_header();
-  void expect_front();
-  void split_front();
-  void expect_block();
-  void charge(std::uint64_t bytes);
+ private:
+  enum class Stage : std::uint8_t { kHeader, kContent, kPiece };
+
+  void start_frame();
+  ContentReader& transfer_of(const FrameHeader& header);
+  Frame finish_frame();
 
   std::uint64_t max_message_bytes_;
   Adopt adopt_;
+  std::uint64_t position_ = 0;
 
   Stage stage_ = Stage::kHeader;
-  std::span<char> room_;
-  Frame frame_;
-  std::string_view entries_;  // The part of the block table that is still to come.
-  std::uint64_t allowance_ = 0;
+  FrameHeader header_;
+  std::size_t left_ = sizeof header_;  // Of the header or the piece.
+  ContentReader content_;
+  ContentReader* transfer_ = nullptr;  // That the piece belongs to.
+  std::map<std::uint16_t, ContentReader> transfers_;
 };
 
 }  // namespace oxcart::rpc

@@ -13,9 +13,9 @@ namespace oxcart::rpc {
 namespace {
 
 constexpr std::array<char, 4> kMagic{'O', 'X', 'C', 'T'};
-constexpr std::size_t kMaxContentBytes = 1024;
+constexpr std::size_t kMaxRecordBytes = 1024;
 
-enum class RecordKind : std::uint16_t { kHello = 1, kAccept = 2, kRefuse = 3 };
+enum class RecordKind : std::uint16_t { kHello = 1, kAccept = 2, kRefuse = 3, kChallenge = 4 };
 
 struct RecordHeader {
   std::array<char, 4> magic;
@@ -35,10 +35,23 @@ std::string pack(const Fields&... fields) {
 
 }  // namespace
 
-Handshake::Handshake(Role role, Hello own)
+Handshake::Handshake(Role role, Hello own, bool has_token)
     : role_(role),
-      step_(role == Role::kListener ? Step::kGreet : Step::kRead),
+      step_(role == Role::kDialler ? Step::kRead
+            : has_token            ? Step::kChallenge
+                                   : Step::kGreet),
+      awaits_tls_(has_token),
       own_(std::move(own)) {}
+
+std::string Handshake::challenge() {
+  step_ = Step::kSecure;
+  return record(RecordKind::kChallenge, {});
+}
+
+void Handshake::on_secured() {
+  awaits_tls_ = false;
+  step_ = role_ == Role::kListener ? Step::kGreet : Step::kRead;
+}
 
 std::string Handshake::greet() {
   step_ = role_ == Role::kListener ? Step::kRead : step_after_hellos();
@@ -46,7 +59,7 @@ std::string Handshake::greet() {
   return record(RecordKind::kHello,
                 pack(own_.oldest_version, own_.newest_version, own_.features, own_.instance,
                      limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes,
-                     static_cast<std::uint8_t>(own_.name.size())) +
+                     limits.dead_after.count(), static_cast<std::uint8_t>(own_.name.size())) +
                     own_.name);
 }
 
@@ -62,14 +75,20 @@ void Handshake::feed(std::string_view bytes) {
   if (input_.size() < sizeof(RecordHeader)) return;
   std::string_view content = input_;
   const auto header = take<RecordHeader>(content);
-  if (header.magic != kMagic || header.content_bytes > kMaxContentBytes) {
+  if (header.magic != kMagic || header.content_bytes > kMaxRecordBytes) {
     throw ProtocolError("the other end is not an Oxcart peer");
   }
   if (content.size() < header.content_bytes) return;
 
   const bool greeted = !theirs_.name.empty();
-  if (header.kind == RecordKind::kRefuse) throw Refused("refused: " + printable(content));
-  if (header.kind == RecordKind::kHello && !greeted) {
+  if (header.kind == RecordKind::kChallenge && !greeted && role_ == Role::kDialler) {
+    if (!awaits_tls_) throw AuthFailed("it needs a token, and this peer has none");
+    step_ = Step::kSecure;
+  } else if (awaits_tls_) {
+    throw AuthFailed("it has no token, and this peer needs one");
+  } else if (header.kind == RecordKind::kRefuse) {
+    throw Refused("refused: " + printable(content));
+  } else if (header.kind == RecordKind::kHello && !greeted) {
     on_hello(content);
   } else if (header.kind == RecordKind::kAccept && greeted) {
     on_accept(content);
@@ -95,9 +114,11 @@ void Handshake::on_hello(std::string_view content) {
   hello.limits.max_message_bytes = take<std::uint64_t>(content);
   hello.limits.max_queued_bytes = take<std::uint64_t>(content);
   hello.limits.max_shared_bytes = take<std::uint64_t>(content);
-  const auto name_bytes = take<std::uint8_t>(content);
-  if (name_bytes > content.size()) throw ProtocolError("a hello's name is cut short");
-  hello.name = content.substr(0, name_bytes);
+  hello.limits.dead_after = Duration(take<Duration::rep>(content));
+  if (hello.limits.dead_after < Limits::kShortestDeadAfter) {
+    throw ProtocolError("a hello's dead_after is too short");
+  }
+  hello.name = take_text<std::uint8_t>(content);
   try {
     check_peer_name(hello.name);
   } catch (const std::invalid_argument& error) {
@@ -109,24 +130,44 @@ void Handshake::on_hello(std::string_view content) {
 
 void Handshake::on_accept(std::string_view content) {
   they_sent_segment_ = take<std::uint8_t>(content) != 0;
+  const auto attempt = take<std::uint64_t>(content);
+  if (attempt == 0 || (leads() && attempt != attempt_)) {
+    throw ProtocolError("an accept has the wrong number");
+  }
+  attempt_ = attempt;
+  their_bookmark_ = take<Bookmark>(content);
   step_ = leads() ? Step::kDone : Step::kDecide;
 }
 
-std::string Handshake::accept(bool with_segment) {
+Offer Handshake::offer(std::uint64_t attempt) {
+  if (!leads()) return {theirs_.instance, attempt_, their_bookmark_};
+  attempt_ = attempt;
+  return {theirs_.instance, attempt_};
+}
+
+std::string Handshake::accept(Bookmark own, bool with_segment) {
+  own_bookmark_ = own;
   step_ = leads() ? Step::kRead : Step::kDone;
-  return record(RecordKind::kAccept, pack(static_cast<std::uint8_t>(with_segment)));
+  return record(RecordKind::kAccept, pack(static_cast<std::uint8_t>(with_segment), attempt_, own));
 }
 
 std::string Handshake::refuse(std::string_view reason) {
-  return record(RecordKind::kRefuse, reason.substr(0, kMaxContentBytes));
+  return record(RecordKind::kRefuse, reason.substr(0, kMaxRecordBytes));
 }
 
-Limits Handshake::agreed_limits() const {
+Agreement Handshake::agreement() const {
   const Limits& a = own_.limits;
   const Limits& b = theirs_.limits;
-  return {.max_message_bytes = std::min(a.max_message_bytes, b.max_message_bytes),
-          .max_queued_bytes = std::min(a.max_queued_bytes, b.max_queued_bytes),
-          .max_shared_bytes = std::min(a.max_shared_bytes, b.max_shared_bytes)};
+  Agreement agreement{theirs_.instance,
+                      attempt_,
+                      {.max_message_bytes = std::min(a.max_message_bytes, b.max_message_bytes),
+                       .max_queued_bytes = std::min(a.max_queued_bytes, b.max_queued_bytes),
+                       .max_shared_bytes = std::min(a.max_shared_bytes, b.max_shared_bytes),
+                       .dead_after = std::min(a.dead_after, b.dead_after)}};
+  if (own_bookmark_.stream != 0 && own_bookmark_.stream == their_bookmark_.stream) {
+    agreement.resumes = their_bookmark_;
+  }
+  return agreement;
 }
 
 }  // namespace oxcart::rpc

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -17,32 +18,65 @@ struct Hello {
   std::string name;
   std::uint64_t instance = 0;  ///< Random, so that it tells peers of one name apart.
   std::uint32_t features = 0;
-  Limits limits;
+  Limits limits{};
   std::uint16_t oldest_version = kProtocolVersion;
   std::uint16_t newest_version = kProtocolVersion;
 };
 
-/// The other end turned the link down.
+/// How far one end has read the stream that it could resume. Both are 0 if it has none.
+struct Bookmark {
+  std::uint64_t stream = 0;
+  std::uint64_t position = 0;
+};
+
+/// What a verdict is given on.
+struct Offer {
+  std::uint64_t instance = 0;
+  std::uint64_t attempt = 0;         ///< The leader numbers its handshakes, from 1.
+  std::optional<Bookmark> leaders{};  ///< For the other end, which follows.
+};
+
+/// What a handshake has settled.
+struct Agreement {
+  std::uint64_t instance = 0;
+  std::uint64_t attempt = 0;
+  Limits limits{};
+  std::optional<Bookmark> resumes{};  ///< The other end's, if both have the same stream.
+};
+
+/// One end turned the link down.
 class Refused : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// The opening of a connection, without I/O: a hello from each end, then a verdict from each.
+/// The two ends do not share a token.
+class AuthFailed : public Refused {
+ public:
+  using Refused::Refused;
+};
+
+/// The opening of a connection, without I/O: TLS if there is a token, a hello from each end, then
+/// a verdict from each.
 ///
-/// The listener greets first, so that a dialler on the same host can move to its Unix socket
-/// before either has committed. The end with the lower instance gives the first verdict, so that
-/// two peers that dial each other at once keep the same one of their two connections.
+/// The listener speaks first, so that a dialler on the same host can move to its Unix socket
+/// before either has committed. The end with the lower instance leads: it gives the first verdict,
+/// so that two peers that dial each other at once keep the same one of their two connections.
 class Handshake {
  public:
   enum class Role : std::uint8_t { kListener, kDialler };
   /// What the driver must do next.
-  enum class Step : std::uint8_t { kGreet, kRead, kDecide, kDone };
+  enum class Step : std::uint8_t { kChallenge, kSecure, kGreet, kRead, kDecide, kDone };
 
-  Handshake(Role role, Hello own);
+  Handshake(Role role, Hello own, bool has_token);
 
+  Role role() const { return role_; }
   Step step() const { return step_; }
 
+  /// At `kChallenge`: the bytes to send.
+  std::string challenge();
+  /// At `kSecure`: says that TLS is up. All that follows goes through it.
+  void on_secured();
   /// At `kGreet`: the bytes to send.
   std::string greet();
 
@@ -51,18 +85,20 @@ class Handshake {
   /// Throws `ProtocolError` or `Refused`.
   void feed(std::string_view bytes);
 
-  /// At `kDecide`: the bytes to send. `with_segment` says that shared memory goes with them.
-  std::string accept(bool with_segment);
+  /// At `kDecide`. `attempt` is used if this end leads.
+  Offer offer(std::uint64_t attempt);
+  /// The bytes to send then. `with_segment` says that shared memory goes with them.
+  std::string accept(Bookmark own, bool with_segment);
   static std::string refuse(std::string_view reason);
 
-  // These need the other end's hello.
+  /// Its name is empty until the other end's hello has come, which the rest need.
   const Hello& theirs() const { return theirs_; }
   bool leads() const { return own_.instance <= theirs_.instance; }
   bool both_have(std::uint32_t feature) const {
     return (own_.features & theirs_.features & feature) != 0;
   }
-  Limits agreed_limits() const;
   bool they_sent_segment() const { return they_sent_segment_; }
+  Agreement agreement() const;
 
  private:
   void on_hello(std::string_view content);
@@ -71,8 +107,12 @@ class Handshake {
 
   Role role_;
   Step step_;
+  bool awaits_tls_;
   Hello own_;
-  Hello theirs_;  // Its name is empty until the hello arrives.
+  Hello theirs_;
+  std::uint64_t attempt_ = 0;
+  Bookmark own_bookmark_;
+  Bookmark their_bookmark_;
   bool they_sent_segment_ = false;
   std::string input_;
 };

@@ -1,6 +1,7 @@
 #include "protocol/names.h"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -30,10 +31,21 @@ void check_function_name(std::string_view name) { check_name("function", name); 
 
 void check_peer_name(std::string_view name) {
   check_name("peer", name);
-  if (name.find_first_of("*?[") != std::string_view::npos) {
+  if (is_glob(name)) {
     throw std::invalid_argument(
         fmt::format("the peer name '{}' has one of * ? [, which are reserved for globs", name));
   }
+}
+
+bool is_glob(std::string_view pattern) {
+  return pattern.find_first_of("*?[") != std::string_view::npos;
+}
+
+void check_pattern(std::string_view pattern) { check_name("peer", pattern); }
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return is_glob(pattern) ? fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0
+                          : pattern == name;
 }
 
 std::string printable(std::string_view text) {

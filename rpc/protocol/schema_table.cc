@@ -7,7 +7,7 @@
 namespace oxcart::rpc {
 
 SchemaTable::Reference SchemaTable::refer(std::string_view schema) {
-  if (schema.empty() || schema.size() > kMaxSchemaBytes) return {kNoSchemaSlot, schema};
+  if (schema.empty() || schema.size() > kMaxSchemaBytes) return {kNoSlot, schema};
   const auto slot = static_cast<std::uint16_t>(std::hash<std::string_view>{}(schema) % kSlots);
   std::shared_ptr<const std::string>& known = slots_[slot];
   if (known && *known == schema) return {slot, {}};
@@ -16,7 +16,7 @@ SchemaTable::Reference SchemaTable::refer(std::string_view schema) {
 }
 
 std::shared_ptr<const std::string> SchemaTable::resolve(Reference reference) {
-  if (reference.slot == kNoSchemaSlot) return std::make_shared<const std::string>(reference.bytes);
+  if (reference.slot == kNoSlot) return std::make_shared<const std::string>(reference.bytes);
   if (reference.slot >= kSlots || reference.bytes.size() > kMaxSchemaBytes) {
     throw ProtocolError(fmt::format("a schema of {} bytes cannot go into slot {}",
                                     reference.bytes.size(), reference.slot));

@@ -3,25 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <utility>
-
-#include "os/memory.h"
 
 namespace oxcart::rpc {
 namespace {
 
-// An idle function's entry is kept for its next call, unless names are being made up as they go.
-constexpr std::size_t kIdleFunctionsKept = 64;
+using Loss = OutgoingCalls::Loss;
 
-template <typename T>
-typename NameMap<T>::value_type& find_or_add(NameMap<T>& map, std::string_view name) {
-  const auto found = map.find(name);
-  return found != map.end() ? *found : *map.try_emplace(std::string(name)).first;
-}
-
-std::uint64_t to_timeout(TimePoint deadline, TimePoint now) {
-  return deadline == kNever ? kNoTimeout : std::max(deadline - now, Duration::zero()).count();
-}
+// A replica that was busy is tried again after this.
+constexpr Duration kLoadHoldsFor = std::chrono::milliseconds(250);
 
 TimePoint to_deadline(std::uint64_t timeout_ns, TimePoint now) {
   return after(now, Duration(std::min<std::uint64_t>(timeout_ns, Duration::max().count())));
@@ -29,297 +18,308 @@ TimePoint to_deadline(std::uint64_t timeout_ns, TimePoint now) {
 
 }  // namespace
 
+Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
+    : id(agreement.attempt),
+      instance(agreement.instance),
+      limits(agreement.limits),
+      resumable(!adopt),
+      attempt(agreement.attempt),
+      writer(resumable),
+      decoder(std::make_shared<FrameDecoder>(limits.max_message_bytes, std::move(adopt))),
+      incoming(writer, limits.max_queued_bytes),
+      vigil(limits.dead_after, now) {}
+
 Session::Session(std::string peer, const Limits& own_limits)
-    : peer_(std::move(peer)), own_limits_(own_limits) {}
+    : peer_(std::move(peer)), own_limits_(own_limits), outgoing_(peer_, own_limits) {}
 
-void Session::open(FrameSink& sink, const Limits& agreed, TimePoint now, Endings& ended) {
-  wire_ = Wire{};
-  wire_->sink = &sink;
-  wire_->limits = agreed;
-  send_backlog(now, ended);
+bool Session::is_with(std::uint64_t instance) const {
+  return stream_ && stream_->instance == instance;
 }
 
-void Session::lose(std::string_view reason, Endings& ended) {
-  if (!wire_) return;
-  for (const auto& [ticket, incoming] : wire_->incoming) incoming.abandoned->store(true);
-  for (auto next = outgoing_.begin(); next != outgoing_.end();) {
-    const auto entry = next++;
-    Outgoing& outgoing = entry->second;
-    if (outgoing.call) {
-      // A goodbye's acknowledgement is final: the other end read nothing after it.
-      const bool unread =
-          wire_->heard_goodbye && outgoing.sequence > wire_->sequencer.acknowledged();
-      ended.push_back(
-          {std::move(outgoing.call),
-           Error(ErrorKind::kPeerLost, fmt::format("{} was lost: {}", describe(outgoing), reason),
-                 outgoing.sequence != 0 && !unread)});
+// Shared memory cannot be blocked, so another connection would not help there.
+bool Session::is_sound(std::uint64_t instance, TimePoint now) const {
+  return is_with(instance) && state_ != State::kCut &&
+         !(stream_->resumable && stream_->vigil.is_in_doubt(now));
+}
+
+void Session::check_offer(const Offer& offer, TimePoint now) const {
+  const bool is_held = stream_ && (state_ != State::kCut || stream_->vigil.is_in_grace(now));
+  if ((is_held && !is_with(offer.instance)) || (claim_ && claim_->instance != offer.instance)) {
+    throw Refused(fmt::format("the name '{}' is taken by another live peer", peer_));
+  }
+  if (!is_with(offer.instance)) return;
+  // The leader's latest word goes. It keeps shared memory, whose end it would have seen.
+  if (offer.leaders ? offer.attempt <= stream_->attempt : !stream_->resumable) {
+    throw Refused("the two peers are linked already");
+  }
+}
+
+Bookmark Session::accept(const Offer& offer, TimePoint now, Effects& effects) {
+  check_offer(offer, now);
+  claim_ = {offer.instance, offer.attempt};
+  if (!is_with(offer.instance) || !stream_->resumable) return {};
+  if (offer.leaders && offer.leaders->stream != stream_->id) return {};
+  if (state_ != State::kCut) {
+    cut("a new connection is taking its place", now, effects);
+    was_orderly_ = true;
+  }
+  if (!stream_) return {};
+  return {stream_->id, stream_->decoder->position()};
+}
+
+void Session::forgo(std::uint64_t attempt) {
+  if (claim_ && claim_->attempt == attempt) claim_.reset();
+}
+
+std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& agreement,
+                                              Adopt adopt, TimePoint now, Effects& effects) {
+  if (!claim_ || claim_->attempt != agreement.attempt) {
+    throw Refused("a later connection has taken its place");
+  }
+  claim_.reset();
+  if (!agreement.resumes) {
+    if (stream_) {
+      const std::string why = is_with(agreement.instance) ? "the other peer had given up the link"
+                                                          : "the peer has restarted";
+      drop_stream(why, Loss::kSilent, effects);
     }
-    forget(entry);
+    stream_ = std::make_unique<Stream>(agreement, std::move(adopt), now);
+    ++stream_count_;
+  } else if (!is_with(agreement.instance) || stream_->id != agreement.resumes->stream) {
+    throw Refused("the link ended during the handshake");
   }
-  wire_.reset();
+  try {
+    stream_->writer.attach(sink, agreement.resumes ? agreement.resumes->position : 0, now);
+  } catch (const ProtocolError& error) {
+    end(fmt::format("it broke the protocol: {}", error.what()), effects);
+    throw;
+  }
+  state_ = State::kOpening;
+  stream_->attempt = agreement.attempt;
+  stream_->vigil.on_attached(now);
+  return stream_->decoder;
 }
 
-void Session::say_goodbye(const Error& reason, Endings& ended) {
-  for (auto next = outgoing_.begin(); next != outgoing_.end();) {
-    const auto entry = next++;
-    Outgoing& outgoing = entry->second;
-    if (outgoing.call) {
-      const ErrorKind kind =
-          reason.kind() == ErrorKind::kOther ? ErrorKind::kCancelled : reason.kind();
-      ended.push_back({std::move(outgoing.call),
-                       Error(kind, fmt::format("{} ended: {}", describe(outgoing), reason.what()),
-                             outgoing.sequence != 0)});
-    }
-    forget(entry);
-  }
-  if (wire_) emit_bare(FrameKind::kGoodbye, 0);
-  lose(reason.what(), ended);
-}
-
-std::optional<CallId> Session::begin_call(std::string_view function, std::uint64_t bytes,
-                                          TimePoint deadline, std::shared_ptr<Call> call) {
-  if (const std::optional<Error> error = check_size(bytes, false)) throw Error(*error);
-  auto& route = find_or_add(routes_, function);
-  if (!route.second.admitted.allows(bytes, limits().max_queued_bytes)) {
-    route.second.ran_short = true;
-    return std::nullopt;
-  }
-  if (route.second.admitted.unused()) route.second.ran_short = false;
-  route.second.admitted.take(bytes);
-  outgoing_.emplace(++last_call_, Outgoing{std::move(call), &route, bytes, deadline});
-  return last_call_;
-}
-
-void Session::send_call(CallId id, Parcel& parcel, TimePoint now, Endings& ended) {
-  const auto entry = outgoing_.find(id);
-  if (entry == outgoing_.end()) return;
-  Route& route = entry->second.route->second;
-  if (wire_ && route.backlog.empty() &&
-      route.sent.allows(entry->second.bytes, wire_->limits.max_queued_bytes)) {
-    transmit(entry, parcel, now, ended);
+void Session::cut(std::string_view reason, TimePoint now, Effects& effects) {
+  if (!stream_ || state_ == State::kCut) return;
+  stream_->writer.detach();
+  if (!stream_->resumable || state_ == State::kClosing) {
+    drop_stream(reason, Loss::kSilent, effects);
     return;
   }
-  for (Cargo& cargo : parcel.blocks) {
-    if (cargo.copy || cargo.placement) continue;
-    cargo.copy = copy_to_block(cargo.bytes).data;
-    cargo.bytes = {cargo.copy.get(), cargo.bytes.size()};
+  state_ = State::kCut;
+  last_error_ = reason;
+  was_orderly_ = false;
+  outgoing_.pause();
+  stream_->incoming.set_cut(true, effects);
+  stream_->vigil.on_cut(now);
+}
+
+void Session::on_redial(Vigil::Redial redial) {
+  if (stream_) stream_->vigil.on_redial(redial);
+}
+
+void Session::end(std::string_view reason, Effects& effects) {
+  if (!stream_) return;
+  stream_->writer.finish_now(reason);
+  drop_stream(reason, Loss::kSilent, effects);
+}
+
+void Session::drop_stream(std::string_view reason, Loss loss, Effects& effects) {
+  last_error_ = reason;
+  was_orderly_ = false;
+  stream_->writer.detach();
+  stream_->incoming.abandon_all(effects);
+  outgoing_.close(last_error_, loss, !stream_->resumable, effects);
+  past_traffic_ = total_traffic();
+  stream_.reset();
+  state_ = State::kDown;
+}
+
+void Session::say_goodbye(const Error& reason, TimePoint now, Effects& effects) {
+  outgoing_.fail_all(reason.kind() == ErrorKind::kOther ? ErrorKind::kCancelled : reason.kind(),
+                     reason.what(), effects);
+  outgoing_.pause();
+  if (state_ == State::kCut) {
+    end(reason.what(), effects);
+    was_orderly_ = true;
   }
-  route.backlog.emplace(
-      id, Held{std::string(parcel.schema), std::string(parcel.body), std::move(parcel.blocks)});
-  ++backlog_size_;
+  if (!stream_) return;
+  state_ = State::kClosing;
+  stream_->incoming.abandon_all(effects);
+  stream_->writer.finish(now);
 }
 
-void Session::transmit(OutgoingMap::iterator entry, Parcel& parcel, TimePoint now, Endings& ended) {
-  Outgoing& outgoing = entry->second;
-  // The other end's limit was unknown when a call from the backlog began.
-  if (std::optional<Error> error = check_size(outgoing.bytes, false)) {
-    give_up(entry, std::move(*error), ended);
-    return;
+TimePoint Session::tick(TimePoint now, Effects& effects) {
+  if (!stream_) return kNever;
+  FrameWriter& writer = stream_->writer;
+  const Outbox& outbox = writer.outbox();
+  if (stream_->vigil.take_beat(now) && writer.is_attached() && outbox.unwritten() == 0) {
+    writer.send_now(FrameKind::kAck);
   }
-  const FrameHeader header{.kind = FrameKind::kRequest,
-                           .call = entry->first,
-                           .timeout_ns = to_timeout(outgoing.deadline, now)};
-  outgoing.sequence = emit(header, outgoing.route->first, parcel, outgoing_.size() > 1);
-  outgoing.route->second.sent.take(outgoing.bytes);
-}
-
-// Oldest first, across the functions that have credit.
-void Session::send_backlog(TimePoint now, Endings& ended) {
-  while (backlog_size_ > 0) {
-    Route* oldest = nullptr;
-    for (auto& [function, route] : routes_) {
-      if (route.backlog.empty()) continue;
-      const CallId id = route.backlog.begin()->first;
-      if (route.sent.allows(outgoing_.at(id).bytes, wire_->limits.max_queued_bytes) &&
-          (oldest == nullptr || id < oldest->backlog.begin()->first)) {
-        oldest = &route;
-      }
-    }
-    if (oldest == nullptr) return;
-    const auto held = oldest->backlog.extract(oldest->backlog.begin());
-    --backlog_size_;
-    Parcel parcel{held.mapped().schema, held.mapped().body, std::move(held.mapped().blocks)};
-    transmit(outgoing_.find(held.key()), parcel, now, ended);
+  const double dead_after = in_seconds(stream_->limits.dead_after);
+  const std::string cut_by = state_ == State::kCut ? last_error_ + ", and " : "";
+  switch (stream_->vigil.examine(now, outbox.written() + outbox.acknowledged(),
+                                 writer.is_attached() && writer.has_unwritten())) {
+    case Vigil::Finding::kAlive:
+      break;
+    case Vigil::Finding::kMissing:
+      outgoing_.give_up_sent(cut_by + "the peer has not come back", effects);
+      break;
+    case Vigil::Finding::kGone:
+      end(cut_by + "the peer is no longer at its address", effects);
+      break;
+    case Vigil::Finding::kSilent:
+      end(fmt::format("{}nothing was heard for dead_after, which is {:g} s", cut_by, dead_after),
+          effects);
+      break;
+    case Vigil::Finding::kStalled:
+      end(fmt::format("nothing was read for {:g} s", Vigil::kStallFactor * dead_after), effects);
+      break;
   }
+  return stream_ ? stream_->vigil.next_due(now) : kNever;
 }
 
-void Session::cancel(CallId id, Endings& ended) {
-  const auto entry = outgoing_.find(id);
-  if (entry == outgoing_.end() || !entry->second.call) return;
-  give_up(entry,
-          Error(ErrorKind::kCancelled, describe(entry->second) + " was cancelled",
-                entry->second.sequence != 0),
-          ended);
+void Session::flush(TimePoint now) {
+  if (stream_) stream_->writer.flush(now);
 }
 
-TimePoint Session::expire(TimePoint now, std::string_view trouble, Endings& ended) {
-  TimePoint earliest = kNever;
-  for (auto next = outgoing_.begin(); next != outgoing_.end();) {
-    const auto entry = next++;
-    const Outgoing& outgoing = entry->second;
-    if (!outgoing.call) continue;
-    if (outgoing.deadline > now) {
-      earliest = std::min(earliest, outgoing.deadline);
-      continue;
-    }
-    const bool sent = outgoing.sequence != 0;
-    const std::string awaited = sent    ? "its reply"
-                                : wire_ ? "its turn to be sent"
-                                        : fmt::format("a link to '{}' ({})", peer_, trouble);
-    // That can be why its batch never filled.
-    const std::string_view hint =
-        outgoing.route->second.ran_short ? "; max_queued_bytes was holding later calls back" : "";
-    give_up(entry,
-            Error(ErrorKind::kTimeout,
-                  fmt::format("{} timed out waiting for {}{}", describe(outgoing), awaited, hint),
-                  sent),
-            ended);
+void Session::on_heard(TimePoint now) {
+  if (stream_) stream_->vigil.on_heard(now);
+}
+
+void Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
+  FrameWriter& writer = stream_->writer;
+  stream_->vigil.on_heard(now);
+  stream_->placed_bytes += frame.placed_bytes;
+  if (state_ != State::kClosing) writer.set_received(frame.end);
+  writer.acknowledge(frame.header.ack, [&](const FrameWriter::Receipt& receipt) {
+    if (!receipt.is_request) stream_->incoming.on_answer_read(receipt.call, effects);
+  });
+  // Only the frames that wait in no lane can fill the outbox past the window.
+  if (writer.outbox().held() > 2 * FrameWriter::kWindowBytes) {
+    throw ProtocolError("it goes on sending, and acknowledges nothing");
   }
-  return earliest;
-}
-
-void Session::give_up(OutgoingMap::iterator entry, Error error, Endings& ended) {
-  ended.push_back({std::move(entry->second.call), std::move(error)});
-  if (entry->second.sequence != 0) {
-    emit_bare(FrameKind::kCancel, entry->first);
-  } else {
-    forget(entry);
+  if (state_ == State::kOpening && frame.header.kind != FrameKind::kGoodbye) {
+    state_ = State::kUp;
+    stream_->incoming.set_cut(false, effects);
+    outgoing_.open(writer, stream_->limits, now, effects);
   }
 }
 
-void Session::forget(OutgoingMap::iterator entry) {
-  const Outgoing& outgoing = entry->second;
-  auto& [function, route] = *outgoing.route;
-  route.admitted.give_back(outgoing.bytes);
-  if (outgoing.sequence != 0) {
-    route.sent.give_back(outgoing.bytes);
-  } else {
-    backlog_size_ -= route.backlog.erase(entry->first);
+// The other end pauses a flow when a window of answers is unacknowledged, so no more may be.
+void Session::end_frame(const Frame& frame) {
+  FrameWriter& writer = stream_->writer;
+  const std::uint64_t most = std::min(kMaxContentBytes, stream_->limits.max_queued_bytes);
+  if (frame.header.kind != FrameKind::kAck && writer.unreported() >= (frame.was_long ? 1 : most)) {
+    writer.send_now(FrameKind::kAck);
   }
-  if (route.admitted.unused() && routes_.size() > kIdleFunctionsKept) {
-    routes_.erase(routes_.find(function));
-  }
-  outgoing_.erase(entry);
 }
 
-Session::Arrival Session::receive_request(Frame& frame, std::atomic<bool>& abandoned,
-                                          TimePoint now) {
-  const FrameHeader& header = frame.header;
-  wire_->sequencer.check(header);
-  frame.message.schema = wire_->schemas_in.resolve({header.schema_slot, frame.schema});
-  const std::uint64_t bytes = message_bytes(frame.message);
-  auto& credit = find_or_add(wire_->credits_in, frame.name);
-  if (!credit.second.allows(bytes, wire_->limits.max_queued_bytes)) {
-    throw ProtocolError(fmt::format("a call to '{}' came without credit", printable(frame.name)));
-  }
-  if (!wire_->tickets.emplace(header.call, ++last_ticket_).second) {
-    throw ProtocolError(fmt::format("call {} came twice", header.call));
-  }
-  credit.second.take(bytes);
-  wire_->incoming.emplace(last_ticket_, Incoming{&credit, bytes, &abandoned, header.call});
-  if (wire_->sequencer.owes_ack()) emit_bare(FrameKind::kAck, 0);
-  return {last_ticket_, to_deadline(header.timeout_ns, now)};
+std::optional<Session::Arrival> Session::receive_request(Frame& frame, std::atomic<bool>& abandoned,
+                                                         TimePoint now, Effects& effects) {
+  begin_frame(frame, now, effects);
+  if (state_ == State::kClosing) return std::nullopt;
+  frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
+  end_frame(frame);
+  return Arrival{{stream_count_, frame.header.call},
+                 to_deadline(frame.header.timeout_ns, now),
+                 stream_->incoming.add(frame, abandoned)};
 }
 
-std::optional<Error> Session::check_size(std::uint64_t bytes, bool has_run) const {
-  if (bytes <= limits().max_message_bytes) return std::nullopt;
-  return Error(ErrorKind::kEncode,
-               fmt::format("a message of {} bytes is past max_message_bytes, which is {}", bytes,
-                           limits().max_message_bytes),
-               has_run);
-}
-
-void Session::reply(Ticket ticket, Parcel& parcel) { answer(ticket, FrameKind::kReply, parcel); }
-
-void Session::fail(Ticket ticket, const Error& error) {
-  const std::string body = encode_error(error);
-  Parcel parcel{{}, body, {}};
-  answer(ticket, FrameKind::kError, parcel);
-}
-
-void Session::answer(Ticket ticket, FrameKind kind, Parcel& parcel) {
-  if (!wire_) return;
-  const auto entry = wire_->incoming.find(ticket);
-  if (entry == wire_->incoming.end()) return;  // It came over an earlier connection.
-  const Incoming incoming = entry->second;
-  wire_->incoming.erase(entry);
-  wire_->tickets.erase(incoming.call);
-  auto& [function, credit] = *incoming.credit;
-  credit.give_back(incoming.bytes);
-  if (credit.unused() && wire_->credits_in.size() > kIdleFunctionsKept) {
-    wire_->credits_in.erase(wire_->credits_in.find(function));
-  }
-  emit({.kind = kind, .call = incoming.call}, {}, parcel, !wire_->incoming.empty());
-}
-
-void Session::receive(Frame& frame, TimePoint now, Endings& ended) {
-  wire_->sequencer.check(frame.header);
+void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
+  begin_frame(frame, now, effects);
   switch (frame.header.kind) {
     case FrameKind::kReply:
     case FrameKind::kError:
-      receive_answer(frame, now, ended);
+      if (state_ != State::kClosing) receive_answer(frame, now, effects);
+      break;
+    case FrameKind::kLongRequest:
+    case FrameKind::kLongReply:
+      open_transfer(frame);
       break;
     case FrameKind::kCancel:
-      // An unknown call is one whose answer has crossed this frame.
-      if (const auto found = wire_->tickets.find(frame.header.call);
-          found != wire_->tickets.end()) {
-        wire_->incoming.at(found->second).abandoned->store(true);
-      }
+      stream_->incoming.abandon(frame.header.call, effects);
       break;
-    case FrameKind::kGoodbye:
-      wire_->heard_goodbye = true;
+    case FrameKind::kNotice:
+      stream_->notices.push_back(Notice::decode(frame.message.body));
       break;
-    case FrameKind::kAck:
+    case FrameKind::kGoodbye: {
+      const std::string_view why = frame.message.body;
+      drop_stream(why.empty() ? "the peer was closed" : "the peer dropped the link: " + printable(why),
+                  Loss::kGoodbye, effects);
+      was_orderly_ = why.empty();
+      return;
+    }
     case FrameKind::kRequest:
+    case FrameKind::kAck:
+    case FrameKind::kPiece:
+    case FrameKind::kAbort:
       break;
   }
-  if (wire_->sequencer.owes_ack()) emit_bare(FrameKind::kAck, 0);
+  end_frame(frame);
 }
 
-void Session::receive_answer(Frame& frame, TimePoint now, Endings& ended) {
-  const auto entry = outgoing_.find(frame.header.call);
-  if (entry == outgoing_.end() || entry->second.sequence == 0) {
-    throw ProtocolError(
-        fmt::format("an answer came to call {}, which is not in flight", frame.header.call));
-  }
+void Session::open_transfer(const Frame& head) {
+  const bool is_request = head.header.kind == FrameKind::kLongRequest;
+  if (!is_request) outgoing_.expect_answer(head.header.call);
+  stream_->decoder->open_transfer(
+      head, is_request ? stream_->incoming.room_for(head.name) : limits().max_message_bytes);
+}
+
+void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
   std::variant<Message, Error> outcome;
   if (frame.header.kind == FrameKind::kError) {
     outcome = decode_error(frame.message.body);
   } else {
-    frame.message.schema = wire_->schemas_in.resolve({frame.header.schema_slot, frame.schema});
+    frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
     outcome = std::move(frame.message);
   }
-  if (entry->second.call) ended.push_back({std::move(entry->second.call), std::move(outcome)});
-  forget(entry);
-  send_backlog(now, ended);
+  outgoing_.on_answer(frame.header.call, std::move(outcome), now, effects);
+  const std::uint64_t load = frame.header.load;
+  stream_->others_load = load - std::min<std::uint64_t>(load, outgoing_.size());
+  stream_->load_expiry = now + kLoadHoldsFor;
 }
 
-std::uint64_t Session::emit(FrameHeader header, std::string_view name, Parcel& parcel,
-                            bool more_soon) {
-  const SchemaTable::Reference schema = wire_->schemas_out.refer(parcel.schema);
-  parcel.schema = schema.bytes;
-  header.name_bytes = static_cast<std::uint8_t>(name.size());
-  header.schema_slot = schema.slot;
-  header.block_count = static_cast<std::uint32_t>(parcel.blocks.size());
-  header.schema_bytes = parcel.schema.size();
-  header.body_bytes = parcel.body.size();
-  wire_->sequencer.stamp(header);
-  wire_->sink->send(header, name, parcel, more_soon);
-  return header.sequence;
+void Session::end_loan(CallId id) {
+  if (stream_) stream_->writer.end_loan(id);
 }
 
-void Session::emit_bare(FrameKind kind, CallId call) {
-  Parcel nothing;
-  emit({.kind = kind, .call = call}, {}, nothing, false);
+void Session::reply(Ticket ticket, Parcel& parcel, std::uint32_t load, TimePoint now) {
+  answer(ticket, {.kind = FrameKind::kReply, .load = load}, parcel, now);
+}
+
+void Session::fail(Ticket ticket, const Error& error, std::uint32_t load, TimePoint now) {
+  const std::string body = encode_error(error);
+  Parcel parcel{{}, body};
+  answer(ticket, {.kind = FrameKind::kError, .load = load}, parcel, now);
+}
+
+void Session::answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now) {
+  header.call = ticket.call;
+  if (stream_ && ticket.stream == stream_count_) stream_->incoming.answer(header, parcel, now);
+}
+
+void Session::send_notice(const Notice& notice) {
+  if (stream_) stream_->writer.send_now(FrameKind::kNotice, 0, notice.encode());
+}
+
+std::vector<Notice> Session::take_notices() {
+  return stream_ ? std::exchange(stream_->notices, {}) : std::vector<Notice>();
+}
+
+std::uint64_t Session::load(TimePoint now) const {
+  return outgoing_.size() + (stream_ && now < stream_->load_expiry ? stream_->others_load : 0);
 }
 
 bool Session::is_busy() const {
-  return (wire_ && !wire_->incoming.empty()) ||
-         std::ranges::any_of(outgoing_, [](const auto& entry) { return !!entry.second.call; });
+  return (stream_ && stream_->incoming.unanswered() > 0) || has_unwritten() ||
+         outgoing_.is_awaited();
 }
 
-std::string Session::describe(const Outgoing& outgoing) const {
-  return fmt::format("the call to '{}' on '{}'", outgoing.route->first, peer_);
+Traffic Session::traffic() const {
+  if (!stream_) return {};
+  return {stream_->writer.bytes_sent(), stream_->writer.received() + stream_->placed_bytes};
 }
 
 }  // namespace oxcart::rpc

@@ -2,162 +2,167 @@
 
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
-#include <variant>
+#include <utility>
 #include <vector>
 
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"
-#include "protocol/credit.h"
-#include "protocol/frame.h"
-#include "protocol/names.h"
-#include "protocol/schema_table.h"
-#include "protocol/sequencer.h"
+#include "oxcart/rpc/stats.h"
+#include "protocol/effects.h"
+#include "protocol/frame_decoder.h"
+#include "protocol/frame_writer.h"
+#include "protocol/handshake.h"
+#include "protocol/incoming_calls.h"
+#include "protocol/notice.h"
+#include "protocol/outgoing_calls.h"
+#include "protocol/vigil.h"
 
 namespace oxcart::rpc {
 
-struct Call;
-using CallId = std::uint64_t;
-/// Names an incoming call. Unlike the caller's id, it is not reused when the caller restarts.
-using Ticket = std::uint64_t;
-
-/// Where a session's frames go.
-class FrameSink {
- public:
-  virtual ~FrameSink() = default;
-  /// `more_soon` hints that other frames will follow, with which this one may share a write.
-  virtual void send(const FrameHeader& header, std::string_view name, Parcel& parcel,
-                    bool more_soon) = 0;
-};
-
-/// The calls between this peer and one other name, as a state machine with no I/O, threads or
-/// clock. Frames and the time go in; frames and the ends of calls come out.
+/// All that passes between this peer and one other name, as a state machine with no I/O, threads
+/// or clock. Bytes and the time go in; bytes and effects come out.
 ///
-/// Calls that are made while there is no connection wait in a backlog. Those that were sent on a
-/// connection fail when it is lost, and are never sent again.
+/// Two processes share one byte stream in each direction. On a socket it outlasts the connection:
+/// the next one goes on from the byte where each end stopped reading, so nothing above the stream
+/// sees a cut. When the stream does end, the calls in it fail, and the next one starts empty.
 class Session {
  public:
-  /// An outgoing call has ended. `call` is whatever `begin_call` was given.
-  struct Ending {
-    std::shared_ptr<Call> call;
-    std::variant<Message, Error> outcome;
+  enum class State : std::uint8_t {
+    kDown,
+    kOpening,  ///< Attached, but the other end's handshake may yet fail. No call is sent.
+    kUp,
+    kCut,
+    kClosing,
   };
-  using Endings = std::vector<Ending>;
 
   /// An incoming call, which must get one `reply` or `fail`.
+  struct Ticket {
+    std::uint64_t stream = 0;
+    CallId call = 0;
+  };
   struct Arrival {
     Ticket ticket;
     TimePoint deadline;
+    std::shared_ptr<const Flow> flow;
   };
 
   Session(std::string peer, const Limits& own_limits);
 
-  bool is_open() const { return wire_.has_value(); }
-  /// `sink` must outlive the connection.
-  void open(FrameSink& sink, const Limits& agreed, TimePoint now, Endings& ended);
-  /// The connection is gone: fails what was sent on it, and abandons what came over it.
-  void lose(std::string_view reason, Endings& ended);
-  /// This peer is closing: cancels every outgoing call, and tells the other end how far it read.
-  void say_goodbye(const Error& reason, Endings& ended);
+  State state() const { return state_; }
+  /// Why the connection was last cut, or the stream last ended.
+  const std::string& last_error() const { return last_error_; }
+  /// Whether that was no fault: a peer was closed, or one connection gave way to another.
+  bool was_orderly() const { return was_orderly_; }
+  /// Counts the streams so far, or is 0 while there is none.
+  std::uint64_t stream() const { return stream_ ? stream_count_ : 0; }
+  /// Whether there is a stream to that very process.
+  bool is_with(std::uint64_t instance) const;
+  /// Whether dialling it again would be pointless, too.
+  bool is_sound(std::uint64_t instance, TimePoint now) const;
 
-  // Calling. Credit is taken first and the bytes follow, so that large ones are copied unlocked.
+  // Connections. No thread may be reading this session's input during the first three.
 
-  /// Nothing when the function has no credit left. Throws if the message is past the limit.
-  std::optional<CallId> begin_call(std::string_view function, std::uint64_t bytes,
-                                   TimePoint deadline, std::shared_ptr<Call> call);
-  /// Sends the call, or keeps a copy until it can. Does nothing if the call has ended since.
-  void send_call(CallId id, Parcel& parcel, TimePoint now, Endings& ended);
-  void cancel(CallId id, Endings& ended);
-  /// Fails the calls that are due, and returns the next deadline. `trouble` is why there may be
-  /// no connection.
-  TimePoint expire(TimePoint now, std::string_view trouble, Endings& ended);
+  /// Takes part in a handshake's verdict. It throws `Refused`, or gives up the present connection
+  /// and returns how far it has read. Then `attach` or `forgo` must follow.
+  Bookmark accept(const Offer& offer, TimePoint now, Effects& effects);
+  /// `sink` must last until the state is next `kCut` or `kDown`. Throws `Refused` if a later
+  /// handshake has overtaken this one. Returns the decoder for the connection's input.
+  std::shared_ptr<FrameDecoder> attach(ByteSink& sink, const Agreement& agreement, Adopt adopt,
+                                       TimePoint now, Effects& effects);
+  void cut(std::string_view reason, TimePoint now, Effects& effects);
+  void forgo(std::uint64_t attempt);
+  void on_redial(Vigil::Redial redial);
+  /// Ends the stream, and tells the other end why if it can.
+  void end(std::string_view reason, Effects& effects);
+  /// This peer is closing: cancels its calls, and acts on no more frames.
+  void say_goodbye(const Error& reason, TimePoint now, Effects& effects);
 
-  // Serving.
+  /// Sends heartbeats and judges the other end. Returns when it is next needed.
+  TimePoint tick(TimePoint now, Effects& effects);
+  void flush(TimePoint now);
 
-  /// Takes a request frame and sets its message's schema. `abandoned` is set if the caller gives
-  /// up, and must live until the answer.
-  Arrival receive_request(Frame& frame, std::atomic<bool>& abandoned, TimePoint now);
-  /// The error that a result of `bytes` deserves, if any.
-  std::optional<Error> check_size(std::uint64_t bytes, bool has_run) const;
-  void reply(Ticket ticket, Parcel& parcel);
-  void fail(Ticket ticket, const Error& error);
+  // Input. Both throw `ProtocolError`, after which the stream must `end`.
 
-  /// Takes any frame but a request. Like `receive_request`, it throws `ProtocolError`. After a
-  /// goodbye, `lose` must follow.
-  void receive(Frame& frame, TimePoint now, Endings& ended);
+  /// Nothing if the request is to be ignored. `abandoned` must live until the answer.
+  std::optional<Arrival> receive_request(Frame& frame, std::atomic<bool>& abandoned, TimePoint now,
+                                         Effects& effects);
+  /// Takes any other frame.
+  void receive(Frame& frame, TimePoint now, Effects& effects);
+  /// Part of a frame has come.
+  void on_heard(TimePoint now);
 
-  std::size_t outgoing_calls() const { return outgoing_.size(); }
-  /// Whether a call in either direction is still awaited.
+  // Calling and serving. `load` is the number of calls that this peer has yet to answer.
+
+  OutgoingCalls& outgoing() { return outgoing_; }
+  const OutgoingCalls& outgoing() const { return outgoing_; }
+  void end_loan(CallId id);
+  const Limits& limits() const { return stream_ ? stream_->limits : own_limits_; }
+  void reply(Ticket ticket, Parcel& parcel, std::uint32_t load, TimePoint now);
+  void fail(Ticket ticket, const Error& error, std::uint32_t load, TimePoint now);
+
+  void send_notice(const Notice& notice);
+  /// Those of the present stream.
+  std::vector<Notice> take_notices();
+
+  /// The other peer's unanswered calls: this one's, and those of others as it lately reported.
+  std::uint64_t load(TimePoint now) const;
+  /// Whether a call in either direction is still awaited, or its answer is not written.
   bool is_busy() const;
+  bool has_unwritten() const { return stream_ && stream_->writer.has_unwritten(); }
+  /// Whether forgetting this object would lose nothing.
+  bool is_idle() const { return !stream_ && !claim_ && outgoing_.is_idle(); }
+  /// Of the present stream, and of all.
+  Traffic traffic() const;
+  Traffic total_traffic() const { return past_traffic_ + traffic(); }
 
  private:
-  struct Held {
-    std::string schema;
-    std::string body;
-    std::vector<Cargo> blocks;
+  struct Stream {
+    Stream(const Agreement& agreement, Adopt adopt, TimePoint now);
+
+    const std::uint64_t id;  // The handshake that began it.
+    const std::uint64_t instance;
+    const Limits limits;
+    const bool resumable;
+    std::uint64_t attempt;  // The handshake of its latest connection.
+    FrameWriter writer;
+    const std::shared_ptr<FrameDecoder> decoder;
+    SchemaTable schemas;
+    IncomingCalls incoming;
+    Vigil vigil;
+    std::vector<Notice> notices;
+    std::uint64_t placed_bytes = 0;  // That it has received.
+    std::uint64_t others_load = 0;
+    TimePoint load_expiry;
   };
 
-  struct Route {
-    Credit admitted;  // Sent or not: it bounds this end's memory.
-    Credit sent;      // It bounds the other end's, whose window may turn out smaller.
-    std::map<CallId, Held> backlog;
-    bool ran_short = false;  // Of credit, since it was last idle.
-  };
-  using Routes = NameMap<Route>;
-
-  struct Outgoing {
-    std::shared_ptr<Call> call;  // Null once it has ended here. The credit waits for the answer.
-    Routes::value_type* route;
-    std::uint64_t bytes;
-    TimePoint deadline;
-    std::uint64_t sequence = 0;  // Zero until it is sent.
-  };
-  using OutgoingMap = std::unordered_map<CallId, Outgoing>;
-
-  struct Incoming {
-    NameMap<Credit>::value_type* credit;
-    std::uint64_t bytes;
-    std::atomic<bool>* abandoned;
-    CallId call;
+  // The handshake that has been accepted, and awaits the other end's verdict.
+  struct Claim {
+    std::uint64_t instance;
+    std::uint64_t attempt;
   };
 
-  // All that lasts only as long as one connection.
-  struct Wire {
-    FrameSink* sink = nullptr;
-    Limits limits;
-    Sequencer sequencer;
-    SchemaTable schemas_out;
-    SchemaTable schemas_in;
-    NameMap<Credit> credits_in;
-    std::unordered_map<Ticket, Incoming> incoming;
-    std::unordered_map<CallId, Ticket> tickets;
-    bool heard_goodbye = false;
-  };
+  void check_offer(const Offer& offer, TimePoint now) const;
+  void drop_stream(std::string_view reason, OutgoingCalls::Loss loss, Effects& effects);
+  void begin_frame(const Frame& frame, TimePoint now, Effects& effects);
+  void end_frame(const Frame& frame);
+  void receive_answer(Frame& frame, TimePoint now, Effects& effects);
+  void open_transfer(const Frame& head);
+  void answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now);
 
-  const Limits& limits() const { return wire_ ? wire_->limits : own_limits_; }
-  std::uint64_t emit(FrameHeader header, std::string_view name, Parcel& parcel, bool more_soon);
-  void emit_bare(FrameKind kind, CallId call);
-  void transmit(OutgoingMap::iterator entry, Parcel& parcel, TimePoint now, Endings& ended);
-  void send_backlog(TimePoint now, Endings& ended);
-  void give_up(OutgoingMap::iterator entry, Error error, Endings& ended);
-  void forget(OutgoingMap::iterator entry);
-  void receive_answer(Frame& frame, TimePoint now, Endings& ended);
-  void answer(Ticket ticket, FrameKind kind, Parcel& parcel);
-  std::string describe(const Outgoing& outgoing) const;
-
-  std::string peer_;
-  Limits own_limits_;
-  std::optional<Wire> wire_;
-  Routes routes_;
-  OutgoingMap outgoing_;
-  std::size_t backlog_size_ = 0;
-  CallId last_call_ = 0;
-  Ticket last_ticket_ = 0;
+  const std::string peer_;
+  const Limits own_limits_;
+  State state_ = State::kDown;
+  std::unique_ptr<Stream> stream_;
+  std::uint64_t stream_count_ = 0;
+  std::optional<Claim> claim_;
+  OutgoingCalls outgoing_;
+  std::string last_error_;
+  bool was_orderly_ = false;
+  Traffic past_traffic_;
 };
 
 }  // namespace oxcart::rpc

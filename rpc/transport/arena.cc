@@ -10,11 +10,14 @@ namespace oxcart::rpc {
 namespace {
 
 constexpr std::uint64_t kUnit = 4096;
+// Reserving or freeing memory holds up all other placements, so it is done in steps.
+constexpr std::uint64_t kStepBytes = 4 << 20;
 
 }  // namespace
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
-  const std::uint64_t start = allocate(round_up(Segment::kPrefixBytes + bytes.size(), kUnit));
+  const std::uint64_t size = round_up(Segment::kPrefixBytes + bytes.size(), kUnit);
+  const std::uint64_t start = allocate(size);
   if (start == kNotInArena) return nullptr;
   const auto release_unless_sent = [self = shared_from_this(), start](const Placement* placement) {
     if (!placement->sent) {
@@ -25,6 +28,7 @@ std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
   };
   std::shared_ptr<Placement> placement(new Placement{start + Segment::kPrefixBytes},
                                        release_unless_sent);
+  if (!back(start, start + size)) return nullptr;
   bytes.copy(segment_->data() + placement->offset, bytes.size());
   return placement;
 }
@@ -40,15 +44,24 @@ std::uint64_t Arena::allocate(std::uint64_t bytes) {
     if (spare > 0) add_gap(start + bytes, spare);
   } else {
     if (bytes > segment_->size() - top_) return kNotInArena;
-    if (top_ + bytes > reserved_) {
-      if (!segment_->reserve(reserved_, top_ + bytes - reserved_)) return kNotInArena;
-      reserved_ = top_ + bytes;
-    }
     top_ += bytes;
+    touched_ = std::max(touched_, top_);
     recent_top_ = std::max(recent_top_, top_);
   }
   live_.emplace(start, bytes);
   return start;
+}
+
+bool Arena::back(std::uint64_t start, std::uint64_t end) {
+  std::unique_lock lock(mutex_);
+  for (std::uint64_t at = std::max(start, backed_); at < end; at += kStepBytes) {
+    const std::uint64_t step = std::min(kStepBytes, end - at);
+    lock.unlock();
+    if (!segment_->reserve(at, step)) return false;
+    lock.lock();
+    if (at <= backed_) backed_ = std::max(backed_, at + step);
+  }
+  return true;
 }
 
 // A corrupt stack ends at the first offset that is not live, so it can neither loop nor stray.
@@ -90,15 +103,18 @@ void Arena::add_gap(std::uint64_t start, std::uint64_t bytes) {
   gaps_by_size_.emplace(bytes, start);
 }
 
-bool Arena::trim() {
+Duration Arena::trim() {
   const std::scoped_lock lock(mutex_);
   collect();
-  if (reserved_ > recent_top_) {
-    segment_->discard(recent_top_, reserved_ - recent_top_);
-    reserved_ = recent_top_;
+  if (touched_ > recent_top_) {
+    const std::uint64_t bytes = std::min(touched_ - recent_top_, 4 * kStepBytes);
+    touched_ -= bytes;
+    backed_ = std::min(backed_, touched_);
+    segment_->discard(touched_, bytes);
+    if (touched_ > recent_top_) return Duration::zero();
   }
   recent_top_ = top_;
-  return reserved_ > Segment::kArenaOffset;
+  return touched_ > Segment::kArenaOffset ? kTrimEvery : Duration::max();
 }
 
 }  // namespace oxcart::rpc

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "oxcart/rpc/clock.h"
 #include "protocol/frame.h"
 #include "transport/segment.h"
 
@@ -19,17 +20,20 @@ namespace oxcart::rpc {
 /// Any thread may call it.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
+  static constexpr Duration kTrimEvery = std::chrono::seconds(5);
+
   explicit Arena(std::shared_ptr<Segment> segment) : segment_(std::move(segment)) {}
 
   /// Copies `bytes` in. Null when there is no room, or no memory to back it.
   std::shared_ptr<Placement> place(std::string_view bytes);
 
-  /// Gives the system back the memory that has not been needed since the last call. Returns
-  /// whether any is still held.
-  bool trim();
+  /// Gives the system back some of the memory that has not been needed lately. Returns how soon to
+  /// call it again, which is `Duration::max()` if none is held.
+  Duration trim();
 
  private:
   std::uint64_t allocate(std::uint64_t bytes);
+  bool back(std::uint64_t start, std::uint64_t end);
   bool release(std::uint64_t start);
   void collect();
   void remove_gap(std::map<std::uint64_t, std::uint64_t>::iterator gap);
@@ -43,7 +47,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::set<std::pair<std::uint64_t, std::uint64_t>> gaps_by_size_;
   std::uint64_t top_ = Segment::kArenaOffset;
   std::uint64_t recent_top_ = Segment::kArenaOffset;
-  std::uint64_t reserved_ = Segment::kArenaOffset;
+  std::uint64_t touched_ = Segment::kArenaOffset;  // No memory is reserved from here on.
+  std::uint64_t backed_ = Segment::kArenaOffset;   // All of it is, up to here.
 };
 
 }  // namespace oxcart::rpc

@@ -1,8 +1,10 @@
 #include "transport/segment.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -31,6 +33,11 @@ std::shared_ptr<Segment> Segment::map(const Fd& fd, std::uint64_t max_arena_byte
   struct stat status{};
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd.get(), &status) != 0) {
     throw ProtocolError("the shared memory on offer is missing or not sealed");
+  }
+  // Huge pages can run out, which would be a bus error here.
+  struct statfs system{};
+  if (fstatfs(fd.get(), &system) != 0 || system.f_type != TMPFS_MAGIC) {
+    throw ProtocolError("the shared memory on offer is not ordinary memory");
   }
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size < kArenaOffset || size - kArenaOffset > max_arena_bytes) {

@@ -44,7 +44,9 @@ class ShmStream final : public Stream {
     return count;
   }
 
-  Block adopt(const BlockEntry& entry) override { return held_->adopt(entry); }
+  Adopt adopter() override {
+    return [held = held_](const BlockEntry& entry) { return held->adopt(entry); };
+  }
 
   std::size_t write(std::span<const std::string_view> pieces) override {
     const std::size_t count = writer_.write(pieces);

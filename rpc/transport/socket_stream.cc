@@ -27,19 +27,16 @@ class SocketStream final : public Stream {
   bool has_input() const override { return readable_ || !buffered_.empty(); }
   bool arm() override { return buffered_.empty(); }
 
-  // Small reads share a system call through the buffer; large ones go straight to their place.
+  // Small reads share a system call through the buffer. A large one goes straight to its place,
+  // and takes along little more than the next header, as what follows is likely to be large too.
   std::size_t read(std::span<char> into) override {
     if (buffered_.empty()) {
-      if (into.size() >= kBufferBytes) return receive(into.first(std::min(into.size(), kMaxRead)));
-      buffered_ = {buffer_.get(), receive({buffer_.get(), kBufferBytes})};
+      if (into.size() >= kLargeRead) return receive(into, kSpillBytes);
+      receive({}, kBufferBytes);
     }
     const std::size_t count = buffered_.copy(into.data(), into.size());
     buffered_.remove_prefix(count);
     return count;
-  }
-
-  Block adopt(const BlockEntry& /*entry*/) override {
-    throw ProtocolError("a block is said to be in shared memory, but the link has none");
   }
 
   std::size_t write(std::span<const std::string_view> pieces) override {
@@ -57,19 +54,26 @@ class SocketStream final : public Stream {
     return std::max<ssize_t>(sent, 0);
   }
 
-  Arena* arena() override { return nullptr; }
-
  private:
   static constexpr std::size_t kBufferBytes = 64 << 10;
-  static constexpr std::size_t kMaxRead = 4 << 20;  // One read must not hold up other links.
+  static constexpr std::size_t kLargeRead = 32 << 10;
+  static constexpr std::size_t kSpillBytes = 512;
 
-  std::size_t receive(std::span<char> into) {
+  // Fills `into`, and then up to `spill` bytes of the buffer. Returns what `into` got.
+  std::size_t receive(std::span<char> into, std::size_t spill) {
     if (!readable_) return 0;
-    const ssize_t count = recv(fd(), into.data(), into.size(), 0);
-    if (count == 0) throw StreamEnded("the connection was closed");
-    if (count < 0 && !would_block()) throw StreamEnded(std::generic_category().message(errno));
-    readable_ = std::cmp_equal(count, into.size());
-    return std::max<ssize_t>(count, 0);
+    std::array<iovec, 2> vectors{{{into.data(), into.size()}, {buffer_.get(), spill}}};
+    msghdr message{};
+    message.msg_iov = vectors.data();
+    message.msg_iovlen = vectors.size();
+    const ssize_t result =
+        into.empty() ? recv(fd(), buffer_.get(), spill, 0) : recvmsg(fd(), &message, 0);
+    if (result == 0) throw StreamEnded("the connection was closed");
+    if (result < 0 && !would_block()) throw StreamEnded(std::generic_category().message(errno));
+    const std::size_t count = std::max<ssize_t>(result, 0);
+    readable_ = count == into.size() + spill;
+    buffered_ = {buffer_.get(), count - std::min(count, into.size())};
+    return count - buffered_.size();
   }
 
   Fd socket_;

@@ -7,9 +7,11 @@
 #include <string_view>
 
 #include "os/fd.h"
+#include "protocol/content_reader.h"
 #include "protocol/frame.h"
 #include "transport/arena.h"
 #include "transport/segment.h"
+#include "transport/tls.h"
 
 namespace oxcart::rpc {
 
@@ -39,17 +41,22 @@ class Stream {
   virtual std::size_t read(std::span<char> into) = 0;
   /// Makes the next input show on `fd()`. Returns false if there is input already.
   virtual bool arm() = 0;
-  /// See `HeldBlocks::adopt`.
-  virtual Block adopt(const BlockEntry& entry) = 0;
+  /// See `HeldBlocks::adopt`. Null unless there is shared memory.
+  virtual Adopt adopter() { return nullptr; }
 
   /// Returns how many bytes were taken.
   virtual std::size_t write(std::span<const std::string_view> pieces) = 0;
+  /// Returns false while some of those are still held back. They leave with later calls.
+  virtual bool flush() { return true; }
   /// Where large blocks can be handed over, if anywhere.
-  virtual Arena* arena() = 0;
+  virtual Arena* arena() { return nullptr; }
 };
 
 /// `transport` is "tcp" or "unix".
 std::unique_ptr<Stream> make_socket_stream(Fd socket, std::string_view transport);
+
+/// `tls` has finished its handshake on `socket`.
+std::unique_ptr<Stream> make_tls_stream(std::unique_ptr<Stream> socket, std::unique_ptr<Tls> tls);
 
 /// The Unix socket carries only wake-ups and, by closing, the news of the other end's death.
 std::unique_ptr<Stream> make_shm_stream(Fd socket, std::shared_ptr<Segment> outbound,

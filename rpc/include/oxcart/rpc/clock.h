@@ -16,6 +16,10 @@ constexpr TimePoint after(TimePoint start, Duration wait) {
   return wait >= kNever - start ? kNever : start + wait;
 }
 
+constexpr double in_seconds(Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
 /// Called about ten times a second by a thread that is blocked. It throws to end the wait.
 using Interrupt = void (*)();
 

@@ -18,6 +18,7 @@ enum class ErrorKind : std::uint8_t {
   kCancelled = 6,
   kEncode = 7,
   kBatch = 8,
+  kAuth = 9,
 };
 
 /// Why a call ended without a result.

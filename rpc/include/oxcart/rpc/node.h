@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -13,24 +12,9 @@
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"
 #include "oxcart/rpc/signal.h"
+#include "oxcart/rpc/stats.h"
 
 namespace oxcart::rpc {
-
-struct Traffic {
-  std::uint64_t bytes_sent = 0;
-  std::uint64_t bytes_received = 0;
-};
-
-struct LinkStats {
-  std::string transport;  ///< "shm", "unix" or "tcp".
-  Traffic traffic;
-  std::uint64_t calls_in_flight = 0;
-};
-
-struct NodeStats {
-  Traffic traffic;                         ///< Over all links, past ones included.
-  std::map<std::string, LinkStats> links;  ///< The live ones.
-};
 
 /// Throws `std::invalid_argument` unless `name` can name a function.
 void check_function_name(std::string_view name);
@@ -49,17 +33,19 @@ class Node {
   /// Throws the reason if the node is closed or inherited.
   void check_open() const;
 
-  /// Returns the bound address.
-  std::string listen(std::string_view address);
+  /// Returns the bound address. Peers that look for this one are given `advertise` in its place,
+  /// unless that is empty.
+  std::string listen(std::string_view address, std::string_view advertise = {});
   /// Returns at once, and dials `address` whenever there is no link to it.
   void connect(std::string_view address);
 
-  /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`.
+  /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`. `to` is a
+  /// name, or a glob that stands for its least loaded match. A higher priority goes first.
   Future submit(std::string_view to, std::string_view function, const Payload& payload,
-                Duration timeout, Interrupt interrupt = nullptr);
+                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
   /// Like `submit` and a wait, but saves a copy by lending the payload's blocks to the socket.
   Message call(std::string_view to, std::string_view function, const Payload& payload,
-               Duration timeout, Interrupt interrupt = nullptr);
+               Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
 
   NodeStats stats() const;
 

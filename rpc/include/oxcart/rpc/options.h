@@ -1,24 +1,49 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <string_view>
+
+#include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
 
-/// On a link, the smaller of the two ends' values holds.
 struct Limits {
+  static constexpr Duration kShortestDeadAfter = std::chrono::milliseconds(10);
+
+  // On a link, the smaller of the two ends' values holds for these four.
   std::uint64_t max_message_bytes = std::uint64_t{16} << 30;
   /// Unanswered calls to one function over one link. A larger call is let through alone.
   std::uint64_t max_queued_bytes = std::uint64_t{256} << 20;
   /// The arena of one direction of a link. Past it, blocks stream through the ring.
   std::uint64_t max_shared_bytes = std::uint64_t{1} << 30;
+  /// A peer that is silent for so long is lost.
+  Duration dead_after = std::chrono::seconds(10);
+
+  /// Links to other peers.
+  std::uint64_t max_connections = 8192;
+  /// Accepted connections that have yet to authenticate. One more displaces the oldest.
+  std::uint64_t max_handshakes = 1024;
+  /// What a connection may take, in time and in bytes read, to become a link.
+  Duration handshake_timeout = std::chrono::seconds(10);
+  std::uint64_t max_handshake_bytes = 16 << 10;
 };
 
+enum class LogLevel : std::uint8_t { kInfo, kWarning };
+
+/// Any thread may call it, one that reads links too, so it must neither block nor use the node.
+using LogSink = std::function<void(LogLevel level, std::string_view message)>;
+
 struct NodeOptions {
-  std::string name;           ///< Empty asks for a random one.
+  std::string name{};         ///< Empty asks for a random one.
   bool shared_memory = true;  ///< Move links within one host to shared memory.
-  bool insecure = false;      ///< Allow listening beyond loopback.
-  Limits limits;
+  /// A secret of 16 bytes or more that every peer must share, or empty for none.
+  std::string token{};
+  bool insecure = false;  ///< Allow listening beyond loopback without a token.
+  Limits limits{};
+  LogSink log{};  ///< Without one, nothing is logged.
 };
 
 }  // namespace oxcart::rpc

@@ -9,6 +9,7 @@
 
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/error.h"
+#include "oxcart/rpc/flow.h"
 #include "oxcart/rpc/message.h"
 
 namespace oxcart::rpc {
@@ -25,6 +26,10 @@ class Request {
   ~Request();
 
   const std::string& caller() const;
+  /// The same for all of one caller's unanswered requests, and for no other caller's.
+  const void* caller_key() const { return link_.get(); }
+  const Flow& flow() const { return *flow_; }
+  std::int32_t priority() const { return priority_; }
   TimePoint arrival() const { return arrival_; }
   Message& message() { return message_; }
 
@@ -42,7 +47,10 @@ class Request {
   friend class Link;
 
   std::shared_ptr<Link> link_;
-  std::uint64_t ticket_ = 0;  // Zero until the session has admitted the request.
+  std::shared_ptr<const Flow> flow_;  // Null until the session has admitted the request.
+  std::uint64_t stream_ = 0;
+  std::uint64_t call_ = 0;
+  std::int32_t priority_ = 0;
   TimePoint arrival_;
   TimePoint deadline_;
   Message message_;
@@ -50,14 +58,16 @@ class Request {
   bool answered_ = false;
 };
 
-/// Takes a node's requests. Its methods run on whichever thread is reading the links, one at a
-/// time and in the order of arrival, so they must not block.
+/// Takes a node's requests. Its methods run on whichever thread is reading the links, so they must
+/// not block. Requests come one at a time, in the order of arrival.
 class Service {
  public:
   virtual ~Service() = default;
   virtual void on_request(std::string_view function, std::unique_ptr<Request> request) = 0;
   /// Some unanswered requests are no longer wanted. They hold credit until they are dropped.
   virtual void on_abandoned() = 0;
+  /// Some flows are no longer paused.
+  virtual void on_resumed() = 0;
 };
 
 }  // namespace oxcart::rpc

@@ -3,25 +3,12 @@
 #include <netdb.h>
 #include <sys/socket.h>
 
-#include <cstdint>
-#include <string>
 #include <string_view>
 #include <vector>
 
+#include "protocol/address.h"
+
 namespace oxcart::rpc {
-
-/// An address as users write it: `host:port`, `[v6]:port`, `tcp://…` or `unix://path`.
-struct Address {
-  /// Throws `std::invalid_argument`.
-  static Address parse(std::string_view text);
-
-  bool is_unix() const { return !path.empty(); }
-  std::string to_string() const;
-
-  std::string path;
-  std::string host;
-  std::uint16_t port = 0;
-};
 
 /// An address as the kernel takes it.
 struct Endpoint {

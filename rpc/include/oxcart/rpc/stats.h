@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace oxcart::rpc {
+
+/// Bytes of frames, with the blocks that they hand over in shared memory.
+struct Traffic {
+  Traffic operator+(const Traffic& other) const {
+    return {bytes_sent + other.bytes_sent, bytes_received + other.bytes_received};
+  }
+
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+};
+
+struct LinkStats {
+  std::string transport;       ///< "shm", "unix" or "tcp".
+  bool authenticated = false;  ///< By the token. A socket is then encrypted too.
+  Traffic traffic;
+  std::uint64_t calls_in_flight = 0;
+  std::uint64_t resumes = 0;  ///< How often a new connection has taken up where one left off.
+};
+
+struct NodeStats {
+  Traffic traffic;                         ///< Over all links, past ones included.
+  std::map<std::string, LinkStats> links;  ///< The live ones.
+};
+
+}  // namespace oxcart::rpc

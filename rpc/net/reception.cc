@@ -1,0 +1,70 @@
+#include "net/reception.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "net/socket.h"
+
+namespace oxcart::rpc {
+
+Address Reception::listen(const Address& address, const Endpoint& endpoint) {
+  Fd socket = listen_on(endpoint, address.to_string());
+  if (address.is_unix()) {
+    add_listener(std::move(socket), address.path);
+    return address;
+  }
+  if (admission_.hub().options.shared_memory && !listens_locally_) {
+    add_listener(listen_on(local_endpoint(admission_.own().instance), "a local socket"), {});
+    listens_locally_ = true;
+  }
+  Address bound = Endpoint::of_socket(socket.get()).to_address();
+  add_listener(std::move(socket), {});
+  return bound;
+}
+
+void Reception::add_listener(Fd socket, const std::string& socket_file) {
+  listeners_.emplace_back(
+      loop_, std::move(socket), socket_file, [this](Fd accepted) { greet(std::move(accepted)); },
+      [this](const std::string& error) { make_room(error); });
+}
+
+void Reception::greet(Fd socket) {
+  const std::uint64_t most = admission_.own().limits.max_handshakes;
+  if (greeters_.size() >= most) make_room(fmt::format("max_handshakes is {}", most));
+  const std::string caller = describe_other_end(socket);
+  std::list<std::optional<Greeter>> slot(1);
+  const auto done = [this, caller, place = slot.begin()](const Greeter::Outcome& outcome) {
+    using Kind = Greeter::Outcome::Kind;
+    // Diallers hang up when they move to the local socket, and are refused when linked already.
+    if (outcome.kind != Kind::kLinked && outcome.kind != Kind::kHungUp &&
+        !admission_.is_linked(outcome.peer)) {
+      complain(fmt::format("turned away a connection from {}: {}", caller, outcome.error));
+    }
+    greeters_.erase(place);
+  };
+  slot.front().emplace(loop_, admission_, std::move(socket), Handshake::Role::kListener, done);
+  greeters_.splice(greeters_.end(), slot);
+}
+
+// The oldest is the likeliest to be a stranger's, and a peer dials again.
+void Reception::make_room(const std::string& why) {
+  complain("there is no room for another connection: " + why);
+  if (!greeters_.empty()) greeters_.pop_front();
+}
+
+// Anyone can cause these, so they must not fill the log.
+void Reception::complain(const std::string& message) {
+  const TimePoint now = Clock::now();
+  if (now < quiet_until_) {
+    ++unlogged_;
+    return;
+  }
+  quiet_until_ = now + std::chrono::seconds(1);
+  const std::uint64_t more = std::exchange(unlogged_, 0);
+  admission_.hub().log(
+      LogLevel::kWarning,
+      more == 0 ? message : fmt::format("{} ({} more since the last of these)", message, more));
+}
+
+}  // namespace oxcart::rpc

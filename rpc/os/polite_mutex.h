@@ -1,0 +1,29 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+namespace oxcart::rpc {
+
+/// A mutex that tells whether a thread waits for it. An owner that takes it again and again would
+/// otherwise be back before that thread had woken.
+class PoliteMutex {
+ public:
+  void lock() {
+    if (mutex_.try_lock()) return;
+    ++waiters_;
+    mutex_.lock();
+    --waiters_;
+  }
+  /// Fails while others wait, too.
+  bool try_lock() { return !is_wanted() && mutex_.try_lock(); }
+  void unlock() { mutex_.unlock(); }
+  bool is_wanted() const { return waiters_.load(std::memory_order_relaxed) > 0; }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<std::uint32_t> waiters_{0};
+};
+
+}  // namespace oxcart::rpc

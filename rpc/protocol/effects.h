@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "oxcart/rpc/error.h"
+#include "oxcart/rpc/message.h"
+
+namespace oxcart::rpc {
+
+struct Call;
+
+/// What a session leaves for its driver to do, once that holds no lock.
+struct Effects {
+  /// An outgoing call has ended. `call` is whatever it was begun with.
+  struct Ending {
+    std::shared_ptr<Call> call;
+    std::variant<Message, Error> outcome;
+  };
+
+  std::vector<Ending> ended;
+  bool credit_returned = false;
+  bool calls_abandoned = false;
+  bool flows_resumed = false;
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,249 @@
+#include "protocol/frame_writer.h"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+
+#include "os/memory.h"
+
+namespace oxcart::rpc {
+namespace {
+
+// What one flush may write. Its caller holds the link meanwhile, and other links wait.
+constexpr std::uint64_t kBytesPerTurn = 1 << 20;
+constexpr std::size_t kMaxDeferredBytes = 4096;
+
+using Backlog = ByteSink::Backlog;
+
+bool is_request(const FrameHeader& header) { return header.kind == FrameKind::kRequest; }
+
+FrameHeader with_time_left(FrameHeader header, TimePoint deadline, TimePoint now) {
+  if (is_request(header)) {
+    header.timeout_ns =
+        deadline == kNever ? kNoTimeout : std::max(deadline - now, Duration::zero()).count();
+  }
+  return header;
+}
+
+void describe(FrameHeader& header, std::string_view name, std::string_view schema,
+              const Parcel& parcel) {
+  header.name_bytes = static_cast<std::uint8_t>(name.size());
+  header.block_count = static_cast<std::uint32_t>(parcel.blocks.size());
+  header.schema_bytes = schema.size();
+  header.body_bytes = parcel.body.size();
+}
+
+}  // namespace
+
+void FrameWriter::attach(ByteSink& sink, std::uint64_t position, TimePoint now) {
+  outbox_.rewind(position);
+  sink_ = &sink;
+  emit_bare({.kind = FrameKind::kAck});  // It tells the other end that the handshake has ended.
+  flush(now);
+}
+
+bool FrameWriter::has_room() const {
+  return outbox_.unwritten() < kMaxContentBytes && outbox_.held() < kWindowBytes;
+}
+
+void FrameWriter::send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now) {
+  if (end_ != End::kOpen) return;
+  const std::uint64_t bytes = parcel.content_bytes();
+  if (has_waiting() || bytes > kMaxContentBytes || !has_room()) {
+    wait_in_lane(envelope, parcel);
+    flush(now);
+    return;
+  }
+  const bool deferred =
+      more_soon && bytes <= kMaxDeferredBytes && sink_ != nullptr && sink_->defer();
+  emit_whole(with_time_left(envelope.header, envelope.deadline, now), envelope.function, parcel,
+             deferred ? nullptr : sink_);
+  if (!deferred) write_out(Backlog::kNone);
+}
+
+void FrameWriter::send_now(FrameKind kind, CallId call, std::string_view body) {
+  if (end_ == End::kFinished) return;
+  emit_bare({.kind = kind, .body_bytes = body.size(), .call = call}, body);
+  write_out(has_waiting() ? Backlog::kPaused : Backlog::kNone);
+}
+
+void FrameWriter::wait_in_lane(const Envelope& envelope, Parcel& parcel) {
+  const FrameHeader& header = envelope.header;
+  const Traffic traffic = is_request(header)                          ? Traffic::kRequests
+                          : parcel.content_bytes() > kMaxContentBytes ? Traffic::kLongAnswers
+                                                                      : Traffic::kShortAnswers;
+  parcel.keep();
+  const auto [lane, is_new] =
+      lanes_.try_emplace({header.priority, traffic, std::string(envelope.function)});
+  const std::int64_t rank = -std::int64_t{header.priority};
+  if (is_new) order_.emplace(Place{rank, clocks_[rank]}, lane);
+  std::list<Letter>& letters = lane->second.letters;
+  letters.push_back({header, envelope.deadline, std::move(parcel)});
+  if (is_request(header)) {
+    waiting_requests_.try_emplace(header.call, &lane->second, std::prev(letters.end()));
+  }
+}
+
+bool FrameWriter::withdraw(CallId call) {
+  if (waiting_requests_.empty()) return false;
+  const auto found = waiting_requests_.extract(call);
+  if (!found) return false;
+  const auto [lane, letter] = found.mapped();
+  if (lane->transfer && letter == lane->letters.begin()) {
+    emit_bare({.kind = FrameKind::kAbort, .slot = lane->transfer->slot});
+    end_transfer(*lane);
+  }
+  lane->letters.erase(letter);
+  write_out(Backlog::kPaused);
+  return true;
+}
+
+void FrameWriter::finish(TimePoint now) {
+  if (end_ == End::kOpen) end_ = End::kFinishing;
+  flush(now);
+}
+
+void FrameWriter::finish_now(std::string_view reason) {
+  send_now(FrameKind::kGoodbye, 0, reason.substr(0, kMaxDeferredBytes));
+  end_ = End::kFinished;
+}
+
+void FrameWriter::flush(TimePoint now) {
+  if (sink_ == nullptr) return;
+  const std::uint64_t stop = outbox_.written() + kBytesPerTurn;
+  while (end_ != End::kFinished) {
+    while (has_room() && emit_next(now)) {
+    }
+    if (end_ == End::kFinishing && !has_waiting()) return finish_now({});
+    if (!outbox_.flush(*sink_)) return sink_->on_flushed(Backlog::kBlocked);
+    if (!has_waiting() || !has_room()) break;
+    if (outbox_.written() >= stop) return sink_->on_flushed(Backlog::kPaused);
+  }
+  write_out(Backlog::kNone);
+}
+
+void FrameWriter::write_out(Backlog otherwise) {
+  if (sink_ != nullptr) sink_->on_flushed(outbox_.flush(*sink_) ? otherwise : Backlog::kBlocked);
+}
+
+// Gives the first lane that can go one frame, and its new place.
+bool FrameWriter::emit_next(TimePoint now) {
+  const auto first = std::ranges::find_if(order_, [this](const auto& entry) {
+    const Lane& lane = entry.second->second;
+    return !slots_.all() || lane.transfer || lane.letters.empty() ||
+           lane.letters.front().parcel.content_bytes() <= kMaxContentBytes;
+  });
+  if (first == order_.end()) return false;
+  auto entry = order_.extract(first);
+  auto& [rank, had] = entry.key();
+  auto& [key, lane] = *entry.mapped();
+  clocks_[rank] = had = std::max(clocks_[rank], had);
+
+  const std::uint64_t before = outbox_.end();
+  if (!lane.letters.empty()) emit_from(lane, std::get<std::string>(key), now);
+  had += outbox_.end() - before;
+  if (!lane.letters.empty()) {
+    order_.insert(std::move(entry));
+    return true;
+  }
+  lanes_.erase(entry.mapped());
+  const auto next = order_.lower_bound({rank, 0});
+  if (next == order_.end() || next->first.first != rank) clocks_.erase(rank);
+  return true;
+}
+
+void FrameWriter::emit_from(Lane& lane, std::string_view function, TimePoint now) {
+  Letter& letter = lane.letters.front();
+  const FrameHeader header = with_time_left(letter.header, letter.deadline, now);
+  if (!lane.transfer && letter.parcel.content_bytes() <= kMaxContentBytes) {
+    emit_whole(header, function, letter.parcel, nullptr);
+  } else {
+    if (!lane.transfer) start_transfer(lane, header, function);
+    emit_piece(*lane.transfer, header.call);
+    if (lane.transfer->left > 0) return;
+    end_transfer(lane);
+    record(header, letter.parcel);
+  }
+  if (is_request(header)) waiting_requests_.erase(header.call);
+  lane.letters.pop_front();
+}
+
+void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parcel& parcel,
+                             ByteSink* sink) {
+  const std::string_view name = is_request(header) ? function : std::string_view();
+  const SchemaTable::Reference schema = schemas_.refer(parcel.schema);
+  describe(header, name, schema.bytes, parcel);
+  header.slot = schema.slot;
+  header.ack = reported_ = received_;
+  outbox_.add_copy(std::array{bytes_of(header), name, schema.bytes, table_of(parcel), parcel.body},
+                   sink);
+  for (Cargo& cargo : parcel.blocks) {
+    if (!cargo.placement) outbox_.add(cargo.bytes, std::move(cargo.copy), header.call);
+  }
+  record(header, parcel);
+}
+
+// The schema goes in full: other frames change the table of schemas before this one is whole.
+void FrameWriter::start_transfer(Lane& lane, FrameHeader header, std::string_view function) {
+  const Parcel& parcel = lane.letters.front().parcel;
+  const Block table = copy_to_block(table_of(parcel));
+  Transfer transfer{0,
+                    {{parcel.schema, parcel.copy, nullptr},
+                     {{table.data.get(), table.size}, table.data, nullptr},
+                     {parcel.body, parcel.copy, nullptr}},
+                    parcel.content_bytes()};
+  std::ranges::copy_if(parcel.blocks, std::back_inserter(transfer.parts),
+                       [](const Cargo& cargo) { return !cargo.placement; });
+  while (slots_[transfer.slot]) ++transfer.slot;
+  slots_[transfer.slot] = true;
+
+  const std::string_view name = is_request(header) ? function : std::string_view();
+  describe(header, name, parcel.schema, parcel);
+  header.kind = is_request(header) ? FrameKind::kLongRequest : FrameKind::kLongReply;
+  header.slot = transfer.slot;
+  emit_bare(header, name);
+  lane.transfer = std::move(transfer);
+}
+
+void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
+  std::uint64_t size = std::min<std::uint64_t>(transfer.left, kMaxContentBytes);
+  transfer.left -= size;
+  emit_bare({.kind = FrameKind::kPiece, .slot = transfer.slot, .body_bytes = size});
+  while (size > 0) {
+    Cargo& part = transfer.parts.front();
+    const std::string_view bytes = part.bytes.substr(0, size);
+    outbox_.add(bytes, part.copy, call);
+    size -= bytes.size();
+    part.bytes.remove_prefix(bytes.size());
+    if (part.bytes.empty()) transfer.parts.pop_front();
+  }
+}
+
+void FrameWriter::end_transfer(Lane& lane) {
+  slots_[lane.transfer.value().slot] = false;
+  lane.transfer.reset();
+}
+
+void FrameWriter::emit_bare(FrameHeader header, std::string_view rest) {
+  header.ack = reported_ = received_;
+  outbox_.add_copy(std::array{bytes_of(header), rest});
+}
+
+std::string_view FrameWriter::table_of(const Parcel& parcel) {
+  table_.clear();
+  for (const Cargo& cargo : parcel.blocks) {
+    table_.push_back({cargo.bytes.size(), cargo.placement ? cargo.placement->offset : kNotInArena});
+  }
+  return {reinterpret_cast<const char*>(table_.data()), table_.size() * sizeof(BlockEntry)};
+}
+
+void FrameWriter::record(const FrameHeader& header, const Parcel& parcel) {
+  for (const Cargo& cargo : parcel.blocks) {
+    if (!cargo.placement) continue;
+    cargo.placement->sent = true;
+    placed_bytes_ += cargo.bytes.size();
+  }
+  receipts_.push_back({outbox_.end(), header.call, is_request(header)});
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "oxcart/rpc/clock.h"
+#include "protocol/frame.h"
+#include "protocol/outbox.h"
+#include "protocol/schema_table.h"
+
+namespace oxcart::rpc {
+
+/// Turns messages into frames, and decides their order.
+///
+/// Little is put into the outbox ahead of the sink, since nothing overtakes what is there. The rest
+/// waits in lanes, by function and priority. The lanes of the highest priority share the link byte
+/// for byte, and a long message goes in pieces, so it delays another lane by one piece at most.
+class FrameWriter {
+ public:
+  /// Messages wait while so much is unacknowledged.
+  static constexpr std::uint64_t kWindowBytes = 64 << 20;
+
+  /// What goes on a request, a reply or an error.
+  struct Envelope {
+    FrameHeader header;  ///< Its kind, call, priority and load.
+    std::string_view function;
+    TimePoint deadline = kNever;
+  };
+
+  /// A message that is wholly in the stream.
+  struct Receipt {
+    std::uint64_t end;
+    CallId call;
+    bool is_request;
+  };
+
+  explicit FrameWriter(bool resumable) : outbox_(resumable) {}
+  FrameWriter(const FrameWriter&) = delete;
+  FrameWriter& operator=(const FrameWriter&) = delete;
+
+  /// With no sink, frames are kept for the next one. `position` is how far its other end has read.
+  void attach(ByteSink& sink, std::uint64_t position, TimePoint now);
+  void detach() { sink_ = nullptr; }
+  bool is_attached() const { return sink_ != nullptr; }
+
+  /// `more_soon` hints that other frames will follow, with which this one may share a write.
+  void send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now);
+  /// For the frames that carry no message. They wait in no lane.
+  void send_now(FrameKind kind, CallId call = 0, std::string_view body = {});
+  /// Takes back a request, unless all of it is in the stream. The other end then never acts on it.
+  bool withdraw(CallId call);
+  /// Ends the stream with a goodbye, after the waiting messages or in their place.
+  void finish(TimePoint now);
+  void finish_now(std::string_view reason);
+  /// Writes what it can, within one turn.
+  void flush(TimePoint now);
+  void end_loan(CallId call) { outbox_.end_loan(call); }
+
+  /// Sets the acknowledgement that frames carry from now on.
+  void set_received(std::uint64_t position) { received_ = position; }
+  std::uint64_t received() const { return received_; }
+  std::uint64_t unreported() const { return received_ - reported_; }
+  /// Takes the other end's, and passes on the receipts that it covers.
+  template <typename OnRead>
+  void acknowledge(std::uint64_t position, const OnRead& on_read) {
+    const bool was_held_up = outbox_.held() >= kWindowBytes && sink_ != nullptr;
+    outbox_.acknowledge(position);
+    if (was_held_up) sink_->on_flushed(ByteSink::Backlog::kPaused);
+    for (; !receipts_.empty() && receipts_.front().end <= position; receipts_.pop_front()) {
+      on_read(receipts_.front());
+    }
+  }
+  const std::deque<Receipt>& unacknowledged() const { return receipts_; }
+
+  /// Of frames, and of the blocks that they placed in the arena.
+  std::uint64_t bytes_sent() const { return outbox_.end() + placed_bytes_; }
+  const Outbox& outbox() const { return outbox_; }
+  bool has_waiting() const { return !order_.empty(); }
+  bool has_unwritten() const { return has_waiting() || outbox_.unwritten() > 0; }
+
+ private:
+  struct Letter {
+    FrameHeader header;
+    TimePoint deadline;
+    Parcel parcel;
+  };
+
+  // The requests of a lane keep their order. Answers have none, so short ones need not wait.
+  enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers };
+  using LaneKey = std::tuple<std::int32_t, Traffic, std::string>;
+
+  // The long message at the front of a lane.
+  struct Transfer {
+    std::uint16_t slot;
+    std::deque<Cargo> parts;
+    std::uint64_t left;
+  };
+
+  struct Lane {
+    std::list<Letter> letters;
+    std::optional<Transfer> transfer;
+  };
+  using Lanes = std::map<LaneKey, Lane>;
+
+  // Falling priority, then the bytes that the lane has had, on a clock that all lanes share.
+  using Place = std::pair<std::int64_t, std::uint64_t>;
+
+  bool has_room() const;
+  void wait_in_lane(const Envelope& envelope, Parcel& parcel);
+  bool emit_next(TimePoint now);
+  void emit_from(Lane& lane, std::string_view function, TimePoint now);
+  void emit_whole(FrameHeader header, std::string_view function, Parcel& parcel, ByteSink* sink);
+  void start_transfer(Lane& lane, FrameHeader header, std::string_view function);
+  void emit_piece(Transfer& transfer, CallId call);
+  void emit_bare(FrameHeader header, std::string_view rest = {});
+  void end_transfer(Lane& lane);
+  std::string_view table_of(const Parcel& parcel);
+  void record(const FrameHeader& header, const Parcel& parcel);
+  void write_out(ByteSink::Backlog otherwise);
+
+  Outbox outbox_;
+  ByteSink* sink_ = nullptr;
+  SchemaTable schemas_;
+  std::vector<BlockEntry> table_;
+  std::deque<Receipt> receipts_;
+  std::uint64_t placed_bytes_ = 0;
+  std::uint64_t received_ = 0;
+  std::uint64_t reported_ = 0;
+
+  Lanes lanes_;
+  std::multimap<Place, Lanes::iterator> order_;
+  std::map<std::int64_t, std::uint64_t> clocks_;  // By falling priority, while it has lanes.
+  std::unordered_map<CallId, std::pair<Lane*, std::list<Letter>::iterator>> waiting_requests_;
+  std::bitset<kTransferSlots> slots_;
+  enum class End : std::uint8_t { kOpen, kFinishing, kFinished } end_ = End::kOpen;
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/options.h"
+#include "protocol/credit.h"
+#include "protocol/effects.h"
+#include "protocol/frame_writer.h"
+#include "protocol/names.h"
+
+namespace oxcart::rpc {
+
+struct CallTerms {
+  std::string_view function;
+  std::uint64_t bytes = 0;
+  TimePoint deadline = kNever;
+  std::int32_t priority = 0;
+};
+
+/// The error that a message of `bytes` deserves, if any.
+std::optional<Error> check_size(std::uint64_t bytes, const Limits& limits, bool has_run);
+
+/// The calls that a peer has made to one other name, and their credit.
+///
+/// A call waits in a backlog until the link is up and has credit for it. It is then sent, once:
+/// it belongs to that session, and fails with it. The backlog outlives sessions.
+class OutgoingCalls {
+ public:
+  /// A caller's place among those that wait for credit. Zero before it has one.
+  using Turn = std::uint64_t;
+
+  /// A call that has left the backlog for another link's.
+  struct Unsent {
+    std::shared_ptr<Call> call;
+    std::string function;
+    CallTerms terms;
+    Parcel parcel;
+  };
+
+  OutgoingCalls(std::string peer, const Limits& own_limits);
+
+  // The session's side.
+
+  /// Calls are sent from now on.
+  void open(FrameWriter& writer, const Limits& agreed, TimePoint now, Effects& effects);
+  /// New calls wait in the backlog until the next `open`.
+  void pause() { sending_ = false; }
+  /// Ends the calls that were sent as lost. They keep their credit, since the session may go on.
+  void give_up_sent(std::string_view reason, Effects& effects);
+  enum class Loss : std::uint8_t {
+    kSilent,   ///< Any call that was sent may have run.
+    kGoodbye,  ///< Those that are unacknowledged have not.
+  };
+  /// The session is over. The backlog goes too if its blocks may lie in that session's arena.
+  void close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects);
+  /// Throws `ProtocolError` unless an answer to `id` is due.
+  void expect_answer(CallId id);
+  void on_answer(CallId id, std::variant<Message, Error> outcome, TimePoint now, Effects& effects);
+
+  // The caller's side. Credit is taken first and the bytes follow, so that large ones are copied
+  // with no lock held.
+
+  /// Nothing when the function has no credit for it. The caller then has a `turn`, with which it
+  /// must come back or `leave`. Throws if the message is past the limit.
+  std::optional<CallId> begin(const CallTerms& terms, std::shared_ptr<Call> call, Turn& turn);
+  void leave(const CallTerms& terms, Turn turn);
+  /// Sends the call, or keeps it until it can. Does nothing if the call has ended since.
+  void send(CallId id, Parcel& parcel, TimePoint now, Effects& effects);
+  void cancel(CallId id, TimePoint now, Effects& effects);
+  /// Fails the calls that are due, and returns the next deadline. `trouble` says what is wrong
+  /// with the link, if anything is.
+  TimePoint expire(TimePoint now, const std::function<std::string()>& trouble, Effects& effects);
+  void fail_backlog(ErrorKind kind, std::string_view reason, Effects& effects);
+  void fail_all(ErrorKind kind, std::string_view reason, Effects& effects);
+
+  /// Takes the first call out of the backlog.
+  std::optional<Unsent> take_unsent();
+  /// Like `begin` for such a call, which has had its wait for credit.
+  CallId adopt(const CallTerms& terms, std::shared_ptr<Call> call);
+
+  std::size_t size() const { return calls_.size(); }
+  bool has_backlog() const { return backlog_size_ > 0; }
+  bool is_idle() const { return calls_.empty() && waiters_ == 0; }
+  bool is_awaited() const;
+
+ private:
+  // Falling priority, then age.
+  using Place = std::pair<std::int64_t, std::uint64_t>;
+
+  struct Route {
+    Credit admitted;  // Sent or not: it bounds this end's memory.
+    Credit sent;      // It bounds the other end's, whose window may turn out smaller.
+    std::map<Place, Parcel> backlog;
+    std::set<Place> waiters;
+    bool ran_short = false;  // Of credit, since it was last idle.
+  };
+  using Routes = NameMap<Route>;
+
+  struct Outgoing {
+    std::shared_ptr<Call> call;  // Null once it has ended here. The credit waits for the answer.
+    Routes::value_type* route;
+    std::uint64_t bytes;
+    TimePoint deadline;
+    std::int32_t priority;
+    bool sent = false;
+  };
+  using Calls = std::unordered_map<CallId, Outgoing>;
+
+  static Place place_of(std::int32_t priority, std::uint64_t age) {
+    return {-std::int64_t{priority}, age};
+  }
+  CallId admit(Routes::value_type& route, const CallTerms& terms, std::shared_ptr<Call> call);
+  bool can_send(const Outgoing& outgoing) const;
+  template <typename Filter>
+  Route* first_in_backlog(const Filter& is_eligible);
+  void send_backlog(TimePoint now, Effects& effects);
+  void transmit(Calls::iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
+  /// Ends the call here. `what` follows its description, and may depend on whether it has left.
+  template <typename What>
+  void give_up(Calls::iterator entry, ErrorKind kind, const What& what, Effects& effects);
+  template <typename Visit>
+  void for_each_awaited(const Visit& visit);
+  void forget(Calls::iterator entry);
+  void drop_if_idle(Routes::value_type& route);
+  std::string describe(const Outgoing& outgoing) const;
+
+  const std::string peer_;
+  const Limits own_limits_;
+  Limits limits_;
+  FrameWriter* writer_ = nullptr;
+  bool sending_ = false;
+
+  Routes routes_;
+  Calls calls_;
+  std::size_t backlog_size_ = 0;
+  std::size_t sent_count_ = 0;
+  std::size_t waiters_ = 0;
+  CallId last_call_ = 0;
+  Turn last_turn_ = 0;
+};
+
+}  // namespace oxcart::rpc
