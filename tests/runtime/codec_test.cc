@@ -12,7 +12,7 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 
-constexpr DecodeRules kAcceptAll{kMaxDepth, true};
+constexpr DecodeRules kAcceptAll{.allow_pickle = true};
 
 // An encoded tree that a test can change.
 struct Wire {
@@ -196,9 +196,10 @@ TEST(Codec, TheSenderNamesWhatCannotTravel) {
 
 TEST(Codec, TheReceiverHoldsToItsRules) {
   const Wire wire(dict({{"k", values()}}));
-  EXPECT_NO_THROW(wire.decoded({2, true}));
-  EXPECT_THAT(thrown<EncodeError>([&] { wire.decoded({1, true}); }), HasSubstr("max_depth is 1"));
-  EXPECT_THAT(thrown<EncodeError>([&] { wire.decoded({2, false}); }),
+  EXPECT_NO_THROW(wire.decoded({.max_depth = 2, .allow_pickle = true}));
+  EXPECT_THAT(thrown<EncodeError>([&] { wire.decoded({.max_depth = 1}); }),
+              HasSubstr("max_depth is 1"));
+  EXPECT_THAT(thrown<EncodeError>([&] { wire.decoded({.max_depth = 2}); }),
               AllOf(HasSubstr("'k.8'"), HasSubstr("allow_pickle")));
 }
 
