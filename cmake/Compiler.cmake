@@ -31,6 +31,18 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Not CMAKE_CXX_STANDARD: CMake's versions place its flag differently, which defeats ccache.
 add_compile_options(-std=c++20 "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+if(OXCART_FUZZ)
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    oxcart_stop("OXCART_FUZZ needs clang; run: make fuzz")
+  endif()
+  if(NOT OXCART_SANITIZE)
+    set(OXCART_SANITIZE address,undefined)
+  endif()
+  add_compile_options(-fsanitize=fuzzer-no-link)
+  # The address sanitizer misses an index that is past the size but within the capacity.
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+endif()
+
 if(OXCART_SANITIZE)
   add_compile_options(-fsanitize=${OXCART_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1 -g1 -UNDEBUG)
