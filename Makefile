@@ -4,6 +4,9 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 # AUTO, REQUIRED or OFF. It is read when build/dev is first configured.
 export OXCART_KERNELS ?= AUTO
+# For each of FUZZ_TARGETS, which are files of tests/fuzz without their .cc. None means all.
+FUZZ_SECONDS ?= 3600
+FUZZ_TARGETS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -12,6 +15,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libuv1-dev ninja-build \
                   python3-dev python3-venv
 TEST_PACKAGES := libgmock-dev libgtest-dev
+FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 CXX_FOLDERS := batching python/bindings rpc src tests
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
@@ -24,7 +28,7 @@ NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\)
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
 .PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
-        lint lint-python lint-cpp format clean build-packages test-packages configure-tests
+        fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
 build: build/dev/build.ninja
@@ -62,6 +66,12 @@ test-sanitizers: build-packages test-packages
 
 test-python: build $(VENV)/.group-test
 	$(BIN)/python -m pytest
+
+fuzz: $(VENV)/.package
+	@scripts/apt-install $(FUZZ_PACKAGES)
+	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 install-matrix: $(VENV)/.group-test
 	scripts/apt-install git
