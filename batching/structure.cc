@@ -39,8 +39,8 @@ std::string describe(const Node& node) {
 
 void check_leaf_count(std::size_t count, std::size_t max_leaves) {
   if (count <= max_leaves) return;
-  throw EncodeError(fmt::format(
-      "a tree has more leaves or containers than max_leaves, which is {}", max_leaves));
+  throw EncodeError(
+      fmt::format("a tree has more leaves or containers than max_leaves, which is {}", max_leaves));
 }
 
 struct Structure::Parsed {
