@@ -152,6 +152,7 @@ void check_structure(const Structure& structure) {
 // Torch is not instrumented, so each of its complaints counts as coverage instead.
 void note_refusal(std::string_view why) {
   [[gnu::section("__libfuzzer_extra_counters"), gnu::used]] static std::uint8_t counters[4096];
+  if (!why.starts_with("invalid")) return;  // Our own may quote the input, in endless variety.
   std::size_t hash = 0;
   for (const char c : why.substr(0, 80)) {
     if (c >= 'a' && c <= 'z') hash = hash * 31 + c;
