@@ -12,7 +12,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libuv1-dev ninja-build \
+BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libssl-dev libuv1-dev ninja-build \
                   python3-dev python3-venv
 TEST_PACKAGES := libgmock-dev libgtest-dev
 FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19

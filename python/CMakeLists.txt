@@ -16,8 +16,8 @@ target_link_libraries(_core PRIVATE oxcart::oxcart pybind11::headers torch::pyth
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${OXCART_PACKAGE_DIR}")
 
 # An installed extension records no path to torch, which is loaded before it. It does need one to
-# a libuv or fmt from outside the system's folders, such as conda's.
-foreach(library libuv::libuv fmt::fmt)
+# a library from outside the system's folders, such as conda's.
+foreach(library libuv::libuv fmt::fmt OpenSSL::SSL)
   get_target_property(path ${library} LOCATION)
   get_filename_component(folder "${path}" DIRECTORY)
   if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "os/events.h"
@@ -32,7 +33,7 @@ struct Hub {
   }
 
   void log(LogLevel level, std::string_view message) const {
-    if (options.log) options.log(level, message);
+    if (options.log) options.log(level, options.name + ": " + std::string(message));
   }
   void sweep_soon() { sweep.ring_by(sweep_not_before.load()); }
 

@@ -47,6 +47,7 @@ class Flattener {
   Flattened run(const AddRoot& add_root) && {
     try {
       add_root(*this);
+      if (rules_.leaves == Leaves::kConverted) check_counts();
     } catch (const std::exception&) {
       throw EncodeError(fmt::format("cannot encode {}: {}", quote_path(path()), current_message()));
     }
@@ -66,6 +67,8 @@ class Flattener {
 
   void add(py::handle object) {
     if (rules_.leaves != Leaves::kConverted) return add_or_keep(object);
+    check_counts();
+    ++objects_;
     if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
     if (is_tensor(object)) {
       if (std::optional<Leaf> leaf = tensor_to_leaf(object)) return out_.leaf(std::move(*leaf));
@@ -114,9 +117,14 @@ class Flattener {
     owners_.push_back(py::reinterpret_borrow<py::object>(object));
   }
 
+  void check_counts() const {
+    check_leaf_count(std::max(objects_ - containers_, containers_), rules_.max_leaves);
+  }
+
   void enter(py::handle container) {
     if (steps_.size() == rules_.max_depth) refuse_depth();
     steps_.push_back({container});
+    ++containers_;
   }
 
   [[noreturn]] void refuse_depth() {
@@ -240,6 +248,8 @@ class Flattener {
   TreeBuilder out_;
   std::vector<py::object> owners_;
   c10::SmallVector<Step, 4> steps_;
+  std::size_t objects_ = 0;
+  std::size_t containers_ = 0;
 };
 
 }  // namespace

@@ -19,6 +19,7 @@ enum class Leaves : std::uint8_t {
 
 struct FlattenRules {
   std::size_t max_depth = kMaxDepth;
+  std::size_t max_leaves = kAnyLeaves;
   bool allow_pickle = false;
   /// Whether an exception inside an Each is a leaf, as in the result of a batch.
   bool allow_failures = false;

@@ -9,6 +9,7 @@ PYBIND11_MODULE(_core, module) {
   module.doc() = "Oxcart's C++ core. Nothing here is public but what the package exports.";
   python::load_package();
   python::register_error_translator();
+  python::bind_log(module);
   python::bind_mailbox(module);
   python::bind_structures(module);
   python::bind_ragged(module);

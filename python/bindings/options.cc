@@ -138,11 +138,19 @@ ValueRules read_values(py::handle values) {
   return rules;
 }
 
-void read_limits(py::handle limits, PeerOptions& options) {
-  options.max_depth = limits.attr("max_depth").cast<std::size_t>();
-  options.node.limits.max_message_bytes = limits.attr("max_message_bytes").cast<std::uint64_t>();
-  options.node.limits.max_queued_bytes = limits.attr("max_queued_bytes").cast<std::uint64_t>();
-  options.node.limits.max_shared_bytes = limits.attr("max_shared_bytes").cast<std::uint64_t>();
+void read_limits(py::handle source, PeerOptions& options) {
+  const auto count = [source](const char* name) { return source.attr(name).cast<std::uint64_t>(); };
+  const auto time = [source](const char* name) { return read_seconds(source.attr(name)).value(); };
+  options.max_depth = count("max_depth");
+  options.max_leaves = count("max_leaves");
+  options.node.limits = {.max_message_bytes = count("max_message_bytes"),
+                         .max_queued_bytes = count("max_queued_bytes"),
+                         .max_shared_bytes = count("max_shared_bytes"),
+                         .dead_after = time("dead_after"),
+                         .max_connections = count("max_connections"),
+                         .max_handshakes = count("max_handshakes"),
+                         .handshake_timeout = time("handshake_timeout"),
+                         .max_handshake_bytes = count("max_handshake_bytes")};
 }
 
 FunctionOptions read_function_options(py::handle definition) {

@@ -25,7 +25,7 @@ Pad read_pad(py::handle pad);
 PadRules read_pads(py::handle pads);
 JoinMode read_mode(py::handle mode);
 ValueRules read_values(py::handle values);
-void read_limits(py::handle limits, PeerOptions& options);
+void read_limits(py::handle source, PeerOptions& options);
 /// `definition` is an `oxcart._handlers.Definition`.
 FunctionOptions read_function_options(py::handle definition);
 

@@ -11,6 +11,7 @@
 #include "future.h"
 #include "gil.h"
 #include "handlers.h"
+#include "log.h"
 #include "options.h"
 #include "stats.h"
 #include "topics.h"
@@ -28,11 +29,13 @@ struct CloseWithoutGil {
 };
 using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
 
-OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, bool insecure,
-                    bool allow_pickle, py::handle limits) {
+OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, std::string token,
+                    bool insecure, bool allow_pickle, py::handle limits, py::handle log_book) {
   PeerOptions options;
   options.node.name = std::move(name);
   options.node.shared_memory = shared_memory;
+  options.node.token = std::move(token);
+  options.node.log = make_log_sink(log_book);
   options.node.insecure = insecure;
   options.timeout = read_seconds(timeout).value();
   options.allow_pickle = allow_pickle;
@@ -41,7 +44,7 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, bo
 }
 
 FlattenRules rules_of(const Peer& peer) {
-  return {peer.options().max_depth, peer.options().allow_pickle};
+  return {peer.options().max_depth, peer.options().max_leaves, peer.options().allow_pickle};
 }
 
 void define(const py::object& self, const py::list& definitions, std::size_t workers) {
@@ -86,12 +89,12 @@ std::string_view view(const py::str& text) {
 
 class RemoteFunction {
  public:
-  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout)
+  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout, std::int32_t priority)
       : peer_(peer.cast<Peer&>()),
         target_{std::move(peer), as_name(to, "peer"), as_name(function, "function")},
         to_(view(target_.to)),
         function_(view(target_.function)),
-        options_{read_seconds(timeout), check_signals} {}
+        options_{read_seconds(timeout), check_signals, priority} {}
 
   py::object call(const py::args& args, const py::kwargs& kwargs) const {
     const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
@@ -125,7 +128,7 @@ class RemoteFunction {
 template <auto Method>
 py::object by_name(py::object self, py::handle to, py::handle function, const py::args& args,
                    const py::kwargs& kwargs) {
-  return (RemoteFunction(std::move(self), to, function, Py_None).*Method)(args, kwargs);
+  return (RemoteFunction(std::move(self), to, function, Py_None, 0).*Method)(args, kwargs);
 }
 
 }  // namespace
@@ -155,7 +158,7 @@ void bind_peer(py::module_& module) {
       .def("_close", &close);
 
   py::class_<RemoteFunction>(module, "RemoteFunction", "A function of another peer.")
-      .def(py::init<py::object, py::handle, py::handle, py::handle>())
+      .def(py::init<py::object, py::handle, py::handle, py::handle, std::int32_t>())
       .def("__call__", &RemoteFunction::call)
       .def("submit", &RemoteFunction::submit, "Starts a call, and returns its Future.")
       .def("__repr__", &RemoteFunction::repr);

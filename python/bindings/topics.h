@@ -6,6 +6,7 @@
 
 namespace oxcart::python {
 
+void bind_log(pybind11::module_& module);
 void bind_mailbox(pybind11::module_& module);
 void bind_structures(pybind11::module_& module);
 void bind_ragged(pybind11::module_& module);

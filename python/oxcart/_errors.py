@@ -52,7 +52,7 @@ class Cancelled(Error):
 
 
 class AuthError(Error):
-    """A peer refused to authenticate this one."""
+    """Every address that was dialled has refused authentication."""
 
 
 class EncodeError(Error):
@@ -73,6 +73,7 @@ _BY_KIND: dict[int, type[Error]] = {
     6: Cancelled,
     7: EncodeError,
     8: BatchError,
+    9: AuthError,
 }
 
 

@@ -8,6 +8,16 @@ from oxcart import _checks
 from oxcart._checks import Devices, Dims, Mode, Side, Values
 
 _DEEPEST = 500  # `kMaxDepth` in the core, which walks trees by recursion.
+_SHORTEST = 0.01
+_LEAST_COUNTS = {
+    "max_message_bytes": 1,
+    "max_queued_bytes": 1,
+    "max_shared_bytes": 0,
+    "max_leaves": 1,
+    "max_connections": 1,
+    "max_handshakes": 1,
+    "max_handshake_bytes": 4096,
+}
 
 
 def _settle(options: object, **clean: object) -> None:
@@ -22,21 +32,34 @@ class Limits:
     max_depth: the containers around any leaf of a tree.
     max_queued_bytes: of unanswered calls to one function over one link. Callers then wait.
     max_shared_bytes: of large leaves that are held in shared memory, per link and direction.
+    dead_after: seconds of silence after which a peer is lost.
+    max_leaves: of one tree. It may have as many containers.
+    max_connections: links to other peers.
+    max_handshakes: accepted connections that have yet to authenticate.
+    handshake_timeout, max_handshake_bytes: the seconds and bytes that each of those may take.
     """
 
     max_message_bytes: int = 16 << 30
     max_depth: int = 64
     max_queued_bytes: int = 256 << 20
     max_shared_bytes: int = 1 << 30
+    dead_after: float = 10.0
+    _: KW_ONLY
+    max_leaves: int = 1 << 22
+    max_connections: int = 8192
+    max_handshakes: int = 1024
+    handshake_timeout: float = 10.0
+    max_handshake_bytes: int = 16 << 10
 
     def __post_init__(self) -> None:
-        _settle(
-            self,
-            max_message_bytes=_checks.integer("max_message_bytes", self.max_message_bytes, 1),
-            max_depth=_checks.integer("max_depth", self.max_depth, 1, _DEEPEST),
-            max_queued_bytes=_checks.integer("max_queued_bytes", self.max_queued_bytes, 1),
-            max_shared_bytes=_checks.integer("max_shared_bytes", self.max_shared_bytes, 0),
-        )
+        _settle(self, max_depth=_checks.integer("max_depth", self.max_depth, 1, _DEEPEST))
+        for name, least in _LEAST_COUNTS.items():
+            _settle(self, **{name: _checks.integer(name, getattr(self, name), least)})
+        for name in ("dead_after", "handshake_timeout"):
+            seconds = _checks.seconds(name, getattr(self, name))
+            if seconds < _SHORTEST:
+                raise ValueError(f"{name} must be at least {_SHORTEST} s, not {seconds}")
+            _settle(self, **{name: seconds})
 
 
 @dataclass(frozen=True)

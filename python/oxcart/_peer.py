@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
 
-from oxcart import _checks, _core, _exit
+from oxcart import _checks, _core, _exit, _logs, _token
 from oxcart._batcher import Batcher
 from oxcart._checks import Devices, Mode
 from oxcart._context import serving_peer
@@ -27,7 +27,9 @@ class Peer(_core.Peer):
     name: random if not given.
     timeout: seconds from the start of each call to its deadline.
     transport: "auto" moves links within a host to shared memory; "tcp" keeps them on their socket.
-    insecure: allows listening beyond loopback, where anyone who can connect can call.
+    token: a secret that all peers share, or by default OXCART_TOKEN. It authenticates every link,
+        and encrypts those on a socket.
+    insecure: allows listening beyond loopback with no token, where anyone who can connect can call.
     allow_pickle: lets any object travel, if the other peer allows it too. Unpickling runs code.
     """
 
@@ -37,6 +39,7 @@ class Peer(_core.Peer):
         *,
         timeout: float = 60.0,
         transport: Literal["auto", "tcp"] = "auto",
+        token: str | bytes | None = None,
         insecure: bool = False,
         allow_pickle: bool = False,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
@@ -47,9 +50,11 @@ class Peer(_core.Peer):
             name or "",
             _checks.seconds("timeout", timeout),
             _checks.choice("transport", transport, "auto", "tcp") == "auto",
+            _token.resolve(token),
             _checks.flag("insecure", insecure),
             _checks.flag("allow_pickle", allow_pickle),
             _checks.instance("limits", limits, Limits),
+            _logs.book(),
         )
         self._callbacks = CallbackThread()
         self._shared_loop: EventLoop | None = None
@@ -57,9 +62,15 @@ class Peer(_core.Peer):
         weakref.finalize(self, self._callbacks.stop)
         _exit.open_peers.add(self)
 
-    def listen(self, address: str = "127.0.0.1:0") -> str:
-        """Takes host:port, [v6]:port, tcp://... or unix://path, and returns the bound address."""
-        return self._listen(_checks.instance("address", address, str))
+    def listen(self, address: str = "127.0.0.1:0", *, advertise: str | None = None) -> str:
+        """Takes host:port, [v6]:port, tcp://... or unix://path, and returns the bound address.
+
+        Peers that look for this one by name are given `advertise`, or else that address. Its port
+        may be left out.
+        """
+        if advertise is not None and not _checks.instance("advertise", advertise, str):
+            raise ValueError("advertise cannot be empty; None gives the bound address")
+        return self._listen(_checks.instance("address", address, str), advertise or "")
 
     def connect(self, address: str) -> None:
         """Returns at once, and dials `address` whenever there is no link to it."""
@@ -140,10 +151,17 @@ class Peer(_core.Peer):
         self._collect(name, _checks.instance("batcher", batcher, Batcher), _checks.mode(mode))
         _serving.add(self)
 
-    def remote(self, to: str, *, timeout: float | None = None) -> Remote:
-        """The functions of the peer `to`. `timeout` replaces this peer's for their calls."""
-        _checks.instance("a peer's name", to, str)
-        return Remote(self, to, None if timeout is None else _checks.seconds("timeout", timeout))
+    def remote(self, to: str, *, timeout: float | None = None, priority: int = 0) -> Remote:
+        """The functions of the peer `to` or, for a glob, of its least loaded match at each call.
+
+        `timeout` replaces this peer's for their calls. Those of a higher `priority` go first.
+        """
+        return Remote(
+            self,
+            _checks.instance("a peer's name", to, str),
+            None if timeout is None else _checks.seconds("timeout", timeout),
+            _checks.integer("priority", priority, -(2**31), 2**31 - 1),
+        )
 
     def close(self, drain: float = 0.0) -> None:
         """Lets accepted calls finish for up to `drain` seconds, then fails the rest.
@@ -193,6 +211,7 @@ class Peer(_core.Peer):
             self._callbacks.stop()
             for loop in list(self._loops):
                 loop.stop()
+            _logs.flush()
 
     # For this peer's futures.
 

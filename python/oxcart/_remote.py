@@ -12,13 +12,14 @@ class Remote:
 
     __iter__ = None  # Or `__getitem__` would make it look like a sequence.
 
-    def __init__(self, peer: _core.Peer, to: str, timeout: float | None) -> None:
+    def __init__(self, peer: _core.Peer, to: str, timeout: float | None, priority: int = 0) -> None:
         self._peer = peer
         self._to = to
         self._timeout = timeout
+        self._priority = priority
 
     def __getitem__(self, name: str) -> _core.RemoteFunction:
-        return _core.RemoteFunction(self._peer, self._to, name, self._timeout)
+        return _core.RemoteFunction(self._peer, self._to, name, self._timeout, self._priority)
 
     def __getattr__(self, name: str) -> _core.RemoteFunction:
         if name.startswith("_"):

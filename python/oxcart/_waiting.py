@@ -5,7 +5,6 @@ The core posts a ticket to a mailbox, so that the threads that read links never 
 
 import asyncio
 import itertools
-import logging
 import selectors
 import threading
 from collections.abc import Callable
@@ -14,8 +13,7 @@ from weakref import WeakKeyDictionary
 
 from oxcart import _core
 from oxcart._exit import start_thread
-
-_log = logging.getLogger("oxcart")
+from oxcart._logs import logger
 
 
 class _Inbox:
@@ -109,4 +107,4 @@ def _run_callback(
         callback(future)
     except caught as error:
         if not isinstance(error, SystemExit):  # As in any thread, that one is silent.
-            _log.exception("a callback of %r raised", future)
+            logger.exception("a callback of %r raised", future)

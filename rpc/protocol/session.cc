@@ -104,7 +104,7 @@ void Session::cut(std::string_view reason, TimePoint now, Effects& effects) {
   if (!stream_ || state_ == State::kCut) return;
   stream_->writer.detach();
   if (!stream_->resumable || state_ == State::kClosing) {
-    drop_stream(reason, Loss::kSilent, effects);
+    drop_stream(state_ == State::kClosing ? "this peer was closed" : reason, Loss::kSilent, effects);
     return;
   }
   state_ = State::kCut;

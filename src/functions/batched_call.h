@@ -8,6 +8,7 @@
 #include "codec/encoder.h"
 #include "functions/binder.h"
 #include "functions/function.h"
+#include "oxcart/batching/extents.h"
 #include "oxcart/batching/splitter.h"
 #include "oxcart/rpc/request.h"
 
@@ -17,6 +18,14 @@ namespace oxcart {
 /// once, so any thread may answer it.
 class BatchedCall {
  public:
+  /// How it stands in its function's queue. The pool's lock guards it.
+  struct Standing {
+    FairShare::Ticket ticket;
+    std::uint64_t lane = 0;
+    Extents extents;
+    bool is_taken = false;  ///< Some of its rows are.
+  };
+
   /// `arguments` may point into the request's message.
   BatchedCall(std::unique_ptr<rpc::Request> request, Tree arguments,
               std::shared_ptr<const Binding> binding, std::int64_t rows)
@@ -28,6 +37,8 @@ class BatchedCall {
   const Tree& arguments() const { return arguments_; }
   std::span<const LeafRule> rules() const { return binding_->rules; }
   const rpc::Request& request() const { return *request_; }
+  std::int64_t rows() const { return rows_; }
+  Standing& standing() { return standing_; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
   bool is_over(rpc::TimePoint now);
@@ -45,6 +56,7 @@ class BatchedCall {
   const Tree arguments_;
   const std::shared_ptr<const Binding> binding_;
   const std::int64_t rows_;
+  Standing standing_;
 
   std::mutex mutex_;  // Guards answering the request, and the rest.
   bool started_ = false;

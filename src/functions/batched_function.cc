@@ -49,7 +49,6 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
 void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   record([](FunctionStats& stats) { ++stats.calls; });
   const Join join{batching_.mode, 0};
-  const rpc::TimePoint arrival = request->arrival();
   std::shared_ptr<BatchedCall> call;
   std::int64_t rows = 0;
   Extents extents;
@@ -72,8 +71,20 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
   pool().enqueue([&] {
     splits_.observe(call, print, policy_.size() > 0);
-    policy_.add(std::move(call), print.whole, rows, arrival, std::move(extents));
+    call->standing() = {pool().admit(call->request(), rows), print.whole, std::move(extents)};
+    push(std::move(call));
   });
+}
+
+void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
+  BatchedCall& added = *call;
+  const BatchedCall::Standing& standing = added.standing();
+  policy_.add(std::move(call), standing.lane, added.rows(), added.request().arrival(),
+              standing.extents, standing.ticket.rank());
+}
+
+void BatchedFunction::requeue_resumed() {
+  siding_.release([this](std::shared_ptr<BatchedCall> call) { push(std::move(call)); });
 }
 
 void BatchedFunction::check_cost(const Extents& extents) const {
@@ -86,9 +97,17 @@ void BatchedFunction::check_cost(const Extents& extents) const {
 }
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
-  std::optional<CallPolicy::Batch> batch =
-      policy_.take(now, [now](const auto& call) { return call->is_over(now); });
+  std::optional<CallPolicy::Batch> batch = policy_.take(now, [&](const auto& call) {
+    if (call->is_over(now)) return true;
+    if (call->standing().is_taken || !siding_.is_for(call->request())) return false;
+    siding_.add(call->request(), call);
+    return true;
+  });
   if (!batch) return nullptr;
+  for (const auto& slice : batch->slices) {
+    slice.task->standing().ticket.redeem();
+    slice.task->standing().is_taken = true;
+  }
   record([&](FunctionStats& stats) {
     ++stats.batch_sizes[batch->rows];
     ++stats.closed_by.at(static_cast<std::size_t>(batch->reason));
@@ -101,14 +120,18 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
 }
 
 void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
-  policy_.remove_if([now](const auto& call) { return call->is_over(now); });
+  const auto is_over = [now](const auto& call) { return call->is_over(now); };
+  policy_.remove_if(is_over);
+  siding_.remove_if(is_over);
 }
 
 void BatchedFunction::fail_all(const rpc::Error& error) {
-  policy_.remove_if([&](const auto& call) {
+  const auto fail = [&](const auto& call) {
     call->fail(*this, error);
     return true;
-  });
+  };
+  policy_.remove_if(fail);
+  siding_.remove_if(fail);
 }
 
 }  // namespace oxcart

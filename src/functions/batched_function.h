@@ -3,6 +3,7 @@
 #include "functions/batch_job.h"
 #include "functions/binder.h"
 #include "functions/function.h"
+#include "functions/siding.h"
 #include "functions/split_detector.h"
 #include "oxcart/batching/buffer_pool.h"
 
@@ -15,18 +16,20 @@ class BatchedFunction final : public Function {
 
   void accept(std::unique_ptr<rpc::Request> request) override;
 
-  std::optional<rpc::TimePoint> ready_since(rpc::TimePoint now) const override {
-    return policy_.ready_since(now);
+  void requeue_resumed() override;
+  std::optional<Rank> ready_rank(rpc::TimePoint now) const override {
+    return policy_.ready_rank(now);
   }
   rpc::TimePoint next_due() const override { return policy_.next_due(); }
   std::unique_ptr<Job> take(rpc::TimePoint now) override;
   void drop_unwanted(rpc::TimePoint now) override;
   void fail_all(const rpc::Error& error) override;
   void drain() override { policy_.drain(); }
-  std::size_t queued() const override { return policy_.size(); }
+  std::size_t queued() const override { return policy_.size() + siding_.size(); }
 
  private:
   void check_cost(const Extents& extents) const;
+  void push(std::shared_ptr<BatchedCall> call);
 
   const Batching& batching_;
   const BatchLimits limits_;
@@ -34,6 +37,7 @@ class BatchedFunction final : public Function {
   Binder binder_;  // For the thread that reads the links.
   // Under the pool's lock.
   CallPolicy policy_;
+  Siding<std::shared_ptr<BatchedCall>> siding_;
   SplitDetector splits_;
 };
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "oxcart/batching/fair_share.h"
 #include "oxcart/future.h"
 #include "oxcart/invocation.h"
 #include "oxcart/peer.h"
@@ -46,11 +47,13 @@ class Function : public std::enable_shared_from_this<Function> {
 
   // The queue. These need the pool's lock.
 
-  /// When the oldest call of the job that `take` would give arrived.
-  virtual std::optional<rpc::TimePoint> ready_since(rpc::TimePoint now) const = 0;
+  /// Puts the calls of flows that have resumed back in the queue.
+  virtual void requeue_resumed() = 0;
+  /// That of the first call of the job that `take` would give.
+  virtual std::optional<Rank> ready_rank(rpc::TimePoint now) const = 0;
   /// When a job becomes ready if nothing else arrives.
   virtual rpc::TimePoint next_due() const { return rpc::kNever; }
-  /// Null if the calls that were ready are no longer wanted.
+  /// Null if the calls that were ready are no longer wanted, or paused.
   virtual std::unique_ptr<Job> take(rpc::TimePoint now) = 0;
   virtual void drop_unwanted(rpc::TimePoint now) = 0;
   virtual void fail_all(const rpc::Error& error) = 0;

@@ -88,6 +88,11 @@ void FunctionTable::on_abandoned() {
   for (const auto& pool : pools_) pool->on_abandoned();
 }
 
+void FunctionTable::on_resumed() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& pool : pools_) pool->on_resumed();
+}
+
 void FunctionTable::drain() {
   const std::scoped_lock lock(mutex_);
   for (const auto& pool : pools_) pool->drain();

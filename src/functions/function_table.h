@@ -26,6 +26,7 @@ class FunctionTable final : public rpc::Service {
 
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned() override;
+  void on_resumed() override;
 
   void drain();
   /// Fails queued and later calls with `error`. Returns the pools, to be joined.

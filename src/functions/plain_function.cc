@@ -1,10 +1,12 @@
-#include <deque>
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "codec/decoder.h"
 #include "codec/encoder.h"
 #include "functions/device_stage.h"
 #include "functions/function.h"
+#include "functions/siding.h"
 #include "functions/worker_pool.h"
 
 namespace oxcart {
@@ -77,38 +79,73 @@ class PlainFunction final : public Function {
 
   void accept(std::unique_ptr<rpc::Request> request) override {
     record([](FunctionStats& stats) { ++stats.calls; });
-    pool().enqueue([&] { queue_.push_back(std::move(request)); });
+    pool().enqueue([&] { push({pool().admit(*request, 1), std::move(request)}); });
   }
 
-  std::optional<rpc::TimePoint> ready_since(rpc::TimePoint /*now*/) const override {
-    return queue_.empty() ? std::nullopt : std::optional(queue_.front()->arrival());
+  void requeue_resumed() override {
+    siding_.release([this](Queued call) { push(std::move(call)); });
+  }
+
+  std::optional<Rank> ready_rank(rpc::TimePoint /*now*/) const override {
+    return heap_.empty() ? std::nullopt : std::optional(heap_.front().ticket.rank());
   }
 
   std::unique_ptr<Job> take(rpc::TimePoint now) override {
-    std::unique_ptr<rpc::Request> request = std::move(queue_.front());
-    queue_.pop_front();
-    if (drop_if_unwanted(*request, now)) return nullptr;
-    return std::make_unique<PlainJob>(shared_from_this(), std::move(request), now);
+    std::ranges::pop_heap(heap_, goes_later);
+    Queued call = std::move(heap_.back());
+    heap_.pop_back();
+    rpc::Request& request = *call.request;
+    if (drop_if_unwanted(request, now)) return nullptr;
+    if (siding_.is_for(request)) {
+      siding_.add(request, std::move(call));
+      return nullptr;
+    }
+    call.ticket.redeem();
+    return std::make_unique<PlainJob>(shared_from_this(), std::move(call.request), now);
   }
 
   void drop_unwanted(rpc::TimePoint now) override {
-    std::erase_if(queue_, [now](const auto& request) { return drop_if_unwanted(*request, now); });
+    remove_if([now](const Queued& call) { return drop_if_unwanted(*call.request, now); });
   }
 
   void fail_all(const rpc::Error& error) override {
-    for (const auto& request : std::exchange(queue_, {})) reject(*request, error);
+    remove_if([&](const Queued& call) {
+      reject(*call.request, error);
+      return true;
+    });
   }
 
-  std::size_t queued() const override { return queue_.size(); }
+  std::size_t queued() const override { return heap_.size() + siding_.size(); }
 
  private:
+  struct Queued {
+    FairShare::Ticket ticket;
+    std::unique_ptr<rpc::Request> request;
+  };
+
+  static bool goes_later(const Queued& a, const Queued& b) {
+    return a.ticket.rank() > b.ticket.rank();
+  }
+
   static bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now) {
     if (request.wanted(now)) return false;
     request.drop();
     return true;
   }
 
-  std::deque<std::unique_ptr<rpc::Request>> queue_;
+  void push(Queued call) {
+    heap_.push_back(std::move(call));
+    std::ranges::push_heap(heap_, goes_later);
+  }
+
+  template <typename IsOver>
+  void remove_if(const IsOver& is_over) {
+    siding_.remove_if(is_over);
+    if (std::erase_if(heap_, is_over) > 0) std::ranges::make_heap(heap_, goes_later);
+  }
+
+  std::vector<Queued> heap_;
+  Siding<Queued> siding_;
 };
 
 }  // namespace

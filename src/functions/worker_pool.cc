@@ -123,25 +123,30 @@ std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
     retries_.pop_front();
     return job;
   }
+  if (std::exchange(has_resumed_, false)) {
+    for (const Member& member : members_) member.function->requeue_resumed();
+  }
   for (;;) {
-    Function* oldest = nullptr;
-    rpc::TimePoint oldest_since = rpc::kNever;
+    Function* first = nullptr;
+    std::optional<Rank> first_rank;
     for (const Member& member : members_) {
-      const rpc::TimePoint since = member.function->ready_since(now).value_or(rpc::kNever);
-      if (since < oldest_since) {
-        oldest = member.function.get();
-        oldest_since = since;
+      const std::optional<Rank> rank = member.function->ready_rank(now);
+      if (rank && (!first_rank || rank < first_rank)) {
+        first = member.function.get();
+        first_rank = rank;
       }
     }
-    if (oldest == nullptr) return nullptr;
-    if (std::unique_ptr<Job> job = oldest->take(now)) return job;
+    if (first == nullptr) return nullptr;
+    if (std::unique_ptr<Job> job = first->take(now)) return job;
   }
 }
 
-// A retired function is draining, so its queue is empty once nothing is ready.
 std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
-  if (std::ranges::none_of(members_, &Member::retired)) return {};
-  const auto retired = std::ranges::stable_partition(members_, std::not_fn(&Member::retired));
+  const auto stays = [](const Member& member) {
+    return !member.retired || member.function->queued() > 0;
+  };
+  if (std::ranges::all_of(members_, stays)) return {};
+  const auto retired = std::ranges::stable_partition(members_, stays);
   std::vector<Member> removed(std::make_move_iterator(retired.begin()),
                               std::make_move_iterator(retired.end()));
   members_.erase(retired.begin(), retired.end());
@@ -177,6 +182,14 @@ void WorkerPool::on_abandoned() {
   if (++abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
   lock.unlock();
   if (queued > 0) node_->notify_one(changed_);
+}
+
+void WorkerPool::on_resumed() {
+  std::unique_lock lock(mutex_);
+  has_resumed_ = has_queued();
+  if (!has_resumed_) return;
+  lock.unlock();
+  node_->notify_one(changed_);
 }
 
 void WorkerPool::drop_unwanted(rpc::TimePoint now) {

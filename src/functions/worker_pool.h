@@ -33,10 +33,15 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     }
     node_->notify_one(changed_);
   }
+  /// For `push`. The functions of a pool share their callers' turns.
+  FairShare::Ticket admit(const rpc::Request& request, std::int64_t rows) {
+    return turns_.admit(request.caller_key(), request.priority(), rows);
+  }
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
   /// Drops the calls that are no longer wanted, which returns their credit.
   void on_abandoned();
+  void on_resumed();
 
   std::size_t queued(const Function& function) const;
   /// Whether the calling thread is this pool's only worker.
@@ -81,9 +86,11 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   mutable std::mutex mutex_;
   std::condition_variable worker_ended_;
   std::vector<Member> members_;
+  FairShare turns_;
   std::deque<std::unique_ptr<Job>> retries_;
   std::vector<Worker> workers_;
   std::size_t running_ = 0;
+  bool has_resumed_ = false;  // Some flow has, since the sidings were last looked at.
   std::size_t abandonments_ = 0;  // Since the queues were last swept.
   bool stopped_ = false;
 };

@@ -24,6 +24,7 @@ PeerOptions checked(PeerOptions options) {
     throw std::invalid_argument(
         fmt::format("max_depth must be 1 to {}, not {}", kMaxDepth, options.max_depth));
   }
+  if (options.max_leaves < 1) throw std::invalid_argument("max_leaves must be positive");
   return options;
 }
 
@@ -73,7 +74,7 @@ Tree Peer::call(std::string_view to, std::string_view function, const Tree& argu
   if (const auto local = local_function(to, function)) local->check_can_wait();
   Encoder encoder(options_.node.limits.max_message_bytes);
   return decode(node_->call(to, function, encoder.encode(arguments),
-                            options.timeout.value_or(options_.timeout), options.interrupt),
+                            options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
                 rules_);
 }
 
@@ -81,7 +82,7 @@ Future Peer::submit(std::string_view to, std::string_view function, const Tree& 
                     const CallOptions& options) {
   Encoder encoder(options_.node.limits.max_message_bytes);
   return {node_->submit(to, function, encoder.encode(arguments),
-                        options.timeout.value_or(options_.timeout), options.interrupt),
+                        options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
           rules_, local_function(to, function)};
 }
 

@@ -28,6 +28,7 @@ struct PeerOptions {
 struct CallOptions {
   std::optional<rpc::Duration> timeout;  ///< The peer's, if not given.
   rpc::Interrupt interrupt = nullptr;
+  std::int32_t priority = 0;  ///< A higher one goes first, on the link and at the server.
 };
 
 /// How calls to a function are joined into batches.

@@ -38,12 +38,14 @@ class Peer {
   const std::string& name() const { return node_->name(); }
   const PeerOptions& options() const { return options_; }
 
-  /// Returns the bound address.
-  std::string listen(std::string_view address = "127.0.0.1:0") { return node_->listen(address); }
+  /// See `rpc::Node::listen`.
+  std::string listen(std::string_view address = "127.0.0.1:0", std::string_view advertise = {}) {
+    return node_->listen(address, advertise);
+  }
   void connect(std::string_view address) { node_->connect(address); }
 
-  /// Defines all of `definitions` or none. They share `workers` threads, and start oldest call
-  /// first. So one function is a service, and several on one worker are an actor.
+  /// Defines all of `definitions` or none. They share `workers` threads, and one queue.
+  /// So one function is a service, and several on one worker are an actor.
   void define(std::vector<Definition> definitions, std::size_t workers = 1);
   /// Calls that were accepted still run.
   void undefine(std::string_view name);

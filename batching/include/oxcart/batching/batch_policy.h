@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -11,13 +10,14 @@
 #include <vector>
 
 #include "oxcart/batching/extents.h"
+#include "oxcart/batching/fair_share.h"
 
 namespace oxcart {
 
 enum class CloseReason : std::uint8_t { kFull, kMaxWait, kIdle, kDrain, kMaxCost };
 
 /// Decides which tasks run together, and when. It sees only their lanes and sizes, and has no
-/// I/O, threads or clock. Tasks share a batch only within a lane, and the oldest goes first.
+/// I/O, threads or clock. Tasks share a batch only within a lane, and go by rank, then age.
 /// Among ragged tasks, it takes along those of the nearest lengths.
 template <typename Task>
 class BatchPolicy {
@@ -46,14 +46,20 @@ class BatchPolicy {
   std::size_t lane_count() const { return lanes_.size(); }
 
   /// The limits must allow one row of `extents`.
-  void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint now,
-           Extents extents = {}) {
+  void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint arrival,
+           Extents extents = {}, Rank rank = {}) {
     Lane& lane = lanes_[lane_key];
+    const Place place{rank, next_order_++};
+    const bool moves_up =
+        !lane.entries.empty() && (place < lane.first() || arrival < lane.oldest);
+    if (moves_up) unlist(lane);
     lane.key = lane_key;
     lane.extents.widen(extents);
+    lane.oldest = std::min(lane.oldest, arrival);
     const bool may_split = rows > limits_.rows_allowed(extents) || max_wait_ == Duration::max();
-    lane.entries.push_back(
-        {{std::move(task), 0, rows}, std::move(extents), may_split, next_order_++, now});
+    lane.entries.emplace_hint(
+        lane.entries.end(), place,
+        Entry{{std::move(task), 0, rows}, std::move(extents), may_split, arrival});
     lane.rows += rows;
     ++size_;
     relist(lane);
@@ -62,15 +68,16 @@ class BatchPolicy {
   /// From now on nothing waits for a batch to fill.
   void drain() { draining_ = true; }
 
-  /// When the oldest task of the batch that `take` would give arrived.
-  std::optional<TimePoint> ready_since(TimePoint now) const {
+  /// The rank of the first task of the batch that `take` would give.
+  std::optional<Rank> ready_rank(TimePoint now) const {
     const Lane* lane = ready_lane(now);
-    return lane != nullptr ? std::optional(lane->entries.front().arrival) : std::nullopt;
+    return lane != nullptr ? std::optional(lane->first().first) : std::nullopt;
   }
 
   /// When a batch becomes ready if nothing else arrives.
   TimePoint next_due() const {
-    return by_age_.empty() ? TimePoint::max() : due(*by_age_.begin()->second);
+    if (by_rank_.empty()) return TimePoint::max();
+    return due(*(max_wait_ ? by_age_.begin()->second : by_rank_.begin()->second));
   }
 
   /// The next batch, if one is ready. Tasks for which `is_dead` holds are removed on the way.
@@ -99,22 +106,28 @@ class BatchPolicy {
   }
 
  private:
+  using Place = std::pair<Rank, std::uint64_t>;
+
   struct Entry {
     Slice rest;
     Extents extents;
     bool may_split;  // A task that fits some batch stays whole, unless only full batches will do.
-    std::uint64_t order;
     TimePoint arrival;
   };
+  using Entries = std::map<Place, Entry>;
 
   struct Lane {
+    const Place& first() const { return entries.begin()->first; }
+
     std::uint64_t key = 0;
-    std::deque<Entry> entries;
+    Entries entries;
     std::int64_t rows = 0;
-    Extents extents;  // It holds the tasks of the first `max_size` rows at least.
+    // These two cover the tasks of the first `max_size` rows at least.
+    Extents extents;
+    TimePoint oldest = TimePoint::max();
   };
 
-  // Grouping by length chooses among the oldest tasks of so many batches.
+  // Grouping by length chooses among the first tasks of so many batches.
   static constexpr std::int64_t kBatchesConsidered = 8;
 
   bool is_full(const Lane& lane) const { return lane.rows >= limits_.rows_allowed(lane.extents); }
@@ -127,72 +140,97 @@ class BatchPolicy {
   }
 
   void remeasure(Lane& lane) const {
-    if (lane.extents.empty()) return;
+    if (lane.extents.empty() && !max_wait_) return;
     lane.extents = {};
-    std::int64_t rows = 0;
-    for (auto entry = lane.entries.begin(); entry != lane.entries.end() && rows < limits_.max_size;
-         ++entry) {
-      lane.extents.widen(entry->extents);
-      rows += entry->rest.rows;
+    lane.oldest = TimePoint::max();
+    for (std::int64_t rows = 0; const auto& [place, entry] : lane.entries) {
+      lane.extents.widen(entry.extents);
+      lane.oldest = std::min(lane.oldest, entry.arrival);
+      rows += entry.rest.rows;
+      if (rows >= limits_.max_size) break;
     }
   }
 
   TimePoint due(const Lane& lane) const {
-    const TimePoint arrival = lane.entries.front().arrival;
-    if (draining_ || !max_wait_) return arrival;
-    return *max_wait_ >= TimePoint::max() - arrival ? TimePoint::max() : arrival + *max_wait_;
+    if (draining_ || !max_wait_) return lane.oldest;
+    return *max_wait_ >= TimePoint::max() - lane.oldest ? TimePoint::max()
+                                                        : lane.oldest + *max_wait_;
   }
 
   Lane* ready_lane(TimePoint now) const {
-    if (by_age_.empty()) return nullptr;
-    if (draining_ || !max_wait_ || next_due() <= now) return by_age_.begin()->second;
-    return full_by_age_.empty() ? nullptr : full_by_age_.begin()->second;
+    if (by_rank_.empty()) return nullptr;
+    Lane* const first = by_rank_.begin()->second;
+    if (draining_ || !max_wait_ || due(*first) <= now) return first;
+    Lane* const full = full_by_rank_.empty() ? nullptr : full_by_rank_.begin()->second;
+    Lane* const oldest = by_age_.begin()->second;
+    return due(*oldest) <= now && (full == nullptr || oldest->first() < full->first()) ? oldest
+                                                                                       : full;
   }
 
   // Looks at the tasks that hold the first `rows` rows, and returns whether any was removed.
   template <typename IsDead>
   bool prune(Lane& lane, std::int64_t rows, const IsDead& is_dead) {
-    auto kept = lane.entries.begin();
-    auto next = kept;
-    for (; next != lane.entries.end() && rows > 0; ++next) {
-      if (is_dead(next->rest.task)) {
-        lane.rows -= next->rest.rows;
+    const std::size_t before = size_;
+    for (auto next = lane.entries.begin(); next != lane.entries.end() && rows > 0;) {
+      const Slice& rest = next->second.rest;
+      if (is_dead(rest.task)) {
+        lane.rows -= rest.rows;
         --size_;
-        continue;
+        next = lane.entries.erase(next);
+      } else {
+        rows -= rest.rows;
+        ++next;
       }
-      rows -= next->rest.rows;
-      if (kept != next) *kept = std::move(*next);
-      ++kept;
     }
-    if (kept == next) return false;
-    lane.entries.erase(kept, next);
-    return true;
+    return size_ != before;
   }
 
-  // Moves a batch of similar lengths to the front, and returns its tasks and its limit of rows.
-  std::pair<std::size_t, std::int64_t> gather(Lane& lane) const {
+  // Moves into `batch` what it can of a task. Returns false if that was not all.
+  bool move_into(Batch& batch, std::int64_t limit, Lane& lane, typename Entries::iterator entry) {
+    Slice& rest = entry->second.rest;
+    const std::int64_t room = limit - batch.rows;
+    if (rest.rows <= room) {
+      batch.rows += rest.rows;
+      batch.slices.push_back(std::move(rest));
+      lane.entries.erase(entry);
+      --size_;
+      return true;
+    }
+    if (entry->second.may_split) {
+      batch.rows += room;
+      batch.slices.push_back({rest.task, rest.offset, room});
+      rest.offset += room;
+      rest.rows -= room;
+    }
+    return false;
+  }
+
+  void fill_in_order(Batch& batch, Lane& lane) {
+    const std::int64_t limit = limits_.max_size;
+    batch.slices.reserve(std::min<std::size_t>(lane.entries.size(), limit));
+    while (!lane.entries.empty() && batch.rows < limit &&
+           move_into(batch, limit, lane, lane.entries.begin())) {
+    }
+  }
+
+  void fill_by_length(Batch& batch, Lane& lane) {
+    std::vector<typename Entries::iterator> considered;
     std::vector<Candidate> candidates;
-    for (std::int64_t rows = rows_considered(lane); const Entry& entry : lane.entries) {
+    std::int64_t rows = rows_considered(lane);
+    for (auto next = lane.entries.begin(); next != lane.entries.end() && rows > 0; ++next) {
+      const Entry& entry = next->second;
+      considered.push_back(next);
       candidates.push_back({entry.rest.rows, &entry.extents, entry.may_split});
       rows -= entry.rest.rows;
-      if (rows <= 0) break;
     }
     LengthGroup group = group_by_length(candidates, limits_);
-    std::vector<bool> chosen(candidates.size());
-    for (const std::size_t i : group.members) chosen[i] = true;
-    std::vector<std::size_t> order = group.members;
-    // Rows are in the order of arrival, unless the last task must come last to be cut short.
-    std::int64_t rows = 0;
-    for (const std::size_t i : order) rows += candidates[i].rows;
-    std::sort(order.begin(), order.end() - (rows > group.rows_allowed ? 1 : 0));
-    for (std::size_t i = 0; i < chosen.size(); ++i) {
-      if (!chosen[i]) order.push_back(i);
+    // Rows are in the order of the queue, unless the last task must come last to be cut short.
+    rows = 0;
+    for (const std::size_t i : group.members) rows += candidates[i].rows;
+    std::sort(group.members.begin(), group.members.end() - (rows > group.rows_allowed ? 1 : 0));
+    for (const std::size_t i : group.members) {
+      if (!move_into(batch, group.rows_allowed, lane, considered[i])) break;
     }
-    std::vector<Entry> arranged;
-    arranged.reserve(order.size());
-    for (const std::size_t i : order) arranged.push_back(std::move(lane.entries[i]));
-    std::ranges::move(arranged, lane.entries.begin());
-    return {group.members.size(), group.rows_allowed};
   }
 
   Batch cut(Lane& lane) {
@@ -201,31 +239,10 @@ class BatchPolicy {
                    : draining_   ? CloseReason::kDrain
                    : max_wait_   ? CloseReason::kMaxWait
                                  : CloseReason::kIdle;
-    const bool grouped = !lane.extents.empty();
-    const auto [tasks, limit] =
-        grouped ? gather(lane) : std::pair(lane.entries.size(), limits_.max_size);
-    batch.slices.reserve(std::min<std::size_t>(tasks, limit));
-    // All of a group goes: a task of no rows that stayed would be ahead of older ones.
-    while (batch.slices.size() < tasks && (grouped || batch.rows < limit)) {
-      Entry& entry = lane.entries.front();
-      const std::int64_t room = limit - batch.rows;
-      if (entry.rest.rows <= room) {
-        batch.rows += entry.rest.rows;
-        batch.slices.push_back(std::move(entry.rest));
-        lane.entries.pop_front();
-        --size_;
-      } else if (entry.may_split) {
-        batch.rows += room;
-        batch.slices.push_back({entry.rest.task, entry.rest.offset, room});
-        entry.rest.offset += room;
-        entry.rest.rows -= room;
-        const auto next = lane.entries.begin() + 1;  // Its rest goes back to its place by age.
-        std::rotate(
-            lane.entries.begin(), next,
-            std::ranges::lower_bound(next, lane.entries.end(), entry.order, {}, &Entry::order));
-      } else {
-        break;
-      }
+    if (lane.extents.empty()) {
+      fill_in_order(batch, lane);
+    } else {
+      fill_by_length(batch, lane);
     }
     if (batch.reason == CloseReason::kFull && limits_.max_cost && batch.rows < limits_.max_size) {
       batch.reason = CloseReason::kMaxCost;
@@ -235,9 +252,9 @@ class BatchPolicy {
   }
 
   void unlist(const Lane& lane) {
-    if (lane.entries.empty()) return;
-    by_age_.erase(lane.entries.front().order);
-    full_by_age_.erase(lane.entries.front().order);
+    by_rank_.erase(lane.first());
+    full_by_rank_.erase(lane.first());
+    by_age_.erase({lane.oldest, lane.first().second});
   }
 
   // Destroys the lane if it is empty.
@@ -246,8 +263,10 @@ class BatchPolicy {
       lanes_.erase(std::uint64_t{lane.key});
       return;
     }
-    by_age_.try_emplace(lane.entries.front().order, &lane);
-    if (is_full(lane)) full_by_age_.try_emplace(lane.entries.front().order, &lane);
+    by_rank_.try_emplace(lane.first(), &lane);
+    if (!max_wait_) return;
+    by_age_.try_emplace({lane.oldest, lane.first().second}, &lane);
+    if (is_full(lane)) full_by_rank_.try_emplace(lane.first(), &lane);
   }
 
   BatchLimits limits_;
@@ -256,9 +275,10 @@ class BatchPolicy {
   std::size_t size_ = 0;
   std::uint64_t next_order_ = 0;
   std::unordered_map<std::uint64_t, Lane> lanes_;
-  // Lanes by the order of their first task, so that many lanes cost no more than a few.
-  std::map<std::uint64_t, Lane*> by_age_;
-  std::map<std::uint64_t, Lane*> full_by_age_;
+  // Lanes in order, so that many cost no more than a few. Only `max_wait` needs the last two.
+  std::map<Place, Lane*> by_rank_;
+  std::map<Place, Lane*> full_by_rank_;
+  std::map<std::pair<TimePoint, std::uint64_t>, Lane*> by_age_;
 };
 
 }  // namespace oxcart

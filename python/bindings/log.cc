@@ -1,0 +1,77 @@
+#include "log.h"
+
+#include <fmt/format.h>
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gil.h"
+#include "topics.h"
+
+namespace oxcart::python {
+namespace {
+
+// Carries messages from threads that must not wait for the GIL to one that logs them.
+class LogBook {
+ public:
+  void add(rpc::LogLevel level, std::string_view message) {
+    const std::scoped_lock lock(mutex_);
+    if (entries_.size() < kMostEntries) {
+      entries_.emplace_back(level, message);
+    } else {
+      ++dropped_;
+    }
+    added_.notify_one();
+  }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    added_.wait(lock, [this] { return !entries_.empty(); });
+  }
+
+  // Whether each is a warning, and its text as bytes, since it may quote any.
+  py::list take() {
+    std::unique_lock lock(mutex_);
+    auto entries = std::exchange(entries_, {});
+    if (const std::size_t dropped = std::exchange(dropped_, 0); dropped > 0) {
+      entries.emplace_back(rpc::LogLevel::kWarning,
+                           fmt::format("{} more messages came too fast to be logged", dropped));
+    }
+    lock.unlock();
+    py::list list;
+    for (const auto& [level, text] : entries) {
+      list.append(py::make_tuple(level == rpc::LogLevel::kWarning, py::bytes(text)));
+    }
+    return list;
+  }
+
+ private:
+  static constexpr std::size_t kMostEntries = 1 << 16;
+
+  std::mutex mutex_;
+  std::condition_variable added_;
+  std::vector<std::pair<rpc::LogLevel, std::string>> entries_;
+  std::size_t dropped_ = 0;
+};
+
+}  // namespace
+
+rpc::LogSink make_log_sink(py::handle book) {
+  return [&book = book.cast<LogBook&>()](rpc::LogLevel level, std::string_view message) {
+    book.add(level, message);
+  };
+}
+
+void bind_log(py::module_& module) {
+  // It is never destroyed: a thread waits on it until exit, and a fork may catch it locked.
+  py::class_<LogBook, std::unique_ptr<LogBook, py::nodelete>>(module, "LogBook")
+      .def(py::init())
+      .def("wait", &LogBook::wait, py::call_guard<NoGil>())
+      .def("take", &LogBook::take);
+}
+
+}  // namespace oxcart::python
