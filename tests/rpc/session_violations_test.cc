@@ -1,0 +1,124 @@
+// Each way in which the other end can break the protocol.
+
+#include "session_pair.h"
+
+namespace oxcart::rpc {
+namespace {
+
+using enum FrameKind;
+
+constexpr std::uint64_t kLong = kMaxContentBytes + 1;
+
+std::string frame(const FrameHeader& header, std::string_view rest = {}) {
+  return std::string(bytes_of(header)).append(rest);
+}
+
+std::string request(CallId call, std::size_t size, std::uint64_t ack = 0) {
+  return frame({.kind = kRequest, .name_bytes = 1, .body_bytes = size, .ack = ack, .call = call},
+               "f" + noise(size));
+}
+
+std::string long_request(std::uint16_t slot, std::uint64_t size, std::string_view name = "g") {
+  return frame({.kind = kLongRequest, .name_bytes = 1, .slot = slot, .body_bytes = size}, name);
+}
+
+std::string objection(SessionPair& pair, SessionEnd& end, const std::string& bytes) {
+  return thrown<ProtocolError>([&] { end.read(bytes, pair.now); });
+}
+
+TEST(SessionViolations, AreNamed) {
+  const BlockEntry in_arena{1, 64};
+  const BlockEntry huge{10'001};
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {std::string(sizeof(FrameHeader), 'c'), "unknown frame kind 99"},
+      {frame({.kind = kAck, .ack = 57}), "acknowledges 57 bytes, of the 56"},
+      {frame({.kind = kAck, .block_count = 1}), "blocks came with a frame that has none"},
+      {request(1, 0), "call 1 came twice"},
+      {request(2, 3000), "a call to 'f' came without credit"},
+      {request(2, 1000) + long_request(0, 10, "f"), "a call to 'f' came without credit"},
+      {long_request(0, 3000, "f"), "a part of 3000 bytes"},
+      {request(2, 10'001), "a part of 10001 bytes"},
+      {long_request(0, 10'001), "a part of 10001 bytes"},
+      {frame({.kind = kRequest, .block_count = 1}, bytes_of(huge)), "a part of 10001 bytes"},
+      {frame({.kind = kRequest, .block_count = kMaxBlocks + 1}), "announces 16777217 blocks"},
+      {frame({.kind = kRequest, .block_count = 1}, bytes_of(in_arena)), "the link has none"},
+      {frame({.kind = kRequest, .slot = 3, .call = 2}), "slot 3 is empty"},
+      {frame({.kind = kRequest, .slot = 256, .call = 2}), "into slot 256"},
+      {frame({.kind = kReply, .call = 1}), "call 1, which is not in flight"},
+      {frame({.kind = kLongReply, .slot = 0, .body_bytes = 9}), "not in flight"},
+      {frame({.kind = kError, .body_bytes = 1}, "x"), "a record is cut short"},
+      {frame({.kind = kNotice, .body_bytes = 2}, "\2\7"), "a text is cut short"},
+      {frame({.kind = kPiece, .slot = 5}), "no transfer is under way in slot 5"},
+      {frame({.kind = kAbort, .slot = 5}), "no transfer is under way in slot 5"},
+      {frame({.kind = kPiece, .body_bytes = kLong}), "a piece has 262145 bytes"},
+      {long_request(kTransferSlots, 10), "slot 64 is not free"},
+      {long_request(0, 10) + long_request(0, 10), "slot 0 is not free"},
+      {long_request(0, 0), "a long message is empty"},
+      {long_request(0, 2) + frame({.kind = kPiece, .slot = 0, .body_bytes = 3}, "abc"),
+       "a piece runs past the end"}};
+  for (const auto& [bytes, complaint] : cases) {
+    SessionPair pair;
+    pair.open();
+    pair.server.read(request(1, 0), pair.now);
+    EXPECT_CONTAINS(objection(pair, pair.server, bytes), complaint);
+  }
+}
+
+TEST(SessionViolations, IncludeReusingCreditBeforeTheAnswerIsAcknowledged) {
+  for (const bool acknowledges_all : {false, true}) {
+    SessionPair pair;
+    pair.open();
+    pair.server.read(request(1, 3000), pair.now);
+    pair.reply(0);
+    const std::uint64_t ack = pair.server.session.traffic().bytes_sent - (acknowledges_all ? 0 : 1);
+    EXPECT_CONTAINS(objection(pair, pair.server, request(2, 0, ack)),
+                    acknowledges_all ? "nothing was thrown" : "without credit");
+  }
+}
+
+TEST(SessionViolations, IncludeAnsweringACallThatHasNotLeft) {
+  SessionPair pair(Limits{});
+  pair.open();
+  pair.client.capacity = 0;
+  const CallId id = pair.call("f", noise(4 * kLong));
+  EXPECT_CONTAINS(objection(pair, pair.client, frame({.kind = kReply, .call = id})),
+                  "not in flight");
+  pair.client.session.end("it broke the protocol", pair.client.effects);
+  EXPECT_EQ(pair.client.error(0).kind(), ErrorKind::kPeerLost);
+}
+
+TEST(SessionViolations, IncludeResumingFromAByteThatCannotBe) {
+  for (const std::uint64_t position : {55, 10'000}) {
+    SessionPair pair;
+    SessionEnd& client = pair.client;
+    pair.open();
+    pair.call("f");
+    pair.deliver();
+    pair.reply(0);
+    pair.deliver();
+    const Bookmark own = client.session.accept({2, 9}, pair.now, client.effects);
+    const Agreement agreement{2, 9, pair.agreed, Bookmark{own.stream, position}};
+    const auto resume = [&] {
+      client.session.attach(client, agreement, nullptr, pair.now, client.effects);
+    };
+    EXPECT_CONTAINS(thrown<ProtocolError>(resume), "it resumes from byte");
+    EXPECT_EQ(client.session.state(), Session::State::kDown);
+  }
+}
+
+TEST(SessionViolations, IncludeSendingOnAndAcknowledgingNothing) {
+  SessionPair pair;
+  pair.open();
+  pair.server.capacity = 0;
+  Address address;
+  address.host = std::string(60'000, 'h');
+  const Notice notice{Notice::Kind::kListening, {}, {address}};
+  while (pair.server.session.traffic().bytes_sent <= 2 * FrameWriter::kWindowBytes) {
+    pair.server.read(frame({}), pair.now);
+    pair.server.session.send_notice(notice);
+  }
+  EXPECT_CONTAINS(objection(pair, pair.server, frame({})), "acknowledges nothing");
+}
+
+}  // namespace
+}  // namespace oxcart::rpc

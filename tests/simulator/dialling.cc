@@ -1,0 +1,162 @@
+#include "dialling.h"
+
+#include <utility>
+
+namespace oxcart::rpc::simulator {
+namespace {
+
+using Role = Handshake::Role;
+using Step = Handshake::Step;
+using Redial = Vigil::Redial;
+
+constexpr Duration kFirstBackoff = 2ms;
+constexpr Duration kLongestBackoff = 500ms;
+constexpr Duration kLongestBackoffToResume = 50ms;
+constexpr Duration kLastingLink = 1s;
+constexpr Duration kConnectWithin = 3s;
+
+bool is_linked(const Process& process, const Hello& peer) {
+  const auto found = process.links.find(peer.name);
+  return found != process.links.end() &&
+         found->second->session().is_sound(peer.instance, process.world.now);
+}
+
+}  // namespace
+
+Greeter::Greeter(Process& process, Socket socket, Role role)
+    : process_(process),
+      socket_(std::move(socket)),
+      handshake_(role, process.own, /*has_token=*/false),
+      deadline_(process.world.now + process.own.limits.handshake_timeout) {}
+
+Greeter::~Greeter() {
+  if (claimed_) claimed_->session().forgo(attempt_);
+}
+
+Greeter::Outcome Greeter::step() {
+  if (process_.world.now >= deadline_) return Outcome::kFailed;
+  process_.host.wake_by(deadline_);
+  try {
+    return advance();
+  } catch (const Refused& refusal) {
+    process_.world.trace("{} greets {}: {}", process_.own.name, theirs().name, refusal.what());
+    return Outcome::kFailed;
+  }
+}
+
+Greeter::Outcome Greeter::advance() {
+  while (handshake_.step() != Step::kDone) {
+    if (handshake_.step() == Step::kGreet) {
+      if (handshake_.role() == Role::kDialler && is_linked(process_, theirs())) {
+        return Outcome::kFailed;
+      }
+      socket_.write_all(handshake_.greet());
+    } else if (handshake_.step() == Step::kDecide) {
+      decide();
+    } else {
+      std::string bytes(handshake_.wanted(), '\0');
+      const std::optional<std::size_t> count = socket_.read(bytes);
+      if (!count) return Outcome::kFailed;
+      if (count == 0) return Outcome::kPending;
+      bytes.resize(*count);
+      handshake_.feed(bytes);
+    }
+  }
+  const Agreement agreement = handshake_.agreement();
+  const bool shares_memory = offers_segment_ && handshake_.they_sent_segment();
+  require(!shares_memory || !agreement.resumes, "a stream resumes in shared memory");
+  claimed_->attach(std::move(socket_), agreement, shares_memory);
+  return Outcome::kLinked;
+}
+
+void Greeter::decide() {
+  const std::shared_ptr<Link> link = Link::to(process_, theirs().name);
+  const Offer offer = handshake_.offer(++process_.last_attempt);
+  Bookmark bookmark;
+  try {
+    link->update([&](Effects& effects) {
+      bookmark = link->session().accept(offer, process_.world.now, effects);
+    });
+  } catch (const Refused& refusal) {
+    socket_.write_all(Handshake::refuse(refusal.what()));
+    throw;
+  }
+  process_.world.trace("{} accepts attempt {} with {}, at byte {} of stream {}", process_.own.name,
+                       offer.attempt, theirs().name, bookmark.position, bookmark.stream);
+  claimed_ = link;
+  attempt_ = offer.attempt;
+  offers_segment_ =
+      handshake_.both_have(kFeatureSharedMemory) &&
+      (handshake_.leads() || (handshake_.they_sent_segment() && bookmark.stream == 0));
+  socket_.write_all(handshake_.accept(bookmark, offers_segment_));
+}
+
+Dialler::Dialler(Process& process, const Address& address)
+    : process_(process), target_(process.stage.network.host_at(address)), backoff_(kFirstBackoff) {
+  dial();
+}
+
+Link* Dialler::link() const {
+  if (!peer_) return nullptr;
+  const auto found = process_.links.find(peer_->name);
+  const bool is_with =
+      found != process_.links.end() && found->second->session().is_with(peer_->instance);
+  return is_with ? found->second.get() : nullptr;
+}
+
+void Dialler::dial() {
+  Network& network = process_.stage.network;
+  const TimePoint there = network.arrival(process_.host, target_);
+  connects_at_ = std::max(there, network.arrival(target_, process_.host));
+  timer_ = std::min(*connects_at_, process_.world.now + kConnectWithin);
+  process_.host.wake_by(timer_);
+}
+
+void Dialler::step() {
+  if (process_.world.now >= timer_) {
+    timer_ = kNever;
+    connects_at_ ? on_connect_finished() : dial();
+  }
+  if (greeter_) on_greeted(greeter_->step());
+  process_.host.wake_by(timer_);
+}
+
+void Dialler::on_connect_finished() {
+  if (process_.world.now < std::exchange(connects_at_, {})) return retry_later(Redial::kTrying);
+  std::optional<Socket> socket = process_.stage.network.connect(process_.host, target_);
+  if (!socket) return retry_later(Redial::kRefused);
+  greeter_.emplace(process_, std::move(*socket), Role::kDialler);
+}
+
+void Dialler::on_greeted(Greeter::Outcome outcome) {
+  if (outcome == Greeter::Outcome::kPending) return;
+  const Hello peer = greeter_.value().theirs();
+  greeter_.reset();
+  if (outcome == Greeter::Outcome::kLinked || is_linked(process_, peer)) {
+    peer_ = peer;
+    linked_since_ = process_.world.now;
+    process_.sweep_soon();
+    return;
+  }
+  const bool is_replaced = peer_ && !peer.name.empty() && peer.instance != peer_->instance;
+  retry_later(is_replaced ? Redial::kRefused : Redial::kTrying);
+}
+
+void Dialler::check_link() {
+  if (!linked_since_ || !peer_ || is_linked(process_, *peer_)) return;
+  if (has_stream() || process_.world.now - *linked_since_ > kLastingLink) backoff_ = kFirstBackoff;
+  linked_since_.reset();
+  retry_later(Redial::kTrying);
+}
+
+void Dialler::retry_later(Redial redial) {
+  if (Link* known = link()) {
+    known->session().on_redial(redial);
+    if (redial == Redial::kRefused) process_.sweep_soon();
+  }
+  timer_ = process_.world.now + backoff_;
+  process_.host.wake_by(timer_);
+  backoff_ = std::min(backoff_ * 3 / 2, has_stream() ? kLongestBackoffToResume : kLongestBackoff);
+}
+
+}  // namespace oxcart::rpc::simulator

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "link.h"
+#include "process.h"
+#include "protocol/handshake.h"
+
+namespace oxcart::rpc::simulator {
+
+/// Drives a handshake as rpc/net/greeter.cc and rpc/net/admission.cc do.
+class Greeter {
+ public:
+  enum class Outcome : std::uint8_t { kPending, kLinked, kFailed };
+
+  Greeter(Process& process, Socket socket, Handshake::Role role);
+  Greeter(const Greeter&) = delete;
+  Greeter& operator=(const Greeter&) = delete;
+  ~Greeter();
+
+  Outcome step();
+  const Hello& theirs() const { return handshake_.theirs(); }
+
+ private:
+  Outcome advance();
+  void decide();
+
+  Process& process_;
+  Socket socket_;
+  Handshake handshake_;
+  const TimePoint deadline_;
+  std::shared_ptr<Link> claimed_;
+  std::uint64_t attempt_ = 0;
+  bool offers_segment_ = false;
+};
+
+/// Keeps a link to one address, as rpc/net/dialler.cc does.
+class Dialler {
+ public:
+  Dialler(Process& process, const Address& address);
+
+  void step();
+  void check_link();
+  bool has_stream() const { return link() != nullptr; }
+
+ private:
+  Link* link() const;
+  void dial();
+  void on_connect_finished();
+  void on_greeted(Greeter::Outcome outcome);
+  void retry_later(Vigil::Redial redial);
+
+  Process& process_;
+  Host& target_;
+  Duration backoff_;
+  std::optional<Hello> peer_;
+  std::optional<TimePoint> linked_since_;
+  TimePoint timer_ = kNever;
+  std::optional<TimePoint> connects_at_;
+  std::optional<Greeter> greeter_;
+};
+
+}  // namespace oxcart::rpc::simulator

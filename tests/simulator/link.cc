@@ -1,0 +1,245 @@
+#include "link.h"
+
+#include <utility>
+
+#include "os/memory.h"
+
+namespace oxcart::rpc::simulator {
+namespace {
+
+using State = Session::State;
+
+CallTerms terms_of(const Record& record) {
+  return {record.function, message_bytes(record.request.payload()), record.deadline,
+          record.priority};
+}
+
+}  // namespace
+
+struct Link::Connection final : ByteSink {
+  Connection(Process& process, Socket socket, bool shares_memory)
+      : process(process), socket(std::move(socket)), shares_memory(shares_memory) {}
+
+  std::size_t write(std::span<const std::string_view> pieces) override {
+    std::size_t total = 0;
+    for (const std::string_view piece : pieces) {
+      const std::size_t count = socket.write(piece);
+      total += count;
+      if (count < piece.size()) break;
+    }
+    return total;
+  }
+
+  bool defer() override {
+    if (shares_memory || process.world.random.one_in(2)) return false;
+    on_flushed(Backlog::kPaused);
+    return true;
+  }
+
+  void on_flushed(Backlog backlog) override {
+    needs_flush = backlog != Backlog::kNone;
+    if (backlog == Backlog::kPaused) process.host.wake_by(process.world.now + 10us);
+  }
+
+  Process& process;
+  Socket socket;
+  const bool shares_memory;
+  std::shared_ptr<FrameDecoder> decoder;
+  bool needs_flush = false;
+};
+
+Link::Link(Process& process, std::string name)
+    : process_(process),
+      world_(process.world),
+      name_(std::move(name)),
+      session_(name_, process.own.limits) {}
+
+std::shared_ptr<Link> Link::to(Process& process, const std::string& name) {
+  std::shared_ptr<Link>& link = process.links[name];
+  if (!link) link = std::make_shared<Link>(process, name);
+  return link;
+}
+
+void Link::settle(Effects& effects) {
+  const State state = session_.state();
+  const bool is_new_stream = std::exchange(last_stream_, session_.stream()) != session_.stream();
+  const bool has_changed = std::exchange(last_state_, state) != state || is_new_stream;
+  if (has_changed) {
+    world_.trace("{} has stream {} to {} in State {}; last error: {}", process_.own.name,
+                 last_stream_, name_, static_cast<int>(state), session_.last_error());
+    if (state == State::kDown || state == State::kCut) connection_.reset();
+    process_.sweep_soon();
+  }
+  if (is_new_stream) unanswered_.clear();
+  for (Effects::Ending& ending : effects.ended) finish(ending);
+  process_.service.on_effects(effects);
+  process_.has_credit_news |= effects.credit_returned || has_changed;
+  if (effects.credit_returned || effects.calls_abandoned || effects.flows_resumed || has_changed) {
+    process_.host.wake_by(world_.now);
+  }
+}
+
+void Link::finish(Effects::Ending& ending) {
+  auto& call = static_cast<Pending&>(*ending.call);
+  process_.stage.ledger.on_end(*call.record, ending.outcome);
+  if (call.lent.empty()) return;
+  session_.end_loan(call.id);
+  for (std::string& block : call.lent) std::ranges::fill(block, '!');
+}
+
+Parcel Link::prepare(const Content& content, std::vector<std::string>* lent) {
+  const bool is_up = session_.state() == State::kUp;
+  Stage& stage = process_.stage;
+  Parcel parcel{content.schema, content.body};
+  if (lent != nullptr) lent->reserve(content.blocks.size());
+  for (const std::string_view bytes : content.blocks) {
+    Cargo& cargo = parcel.blocks.emplace_back(Cargo{bytes, nullptr, nullptr});
+    if (is_up && connection_->shares_memory && world_.random.one_in(2)) {
+      cargo.placement = std::make_shared<Placement>(Placement{++stage.last_offset});
+      stage.arena[stage.last_offset] = copy_to_block(bytes);
+    } else if (is_up && lent != nullptr) {
+      cargo.bytes = lent->emplace_back(bytes);
+    } else {
+      cargo.copy = copy_to_block(bytes).data;
+      cargo.bytes = {cargo.copy.get(), bytes.size()};
+    }
+  }
+  return parcel;
+}
+
+std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::Turn& turn) {
+  auto call = std::make_shared<Pending>();
+  call->record = &record;
+  const std::optional<CallId> id = session_.outgoing().begin(terms_of(record), call, turn);
+  if (!id) return nullptr;
+  leave(record, turn);
+  Parcel parcel = prepare(record.request, record.lends ? &call->lent : nullptr);
+  send(*call, *id, parcel);
+  return call;
+}
+
+void Link::leave(const Record& record, OutgoingCalls::Turn turn) {
+  if (turn == 0) return;
+  session_.outgoing().leave(terms_of(record), turn);
+  process_.has_credit_news = true;
+}
+
+void Link::send(Pending& call, CallId id, Parcel& parcel) {
+  call.id = id;
+  call.link = weak_from_this();
+  if (session_.state() != State::kUp && !session_.outgoing().has_backlog()) process_.sweep_soon();
+  update([&](Effects& effects) { session_.outgoing().send(id, parcel, world_.now, effects); });
+  process_.sweep_by(call.record->deadline);
+}
+
+void Link::hand_over(Link& target) {
+  OutgoingCalls::Unsent unsent = session_.outgoing().take_unsent().value();
+  process_.has_credit_news = true;
+  unsent.terms.function = unsent.function;
+  target.send(static_cast<Pending&>(*unsent.call),
+              target.session_.outgoing().adopt(unsent.terms, unsent.call), unsent.parcel);
+}
+
+void Link::mark_answered(Request& request) {
+  request.is_answered = true;
+  --process_.unanswered;
+  if (request.arrival.ticket.stream == last_stream_) unanswered_.erase(request.arrival.ticket.call);
+}
+
+void Link::reply(Request& request) {
+  mark_answered(request);
+  Parcel parcel = prepare(request.record->reply, nullptr);
+  session_.reply(request.arrival.ticket, parcel, process_.unanswered, world_.now);
+}
+
+void Link::fail(Request& request, const Error& error) {
+  mark_answered(request);
+  session_.fail(request.arrival.ticket, error, process_.unanswered, world_.now);
+}
+
+void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory) {
+  const Adopt adopt = [&arena = process_.stage.arena](const BlockEntry& entry) {
+    const auto found = arena.extract(entry.arena_offset);
+    require(!found.empty(), "a block was adopted twice");
+    return found.mapped();
+  };
+  const auto connection = std::make_shared<Connection>(process_, std::move(socket), shares_memory);
+  update([&](Effects& effects) {
+    connection->decoder = session_.attach(*connection, agreement, shares_memory ? adopt : nullptr,
+                                          world_.now, effects);
+    connection_ = connection;
+  });
+  host_ = connection->socket.other_end().address.host;
+  last_heard_ = world_.now;
+  process_.stage.resumes += agreement.resumes ? 1 : 0;
+  process_.host.wake_by(world_.now);
+}
+
+void Link::pump() {
+  const std::shared_ptr<Connection> connection = connection_;
+  if (!connection) return;
+  if (connection->needs_flush) session_.flush(world_.now);
+  bool has_bytes = false;
+  bool has_frames = false;
+  while (connection == connection_) {
+    const std::optional<std::size_t> count = connection->socket.read(connection->decoder->room());
+    if (count == 0) break;
+    if (!count) {
+      update([&](Effects& effects) { session_.cut("it was closed", world_.now, effects); });
+      return;
+    }
+    has_bytes = true;
+    last_heard_ = world_.now;
+    if (std::optional<Frame> frame = connection->decoder->advance(*count)) {
+      has_frames = true;
+      receive(*frame);
+    }
+  }
+  if (has_bytes && !has_frames) session_.on_heard(world_.now);
+}
+
+void Link::receive(Frame& frame) {
+  const FrameKind kind = frame.header.kind;
+  if (kind == FrameKind::kRequest) return receive_request(frame);
+  if (kind == FrameKind::kCancel && unanswered_.contains(frame.header.call)) {
+    unanswered_[frame.header.call]->server_saw_cancel = true;
+  }
+  update([&](Effects& effects) { session_.receive(frame, world_.now, effects); });
+  if (kind == FrameKind::kNotice) process_.sweep_soon();
+}
+
+void Link::receive_request(Frame& frame) {
+  auto request = std::make_shared<Request>();
+  std::optional<Session::Arrival> arrival;
+  update([&](Effects& effects) {
+    arrival = session_.receive_request(frame, request->abandoned, world_.now, effects);
+  });
+  if (!arrival) return;
+  request->link = shared_from_this();
+  request->arrival = *arrival;
+  request->record = &process_.stage.ledger.on_arrival(frame, arrival->deadline, process_.own);
+  unanswered_[frame.header.call] = request->record;
+  check_credit(frame.name);
+  ++process_.unanswered;
+  process_.service.on_request(std::move(request));
+}
+
+void Link::check_credit(std::string_view function) const {
+  std::uint64_t calls = 0;
+  std::uint64_t bytes = 0;
+  for (const auto& [id, record] : unanswered_) {
+    if (record->function != function) continue;
+    ++calls;
+    bytes += terms_of(*record).bytes + Credit::kCallOverhead;
+  }
+  require(calls == 1 || bytes <= process_.own.limits.max_queued_bytes,
+          "{} holds {} bytes of calls to {} from {}", process_.own.name, bytes, function, name_);
+}
+
+void Link::check_vigilance() const {
+  const TimePoint since = std::max(last_heard_, process_.host.frozen_until);
+  require(session_.stream() == 0 || world_.now <= since + session_.limits().dead_after,
+          "{} has not noticed the silence of {}", process_.own.name, name_);
+}
+
+}  // namespace oxcart::rpc::simulator

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "call.h"
+#include "process.h"
+#include "protocol/session.h"
+#include "service.h"
+
+namespace oxcart::rpc::simulator {
+
+/// A call that has its credit.
+struct Pending : Call {
+  Record* record = nullptr;
+  std::weak_ptr<Link> link;
+  std::vector<std::string> lent;
+};
+
+/// Drives a session as rpc/link.cc and rpc/connection.cc do.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  Link(Process& process, std::string name);
+  /// Finds it or adds it.
+  static std::shared_ptr<Link> to(Process& process, const std::string& name);
+
+  const std::string& name() const { return name_; }
+  Session& session() { return session_; }
+  /// The other end's IP address.
+  const std::string& host() const { return host_; }
+
+  /// Null while there is no credit.
+  std::shared_ptr<Pending> submit(Record& record, OutgoingCalls::Turn& turn);
+  void leave(const Record& record, OutgoingCalls::Turn turn);
+  void hand_over(Link& target);
+  void reply(Request& request);
+  void fail(Request& request, const Error& error);
+
+  void attach(Socket socket, const Agreement& agreement, bool shares_memory);
+  /// Writes and reads what it can.
+  void pump();
+  /// Throws if the other end should have been given up by now.
+  void check_vigilance() const;
+
+  /// Applies `change` to the session, and carries out what comes of it.
+  template <typename Change>
+  void update(const Change& change) {
+    Effects effects;
+    try {
+      change(effects);
+    } catch (const Refused&) {
+      settle(effects);
+      throw;
+    }
+    settle(effects);
+  }
+
+ private:
+  struct Connection;
+
+  Parcel prepare(const Content& content, std::vector<std::string>* lent);
+  void send(Pending& call, CallId id, Parcel& parcel);
+  void receive(Frame& frame);
+  void receive_request(Frame& frame);
+  void check_credit(std::string_view function) const;
+  void mark_answered(Request& request);
+  void settle(Effects& effects);
+  void finish(Effects::Ending& ending);
+
+  Process& process_;
+  World& world_;
+  const std::string name_;
+  Session session_;
+  std::shared_ptr<Connection> connection_;
+  std::string host_;
+  Session::State last_state_ = Session::State::kDown;
+  std::uint64_t last_stream_ = 0;
+  TimePoint last_heard_;
+  std::map<CallId, Record*> unanswered_;  // Of the present stream.
+};
+
+}  // namespace oxcart::rpc::simulator

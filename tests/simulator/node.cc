@@ -1,0 +1,225 @@
+#include "node.h"
+
+#include <utility>
+
+namespace oxcart::rpc::simulator {
+
+using State = Session::State;
+
+Node::Node(Stage& stage, Host& host, Hello own)
+    : world_(stage.world),
+      service_(Service::make(stage.world, stage.ledger)),
+      process_{stage, stage.world, host, std::move(own), *service_},
+      discovery_(process_.own.name) {}
+
+Node::~Node() { stop_listening(); }
+
+void Node::listen() {
+  Address address = process_.host.address;
+  if (world_.random.one_in(2)) address.host = "0.0.0.0";
+  process_.host.is_listening = true;
+  discovery_.announce(address);
+  process_.sweep_soon();
+}
+
+void Node::stop_listening() {
+  process_.host.is_listening = false;
+  process_.host.unaccepted.clear();
+}
+
+void Node::call(const Plan& plan) {
+  Waiter waiter{&process_.stage.ledger.open(plan, process_.host, instance())};
+  if (!try_submit(waiter)) waiters_.push_back(std::move(waiter));
+  process_.host.wake_by(world_.now);
+}
+
+// Returns whether the caller has stopped waiting.
+bool Node::try_submit(Waiter& waiter) {
+  Record& record = *waiter.record;
+  const std::shared_ptr<Link>& link = waiter.link;
+  if (link && link->name() != record.to && link->session().state() != State::kUp) {
+    link->leave(record, waiter.turn);
+    waiter = {&record};
+  }
+  if (!link) waiter.link = route(record.to);
+  if (!is_closing_ && world_.now < record.deadline) {
+    std::shared_ptr<Pending> call = link->submit(record, waiter.turn);
+    if (!call) return false;
+    calls_.push_back(std::move(call));
+    return true;
+  }
+  link->leave(record, waiter.turn);
+  process_.stage.ledger.on_end(
+      record, Error(is_closing_ ? ErrorKind::kCancelled : ErrorKind::kOverloaded, "no credit"));
+  return true;
+}
+
+// Threads wake in any order.
+void Node::serve_waiters() {
+  for (const Waiter& waiter : waiters_) {
+    process_.has_credit_news |= world_.now >= waiter.record->deadline;
+  }
+  while (std::exchange(process_.has_credit_news, false) && !waiters_.empty()) {
+    std::swap(waiters_.front(), waiters_[world_.random.below(waiters_.size())]);
+    for (Waiter& waiter : std::exchange(waiters_, {})) {
+      if (!try_submit(waiter)) waiters_.push_back(std::move(waiter));
+    }
+  }
+  for (const Waiter& waiter : waiters_) process_.host.wake_by(waiter.record->deadline);
+}
+
+std::shared_ptr<Link> Node::route(const std::string& to) {
+  if (is_glob(to) && !process_.links.contains(to)) process_.sweep_soon();
+  std::shared_ptr<Link> link = Link::to(process_, to);
+  if (!is_glob(to) || link->session().outgoing().has_backlog()) return link;
+  const std::shared_ptr<Link> match = least_loaded(to);
+  return match ? match : link;
+}
+
+std::shared_ptr<Link> Node::least_loaded(const std::string& pattern) const {
+  std::shared_ptr<Link> best;
+  for (const auto& [name, link] : process_.links) {
+    if (link->session().state() != State::kUp || !matches(pattern, name)) continue;
+    if (!best || link->session().load(world_.now) < best->session().load(world_.now)) best = link;
+  }
+  return best;
+}
+
+void Node::cancel_one() {
+  if (calls_.empty()) return;
+  const std::size_t age = world_.random.below(std::min<std::size_t>(calls_.size(), 4));
+  const Pending& call = *calls_[calls_.size() - 1 - age];
+  const std::shared_ptr<Link> link = call.link.lock();
+  if (!link) return;
+  call.record->was_cancelled = true;
+  link->update(
+      [&](Effects& effects) { link->session().outgoing().cancel(call.id, world_.now, effects); });
+  require(call.record->has_ended, "call {} outlived its cancellation", call.record->number);
+}
+
+void Node::say_goodbye() {
+  is_closing_ = true;
+  stop_listening();
+  greeters_.clear();
+  diallers_.clear();
+  scouts_.clear();
+  for (const auto& entry : process_.links) {
+    Link& link = *entry.second;
+    link.update([&](Effects& effects) {
+      link.session().say_goodbye({ErrorKind::kOther, "it is closed"}, world_.now, effects);
+    });
+  }
+  process_.has_credit_news = true;
+  serve_waiters();
+  for (const auto& call : calls_) {
+    require(call->record->has_ended, "call {} outlived its peer", call->record->number);
+  }
+}
+
+void Node::disconnect() {
+  for (const auto& entry : process_.links) {
+    Link& link = *entry.second;
+    link.update([&](Effects& effects) { link.session().end("it is closed", effects); });
+  }
+}
+
+void Node::step() {
+  Host& host = process_.host;
+  host.wake_at = kNever;
+  for (const auto& [name, link] : process_.links) link->check_vigilance();
+  // After a freeze, timers and input are both due, and either thread may be first.
+  if (world_.now >= process_.sweep_at &&
+      (world_.now == host.frozen_until || world_.random.one_in(2)))
+    sweep();
+  for (; !host.unaccepted.empty(); host.unaccepted.pop_front()) {
+    greeters_.emplace_back(process_, std::move(host.unaccepted.front()),
+                           Handshake::Role::kListener);
+  }
+  greeters_.remove_if([](Greeter& one) { return one.step() != Greeter::Outcome::kPending; });
+  for (Dialler& dialler : diallers_) dialler.step();
+  for (auto& [name, dialler] : scouts_) dialler.step();
+  for (const auto& [name, link] : process_.links) link->pump();
+  if (world_.now >= process_.sweep_at) sweep();
+  serve_waiters();
+  host.wake_by(service_->step());
+  host.wake_by(process_.sweep_at);
+}
+
+void Node::sweep() {
+  process_.sweep_at = kNever;
+  for (Dialler& dialler : diallers_) dialler.check_link();
+  for (auto& [name, dialler] : scouts_) dialler.check_link();
+  for (const auto& [name, link] : process_.links) sweep_link(*link);
+  if (is_closing_) return;
+  follow_neighbours();
+  follow_leads();
+  std::erase_if(process_.links, [](const auto& entry) {
+    return entry.second->session().is_idle() && !is_glob(entry.first);
+  });
+}
+
+void Node::sweep_link(Link& link) {
+  Session& session = link.session();
+  while (session.outgoing().has_backlog() && is_glob(link.name())) {
+    const std::shared_ptr<Link> target = least_loaded(link.name());
+    if (!target) break;
+    link.hand_over(*target);
+  }
+  link.update([&](Effects& effects) {
+    process_.sweep_by(session.tick(world_.now, effects));
+    process_.sweep_by(session.outgoing().expire(world_.now, [] { return ""; }, effects));
+  });
+}
+
+void Node::follow_neighbours() {
+  Discovery::Names wanted;
+  for (const auto& [name, link] : process_.links) {
+    const Session& session = link->session();
+    const bool is_linked = session.state() == State::kUp || session.state() == State::kOpening;
+    if (!is_linked && (session.outgoing().has_backlog() || is_glob(name))) wanted.insert(name);
+  }
+  discovery_.want(std::move(wanted));
+  for (const auto& [name, link] : process_.links) {
+    const std::uint64_t stream = link->session().stream();
+    if (stream == 0) {
+      if (streams_.erase(name) > 0) discovery_.part(name);
+      continue;
+    }
+    if (std::exchange(streams_[name], stream) != stream) discovery_.meet(name, link->host());
+    for (Notice& notice : link->session().take_notices()) discovery_.hear(name, std::move(notice));
+  }
+  for (const auto& [name, notice] : discovery_.take_dispatches()) {
+    world_.trace("{} tells {}: Notice {} of '{}', with {} addresses", process_.own.name, name,
+                 static_cast<int>(notice.kind), notice.name, notice.addresses.size());
+    process_.links.at(name)->session().send_notice(notice);
+  }
+}
+
+// A name has one address here, so that is not part of the key.
+void Node::follow_leads() {
+  Discovery::Names pursued;
+  for (const auto& [name, address] : discovery_.leads()) {
+    const auto link = process_.links.find(name);
+    if (link != process_.links.end() && link->second->session().state() == State::kUp) continue;
+    require(process_.stage.network.host_at(address).name == name, "a lead to {} is wrong", name);
+    pursued.insert(name);
+    scouts_.try_emplace(name, process_, address);
+  }
+  std::erase_if(scouts_, [&pursued](const auto& entry) {
+    return !pursued.contains(entry.first) && !entry.second.has_stream();
+  });
+}
+
+void Node::check_at_rest() const {
+  const std::string& own = process_.own.name;
+  require(process_.unanswered == 0, "{} has requests left", own);
+  for (const auto& [name, link] : process_.links) {
+    const Session& session = link->session();
+    require(session.outgoing().is_idle() && !session.is_busy(), "{} has calls left for {}", own,
+            name);
+    require(is_glob(name) || session.state() == State::kUp, "the link from {} to {} is not up", own,
+            name);
+  }
+}
+
+}  // namespace oxcart::rpc::simulator

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "dialling.h"
+#include "link.h"
+#include "process.h"
+#include "protocol/discovery.h"
+#include "service.h"
+
+namespace oxcart::rpc::simulator {
+
+/// One process, in the place of rpc/node.cc, rpc/directory.cc, the switchboard and the scout.
+/// Destroying it kills it.
+class Node {
+ public:
+  Node(Stage& stage, Host& host, Hello own);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  std::uint64_t instance() const { return process_.own.instance; }
+  void listen();
+  void connect(const Address& address) { diallers_.emplace_back(process_, address); }
+  void call(const Plan& plan);
+  /// Cancels one of its latest calls, unless that has ended.
+  void cancel_one();
+  void say_goodbye();
+  bool is_closing() const { return is_closing_; }
+  /// What follows the goodbye, whether or not that has been written.
+  void disconnect();
+
+  /// Does all that is due, and tells the host when to wake it.
+  void step();
+  void check_at_rest() const;
+
+ private:
+  // A caller that waits for credit.
+  struct Waiter {
+    Record* record;
+    std::shared_ptr<Link> link{};
+    OutgoingCalls::Turn turn = 0;
+  };
+
+  bool try_submit(Waiter& waiter);
+  void serve_waiters();
+  std::shared_ptr<Link> route(const std::string& to);
+  std::shared_ptr<Link> least_loaded(const std::string& pattern) const;
+  void stop_listening();
+  void sweep();
+  void sweep_link(Link& link);
+  void follow_neighbours();
+  void follow_leads();
+
+  World& world_;
+  const std::unique_ptr<Service> service_;
+  Process process_;
+  Discovery discovery_;
+  std::map<std::string, std::uint64_t> streams_;  // That discovery knows of.
+  std::list<Greeter> greeters_;
+  std::list<Dialler> diallers_;
+  std::map<std::string, Dialler> scouts_;
+  std::vector<Waiter> waiters_;
+  std::vector<std::shared_ptr<Pending>> calls_;
+  bool is_closing_ = false;
+};
+
+}  // namespace oxcart::rpc::simulator

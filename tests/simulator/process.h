@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "ledger.h"
+#include "network.h"
+#include "protocol/handshake.h"
+#include "world.h"
+
+namespace oxcart::rpc::simulator {
+
+class Link;
+class Service;
+
+/// What the processes of one run have in common.
+struct Stage {
+  World world;
+  Network network;
+  Ledger ledger{world};
+  /// Stands for all shared memory. Blocks are found by their offsets, and adopted once.
+  std::map<std::uint64_t, Block> arena{};
+  std::uint64_t last_offset = 0;
+  std::uint64_t resumes = 0;
+};
+
+/// What the parts of one node share.
+struct Process {
+  void sweep_by(TimePoint time) {
+    sweep_at = std::min(sweep_at, time);
+    host.wake_by(time);
+  }
+  /// A real sweep runs on another thread, so much may happen first.
+  void sweep_soon() { sweep_by(world.now + world.random.up_to(1ms)); }
+
+  Stage& stage;
+  World& world;
+  Host& host;
+  const Hello own;
+  Service& service;
+  std::map<std::string, std::shared_ptr<Link>> links{};
+  TimePoint sweep_at = kNever;
+  std::uint64_t last_attempt = 0;
+  std::uint32_t unanswered = 0;
+  bool has_credit_news = false;
+};
+
+}  // namespace oxcart::rpc::simulator
