@@ -224,7 +224,8 @@ void honest_arena(Input& in, const SegmentPtr& segment) {
       live.push_back({bytes, segment->data() + placement->offset, placement->sent, placement});
       if (placement->sent) live.back().owner = held->adopt({bytes.size(), placement->offset}).data;
     } else if (action == 0xff) {
-      require(arena->trim() || live.empty(), "an arena with blocks holds memory");
+      require(arena->trim() != rpc::Duration::max() || live.empty(),
+              "an arena with blocks holds memory");
     } else {
       require_intact();
       drop_one(in, live);

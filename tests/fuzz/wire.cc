@@ -1,0 +1,533 @@
+// The handshake and the frame decoder, with a session and discovery behind them. An input is a
+// script: bytes from the other end, between the things that this end and its network do.
+
+#include <sanitizer/allocator_interface.h>
+
+#include <array>
+#include <list>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+#include "protocol/discovery.h"
+#include "protocol/session.h"
+#include "support.h"
+
+namespace oxcart::fuzz {
+namespace {
+
+using namespace std::chrono_literals;
+using rpc::FrameHeader;
+using rpc::FrameKind;
+using rpc::Handshake;
+using rpc::Notice;
+using State = rpc::Session::State;
+
+constexpr std::string_view kSeparator = "\xf5\xf6";
+constexpr int kMostSteps = 64;
+constexpr std::uint64_t kOwnInstance = 5;
+constexpr std::size_t kMaxContent = rpc::kMaxContentBytes;
+
+enum Action : std::uint8_t {
+  kBytes,
+  kFiller,
+  kHandshake,
+  kLink,
+  kCut,
+  kCall,
+  kCancel,
+  kAnswer,
+  kTick,
+  kRoom,
+  kClose,
+  kActions,
+};
+
+// The largest allocation that the other end's bytes may cause. It is 0 while they cause none.
+thread_local std::size_t most_allocated = 0;
+
+class AllocationCap {
+ public:
+  explicit AllocationCap(std::size_t bytes) { most_allocated = bytes; }
+  AllocationCap(const AllocationCap&) = delete;
+  AllocationCap& operator=(const AllocationCap&) = delete;
+  ~AllocationCap() { most_allocated = 0; }
+};
+
+// Mostly small, and now and then long enough to go in pieces.
+std::string_view take_filler(Input& in) {
+  static const std::string bytes(kMaxContent + 256, 'x');
+  const std::uint8_t size = in.byte();
+  return std::string_view(bytes).substr(0, size < 250 ? size * 4 : kMaxContent + in.byte() - 128);
+}
+
+// Takes a session's output, which must be well formed whatever its input was.
+class Wire final : public rpc::ByteSink {
+ public:
+  void restart() {
+    decoder_.emplace(~std::uint64_t{0}, nullptr);
+    position_ = 0;
+  }
+  void rewind(std::uint64_t position) { position_ = position; }
+  std::uint64_t position() const { return position_; }
+
+  std::size_t write(std::span<const std::string_view> pieces) override {
+    const std::size_t before = room;
+    for (const std::string_view piece : pieces) read(piece.substr(0, room));
+    return before - room;
+  }
+  bool defer() override { return defers; }
+  void on_flushed(Backlog) override {}
+
+  std::size_t room = ~std::size_t{0};
+  bool defers = false;
+
+ private:
+  void read(std::string_view bytes) try {
+    room -= bytes.size();
+    const std::uint64_t repeated = decoder_->position() - position_;
+    position_ += bytes.size();
+    for (bytes.remove_prefix(std::min(repeated, bytes.size())); !bytes.empty();) {
+      const std::size_t count = bytes.copy(decoder_->room().data(), decoder_->room().size());
+      bytes.remove_prefix(count);
+      const std::optional<rpc::Frame> frame = decoder_->advance(count);
+      if (frame && (frame->header.kind == FrameKind::kLongRequest ||
+                    frame->header.kind == FrameKind::kLongReply)) {
+        decoder_->open_transfer(*frame, ~std::uint64_t{0});
+      }
+    }
+  } catch (const rpc::ProtocolError& error) {
+    require(false, error.what());
+  }
+
+  std::optional<rpc::FrameDecoder> decoder_;
+  std::uint64_t position_ = 0;
+};
+
+rpc::Block adopt(const rpc::BlockEntry& entry) {
+  if (entry.arena_offset % 64 != 0) throw rpc::ProtocolError("a block lies outside the arena");
+  return {nullptr, entry.size};
+}
+
+class Peer {
+ public:
+  explicit Peer(std::uint8_t options)
+      : limits_{.max_message_bytes = (options & 1) != 0 ? kMaxContent + 4096 : 2048,
+                .max_queued_bytes = (options & 2) != 0 ? 1U << 20 : 4096,
+                .dead_after = 1s},
+        host_((options & 4) != 0 ? "192.0.2.1" : ""),
+        session_("them", limits_) {
+    discovery_.announce(rpc::Address::parse("0.0.0.0:1"));
+    discovery_.want({"w*", "x"});
+    discovery_.meet("third", "192.0.2.3");
+    discovery_.hear("third", {Notice::Kind::kSeek, "*"});
+  }
+
+  void step(Input in) {
+    const std::uint8_t action = in.byte();
+    try {
+      act(static_cast<Action>(action % kActions), in);
+    } catch (const rpc::Refused&) {
+      drop_handshake();
+    } catch (const rpc::ProtocolError& error) {
+      if (!handshake_) session_.end(error.what(), effects_);
+      drop_handshake();
+    }
+    settle();
+  }
+
+  void finish() {
+    drop_handshake();
+    session_.end("the script is over", effects_);
+    session_.outgoing().fail_all(rpc::ErrorKind::kCancelled, "the script is over", effects_);
+    settle();
+    for (const auto& call : calls_) require(call->done, "every call ends");
+    for (const Held& held : held_) require(held.abandoned, "requests go with their stream");
+    require(session_.is_idle(), "nothing outlasts the stream and its calls");
+  }
+
+ private:
+  struct Held {
+    std::atomic<bool> abandoned{false};
+    rpc::Session::Ticket ticket;
+  };
+
+  void act(Action action, Input& in) {
+    switch (action) {
+      case kBytes: {
+        const std::uint8_t size = in.byte();
+        return feed(in.rest(), size == 0 ? ~std::size_t{0} : size);
+      }
+      case kFiller:
+        return feed(take_filler(in), ~std::size_t{0});
+      case kHandshake:
+        return start_handshake(in.byte());
+      case kLink:
+        return link(in);
+      case kCut:
+        drop_handshake();
+        session_.cut("the script cut it", now_, effects_);
+        return session_.on_redial(static_cast<rpc::Vigil::Redial>(in.byte() % 3));
+      case kCall:
+        return call(in);
+      case kCancel:
+        return session_.outgoing().cancel(in.byte(), now_, effects_);
+      case kAnswer:
+        return answer(in);
+      case kTick:
+        return tick(in.byte() * 4ms);
+      case kRoom:
+        wire_.defers = in.byte() % 2 != 0;
+        wire_.room = in.empty() ? ~std::size_t{0} : take_filler(in).size();
+        return session_.flush(now_);
+      case kClose:
+      case kActions:
+        drop_handshake();
+        is_closed_ = true;
+        return session_.say_goodbye({rpc::ErrorKind::kOther, "closed"}, now_, effects_);
+    }
+  }
+
+  void feed(std::string_view bytes, std::size_t read_size) {
+    while (!bytes.empty() && (handshake_ || is_attached())) {
+      const std::string_view some = bytes.substr(0, read_size);
+      bytes.remove_prefix(handshake_ ? feed_handshake(some) : feed_decoder(some));
+    }
+  }
+
+  void start_handshake(std::uint8_t options) {
+    drop_handshake();
+    if (is_closed_) return;
+    needs_tls_ = (options & 2) != 0;
+    handshake_.emplace((options & 1) != 0 ? Handshake::Role::kDialler : Handshake::Role::kListener,
+                       rpc::Hello{"own", kOwnInstance, rpc::kFeatureSharedMemory, limits_},
+                       needs_tls_);
+    advance_handshake();
+  }
+
+  std::size_t feed_handshake(std::string_view bytes) {
+    require(handshake_->wanted() > 0 && handshake_->wanted() <= 1024, "a record is bounded");
+    bytes = bytes.substr(0, handshake_->wanted());
+    {
+      const AllocationCap cap(16 << 10);
+      handshake_->feed(bytes);
+    }
+    require(!needs_tls_ || handshake_->theirs().name.empty(), "nothing is decoded before TLS");
+    advance_handshake();
+    return bytes.size();
+  }
+
+  void advance_handshake() {
+    using Step = Handshake::Step;
+    for (Step step; (step = handshake_->step()) != Step::kRead;) {
+      if (step == Step::kChallenge) {
+        handshake_->challenge();
+      } else if (step == Step::kSecure) {
+        require(std::exchange(needs_tls_, false), "TLS starts once, and only with a token");
+        handshake_->on_secured();
+      } else if (step == Step::kGreet) {
+        require(!needs_tls_, "nothing is said before TLS");
+        handshake_->greet();
+      } else if (step == Step::kDecide) {
+        handshake_->accept(accept(handshake_->offer(++last_attempt_)), false);
+      } else {
+        const rpc::Agreement agreement = handshake_->agreement();
+        attach(agreement, handshake_->they_sent_segment() && !agreement.resumes);
+        return drop_handshake();
+      }
+    }
+  }
+
+  void drop_handshake() {
+    handshake_.reset();
+    session_.forgo(std::exchange(claim_, 0));
+  }
+
+  // A sound handshake in one step, so that most of the mutations fall on frames.
+  void link(Input& in) {
+    drop_handshake();
+    if (is_closed_) return;
+    const std::uint8_t options = in.byte();
+    rpc::Agreement agreement{kOwnInstance + 1 + options % 2, ++last_attempt_, limits_};
+    const rpc::Bookmark own = accept({agreement.instance, agreement.attempt});
+    if (own.stream != 0 && (options & 2) == 0) {
+      agreement.resumes = {own.stream, wire_.position() - in.byte()};
+    }
+    attach(agreement, (options & 4) != 0 && !agreement.resumes);
+  }
+
+  rpc::Bookmark accept(const rpc::Offer& offer) {
+    const rpc::Bookmark bookmark = session_.accept(offer, now_, effects_);
+    claim_ = offer.attempt;
+    return bookmark;
+  }
+
+  void attach(const rpc::Agreement& agreement, bool has_arena) {
+    if (agreement.resumes) {
+      wire_.rewind(agreement.resumes->position);
+    } else {
+      wire_.restart();
+    }
+    decoder_ = session_.attach(wire_, agreement, has_arena ? adopt : rpc::Adopt(), now_, effects_);
+    if (!agreement.resumes) discovery_.meet("them", host_);
+  }
+
+  bool is_attached() const {
+    return session_.state() != State::kDown && session_.state() != State::kCut;
+  }
+
+  std::size_t feed_decoder(std::string_view bytes) {
+    const std::span<char> room = decoder_->room();
+    require(!room.empty(), "the decoder always has room");
+    const std::size_t count = bytes.copy(room.data(), room.size());
+    // The table of blocks takes more memory than wire, and its vector doubles.
+    std::optional<AllocationCap> cap(kMaxContent + 1024 + 3 * limits_.max_message_bytes);
+    std::optional<rpc::Frame> frame = decoder_->advance(count);
+    if (!frame) {
+      session_.on_heard(now_);
+    } else if (frame->header.kind == FrameKind::kRequest) {
+      receive_request(*frame);
+    } else {
+      if (frame->header.kind == FrameKind::kGoodbye) cap.reset();  // Its text is escaped.
+      session_.receive(*frame, now_, effects_);
+    }
+    return count;
+  }
+
+  void receive_request(rpc::Frame& frame) {
+    std::list<Held> held(1);
+    const auto arrival = session_.receive_request(frame, held.front().abandoned, now_, effects_);
+    if (!arrival) return;
+    require(rpc::message_bytes(frame.message) <= session_.limits().max_message_bytes ||
+                frame.schema.empty(),
+            "a request is within the limit");
+    require(arrival->deadline >= now_, "a deadline does not wrap");
+    held.front().ticket = arrival->ticket;
+    for (const Held& other : held_) {
+      require(other.ticket.stream != arrival->ticket.stream ||
+                  other.ticket.call != arrival->ticket.call,
+              "an unanswered call does not come twice");
+    }
+    held_.splice(held_.end(), held);
+  }
+
+  static rpc::Parcel take_parcel(Input& in) {
+    rpc::Parcel parcel{std::string_view("schema").substr(0, in.byte() % 7), take_filler(in)};
+    if (!in.empty()) parcel.blocks.push_back({take_filler(in), nullptr, nullptr});
+    return parcel;
+  }
+
+  void call(Input& in) {
+    if (is_closed_) return;
+    const std::uint8_t options = in.byte();
+    rpc::Parcel parcel = take_parcel(in);
+    const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", parcel.content_bytes(),
+                               (options & 2) != 0 ? now_ + 100ms : rpc::kNever, options / 64};
+    if (rpc::check_size(terms.bytes, session_.limits(), false)) return;
+    const auto call = std::make_shared<rpc::Call>();
+    rpc::OutgoingCalls::Turn turn = 0;
+    std::optional<rpc::CallId> id;
+    try {
+      id = session_.outgoing().begin(terms, call, turn);
+    } catch (const rpc::Error& error) {
+      require(error.kind() == rpc::ErrorKind::kEncode, "only its size keeps a call out");
+      return;
+    }
+    if (!id) return session_.outgoing().leave(terms, turn);
+    calls_.push_back(call);
+    session_.outgoing().send(*id, parcel, now_, effects_);
+  }
+
+  void answer(Input& in) {
+    if (held_.empty()) return;
+    const std::uint8_t options = in.byte();
+    const auto held = std::next(held_.begin(), options / 2 % std::ssize(held_));
+    if (options % 2 == 0) {
+      rpc::Parcel parcel = take_parcel(in);
+      session_.reply(held->ticket, parcel, 0, now_);
+    } else {
+      session_.fail(held->ticket, rpc::Error::remote("T", "m", "tb"), 0, now_);
+    }
+    held_.erase(held);
+  }
+
+  void tick(rpc::Duration pause) {
+    now_ += pause;
+    require(session_.tick(now_, effects_) > now_, "a tick leaves nothing due");
+    const auto trouble = [this] { return discovery_.account("w*"); };
+    require(session_.outgoing().expire(now_, trouble, effects_) > now_, "no call is overdue");
+    session_.flush(now_);
+  }
+
+  void settle() {
+    for (const auto& [call, outcome] : std::exchange(effects_, {}).ended) {
+      require(call && !call->done.exchange(true), "a call ends once");
+    }
+    if (session_.stream() == 0) discovery_.part("them");
+    std::vector<Notice> notices = session_.take_notices();
+    for (Notice& notice : notices) discovery_.hear("them", std::move(notice));
+    // Neither may throw: a neighbour's nonsense must not be passed on to another.
+    for (const auto& [to, notice] : discovery_.take_dispatches()) {
+      require(Notice::decode(notice.encode()) == notice, "a notice reads back");
+      if (to == "them") session_.send_notice(notice);
+    }
+    if (notices.empty()) return;
+    for (const auto& [name, address] : discovery_.leads()) {
+      require(rpc::Address::parse(address.to_string()) == address, "a lead reads back");
+    }
+  }
+
+  const rpc::Limits limits_;
+  const std::string host_;
+  rpc::TimePoint now_{1h};
+  Wire wire_;
+  std::list<Held> held_;
+  rpc::Session session_;
+  rpc::Discovery discovery_{"own"};
+  rpc::Effects effects_;
+  std::vector<std::shared_ptr<rpc::Call>> calls_;
+  std::shared_ptr<rpc::FrameDecoder> decoder_;
+  bool is_closed_ = false;
+
+  std::optional<Handshake> handshake_;
+  bool needs_tls_ = false;
+  std::uint64_t last_attempt_ = 0;
+  std::uint64_t claim_ = 0;
+};
+
+void run(Input in) {
+  Peer peer(in.byte());
+  for (int left = kMostSteps; left > 0 && !in.empty(); --left) {
+    peer.step(Input(in.take_until(kSeparator)));
+  }
+  peer.finish();
+}
+
+// Seeds.
+
+std::string step(Action action, std::initializer_list<std::uint8_t> arguments = {}) {
+  return static_cast<char>(action) + std::string(arguments.begin(), arguments.end()) +
+         std::string(kSeparator);
+}
+
+std::string arrive(std::string_view bytes) {
+  return std::string{kBytes, 0}.append(bytes).append(kSeparator);
+}
+
+std::string frame(FrameHeader header, std::string_view rest = {}) {
+  return arrive(std::string(rpc::bytes_of(header)).append(rest));
+}
+
+// The other end's frames, a step for each write.
+class Recorder final : public rpc::ByteSink {
+ public:
+  Recorder() { writer.attach(*this, 0, {}); }
+
+  void send(FrameKind kind, rpc::CallId call, rpc::Parcel parcel) {
+    writer.send({{.kind = kind, .call = call}, "f"}, parcel, false, {});
+  }
+  std::string take() { return std::exchange(script_, {}); }
+
+  std::size_t write(std::span<const std::string_view> pieces) override {
+    std::string bytes;
+    for (const std::string_view piece : pieces) bytes += piece;
+    script_ += arrive(bytes);
+    return bytes.size();
+  }
+  bool defer() override { return false; }
+  void on_flushed(Backlog) override {}
+
+  rpc::FrameWriter writer{true};
+
+ private:
+  std::string script_;
+};
+
+std::string handshake_seed(std::uint8_t options, std::uint64_t instance, rpc::Bookmark bookmark) {
+  const bool listens = (options & 1) != 0;
+  Handshake other(listens ? Handshake::Role::kListener : Handshake::Role::kDialler,
+                  {"them", instance, rpc::kFeatureSharedMemory}, (options & 2) != 0);
+  std::string script = step(kHandshake, {options});
+  if (options == 3) script += arrive(other.challenge());
+  script += arrive(other.greet());
+  // Having read no hello, it takes itself for the follower, which numbers nothing.
+  std::string accept = other.accept(bookmark, false);
+  accept.at(9) = static_cast<char>(bookmark.stream + 1);
+  return script + arrive(accept);
+}
+
+std::vector<std::string> seeds() {
+  Recorder other;
+  const std::string opening = other.take();
+  other.send(FrameKind::kRequest, 1, {"S", "body", {{"block", nullptr, nullptr}}});
+  other.send(FrameKind::kRequest, 2, {"S", "again"});
+  other.writer.send_now(FrameKind::kCancel, 2);
+  const std::string requests = other.take() + step(kAnswer, {0, 1, 2, 3}) + step(kAnswer, {1});
+  const std::string error = rpc::encode_error(rpc::Error::remote("T", "m", "tb"));
+  other.writer.set_received(100);
+  other.send(FrameKind::kReply, 1, {"R", "result"});
+  other.send(FrameKind::kError, 2, {{}, error});
+  const std::string calls = step(kCall, {0, 1, 2}) + step(kCall, {3, 1, 2, 3});
+  const std::string answers = other.take();
+  other.send(FrameKind::kRequest, 3,
+             {{}, {}, {{"placed", nullptr, std::make_shared<rpc::Placement>(128)}}});
+  const std::string placed = other.take();
+  for (int kind = 1; kind <= 6; ++kind) {
+    const Notice notice{static_cast<Notice::Kind>(kind),
+                        kind == 1   ? ""
+                        : kind <= 3 ? "t[g-i]?r*"
+                                    : "w1",
+                        {rpc::Address::parse("[::]:7"), rpc::Address::parse("unix:///a")}};
+    other.writer.send_now(FrameKind::kNotice, 0, notice.encode());
+  }
+  const std::string notices = other.take();
+  other.writer.finish_now("why");
+  const std::string goodbye = other.take();
+
+  // The writer cuts up only messages that are too long for a seed.
+  const std::string piece = frame({.kind = FrameKind::kPiece, .slot = 1, .body_bytes = 2}, "ab");
+  const auto head = [](FrameKind kind) {
+    return frame({.kind = kind, .name_bytes = 1, .slot = 1, .body_bytes = 4, .call = 1}, "f");
+  };
+  const std::string resume = step(kCut) + step(kTick, {50}) + step(kLink, {0, 3});
+  const std::string up = step(kLink) + opening;
+  std::vector<std::string> scripts{
+      up + calls + requests + resume + answers + notices + goodbye,
+      up + notices + step(kTick, {200}) + step(kTick, {200}),
+      up + head(FrameKind::kLongRequest) + piece + resume + piece + step(kAnswer, {0, 0, 255, 200}),
+      up + calls + head(FrameKind::kLongReply) + piece + piece + step(kClose),
+      up + head(FrameKind::kLongRequest) + piece + frame({.kind = FrameKind::kAbort, .slot = 1}),
+      up + step(kRoom, {0, 9}) + step(kCall, {0, 0, 255, 200}) + calls + step(kCancel, {1}) +
+          step(kRoom),
+      calls + step(kLink, {4}) + opening + placed + answers + step(kCut),
+      step(kHandshake, {1}) + arrive(Handshake::refuse("no"))};
+  for (std::uint8_t options = 0; options < 4; ++options) {
+    for (const std::uint64_t instance : {kOwnInstance - 1, kOwnInstance + 1}) {
+      scripts.push_back(handshake_seed(options, instance, {}).append(opening).append(calls));
+      scripts.back().append(handshake_seed(options, instance, {1, 56})).append(requests);
+    }
+  }
+  for (std::string& script : scripts) script.insert(0, 1, '\3');
+  return scripts;
+}
+
+}  // namespace
+}  // namespace oxcart::fuzz
+
+int LLVMFuzzerInitialize(int* argc, char*** argv) {
+  using oxcart::fuzz::most_allocated;
+  __sanitizer_install_malloc_and_free_hooks(
+      [](const volatile void*, std::size_t size) {
+        oxcart::fuzz::require(most_allocated == 0 || size <= most_allocated,
+                              "nothing is allocated past a limit");
+      },
+      [](const volatile void*) {});
+  oxcart::fuzz::plant(oxcart::fuzz::seeds(), *argc, *argv);
+  return 0;
+}
+
+int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  oxcart::fuzz::run({data, size});
+  return 0;
+}
