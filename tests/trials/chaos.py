@@ -1,0 +1,309 @@
+"""Four peers call each other through kills, freezes, partitions, resets and packet loss.
+
+First each has a network namespace, and links are TCP. Then they share one, and links are shared
+memory. The seed fixes the faults and the calls, though not how they interleave.
+"""
+
+import argparse
+import itertools
+import logging
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+import zlib
+from collections import Counter
+from contextlib import nullcontext
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+import torch
+from harness import KIB, MIB, TOKEN, Child, Failure, check, run, wait_for
+from ledger import SLACK, Fault, Ledger, Pen
+from network import Network
+
+import oxcart
+
+DEAD_AFTER = 4.0
+SHORT, LONG = (0.1 * DEAD_AFTER, 0.55 * DEAD_AFTER), (1.1 * DEAD_AFTER, 1.4 * DEAD_AFTER)
+TIMEOUT, HURRIED_TIMEOUT = 8.0, 0.25
+SIZES = {1: 40, 300: 40, 20 * KIB: 15, 300 * KIB: 4, 5 * MIB: 1}  # Bytes, and how often.
+
+HOSTS = {
+    "hub": ["10.0.0.1"],
+    "replica-0": ["10.0.0.2"],
+    "replica-1": ["10.0.0.3", "10.0.0.13"],
+    "client": ["10.0.0.4"],
+}
+# Everyone dials the hub and finds the others through it. The client does not listen, and a firewall
+# leaves replica-1 only the address that it advertises.
+LISTENERS = {
+    "tcp": {
+        "hub": ("10.0.0.1:7000", None),
+        "replica-0": ("0.0.0.0:7001", None),
+        "replica-1": ("0.0.0.0:7002", "10.0.0.13"),
+    },
+    "shm": {
+        "hub": ("127.0.0.1:7000", None),
+        "replica-0": ("0.0.0.0:0", None),
+        "replica-1": ("127.0.0.1:0", None),
+    },
+}
+ROUTES = {(caller, to) for caller in HOSTS for to in (*HOSTS, "replica-*") if to != caller}
+NOISE = torch.frombuffer(bytearray(random.Random(0).randbytes(6 * MIB)), dtype=torch.uint8)
+
+
+def checksum(payload):
+    return zlib.crc32(payload.numpy())
+
+
+def define_functions(peer, pen):
+    def start(number, crc, payload):
+        pen.write("start", number, at=time.monotonic(), intact=checksum(payload) == crc)
+
+    @peer.define("plain")
+    def plain(number, crc, payload):
+        start(number, crc, payload)
+        time.sleep(0.005)  # So that faults find calls queued and running.
+        return peer.name, number, ~payload
+
+    @peer.define("batched", batch=oxcart.Batching(8, values="each"))
+    def batched(number, crc, payload):
+        for row in zip(number, crc, payload, strict=True):
+            start(*row)
+        time.sleep(0.005)
+        return peer.name, number, ~payload
+
+
+def keep_calling(peer, to, pen, rng, stop):
+    """Makes bursts of calls. The last of each blocks, and so lends its payload to the link."""
+    counter = itertools.count()
+
+    def begin(blocks):
+        number = f"{os.getpid()}/{to}/{next(counter)}"
+        function, hurried = rng.choice(["plain", "batched"]), rng.random() < 0.1
+        (size,) = rng.choices(list(SIZES), list(SIZES.values()))
+        payload = NOISE[rng.randrange(MIB) :][:size]
+        args = number, checksum(payload), payload
+        timeout, now = HURRIED_TIMEOUT if hurried else TIMEOUT, time.monotonic()
+        ordered = function == "plain" and to in HOSTS
+        terms = {"ordered": ordered, "hurried": hurried, "began": now, "deadline": now + timeout}
+        pen.write("begin", number, caller=peer.name, to=to, **terms)
+        method = peer.remote(to, timeout=timeout)[function]
+        if blocks:
+            end(number, payload, partial(method, *args))
+        else:
+            method.submit(*args).add_done_callback(lambda done: end(number, payload, done.result))
+
+    def end(number, payload, get_result):
+        try:
+            server, echoed, inverse = get_result()
+            is_right = fnmatchcase(server, to) and echoed == number and inverse.equal(~payload)
+            ending = {"outcome": "ok" if is_right else "wrong"}
+        except oxcart.Error as error:
+            ending = {"outcome": type(error).__name__, "message": str(error)}
+            ending["may_have_run"] = error.may_have_run
+        pen.write("end", number, ended=time.monotonic(), **ending)
+
+    while not stop.wait(rng.uniform(0, 0.25)):
+        for _ in range(rng.randrange(5)):
+            begin(blocks=False)
+        begin(blocks=True)
+
+
+def live(parent, name, transport, directory, seed):
+    def stamp(record):
+        record.now = time.monotonic()  # The ledger's clock.
+        return True
+
+    logging.getLogger("oxcart").addFilter(stamp)
+    logging.basicConfig(
+        filename=directory / "peers.log", format="%(now).3f %(message)s", level=logging.INFO
+    )
+    pen, stop = Pen(directory), threading.Event()
+    peer = oxcart.Peer(name, token=TOKEN, limits=oxcart.Limits(dead_after=DEAD_AFTER))
+    define_functions(peer, pen)
+    listeners = LISTENERS[transport]
+    if name in listeners:
+        peer.listen(listeners[name][0], advertise=listeners[name][1])
+    if name != "hub":
+        peer.connect(listeners["hub"][0])
+    for to in (to for caller, to in ROUTES if caller == name):
+        args = peer, to, pen, random.Random(f"{seed} {to}"), stop
+        threading.Thread(target=keep_calling, args=args, daemon=True).start()
+    while True:
+        if parent.recv() == "stop":
+            stop.set()
+        parent.send(peer.stats()["links"])
+
+
+class Cluster:
+    def __init__(self, network, transport, directory, rng):
+        self.network, self.transport, self.directory, self.rng = network, transport, directory, rng
+        self.ledger, self.peers = Ledger(), {}
+        self.resumes = 0
+        self._resumes_seen = Counter()
+        for name in HOSTS:
+            self.start(name)
+
+    def start(self, name):
+        with self.network.on(name if self.transport == "tcp" else "hub"):
+            self.peers[name] = Child(live, name, self.transport, self.directory, self.rng.random())
+
+    def note(self, kind, victim):
+        self.ledger.faults.append(Fault(kind, victim, time.monotonic()))
+        return self.ledger.faults[-1]
+
+    def settle(self):
+        """Waits for a result on every route, and checks the links. Returns the seconds it took."""
+        healed = time.monotonic()
+        while missing := ROUTES - self.ledger.answered_since(healed):
+            if time.monotonic() > healed + 2 * TIMEOUT:
+                raise Failure(f"no progress after healing, on {sorted(missing)}")
+            time.sleep(0.2)
+            self.ledger.read(self.directory)
+        for name, child in self.peers.items():
+            for other, link in child.ask().items():
+                if (link["transport"], link["authenticated"]) != (self.transport, True):
+                    raise Failure(f"the link from {name} to {other} is {link}")
+                if name < other:
+                    self.resumes += max(0, link["resumes"] - self._resumes_seen[name, other])
+                    self._resumes_seen[name, other] = link["resumes"]
+        return time.monotonic() - healed
+
+    def quieten(self):
+        for child in self.peers.values():
+            child.ask("stop")
+        time.sleep(0.5)  # For the bursts that have begun.
+        deadline = time.monotonic() + TIMEOUT + SLACK
+        alive = tuple(f"{child.pid}/" for child in self.peers.values())
+
+        def is_quiet():
+            self.ledger.read(self.directory)
+            calls = self.ledger.calls.items()
+            return all(call.ended for number, call in calls if number.startswith(alive))
+
+        wait_for("the last calls", lambda: is_quiet() or time.monotonic() > deadline)
+
+    # The faults. Each is over when it returns, and says what it did.
+
+    def kill(self, victim):
+        fault = self.note("kill", victim)
+        self.peers[victim].kill()
+        fault.end = time.monotonic()
+        time.sleep(seconds := self.rng.choice([0, 0.3, 1.5]))
+        self.start(victim)
+        return f"restarted after {seconds} s"
+
+    def freeze(self, victim, span):
+        fault = self.note("freeze", victim)
+        self.peers[victim].signal(signal.SIGSTOP)
+        time.sleep(seconds := self.rng.uniform(*span))
+        self.peers[victim].signal(signal.SIGCONT)
+        fault.end = time.monotonic()
+        return f"{seconds:.1f} s"
+
+    def drop(self, victim, span, percent=100):
+        self.network.drop(victim, percent)
+        time.sleep(seconds := self.rng.uniform(*span))
+        if not (dropped := self.network.heal()):
+            raise Failure("no packet was dropped")
+        return f"{seconds:.1f} s, {dropped} packets dropped"
+
+    def reset(self, victim):
+        aborted = 0
+        for _ in range(10):
+            aborted += self.network.reset(victim)
+            time.sleep(self.rng.uniform(0, 0.3))
+        if not aborted:
+            raise Failure("no connection was reset: the kernel needs CONFIG_INET_DIAG_DESTROY")
+        return f"{aborted} connections"
+
+    def storm(self, victim):
+        self.network.drop(victim, 10)
+        self.reset(victim)
+        self.freeze(victim, SHORT)
+        self.kill(victim)
+        self.network.reset(victim)
+        return f"{self.network.heal()} packets dropped, with resets, a freeze and a kill"
+
+
+# Each fault, and whether its victim's calls may fail.
+PROCESS_FAULTS = {
+    "kill": (Cluster.kill, True),
+    "short freeze": (partial(Cluster.freeze, span=SHORT), False),
+    "long freeze": (partial(Cluster.freeze, span=LONG), True),
+}
+FAULTS = {
+    "tcp": {
+        **PROCESS_FAULTS,
+        "short partition": (partial(Cluster.drop, span=SHORT), False),
+        "long partition": (partial(Cluster.drop, span=LONG), True),
+        "3% loss": (partial(Cluster.drop, span=(2, 3), percent=3), False),
+        "resets": (Cluster.reset, False),
+        "storm": (Cluster.storm, True),
+    },
+    "shm": PROCESS_FAULTS,
+}
+
+
+def torment(cluster, rounds):
+    rng, faults = cluster.rng, FAULTS[cluster.transport]
+    victims = {name: itertools.cycle(rng.sample(list(HOSTS), len(HOSTS))) for name in faults}
+    cluster.settle()
+    for _ in range(rounds):
+        for name in rng.sample(list(faults), len(faults)):
+            (inflict, is_outage), victim = faults[name], next(victims[name])
+            fault = cluster.note("outage" if is_outage else "nuisance", victim)
+            account = inflict(cluster, victim)
+            print(f"  {fault.start:.1f}  {name}, {victim}: {account}", end="", flush=True)
+            print(f"; all routes served {cluster.settle():.1f} s later")
+            fault.end = time.monotonic()
+
+
+def report(cluster):
+    cluster.ledger.read(cluster.directory)
+    calls = cluster.ledger.calls
+    outcomes = Counter(call.outcome or "caller killed" for call in calls.values())
+    unrun = sum(not call.may_have_run for call in calls.values())
+    print(f"  {len(calls)} calls: {dict(outcomes)}; {unrun} with may_have_run False")
+    for verdict, numbers in cluster.ledger.audit().items():
+        check(not numbers, f"{len(numbers)} {verdict}")
+        for number in numbers[:5]:
+            print(f"          {number}: {calls.get(number)}")
+    check(outcomes["PeerLost"] > 0, "the faults reached calls in flight")
+    if cluster.transport == "tcp":
+        check(cluster.resumes > 0, f"links resumed {cluster.resumes} times")
+
+
+def chaos(options):
+    network = Network()
+    for name, addresses in HOSTS.items():
+        network.add_host(name, *addresses)
+    network.block("10.0.0.3", 7002)
+    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as root:
+        for transport in options.transport or FAULTS:
+            print(f"{transport} with a token, seed {options.seed}, dead_after {DEAD_AFTER:g} s")
+            directory = Path(root, transport)
+            directory.mkdir(parents=True)
+            cluster = Cluster(network, transport, directory, random.Random(options.seed))
+            try:
+                torment(cluster, options.rounds)
+                cluster.quieten()
+            finally:  # They write to the directory.
+                for child in cluster.peers.values():
+                    child.kill()
+            report(cluster)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--rounds", type=int, default=3, help="of every fault, about 45 s each")
+    parser.add_argument("--transport", choices=list(FAULTS), action="append")
+    parser.add_argument("--keep", metavar="NEW_DIRECTORY", help="for the ledger and peers' logs")
+    options = parser.parse_args()
+    run(lambda: chaos(options), 60 + 120 * options.rounds)
