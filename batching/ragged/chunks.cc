@@ -10,6 +10,7 @@
 #include "oxcart/batching/errors.h"
 #include "ragged/allocation.h"
 #include "ragged/checks.h"
+#include "ragged/split.h"
 
 namespace oxcart {
 namespace {
@@ -111,11 +112,13 @@ std::vector<at::Tensor> chunked(const TensorFunction& function, at::TensorList i
     return outputs;
   }
 
-  // One split for each input, since a narrow for each chunk would make the gradient quadratic.
+  std::vector<std::int64_t> sizes(rows / chunk_size, chunk_size);
+  if (rows % chunk_size != 0) sizes.push_back(rows % chunk_size);
   std::vector<std::vector<at::Tensor>> slices;
   for (const at::Tensor& input : inputs) {
-    slices.push_back(has_dim(input, options.dim) ? input.split(chunk_size, options.dim)
-                                                 : std::vector<at::Tensor>());
+    slices.push_back(has_dim(input, options.dim)
+                         ? split_in_tree(input, sizes, options.dim, &at::Tensor::split_with_sizes)
+                         : std::vector<at::Tensor>());
   }
   std::vector<std::optional<ChunkJoiner>> joiners;
   std::vector<at::Tensor> chunk = inputs.vec();

@@ -2,12 +2,11 @@
 
 #include <c10/util/accumulate.h>
 
-#include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "ragged/allocation.h"
 #include "ragged/slots.h"
+#include "ragged/split.h"
 
 namespace oxcart {
 namespace {
@@ -22,25 +21,9 @@ bool is_plain(const at::Tensor& tensor) {
              tensor.storage().nbytes();
 }
 
-// A narrow for each part would make the gradient quadratic. So would one split: autograd looks at
-// all of a node's outputs for each of them. Hence a tree of splits, of the kind whose results may
-// be written to, which is safe because nothing else holds `whole`.
+// Its results may be written to, which is safe because nothing else holds `whole`.
 std::vector<at::Tensor> split(const at::Tensor& whole, c10::IntArrayRef sizes, std::int64_t dim) {
-  constexpr std::size_t kFanOut = 256;
-  if (sizes.size() <= kFanOut || !whole.requires_grad())
-    return whole.unsafe_split_with_sizes(sizes, dim);
-  std::vector<c10::IntArrayRef> groups;
-  std::vector<std::int64_t> totals;
-  for (std::size_t start = 0; start < sizes.size(); start += kFanOut) {
-    groups.push_back(sizes.slice(start, std::min(kFanOut, sizes.size() - start)));
-    totals.push_back(c10::sum_integers(groups.back()));
-  }
-  std::vector<at::Tensor> parts;
-  parts.reserve(sizes.size());
-  for (std::size_t i = 0; const at::Tensor& group : split(whole, totals, dim)) {
-    std::ranges::move(split(group, groups[i++], dim), std::back_inserter(parts));
-  }
-  return parts;
+  return split_in_tree(whole, sizes, dim, &at::Tensor::unsafe_split_with_sizes);
 }
 
 }  // namespace

@@ -96,6 +96,15 @@ def _shape(leaf: object) -> Sequence[int]:
     return leaf.shape if isinstance(leaf, Tensor | np.ndarray) else ()
 
 
+def _split_in_tree(tensor: Tensor, size: int, dim: int) -> Sequence[Tensor]:
+    """The gradient of one split is quadratic in its parts, so none has many."""
+    group = 256 * size
+    if tensor.shape[dim] <= group or not tensor.requires_grad:
+        return torch.split(tensor, size, dim)
+    groups = _split_in_tree(tensor, group, dim)
+    return [part for parts in groups for part in torch.split(parts, size, dim)]
+
+
 class _Input:
     """One argument, and which of its leaves are sliced."""
 
@@ -123,13 +132,13 @@ class _Input:
         if isinstance(leaf, Padded):
             if self.dim % leaf.data.dim() != leaf.batch_dim:
                 raise BatchError(f"a Padded can be cut only on its batch dim, {leaf.batch_dim}")
-            data, mask = (torch.split(x, size, leaf.batch_dim) for x in (leaf.data, leaf.mask))
+            data, mask = (_split_in_tree(x, size, leaf.batch_dim) for x in (leaf.data, leaf.mask))
             pieces = zip(data, mask, torch.split(leaf.sizes, size), strict=True)
             return [replace(leaf, data=d, mask=m, sizes=s) for d, m, s in pieces]
         if isinstance(leaf, np.ndarray):
             return np.split(leaf, range(size, rows, size), self.dim)
-        if leaf.layout == torch.strided:  # One split keeps the gradient linear in the chunks.
-            return torch.split(leaf, size, self.dim)
+        if leaf.layout == torch.strided:
+            return _split_in_tree(leaf, size, self.dim)
         coo = leaf.to_sparse()
         block = (
             leaf.values().shape[1:3]

@@ -183,3 +183,12 @@ def test_masks_and_nans_survive():
     masked, nan = chunked(lambda x: (np.ma.array(x, mask=x > 1), float("nan")), 2)(np.arange(4))
     assert masked.tolist() == [0, 1, None, None]
     assert np.isnan(nan)
+
+
+def test_the_gradient_of_many_chunks_has_no_node_with_many_outputs():
+    x = torch.arange(2001.0, requires_grad=True)
+    splits = []
+    y = oxcart.chunked(lambda rows: splits.append(rows.grad_fn) or rows * rows, 2)(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * x.detach())
+    assert max(map(splits.count, set(splits))) == 256
