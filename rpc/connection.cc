@@ -38,7 +38,8 @@ bool Connection::pump() {
     if (!failed || stream_->has_input()) return !dropped_.load();
     link_->cut(*this, failure_);
   } catch (const StreamEnded& error) {
-    link_->cut(*this, error.what());
+    // A failed write shuts the socket down, so the end of input then says less than it does.
+    link_->cut(*this, failed_.load() ? failure_.c_str() : error.what());
   } catch (const ProtocolError& error) {
     link_->end(*this, std::string("it broke the protocol: ") + error.what());
   } catch (const std::bad_alloc&) {

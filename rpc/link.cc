@@ -155,8 +155,9 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
   lock.unlock();
   if (is_long) parcel.keep();
   parcel.blocks.reserve(payload.blocks.size());
+  if (!connection && is_glob(name_)) blocks = Blocks::kCopied;  // A loan cannot be handed over.
   for (const std::string_view bytes : payload.blocks) {
-    parcel.blocks.push_back(stow(bytes, arena, connection ? blocks : Blocks::kCopied));
+    parcel.blocks.push_back(stow(bytes, arena, blocks));
   }
   lock.lock();
   return parcel;

@@ -14,7 +14,8 @@ LinkJournal::Entries LinkJournal::catch_up(const Session& session, std::string_v
 
   Entries entries;
   if (old_stream != stream_ && old_stream != 0) {
-    entries.emplace_back(level, fmt::format("the link to '{}' ended: {}", peer, session.last_error()));
+    entries.emplace_back(level,
+                         fmt::format("the link to '{}' ended: {}", peer, session.last_error()));
   }
   if (old_stream != stream_ && stream_ != 0) {
     entries.emplace_back(LogLevel::kInfo, fmt::format("linked to '{}' over {}", peer, transport));

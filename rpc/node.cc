@@ -154,14 +154,16 @@ std::string Node::listen(std::string_view address, std::string_view advertise) {
   const Address parsed = Address::parse(address);
   const Endpoint endpoint = parsed.is_unix() ? Endpoint::of_path(parsed.path)
                                              : resolve(parsed, /*numeric_only=*/false).front();
-  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->tls && !impl_->hub->options.insecure) {
-    throw std::invalid_argument(
-        fmt::format("{} is beyond loopback, and anyone who reaches it could call this peer. Give "
-                    "it a token, or set OXCART_TOKEN. On a network that you trust, pass insecure=True",
-                    parsed.to_string()));
+  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->tls &&
+      !impl_->hub->options.insecure) {
+    throw std::invalid_argument(fmt::format(
+        "{} is beyond loopback, and anyone who reaches it could call this peer. Give "
+        "it a token, or set OXCART_TOKEN. On a network that you trust, pass insecure=True",
+        parsed.to_string()));
   }
   Address bound;
-  impl_->on_io_thread([&](Switchboard& board) { bound = board.listen(parsed, endpoint, advertise); });
+  impl_->on_io_thread(
+      [&](Switchboard& board) { bound = board.listen(parsed, endpoint, advertise); });
   return bound.to_string();
 }
 
@@ -177,15 +179,15 @@ void Node::connect(std::string_view address) {
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  auto [link, call] = impl_->submit(
-      to, {terms_of(function, payload, timeout, priority), payload, Link::Blocks::kCopied, interrupt});
+  auto [link, call] = impl_->submit(to, {terms_of(function, payload, timeout, priority), payload,
+                                         Link::Blocks::kCopied, interrupt});
   return {std::move(link), std::move(call)};
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  const auto [link, call] = impl_->submit(
-      to, {terms_of(function, payload, timeout, priority), payload, Link::Blocks::kLent, interrupt});
+  const auto [link, call] = impl_->submit(to, {terms_of(function, payload, timeout, priority),
+                                               payload, Link::Blocks::kLent, interrupt});
   const Future future(link, call);
   try {
     future.wait(kNever, interrupt);

@@ -33,7 +33,7 @@ class LogBook {
     added_.wait(lock, [this] { return !entries_.empty(); });
   }
 
-  // Whether each is a warning, and its text as bytes, since it may quote any.
+  // Each level, and its text as bytes, since that may quote any.
   py::list take() {
     std::unique_lock lock(mutex_);
     auto entries = std::exchange(entries_, {});
@@ -44,7 +44,7 @@ class LogBook {
     lock.unlock();
     py::list list;
     for (const auto& [level, text] : entries) {
-      list.append(py::make_tuple(level == rpc::LogLevel::kWarning, py::bytes(text)));
+      list.append(py::make_tuple(static_cast<int>(level), py::bytes(text)));
     }
     return list;
   }

@@ -89,7 +89,8 @@ std::string_view view(const py::str& text) {
 
 class RemoteFunction {
  public:
-  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout, std::int32_t priority)
+  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout,
+                 std::int32_t priority)
       : peer_(peer.cast<Peer&>()),
         target_{std::move(peer), as_name(to, "peer"), as_name(function, "function")},
         to_(view(target_.to)),

@@ -43,7 +43,8 @@ py::dict to_dict(const FunctionStats& stats) {
 }
 
 py::dict to_dict(const rpc::LinkStats& stats) {
-  return py::dict("transport"_a = stats.transport, "authenticated"_a = stats.authenticated, "bytes_sent"_a = stats.traffic.bytes_sent,
+  return py::dict("transport"_a = stats.transport, "authenticated"_a = stats.authenticated,
+                  "bytes_sent"_a = stats.traffic.bytes_sent,
                   "bytes_received"_a = stats.traffic.bytes_received,
                   "calls_in_flight"_a = stats.calls_in_flight, "resumes"_a = stats.resumes);
 }

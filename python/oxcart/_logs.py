@@ -7,6 +7,12 @@ import threading
 from oxcart import _core
 
 logger = logging.getLogger("oxcart")
+# Peers come and go all the time, so that is printed only by programs that set up logging.
+_links = logger.getChild("links")
+_links.addHandler(logging.NullHandler())
+
+# By `rpc::LogLevel`.
+_WRITERS = _links.info, _links.warning, logger.error
 
 
 class _Relay:
@@ -37,9 +43,8 @@ def book() -> _core.LogBook:
 def flush() -> None:
     """Logs the messages so far."""
     with _relay.lock:
-        for is_warning, text in _relay.book.take():
-            level = logging.WARNING if is_warning else logging.INFO
-            logger.log(level, "%s", text.decode(errors="backslashreplace"))
+        for level, text in _relay.book.take():
+            _WRITERS[level]("%s", text.decode(errors="backslashreplace"))
 
 
 def _start_afresh() -> None:

@@ -46,8 +46,9 @@ class Peer(_core.Peer):
     ) -> None:
         if name is not None and not _checks.instance("name", name, str):
             raise ValueError("a peer's name cannot be empty; None gives a random one")
+        # The arguments must all convert, since pybind11's error would quote them, token included.
         super().__init__(
-            name or "",
+            (name or "").encode(),
             _checks.seconds("timeout", timeout),
             _checks.choice("transport", transport, "auto", "tcp") == "auto",
             _token.resolve(token),

@@ -3,8 +3,10 @@
 import atexit
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,7 +15,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from oxcart import _checks
+from oxcart import _checks, _token
 from oxcart._containers import registrations
 from oxcart._errors import EncodeError, PeerLost, RemoteError
 from oxcart._peer import Peer
@@ -44,7 +46,13 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
+        self._folder: str | None = None
         _running.add(self)
+
+    def private_address(self) -> str:
+        """One that only this user can dial."""
+        self._folder = tempfile.mkdtemp(prefix="oxcart-")
+        return f"unix://{self._folder}/actor"
 
     def start(self, order: bytes) -> tuple[str, str] | RemoteError:
         """The actor's name and address, or what its constructor raised."""
@@ -60,6 +68,8 @@ class _Process:
     def wait(self) -> str:
         """Says how the process ended."""
         status = self._popen.wait()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
         _running.discard(self)
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
@@ -132,11 +142,14 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
     Peer(name, **peer_options).close()  # A bad name or option is refused here.
-    order = _pickle(Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, _classes()))
+    # Any user of this host can reach loopback, and must not have the actor unpickle things.
+    is_exposed = peer_options.get("allow_pickle") and not _token.resolve(peer_options.get("token"))
 
     process = _Process()
     try:
-        answer = process.start(order)
+        address = process.private_address() if is_exposed else "127.0.0.1:0"
+        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, address, _classes())
+        answer = process.start(_pickle(order))
         if isinstance(answer, RemoteError):
             process.end(_GRACE)
             raise answer

@@ -19,6 +19,7 @@ class Order(NamedTuple):
     kwargs: dict[str, Any]
     name: str | None
     peer_options: dict[str, Any]
+    address: str
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
 
 
@@ -57,4 +58,4 @@ def _start(order: Order) -> tuple[str, str]:
     _peer = Peer(order.name, **order.peer_options)
     actor = order.cls(*order.args, **order.kwargs)
     _peer._expose(actor, may_be_empty=True)  # Its constructor may have defined functions.
-    return _peer.name, _peer.listen()
+    return _peer.name, _peer.listen(order.address)

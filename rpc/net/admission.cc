@@ -10,6 +10,13 @@ Admission::Admission(Hub& hub, Directory& directory, std::uint64_t instance)
       own_{hub.options.name, instance, hub.options.shared_memory ? kFeatureSharedMemory : 0,
            hub.options.limits} {}
 
+std::optional<std::string> Admission::lack_of_room() const {
+  const std::uint64_t most = own_.limits.max_connections;
+  if (std::cmp_less(hub_.streams.load() + newcomers_, most)) return std::nullopt;
+  return fmt::format("'{}' has as many links as max_connections allows, which is {}", own_.name,
+                     most);
+}
+
 Admission::Claim Admission::accept(Handshake& handshake) {
   const Hello& peer = handshake.theirs();
   if (peer.instance == own_.instance) throw Refused("a peer needs no connection to itself");
@@ -18,9 +25,8 @@ Admission::Claim Admission::accept(Handshake& handshake) {
   }
   const std::shared_ptr<Link> known = directory_.find(peer.name);
   const int added = known && known->has_stream() ? 0 : 1;
-  if (std::cmp_greater(hub_.streams.load() + newcomers_ + added, own_.limits.max_connections)) {
-    throw Refused(fmt::format("'{}' has as many links as max_connections allows, which is {}",
-                              own_.name, own_.limits.max_connections));
+  if (const std::optional<std::string> lack = lack_of_room(); lack && added > 0) {
+    throw Refused(*lack);
   }
   const std::shared_ptr<Link> link = directory_.get(peer.name);
   const Offer offer = handshake.offer(++last_attempt_);

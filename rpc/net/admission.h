@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "directory.h"
@@ -24,6 +26,8 @@ class Admission {
   Hub& hub() const { return hub_; }
   const Hello& own() const { return own_; }
 
+  /// Why there is no room for another link, if there is none.
+  std::optional<std::string> lack_of_room() const;
   /// Gives this end's verdict: it throws `Refused` unless that is to accept.
   Claim accept(Handshake& handshake);
   /// Connects the link that bears this node's own name, unless that has been done.

@@ -16,6 +16,8 @@ using Outcome = Greeter::Outcome;
 
 constexpr Duration kFirstBackoff = 2ms;
 constexpr Duration kLongestBackoff = 500ms;
+// A refusal costs both ends a handshake, and its cause does not pass at once.
+constexpr Duration kBackoffAfterRefusal = 200ms;
 // The other end may be counting `Vigil::kGrace`.
 constexpr Duration kLongestBackoffToResume = 50ms;
 // Links that end sooner are dialled again at a falling rate.
@@ -35,6 +37,11 @@ Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string 
 }
 
 void Dialler::dial() {
+  if (const std::optional<std::string> lack = admission_.lack_of_room(); lack && !has_stream()) {
+    note_refusal(*lack);
+    retry_later();
+    return;
+  }
   const auto start = [this](std::vector<Endpoint> found) {
     endpoints_ = std::move(found);
     peer_is_absent_ = !endpoints_.empty();
@@ -115,13 +122,25 @@ void Dialler::on_greeted(const Outcome& outcome) {
     return;
   }
   last_error_ = outcome.error;
-  peer_is_absent_ &= failed_auth_ || (peer_ && !peer.name.empty() && peer.instance != peer_->instance);
-  if (outcome.kind != Outcome::Kind::kHungUp && !has_stream() && last_logged_ != last_error_) {
-    last_logged_ = last_error_;
-    admission_.hub().log(LogLevel::kWarning, "cannot link to " + status());
+  peer_is_absent_ &=
+      failed_auth_ || (peer_ && !peer.name.empty() && peer.instance != peer_->instance);
+  if (outcome.kind == Outcome::Kind::kFailed && !has_stream()) log_once(LogLevel::kWarning);
+  if ((outcome.kind == Outcome::Kind::kRefused || failed_auth_) && !has_stream()) {
+    note_refusal(outcome.error);
   }
   if (failed_auth_) admission_.hub().sweep_soon();
   try_next_endpoint();
+}
+
+void Dialler::note_refusal(const std::string& reason) {
+  last_error_ = reason;
+  backoff_ = std::max(backoff_, kBackoffAfterRefusal);
+  log_once(LogLevel::kError);
+}
+
+void Dialler::log_once(LogLevel level) {
+  if (std::exchange(last_logged_, last_error_) == last_error_) return;
+  admission_.hub().log(level, "cannot link to " + status());
 }
 
 void Dialler::check_link() {

@@ -34,6 +34,8 @@ class Dialler {
   void on_connect_finished();
   void on_greeted(const Greeter::Outcome& outcome);
   void note_failure(const std::exception& error);
+  void note_refusal(const std::string& reason);
+  void log_once(LogLevel level);
   void tell_link(Vigil::Redial redial) const;
   void end_attempt();
   void retry_later();
@@ -43,7 +45,7 @@ class Dialler {
   const Address address_;
   const std::string expected_name_;
   Duration backoff_;
-  std::optional<Hello> peer_;             // The last that it reached.
+  std::optional<Hello> peer_;              // The last that it reached.
   std::optional<TimePoint> linked_since_;  // While it rests.
   std::string last_error_ = "no answer yet";
   std::string last_logged_;

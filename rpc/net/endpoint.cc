@@ -20,7 +20,8 @@ Endpoint Endpoint::of_path(std::string_view path) {
   Endpoint endpoint;
   auto& address = reinterpret_cast<sockaddr_un&>(endpoint.storage);
   address.sun_family = AF_UNIX;
-  endpoint.size = offsetof(sockaddr_un, sun_path) + path.copy(address.sun_path, Address::kMaxPathBytes);
+  endpoint.size =
+      offsetof(sockaddr_un, sun_path) + path.copy(address.sun_path, Address::kMaxPathBytes);
   return endpoint;
 }
 
@@ -56,7 +57,8 @@ Address Endpoint::to_address() const {
   // A listener on both families sees IPv4 peers in IPv6's form, which not all peers can dial.
   constexpr std::string_view kMapped = "::ffff:";
   std::string host = text.data();
-  if (host.starts_with(kMapped) && host.find('.') != std::string::npos) host.erase(0, kMapped.size());
+  if (host.starts_with(kMapped) && host.find('.') != std::string::npos)
+    host.erase(0, kMapped.size());
   // The port is at the same place in both families.
   return {{}, host, ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port)};
 }

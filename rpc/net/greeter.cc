@@ -49,6 +49,8 @@ void Greeter::on_ready() {
     hand_over();
   } catch (const AuthFailed& error) {
     outcome = {Outcome::Kind::kAuthFailed, error.what()};
+  } catch (const Refused& error) {
+    outcome = {Outcome::Kind::kRefused, error.what()};
   } catch (const StreamEnded& error) {
     outcome = {Outcome::Kind::kHungUp, error.what()};
   } catch (const std::exception& error) {

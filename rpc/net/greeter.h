@@ -19,7 +19,7 @@ namespace oxcart::rpc {
 class Greeter {
  public:
   struct Outcome {
-    enum class Kind : std::uint8_t { kLinked, kHungUp, kFailed, kAuthFailed };
+    enum class Kind : std::uint8_t { kLinked, kHungUp, kFailed, kRefused, kAuthFailed };
 
     Kind kind = Kind::kLinked;
     std::string error{};

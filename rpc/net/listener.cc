@@ -9,9 +9,12 @@
 
 namespace oxcart::rpc {
 
-Listener::Listener(Loop& loop, Fd socket, const std::string& socket_file,
-                   OnAccept on_accept, OnShortage on_shortage)
-    : loop_(loop), socket_(std::move(socket)), on_accept_(std::move(on_accept)), on_shortage_(std::move(on_shortage)) {
+Listener::Listener(Loop& loop, Fd socket, const std::string& socket_file, OnAccept on_accept,
+                   OnShortage on_shortage)
+    : loop_(loop),
+      socket_(std::move(socket)),
+      on_accept_(std::move(on_accept)),
+      on_shortage_(std::move(on_shortage)) {
   // The working directory may have changed by the time that the file is removed.
   if (!socket_file.empty()) socket_file_ = std::filesystem::absolute(socket_file);
   watch();

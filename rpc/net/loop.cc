@@ -2,10 +2,12 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <csignal>
 #include <exception>
 #include <future>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "os/events.h"
@@ -40,6 +42,9 @@ std::shared_ptr<Handle> open_handle(std::function<void()> callback, Init init) {
 }  // namespace
 
 Loop::Loop() {
+  // Without descriptors, libuv aborts in a process's first loop, and leaks some in a later one.
+  constexpr std::size_t kDescriptorsNeeded = 6;
+  std::ignore = std::array<Bell, kDescriptorsNeeded>();
   check(uv_loop_init(&loop_), "uv_loop_init");
   wake_.data = this;
   check(uv_async_init(&loop_, &wake_,

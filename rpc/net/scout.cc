@@ -32,7 +32,8 @@ void Scout::update_diallers(const Directory::Reports& reports) {
   }
   std::set<std::pair<std::string, std::string>> pursued;
   for (const auto& [name, address] : leads) {
-    if (linked.contains(name) || pursued.size() >= admission_.own().limits.max_connections) continue;
+    if (linked.contains(name) || pursued.size() >= admission_.own().limits.max_connections)
+      continue;
     const auto& key = *pursued.emplace(name, address.to_string()).first;
     diallers_.try_emplace(key, loop_, admission_, address, name);
   }

@@ -18,7 +18,10 @@ namespace oxcart::rpc {
 class Scout {
  public:
   Scout(Loop& loop, Admission& admission, Directory& directory)
-      : loop_(loop), admission_(admission), directory_(directory), discovery_(admission.own().name) {}
+      : loop_(loop),
+        admission_(admission),
+        directory_(directory),
+        discovery_(admission.own().name) {}
 
   void announce(const Address& address) { discovery_.announce(address); }
   /// Before a sweep of the links.

@@ -79,9 +79,9 @@ Address Address::parse_advertised(std::string_view text, const Address& bound) {
   const bool has_scheme = given.find("://") != std::string::npos;
   const bool bare_v6 = !has_scheme && colons > 1 && !given.starts_with('[');
   const bool lacks_port = given.ends_with(']') || colons == (has_scheme ? 1 : 0);
-  Address address = parse(bare_v6                                         ? "[" + given + "]:0"
+  Address address = parse(bare_v6                                       ? "[" + given + "]:0"
                           : lacks_port && !given.starts_with("unix://") ? given + ":0"
-                                                                          : given);
+                                                                        : given);
   if (address.is_unix() || address.port != 0) return address;
   if (bound.is_unix()) {
     throw std::invalid_argument(fmt::format("advertise '{}' needs a port", printable(given)));

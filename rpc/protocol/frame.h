@@ -106,9 +106,9 @@ struct Frame {
   std::string_view name;
   std::string_view schema;
   Message message;
-  std::uint64_t end = 0;  ///< The stream's position after it.
+  std::uint64_t end = 0;           ///< The stream's position after it.
   std::uint64_t placed_bytes = 0;  ///< Of its blocks in the arena.
-  bool was_long = false;  ///< It stands for the last piece of a long message.
+  bool was_long = false;           ///< It stands for the last piece of a long message.
 };
 
 template <typename T>

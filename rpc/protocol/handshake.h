@@ -32,7 +32,7 @@ struct Bookmark {
 /// What a verdict is given on.
 struct Offer {
   std::uint64_t instance = 0;
-  std::uint64_t attempt = 0;         ///< The leader numbers its handshakes, from 1.
+  std::uint64_t attempt = 0;          ///< The leader numbers its handshakes, from 1.
   std::optional<Bookmark> leaders{};  ///< For the other end, which follows.
 };
 

@@ -221,14 +221,15 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
     }
     if (!note) note = trouble();
     const auto what = [&](bool has_left) {
-      return fmt::format(
-          "timed out waiting for {}{}{}",
-          has_left   ? "its reply"
-          : sending_ ? "its turn to be sent"
-                     : fmt::format("a link to '{}'", peer_),
-          note->empty() ? "" : fmt::format(" ({})", *note),
-          // That can be why its batch never filled.
-          outgoing.route->second.ran_short ? "; max_queued_bytes was holding later calls back" : "");
+      return fmt::format("timed out waiting for {}{}{}",
+                         has_left   ? "its reply"
+                         : sending_ ? "its turn to be sent"
+                                    : fmt::format("a link to '{}'", peer_),
+                         note->empty() ? "" : fmt::format(" ({})", *note),
+                         // That can be why its batch never filled.
+                         outgoing.route->second.ran_short
+                             ? "; max_queued_bytes was holding later calls back"
+                             : "");
     };
     give_up(entry, ErrorKind::kTimeout, what, effects);
   });

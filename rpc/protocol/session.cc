@@ -104,7 +104,8 @@ void Session::cut(std::string_view reason, TimePoint now, Effects& effects) {
   if (!stream_ || state_ == State::kCut) return;
   stream_->writer.detach();
   if (!stream_->resumable || state_ == State::kClosing) {
-    drop_stream(state_ == State::kClosing ? "this peer was closed" : reason, Loss::kSilent, effects);
+    drop_stream(state_ == State::kClosing ? "this peer was closed" : reason, Loss::kSilent,
+                effects);
     return;
   }
   state_ = State::kCut;
@@ -246,8 +247,9 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
       break;
     case FrameKind::kGoodbye: {
       const std::string_view why = frame.message.body;
-      drop_stream(why.empty() ? "the peer was closed" : "the peer dropped the link: " + printable(why),
-                  Loss::kGoodbye, effects);
+      drop_stream(
+          why.empty() ? "the peer was closed" : "the peer dropped the link: " + printable(why),
+          Loss::kGoodbye, effects);
       was_orderly_ = why.empty();
       return;
     }

@@ -64,6 +64,7 @@ TlsContext::TlsContext(std::string_view token) {
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);  // No certificate is trusted.
   SSL_CTX_set_default_read_buffer_len(context, kReadAheadBytes);
+  SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);  // Or every idle link would keep its own.
   SSL_CTX_set_psk_use_session_callback(
       context, [](SSL* ssl, const EVP_MD*, const unsigned char** identity, std::size_t* size,
                   SSL_SESSION** session) {
@@ -72,13 +73,13 @@ TlsContext::TlsContext(std::string_view token) {
         *session = new_session(ssl);
         return *session != nullptr ? 1 : 0;
       });
-  SSL_CTX_set_psk_find_session_callback(
-      context,
-      [](SSL* ssl, const unsigned char* identity, std::size_t size, SSL_SESSION** session) {
-        const bool is_ours = kIdentity == std::string_view(reinterpret_cast<const char*>(identity), size);
-        *session = is_ours ? new_session(ssl) : nullptr;
-        return *session != nullptr ? 1 : 0;
-      });
+  SSL_CTX_set_psk_find_session_callback(context, [](SSL* ssl, const unsigned char* identity,
+                                                    std::size_t size, SSL_SESSION** session) {
+    const bool is_ours =
+        kIdentity == std::string_view(reinterpret_cast<const char*>(identity), size);
+    *session = is_ours ? new_session(ssl) : nullptr;
+    return *session != nullptr ? 1 : 0;
+  });
 
   method_.reset(BIO_meth_new(BIO_TYPE_SOURCE_SINK, "oxcart"), BIO_meth_free);
   require(method_ != nullptr);
@@ -133,7 +134,8 @@ int Tls::on_read(BIO* bio, char* into, std::size_t size, std::size_t* count) {
   } catch (...) {
     self.failure_ = std::current_exception();
   }
-  if (*count == 0) BIO_set_retry_read(bio);
+  self.starved_ = *count == 0;
+  if (self.starved_) BIO_set_retry_read(bio);
   return *count > 0 ? 1 : 0;
 }
 
@@ -149,9 +151,10 @@ int Tls::on_write(BIO* bio, const char* bytes, std::size_t size, std::size_t* co
   return 1;
 }
 
+// `SSL_get_error` would take an error that the host program left in the queue for one of ours.
 bool Tls::needs_input() {
   if (failure_) std::rethrow_exception(failure_);
-  return SSL_want_read(ssl_.get());
+  return std::exchange(starved_, false);
 }
 
 bool Tls::handshake() {
@@ -177,9 +180,13 @@ std::size_t Tls::read(std::span<char> into) {
 
 void Tls::write(std::string_view bytes) {
   if (bytes.empty()) return;
-  records_ += 1 + bytes.size() / kRecordBytes;
-  const bool has_key = records_ < records_per_key_ ||
-                       (records_ = 0, SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);
+  constexpr std::size_t kRecordOverhead = 22;
+  const std::size_t records = 1 + bytes.size() / kRecordBytes;
+  output_.reserve(output_.size() + bytes.size() + records * kRecordOverhead);
+  records_ += records;
+  const bool has_key =
+      records_ < records_per_key_ ||
+      (records_ = 0, SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);
   std::size_t count = 0;
   if (!has_key || SSL_write_ex(ssl_.get(), bytes.data(), bytes.size(), &count) != 1) {
     throw StreamEnded("TLS failed: " + take_reason());

@@ -52,7 +52,8 @@ class Tls {
   Tls(const Tls&) = delete;
   Tls& operator=(const Tls&) = delete;
 
-  /// Returns false when it needs more input. Throws `AuthFailed`; `output` then tells the other end.
+  /// Returns false when it needs more input. Throws `AuthFailed`; `output` then tells the other
+  /// end.
   bool handshake();
   /// Until this call, no byte is taken from the source beyond the records that were asked for.
   void read_ahead_from(Source source);
@@ -76,6 +77,7 @@ class Tls {
   Source source_;
   std::string output_;
   std::exception_ptr failure_;  // It cannot be thrown through OpenSSL.
+  bool starved_ = false;
   std::uint64_t records_ = 0;
 };
 

@@ -74,7 +74,13 @@ class TlsStream final : public Stream {
       if (count == 0) return false;
       sent_ += count;
     }
+    // A large buffer is kept only while large writes follow each other.
+    const bool was_small = sent_ > 0 && sent_ <= kMaxJoinedBytes;
     output.clear();
+    if (was_small && output.capacity() > Tls::kRecordBytes) {
+      output.shrink_to_fit();
+      joined_.shrink_to_fit();
+    }
     sent_ = 0;
     return true;
   }

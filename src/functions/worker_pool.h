@@ -90,7 +90,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::deque<std::unique_ptr<Job>> retries_;
   std::vector<Worker> workers_;
   std::size_t running_ = 0;
-  bool has_resumed_ = false;  // Some flow has, since the sidings were last looked at.
+  bool has_resumed_ = false;      // Some flow has, since the sidings were last looked at.
   std::size_t abandonments_ = 0;  // Since the queues were last swept.
   bool stopped_ = false;
 };

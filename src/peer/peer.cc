@@ -73,16 +73,18 @@ Tree Peer::call(std::string_view to, std::string_view function, const Tree& argu
                 const CallOptions& options) {
   if (const auto local = local_function(to, function)) local->check_can_wait();
   Encoder encoder(options_.node.limits.max_message_bytes);
-  return decode(node_->call(to, function, encoder.encode(arguments),
-                            options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
-                rules_);
+  return decode(
+      node_->call(to, function, encoder.encode(arguments),
+                  options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
+      rules_);
 }
 
 Future Peer::submit(std::string_view to, std::string_view function, const Tree& arguments,
                     const CallOptions& options) {
   Encoder encoder(options_.node.limits.max_message_bytes);
   return {node_->submit(to, function, encoder.encode(arguments),
-                        options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
+                        options.timeout.value_or(options_.timeout), options.interrupt,
+                        options.priority),
           rules_, local_function(to, function)};
 }
 

@@ -50,8 +50,7 @@ class BatchPolicy {
            Extents extents = {}, Rank rank = {}) {
     Lane& lane = lanes_[lane_key];
     const Place place{rank, next_order_++};
-    const bool moves_up =
-        !lane.entries.empty() && (place < lane.first() || arrival < lane.oldest);
+    const bool moves_up = !lane.entries.empty() && (place < lane.first() || arrival < lane.oldest);
     if (moves_up) unlist(lane);
     lane.key = lane_key;
     lane.extents.widen(extents);

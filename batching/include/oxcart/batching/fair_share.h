@@ -32,7 +32,9 @@ class FairShare {
    public:
     const Rank& rank() const { return rank_; }
     /// The task starts. It needs the same lock as `admit`.
-    void redeem() const { *account_->round_served = std::max(*account_->round_served, rank_.round); }
+    void redeem() const {
+      *account_->round_served = std::max(*account_->round_served, rank_.round);
+    }
 
    private:
     friend class FairShare;

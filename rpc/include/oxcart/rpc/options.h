@@ -31,7 +31,11 @@ struct Limits {
   std::uint64_t max_handshake_bytes = 16 << 10;
 };
 
-enum class LogLevel : std::uint8_t { kInfo, kWarning };
+enum class LogLevel : std::uint8_t {
+  kInfo,
+  kWarning,  ///< A link has failed, or a stranger was turned away.
+  kError,    ///< This peer is being turned away, which will not mend itself.
+};
 
 /// Any thread may call it, one that reads links too, so it must neither block nor use the node.
 using LogSink = std::function<void(LogLevel level, std::string_view message)>;
