@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -30,20 +31,35 @@ def server(main: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
         process.join()
 
 
-def report(clients: dict[str, Client], server_pid: int, rounds: int, calls: int) -> None:
+def gigabytes(seconds: float) -> str:
+    return f"{workloads.BULK_BYTES / seconds / 1e9:.1f} GB/s"
+
+
+def report(clients: dict[str, Client], server_pid: int, quick: bool) -> None:
+    rounds, calls, transfer_bytes = (1, 10_000, 10**7) if quick else (20, 1_000_000, 10**9)
+
     def each(workload: Callable[[Client, float], float]) -> dict[str, Measure]:
         return {name: partial(workload, client) for name, client in clients.items()}
 
     compare("noop: round trip", microseconds, each(workloads.noop), rounds)
     compare(
         "bulk: 64 MiB one way",
-        lambda s: f"{workloads.BULK_BYTES / s / 1e9:.1f} GB/s",
+        gigabytes,
         each(workloads.bulk) | {"memcpy": workloads.bulk_limit},
         rounds,
     )
     compare(
         "batched: 128 in flight", lambda s: f"{1 / s:,.0f} calls/s", each(workloads.batched), rounds
     )
+
+    bulk = each(workloads.bulk)
+    tls_and_tcp = {name: bulk[name] for name in ("oxcart-tls", "oxcart-tcp")}
+    compare("bulk: what encryption costs", gigabytes, tls_and_tcp, rounds)
+
+    print(f"\nan empty call beside transfers of {transfer_bytes / 1e9:g} GB: median, p99, longest")
+    for name in ("oxcart", "oxcart-tcp", "oxcart-tls"):
+        times = workloads.beside_transfers(clients[name], transfer_bytes)
+        print(f"  {name:14}" + "".join(f"{1e3 * time:9.2f} ms" for time in times), flush=True)
 
     print(f"\nidle: {upkeep.idle_share(server_pid, 0.25 * rounds):.3%} of a core")
     print(f"\ngrowth over {calls:,} calls, both processes together")
@@ -55,15 +71,21 @@ def report(clients: dict[str, Client], server_pid: int, rounds: int, calls: int)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only see that it runs")
-    rounds, calls = (1, 10_000) if parser.parse_args().quick else (20, 1_000_000)
+    quick = parser.parse_args().quick
     torch.set_num_threads(1)
-    with server(serve_oxcart) as (address, pid), server(serve_zmq) as (zmq_address, _):
+    token = secrets.token_hex()
+    with (
+        server(serve_oxcart) as (address, pid),
+        server(partial(serve_oxcart, token=token)) as (secure_address, _),
+        server(serve_zmq) as (zmq_address, _),
+    ):
         clients: dict[str, Client] = {
             "oxcart": OxcartClient(address, "auto"),
             "oxcart-tcp": OxcartClient(address, "tcp"),
+            "oxcart-tls": OxcartClient(secure_address, "tcp", token),
             "zmq": ZmqClient(zmq_address),
         }
-        report(clients, pid, rounds, calls)
+        report(clients, pid, quick)
 
 
 if __name__ == "__main__":

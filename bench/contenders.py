@@ -26,8 +26,8 @@ class Client(Protocol):
         """Returns what waits for the result. Results are awaited in the order sent."""
 
 
-def serve_oxcart(parent: Connection) -> None:
-    with oxcart.Peer("server") as peer:
+def serve_oxcart(parent: Connection, token: str | None = None) -> None:
+    with oxcart.Peer("server", token=token) as peer:
         peer.define("nothing", functions.nothing)
         peer.define("touch_pages", functions.touch_pages)
         peer.define("model", functions.model, batch=oxcart.Batching(functions.MAX_BATCH))
@@ -36,8 +36,8 @@ def serve_oxcart(parent: Connection) -> None:
 
 
 class OxcartClient:
-    def __init__(self, address: str, transport: Transport) -> None:
-        self._peer = oxcart.Peer(transport=transport)
+    def __init__(self, address: str, transport: Transport, token: str | None = None) -> None:
+        self._peer = oxcart.Peer(transport=transport, token=token)
         self._peer.connect(address)
 
     def leaf(self, tensor: Tensor) -> Tensor:

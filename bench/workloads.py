@@ -1,6 +1,8 @@
 """The measurements. Each checks its answers, and returns seconds per call."""
 
+import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -38,6 +40,27 @@ def bulk_limit(budget: float) -> float:
         functions.touch_pages(target)
 
     return typical_seconds(copy, budget)
+
+
+def beside_transfers(client: Client, size: int) -> list[float]:
+    """The median, p99 and longest time of empty calls, while the same link moves large tensors."""
+    data = torch.ones(size, dtype=torch.uint8)
+
+    def transfer() -> None:
+        for _ in range(2):
+            assert client.call("touch_pages", data) == len(data[::4096])
+            assert client.submit("touch_pages", data)() == len(data[::4096])
+
+    times: list[float] = []
+    with ThreadPoolExecutor(1) as pool:
+        transfers = pool.submit(transfer)
+        while not (times and transfers.done()):
+            time.sleep(0.001)  # Or the calls that meet no delay would outnumber the rest.
+            start = time.perf_counter()
+            client.call("nothing")
+            times.append(time.perf_counter() - start)
+        transfers.result()
+    return [float(seconds) for seconds in np.quantile(times, [0.5, 0.99, 1.0])]
 
 
 def batched(client: Client, budget: float) -> float:

@@ -46,13 +46,36 @@ TEST(BatchPolicy, EachLaneClosesOnItsOldestTasksDeadline) {
   policy.add('b', 2, 1, at_ms(5));
   policy.add('c', 1, 1, at_ms(9));
   EXPECT_EQ(policy.next_due(), at_ms(11));
-  EXPECT_EQ(policy.ready_since(at_ms(11) - kTick), std::nullopt);
+  EXPECT_EQ(policy.ready_rank(at_ms(11) - kTick), std::nullopt);
   EXPECT_EQ(take(policy, at_ms(11) - kTick), "nothing");
-  EXPECT_EQ(policy.ready_since(at_ms(11)), at_ms(1));
+  EXPECT_EQ(policy.ready_rank(at_ms(11)), Rank{});
   EXPECT_EQ(take(policy, at_ms(11)), "a0+1 c0+1 max_wait");
   EXPECT_EQ(take(policy, at_ms(15) - kTick), "nothing");
   EXPECT_EQ(take(policy, at_ms(15)), "b0+1 max_wait");
   EXPECT_EQ(policy.lane_count(), 0U);
+}
+
+TEST(BatchPolicy, TasksAndLanesGoByRank) {
+  Policy policy({2}, std::nullopt);
+  policy.add('a', 1, 1, at_ms(0), {}, {0, 5});
+  policy.add('b', 2, 1, at_ms(1), {}, {0, 4});
+  policy.add('c', 1, 1, at_ms(2), {}, {0, 6});
+  policy.add('d', 1, 1, at_ms(3), {}, {-1, 9});
+  EXPECT_EQ(policy.ready_rank(at_ms(3)), (Rank{-1, 9}));
+  EXPECT_EQ(take(policy, at_ms(3)), "d0+1 a0+1 full");
+  EXPECT_EQ(take(policy, at_ms(3)), "b0+1 idle");
+  EXPECT_EQ(take(policy, at_ms(3)), "c0+1 idle");
+}
+
+TEST(BatchPolicy, MaxWaitFollowsTheOldestTaskWhateverItsRank) {
+  Policy policy({3}, milliseconds(10));
+  policy.add('a', 1, 1, at_ms(4), {}, {0, 1});
+  policy.add('b', 2, 1, at_ms(5), {}, {-1, 1});
+  policy.add('c', 1, 1, at_ms(2), {}, {0, 2});
+  EXPECT_EQ(policy.next_due(), at_ms(12));
+  EXPECT_EQ(take(policy, at_ms(12) - kTick), "nothing");
+  EXPECT_EQ(take(policy, at_ms(12)), "a0+1 c0+1 max_wait");
+  EXPECT_EQ(policy.next_due(), at_ms(15));
 }
 
 TEST(BatchPolicy, AFullLaneOvertakesAnOlderOneOnlyUntilThatIsDue) {
@@ -186,7 +209,7 @@ TEST(LengthGroups, ATaskOfNoRowsDoesNotOvertakeAnOlderOne) {
   add_lengths(policy, {5, 90, 6});
   policy.add('d', 0, 0, at_ms(1), length(5));
   EXPECT_EQ(take(policy, at_ms(1)), "a0+1 c0+1 d0+0 full");
-  EXPECT_EQ(policy.ready_since(at_ms(1)), at_ms(0));
+  EXPECT_EQ(policy.next_due(), at_ms(0));
 }
 
 TEST(LengthGroups, RandomTasksAreServedOnceWithinTheLimitsOldestFirst) {

@@ -254,15 +254,10 @@ def test_a_negative_limit_is_named(limit):
         oxcart.Peer(limits=oxcart.Limits(**{limit: -1}))
 
 
-def test_a_call_needs_one_peer_and_one_function_by_name(client):
-    with pytest.raises(ValueError, match=r"model-\*"):
-        client.call("model-*", "f")
+def test_a_call_needs_a_peer_and_a_function_by_name(client):
+    with pytest.raises(ValueError, match="control character"):
+        client.call("model-*\n", "f")
     with pytest.raises(TypeError):
         client.call(1, "f")
     with pytest.raises(TypeError):
         client.call("server", None)
-
-
-def test_a_token_is_refused_rather_than_ignored():
-    with pytest.raises(TypeError, match="token"):
-        oxcart.Peer(token="sixteen characters")
