@@ -119,10 +119,9 @@ def live(parent, name, transport, directory, seed):
         record.now = time.monotonic()  # The ledger's clock.
         return True
 
-    logging.getLogger("oxcart").addFilter(stamp)
-    logging.basicConfig(
-        filename=directory / "peers.log", format="%(now).3f %(message)s", level=logging.INFO
-    )
+    log = logging.FileHandler(directory / "peers.log")
+    log.addFilter(stamp)
+    logging.basicConfig(handlers=[log], format="%(now).3f %(message)s", level=logging.INFO)
     pen, stop = Pen(directory), threading.Event()
     peer = oxcart.Peer(name, token=TOKEN, limits=oxcart.Limits(dead_after=DEAD_AFTER))
     define_functions(peer, pen)
@@ -213,18 +212,18 @@ class Cluster:
             raise Failure("no packet was dropped")
         return f"{seconds:.1f} s, {dropped} packets dropped"
 
-    def reset(self, victim):
+    def reset(self, victim, count, span):
         aborted = 0
-        for _ in range(10):
+        for _ in range(count):
             aborted += self.network.reset(victim)
-            time.sleep(self.rng.uniform(0, 0.3))
+            time.sleep(self.rng.uniform(*span))
         if not aborted:
             raise Failure("no connection was reset: the kernel needs CONFIG_INET_DIAG_DESTROY")
         return f"{aborted} connections"
 
     def storm(self, victim):
         self.network.drop(victim, 10)
-        self.reset(victim)
+        self.reset(victim, 15, (0, 0.2))
         self.freeze(victim, SHORT)
         self.kill(victim)
         self.network.reset(victim)
@@ -243,7 +242,8 @@ FAULTS = {
         "short partition": (partial(Cluster.drop, span=SHORT), False),
         "long partition": (partial(Cluster.drop, span=LONG), True),
         "3% loss": (partial(Cluster.drop, span=(2, 3), percent=3), False),
-        "resets": (Cluster.reset, False),
+        # Closer together, they could keep a dialler away for the 0.6 s that a listener waits.
+        "resets": (partial(Cluster.reset, count=4, span=(0.6, 0.8)), False),
         "storm": (Cluster.storm, True),
     },
     "shm": PROCESS_FAULTS,
@@ -274,6 +274,10 @@ def report(cluster):
         check(not numbers, f"{len(numbers)} {verdict}")
         for number in numbers[:5]:
             print(f"          {number}: {calls.get(number)}")
+    # In an outage, the ledger would take the calls that these lose for the fault's.
+    log = (cluster.directory / "peers.log").read_text().splitlines()
+    breaches = [line for line in log if "broke the protocol" in line]
+    check(not breaches, f"{len(breaches)} links ended on a protocol error {breaches[:1] or ''}")
     check(outcomes["PeerLost"] > 0, "the faults reached calls in flight")
     if cluster.transport == "tcp":
         check(cluster.resumes > 0, f"links resumed {cluster.resumes} times")

@@ -41,8 +41,9 @@ def confine(cap):
     """Caps private memory, and returns the list to which Oxcart's messages go."""
     most = status_bytes("self", "VmData") + cap
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    log = []
-    logging.getLogger("oxcart").addFilter(lambda record: log.append(record.getMessage()))
+    log, handler = [], logging.Handler()
+    handler.emit = lambda record: log.append(record.getMessage())
+    logging.getLogger("oxcart").addHandler(handler)
     return log
 
 
@@ -95,7 +96,7 @@ class Scene:
     def scales(self, what, value, prepare):
         """`prepare(n)` gives something to time. The least of a few runs leaves out other load."""
         small, large = (min(map(timed, [prepare(n)] * 4)) for n in (value // 10, value))
-        figures = f"{large * 1e3:.3g} ms, {large / small:.1f} times a tenth of it"
+        figures = f"{large * 1e3:.1f} ms, {large / small:.1f} times a tenth of it"
         check(large / small < LINEAR, f"works at {value} {what}: {figures}")
 
     @contextmanager
@@ -158,14 +159,15 @@ def is_closed(connection, within=0.0):
 # The trials. Each has the limit's name and value.
 
 
-def max_message_bytes(scene, limit, value, _):
+def max_message_bytes(scene, limit, value, holder):
     framing, take = KIB, scene.remote.take
     scene.scales("bytes", value, lambda n: partial(take, torch.ones(n - framing, dtype=torch.int8)))
     scene.refuses("one byte past", limit, partial(take, vast(value + 1)))
     far = 10 * value
     scene.refuses("10 times past", limit, partial(take, vast(far)))
     scene.refuses("likewise, submitted", limit, lambda: take.submit(vast(far)).result())
-    scene.refuses("likewise, a view", limit, partial(take, vast(1).expand(far)))
+    if holder == "sender":  # Within its own value, a sender makes a view contiguous first.
+        scene.refuses("likewise, a view", limit, partial(take, vast(1).expand(far)))
     scene.refuses("likewise, a result", limit, partial(scene.remote.make, far))
     with scene.new_peer(scene.address) as peer:
         scene.refuses(
