@@ -6,12 +6,12 @@ namespace oxcart::rpc::simulator {
 namespace {
 
 std::string_view noise(Random& random, std::size_t size) {
-  static const std::string kNoise = [] {
+  static const std::string stock = [] {
     std::string bytes;
     for (Random source(0); bytes.size() < (1 << 20);) bytes += bytes_of(source.next());
     return bytes;
   }();
-  return std::string_view(kNoise).substr(random.below(kNoise.size() - size), size);
+  return std::string_view(stock).substr(random.below(stock.size() - size), size);
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 namespace oxcart::rpc::simulator {
 
+constexpr std::size_t kBytesOfAHandshake = 200;
+
 /// A connection. Index 0 is the dialler, and a pipe has the index of its reader.
 struct Wire {
   struct Packet {
@@ -26,6 +28,7 @@ struct Wire {
   std::array<Host*, 2> hosts;
   std::array<Pipe, 2> pipes{};
   std::optional<Fuse> fuse{};
+  std::size_t bytes_carried = 0;
   bool is_broken = false;
 };
 
@@ -61,6 +64,7 @@ void Socket::write_all(std::string_view bytes) {
     bytes = bytes.substr(0, wire.fuse->bytes_left);
     wire.fuse->bytes_left -= bytes.size();
   }
+  wire.bytes_carried += bytes.size();
   if (!bytes.empty()) {
     Host& reader = *wire.hosts[1 - side_];
     pipe.packets.push_back({wire.network.arrival(*wire.hosts[side_], reader), std::string(bytes)});
@@ -106,7 +110,6 @@ TimePoint Network::arrival(const Host& from, const Host& to) {
 }
 
 std::optional<Socket> Network::connect(Host& from, Host& to) {
-  constexpr std::size_t kBytesOfAHandshake = 200;
   if (!to.is_listening) return std::nullopt;
   const auto wire = std::make_shared<Wire>(Wire{*this, {&from, &to}});
   if (const std::optional<Cut> cut = std::exchange(next_cut_, {})) {
@@ -130,11 +133,12 @@ void Network::sever(Wire& wire, Cut cut) {
   }
 }
 
-void Network::cut_one(Cut cut) {
+void Network::cut_one(Cut cut, bool spare_handshakes) {
   std::erase_if(wires_, [](const auto& wire) { return wire.expired() || wire.lock()->is_broken; });
   if (wires_.empty()) return;
   Random& random = world_.random;
   const std::shared_ptr<Wire> wire = wires_[random.below(wires_.size())].lock();
+  if (spare_handshakes && wire->bytes_carried < kBytesOfAHandshake) return;
   wire->fuse = {random.below(random.pick<std::size_t>({100, 1000, conditions_.buffer_bytes})), cut};
 }
 

@@ -72,7 +72,7 @@ class Network {
   std::optional<Socket> connect(Host& from, Host& to);
 
   /// Breaks some connection once it has carried a few more bytes.
-  void cut_one(Cut cut);
+  void cut_one(Cut cut, bool spare_handshakes = false);
   /// Breaks the next connection within its handshake, or soon after.
   void cut_next(Cut cut) { next_cut_ = cut; }
   void cut_all_of(const Host& host, Cut cut);
