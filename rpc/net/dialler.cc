@@ -9,30 +9,14 @@
 #include "net/socket.h"
 
 namespace oxcart::rpc {
-namespace {
 
-using namespace std::chrono_literals;
 using Outcome = Greeter::Outcome;
-
-constexpr Duration kFirstBackoff = 2ms;
-constexpr Duration kLongestBackoff = 500ms;
-// A refusal costs both ends a handshake, and its cause does not pass at once.
-constexpr Duration kBackoffAfterRefusal = 200ms;
-// The other end may be counting `Vigil::kGrace`.
-constexpr Duration kLongestBackoffToResume = 50ms;
-// Links that end sooner are dialled again at a falling rate.
-constexpr Duration kLastingLink = 1s;
-// A new attempt then gets through sooner than the kernel's retries, which slow down.
-constexpr Duration kConnectWithin = 3s;
-
-}  // namespace
 
 Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name)
     : loop_(loop),
       admission_(admission),
       address_(std::move(address)),
-      expected_name_(std::move(expected_name)),
-      backoff_(kFirstBackoff) {
+      expected_name_(std::move(expected_name)) {
   dial();
 }
 
@@ -72,10 +56,7 @@ void Dialler::try_next_endpoint() {
     try {
       socket_ = start_connect(endpoint);
       connecting_.emplace(loop_, socket_.get(), UV_WRITABLE, [this] { on_connect_finished(); });
-      timer_.emplace(loop_, kConnectWithin, [this] {
-        note_failure(std::system_error(ETIMEDOUT, std::generic_category(), "connect"));
-        try_next_endpoint();
-      });
+      give_up_after(DialPace::kConnectWithin, "connect");
       return;
     } catch (const std::exception& error) {
       note_failure(error);
@@ -83,6 +64,13 @@ void Dialler::try_next_endpoint() {
   }
   tell_link(peer_is_absent_ ? Vigil::Redial::kRefused : Vigil::Redial::kTrying);
   retry_later();
+}
+
+void Dialler::give_up_after(Duration patience, const char* action) {
+  timer_.emplace(loop_, patience, [this, action] {
+    note_failure(std::system_error(ETIMEDOUT, std::generic_category(), action));
+    try_next_endpoint();
+  });
 }
 
 void Dialler::note_failure(const std::exception& error) {
@@ -101,6 +89,11 @@ void Dialler::on_connect_finished() {
     greeter_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
         [this](const Outcome& outcome) { on_greeted(outcome); }, expected_name_);
+    if (peer_ && has_stream()) {
+      give_up_after(DialPace::resume_within(
+                        std::min(peer_->limits.dead_after, admission_.own().limits.dead_after)),
+                    "handshake");
+    }
   } catch (const std::exception& error) {
     note_failure(error);
     try_next_endpoint();
@@ -134,7 +127,7 @@ void Dialler::on_greeted(const Outcome& outcome) {
 
 void Dialler::note_refusal(const std::string& reason) {
   last_error_ = reason;
-  backoff_ = std::max(backoff_, kBackoffAfterRefusal);
+  pace_.on_refused();
   log_once(LogLevel::kError);
 }
 
@@ -146,7 +139,7 @@ void Dialler::log_once(LogLevel level) {
 void Dialler::check_link() {
   if (!linked_since_ || !peer_ || admission_.is_linked(*peer_)) return;
   last_error_ = fmt::format("the link to '{}' was lost", peer_->name);
-  if (has_stream() || Clock::now() - *linked_since_ > kLastingLink) backoff_ = kFirstBackoff;
+  pace_.on_link_lost(has_stream(), Clock::now() - *linked_since_);
   linked_since_.reset();
   tell_link(Vigil::Redial::kTrying);
   retry_later();
@@ -167,8 +160,7 @@ void Dialler::end_attempt() {
 }
 
 void Dialler::retry_later() {
-  timer_.emplace(loop_, backoff_, [this] { dial(); });
-  backoff_ = std::min(backoff_ * 3 / 2, has_stream() ? kLongestBackoffToResume : kLongestBackoff);
+  timer_.emplace(loop_, pace_.next_wait(has_stream()), [this] { dial(); });
 }
 
 std::string Dialler::status() const {

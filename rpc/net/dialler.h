@@ -8,6 +8,7 @@
 #include "net/endpoint.h"
 #include "net/greeter.h"
 #include "net/loop.h"
+#include "protocol/dial_pace.h"
 
 namespace oxcart::rpc {
 
@@ -33,6 +34,7 @@ class Dialler {
   void try_next_endpoint();
   void on_connect_finished();
   void on_greeted(const Greeter::Outcome& outcome);
+  void give_up_after(Duration patience, const char* action);
   void note_failure(const std::exception& error);
   void note_refusal(const std::string& reason);
   void log_once(LogLevel level);
@@ -44,7 +46,7 @@ class Dialler {
   Admission& admission_;
   const Address address_;
   const std::string expected_name_;
-  Duration backoff_;
+  DialPace pace_;
   std::optional<Hello> peer_;              // The last that it reached.
   std::optional<TimePoint> linked_since_;  // While it rests.
   std::string last_error_ = "no answer yet";

@@ -125,6 +125,18 @@ def test_a_connection_that_goes_silent_is_replaced(make_peer, token, relay):
     assert resumes(client) == 1
 
 
+def test_a_resuming_handshake_that_stands_still_is_tried_again(server, client, remote, relay, gate):
+    future = remote.hold.submit("kept")
+    eventually(lambda: gate.started)
+    relay.stall()
+    relay.cut()
+    eventually(lambda: relay.connections == 2)
+    relay.swallow()
+    relay.flow()
+    gate.open()
+    assert future.result() == "kept"
+
+
 def test_a_deadline_holds_during_an_outage_and_names_it(server, client, remote, relay):
     relay.stall()
     relay.cut()

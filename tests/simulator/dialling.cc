@@ -9,12 +9,6 @@ using Role = Handshake::Role;
 using Step = Handshake::Step;
 using Redial = Vigil::Redial;
 
-constexpr Duration kFirstBackoff = 2ms;
-constexpr Duration kLongestBackoff = 500ms;
-constexpr Duration kLongestBackoffToResume = 50ms;
-constexpr Duration kLastingLink = 1s;
-constexpr Duration kConnectWithin = 3s;
-
 bool is_linked(const Process& process, const Hello& peer) {
   const auto found = process.links.find(peer.name);
   return found != process.links.end() &&
@@ -23,11 +17,11 @@ bool is_linked(const Process& process, const Hello& peer) {
 
 }  // namespace
 
-Greeter::Greeter(Process& process, Socket socket, Role role)
+Greeter::Greeter(Process& process, Socket socket, Role role, Duration patience)
     : process_(process),
       socket_(std::move(socket)),
       handshake_(role, process.own, /*has_token=*/false),
-      deadline_(process.world.now + process.own.limits.handshake_timeout) {}
+      deadline_(process.world.now + std::min(patience, process.own.limits.handshake_timeout)) {}
 
 Greeter::~Greeter() {
   if (claimed_) claimed_->session().forgo(attempt_);
@@ -92,7 +86,7 @@ void Greeter::decide() {
 }
 
 Dialler::Dialler(Process& process, const Address& address)
-    : process_(process), target_(process.stage.network.host_at(address)), backoff_(kFirstBackoff) {
+    : process_(process), target_(process.stage.network.host_at(address)) {
   dial();
 }
 
@@ -108,7 +102,7 @@ void Dialler::dial() {
   Network& network = process_.stage.network;
   const TimePoint there = network.arrival(process_.host, target_);
   connects_at_ = std::max(there, network.arrival(target_, process_.host));
-  timer_ = std::min(*connects_at_, process_.world.now + kConnectWithin);
+  timer_ = std::min(*connects_at_, process_.world.now + DialPace::kConnectWithin);
   process_.host.wake_by(timer_);
 }
 
@@ -125,7 +119,9 @@ void Dialler::on_connect_finished() {
   if (process_.world.now < std::exchange(connects_at_, {})) return retry_later(Redial::kTrying);
   std::optional<Socket> socket = process_.stage.network.connect(process_.host, target_);
   if (!socket) return retry_later(Redial::kRefused);
-  greeter_.emplace(process_, std::move(*socket), Role::kDialler);
+  greeter_.emplace(process_, std::move(*socket), Role::kDialler,
+                   has_stream() ? DialPace::resume_within(link()->session().limits().dead_after)
+                                : Duration::max());
 }
 
 void Dialler::on_greeted(Greeter::Outcome outcome) {
@@ -144,7 +140,7 @@ void Dialler::on_greeted(Greeter::Outcome outcome) {
 
 void Dialler::check_link() {
   if (!linked_since_ || !peer_ || is_linked(process_, *peer_)) return;
-  if (has_stream() || process_.world.now - *linked_since_ > kLastingLink) backoff_ = kFirstBackoff;
+  pace_.on_link_lost(has_stream(), process_.world.now - *linked_since_);
   linked_since_.reset();
   retry_later(Redial::kTrying);
 }
@@ -154,9 +150,8 @@ void Dialler::retry_later(Redial redial) {
     known->session().on_redial(redial);
     if (redial == Redial::kRefused) process_.sweep_soon();
   }
-  timer_ = process_.world.now + backoff_;
+  timer_ = process_.world.now + pace_.next_wait(has_stream());
   process_.host.wake_by(timer_);
-  backoff_ = std::min(backoff_ * 3 / 2, has_stream() ? kLongestBackoffToResume : kLongestBackoff);
 }
 
 }  // namespace oxcart::rpc::simulator

@@ -6,6 +6,7 @@
 
 #include "link.h"
 #include "process.h"
+#include "protocol/dial_pace.h"
 #include "protocol/handshake.h"
 
 namespace oxcart::rpc::simulator {
@@ -15,7 +16,8 @@ class Greeter {
  public:
   enum class Outcome : std::uint8_t { kPending, kLinked, kFailed };
 
-  Greeter(Process& process, Socket socket, Handshake::Role role);
+  Greeter(Process& process, Socket socket, Handshake::Role role,
+          Duration patience = Duration::max());
   Greeter(const Greeter&) = delete;
   Greeter& operator=(const Greeter&) = delete;
   ~Greeter();
@@ -54,7 +56,7 @@ class Dialler {
 
   Process& process_;
   Host& target_;
-  Duration backoff_;
+  DialPace pace_;
   std::optional<Hello> peer_;
   std::optional<TimePoint> linked_since_;
   TimePoint timer_ = kNever;

@@ -201,8 +201,8 @@ class Scenario {
     if (setting_.climate == Climate::kKills) return stop(some_member());
     if (setting_.climate == Climate::kBriefCuts) {
       if (random_.one_in(3)) network.cut_next(Cut::kBoth);
-      // Two cuts are not brief: one that only the listener sees, which it takes for a death, and a
-      // silent one within a handshake, which lasts until `handshake_timeout`.
+      // Two cuts outlast the listener's grace, so that it fails its own calls: one that the
+      // dialler does not see, and a silent one within a handshake.
       const Cut cut = random_.pick({Cut::kBoth, Cut::kBoth, Cut::kDialler, Cut::kSilent});
       return network.cut_one(cut, /*spare_handshakes=*/cut == Cut::kSilent);
     }

@@ -15,6 +15,7 @@ class Relay:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.budget = budget
         self.recorded = None  # Set it to a bytearray.
+        self.connections = 0
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets = set()
@@ -62,6 +63,7 @@ class Relay:
         for connection in (near, far):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets |= {near, far}
+        self.connections += 1
         back = threading.Thread(target=self._carry, args=(far, near), daemon=True)
         back.start()
         self._carry(near, far)
