@@ -1,8 +1,6 @@
 // The handshake and the frame decoder, with a session and discovery behind them. An input is a
 // script: bytes from the other end, between the things that this end and its network do.
 
-#include <sanitizer/allocator_interface.h>
-
 #include <array>
 #include <list>
 #include <optional>
@@ -13,6 +11,12 @@
 #include "protocol/discovery.h"
 #include "protocol/session.h"
 #include "support.h"
+
+// Its header comes with clang's runtime, which clang-tidy lacks.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*,
+                                                                  std::size_t),
+                                                         void (*)(const volatile void*));
 
 namespace oxcart::fuzz {
 namespace {

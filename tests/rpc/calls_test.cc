@@ -1,4 +1,4 @@
-// Calls between two linked nodes, over each transport.
+// Calls between two linked nodes, over each transport, with and without a token.
 
 #include <algorithm>
 #include <array>
@@ -16,13 +16,15 @@ class Calls : public OverEachTransport {
   TestNode server{options("server")};
   TestNode client{options("client")};
 };
-INSTANTIATE_FOR_EACH_TRANSPORT(Calls);
+INSTANTIATE_WITH_AND_WITHOUT_TOKEN(Calls);
 
 TEST_P(Calls, GoBothWays) {
   EXPECT_EQ(client.ask("server", "ping"), "ping");
   EXPECT_EQ(server.ask("client", ""), "");
-  EXPECT_EQ(client.stats().links.at("server").transport, GetParam());
-  EXPECT_EQ(server.stats().links.at("client").transport, GetParam());
+  EXPECT_EQ(client.stats().links.at("server").transport, transport());
+  EXPECT_EQ(server.stats().links.at("client").transport, transport());
+  EXPECT_EQ(client.stats().links.at("server").authenticated, has_token());
+  EXPECT_EQ(server.stats().links.at("client").authenticated, has_token());
 }
 
 TEST_P(Calls, CarrySchemaBodyAndAlignedBlocks) {
@@ -72,7 +74,7 @@ TEST_P(Calls, LeaveReceivedBlocksValidPastBothNodes) {
 }
 
 TEST_P(Calls, ArriveInOrderAndMayBeAnsweredInAny) {
-  constexpr int kCount = 2500;  // Enough for bare acknowledgements.
+  constexpr int kCount = 4500;  // Enough for bare acknowledgements.
   std::vector<Future> futures;
   std::vector<std::unique_ptr<Request>> requests;
   futures.reserve(kCount);
@@ -271,15 +273,21 @@ TEST_P(Calls, AreNotStalledByKeptBlocks) {
 }
 
 TEST_P(Calls, AreCountedAlikeAtBothEndsAndPastTheLink) {
+  const Limits no_heartbeats{.dead_after = Duration::max()};
+  TestNode caller(options("caller", no_heartbeats));
+  TestNode callee(options("callee", no_heartbeats));
+  // Each end opens with an acknowledgement, and the listener gives notice of its address.
+  const std::uint64_t notice = 56 + 5 + link(caller, callee).size();
+  ASSERT_TRUE(eventually([&] { return caller.stats().traffic.bytes_received == 56 + notice; }));
   const std::array<std::string_view, 1> blocks{"12345"};
-  client.call("server", "echo", {"s", "bb", blocks}, kPatience);
+  caller.call("callee", "echo", {"s", "bb", blocks}, kPatience);
   constexpr std::uint64_t kReply = 56 + 1 + 16 + 2 + 5;
-  EXPECT_EQ(client.stats().traffic.bytes_sent, kReply + 4);
-  EXPECT_EQ(client.stats().traffic.bytes_received, kReply);
-  client.stop();
-  ASSERT_TRUE(eventually([&] { return server.stats().links.empty(); }));
-  EXPECT_EQ(server.stats().traffic.bytes_received, kReply + 4 + 56);
-  EXPECT_EQ(server.stats().traffic.bytes_sent, kReply);
+  EXPECT_EQ(caller.stats().traffic.bytes_sent, 56 + kReply + 4);
+  EXPECT_EQ(caller.stats().traffic.bytes_received, 56 + notice + kReply);
+  caller.stop();
+  ASSERT_TRUE(eventually([&] { return callee.stats().links.empty(); }));
+  EXPECT_EQ(callee.stats().traffic.bytes_received, 56 + kReply + 4 + 56);
+  EXPECT_EQ(callee.stats().traffic.bytes_sent, 56 + notice + kReply);
 }
 
 TEST_P(Calls, FailAtBothEndsWhenOneCloses) {

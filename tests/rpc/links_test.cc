@@ -10,90 +10,11 @@
 #include <system_error>
 
 #include "net/socket.h"
-#include "protocol/frame_decoder.h"
-#include "protocol/handshake.h"
+#include "raw_peer.h"
 #include "test_node.h"
-#include "transport/stream.h"
 
 namespace oxcart::rpc {
 namespace {
-
-Endpoint endpoint_of(const std::string& text) {
-  const Address address = Address::parse(text);
-  return address.is_unix() ? Endpoint::of_path(address.path) : resolve(address, true).at(0);
-}
-
-Fd dial(const Endpoint& endpoint) {
-  Fd socket = start_connect(endpoint);
-  is_ready(socket.get(), POLLOUT, kPatience);
-  finish_connect(socket);
-  return socket;
-}
-
-/// A peer named "raw" with no node behind it, so that it can misbehave or vanish.
-class RawPeer {
- public:
-  RawPeer(const std::string& address, bool shared_memory) {
-    const Hello own{"raw", 0, shared_memory ? kFeatureSharedMemory : 0, {}};  // Instance 0 leads.
-    Handshake handshake(Handshake::Role::kDialler, own);
-    Fd socket = dial(endpoint_of(address));
-    Fd attachment;
-    read_record(socket, handshake, attachment);
-    std::shared_ptr<Segment> outbound;
-    if (shared_memory) {
-      socket = dial(local_endpoint(handshake.theirs().instance));
-      handshake = Handshake(Handshake::Role::kDialler, own);
-      read_record(socket, handshake, attachment);
-      outbound = Segment::create(0);
-    }
-    send_record(socket, handshake.greet());
-    send_record(socket, handshake.accept(shared_memory), outbound ? &outbound->fd() : nullptr);
-    read_record(socket, handshake, attachment);
-    stream_ = shared_memory ? make_shm_stream(std::move(socket), outbound,
-                                              Segment::map(attachment, own.limits.max_shared_bytes))
-                            : make_socket_stream(std::move(socket), "raw");
-  }
-
-  void send(std::string_view bytes) { ASSERT_EQ(stream_->write({&bytes, 1}), bytes.size()); }
-
-  /// Nothing at the end of the stream.
-  std::optional<Frame> receive() {
-    std::optional<Frame> frame;
-    try {
-      EXPECT_TRUE(eventually([&] {
-        stream_->on_readable();
-        return (frame = decoder_.advance(stream_->read(decoder_.room()))).has_value();
-      }));
-    } catch (const StreamEnded&) {
-      return std::nullopt;
-    }
-    return frame;
-  }
-
-  void vanish() { stream_.reset(); }
-
- private:
-  static void read_record(const Fd& socket, Handshake& handshake, Fd& attachment) {
-    while (handshake.step() == Handshake::Step::kRead) {
-      if (!is_ready(socket.get(), POLLIN, kPatience)) throw std::runtime_error("no record came");
-      std::string bytes(handshake.wanted(), '\0');
-      bytes.resize(receive_some(socket, bytes, attachment));
-      handshake.feed(bytes);
-    }
-  }
-
-  std::unique_ptr<Stream> stream_;
-  FrameDecoder decoder_{1 << 20, nullptr};
-};
-
-/// Waits until a call that finds no link gives `reason` in its timeout.
-bool times_out_saying(TestNode& node, std::string_view reason) {
-  return eventually([&] {
-    const Error error = failure_of(node.submit("nobody", "echo", {}, 1ms));
-    return error.kind() == ErrorKind::kTimeout && !error.may_have_run() &&
-           std::string_view(error.what()).find(reason) != std::string_view::npos;
-  });
-}
 
 std::ptrdiff_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
@@ -168,25 +89,29 @@ TEST_P(Links, SharedMemoryNeedsBothEnds) {
   EXPECT_EQ(plain.stats().links.at("server").transport, GetParam() == "unix" ? "unix" : "tcp");
 }
 
-TEST_P(Links, DeathFailsCallsAtOnceButKeepsEarlierReplies) {
+TEST_P(Links, DeathFailsCallsButKeepsEarlierReplies) {
   RawPeer raw = raw_peer();
   const Future answered = server->submit("raw", "f", {}, Duration::max());
   const Future unanswered = server->submit("raw", "f", {}, Duration::max());
   const std::uint64_t call = raw.receive().value().header.call;
-  raw.send(bytes_of(FrameHeader{.kind = FrameKind::kReply, .sequence = 1, .call = call}));
+  raw.send(bytes_of(FrameHeader{.kind = FrameKind::kReply, .call = call}));
   raw.send("half a head");
   raw.vanish();
   server->submit("raw", "f", {}, kPatience);  // A write may be the first to notice.
   EXPECT_EQ(reply_to(answered).body, "");
   EXPECT_EQ(failure_of(unanswered).kind(), ErrorKind::kPeerLost);
   EXPECT_TRUE(failure_of(unanswered).may_have_run());
+  // A socket gets a moment to resume. Neither waits for dead_after.
+  EXPECT_TRUE(std::string_view(failure_of(unanswered).what())
+                  .ends_with(GetParam() == "shm" ? "the connection was closed"
+                                                 : "the peer has not come back"))
+      << failure_of(unanswered).what();
 }
 
 TEST_P(Links, ALentBlockIsCopiedWhenItsCallEndsUnsent) {
   TestNode sender(options("sender", {.max_shared_bytes = 0}));
-  const std::string bytes = noise(900'000);
+  const std::string bytes = noise(kMaxContentBytes - sizeof(BlockEntry));  // One frame.
   RawPeer raw(sender.listen(any_address()), GetParam() == "shm");
-  ASSERT_TRUE(eventually([&] { return sender.is_linked_to("raw"); }));
   {
     std::string lent = bytes;
     const std::array<std::string_view, 1> blocks{lent};
@@ -199,6 +124,20 @@ TEST_P(Links, ALentBlockIsCopiedWhenItsCallEndsUnsent) {
   raw.vanish();
 }
 
+TEST_P(Links, ALongCallThatEndsHalfSentIsAbortedAndItsLoanEnds) {
+  TestNode sender(options("sender", {.max_shared_bytes = 0}));
+  RawPeer raw(sender.listen(any_address()), GetParam() == "shm");
+  std::string lent(16 << 20, 'a');
+  const std::array<std::string_view, 1> blocks{lent};
+  EXPECT_CONTAINS(thrown<Error>([&] { sender.call("raw", "f", {{}, {}, blocks}, 1ms); }),
+                  "timed out waiting for its turn to be sent");
+  lent.assign(lent.size(), 'z');
+  EXPECT_EQ(raw.receive().value().header.kind, FrameKind::kAbort);
+  EXPECT_NE(raw.transcript.find("aaaaaaaaaaaaaaaa"), std::string::npos);
+  EXPECT_EQ(raw.transcript.find("zzzzzzzzzzzzzzzz"), std::string::npos);
+  raw.vanish();
+}
+
 TEST_P(Links, AMalformedFrameCostsOnlyItsLink) {
   client.connect(address);
   const Future healthy = client.submit("server", "hold", text("fine"), kPatience);
@@ -208,6 +147,9 @@ TEST_P(Links, AMalformedFrameCostsOnlyItsLink) {
   ASSERT_TRUE(raw.receive());
   raw.send(std::string(sizeof(FrameHeader), 'c'));
   EXPECT_CONTAINS(failure_of(doomed).what(), "it broke the protocol: unknown frame kind 99");
+  const Frame goodbye = raw.receive().value();
+  EXPECT_EQ(goodbye.header.kind, FrameKind::kGoodbye);
+  EXPECT_EQ(goodbye.message.body, "it broke the protocol: unknown frame kind 99");
   EXPECT_FALSE(raw.receive());
   echo(*request);
   EXPECT_EQ(reply_to(healthy).body, "fine");
@@ -255,12 +197,16 @@ TEST_P(Links, AForkedChildIsRefusedAndDisturbsNothing) {
 NodeOptions named(std::string name) { return {.name = std::move(name), .limits = {}}; }
 
 TEST(Node, RejectsBadOptions) {
-  const auto make = [](NodeOptions options) {
+  const auto make = [](const NodeOptions& options) {
     return thrown<std::invalid_argument>([&] { const TestNode node(options); });
   };
   EXPECT_CONTAINS(make(named("model-*")), "reserved for globs");
   EXPECT_CONTAINS(make({.name = "a", .limits = {.max_queued_bytes = 0}}), "must be positive");
   EXPECT_CONTAINS(make({.name = "a", .limits = {.max_shared_bytes = ~0ULL}}), "at most 2**44");
+  EXPECT_CONTAINS(make({.name = "a", .token = "short"}), "16 characters or more");
+  EXPECT_CONTAINS(make({.name = "a", .limits = {.dead_after = 9ms}}), "at least 0.01 s");
+  EXPECT_CONTAINS(make({.name = "a", .limits = {.max_connections = 0}}), "must be positive");
+  EXPECT_CONTAINS(make({.name = "a", .limits = {.max_handshake_bytes = 4095}}), "at least 4096");
   EXPECT_THROW(Node(named("a"), nullptr), std::invalid_argument);
   EXPECT_NE(TestNode(named("")).name(), TestNode(named("")).name());
 }

@@ -23,6 +23,8 @@ using namespace std::chrono_literals;
 /// Bounds waits that should succeed. Only a failing test takes this long.
 inline constexpr Duration kPatience = 30s;
 
+inline constexpr std::string_view kToken = "correct horse battery staple";
+
 /// The text of the `Exception` that `action` throws.
 template <typename Exception, typename Action>
 std::string thrown(Action action) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -30,6 +32,7 @@ class Inbox final : public Service {
   void on_request(std::string_view function, std::unique_ptr<Request> request) override {
     if (function == "throw") throw std::runtime_error("the service broke");
     if (function == "echo") {
+      if (on_echo) on_echo(*request);
       echo(*request);
       return;
     }
@@ -41,6 +44,7 @@ class Inbox final : public Service {
   }
 
   void on_abandoned() override { ++abandonments; }
+  void on_resumed() override {}
 
   /// Null when none is held.
   std::unique_ptr<Request> try_take() {
@@ -64,7 +68,9 @@ class Inbox final : public Service {
     return last_function_;
   }
 
-  std::function<void()> on_held;  ///< Set it before the node has links.
+  // Set these two before the node has links.
+  std::function<void()> on_held;
+  std::function<void(Request&)> on_echo;
   std::atomic<int> abandonments{0};
 
  private:
@@ -88,6 +94,11 @@ class TestNode : public Node {
 
   void stop() { close(Error(ErrorKind::kOther, "the test closed it")); }
   bool is_linked_to(const std::string& peer) const { return stats().links.contains(peer); }
+  /// Whether the peer's first frame has come too, so that calls go out under the agreed limits.
+  bool has_heard_from(const std::string& peer) const {
+    const NodeStats now = stats();
+    return now.links.contains(peer) && now.links.at(peer).traffic.bytes_received > 0;
+  }
   std::string ask(std::string_view to, std::string_view body) {
     return std::string(call(to, "echo", text(body), kPatience).body);
   }
@@ -108,23 +119,73 @@ inline Message& reply_to(const Future& future) {
   return future.reply();
 }
 
-/// The parameter names a transport.
+/// Waits until a call that finds no link gives `reason` in its timeout.
+inline bool times_out_saying(TestNode& node, std::string_view reason,
+                             std::string_view to = "nobody") {
+  return eventually([&] {
+    const Error error = failure_of(node.submit(to, "echo", {}, 5ms));
+    return error.kind() == ErrorKind::kTimeout && !error.may_have_run() &&
+           std::string_view(error.what()).find(reason) != std::string_view::npos;
+  });
+}
+
+/// Keeps what nodes log, a line each, after its level. It must outlive them.
+class Log {
+ public:
+  LogSink sink() {
+    return [this](LogLevel level, std::string_view message) {
+      const std::scoped_lock lock(mutex_);
+      constexpr std::array kLevels{"info: ", "warning: ", "error: "};
+      text_.append(kLevels.at(static_cast<std::size_t>(level))).append(message) += '\n';
+    };
+  }
+
+  std::string text() const {
+    const std::scoped_lock lock(mutex_);
+    return text_;
+  }
+
+  testing::AssertionResult comes_to_say(std::string_view part) const {
+    if (eventually([&] { return text().find(part) != std::string::npos; })) {
+      return testing::AssertionSuccess();
+    }
+    return testing::AssertionFailure() << "the log has only:\n" << text();
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::string text_;
+};
+
+/// The parameter names a transport, and ends in "_token" if the peers have one.
 class OverEachTransport : public testing::TestWithParam<std::string> {
  protected:
-  static NodeOptions options(std::string name, Limits limits = {}) {
-    return {.name = std::move(name), .shared_memory = GetParam() == "shm", .limits = limits};
+  static std::string_view transport() {
+    return std::string_view(GetParam()).substr(0, GetParam().find('_'));
+  }
+  static bool has_token() { return GetParam().ends_with("_token"); }
+
+  static NodeOptions options(std::string name, Limits limits = {}, LogSink log = {}) {
+    return {.name = std::move(name),
+            .shared_memory = transport() == "shm",
+            .token = std::string(has_token() ? kToken : ""),
+            .limits = limits,
+            .log = std::move(log)};
   }
 
   std::string any_address() {
-    return GetParam() == "unix" ? "unix://" + folder_.file(std::to_string(++files_))
-                                : "127.0.0.1:0";
+    return transport() == "unix" ? "unix://" + folder_.file(std::to_string(++files_))
+                                 : "127.0.0.1:0";
   }
 
-  void link(TestNode& dialler, TestNode& listener) {
-    dialler.connect(listener.listen(any_address()));
-    ASSERT_TRUE(eventually([&] {
-      return dialler.is_linked_to(listener.name()) && listener.is_linked_to(dialler.name());
+  /// Returns the listener's address.
+  std::string link(TestNode& dialler, TestNode& listener) {
+    std::string address = listener.listen(any_address());
+    dialler.connect(address);
+    EXPECT_TRUE(eventually([&] {
+      return dialler.has_heard_from(listener.name()) && listener.has_heard_from(dialler.name());
     }));
+    return address;
   }
 
  private:
@@ -132,8 +193,11 @@ class OverEachTransport : public testing::TestWithParam<std::string> {
   int files_ = 0;
 };
 
-#define INSTANTIATE_FOR_EACH_TRANSPORT(suite)                              \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values("tcp", "unix", "shm"), \
+#define INSTANTIATE_FOR(suite, ...)                               \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
                            [](const auto& test) { return test.param; })
+#define INSTANTIATE_FOR_EACH_TRANSPORT(suite) INSTANTIATE_FOR(suite, "tcp", "unix", "shm")
+#define INSTANTIATE_WITH_AND_WITHOUT_TOKEN(suite) \
+  INSTANTIATE_FOR(suite, "tcp", "unix", "shm", "tcp_token", "unix_token", "shm_token")
 
 }  // namespace oxcart::rpc

@@ -12,9 +12,9 @@
 
 #include "net/socket.h"
 #include "os/memory.h"
+#include "protocol/outbox.h"
 #include "test_node.h"
 #include "transport/held_blocks.h"
-#include "transport/outbox.h"
 #include "transport/ring.h"
 #include "transport/stream.h"
 
@@ -35,11 +35,24 @@ std::string get(Reader& reader, std::size_t at_most) {
   return bytes;
 }
 
+class StreamSink final : public ByteSink {
+ public:
+  explicit StreamSink(Stream& stream) : stream_(stream) {}
+  std::size_t write(std::span<const std::string_view> pieces) override {
+    return stream_.write(pieces);
+  }
+  bool defer() override { return false; }
+  void on_flushed(Backlog) override {}
+
+ private:
+  Stream& stream_;
+};
+
 class Streams : public OverEachTransport {
  protected:
   void SetUp() override {
     const Address address = Address::parse(any_address());
-    const bool tcp = GetParam() == "tcp";
+    const bool tcp = transport() == "tcp";
     const Fd listener =
         listen_on(tcp ? resolve(address, true).at(0) : Endpoint::of_path(folder_.file("socket")),
                   "the test's address");
@@ -47,14 +60,43 @@ class Streams : public OverEachTransport {
     ASSERT_TRUE(is_ready(listener.get(), POLLIN, kPatience));
     ASSERT_TRUE(is_ready(near.get(), POLLOUT, kPatience));
     Fd far = accept_from(listener);
-    if (GetParam() == "shm") {
+    if (transport() == "shm") {
       const auto out = Segment::create(0);
       const auto back = Segment::create(0);
       a = make_shm_stream(std::move(near), out, Segment::map(back->fd(), 0));
       b = make_shm_stream(std::move(far), back, Segment::map(out->fd(), 0));
     } else {
-      a = make_socket_stream(std::move(near), GetParam());
-      b = make_socket_stream(std::move(far), GetParam());
+      a = make_socket_stream(std::move(near), transport());
+      b = make_socket_stream(std::move(far), transport());
+    }
+    if (has_token()) secure();
+  }
+
+  void secure() {
+    const auto context = std::make_shared<TlsContext>(kToken);
+    const auto start = [&context](Stream& stream, bool is_server) {
+      return std::make_unique<Tls>(context, is_server, [&stream](std::span<char> into) {
+        stream.on_readable();
+        return stream.read(into);
+      });
+    };
+    const auto advance = [](Tls& tls, Stream& stream) {
+      const bool is_up = tls.handshake();
+      tls.output().erase(0, put(stream, tls.output()));
+      return is_up;
+    };
+    auto client = start(*a, false);
+    auto server = start(*b, true);
+    ASSERT_TRUE(eventually([&] {
+      const bool client_is_up = advance(*client, *a);
+      return advance(*server, *b) && client_is_up;
+    }));
+    a = make_tls_stream(std::move(a), std::move(client));
+    b = make_tls_stream(std::move(b), std::move(server));
+    // A TLS stream starts with a read, since its handshake may have left input behind.
+    for (Stream* stream : {a.get(), b.get()}) {
+      ASSERT_TRUE(stream->has_input());
+      ASSERT_EQ(get(*stream, 1), "");
     }
   }
 
@@ -72,7 +114,7 @@ class Streams : public OverEachTransport {
   }
 
   static void send_all(Stream& stream, Outbox& outbox) {
-    for (outbox.flush(stream); !outbox.empty(); outbox.flush(stream)) {
+    for (StreamSink sink(stream); !outbox.flush(sink) || !stream.flush();) {
       ASSERT_TRUE(is_ready(stream.fd(), stream.is_socket() ? POLLOUT : POLLIN, kPatience));
       if (!stream.is_socket()) stream.on_readable();
     }
@@ -84,16 +126,19 @@ class Streams : public OverEachTransport {
  private:
   TemporaryFolder folder_;
 };
-INSTANTIATE_FOR_EACH_TRANSPORT(Streams);
+INSTANTIATE_FOR(Streams, "tcp", "unix", "shm", "tcp_token", "unix_token");
 
 TEST_P(Streams, StartQuiet) {
-  EXPECT_EQ(a->transport(), GetParam());
+  EXPECT_EQ(a->transport(), transport());
   EXPECT_FALSE(a->has_input());
   a->on_readable();
   EXPECT_EQ(get(*a, 10), "");
   EXPECT_TRUE(a->arm());
   EXPECT_FALSE(is_ready(a->fd(), POLLIN));
-  EXPECT_THROW(a->adopt({1, 64}), ProtocolError);
+  ASSERT_EQ(a->adopter() != nullptr, transport() == "shm");
+  if (const Adopt adopt = a->adopter()) {
+    EXPECT_THROW(adopt({1, 64}), ProtocolError);
+  }
 }
 
 TEST_P(Streams, JoinPiecesAndWakeAnArmedReader) {
@@ -112,7 +157,7 @@ TEST_P(Streams, ResumeAfterAShortWrite) {
   const std::string bytes = noise(16 << 20);
   const std::size_t taken = put(*a, bytes);
   ASSERT_LT(taken, bytes.size());
-  Outbox rest;
+  Outbox rest(/*resumable=*/false);
   rest.add(std::string_view(bytes).substr(taken), nullptr, 1);
   const std::jthread writer([&] { send_all(*a, rest); });
   EXPECT_TRUE(receive(*b, bytes.size(), 100'003) == bytes);
@@ -127,16 +172,17 @@ TEST_P(Streams, CarrySevenBytesAtATime) {
 }
 
 TEST_P(Streams, KeepTheOrderOfCopiedOwnedAndLentBytes) {
-  Outbox outbox;
+  Outbox outbox(/*resumable=*/false);
+  StreamSink sink(*a);
   std::string expected;
   for (unsigned i = 1; i <= 60; ++i) {
     std::string bytes = noise(i * i * 31 % 90'001, i);
     expected += bytes;
     const Block owner = copy_to_block(bytes);
-    if (i % 3 == 0) outbox.add_copy(bytes);
+    if (i % 3 == 0) outbox.add_copy(std::array<std::string_view, 1>{bytes}, &sink);
     if (i % 3 == 1) outbox.add(view(owner), owner.data, i);
     if (i % 3 == 2) outbox.add(bytes, nullptr, i);
-    if (i % 7 == 0) outbox.flush(*a);
+    if (i % 7 == 0) outbox.flush(sink);
     outbox.end_loan(i);
     bytes.assign(bytes.size(), '\0');
   }
@@ -287,14 +333,14 @@ TEST_F(Arenas, NeverOverlapBlocksAndJoinTheirGaps) {
 TEST_F(Arenas, GiveIdleMemoryBack) {
   Block kept = hand_over("kept");
   hand_over(noise(900'000));
-  EXPECT_TRUE(arena->trim());
+  EXPECT_EQ(arena->trim(), Arena::kTrimEvery);
   const std::size_t before = bytes_backed();
-  EXPECT_TRUE(arena->trim());
+  EXPECT_EQ(arena->trim(), Arena::kTrimEvery);
   EXPECT_GE(before - bytes_backed(), 900'000);
   EXPECT_EQ(view(kept), "kept");
   kept = {};
   arena->trim();
-  EXPECT_FALSE(arena->trim());
+  EXPECT_EQ(arena->trim(), Duration::max());
   EXPECT_TRUE(is_all_free());
 }
 

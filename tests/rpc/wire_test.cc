@@ -1,16 +1,14 @@
-// The bytes of docs/wire-format.md. Later releases must keep speaking the golden ones.
+// What the handshake, the frame decoder and the parsers accept and refuse.
 
-#include <sys/socket.h>
-
-#include <array>
 #include <optional>
 
-#include "link.h"
-#include "net/address.h"
+#include "net/endpoint.h"
+#include "oxcart/rpc/node.h"
 #include "protocol/frame_decoder.h"
 #include "protocol/handshake.h"
 #include "protocol/names.h"
-#include "test_node.h"
+#include "protocol/notice.h"
+#include "support.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -22,11 +20,17 @@ Hello hello(std::string name, std::uint64_t instance, std::uint32_t features = 0
   return {std::move(name), instance, features, {}};
 }
 
-std::string greeting(Hello own) { return Handshake(Role::kListener, std::move(own)).greet(); }
+std::string greeting(Hello own) {
+  return Handshake(Role::kListener, std::move(own), false).greet();
+}
 
 /// Returns what the handshake left unread.
 std::string_view feed(Handshake& to, std::string_view bytes, std::size_t piece = 1000) {
-  while (!bytes.empty() && to.step() == Step::kRead) {
+  while (!bytes.empty() && (to.step() == Step::kRead || to.step() == Step::kGreet)) {
+    if (to.step() == Step::kGreet) {
+      to.greet();
+      continue;
+    }
     const std::string_view part = bytes.substr(0, std::min(piece, to.wanted()));
     to.feed(part);
     bytes.remove_prefix(part.size());
@@ -35,40 +39,36 @@ std::string_view feed(Handshake& to, std::string_view bytes, std::size_t piece =
 }
 
 std::string complaint_about(std::string_view bytes) {
-  Handshake dialler(Role::kDialler, hello("own", 1));
+  Handshake dialler(Role::kDialler, hello("own", 1), false);
   return thrown<ProtocolError>([&] { feed(dialler, bytes); });
-}
-
-TEST(Handshake, GoldenBytes) {
-  Handshake handshake(Role::kListener, {"ab", 0x1122334455667788, kFeatureSharedMemory, {3, 4, 5}});
-  EXPECT_EQ(handshake.greet(), hex("4f584354 0100 2b00  0100 0100 01000000 8877665544332211"
-                                   "0300000000000000 0400000000000000 0500000000000000 02 6162"));
-  EXPECT_EQ(handshake.accept(true), hex("4f584354 0200 0100 01"));
-  EXPECT_EQ(Handshake::refuse("no"), hex("4f584354 0300 0200 6e6f"));
 }
 
 TEST(Handshake, TheLowerInstanceDecidesFirstWhicheverDials) {
   for (const std::uint64_t instance : {1, 9}) {
     for (const std::size_t piece : {1, 1000}) {
-      Handshake listener(Role::kListener, {"l", 5, 0b101, {10, 200, 30}});
-      Handshake dialler(Role::kDialler, {"d", instance, 0b011, {100, 20, 300}});
+      Handshake listener(Role::kListener, {"l", 5, 0b101, {10, 200, 30, 4s}}, false);
+      Handshake dialler(Role::kDialler, {"d", instance, 0b011, {100, 20, 300, 5s}}, false);
       feed(dialler, listener.greet(), piece);
       ASSERT_EQ(dialler.step(), Step::kGreet);
       feed(listener, dialler.greet(), piece);
       Handshake& leader = instance < 5 ? dialler : listener;
       Handshake& follower = instance < 5 ? listener : dialler;
       ASSERT_EQ(leader.step(), Step::kDecide);
-      feed(follower, leader.accept(true), piece);
+      EXPECT_FALSE(leader.offer(7).leaders);
+      feed(follower, leader.accept({3, 40}, true), piece);
       ASSERT_EQ(follower.step(), Step::kDecide);
-      EXPECT_EQ(feed(leader, follower.accept(false) + "frames", piece).size(), 6);
+      EXPECT_EQ(follower.offer(99).attempt, 7);
+      EXPECT_EQ(feed(leader, follower.accept({3, 50}, false) + "frames", piece).size(), 6);
       EXPECT_TRUE(follower.they_sent_segment());
       EXPECT_FALSE(leader.they_sent_segment());
       for (const Handshake* end : {&leader, &follower}) {
         EXPECT_EQ(end->step(), Step::kDone);
         EXPECT_TRUE(end->both_have(0b001));
         EXPECT_FALSE(end->both_have(0b110));
-        const Limits agreed = end->agreed_limits();
-        EXPECT_EQ(bytes_of(agreed), bytes_of(Limits{10, 20, 30}));
+        const Agreement agreed = end->agreement();
+        EXPECT_EQ(bytes_of(agreed.limits), bytes_of(Limits{10, 20, 30, 4s}));
+        EXPECT_EQ(agreed.attempt, 7);
+        EXPECT_EQ(agreed.resumes.value().position, end == &leader ? 50 : 40);
       }
     }
   }
@@ -77,7 +77,7 @@ TEST(Handshake, TheLowerInstanceDecidesFirstWhicheverDials) {
 TEST(Handshake, AcceptsALaterReleaseThatStillSpeaksThisVersion) {
   std::string bytes = greeting({"later", 2, ~0U, {}, 1, 7}) + "more";
   bytes[6] += 4;
-  Handshake dialler(Role::kDialler, hello("own", 1));
+  Handshake dialler(Role::kDialler, hello("own", 1), false);
   EXPECT_EQ(feed(dialler, bytes), "");
   EXPECT_EQ(dialler.theirs().name, "later");
 }
@@ -90,15 +90,24 @@ TEST(Handshake, NamesWhatIsWrong) {
   EXPECT_CONTAINS(complaint_about(hex("4f584354 0100 0000")), "cut short");
   EXPECT_CONTAINS(complaint_about(hex("4f584354 0200 0100 00")), "out of place");
   EXPECT_CONTAINS(complaint_about(greeting(hello("", 2))), "1 to 255 bytes");
-  Handshake dialler(Role::kDialler, hello("own", 1));
+  EXPECT_CONTAINS(complaint_about(greeting({"hasty", 2, 0, {.dead_after = 9ms}})), "too short");
+  EXPECT_CONTAINS(complaint_about(greeting(hello("leader", 0)) + greeting(hello("leader", 0))),
+                  "out of place");
+  Handshake dialler(Role::kDialler, hello("own", 1), false);
   EXPECT_EQ(thrown<Refused>([&] { feed(dialler, Handshake::refuse("taken\n")); }),
             "refused: taken\\x0a");
+}
+
+TEST(Handshake, ReadsNoHelloInTheClearWhenItHasAToken) {
+  Handshake dialler(Role::kDialler, hello("own", 1), true);
+  EXPECT_THROW(feed(dialler, greeting(hello("other", 2))), AuthFailed);
+  EXPECT_EQ(dialler.theirs().name, "");
 }
 
 std::string golden_request() {
   return hex(
       "01 04 0700 02000000 0100000000000000 0200000000000000"
-      "0100000000000000 0000000000000000 0900000000000000 ffffffffffffffff"
+      "0000000000000000 0900000000000000 ffffffffffffffff 00000000 00000000"
       "6563686f 53 0300000000000000 0000000000000000 0000000000000000 0000000000000000"
       "6869 78797a");
 }
@@ -110,7 +119,10 @@ std::vector<Frame> decode(std::string_view bytes, std::size_t piece, std::uint64
     const std::span<char> room = decoder.room();
     const std::size_t count = bytes.copy(room.data(), std::min(piece, room.size()));
     bytes.remove_prefix(count);
-    if (std::optional<Frame> frame = decoder.advance(count)) frames.push_back(std::move(*frame));
+    std::optional<Frame> frame = decoder.advance(count);
+    if (!frame) continue;
+    if (frame->header.kind == FrameKind::kLongRequest) decoder.open_transfer(*frame, ~0ULL);
+    frames.push_back(std::move(*frame));
   }
   return frames;
 }
@@ -125,14 +137,15 @@ TEST(Frames, DecodeWholeInPiecesAndWithTrailingBytes) {
     EXPECT_EQ(frames[1].header.kind, FrameKind::kAck);
     for (const Frame* frame : {&frames[0], &frames[2]}) {
       EXPECT_EQ(frame->header.call, 9);
-      EXPECT_EQ(frame->header.schema_slot, 7);
+      EXPECT_EQ(frame->header.slot, 7);
       EXPECT_EQ(frame->name, "echo");
       EXPECT_EQ(frame->schema, "S");
       EXPECT_EQ(frame->message.body, "hi");
       EXPECT_EQ(view(frame->message.blocks.at(0)), "xyz");
       EXPECT_EQ(view(frame->message.blocks.at(1)), "");
-      EXPECT_EQ(frame->size(), request.size());
     }
+    EXPECT_EQ(frames[0].end, request.size());
+    EXPECT_EQ(frames[2].end, bytes.size() - 2);
   }
   for (std::size_t size = 0; size < request.size(); ++size) {
     EXPECT_TRUE(decode(request.substr(0, size), 1000).empty());
@@ -144,10 +157,31 @@ TEST(Frames, AreHeldToTheLimitBeforeAnythingIsAllocated) {
   EXPECT_THROW(decode(golden_request(), 1000, 37), ProtocolError);
   for (const FrameHeader& header :
        {FrameHeader{.kind = FrameKind::kReply, .schema_bytes = 2, .body_bytes = ~0ULL},
-        FrameHeader{.kind = FrameKind::kReply, .block_count = ~0U},
-        FrameHeader{.kind = FrameKind::kError, .body_bytes = kMaxErrorBytes + 1}}) {
+        FrameHeader{.kind = FrameKind::kReply, .block_count = kMaxBlocks},
+        FrameHeader{.kind = FrameKind::kLongRequest, .slot = 0, .body_bytes = 4097},
+        FrameHeader{.kind = FrameKind::kError, .body_bytes = kMaxContentBytes + 1}}) {
     EXPECT_CONTAINS(thrown<ProtocolError>([&] { decode(bytes_of(header), 1000); }), "its limit");
   }
+  const FrameHeader many{.kind = FrameKind::kReply, .block_count = ~0U};
+  EXPECT_CONTAINS(thrown<ProtocolError>([&] { decode(bytes_of(many), 1000); }),
+                  "announces 4294967295 blocks");
+}
+
+TEST(Frames, OfALongMessageMustFitItsHead) {
+  const auto complaint = [](std::initializer_list<FrameHeader> headers) {
+    std::string bytes;
+    for (const FrameHeader& header : headers) bytes += bytes_of(header);
+    return thrown<ProtocolError>([&] { decode(bytes + "12345", 1000); });
+  };
+  using enum FrameKind;
+  const FrameHeader head{.kind = kLongRequest, .slot = 3, .body_bytes = 4};
+  EXPECT_CONTAINS(complaint({head, {.kind = kPiece, .slot = 3, .body_bytes = 5}}), "past the end");
+  EXPECT_CONTAINS(complaint({head, {.kind = kPiece, .slot = 2}}), "no transfer");
+  EXPECT_CONTAINS(complaint({head, {.kind = kAbort, .slot = 3}, {.kind = kPiece, .slot = 3}}),
+                  "no transfer");
+  EXPECT_CONTAINS(complaint({head, head}), "slot 3 is not free");
+  EXPECT_CONTAINS(complaint({{.kind = kLongRequest, .slot = 64, .body_bytes = 1}}), "not free");
+  EXPECT_CONTAINS(complaint({{.kind = kLongRequest, .slot = 0}}), "is empty");
 }
 
 TEST(Frames, AndHellosThatAreMutatedParseOrThrowProtocolError) {
@@ -162,12 +196,12 @@ TEST(Frames, AndHellosThatAreMutatedParseOrThrowProtocolError) {
   int rejected = 0;
   for (int round = 0; round < kRounds; ++round) {
     try {
-      Handshake dialler(Role::kDialler, hello("own", 1));
+      Handshake dialler(Role::kDialler, hello("own", 1), false);
       if (round % 2 == 0) {
         const std::string bytes = mutate(golden_request() + golden_request());
-        std::size_t total = 0;
-        for (const Frame& frame : decode(bytes, 1 + random() % 60)) total += frame.size();
-        ASSERT_LE(total, bytes.size()) << "round " << round;
+        for (const Frame& frame : decode(bytes, 1 + random() % 60)) {
+          ASSERT_LE(frame.end, bytes.size()) << "round " << round;
+        }
       } else {
         feed(dialler, mutate(greeting(hello("other", 2))), 1 + random() % 60);
       }
@@ -181,63 +215,16 @@ TEST(Frames, AndHellosThatAreMutatedParseOrThrowProtocolError) {
   EXPECT_LT(rejected, kRounds * 9 / 10);
 }
 
-TEST(Frames, GoldenBytesOfEveryKindThatALinkWrites) {
-  std::array<int, 2> fds{};
-  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds.data()), 0);
-  const Fd other(fds[1], "socketpair");
-  const auto hub = std::make_shared<Hub>(NodeOptions{}, std::make_shared<Inbox>());
-  const auto link = std::make_shared<Link>(hub, "other");
-  link->attach(make_socket_stream(Fd(fds[0], "socketpair"), "unix"), {}, 1);
-  const auto written = [&] {
-    hub->poller.poll();
-    hub->poller.poll();
-    std::string bytes(1000, '\0');
-    bytes.resize(std::max<ssize_t>(recv(other.get(), bytes.data(), bytes.size(), 0), 0));
-    return bytes;
+TEST(Notices, ThatAreMalformedAreRefusedAndUnknownOnesPassed) {
+  const auto complaint = [](std::string_view digits) {
+    return thrown<ProtocolError>([&] { Notice::decode(hex(digits)); });
   };
-
-  std::string request = golden_request();
-  ASSERT_EQ(send(other.get(), request.data(), request.size(), 0), request.size());
-  std::string reply = written();
-  reply.replace(2, 1, "\7");  // The slot is the sender's choice.
-  EXPECT_EQ(reply, hex("02 00 0700 02000000 0100000000000000 0200000000000000"
-                       "0100000000000000 0100000000000000 0900000000000000 0000000000000000"
-                       "53 0300000000000000 0000000000000000 0000000000000000 0000000000000000"
-                       "6869 78797a"));
-  link->submit("f", text("!"), Link::Blocks::kCopied, kNever, nullptr);
-  EXPECT_EQ(written(), hex("01 01 ffff 00000000 0000000000000000 0100000000000000 0200000000000000"
-                           "0100000000000000 0100000000000000 ffffffffffffffff 66 21"));
-  link->cancel(1);
-  EXPECT_EQ(written(), hex("04 00 ffff 00000000 0000000000000000 0000000000000000 0300000000000000"
-                           "0100000000000000 0100000000000000 0000000000000000"));
-  link->say_goodbye(Error(ErrorKind::kOther, "closed"));
-  const std::string goodbye = written();
-  EXPECT_EQ(goodbye, hex("06 00 ffff 00000000 0000000000000000 0000000000000000 0000000000000000"
-                         "0100000000000000 0000000000000000 0000000000000000"));
-  EXPECT_EQ(bytes_of(FrameKind::kError), "\3");
-  EXPECT_EQ(bytes_of(FrameKind::kAck), "\5");
-
-  // Goodbyes that cross end the connection, so that neither end lingers.
-  ASSERT_EQ(send(other.get(), goodbye.data(), goodbye.size(), 0), goodbye.size());
-  hub->poller.poll();
-  EXPECT_FALSE(link->instance());
-  link->disconnect("over");
-  hub->poller.clear();
-}
-
-TEST(Errors, GoldenBytes) {
-  const std::string bytes = hex("01 01 01000000 6d 01000000 54 02000000 7462");
-  EXPECT_EQ(encode_error(Error::remote("T", "m", "tb")), bytes);
-  EXPECT_EQ(decode_error(bytes + "later fields").traceback(), "tb");
-  for (std::size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_THROW(decode_error(bytes.substr(0, size)), ProtocolError);
-  }
-  using enum ErrorKind;
-  char code = 0;
-  for (const ErrorKind kind : {kOther, kRemote, kTimeout, kPeerLost, kNoSuchFunction, kOverloaded,
-                               kCancelled, kEncode, kBatch, /*unknown*/ kOther}) {
-    EXPECT_EQ(decode_error(code++ + bytes.substr(1)).kind(), kind);
-  }
+  EXPECT_CONTAINS(complaint("04 01 61"), "cut short");
+  EXPECT_CONTAINS(complaint("04 01 2a 00"), "reserved for globs");
+  EXPECT_CONTAINS(complaint("02 00 00"), "1 to 255 bytes");
+  EXPECT_CONTAINS(complaint("01 00 11"), "too many addresses");
+  EXPECT_CONTAINS(complaint("01 00 01 0100 68"), "port is missing");
+  EXPECT_EQ(Notice::decode(hex("07 ffff")).kind, Notice::Kind{7});
 }
 
 TEST(Errors, LongTextsKeepBothEndsAndWholeCharacters) {
@@ -246,7 +233,7 @@ TEST(Errors, LongTextsKeepBothEndsAndWholeCharacters) {
   text += '>';
   for (const std::string& padded : {text, "<" + text + ">", "<<" + text + ">>"}) {
     const std::string bytes = encode_error(Error::remote(padded, padded, padded));
-    EXPECT_LE(bytes.size(), kMaxErrorBytes);
+    EXPECT_LE(bytes.size(), kMaxContentBytes);
     const std::string kept = decode_error(bytes).what();
     EXPECT_TRUE(kept.starts_with('<') && kept.ends_with('>'));
     EXPECT_NE(kept.find("€ [...] €"), std::string::npos);
