@@ -7,6 +7,7 @@ export OXCART_KERNELS ?= AUTO
 # For each of FUZZ_TARGETS, which are files of tests/fuzz without their .cc. None means all.
 FUZZ_SECONDS ?= 3600
 FUZZ_TARGETS ?=
+SEEDS ?= 100000
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -28,6 +29,7 @@ NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\)
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
 .PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
+        simulate chaos crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -67,11 +69,25 @@ test-sanitizers: build-packages test-packages
 test-python: build $(VENV)/.group-test
 	$(BIN)/python -m pytest
 
+simulate: configure-tests
+	cmake --build build/dev -j $(JOBS) --target simulator
+	build/dev/tests/simulator $(SEEDS)
+	$(BIN)/python tests/simulator/plant-bugs build/dev
+
 fuzz: $(VENV)/.package
 	@scripts/apt-install $(FUZZ_PACKAGES)
 	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
+# Trials, which are too long for CI. TRIAL_OPTIONS=--help lists the options of each.
+crowd soak limits: build
+	$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
+
+# A user namespace lets anyone make network namespaces.
+chaos: build
+	@scripts/apt-install iproute2 nftables
+	PATH="$$PATH:/usr/sbin" unshare --map-root-user $(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
 install-matrix: $(VENV)/.group-test
 	scripts/apt-install git

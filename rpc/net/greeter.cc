@@ -49,6 +49,8 @@ void Greeter::on_ready() {
     hand_over();
   } catch (const AuthFailed& error) {
     outcome = {Outcome::Kind::kAuthFailed, error.what()};
+  } catch (const Overtaken& error) {
+    outcome = {Outcome::Kind::kHungUp, error.what()};
   } catch (const Refused& error) {
     outcome = {Outcome::Kind::kRefused, error.what()};
   } catch (const StreamEnded& error) {
@@ -105,7 +107,7 @@ void Greeter::greet() {
     if (!expected_name_.empty() && peer.name != expected_name_) {
       throw Refused(fmt::format("the peer there is '{}'", peer.name));
     }
-    if (admission_.is_linked(peer)) throw Refused("the two peers are linked already");
+    if (admission_.is_linked(peer)) throw Overtaken("the two peers are linked already");
     if (move_to_local_socket()) return;
   }
   send(handshake_.greet());
@@ -138,6 +140,8 @@ bool Greeter::may_share_memory_over(const Fd& socket) const {
 void Greeter::decide() {
   try {
     claim_ = admission_.accept(handshake_);
+  } catch (const Overtaken&) {
+    throw;
   } catch (const Refused& refusal) {
     send(Handshake::refuse(refusal.what()));
     throw;

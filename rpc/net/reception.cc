@@ -36,7 +36,7 @@ void Reception::greet(Fd socket) {
   std::list<std::optional<Greeter>> slot(1);
   const auto done = [this, caller, place = slot.begin()](const Greeter::Outcome& outcome) {
     using Kind = Greeter::Outcome::Kind;
-    // Diallers hang up when they move to the local socket, and are refused when linked already.
+    // Diallers hang up when they move to the local socket, or find that they are linked already.
     if (outcome.kind != Kind::kLinked && outcome.kind != Kind::kHungUp &&
         !admission_.is_linked(outcome.peer)) {
       complain(fmt::format("turned away a connection from {}: {}", caller, outcome.error));

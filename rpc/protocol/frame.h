@@ -46,6 +46,7 @@ inline constexpr std::uint16_t kNoSlot = 0xffff;
 inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
 /// No frame carries more content, so none holds up the next for long.
 inline constexpr std::size_t kMaxContentBytes = 256 << 10;
+inline constexpr std::size_t kMaxReasonBytes = 4096;  ///< Of a goodbye.
 /// So many long messages may be under way in one direction.
 inline constexpr std::uint16_t kTransferSlots = 64;
 inline constexpr std::uint32_t kMaxBlocks = 1 << 24;

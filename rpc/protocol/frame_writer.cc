@@ -104,7 +104,7 @@ void FrameWriter::finish(TimePoint now) {
 }
 
 void FrameWriter::finish_now(std::string_view reason) {
-  send_now(FrameKind::kGoodbye, 0, reason.substr(0, kMaxDeferredBytes));
+  send_now(FrameKind::kGoodbye, 0, reason.substr(0, kMaxReasonBytes));
   end_ = End::kFinished;
 }
 

@@ -50,6 +50,12 @@ class Refused : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Another connection between the same two peers has won. It is no fault, and needs no record.
+class Overtaken : public Refused {
+ public:
+  using Refused::Refused;
+};
+
 /// The two ends do not share a token.
 class AuthFailed : public Refused {
  public:

@@ -50,7 +50,7 @@ void Session::check_offer(const Offer& offer, TimePoint now) const {
   if (!is_with(offer.instance)) return;
   // The leader's latest word goes. It keeps shared memory, whose end it would have seen.
   if (offer.leaders ? offer.attempt <= stream_->attempt : !stream_->resumable) {
-    throw Refused("the two peers are linked already");
+    throw Overtaken("the two peers are linked already");
   }
 }
 
@@ -74,7 +74,7 @@ void Session::forgo(std::uint64_t attempt) {
 std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& agreement,
                                               Adopt adopt, TimePoint now, Effects& effects) {
   if (!claim_ || claim_->attempt != agreement.attempt) {
-    throw Refused("a later connection has taken its place");
+    throw Overtaken("a later connection has taken its place");
   }
   claim_.reset();
   if (!agreement.resumes) {
@@ -86,7 +86,7 @@ std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& a
     stream_ = std::make_unique<Stream>(agreement, std::move(adopt), now);
     ++stream_count_;
   } else if (!is_with(agreement.instance) || stream_->id != agreement.resumes->stream) {
-    throw Refused("the link ended during the handshake");
+    throw Overtaken("the link ended during the handshake");
   }
   try {
     stream_->writer.attach(sink, agreement.resumes ? agreement.resumes->position : 0, now);
@@ -246,7 +246,7 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
       stream_->notices.push_back(Notice::decode(frame.message.body));
       break;
     case FrameKind::kGoodbye: {
-      const std::string_view why = frame.message.body;
+      const std::string_view why = frame.message.body.substr(0, kMaxReasonBytes);
       drop_stream(
           why.empty() ? "the peer was closed" : "the peer dropped the link: " + printable(why),
           Loss::kGoodbye, effects);
@@ -303,7 +303,9 @@ void Session::answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoin
 }
 
 void Session::send_notice(const Notice& notice) {
-  if (stream_) stream_->writer.send_now(FrameKind::kNotice, 0, notice.encode());
+  // A third peer can cause notices, and must not be able to overfill this link with them.
+  if (!stream_ || stream_->writer.outbox().held() > FrameWriter::kWindowBytes / 2 * 3) return;
+  stream_->writer.send_now(FrameKind::kNotice, 0, notice.encode());
 }
 
 std::vector<Notice> Session::take_notices() {

@@ -41,7 +41,11 @@ class TlsStream final : public Stream {
     }
     tls_->write(joined_);
     joined_.clear();
-    send_output();
+    try {
+      send_output();
+    } catch (const StreamEnded&) {  // NOLINT(bugprone-empty-catch)
+      // Some records may have left, so the bytes must count as taken. `flush` fails likewise.
+    }
     return taken;
   }
 

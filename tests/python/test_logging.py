@@ -35,6 +35,17 @@ def test_links_that_come_and_go_in_good_order_are_no_warning(logged, caplog, mak
     assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
+def test_peers_that_dial_each_other_at_once_log_no_fault(logged, caplog, make_peer, transport):
+    for _ in range(30):
+        options = {"transport": "auto" if transport == "shm" else "tcp"}
+        with make_peer("left", **options) as left, make_peer("right", **options) as right:
+            for dialler, address in [(left, right.listen()), (right, left.listen())] * 2:
+                dialler.connect(address)
+            assert type(left.submit("right", "f").exception()) is oxcart.NoSuchFunction
+    assert logged("linked to") == "INFO"
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
+
+
 def test_a_death_is_a_warning(logged, link):
     link.process.kill()
     assert logged(link.client.name, "the link to 'server' ended: ") == "WARNING"
