@@ -41,8 +41,10 @@ std::shared_ptr<Link> Directory::route(std::string_view pattern) {
   }
   Glob& glob = found->second;
   glob.last_used = Clock::now();
-  const auto link = glob.waiting->has_backlog() ? nullptr : least_loaded(glob, glob.last_used);
-  return link ? link : glob.waiting;
+  if (glob.waiting->has_backlog()) return glob.waiting;
+  if (std::shared_ptr<Link> match = least_loaded(glob, glob.last_used)) return match;
+  glob.waiting->divert(false);
+  return glob.waiting;
 }
 
 std::shared_ptr<Link> Directory::least_loaded(Glob& glob, TimePoint now) {
@@ -100,9 +102,13 @@ Link::Report Directory::sweep_glob(const std::shared_ptr<Link>& waiting,
   Glob& glob = globs_.at(waiting->name());  // Only this thread removes it.
   while (!closed_ && waiting->has_backlog()) {
     const std::shared_ptr<Link> target = least_loaded(glob, now);
-    if (!target) break;
+    if (!target) {
+      waiting->divert(false);
+      break;
+    }
     glob.hand_over_at = std::min(glob.hand_over_at, now + kMoreMatchesWithin);
     if (now < glob.hand_over_at) break;
+    waiting->divert(true);
     lock.unlock();
     waiting->hand_over(target);
     lock.lock();

@@ -50,7 +50,7 @@ void Link::settle(Lock& lock, Effects& effects) {
       dropped = std::move(connection_);
       dropped->drop();
     }
-    if (name_ != hub_->options.name) {
+    if (!is_own()) {
       hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.has_stream() ? 1 : 0);
     }
     entries = journal_.catch_up(session_, name_,
@@ -61,7 +61,7 @@ void Link::settle(Lock& lock, Effects& effects) {
   for (const auto& [level, text] : entries) hub_->log(level, text);
   if (!effects.ended.empty()) finish(effects.ended);
   if (effects.credit_returned || has_changed) hub_->poller.notify_all(credit_returned_);
-  if (effects.calls_abandoned) hub_->service->on_abandoned();
+  if (effects.calls_abandoned > 0) hub_->service->on_abandoned(effects.calls_abandoned);
   if (effects.flows_resumed) hub_->service->on_resumed();
   if (has_changed) hub_->sweep_soon();
 }
@@ -98,6 +98,11 @@ std::shared_ptr<Call> Link::submit(const Submission& submission) {
   return call;
 }
 
+bool Link::must_look_again(const Submission& submission) const {
+  return retired_ || (submission.only_if_open && !session_.takes_calls()) ||
+         (diverts_ && !session_.outgoing().has_backlog());
+}
+
 std::optional<CallId> Link::wait_for_credit(const Submission& submission,
                                             const std::shared_ptr<Call>& call, Lock& lock) {
   const CallTerms& terms = submission.terms;
@@ -112,8 +117,8 @@ std::optional<CallId> Link::wait_for_credit(const Submission& submission,
   try {
     for (TimePoint next_interrupt;; lock.lock()) {
       if (closed_) throw Error(*closed_);
-      if (retired_ || (submission.only_if_up && session_.state() != State::kUp)) break;
-      id = session_.outgoing().begin(terms, call, turn);
+      if (must_look_again(submission)) break;
+      if (!diverts_) id = session_.outgoing().begin(terms, call, turn);
       if (id) break;
       const std::uint32_t seen = credit_returned_.epoch();
       lock.unlock();
@@ -171,6 +176,13 @@ void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock) 
   hub_->sweep.ring_by(deadline);
 }
 
+void Link::divert(bool diverts) {
+  Lock lock(mutex_);
+  if (std::exchange(diverts_, diverts) == diverts) return;
+  lock.unlock();
+  hub_->poller.notify_all(credit_returned_);
+}
+
 bool Link::hand_over(const std::shared_ptr<Link>& target) {
   Lock lock(mutex_);
   std::optional<OutgoingCalls::Unsent> unsent = session_.outgoing().take_unsent();
@@ -213,7 +225,7 @@ bool Link::cancel(CallId id) {
 
 std::optional<std::uint64_t> Link::load(TimePoint now) const {
   const Lock lock(mutex_);
-  return session_.state() == State::kUp ? std::optional(session_.load(now)) : std::nullopt;
+  return session_.takes_calls() ? std::optional(session_.load(now)) : std::nullopt;
 }
 
 void Link::reply(Session::Ticket ticket, const Payload& payload) {
@@ -261,7 +273,8 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   request->flow_ = std::move(arrival->flow);
   request->priority_ = frame.header.priority;
   request->message_ = std::move(frame.message);
-  if (hub_->draining.load()) {
+  // The handlers that are finishing may need this peer's own functions.
+  if (hub_->draining.load() && !is_own()) {
     request->fail(
         Error(ErrorKind::kPeerLost, fmt::format("the peer '{}' is closing", hub_->options.name)));
     return;
@@ -365,6 +378,7 @@ Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
   Lock lock(mutex_);
   update(lock, [&](Effects& effects) {
     OutgoingCalls& calls = session_.outgoing();
+    if (hub_->draining.load()) session_.announce_drain();
     const TimePoint next_tick = session_.tick(now, effects);
     if (circumstances.auth_failure && session_.state() == State::kDown) {
       calls.fail_backlog(ErrorKind::kAuth, *circumstances.auth_failure, effects);

@@ -31,7 +31,7 @@ class Link : public std::enable_shared_from_this<Link> {
     const Payload& payload;
     Blocks blocks;
     Interrupt interrupt;
-    bool only_if_up = false;  ///< Another link would do as well.
+    bool only_if_open = false;  ///< Another link would do as well.
   };
 
   /// What a sweep brings to a link.
@@ -62,7 +62,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::shared_ptr<Call> submit(const Submission& submission);
   void end_loan(CallId id);
   bool cancel(CallId id);
-  /// Nothing unless it is up.
+  /// Nothing unless it is up, and its peer takes new calls.
   std::optional<std::uint64_t> load(TimePoint now) const;
 
   void reply(Session::Ticket ticket, const Payload& payload);
@@ -92,6 +92,9 @@ class Link : public std::enable_shared_from_this<Link> {
   Report sweep(const Circumstances& circumstances, bool keep);
   bool is_retired() const;
   bool has_backlog() const;
+  /// While a glob's link diverts, a new call waits for the backlog to go, and then looks again.
+  /// So it neither overtakes that, nor gets past the flow control of the matches.
+  void divert(bool diverts);
   /// Moves the first call of the backlog to `target`. Returns false if there is none.
   bool hand_over(const std::shared_ptr<Link>& target);
 
@@ -108,6 +111,8 @@ class Link : public std::enable_shared_from_this<Link> {
  private:
   using Lock = std::unique_lock<PoliteMutex>;
 
+  bool is_own() const { return name_ == hub_->options.name; }
+  bool must_look_again(const Submission& submission) const;
   std::optional<CallId> wait_for_credit(const Submission& submission,
                                         const std::shared_ptr<Call>& call, Lock& lock);
   Parcel prepare(const Payload& payload, Blocks blocks, Lock& lock);
@@ -132,6 +137,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::uint64_t resumes_ = 0;
   TimePoint next_trim_ = kNever;
   std::optional<Error> closed_;
+  bool diverts_ = false;
   bool retired_ = false;
 };
 

@@ -98,7 +98,7 @@ class Node::Impl {
       if (to == hub->options.name && !link->has_stream()) {
         on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
       }
-      submission.only_if_up = link->name() != to;
+      submission.only_if_open = link->name() != to;
       if (auto call = link->submit(submission)) return {std::move(link), std::move(call)};
     }
   }
@@ -208,6 +208,7 @@ NodeStats Node::stats() const {
 void Node::drain(TimePoint until, Interrupt interrupt) {
   if (inherited()) return;
   impl_->hub->draining = true;
+  impl_->hub->sweep.ring_by(Clock::now());  // It tells the other peers.
   impl_->wait_while_any(&Link::is_busy, until, interrupt);
 }
 

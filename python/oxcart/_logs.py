@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import traceback
 
 from oxcart import _core
 
@@ -13,18 +14,29 @@ _links.addHandler(logging.NullHandler())
 
 # By `rpc::LogLevel`.
 _WRITERS = _links.info, _links.warning, logger.error
+# Seconds. Whoever flushes may hold a lock that the relay's thread needs, such as a handler's.
+_FLUSH_WITHIN = 1.0
 
 
 class _Relay:
     def __init__(self) -> None:
         self.book = _core.LogBook()
-        self.lock = threading.RLock()  # Keeps the messages in order.
+        self.in_order = threading.RLock()
+        self.starting = threading.Lock()
         self.thread: threading.Thread | None = None
 
     def serve(self) -> None:
         while True:
             self.book.wait()
-            flush()
+            with self.in_order:
+                self.write()
+
+    def write(self) -> None:
+        for level, text in self.book.take():
+            try:
+                _WRITERS[level]("%s", text.decode(errors="backslashreplace"))
+            except Exception:  # A broken handler or filter costs only this message.
+                traceback.print_exc()
 
 
 _relay = _Relay()
@@ -32,7 +44,7 @@ _relay = _Relay()
 
 def book() -> _core.LogBook:
     """Where a new peer is to put its messages."""
-    with _relay.lock:
+    with _relay.starting:
         if _relay.thread is None:
             thread = threading.Thread(target=_relay.serve, name="oxcart-log", daemon=True)
             thread.start()
@@ -42,9 +54,11 @@ def book() -> _core.LogBook:
 
 def flush() -> None:
     """Logs the messages so far."""
-    with _relay.lock:
-        for level, text in _relay.book.take():
-            _WRITERS[level]("%s", text.decode(errors="backslashreplace"))
+    if _relay.in_order.acquire(timeout=_FLUSH_WITHIN):
+        try:
+            _relay.write()
+        finally:
+            _relay.in_order.release()
 
 
 def _start_afresh() -> None:

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -33,6 +34,11 @@ class Admission {
   /// Connects the link that bears this node's own name, unless that has been done.
   void connect_to_self();
 
+  /// A leader gets the other end's shared memory when both have committed to it. If it cannot map
+  /// that, the handshake fails, and it offers none in the next one.
+  void note_unmappable(const Hello& peer) { unmappable_.insert(peer.instance); }
+  bool take_unmappable(const Hello& peer) { return unmappable_.erase(peer.instance) > 0; }
+
   /// Whether dialling that very peer again would be pointless.
   bool is_linked(const Hello& peer) const;
   /// The link to that very peer, while it has a stream.
@@ -42,6 +48,7 @@ class Admission {
   Hub& hub_;
   Directory& directory_;
   const Hello own_;
+  std::set<std::uint64_t> unmappable_;
   std::uint64_t last_attempt_ = 0;
   std::int64_t newcomers_ = 0;  // Claims that will add a stream.
 };

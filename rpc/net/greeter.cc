@@ -147,17 +147,16 @@ void Greeter::decide() {
     throw;
   }
   // A stream that resumes stays on sockets. Only the follower knows by now whether it does.
-  const bool is_open_to_it =
-      handshake_.leads() || (handshake_.they_sent_segment() && claim_.bookmark.stream == 0);
+  const bool is_open_to_it = handshake_.leads()
+                                 ? !admission_.take_unmappable(handshake_.theirs())
+                                 : handshake_.they_sent_segment() && claim_.bookmark.stream == 0;
   if (is_open_to_it && is_unix_ && handshake_.both_have(kFeatureSharedMemory) &&
       may_share_memory_over(socket_)) {
     try {
       if (!handshake_.leads()) map_inbound();
       outbound_ = Segment::create(handshake_.agreement().limits.max_shared_bytes);
     } catch (const std::system_error& error) {
-      admission_.hub().log(LogLevel::kWarning,
-                           fmt::format("the link to '{}' stays on its socket: {}",
-                                       handshake_.theirs().name, error.what()));
+      log_staying_on_socket(error);
     }
   }
   send(handshake_.accept(claim_.bookmark, !!outbound_), outbound_ ? &outbound_->fd() : nullptr);
@@ -167,6 +166,11 @@ void Greeter::map_inbound() {
   // The kernel drops a descriptor that this process has no room for.
   if (!attachment_) throw std::system_error(EMFILE, std::generic_category(), "shared memory");
   inbound_ = Segment::map(attachment_, handshake_.agreement().limits.max_shared_bytes);
+}
+
+void Greeter::log_staying_on_socket(const std::exception& error) const {
+  admission_.hub().log(LogLevel::kWarning, fmt::format("the link to '{}' stays on its socket: {}",
+                                                       handshake_.theirs().name, error.what()));
 }
 
 void Greeter::hand_over() {
@@ -179,7 +183,13 @@ void Greeter::hand_over() {
   std::unique_ptr<Stream> stream;
   if (outbound_ && handshake_.they_sent_segment()) {
     if (agreement.resumes) throw ProtocolError("a stream cannot resume in shared memory");
-    if (!inbound_) map_inbound();
+    try {
+      if (!inbound_) map_inbound();
+    } catch (const std::system_error& error) {
+      admission_.note_unmappable(handshake_.theirs());
+      log_staying_on_socket(error);
+      throw;
+    }
     stream = make_shm_stream(std::move(socket_), outbound_, inbound_);
   } else {
     stream = make_socket_stream(std::move(socket_), is_unix_ ? "unix" : "tcp");

@@ -45,6 +45,7 @@ class Greeter {
   bool may_share_memory_over(const Fd& socket) const;
   void decide();
   void map_inbound();
+  void log_staying_on_socket(const std::exception& error) const;
   void hand_over();
   void finish(Outcome::Kind kind, std::string error);
 

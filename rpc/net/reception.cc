@@ -31,7 +31,11 @@ void Reception::add_listener(Fd socket, const std::string& socket_file) {
 
 void Reception::greet(Fd socket) {
   const std::uint64_t most = admission_.own().limits.max_handshakes;
-  if (greeters_.size() >= most) make_room(fmt::format("max_handshakes is {}", most));
+  if (greeters_.size() >= most) {
+    make_room(fmt::format("max_handshakes is {}", most));
+  } else if (greeters_.size() >= descriptor_limit() / 4) {
+    make_room("handshakes hold a quarter of the descriptors that `ulimit -n` allows");
+  }
   const std::string caller = describe_other_end(socket);
   std::list<std::optional<Greeter>> slot(1);
   const auto done = [this, caller, place = slot.begin()](const Greeter::Outcome& outcome) {

@@ -1,6 +1,7 @@
 #include "os/fd.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -47,6 +48,12 @@ void throw_errno(std::string_view action) {
 }
 
 std::uint32_t fork_generation() { return registry().generation.load(std::memory_order_relaxed); }
+
+std::uint64_t descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) throw_errno("getrlimit");
+  return limit.rlim_cur;
+}
 
 Fd::Fd(int fd, std::string_view action) : fd_(fd) {
   if (fd < 0) throw_errno(action);

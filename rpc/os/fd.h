@@ -12,6 +12,9 @@ namespace oxcart::rpc {
 /// Changes in the child of each fork, so that an object can tell that it was inherited.
 std::uint32_t fork_generation();
 
+/// How many descriptors this process may have open.
+std::uint64_t descriptor_limit();
+
 /// An owned descriptor. A forked child closes them all, since a socket held open there would hide
 /// this process's death from its peers.
 class Fd {

@@ -100,7 +100,13 @@ void Discovery::hear(const std::string& from, Notice notice) {
     case Kind::kGone:
       neighbour.tips.erase(notice.name);
       break;
+    case Kind::kDraining:
+      break;
   }
+}
+
+bool Discovery::Neighbour::can_dial(const Neighbour& other) const {
+  return !heard_from(host, other.addresses).empty();
 }
 
 bool Discovery::is_wanted(const std::string& name) const { return matches_any(wanted_, name); }
@@ -125,7 +131,7 @@ void Discovery::introduce_to_seekers(Neighbours::value_type& sought) {
 void Discovery::introduce(Neighbours::value_type& seeker, Neighbours::value_type& sought) {
   if (&seeker == &sought) return;
   tell(seeker, Kind::kFound, sought);
-  if (sought.second.addresses.empty() && !seeker.second.addresses.empty()) {
+  if (!seeker.second.can_dial(sought.second) && sought.second.can_dial(seeker.second)) {
     tell(sought, Kind::kSought, seeker);
   }
 }

@@ -16,7 +16,7 @@ namespace oxcart::rpc {
 ///
 /// A peer asks each neighbour for the names that it wants. The neighbour answers with those of its
 /// own neighbours that match, at once and whenever that changes, so nothing is polled. A wanted
-/// peer that has no address is asked to dial the one that wants it.
+/// peer that cannot be dialled is asked to dial the one that wants it.
 class Discovery {
  public:
   /// What one neighbour may seek at a time, and how many of its leads are kept.
@@ -57,6 +57,8 @@ class Discovery {
   };
 
   struct Neighbour {
+    bool can_dial(const Neighbour& other) const;
+
     std::string host;
     std::vector<Address> addresses{};
     Names seeks{};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <variant>
 #include <vector>
@@ -20,8 +21,8 @@ struct Effects {
   };
 
   std::vector<Ending> ended;
+  std::size_t calls_abandoned = 0;
   bool credit_returned = false;
-  bool calls_abandoned = false;
   bool flows_resumed = false;
 };
 

@@ -40,8 +40,7 @@ std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic
 void IncomingCalls::abandon(CallId call, Effects& effects) {
   const auto found = calls_.find(call);
   if (found == calls_.end() || found->second.abandoned == nullptr) return;
-  found->second.abandoned->store(true);
-  effects.calls_abandoned = true;
+  if (!found->second.abandoned->exchange(true)) ++effects.calls_abandoned;
 }
 
 void IncomingCalls::abandon_all(Effects& effects) {

@@ -19,6 +19,7 @@ std::string Notice::encode() const {
 
 Notice Notice::decode(std::string_view body) {
   Notice notice{take<Kind>(body)};
+  // Only these have fields that mean anything.
   if (notice.kind < Kind::kListening || notice.kind > Kind::kGone) return notice;
   notice.name = take_text<std::uint8_t>(body);
   const auto count = take<std::uint8_t>(body);

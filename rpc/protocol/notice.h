@@ -16,9 +16,10 @@ struct Notice {
     kListening = 1,  ///< The sender is reached at these addresses.
     kSeek = 2,       ///< It wants to hear of peers that match this name or glob.
     kUnseek = 3,
-    kFound = 4,   ///< This peer matches a seek, and is reached at these addresses.
-    kSought = 5,  ///< This peer seeks the receiver, which has no address. It asks to be dialled.
-    kGone = 6,    ///< The sender has lost this peer.
+    kFound = 4,     ///< This peer matches a seek, and is reached at these addresses.
+    kSought = 5,    ///< This peer seeks the receiver, and cannot dial it. It asks to be dialled.
+    kGone = 6,      ///< The sender has lost this peer.
+    kDraining = 7,  ///< The sender is about to close, and refuses new calls.
   };
   static constexpr std::size_t kMaxAddresses = 16;
 

@@ -243,7 +243,7 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
       stream_->incoming.abandon(frame.header.call, effects);
       break;
     case FrameKind::kNotice:
-      stream_->notices.push_back(Notice::decode(frame.message.body));
+      receive_notice(Notice::decode(frame.message.body), effects);
       break;
     case FrameKind::kGoodbye: {
       const std::string_view why = frame.message.body.substr(0, kMaxReasonBytes);
@@ -260,6 +260,15 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
       break;
   }
   end_frame(frame);
+}
+
+void Session::receive_notice(Notice notice, Effects& effects) {
+  if (notice.kind == Notice::Kind::kDraining) {
+    stream_->other_end_drains = true;
+    effects.credit_returned = true;  // Those who wait for it may have another peer to turn to.
+  } else {
+    stream_->notices.push_back(std::move(notice));
+  }
 }
 
 void Session::open_transfer(const Frame& head) {
@@ -306,6 +315,12 @@ void Session::send_notice(const Notice& notice) {
   // A third peer can cause notices, and must not be able to overfill this link with them.
   if (!stream_ || stream_->writer.outbox().held() > FrameWriter::kWindowBytes / 2 * 3) return;
   stream_->writer.send_now(FrameKind::kNotice, 0, notice.encode());
+}
+
+void Session::announce_drain() {
+  if (stream_ && !std::exchange(stream_->has_announced_drain, true)) {
+    send_notice({Notice::Kind::kDraining});
+  }
 }
 
 std::vector<Notice> Session::take_notices() {

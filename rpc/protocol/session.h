@@ -107,6 +107,10 @@ class Session {
   void send_notice(const Notice& notice);
   /// Those of the present stream.
   std::vector<Notice> take_notices();
+  /// Tells the other end, once in each stream, that this peer refuses new calls.
+  void announce_drain();
+  /// Whether it is up, and the other end has not announced that.
+  bool takes_calls() const { return state_ == State::kUp && !stream_->other_end_drains; }
 
   /// The other peer's unanswered calls: this one's, and those of others as it lately reported.
   std::uint64_t load(TimePoint now) const;
@@ -137,6 +141,8 @@ class Session {
     std::uint64_t placed_bytes = 0;  // That it has received.
     std::uint64_t others_load = 0;
     TimePoint load_expiry;
+    bool has_announced_drain = false;
+    bool other_end_drains = false;
   };
 
   // The handshake that has been accepted, and awaits the other end's verdict.
@@ -150,6 +156,7 @@ class Session {
   void begin_frame(const Frame& frame, TimePoint now, Effects& effects);
   void end_frame(const Frame& frame);
   void receive_answer(Frame& frame, TimePoint now, Effects& effects);
+  void receive_notice(Notice notice, Effects& effects);
   void open_transfer(const Frame& head);
   void answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now);
 

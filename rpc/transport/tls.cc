@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "os/fork_delay.h"
 #include "protocol/handshake.h"
 #include "transport/stream.h"
 
@@ -32,6 +33,13 @@ void require(bool succeeded) {
   if (!succeeded) throw std::runtime_error("OpenSSL cannot set up TLS 1.3: " + take_reason());
 }
 
+// Any call may take one of OpenSSL's global locks, so each is made under a `ForkDelay`.
+template <auto release>
+constexpr auto kDeleter = [](auto* object) {
+  const ForkDelay delay;
+  release(object);
+};
+
 OSSL_PARAM octets(const char* name, std::string_view bytes) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it.
   return OSSL_PARAM_construct_octet_string(name, const_cast<char*>(bytes.data()), bytes.size());
@@ -51,10 +59,11 @@ void derive_key(std::string_view token, std::span<unsigned char> key) {
 }  // namespace
 
 TlsContext::TlsContext(std::string_view token) {
+  const ForkDelay delay;
   // OpenSSL's own clean-up at exit would pull its state from under threads that are still running.
   require(OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1);
   derive_key(token, key_);
-  context_.reset(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  context_.reset(SSL_CTX_new(TLS_method()), kDeleter<SSL_CTX_free>);
   SSL_CTX* const context = context_.get();
   require(context != nullptr && SSL_CTX_set_app_data(context, this) == 1 &&
           SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
@@ -106,10 +115,9 @@ SSL_SESSION* TlsContext::new_session(SSL* ssl) {
 
 Tls::Tls(std::shared_ptr<const TlsContext> context, bool is_server, Source source,
          std::uint64_t records_per_key)
-    : context_(std::move(context)),
-      records_per_key_(records_per_key),
-      ssl_(SSL_new(context_->context_.get()), SSL_free),
-      source_(std::move(source)) {
+    : context_(std::move(context)), records_per_key_(records_per_key), source_(std::move(source)) {
+  const ForkDelay delay;
+  ssl_.reset(SSL_new(context_->context_.get()), kDeleter<SSL_free>);
   require(ssl_ != nullptr);
   BIO* const bio = BIO_new(context_->method_.get());
   require(bio != nullptr);
@@ -158,6 +166,7 @@ bool Tls::needs_input() {
 }
 
 bool Tls::handshake() {
+  const ForkDelay delay;
   if (SSL_do_handshake(ssl_.get()) != 1) {
     if (needs_input()) return false;
     throw AuthFailed("the two peers do not have the same token (TLS: " + take_reason() + ")");
@@ -172,6 +181,7 @@ void Tls::read_ahead_from(Source source) {
 }
 
 std::size_t Tls::read(std::span<char> into) {
+  const ForkDelay delay;
   std::size_t count = 0;
   if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &count) == 1) return count;
   if (needs_input()) return 0;
@@ -184,6 +194,7 @@ void Tls::write(std::string_view bytes) {
   const std::size_t records = 1 + bytes.size() / kRecordBytes;
   output_.reserve(output_.size() + bytes.size() + records * kRecordOverhead);
   records_ += records;
+  const ForkDelay delay;
   const bool has_key =
       records_ < records_per_key_ ||
       (records_ = 0, SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1);

@@ -47,14 +47,39 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
 }
 
 void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
+  // Blocks do not count: decoding leaves them untouched.
+  constexpr std::size_t kBulkyBytes = 256 << 10;
   record([](FunctionStats& stats) { ++stats.calls; });
+  const rpc::Message& message = request->message();
+  if (message.schema->size() + message.body.size() < kBulkyBytes) {
+    admit(std::move(request), binder_);
+  } else {
+    pool().enqueue([&] { bulky_.push_back(std::move(request)); });
+  }
+}
+
+std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
+  if (bulky_.empty()) return nullptr;
+  std::unique_ptr<rpc::Request> request = std::move(bulky_.front());
+  bulky_.pop_front();
+  ++being_admitted_;
+  return request;
+}
+
+void BatchedFunction::admit_bulky(std::unique_ptr<rpc::Request> request) {
+  Binder binder(name(), options().signature, batching_);
+  admit(std::move(request), binder);
+  pool().enqueue([this] { --being_admitted_; });
+}
+
+void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder) {
   const Join join{batching_.mode, 0};
   std::shared_ptr<BatchedCall> call;
   std::int64_t rows = 0;
   Extents extents;
   try {
     Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
-    std::shared_ptr<const Binding> binding = binder_.bind(arguments);
+    std::shared_ptr<const Binding> binding = binder.bind(arguments);
     rows = count_rows(arguments, join);
     extents = measure(arguments, join, binding->rules);
     check_cost(extents);
@@ -123,6 +148,10 @@ void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
   const auto is_over = [now](const auto& call) { return call->is_over(now); };
   policy_.remove_if(is_over);
   siding_.remove_if(is_over);
+  std::erase_if(bulky_, [now](const auto& request) {
+    if (!request->wanted(now)) request->drop();
+    return request->answered();
+  });
 }
 
 void BatchedFunction::fail_all(const rpc::Error& error) {
@@ -132,6 +161,7 @@ void BatchedFunction::fail_all(const rpc::Error& error) {
   };
   policy_.remove_if(fail);
   siding_.remove_if(fail);
+  for (const auto& request : std::exchange(bulky_, {})) reject(*request, error);
 }
 
 }  // namespace oxcart

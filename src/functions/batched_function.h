@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include "functions/batch_job.h"
 #include "functions/binder.h"
 #include "functions/function.h"
@@ -15,7 +17,9 @@ class BatchedFunction final : public Function {
   BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer);
 
   void accept(std::unique_ptr<rpc::Request> request) override;
+  void admit_bulky(std::unique_ptr<rpc::Request> request) override;
 
+  std::unique_ptr<rpc::Request> take_bulky() override;
   void requeue_resumed() override;
   std::optional<Rank> ready_rank(rpc::TimePoint now) const override {
     return policy_.ready_rank(now);
@@ -25,9 +29,12 @@ class BatchedFunction final : public Function {
   void drop_unwanted(rpc::TimePoint now) override;
   void fail_all(const rpc::Error& error) override;
   void drain() override { policy_.drain(); }
-  std::size_t queued() const override { return policy_.size() + siding_.size(); }
+  std::size_t queued() const override {
+    return policy_.size() + siding_.size() + bulky_.size() + being_admitted_;
+  }
 
  private:
+  void admit(std::unique_ptr<rpc::Request> request, Binder& binder);
   void check_cost(const Extents& extents) const;
   void push(std::shared_ptr<BatchedCall> call);
 
@@ -36,6 +43,8 @@ class BatchedFunction final : public Function {
   BufferPool buffers_;
   Binder binder_;  // For the thread that reads the links.
   // Under the pool's lock.
+  std::deque<std::unique_ptr<rpc::Request>> bulky_;
+  std::size_t being_admitted_ = 0;
   CallPolicy policy_;
   Siding<std::shared_ptr<BatchedCall>> siding_;
   SplitDetector splits_;

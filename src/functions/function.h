@@ -44,9 +44,13 @@ class Function : public std::enable_shared_from_this<Function> {
 
   /// For the thread that reads the links.
   virtual void accept(std::unique_ptr<rpc::Request> request) = 0;
+  /// For a worker: what `accept` has put off, since a long decoding there would stop heartbeats.
+  virtual void admit_bulky(std::unique_ptr<rpc::Request> /*request*/) {}
 
   // The queue. These need the pool's lock.
 
+  /// A request for `admit_bulky`, or null. It still counts as queued.
+  virtual std::unique_ptr<rpc::Request> take_bulky() { return nullptr; }
   /// Puts the calls of flows that have resumed back in the queue.
   virtual void requeue_resumed() = 0;
   /// That of the first call of the job that `take` would give.

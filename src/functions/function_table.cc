@@ -83,9 +83,9 @@ void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::R
   }
 }
 
-void FunctionTable::on_abandoned() {
+void FunctionTable::on_abandoned(std::size_t count) {
   const std::scoped_lock lock(mutex_);
-  for (const auto& pool : pools_) pool->on_abandoned();
+  for (const auto& pool : pools_) pool->on_abandoned(count);
 }
 
 void FunctionTable::on_resumed() {

@@ -25,7 +25,7 @@ class FunctionTable final : public rpc::Service {
   std::map<std::string, FunctionStats> stats() const;
 
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
-  void on_abandoned() override;
+  void on_abandoned(std::size_t count) override;
   void on_resumed() override;
 
   void drain();

@@ -66,6 +66,7 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
     if (workers_.size() > 1 && !take_turn(self, turn)) return nullptr;
     const std::uint32_t seen = changed_.epoch();
     std::unique_lock lock(mutex_);
+    if (batches_ && admit_bulky(self, turn, lock)) continue;
     std::unique_ptr<Job> job = take(rpc::Clock::now());
     self.busy = job != nullptr;
     if (job) {
@@ -75,6 +76,7 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
       return job;
     }
     if (turn) turn.unlock();
+    if (abandonments_ > 0) drop_unwanted(rpc::Clock::now());
     removed = remove_retired();
     if (members_.empty()) {
       --running_;
@@ -101,6 +103,22 @@ bool WorkerPool::take_turn(Worker& self, Turn& turn) {
   return true;
 }
 
+// If it returns true, it has released both locks.
+bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<std::mutex>& lock) {
+  for (const Member& member : members_) {
+    std::unique_ptr<rpc::Request> request = member.function->take_bulky();
+    if (!request) continue;
+    const std::shared_ptr<Function> function = member.function;
+    self.busy = true;
+    lock.unlock();
+    if (turn) turn.unlock();
+    node_->step_away();
+    function->admit_bulky(std::move(request));
+    return true;
+  }
+  return false;
+}
+
 void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
   const std::shared_ptr<Function> function = job->function().shared_from_this();
   if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
@@ -117,7 +135,6 @@ void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) 
 }
 
 std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
-  if (abandonments_ > 0) drop_unwanted(now);
   if (!retries_.empty()) {
     std::unique_ptr<Job> job = std::move(retries_.front());
     retries_.pop_front();
@@ -174,12 +191,13 @@ void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
 
 // Every worker may be busy, so this thread sweeps the queues: at once if they are short, and
 // otherwise seldom enough that cancelling all of a long queue takes linear time.
-void WorkerPool::on_abandoned() {
+void WorkerPool::on_abandoned(std::size_t count) {
   constexpr std::size_t kCallsPerAbandonment = 256;
   std::unique_lock lock(mutex_);
   std::size_t queued = 0;
   for (const Member& member : members_) queued += member.function->queued();
-  if (++abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
+  abandonments_ += count;
+  if (abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
   lock.unlock();
   if (queued > 0) node_->notify_one(changed_);
 }

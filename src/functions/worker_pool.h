@@ -40,7 +40,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
   /// Drops the calls that are no longer wanted, which returns their credit.
-  void on_abandoned();
+  void on_abandoned(std::size_t count);
   void on_resumed();
 
   std::size_t queued(const Function& function) const;
@@ -70,6 +70,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   void work(Worker& self);
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
   bool take_turn(Worker& self, Turn& turn);
+  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<std::mutex>& lock);
   void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);

@@ -11,7 +11,16 @@ import pytest
 import torch
 from support.compare import assert_same
 from support.corpus import CORPUS, DTYPES, Point, Sample, patterned
-from support.waiting import MOMENT, PATIENCE, PROMPT, in_threads, results, wait_until_queued
+from support.service import Gate
+from support.waiting import (
+    MOMENT,
+    PATIENCE,
+    PROMPT,
+    eventually,
+    in_threads,
+    results,
+    wait_until_queued,
+)
 from tensordict import TensorDict
 
 import oxcart
@@ -310,3 +319,20 @@ def test_a_decorator_may_supply_an_argument(server, remote):
 
     server.define("f", functools.wraps(scale)(lambda x: scale(3, x)), batch=oxcart.Batching(2))
     assert remote.f(t(2)) == 6
+
+
+def test_calls_that_a_worker_must_decode_are_batched_refused_and_cancelled(server, remote):
+    rows = [[torch.full((1000,), float(call))] * 100 for call in range(3)]
+    gate = Gate()
+    server.define("first", lambda x: gate.hold() or x[0], batch=oxcart.Batching(8))
+    futures = [remote.first.submit(rows[0])]
+    eventually(lambda: gate.started)
+    futures += [remote.first.submit(row) for row in rows[1:]]
+    misnamed, cancelled = remote.first.submit(y=rows[0]), remote.first.submit(rows[0])
+    wait_until_queued(server, "first", 4)
+    cancelled.cancel()
+    wait_until_queued(server, "first", 3)
+    gate.open()
+    assert_same(results(futures), [row[0] for row in rows])
+    assert misnamed.exception().type_name == "TypeError"
+    assert server.stats()["functions"]["first"]["batch_sizes"] == {1: 1, 2: 1}

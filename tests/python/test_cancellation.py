@@ -125,3 +125,22 @@ def test_a_withdrawn_call_leaves_the_batch_that_it_waited_in(server, client, ser
     rest = [model.remote.submit(torch.tensor(value)) for value in (2, 3)]
     assert results([first, *rest]) == [1, 2, 3]
     assert_same(model.batches, [torch.tensor([1, 2, 3])])
+
+
+def queue_calls(parent, address):
+    peer = oxcart.Peer()
+    peer.connect(address)
+    for _ in range(2000):
+        peer.submit("server", "hold")
+    parent.recv()
+
+
+def test_a_killed_callers_long_queue_goes_while_the_worker_is_busy(
+    server, address, remote, gate, start_child
+):
+    remote.hold.submit()
+    eventually(lambda: gate.started)
+    child = start_child(queue_calls, address)
+    wait_until_queued(server, "hold", 2000)
+    child.kill()
+    wait_until_queued(server, "hold", 0)

@@ -70,6 +70,18 @@ def test_draining_lets_accepted_calls_finish_and_their_replies_leave(server, rem
     assert_same(results(futures), [[tag, payload] for tag in range(3)])
 
 
+def test_a_handler_may_call_its_own_peer_during_the_drain(server, remote, gate):
+    server.define("inner", lambda: "inner")
+    server.define("outer", lambda: gate.hold() or server.call("server", "inner"))
+    future = remote.outer.submit()
+    eventually(lambda: gate.started)
+    closing = in_background(lambda: server.close(drain=PATIENCE))
+    eventually(lambda: remote.inner.submit().exception())
+    gate.open()
+    assert future.result() == "inner"
+    closing.result(PROMPT)
+
+
 def test_draining_gives_up_at_its_deadline(server, remote, gate):
     futures = submit_three(server, remote, gate)
     start = time.monotonic()

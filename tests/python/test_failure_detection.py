@@ -20,6 +20,7 @@ BRIEF = oxcart.Limits(dead_after=1.0)
 def define_slow_service(peer):
     define_service(peer)
     peer.define("sleep", time.sleep)
+    peer.define("ignore", lambda tree: None, batch=oxcart.Batching(2))
     peer.define("hold_the_gil", lambda seconds: ctypes.PyDLL(None).sleep(seconds))
 
 
@@ -75,6 +76,11 @@ def test_large_transfers_do_not_look_like_death(open_link):
         assert link.server.echo(x).shape == x.shape
     link.server.release()
     assert waiting.result() == "first"
+
+
+def test_a_tree_that_is_slow_to_decode_does_not_look_like_death(open_link):
+    link = open_link(define=define_slow_service, limits=BRIEF)
+    assert link.server.ignore([[index] for index in range(2_000_000)]) is None
 
 
 def serve_without_listening(parent, address, transport):

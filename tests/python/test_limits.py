@@ -226,3 +226,22 @@ def test_a_server_without_descriptors_keeps_its_links_and_takes_more_later(
     new.remote("server", timeout=0.2).absent.submit().exception()
     old.call("server", "free")
     assert type(new.submit("server", "absent").exception(PROMPT)) is oxcart.NoSuchFunction
+
+
+def test_strangers_cannot_take_all_descriptors(make_peer, start_child, cleanup):
+    def can_open_files():
+        return client.submit("server", "open_files", 128).exception() is None
+
+    address = start_child(serve, "127.0.0.1:0", {}, define_few_descriptors).receive()
+    client = make_peer()
+    client.connect(address)
+    assert can_open_files()
+    for _ in range(300):
+        stranger = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])))
+        assert cleanup.enter_context(stranger).recv(1)
+    assert can_open_files()
+
+
+def define_few_descriptors(peer):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    peer.define("open_files", lambda count: free([os.dup(0) for _ in range(count)]))

@@ -6,7 +6,8 @@ import socket
 
 import pytest
 from support.relay import Relay
-from support.waiting import eventually
+from support.service import Gate
+from support.waiting import PROMPT, eventually, in_background
 
 import oxcart
 
@@ -82,3 +83,30 @@ def test_strangers_cannot_fill_the_log(logged, caplog, server, address):
     assert logged("turned away a connection from 127.0.0.1:", "not an Oxcart peer") == "WARNING"
     server.close()
     assert len(caplog.records) < 50
+
+
+def test_a_broken_handler_costs_only_its_message(logged, capsys, make_peer, address, cleanup):
+    def break_for_first(record):
+        assert "first" not in record.getMessage()
+        return True
+
+    links = logging.getLogger("oxcart.links")
+    links.addFilter(break_for_first)
+    cleanup.callback(links.removeFilter, break_for_first)
+    make_peer("first").connect(address)
+    eventually(lambda: "AssertionError" in capsys.readouterr().err)
+    make_peer("second").connect(address)
+    assert logged("second: linked to 'server'") == "INFO"
+
+
+def test_a_peer_can_be_made_and_closed_while_logging_is_blocked(logged, address, cleanup):
+    gate = Gate()
+    links = logging.getLogger("oxcart.links")
+    links.addFilter(gate.hold)
+    cleanup.callback(links.removeFilter, gate.hold)
+    peer = cleanup.enter_context(oxcart.Peer())
+    peer.connect(address)
+    cleanup.callback(gate.open)
+    eventually(lambda: gate.started)
+    in_background(lambda: oxcart.Peer().close()).result(PROMPT)
+    in_background(peer.close).result(PROMPT)

@@ -125,6 +125,8 @@ def unavailable_from_the_start(faults, fault):
         assert transport_between(client, "server") in ("tcp", "unix")
 
 
-@pytest.mark.parametrize("fault", ["fill_shared_memory", "forbid_memfd"])
+@pytest.mark.parametrize(
+    "fault", ["fill_shared_memory", "forbid_memfd", "drop_every_second_descriptor"]
+)
 def test_a_link_stays_on_a_socket_without_shared_memory(run, fault):
     run(unavailable_from_the_start, fault)

@@ -90,6 +90,14 @@ TEST_F(Hubs, AskAPeerThatHasNoAddressToDialItsSeeker) {
                           Pair("client", notice(kSought, "model-1", {"10.0.0.1:7"}))));
 }
 
+TEST_F(Hubs, AskAPeerThatListensOnlyWithinTheirHostToDialItsSeeker) {
+  hub.meet("local", "");
+  hub.hear("local", notice(kListening, "", {"127.0.0.1:9"}));
+  hub.hear("model-1", notice(kSeek, "local"));
+  EXPECT_THAT(hub.take_dispatches(),
+              testing::Contains(Pair("local", notice(kSought, "model-1", {"10.0.0.1:7"}))));
+}
+
 TEST_F(Hubs, KeepOnlySoManySeeksOfOneNeighbour) {
   for (std::size_t i = 0; i < Discovery::kMaxSeeks; ++i) {
     hub.hear("client", notice(kSeek, std::to_string(i)));

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "protocol/credit.h"
 #include "test_node.h"
 
 namespace oxcart::rpc {
@@ -127,6 +128,41 @@ TEST_P(Neighbours, CancelCallsWhileTheyAreHandedFromAGlobToItsMatch) {
     EXPECT_FALSE(request->wanted(request->arrival()));
   }
   EXPECT_TRUE(eventually([&] { return caller.stats().links.at("model-0").calls_in_flight == 0; }));
+}
+
+TEST_P(Neighbours, HoldAGlobToFlowControlOnceItHasAMatch) {
+  constexpr int kWindow = 8;
+  TestNode caller(options("caller", {.max_queued_bytes = kWindow * Credit::kCallOverhead}));
+  std::atomic<int> submitted = 0;
+  std::jthread flood([&] {
+    thrown<Error>([&] {
+      for (; submitted < 100 * kWindow; ++submitted)
+        caller.submit("model-*", "hold", {}, kPatience);
+    });
+  });
+  EXPECT_TRUE(eventually([&] { return submitted == kWindow; }));
+  TestNode replica(options("model-0"));
+  link(caller, replica);
+  std::unique_ptr<Request> first = replica.inbox->take();
+  std::this_thread::sleep_for(200ms);
+  EXPECT_EQ(submitted, kWindow);
+  first.reset();
+  EXPECT_TRUE(eventually([&] { return submitted == kWindow + 1; }));
+  caller.stop();
+}
+
+TEST_P(Neighbours, LeaveADrainingReplicaOutOfAGlob) {
+  TestNode& caller = join("caller", Listens::kNo);
+  TestNode& leaving = join("model-0", Listens::kYes);
+  const Future accepted = caller.submit("model-*", "hold", {}, kPatience);
+  const std::unique_ptr<Request> request = leaving.inbox->take();
+  leaving.drain(Clock::now());
+  EXPECT_TRUE(times_out_saying(caller, "waiting for a link to 'model-*'", "model-*"));
+  join("model-1", Listens::kYes);
+  for (int i = 0; i < 20; ++i) EXPECT_EQ(caller.ask("model-*", "x"), "x");
+  EXPECT_EQ(leaving.ask("model-0", "own"), "own");
+  request->reply(text("finished"));
+  EXPECT_EQ(reply_to(accepted).body, "finished");
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ TEST(Resuming, GoesOnFromEveryByteOfTheHeadersOfALongMessage) {
   }
 }
 
-class Streams : public testing::Test, public SessionPair {
+class SessionStreams : public testing::Test, public SessionPair {
  protected:
   Streams() {
     open();
@@ -94,7 +94,7 @@ class Streams : public testing::Test, public SessionPair {
   }
 };
 
-TEST_F(Streams, KeepCallsAndPauseFlowsAcrossAReconnection) {
+TEST_F(SessionStreams, KeepCallsAndPauseFlowsAcrossAReconnection) {
   const Flow& flow = *server.served.at(0).arrival.flow;
   cut();
   EXPECT_TRUE(flow.is_paused());
@@ -110,7 +110,7 @@ TEST_F(Streams, KeepCallsAndPauseFlowsAcrossAReconnection) {
   EXPECT_THAT(served_functions(), ElementsAre("f", "g"));
 }
 
-TEST_F(Streams, LoseCallsInFlightToARestartAndSendItLaterOnes) {
+TEST_F(SessionStreams, LoseCallsInFlightToARestartAndSendItLaterOnes) {
   SessionEnd restarted("client", 3, kLimits);
   cut();
   call("g", {}, {.schema = "schema"});
@@ -129,7 +129,7 @@ TEST_F(Streams, LoseCallsInFlightToARestartAndSendItLaterOnes) {
   EXPECT_EQ(*restarted.served[0].message.schema, "schema");
 }
 
-TEST_F(Streams, StartAfreshOnceOneEndHasGivenUp) {
+TEST_F(SessionStreams, StartAfreshOnceOneEndHasGivenUp) {
   cut();
   server.session.end("enough", server.effects);
   EXPECT_TRUE(server.served.at(0).abandoned.load());
@@ -142,7 +142,7 @@ TEST_F(Streams, StartAfreshOnceOneEndHasGivenUp) {
   EXPECT_EQ(to_client(), 0);
 }
 
-TEST_F(Streams, EndWithTheirSharedMemory) {
+TEST_F(SessionStreams, EndWithTheirSharedMemory) {
   cut();
   client.session.end("enough", client.effects);
   open([](const BlockEntry&) { return Block(); });
@@ -153,7 +153,7 @@ TEST_F(Streams, EndWithTheirSharedMemory) {
   EXPECT_STREQ(client.error(1).what(), "the call to 'f' on 'server' was lost: cut");
 }
 
-TEST_F(Streams, RefuseANamesakeAndAHandshakeThatIsOvertaken) {
+TEST_F(SessionStreams, RefuseANamesakeAndAHandshakeThatIsOvertaken) {
   EXPECT_CONTAINS(refusal({7, 9}), "'client' is taken by another live peer");
   EXPECT_CONTAINS(refusal({client.instance, attempt, Bookmark()}), "linked already");
   EXPECT_EQ(server.session.state(), State::kUp);
@@ -165,7 +165,7 @@ TEST_F(Streams, RefuseANamesakeAndAHandshakeThatIsOvertaken) {
   EXPECT_CONTAINS(thrown<Refused>(attach_earlier), "a later connection");
 }
 
-TEST_F(Streams, LearnFromAGoodbyeWhichCallsCannotHaveRun) {
+TEST_F(SessionStreams, LearnFromAGoodbyeWhichCallsCannotHaveRun) {
   call("unread");
   server.session.say_goodbye({ErrorKind::kOther, "closed"}, now, server.effects);
   deliver();
@@ -180,7 +180,7 @@ TEST_F(Streams, LearnFromAGoodbyeWhichCallsCannotHaveRun) {
   EXPECT_TRUE(client.session.was_orderly() && client.session.is_idle());
 }
 
-TEST_F(Streams, CancelTheirCallsAndSendTheirAnswersBeforeAGoodbye) {
+TEST_F(SessionStreams, CancelTheirCallsAndSendTheirAnswersBeforeAGoodbye) {
   const std::string answer = noise(5000);
   server.capacity = 100;
   reply(0, answer);
@@ -193,25 +193,25 @@ TEST_F(Streams, CancelTheirCallsAndSendTheirAnswersBeforeAGoodbye) {
   EXPECT_EQ(client.error(1).kind(), ErrorKind::kCancelled);
 }
 
-TEST_F(Streams, TellTheOtherEndWhyTheyEnd) {
+TEST_F(SessionStreams, TellTheOtherEndWhyTheyEnd) {
   server.session.end("no\nmemory", server.effects);
   deliver();
   EXPECT_EQ(client.session.last_error(), "the peer dropped the link: no\\x0amemory");
   EXPECT_FALSE(client.session.was_orderly());
 }
 
-TEST_F(Streams, FindAPeerSilentAfterDeadAfter) {
+TEST_F(SessionStreams, FindAPeerSilentAfterDeadAfter) {
   expect_lost_at(now + kDeadAfter, "nothing was heard for dead_after, which is 10 s");
   EXPECT_EQ(client.session.state(), State::kDown);
 }
 
-TEST_F(Streams, DoubtAConnectionAfterHalfOfThat) {
+TEST_F(SessionStreams, DoubtAConnectionAfterHalfOfThat) {
   EXPECT_TRUE(client.session.is_sound(server.instance, now + kDeadAfter / 2 - 1ns));
   EXPECT_FALSE(client.session.is_sound(server.instance, now + kDeadAfter / 2));
   EXPECT_FALSE(client.session.is_sound(7, now));
 }
 
-TEST_F(Streams, FindAPeerMissingAfterTheGraceButStillResume) {
+TEST_F(SessionStreams, FindAPeerMissingAfterTheGraceButStillResume) {
   cut();
   expect_lost_at(now + Vigil::kGrace, "cut, and the peer has not come back");
   open();
@@ -220,20 +220,20 @@ TEST_F(Streams, FindAPeerMissingAfterTheGraceButStillResume) {
   EXPECT_TRUE(server.served.at(0).abandoned.load());
 }
 
-TEST_F(Streams, FindAPeerGoneAfterTheGraceIfItsHostRefuses) {
+TEST_F(SessionStreams, FindAPeerGoneAfterTheGraceIfItsHostRefuses) {
   cut();
   client.session.on_redial(Vigil::Redial::kRefused);
   expect_lost_at(now + Vigil::kGrace, "cut, and the peer is no longer at its address");
   EXPECT_EQ(client.session.state(), State::kDown);
 }
 
-TEST_F(Streams, WaitForDeadAfterWhileRedialling) {
+TEST_F(SessionStreams, WaitForDeadAfterWhileRedialling) {
   cut();
   client.session.on_redial(Vigil::Redial::kTrying);
   expect_lost_at(now + kDeadAfter, "cut, and nothing was heard");
 }
 
-TEST_F(Streams, FindAPeerStalledThatTalksButReadsNothing) {
+TEST_F(SessionStreams, FindAPeerStalledThatTalksButReadsNothing) {
   client.session.tick(now, client.effects);
   client.capacity = 0;
   call("g");
@@ -248,7 +248,7 @@ TEST_F(Streams, FindAPeerStalledThatTalksButReadsNothing) {
   EXPECT_EQ(client.session.last_error(), "nothing was read for 30 s");
 }
 
-TEST_F(Streams, LiveOnHeartbeatsWhileAHandlerRuns) {
+TEST_F(SessionStreams, LiveOnHeartbeatsWhileAHandlerRuns) {
   for (int beat = 0; beat < 100; ++beat) {
     tick_until(now + kBeat);
     server.session.tick(now, server.effects);
@@ -258,7 +258,7 @@ TEST_F(Streams, LiveOnHeartbeatsWhileAHandlerRuns) {
   EXPECT_TRUE(client.effects.ended.empty());
 }
 
-TEST_F(Streams, DoNotTakeTheirOwnFreezeForSilence) {
+TEST_F(SessionStreams, DoNotTakeTheirOwnFreezeForSilence) {
   now += 10 * kDeadAfter;
   expect_lost_at(now + kDeadAfter, "nothing was heard");
 }

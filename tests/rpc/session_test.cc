@@ -131,7 +131,7 @@ TEST_F(Sessions, ExpireACallOnItsDeadlineAndNotBefore) {
   EXPECT_EQ(client.error(0).kind(), ErrorKind::kTimeout);
   EXPECT_TRUE(client.error(0).may_have_run());
   deliver();
-  EXPECT_TRUE(server.effects.calls_abandoned);
+  EXPECT_EQ(server.effects.calls_abandoned, 1);
   EXPECT_TRUE(server.served.at(0).abandoned.load());
   EXPECT_FALSE(server.served.at(1).abandoned.load());
 }

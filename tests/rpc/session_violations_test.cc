@@ -107,17 +107,35 @@ TEST(SessionViolations, IncludeResumingFromAByteThatCannotBe) {
 }
 
 TEST(SessionViolations, IncludeSendingOnAndAcknowledgingNothing) {
-  SessionPair pair;
+  SessionPair pair({.max_queued_bytes = 1});  // So that each frame is owed an ack.
   pair.open();
   pair.server.capacity = 0;
+  Session& server = pair.server.session;
   Address address;
   address.host = std::string(60'000, 'h');
   const Notice notice{Notice::Kind::kListening, {}, {address}};
-  while (pair.server.session.traffic().bytes_sent <= 2 * FrameWriter::kWindowBytes) {
-    pair.server.read(frame({}), pair.now);
-    pair.server.session.send_notice(notice);
+  // Notices alone never fill it, since a third peer can cause them.
+  for (std::size_t i = 0; i < 3 * FrameWriter::kWindowBytes / address.host.size(); ++i) {
+    server.send_notice(notice);
   }
-  EXPECT_CONTAINS(objection(pair, pair.server, frame({})), "acknowledges nothing");
+  pair.server.read(frame({}), pair.now);
+
+  const std::string cancel = frame({.kind = kCancel});
+  const auto flood = [&] {
+    for (std::size_t i = 0; i < FrameWriter::kWindowBytes / cancel.size(); ++i) {
+      pair.server.read(cancel, pair.now);
+      pair.server.heard.clear();
+    }
+  };
+  EXPECT_CONTAINS(thrown<ProtocolError>(flood), "acknowledges nothing");
+}
+
+TEST(SessionViolations, DoNotIncludeALongGoodbyeWhichIsCutShort) {
+  SessionPair pair;
+  pair.open();
+  const std::string reason(kMaxReasonBytes + 1, 'x');
+  pair.server.read(frame({.kind = kGoodbye, .body_bytes = reason.size()}, reason), pair.now);
+  EXPECT_EQ(pair.server.session.last_error(), "the peer dropped the link: " + reason.substr(1));
 }
 
 }  // namespace

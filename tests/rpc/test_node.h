@@ -43,7 +43,7 @@ class Inbox final : public Service {
     if (on_held) on_held();
   }
 
-  void on_abandoned() override { ++abandonments; }
+  void on_abandoned(std::size_t count) override { abandonments += static_cast<int>(count); }
   void on_resumed() override {}
 
   /// Null when none is held.

@@ -4,7 +4,11 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "protocol/handshake.h"
@@ -261,6 +265,58 @@ TEST(Tls, ReadsOnThroughTheOtherEndsKeyUpdates) {
     for (int i = 0; i < 100; ++i) ASSERT_EQ(to->read(), std::to_string(i));
     EXPECT_EQ(to->read(), "");
   }
+}
+
+// What has reached the other end may be acknowledged when the stream resumes.
+TEST(Tls, CountsBytesAsTakenWhenTheSocketFailsPartWayThroughThem) {
+  class FailingSocket final : public Stream {
+   public:
+    std::string_view transport() const override { return "tcp"; }
+    int fd() const override { return -1; }
+    bool is_socket() const override { return true; }
+    void on_readable() override {}
+    bool has_input() const override { return false; }
+    std::size_t read(std::span<char> /*into*/) override { return 0; }
+    bool arm() override { return true; }
+    std::size_t write(std::span<const std::string_view> pieces) override {
+      if (std::exchange(has_written_, true)) throw StreamEnded("reset");
+      return pieces.front().size() - 1;
+    }
+
+   private:
+    bool has_written_ = false;
+  };
+  End server(kToken, true);
+  auto client =
+      std::make_unique<Tls>(std::make_shared<TlsContext>(kToken), false, [&](std::span<char> into) {
+        const std::size_t count = server.tls.output().copy(into.data(), into.size());
+        server.tls.output().erase(0, count);
+        return count;
+      });
+  for (; !client->handshake(); server.advance()) server.give(std::exchange(client->output(), {}));
+  client->output().clear();
+  const auto stream = make_tls_stream(std::make_unique<FailingSocket>(), std::move(client));
+  const std::string bytes = noise(3 * Tls::kRecordBytes);
+  EXPECT_EQ(stream->write(std::array<std::string_view, 1>{bytes}), bytes.size());
+  EXPECT_THROW(stream->flush(), StreamEnded);
+}
+
+TEST(Tls, IsNeverInsideOpenSslAtAFork) {
+  std::atomic<bool> has_entered = false;
+  std::atomic<bool> has_left = false;
+  Tls tls(std::make_shared<TlsContext>(kToken), true, [&](std::span<char> /*into*/) {
+    has_entered = true;
+    std::this_thread::sleep_for(100ms);
+    has_left = true;
+    return std::size_t{0};
+  });
+  const std::jthread other([&] { tls.handshake(); });
+  ASSERT_TRUE(eventually([&] { return has_entered.load(); }));
+  const pid_t child = fork();
+  if (child == 0) _exit(has_left ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

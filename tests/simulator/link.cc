@@ -74,7 +74,8 @@ void Link::settle(Effects& effects) {
   for (Effects::Ending& ending : effects.ended) finish(ending);
   process_.service.on_effects(effects);
   process_.has_credit_news |= effects.credit_returned || has_changed;
-  if (effects.credit_returned || effects.calls_abandoned || effects.flows_resumed || has_changed) {
+  if (effects.credit_returned || effects.calls_abandoned > 0 || effects.flows_resumed ||
+      has_changed) {
     process_.host.wake_by(world_.now);
   }
 }

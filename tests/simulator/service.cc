@@ -47,7 +47,7 @@ class BatchingService final : public Service {
   }
 
   void on_effects(const Effects& effects) override {
-    has_abandoned_ |= effects.calls_abandoned;
+    has_abandoned_ |= effects.calls_abandoned > 0;
     has_resumed_ |= effects.flows_resumed;
   }
 

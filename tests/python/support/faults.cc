@@ -6,12 +6,14 @@
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -22,6 +24,8 @@ struct Faults {
   std::atomic<int> unreachable_port = -1;
   std::atomic<bool> shared_memory_full = false;
   std::atomic<bool> memfd_forbidden = false;
+  std::atomic<bool> drops_descriptors = false;
+  std::atomic<int> descriptors_received = 0;
   std::atomic<int> injected = 0;
 };
 
@@ -56,6 +60,18 @@ std::vector<iovec> shorten(const msghdr& message) {
   return parts;
 }
 
+// As the kernel does when the process has no room for it.
+void maybe_drop_descriptor(msghdr& message) {
+  const cmsghdr* header = CMSG_FIRSTHDR(&message);
+  if (header == nullptr || !faults().drops_descriptors) return;
+  if (++faults().descriptors_received % 2 != 0) return;
+  int fd = -1;
+  std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+  close(fd);
+  message.msg_controllen = 0;
+  ++faults().injected;
+}
+
 bool is_unreachable(const sockaddr* address) {
   return address->sa_family == AF_INET &&
          ntohs(reinterpret_cast<const sockaddr_in*>(address)->sin_port) ==
@@ -70,6 +86,7 @@ void limit_transfers(int bytes) { faults().max_transfer_bytes = bytes; }
 void make_unreachable(int port) { faults().unreachable_port = port; }
 void fill_shared_memory() { faults().shared_memory_full = true; }
 void forbid_memfd() { faults().memfd_forbidden = true; }
+void drop_every_second_descriptor() { faults().drops_descriptors = true; }
 int faults_injected() { return faults().injected; }
 
 void reset_faults() {
@@ -77,6 +94,8 @@ void reset_faults() {
   faults().unreachable_port = -1;
   faults().shared_memory_full = false;
   faults().memfd_forbidden = false;
+  faults().drops_descriptors = false;
+  faults().descriptors_received = 0;
   faults().injected = 0;
 }
 
@@ -107,6 +126,7 @@ ssize_t recvmsg(int fd, msghdr* message, int flags) {
   message->msg_iov = parts.data();
   const ssize_t result = next(fd, message, flags);
   message->msg_iov = whole;
+  if (result > 0) maybe_drop_descriptor(*message);
   return result;
 }
 

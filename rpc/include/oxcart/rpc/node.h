@@ -49,7 +49,8 @@ class Node {
 
   NodeStats stats() const;
 
-  /// Refuses new requests, and waits until the calls in both directions have ended.
+  /// Refuses new requests from other peers, and waits until the calls in both directions have
+  /// ended.
   void drain(TimePoint until, Interrupt interrupt = nullptr);
   /// Fails the calls in flight, and refuses later ones with `reason`. Idempotent.
   void close(const Error& reason);

@@ -64,8 +64,8 @@ class Service {
  public:
   virtual ~Service() = default;
   virtual void on_request(std::string_view function, std::unique_ptr<Request> request) = 0;
-  /// Some unanswered requests are no longer wanted. They hold credit until they are dropped.
-  virtual void on_abandoned() = 0;
+  /// So many requests are no longer wanted. They hold credit until they are dropped.
+  virtual void on_abandoned(std::size_t count) = 0;
   /// Some flows are no longer paused.
   virtual void on_resumed() = 0;
 };
