@@ -65,7 +65,7 @@ TEST(Resuming, GoesOnFromEveryByteOfTheHeadersOfALongMessage) {
 
 class SessionStreams : public testing::Test, public SessionPair {
  protected:
-  Streams() {
+  SessionStreams() {
     open();
     call("f", payload, {.schema = "schema"});
     deliver();
