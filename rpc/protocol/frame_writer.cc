@@ -38,12 +38,13 @@ void describe(FrameHeader& header, std::string_view name, std::string_view schem
 void FrameWriter::attach(ByteSink& sink, std::uint64_t position, TimePoint now) {
   outbox_.rewind(position);
   sink_ = &sink;
+  window_ = {};                          // The route may have changed.
   emit_bare({.kind = FrameKind::kAck});  // It tells the other end that the handshake has ended.
   flush(now);
 }
 
 bool FrameWriter::has_room() const {
-  return outbox_.unwritten() < kMaxContentBytes && outbox_.held() < kWindowBytes;
+  return outbox_.unwritten() < kMaxContentBytes && outbox_.held() < window_.bytes();
 }
 
 void FrameWriter::send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now) {
@@ -58,6 +59,7 @@ void FrameWriter::send(const Envelope& envelope, Parcel& parcel, bool more_soon,
       more_soon && bytes <= kMaxDeferredBytes && sink_ != nullptr && sink_->defer();
   emit_whole(with_time_left(envelope.header, envelope.deadline, now), envelope.function, parcel,
              deferred ? nullptr : sink_);
+  window_.on_sent(outbox_.end(), outbox_.held(), now);
   if (!deferred) write_out(Backlog::kNone);
 }
 
@@ -141,6 +143,7 @@ bool FrameWriter::emit_next(TimePoint now) {
 
   const std::uint64_t before = outbox_.end();
   if (!lane.letters.empty()) emit_from(lane, std::get<std::string>(key), now);
+  if (outbox_.end() > before) window_.on_sent(outbox_.end(), outbox_.held(), now);
   had += outbox_.end() - before;
   if (!lane.letters.empty()) {
     order_.insert(std::move(entry));

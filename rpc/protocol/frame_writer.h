@@ -17,6 +17,7 @@
 #include "protocol/frame.h"
 #include "protocol/outbox.h"
 #include "protocol/schema_table.h"
+#include "protocol/send_window.h"
 
 namespace oxcart::rpc {
 
@@ -27,9 +28,6 @@ namespace oxcart::rpc {
 /// for byte, and a long message goes in pieces, so it delays another lane by one piece at most.
 class FrameWriter {
  public:
-  /// Messages wait while so much is unacknowledged.
-  static constexpr std::uint64_t kWindowBytes = 64 << 20;
-
   /// What goes on a request, a reply or an error.
   struct Envelope {
     FrameHeader header;  ///< Its kind, call, priority and load.
@@ -72,9 +70,10 @@ class FrameWriter {
   std::uint64_t unreported() const { return received_ - reported_; }
   /// Takes the other end's, and passes on the receipts that it covers.
   template <typename OnRead>
-  void acknowledge(std::uint64_t position, const OnRead& on_read) {
-    const bool was_held_up = outbox_.held() >= kWindowBytes && sink_ != nullptr;
+  void acknowledge(std::uint64_t position, TimePoint now, const OnRead& on_read) {
+    const bool was_held_up = outbox_.held() >= window_.bytes() && sink_ != nullptr;
     outbox_.acknowledge(position);
+    window_.on_acknowledged(position, now);
     if (was_held_up) sink_->on_flushed(ByteSink::Backlog::kPaused);
     for (; !receipts_.empty() && receipts_.front().end <= position; receipts_.pop_front()) {
       on_read(receipts_.front());
@@ -129,6 +128,7 @@ class FrameWriter {
   void write_out(ByteSink::Backlog otherwise);
 
   Outbox outbox_;
+  SendWindow window_;
   ByteSink* sink_ = nullptr;
   SchemaTable schemas_;
   std::vector<BlockEntry> table_;

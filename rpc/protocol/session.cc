@@ -194,11 +194,11 @@ void Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
   stream_->vigil.on_heard(now);
   stream_->placed_bytes += frame.placed_bytes;
   if (state_ != State::kClosing) writer.set_received(frame.end);
-  writer.acknowledge(frame.header.ack, [&](const FrameWriter::Receipt& receipt) {
+  writer.acknowledge(frame.header.ack, now, [&](const FrameWriter::Receipt& receipt) {
     if (!receipt.is_request) stream_->incoming.on_answer_read(receipt.call, effects);
   });
   // Only the frames that wait in no lane can fill the outbox past the window.
-  if (writer.outbox().held() > 2 * FrameWriter::kWindowBytes) {
+  if (writer.outbox().held() > 2 * SendWindow::kLargest) {
     throw ProtocolError("it goes on sending, and acknowledges nothing");
   }
   if (state_ == State::kOpening && frame.header.kind != FrameKind::kGoodbye) {
@@ -313,7 +313,7 @@ void Session::answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoin
 
 void Session::send_notice(const Notice& notice) {
   // A third peer can cause notices, and must not be able to overfill this link with them.
-  if (!stream_ || stream_->writer.outbox().held() > FrameWriter::kWindowBytes / 2 * 3) return;
+  if (!stream_ || stream_->writer.outbox().held() > SendWindow::kLargest / 2 * 3) return;
   stream_->writer.send_now(FrameKind::kNotice, 0, notice.encode());
 }
 

@@ -115,14 +115,14 @@ TEST(SessionViolations, IncludeSendingOnAndAcknowledgingNothing) {
   address.host = std::string(60'000, 'h');
   const Notice notice{Notice::Kind::kListening, {}, {address}};
   // Notices alone never fill it, since a third peer can cause them.
-  for (std::size_t i = 0; i < 3 * FrameWriter::kWindowBytes / address.host.size(); ++i) {
+  for (std::size_t i = 0; i < 3 * SendWindow::kLargest / address.host.size(); ++i) {
     server.send_notice(notice);
   }
   pair.server.read(frame({}), pair.now);
 
   const std::string cancel = frame({.kind = kCancel});
   const auto flood = [&] {
-    for (std::size_t i = 0; i < FrameWriter::kWindowBytes / cancel.size(); ++i) {
+    for (std::size_t i = 0; i < SendWindow::kLargest / cancel.size(); ++i) {
       pair.server.read(cancel, pair.now);
       pair.server.heard.clear();
     }
