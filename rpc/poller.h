@@ -12,7 +12,7 @@
 #include "os/polite_mutex.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/signal.h"
-#include "yield_policy.h"
+#include "oxcart/rpc/yield_policy.h"
 
 namespace oxcart::rpc {
 

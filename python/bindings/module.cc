@@ -18,5 +18,6 @@ PYBIND11_MODULE(_core, module) {
   python::bind_torch_modes(module);
   python::bind_future(module);
   python::bind_peer(module);
+  python::bind_envs(module);
   python::bind_process(module);
 }

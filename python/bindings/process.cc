@@ -1,7 +1,9 @@
 #include <pybind11/pybind11.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <chrono>
+#include <csignal>
 #include <thread>
 
 #include "oxcart/batching/accelerator.h"
@@ -21,6 +23,12 @@ void exit_with_parent(pid_t parent) {
   }).detach();
 }
 
+// For the child of a main thread. Unlike the above, it acts at once and on a stopped process too.
+void die_with_parent(pid_t parent) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+}
+
 py::dict build_info() {
   return py::dict(py::arg("libuv_path") = rpc::libuv_path(),
                   py::arg("fmt_version") = fmt_version_beside_torch(),
@@ -32,6 +40,7 @@ py::dict build_info() {
 
 void bind_process(py::module_& module) {
   module.def("exit_with_parent", &exit_with_parent);
+  module.def("die_with_parent", &die_with_parent);
   module.def("build_info", &build_info);
 }
 

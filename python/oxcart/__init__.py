@@ -1,5 +1,7 @@
 """Moves trees of PyTorch tensors between named peers, and batches them."""
 
+from typing import TYPE_CHECKING
+
 from oxcart import _torch_check
 
 _torch_check.check_torch()  # Before the extension loads: under another torch it could crash.
@@ -15,6 +17,8 @@ from oxcart._errors import (
     BatchError,
     Cancelled,
     EncodeError,
+    EnvError,
+    EnvTimeout,
     Error,
     NoSuchFunction,
     Overloaded,
@@ -30,6 +34,18 @@ from oxcart._remote import Remote
 from oxcart._spawn import Actor, spawn
 from oxcart._spawned import current_peer
 
+if TYPE_CHECKING:
+    from oxcart._envs.pool import EnvPool
+else:
+
+    def __getattr__(name: str) -> type:  # Most programs never need Gymnasium.
+        if name != "EnvPool":
+            raise AttributeError(f"module 'oxcart' has no attribute {name!r}")
+        from oxcart._envs.pool import EnvPool
+
+        return EnvPool
+
+
 __all__ = [
     "Actor",
     "AuthError",
@@ -40,6 +56,9 @@ __all__ = [
     "Context",
     "Each",
     "EncodeError",
+    "EnvError",
+    "EnvPool",
+    "EnvTimeout",
     "Error",
     "Future",
     "Limits",
@@ -67,7 +86,7 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then name these by the path that will last.
-for _class in (Error, *Error.__subclasses__(), Each, Batching, Limits, Pad, PadCollate):
+for _class in (Error, *Error.__subclasses__(), EnvTimeout, Each, Batching, Limits, Pad, PadCollate):
     _class.__module__ = __name__
 
 __version__ = "0.1.0"

@@ -63,6 +63,18 @@ class BatchError(Error, ValueError):
     """Items do not fit together in a batch, or a result cannot be split or joined."""
 
 
+class EnvError(Error):
+    """The env `index` of a pool raised, or its worker died."""
+
+    def __init__(self, message: str = "", *, index: int = 0) -> None:
+        super().__init__(message, may_have_run=True)
+        self.index = index
+
+
+class EnvTimeout(EnvError, Timeout):
+    """The env `index` of a pool was stuck for `step_timeout`."""
+
+
 # By `rpc::ErrorKind`.
 _REMOTE_KIND = 1
 _BY_KIND: dict[int, type[Error]] = {

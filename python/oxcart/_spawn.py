@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -19,33 +18,18 @@ from oxcart import _checks, _token
 from oxcart._containers import registrations
 from oxcart._errors import EncodeError, PeerLost, RemoteError
 from oxcart._peer import Peer
+from oxcart._processes import describe_exit, start_python
 from oxcart._remote import Remote
 from oxcart._spawned import Order
 
 _GRACE = 5.0  # Seconds that an actor has to exit, before it is killed.
-
-# A new interpreter, since a fork would inherit OpenMP's and CUDA's state. The parent's script is
-# not run again, so it needs no main guard. Ctrl-C is the parent's to act on.
-_BOOTSTRAP = """\
-import signal, sys
-signal.signal(signal.SIGINT, lambda *_: None)
-_, parent, channel, *sys.path[:] = sys.argv
-del sys.argv[1:]
-from oxcart._spawned import main
-main(int(parent), int(channel))
-"""
 
 
 class _Process:
     def __init__(self) -> None:
         self._channel, theirs = Pipe()
         with theirs:
-            arguments = str(os.getpid()), str(theirs.fileno()), *map(str, sys.path)
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            self._popen = start_python("oxcart._spawned", theirs.fileno())
         self._folder: str | None = None
         _running.add(self)
 
@@ -71,7 +55,7 @@ class _Process:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         _running.discard(self)
-        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return describe_exit(status)
 
     def ask_to_end(self) -> None:
         with suppress(OSError):

@@ -130,3 +130,8 @@ def serve_model(server, client):
         return Model(server, client, fn, oxcart.Batching(max_size, **options))
 
     return serve
+
+
+@pytest.fixture
+def make_pool(cleanup):
+    return lambda *args, **options: cleanup.enter_context(oxcart.EnvPool(*args, **options))

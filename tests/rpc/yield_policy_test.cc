@@ -1,6 +1,6 @@
 // When waiters stop yielding, on a fake clock.
 
-#include "yield_policy.h"
+#include "oxcart/rpc/yield_policy.h"
 
 #include "support.h"
 

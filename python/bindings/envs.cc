@@ -1,0 +1,85 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "gil.h"
+#include "oxcart/env_board.h"
+#include "topics.h"
+
+namespace oxcart::python {
+namespace {
+
+using Envs = std::vector<std::size_t>;
+
+// Each end is itself the buffer, so that views of the batch keep it mapped.
+template <typename End>
+py::buffer_info batch_of(End& end) {
+  const std::span<char> batch = end.batch();
+  return {batch.data(), std::ssize(batch)};
+}
+
+bool wait(EnvBoard& board, std::size_t count, double seconds) {
+  const auto length = std::chrono::round<rpc::Duration>(std::chrono::duration<double>(seconds));
+  return without_gil([&] { return board.wait(count, rpc::after(rpc::Clock::now(), length)); });
+}
+
+// Most steps have no note, and then cost no object.
+py::dict take(EnvBoard& board, const Envs& envs) {
+  py::dict notes;
+  for (const std::size_t env : envs) {
+    if (const std::string note = board.take(env); !note.empty()) {
+      notes[py::int_(env)] = py::bytes(note);
+    }
+  }
+  return notes;
+}
+
+std::optional<std::tuple<std::size_t, bool, double>> stall(const EnvBoard& board,
+                                                           std::size_t worker) {
+  const auto found = board.stall(worker);
+  if (!found) return std::nullopt;
+  return std::tuple(found->env, found->started, rpc::in_seconds(found->length));
+}
+
+py::tuple next(EnvDesk& desk) {
+  const EnvDesk::Order order = without_gil([&] { return desk.next(); });
+  return py::make_tuple(order.env, py::bytes(order.note));
+}
+
+}  // namespace
+
+void bind_envs(py::module_& module) {
+  py::class_<EnvBoard>(module, "EnvBoard", py::buffer_protocol())
+      .def_buffer(&batch_of<EnvBoard>)
+      .def(py::init<std::size_t, std::size_t>())
+      .def("fileno", &EnvBoard::fd)
+      .def("envs_of", &EnvBoard::envs_of)
+      .def("make_batch", &EnvBoard::make_batch)
+      .def("order", [](EnvBoard& board, const Envs& envs,
+                       const std::vector<std::string_view>& notes) { board.order(envs, notes); })
+      .def("wait", &wait)
+      .def("take", &take)
+      .def("busy", &EnvBoard::busy)
+      .def("answered", &EnvBoard::answered)
+      .def("failed", &EnvBoard::failed)
+      .def("stall", &stall)
+      .def("dismiss", &EnvBoard::dismiss);
+
+  py::class_<EnvDesk>(module, "EnvDesk", py::buffer_protocol())
+      .def_buffer(&batch_of<EnvDesk>)
+      .def(py::init<int, std::size_t>())
+      .def("next", &next)
+      .def("answer", &EnvDesk::answer)
+      .def("fail", &EnvDesk::fail)
+      .def("stop_clock", &EnvDesk::stop_clock)
+      .def("restart_clock", &EnvDesk::restart_clock);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,188 @@
+"""Lays a step's actions and results out in shared memory, a column for each array of a space.
+
+Leaves of other spaces, such as Text or Graph, are *loose*: they travel in notes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from numpy.typing import DTypeLike, NDArray
+
+from oxcart import _core
+
+Path: TypeAlias = tuple[str | int, ...]
+Loose: TypeAlias = dict[Path, Any]  # Of one env.
+Rows: TypeAlias = slice | list[int]
+
+_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_CACHE_LINE = 64
+
+
+class Spaces(NamedTuple):
+    observation: Space[Any]
+    action: Space[Any]
+
+
+class _Leaf:
+    """A space that is no container, and its place in the tree."""
+
+    def __init__(self, root: str, path: Path, space: Space[Any]) -> None:
+        self.name = root + "".join(f"[{key!r}]" for key in path)
+        self.path, self.space = path, space
+        self.shape = space.shape or ()
+        self.column: NDArray[Any] | None = None
+
+    def pick(self, tree: Any) -> Any:
+        try:
+            for key in self.path:
+                tree = tree[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.name} is missing") from None
+        return tree
+
+    def check_shape(self, array: NDArray[Any], shape: tuple[int, ...]) -> None:
+        if array.shape != shape:
+            raise ValueError(f"{self.name} must have shape {shape}, not {array.shape}")
+
+
+class _Field:
+    """The leaves of a space."""
+
+    def __init__(self, root: str, space: Space[Any]) -> None:
+        self._space = space
+        self.leaves = [_Leaf(root, path, leaf) for path, leaf in _leaves_of(space, ())]
+
+    def build(self, values: list[Any]) -> Any:
+        return (
+            values[0] if values and not self.leaves[0].path else _build(self._space, iter(values))
+        )
+
+    def of_env(self, env: int, loose: Loose) -> Any:
+        """A tree that is the caller's to keep."""
+        return self.build(
+            [
+                loose[leaf.path]
+                if leaf.column is None or leaf.path in loose
+                else leaf.column[env].copy()
+                for leaf in self.leaves
+            ]
+        )
+
+
+def _leaves_of(space: Space[Any], path: Path) -> Iterator[tuple[Path, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves_of(part, (*path, key))
+    else:
+        yield path, space
+
+
+def _build(space: Space[Any], values: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _build(part, values) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_build(part, values) for part in space)
+    return next(values)
+
+
+class Batch:
+    """The pool and each worker have one, over the same memory. The pool's makes that memory."""
+
+    def __init__(self, of: Spaces, envs: int, end: _core.EnvBoard | _core.EnvDesk) -> None:
+        self.observations = _Field("observation", of.observation)
+        self.actions = _Field("actions", of.action)
+        arrays = [
+            leaf
+            for leaf in self.observations.leaves + self.actions.leaves
+            if isinstance(leaf.space, _ARRAY_SPACES)
+        ]
+        kinds: list[tuple[tuple[int, ...], DTypeLike]] = [((), np.float64), ((), bool), ((), bool)]
+        kinds += [(leaf.shape, np.dtype(leaf.space.dtype)) for leaf in arrays]
+        offsets = [0]
+        for shape, dtype in kinds:
+            size = envs * math.prod(shape) * np.dtype(dtype).itemsize
+            offsets.append(offsets[-1] + size + -size % _CACHE_LINE)
+        if isinstance(end, _core.EnvBoard):
+            end.make_batch(offsets[-1])
+        self.rewards, self.terminations, self.truncations, *columns = (
+            np.ndarray[Any, Any]((envs, *shape), dtype, memoryview(end), offset)
+            for (shape, dtype), offset in zip(kinds, offsets, strict=False)
+        )
+        for leaf, column in zip(arrays, columns, strict=True):
+            leaf.column = column
+
+    def put_observation(self, env: int, observation: Any) -> Loose:
+        loose = {}
+        for leaf in self.observations.leaves:
+            value, column = leaf.pick(observation) if leaf.path else observation, leaf.column
+            if column is None:
+                loose[leaf.path] = value
+                continue
+            array = np.asarray(value)
+            if array.shape != leaf.shape or array.dtype != column.dtype:
+                leaf.check_shape(array, leaf.shape)
+                if not np.can_cast(array.dtype, column.dtype, "same_kind"):
+                    raise TypeError(f"{leaf.name} must be {column.dtype}, not {array.dtype}")
+            column[env] = array
+        return loose
+
+    def gather_observations(self, rows: Rows, loose: Sequence[Loose]) -> Any:
+        """`loose` has an item for each env of the pool."""
+        values = []
+        for leaf in self.observations.leaves:
+            if leaf.column is not None:
+                values.append(copy_of(leaf.column, rows))
+                continue
+            picked = loose[rows] if isinstance(rows, slice) else [loose[env] for env in rows]
+            items = [each[leaf.path] for each in picked]
+            out: Any = create_empty_array(leaf.space, len(items))
+            values.append(concatenate(leaf.space, items, out))
+        return self.observations.build(values)
+
+    def put_actions(self, rows: Rows, count: int, actions: Any) -> list[Loose]:
+        """Returns an item for each of the rows, or none if no leaf is loose."""
+        loose: dict[Path, list[Any]] = {}
+        for leaf in self.actions.leaves:
+            value = leaf.pick(actions)
+            if leaf.column is None:
+                loose[leaf.path] = items = list(iterate(batch_space(leaf.space), value))
+                if len(items) != count:
+                    raise ValueError(f"{leaf.name} must have {count} items, not {len(items)}")
+                continue
+            array = _as_array(leaf.name, value)
+            leaf.check_shape(array, (count, *leaf.shape))
+            if array.dtype == leaf.column.dtype:
+                leaf.column[rows] = array
+            elif array.dtype.kind == leaf.column.dtype.kind == "f":
+                loose[leaf.path] = list(array)  # Rounding them would change the env's results.
+            else:
+                leaf.column[rows] = _cast_exactly(leaf.name, array, leaf.column.dtype)
+        return [dict(zip(loose, row, strict=True)) for row in zip(*loose.values(), strict=True)]
+
+
+def copy_of(column: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    return column.copy() if isinstance(rows, slice) else column[rows]
+
+
+def _as_array(name: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    elif isinstance(value, list | tuple) and any(isinstance(v, torch.Tensor) for v in value):
+        value = [_as_array(name, item) for item in value]
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be numbers, not {array.dtype.name}")
+    return array
+
+
+def _cast_exactly(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if (changed := cast != array).any():
+        raise ValueError(f"{name} must be {dtype}, which cannot hold {array[changed][0]}")
+    return cast

@@ -1,0 +1,187 @@
+"""The main function of a worker: it carries out its envs' orders, one after another.
+
+An order with no note is a step. Any other note holds a method of `_Worker`, by name, and its
+arguments after the env's index.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import cloudpickle
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+
+from oxcart import _core
+from oxcart._envs.batch import Batch, Loose, Spaces
+from oxcart._errors import describe_error
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
+Info: TypeAlias = dict[str, Any]
+# What a step or reset has beside its row of the batch. None, if that is nothing.
+Extras: TypeAlias = tuple[Loose, list[Info]] | None
+
+
+class Setup(NamedTuple):
+    worker: int
+    num_envs: int
+    makers: bytes  # A pickled dict, by env.
+    registry: list[bytes]  # Gymnasium's specs, each pickled.
+    autoreset: AutoresetMode
+    spaces: Spaces | None  # Not known when the pool's first workers start.
+
+
+class _Worker:
+    def __init__(self, desk: _core.EnvDesk, setup: Setup) -> None:
+        self._desk, self._setup = desk, setup
+        self._resets_at_once = setup.autoreset is AutoresetMode.SAME_STEP
+        self._envs: dict[int, Env] = {}
+        self._over: set[int] = set()  # Envs whose episode has ended.
+        if setup.spaces:
+            self.use_spaces(0, setup.spaces)
+
+    def serve(self) -> NoReturn:
+        desk = self._desk
+        while True:
+            index, note = desk.next()
+            try:
+                if note:
+                    method, *arguments = pickle.loads(note)
+                    result = getattr(self, method)(index, *arguments)
+                else:
+                    result = self.step(index, {})
+                desk.answer(b"" if result is None else cloudpickle.dumps(result))
+            except BaseException as error:  # An env's `sys.exit` need not take the others along.
+                desk.fail(pickle.dumps(describe_error(error)))
+
+    def describe(self, index: int) -> tuple[Spaces, dict[str, Any], str | None]:
+        env = self._env(index)
+        return Spaces(env.observation_space, env.action_space), env.metadata, env.render_mode
+
+    def use_spaces(self, _: int, spaces: Spaces) -> None:
+        self._batch = Batch(spaces, self._setup.num_envs, self._desk)
+
+    def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Extras:
+        env = self._env(index)
+        if seed is not None:
+            _seed_globals(seed)
+        observation, info = env.reset(seed=seed, options=options)
+        self._over.discard(index)
+        return self._record(index, observation, 0.0, False, False, info)
+
+    def step(self, index: int, loose: Loose) -> Extras:
+        if index in self._over:
+            return self.reset(index, None, None)
+        action = self._batch.actions.of_env(index, loose)
+        observation, reward, terminated, truncated, info = self._envs[index].step(action)
+        if terminated or truncated:
+            return self._end_episode(index, observation, reward, terminated, truncated, info)
+        return self._record(index, observation, reward, False, False, info)
+
+    def restart(self, index: int, last: Loose, was_over: bool) -> Extras:
+        """Stands in for a step of an env that was lost."""
+        with contextlib.suppress(Exception):
+            self.close(index)
+        self._desk.restart_clock()
+        env, info = self._env(index), {"restarted": True}
+        observation, first_info = env.reset()  # In every mode, to find one that is beyond repair.
+        self._over.discard(index)
+        if was_over:
+            return self._record(index, observation, 0.0, False, False, first_info | info)
+        observation = self._batch.observations.of_env(index, last)
+        extras = self._end_episode(index, observation, 0.0, False, True, {})
+        loose, infos = extras or ({}, [])
+        return loose, [*infos, info]
+
+    def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        found = self._untimed_env(index).get_wrapper_attr(name)
+        return found(*args, **kwargs) if callable(found) else found
+
+    def set_attr(self, index: int, name: str, value: Any) -> None:
+        self._untimed_env(index).set_wrapper_attr(name, value)
+
+    def close(self, index: int) -> None:
+        if index in self._envs:
+            self._envs.pop(index).close()
+
+    def _end_episode(
+        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info
+    ) -> Extras:
+        if not self._resets_at_once:
+            self._over.add(index)
+            return self._record(index, observation, reward, terminated, truncated, info)
+        final = deepcopy({"final_obs": observation, "final_info": info})  # `reset` may reuse them.
+        observation, info = self._envs[index].reset()
+        loose = self._put(index, observation, reward, terminated, truncated)
+        return loose, [final, info]
+
+    def _record(
+        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info
+    ) -> Extras:
+        loose = self._put(index, observation, reward, terminated, truncated)
+        if not isinstance(info, dict):
+            raise TypeError(f"info must be a dict, not {type(info).__name__}")
+        return (loose, [info]) if loose or info else None
+
+    def _put(
+        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any
+    ) -> Loose:
+        batch = self._batch
+        batch.rewards[index] = reward
+        batch.terminations[index] = terminated
+        batch.truncations[index] = truncated
+        return batch.put_observation(index, observation)
+
+    def _env(self, index: int) -> Env:
+        if index not in self._envs:
+            self._desk.stop_clock()
+            env = self._makers[index]()
+            if not isinstance(env, gymnasium.Env):
+                raise TypeError(f"make_env must return a gymnasium.Env, not {type(env).__name__}")
+            self._envs[index] = env
+            self._desk.restart_clock()
+        return self._envs[index]
+
+    def _untimed_env(self, index: int) -> Env:
+        env = self._env(index)
+        self._desk.stop_clock()
+        return env
+
+    @cached_property
+    def _makers(self) -> dict[int, Callable[[], object]]:
+        """Loaded within an order, so that a failure has somewhere to go."""
+        for pickled in self._setup.registry:
+            with contextlib.suppress(ImportError, AttributeError):  # It may never be needed.
+                spec = pickle.loads(pickled)
+                gymnasium.registry[spec.id] = spec
+        makers: dict[int, Callable[[], object]] = pickle.loads(self._setup.makers)
+        return makers
+
+
+def _seed_globals(seed: int | None) -> None:
+    """For envs that draw from them. Each gets a stream apart from the env's own of that seed."""
+    (sequence,) = np.random.SeedSequence(seed).spawn(1)
+    for_numpy, for_python, for_torch = sequence.generate_state(3).tolist()
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+    torch.default_generator.manual_seed(for_torch)
+
+
+def main(board_fd: int, pickled_setup: bytes) -> NoReturn:
+    setup: Setup = pickle.loads(pickled_setup)
+    desk = _core.EnvDesk(board_fd, setup.worker)
+    os.close(board_fd)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A worker ends by being killed.
+    torch.set_num_threads(1)
+    _seed_globals(None)  # Every fork starts with the same state.
+    _Worker(desk, setup).serve()

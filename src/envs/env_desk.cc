@@ -1,0 +1,52 @@
+#include <stdexcept>
+
+#include "envs/board_memory.h"
+#include "oxcart/env_board.h"
+
+namespace oxcart {
+
+using State = BoardMemory::State;
+
+EnvDesk::EnvDesk(int fd, std::size_t worker)
+    : memory_(std::make_shared<BoardMemory>(fd)), worker_(worker) {
+  memory_->desk(worker);
+}
+
+std::span<char> EnvDesk::batch() { return memory_->batch(); }
+
+EnvDesk::Order EnvDesk::next() {
+  if (current_) throw std::logic_error("the last order has not been answered");
+  Tally& orders = memory_->desk(worker_).orders;
+  if (orders.count() == orders_taken_) orders.wait(orders_taken_ + 1, rpc::kNever, yields_);
+  const std::size_t env = memory_->queued(worker_, orders_taken_++);
+  BoardMemory::Slot& slot = memory_->slot(env);
+  current_ = env;
+  restart_clock();
+  slot.state.store(State::kStarted, std::memory_order_release);
+  return {env, memory_->read_note(slot)};
+}
+
+void EnvDesk::answer(std::string_view note) { finish(false, note); }
+
+void EnvDesk::fail(std::string_view note) { finish(true, note); }
+
+void EnvDesk::finish(bool has_failed, std::string_view note) {
+  if (!current_) throw std::logic_error("there is no order to answer");
+  BoardMemory::Slot& slot = memory_->slot(*current_);
+  memory_->write_note(slot, note);
+  current_.reset();
+  const rpc::TimePoint now = rpc::Clock::now();
+  memory_->desk(worker_).active_at.store(now, std::memory_order_relaxed);
+  slot.since.store(now, std::memory_order_relaxed);
+  slot.state.store(has_failed ? State::kFailed : State::kAnswered, std::memory_order_release);
+  // A failure counts for all, and so reaches whatever count the pool waits for.
+  memory_->answers().raise(has_failed ? memory_->slots().size() : 1);
+}
+
+void EnvDesk::stop_clock() { memory_->desk(worker_).active_at = rpc::kNever; }
+
+void EnvDesk::restart_clock() {
+  memory_->desk(worker_).active_at.store(rpc::Clock::now(), std::memory_order_relaxed);
+}
+
+}  // namespace oxcart

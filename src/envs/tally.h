@@ -1,0 +1,27 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/yield_policy.h"
+
+namespace oxcart {
+
+/// A count in shared memory that any process raises, and that one thread waits on. It takes no
+/// lock, so a process that is killed halfway leaves at worst a wake-up undone.
+class Tally {
+ public:
+  std::uint64_t count() const { return count_.load(); }
+  void raise(std::uint64_t by);
+  /// Spins briefly, then sleeps. Returns false if `until` comes before the count reaches `target`.
+  bool wait(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& yields);
+  void reset() { count_ = 0; }
+
+ private:
+  std::atomic<std::uint64_t> count_{0};
+  std::atomic<std::uint64_t> wake_at_{0};
+  std::atomic<std::uint32_t> asleep_{0};
+};
+
+}  // namespace oxcart
