@@ -14,7 +14,8 @@ namespace {
 
 using State = Session::State;
 
-Cargo stow(std::string_view bytes, Arena* arena, Link::Blocks blocks) {
+Cargo stow(std::string_view bytes, const Payload& payload, Arena* arena, Link::Blocks blocks) {
+  if (payload.keeper) return {bytes, {payload.keeper, const_cast<char*>(bytes.data())}, nullptr};
   Cargo cargo{bytes, nullptr, arena != nullptr ? arena->place(bytes) : nullptr};
   if (!cargo.placement && blocks == Link::Blocks::kCopied) {
     cargo.copy = copy_to_block(bytes).data;
@@ -162,7 +163,7 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
   parcel.blocks.reserve(payload.blocks.size());
   if (!connection && is_glob(name_)) blocks = Blocks::kCopied;  // A loan cannot be handed over.
   for (const std::string_view bytes : payload.blocks) {
-    parcel.blocks.push_back(stow(bytes, arena, blocks));
+    parcel.blocks.push_back(stow(bytes, payload, arena, blocks));
   }
   lock.lock();
   return parcel;
@@ -328,7 +329,7 @@ void Link::forgo(std::uint64_t attempt) {
   session_.forgo(attempt);
 }
 
-void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, std::string host) {
+void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Hosts hosts) {
   Adopt adopt = stream->adopter();
   const auto connection = std::make_shared<Connection>(shared_from_this(), std::move(stream));
   hub_->poller.add(connection, [&] {
@@ -338,7 +339,7 @@ void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, st
           session_.attach(*connection, agreement, std::move(adopt), Clock::now(), effects));
       if (connection_) connection_->drop();
       connection_ = connection;
-      host_ = std::move(host);
+      hosts_ = std::move(hosts);
       resumes_ = agreement.resumes ? resumes_ + 1 : 0;
     });
   });
@@ -393,7 +394,7 @@ Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
     const bool is_up = session_.state() == State::kUp;
     report = {std::min({next_tick, next_deadline, next_trim_}),
               session_.stream(),
-              host_,
+              hosts_.other,
               session_.take_notices(),
               is_up,
               !is_up && session_.state() != State::kOpening && calls.has_backlog()};
@@ -448,8 +449,12 @@ void Link::report(NodeStats& stats) const {
   const Lock lock(mutex_);
   stats.traffic = stats.traffic + session_.total_traffic();
   if (!connection_) return;
-  stats.links[name_] = {std::string(connection_->stream().transport()), hub_->tls != nullptr,
-                        session_.traffic(), session_.outgoing().size(), resumes_};
+  stats.links[name_] = {std::string(connection_->stream().transport()),
+                        hub_->tls != nullptr,
+                        session_.traffic(),
+                        session_.outgoing().size(),
+                        resumes_,
+                        hosts_.own};
 }
 
 }  // namespace oxcart::rpc

@@ -34,6 +34,12 @@ class Link : public std::enable_shared_from_this<Link> {
     bool only_if_open = false;  ///< Another link would do as well.
   };
 
+  /// The IP addresses of a connection's ends. One on loopback is empty.
+  struct Hosts {
+    std::string own;    ///< Of the TCP socket that a dialler began on, wherever it went from there.
+    std::string other;  ///< Empty on a Unix socket.
+  };
+
   /// What a sweep brings to a link.
   struct Circumstances {
     TimePoint now;
@@ -79,8 +85,7 @@ class Link : public std::enable_shared_from_this<Link> {
   // For the I/O thread. See `Session`.
   Bookmark accept(const Offer& offer);
   void forgo(std::uint64_t attempt);
-  /// `host` is the other end's IP address, or empty if it shares this host.
-  void attach(std::unique_ptr<Stream> stream, const Agreement& agreement, std::string host);
+  void attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Hosts hosts);
   void on_redial(std::uint64_t instance, Vigil::Redial redial);
   bool has_stream() const;
   bool is_with(std::uint64_t instance) const;
@@ -133,7 +138,7 @@ class Link : public std::enable_shared_from_this<Link> {
   Session session_;
   std::shared_ptr<Connection> connection_;
   LinkJournal journal_;
-  std::string host_;
+  Hosts hosts_;
   std::uint64_t resumes_ = 0;
   TimePoint next_trim_ = kNever;
   std::optional<Error> closed_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <random>
 #include <utility>
@@ -128,6 +129,7 @@ class Node::Impl {
   const std::shared_ptr<Hub> hub;
   Directory directory;
   Loop loop;
+  std::atomic<bool> is_listening{false};
 
  private:
   std::optional<Switchboard> switchboard_;
@@ -164,8 +166,11 @@ std::string Node::listen(std::string_view address, std::string_view advertise) {
   Address bound;
   impl_->on_io_thread(
       [&](Switchboard& board) { bound = board.listen(parsed, endpoint, advertise); });
+  impl_->is_listening = true;
   return bound.to_string();
 }
+
+bool Node::is_listening() const { return impl_->is_listening.load(); }
 
 void Node::connect(std::string_view address) {
   const Address parsed = Address::parse(address);
@@ -203,6 +208,13 @@ Message Node::call(std::string_view to, std::string_view function, const Payload
 NodeStats Node::stats() const {
   impl_->hub->check_not_inherited();
   return impl_->directory.stats();
+}
+
+std::optional<LinkStats> Node::link(std::string_view name) const {
+  impl_->hub->check_not_inherited();
+  NodeStats stats;
+  if (const auto link = impl_->directory.find(name)) link->report(stats);
+  return stats.links.empty() ? std::nullopt : std::optional(stats.links.begin()->second);
 }
 
 void Node::drain(TimePoint until, Interrupt interrupt) {

@@ -8,12 +8,12 @@
 #include <memory>
 #include <utility>
 
+#include "bindings.h"
 #include "flatten.h"
 #include "gil.h"
 #include "mailbox.h"
 #include "options.h"
 #include "oxcart/rpc/error.h"
-#include "topics.h"
 #include "unflatten.h"
 
 namespace oxcart::python {

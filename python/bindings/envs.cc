@@ -9,9 +9,9 @@
 #include <tuple>
 #include <vector>
 
+#include "bindings.h"
 #include "gil.h"
 #include "oxcart/env_board.h"
-#include "topics.h"
 
 namespace oxcart::python {
 namespace {

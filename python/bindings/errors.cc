@@ -38,6 +38,17 @@ Failure to_failure(py::handle exception) {
   return {from_message(parts[0]), from_message(parts[1]), from_message(parts[2])};
 }
 
+rpc::Error to_error(py::handle exception) {
+  Failure failure = to_failure(exception);
+  return rpc::Error::remote(std::move(failure.type_name), failure.message,
+                            std::move(failure.traceback));
+}
+
+py::object exception_of(const py::error_already_set& error) {
+  if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+  return error.value();
+}
+
 std::string current_message() {
   try {
     throw;

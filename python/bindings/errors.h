@@ -15,6 +15,9 @@ namespace py = pybind11;
 py::object to_exception(const rpc::Error& error);
 /// The type, message and traceback of an exception object.
 Failure to_failure(py::handle exception);
+rpc::Error to_error(py::handle exception);
+/// With its traceback.
+py::object exception_of(const py::error_already_set& error);
 
 /// The message of the exception that is being handled, be it torch's, Python's or ours. Rethrows
 /// one that is no error, such as KeyboardInterrupt.

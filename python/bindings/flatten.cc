@@ -258,6 +258,14 @@ Flattened flatten(py::handle object, const FlattenRules& rules) {
   return Flattener(rules).run([&](Flattener& out) { out.add(object); });
 }
 
+Tree flatten_to_keep(py::handle object, const FlattenRules& rules) {
+  Flattened flattened = flatten(object, rules);
+  for (Leaf& leaf : flattened.tree.leaves) {
+    if (const auto* array = std::get_if<Array>(&leaf); array && !array->storage) leaf = clone(leaf);
+  }
+  return std::move(flattened.tree);
+}
+
 Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
                             const FlattenRules& rules) {
   return Flattener(rules).run([&](Flattener& out) { out.add_arguments(args, kwargs); });

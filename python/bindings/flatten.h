@@ -33,8 +33,10 @@ struct Flattened {
   std::vector<py::object> owners;
 };
 
-// Both throw `EncodeError`, which names the path of what is at fault.
+// All throw `EncodeError`, which names the path of what is at fault.
 Flattened flatten(py::handle object, const FlattenRules& rules);
+/// A tree that needs no owners: NumPy's arrays are copied.
+Tree flatten_to_keep(py::handle object, const FlattenRules& rules);
 Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
                             const FlattenRules& rules);
 

@@ -6,11 +6,11 @@
 #include <string>
 #include <utility>
 
+#include "bindings.h"
 #include "errors.h"
 #include "gil.h"
 #include "mailbox.h"
 #include "options.h"
-#include "topics.h"
 #include "unflatten.h"
 
 namespace oxcart::python {

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <memory>
 #include <utility>
 
 // A thread that asks for the GIL while the interpreter shuts down is ended by Python, which would
@@ -39,6 +40,16 @@ template <typename Work>
 auto without_gil(const Work& work) {
   const NoGil released;
   return work();
+}
+
+/// Shares something that holds Python objects, so that any thread may release it.
+template <typename T>
+std::shared_ptr<const T> share(T value) {
+  return {new T(std::move(value)), [](const T* held) {
+            if (Py_IsInitialized() == 0) return;
+            const Gil gil;
+            delete held;
+          }};
 }
 
 /// `function(*args, **kwargs)`. `kwargs` may be null.

@@ -7,34 +7,20 @@
 #include <utility>
 #include <variant>
 
+#include "bindings.h"
 #include "errors.h"
 #include "gil.h"
-#include "topics.h"
 #include "unflatten.h"
 
 namespace oxcart::python {
 namespace {
 
-// What a handler holds. It may be released on any thread.
+// What a handler holds.
 struct Served {
   py::object function;
   py::object peer;
   FlattenRules rules;
 };
-
-std::shared_ptr<const Served> share(Served served) {
-  return {new Served(std::move(served)), [](const Served* held) {
-            if (Py_IsInitialized() == 0) return;
-            const Gil gil;
-            delete held;
-          }};
-}
-
-rpc::Error to_error(py::handle exception) {
-  Failure failure = to_failure(exception);
-  return rpc::Error::remote(std::move(failure.type_name), failure.message,
-                            std::move(failure.traceback));
-}
 
 // One run of a Python function. Its outcome is settled under the GIL, and sent without it.
 class Run {
@@ -98,11 +84,6 @@ class Run {
 
 thread_local const Run* current_run = nullptr;
 
-py::object exception_of(const py::error_already_set& error) {
-  if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-  return error.value();
-}
-
 void run_directly(Run& run, py::handle function) {
   try {
     const std::optional<Arguments> arguments = run.start();
@@ -132,7 +113,7 @@ void send(Run& run) {
 }  // namespace
 
 Handler make_direct_handler(py::object function, py::object peer, FlattenRules rules) {
-  return [served = share({std::move(function), std::move(peer), rules})](
+  return [served = share(Served{std::move(function), std::move(peer), rules})](
              std::unique_ptr<Invocation> invocation, Turn turn) {
     attach_worker();
     Run run(std::move(invocation), served);
@@ -146,7 +127,7 @@ Handler make_direct_handler(py::object function, py::object peer, FlattenRules r
 }
 
 Handler make_deferred_handler(py::object function, py::object peer, FlattenRules rules) {
-  return [served = share({std::move(function), std::move(peer), rules})](
+  return [served = share(Served{std::move(function), std::move(peer), rules})](
              std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
     attach_worker();
     const Gil gil;

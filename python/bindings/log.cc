@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "bindings.h"
 #include "gil.h"
-#include "topics.h"
 
 namespace oxcart::python {
 namespace {

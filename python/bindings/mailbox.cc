@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "topics.h"
+#include "bindings.h"
 
 namespace oxcart::python {
 

@@ -1,8 +1,8 @@
 #include <pybind11/pybind11.h>
 
+#include "bindings.h"
 #include "errors.h"
 #include "package.h"
-#include "topics.h"
 
 PYBIND11_MODULE(_core, module) {
   namespace python = oxcart::python;
@@ -18,6 +18,9 @@ PYBIND11_MODULE(_core, module) {
   python::bind_torch_modes(module);
   python::bind_future(module);
   python::bind_peer(module);
+  python::bind_topics(module);
+  python::bind_groups(module);
+  python::bind_accumulator(module);
   python::bind_envs(module);
   python::bind_process(module);
 }

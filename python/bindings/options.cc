@@ -153,6 +153,10 @@ void read_limits(py::handle source, PeerOptions& options) {
                          .max_handshake_bytes = count("max_handshake_bytes")};
 }
 
+FlattenRules rules_of(const Peer& peer) {
+  return {peer.options().max_depth, peer.options().max_leaves, peer.options().allow_pickle};
+}
+
 FunctionOptions read_function_options(py::handle definition) {
   FunctionOptions options;
   if (const py::object batch = definition.attr("batch"); !batch.is_none()) {

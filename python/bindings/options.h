@@ -4,7 +4,8 @@
 
 #include <optional>
 
-#include "oxcart/options.h"
+#include "flatten.h"
+#include "oxcart/peer.h"
 
 // Reads options, which the Python package has checked, into their C++ forms.
 
@@ -26,6 +27,7 @@ PadRules read_pads(py::handle pads);
 JoinMode read_mode(py::handle mode);
 ValueRules read_values(py::handle values);
 void read_limits(py::handle source, PeerOptions& options);
+FlattenRules rules_of(const Peer& peer);
 /// `definition` is an `oxcart._handlers.Definition`.
 FunctionOptions read_function_options(py::handle definition);
 

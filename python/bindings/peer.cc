@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "bindings.h"
 #include "flatten.h"
 #include "future.h"
 #include "gil.h"
@@ -14,7 +15,6 @@
 #include "log.h"
 #include "options.h"
 #include "stats.h"
-#include "topics.h"
 #include "unflatten.h"
 #include "values.h"
 
@@ -41,10 +41,6 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
   options.allow_pickle = allow_pickle;
   read_limits(limits, options);
   return OwnedPeer(new Peer(std::move(options)));
-}
-
-FlattenRules rules_of(const Peer& peer) {
-  return {peer.options().max_depth, peer.options().max_leaves, peer.options().allow_pickle};
 }
 
 void define(const py::object& self, const py::list& definitions, std::size_t workers) {
@@ -151,6 +147,8 @@ void bind_peer(py::module_& module) {
             return to_dict(peer.name(), without_gil([&] { return peer.stats(); }));
           },
           "Counts of traffic by link, and of calls, batches and times by function.")
+      .def("_has_token", [](const Peer& peer) { return !peer.options().node.token.empty(); })
+      .def("_timeout", [](const Peer& peer) { return rpc::in_seconds(peer.options().timeout); })
       .def("_listen", &Peer::listen, released)
       .def("_connect", &Peer::connect, released)
       .def("_define", &define)

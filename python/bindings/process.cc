@@ -6,10 +6,10 @@
 #include <csignal>
 #include <thread>
 
+#include "bindings.h"
 #include "oxcart/batching/accelerator.h"
 #include "oxcart/rpc/build_info.h"
 #include "tensors.h"
-#include "topics.h"
 
 namespace oxcart::python {
 namespace {

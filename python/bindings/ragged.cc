@@ -4,12 +4,12 @@
 #include <utility>
 #include <vector>
 
+#include "bindings.h"
 #include "gil.h"
 #include "options.h"
 #include "oxcart/batching/chunks.h"
 #include "oxcart/batching/padding.h"
 #include "tensors.h"
-#include "topics.h"
 
 namespace oxcart::python {
 namespace {

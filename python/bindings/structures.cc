@@ -1,8 +1,8 @@
 #include <pybind11/pybind11.h>
 
+#include "bindings.h"
 #include "flatten.h"
 #include "oxcart/batching/errors.h"
-#include "topics.h"
 #include "unflatten.h"
 
 // Trees whose leaves stay Python objects, for operations within one process.

@@ -1,8 +1,8 @@
 #include <ATen/ThreadLocalState.h>
 #include <pybind11/pybind11.h>
 
+#include "bindings.h"
 #include "gil.h"
-#include "topics.h"
 
 namespace oxcart::python {
 namespace {

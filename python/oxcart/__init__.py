@@ -6,6 +6,7 @@ from oxcart import _torch_check
 
 _torch_check.check_torch()  # Before the extension loads: under another torch it could crash.
 
+from oxcart._accumulator import Accumulator
 from oxcart._batcher import Batcher
 from oxcart._chunked import chunked
 from oxcart._collate import PadCollate
@@ -20,19 +21,23 @@ from oxcart._errors import (
     EnvError,
     EnvTimeout,
     Error,
+    GroupChanged,
     NoSuchFunction,
     Overloaded,
     PeerLost,
     RemoteError,
     Timeout,
 )
+from oxcart._groups import Broker, Group
 from oxcart._handlers import batched
+from oxcart._launch import Placement, placement
 from oxcart._options import Batching, Limits, Pad
 from oxcart._padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
 from oxcart._peer import Peer
 from oxcart._remote import Remote
 from oxcart._spawn import Actor, spawn
 from oxcart._spawned import current_peer
+from oxcart._topics import Subscription
 
 if TYPE_CHECKING:
     from oxcart._envs.pool import EnvPool
@@ -47,11 +52,13 @@ else:
 
 
 __all__ = [
+    "Accumulator",
     "Actor",
     "AuthError",
     "BatchError",
     "Batcher",
     "Batching",
+    "Broker",
     "Cancelled",
     "Context",
     "Each",
@@ -61,6 +68,8 @@ __all__ = [
     "EnvTimeout",
     "Error",
     "Future",
+    "Group",
+    "GroupChanged",
     "Limits",
     "NoSuchFunction",
     "Overloaded",
@@ -69,9 +78,11 @@ __all__ = [
     "Padded",
     "Peer",
     "PeerLost",
+    "Placement",
     "Remote",
     "RemoteError",
     "RemoteFunction",
+    "Subscription",
     "Timeout",
     "batched",
     "chunked",
@@ -79,6 +90,7 @@ __all__ = [
     "current_peer",
     "from_padded_tensor",
     "pad",
+    "placement",
     "register",
     "spawn",
     "to_tensor_mask",
@@ -86,7 +98,8 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then name these by the path that will last.
-for _class in (Error, *Error.__subclasses__(), EnvTimeout, Each, Batching, Limits, Pad, PadCollate):
+_OPTIONS = Each, Batching, Limits, Pad, PadCollate, Placement
+for _class in (Error, *Error.__subclasses__(), EnvTimeout, *_OPTIONS):
     _class.__module__ = __name__
 
 __version__ = "0.1.0"

@@ -63,6 +63,10 @@ class BatchError(Error, ValueError):
     """Items do not fit together in a batch, or a result cannot be split or joined."""
 
 
+class GroupChanged(Error):
+    """A group's membership changed under a reduction, which may be tried again."""
+
+
 class EnvError(Error):
     """The env `index` of a pool raised, or its worker died."""
 
@@ -86,6 +90,7 @@ _BY_KIND: dict[int, type[Error]] = {
     7: EncodeError,
     8: BatchError,
     9: AuthError,
+    10: GroupChanged,
 }
 
 

@@ -13,11 +13,12 @@ from oxcart._event_loop import EventLoop
 from oxcart._handlers import Definition, define_function, define_methods
 from oxcart._options import Batching, Limits
 from oxcart._remote import Remote
+from oxcart._topics import Subscription
 from oxcart._waiting import CallbackThread, result_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A peer that has defined a function stays open until it is closed, even if nothing refers to it.
+# A peer that serves others stays open until it is closed, even if nothing refers to it.
 _serving: set["Peer"] = set()
 
 
@@ -150,7 +151,7 @@ class Peer(_core.Peer):
         """
         _checks.instance("a function's name", name, str)
         self._collect(name, _checks.instance("batcher", batcher, Batcher), _checks.mode(mode))
-        _serving.add(self)
+        self._keep_open()
 
     def remote(self, to: str, *, timeout: float | None = None, priority: int = 0) -> Remote:
         """The functions of the peer `to` or, for a glob, of its least loaded match at each call.
@@ -163,6 +164,21 @@ class Peer(_core.Peer):
             None if timeout is None else _checks.seconds("timeout", timeout),
             _checks.integer("priority", priority, -(2**31), 2**31 - 1),
         )
+
+    def publish(self, topic: str, tree: object, *, version: int | None = None) -> int:
+        """Captures `tree` as the topic's newest value. It never waits for a subscriber.
+
+        Returns the version, which by default is the last plus 1, and never goes back.
+        """
+        given = None if version is None else _checks.integer("version", version, 0)
+        published = _core.publish(self, _checks.instance("topic", topic, str), tree, given)
+        self._keep_open()
+        return published
+
+    def subscribe(self, publisher: str, topic: str) -> Subscription:
+        """Follows a topic of the peer `publisher` or, for a glob, of one live match."""
+        _checks.instance("a peer's name", publisher, str)
+        return Subscription(self, publisher, _checks.instance("topic", topic, str))
 
     def close(self, drain: float = 0.0) -> None:
         """Lets accepted calls finish for up to `drain` seconds, then fails the rest.
@@ -197,6 +213,9 @@ class Peer(_core.Peer):
 
     def _serve(self, definitions: list[Definition], workers: int) -> None:
         self._define(definitions, workers)
+        self._keep_open()
+
+    def _keep_open(self) -> None:
         _serving.add(self)
 
     def _new_loop(self) -> EventLoop:

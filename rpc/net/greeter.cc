@@ -13,6 +13,14 @@ namespace oxcart::rpc {
 using Role = Handshake::Role;
 using Step = Handshake::Step;
 
+namespace {
+
+std::string host_of(const Endpoint& endpoint) {
+  return endpoint.family() == AF_UNIX || endpoint.is_loopback() ? "" : endpoint.to_address().host;
+}
+
+}  // namespace
+
 Greeter::Greeter(Loop& loop, Admission& admission, Fd socket, Role role, Done done,
                  std::string expected_name)
     : loop_(loop),
@@ -22,6 +30,7 @@ Greeter::Greeter(Loop& loop, Admission& admission, Fd socket, Role role, Done do
       expected_name_(std::move(expected_name)),
       socket_(std::move(socket)),
       is_unix_(Endpoint::of_socket(socket_.get()).family() == AF_UNIX),
+      own_host_(host_of(Endpoint::of_socket(socket_.get()))),
       handshake_(role, admission.own(), admission.hub().tls != nullptr),
       deadline_(loop, limits_.handshake_timeout, [this] {
         finish(Outcome::Kind::kFailed,
@@ -175,11 +184,7 @@ void Greeter::log_staying_on_socket(const std::exception& error) const {
 
 void Greeter::hand_over() {
   const Agreement agreement = handshake_.agreement();
-  std::string host;
-  if (!is_unix_) {
-    const Endpoint other = other_end(socket_);
-    if (!other.is_loopback()) host = other.to_address().host;
-  }
+  Link::Hosts hosts{own_host_, is_unix_ ? "" : host_of(other_end(socket_))};
   std::unique_ptr<Stream> stream;
   if (outbound_ && handshake_.they_sent_segment()) {
     if (agreement.resumes) throw ProtocolError("a stream cannot resume in shared memory");
@@ -195,7 +200,7 @@ void Greeter::hand_over() {
     stream = make_socket_stream(std::move(socket_), is_unix_ ? "unix" : "tcp");
     if (tls_) stream = make_tls_stream(std::move(stream), std::move(tls_));
   }
-  claim_.link->attach(std::move(stream), agreement, std::move(host));
+  claim_.link->attach(std::move(stream), agreement, std::move(hosts));
 }
 
 void Greeter::finish(Outcome::Kind kind, std::string error) {

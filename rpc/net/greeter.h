@@ -60,6 +60,7 @@ class Greeter {
 
   Fd socket_;
   bool is_unix_;
+  const std::string own_host_;
   std::uint64_t bytes_read_ = 0;
   std::unique_ptr<Tls> tls_;
   Handshake handshake_;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "oxcart/rpc/node.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {

@@ -6,14 +6,11 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "oxcart/rpc/names.h"
+
 namespace oxcart::rpc {
 
-/// Throws `std::invalid_argument` unless `name` can name a peer.
-void check_peer_name(std::string_view name);
-
 bool is_glob(std::string_view pattern);
-/// Throws `std::invalid_argument` unless `pattern` is a peer's name or a glob.
-void check_pattern(std::string_view pattern);
 /// `*`, `?` and `[…]` work as in a shell.
 bool matches(const std::string& pattern, const std::string& name);
 

@@ -31,7 +31,7 @@ T& one_of(std::span<T> items, std::size_t index, std::string_view what) {
 
 }  // namespace
 
-BoardMemory::BoardMemory(std::size_t envs, std::size_t workers) {
+BoardMemory::BoardMemory(std::size_t envs, std::size_t workers) : file_("oxcart-envs") {
   if (envs > kMaxEnvs || workers < 1 || workers > envs) {
     throw std::invalid_argument(
         fmt::format("a pool has 1 to {} envs, and 1 worker to one for each, not {} and {}",

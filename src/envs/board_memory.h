@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "envs/shared_file.h"
 #include "envs/tally.h"
+#include "os/shared_file.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart {

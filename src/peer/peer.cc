@@ -11,6 +11,9 @@
 #include "functions/collect.h"
 #include "functions/device_stage.h"
 #include "functions/function_table.h"
+#include "peer/residence.h"
+#include "topics/publisher.h"
+#include "topics/subscriber.h"
 
 namespace oxcart {
 namespace {
@@ -34,7 +37,11 @@ Peer::Peer(PeerOptions options)
     : options_(checked(std::move(options))),
       rules_{options_.max_depth, options_.max_leaves, options_.allow_pickle},
       functions_(std::make_shared<FunctionTable>()),
-      node_(std::make_shared<rpc::Node>(options_.node, functions_)) {}
+      publisher_(std::make_shared<Publisher>()),
+      residence_(std::make_shared<Residence>(functions_)),
+      node_(std::make_shared<rpc::Node>(options_.node, residence_)) {
+  residence_->add(std::string(Publisher::kName), publisher_);
+}
 
 Peer::~Peer() { close(); }
 
@@ -48,6 +55,10 @@ void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
   std::vector<std::shared_ptr<Function>> functions;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
+    if (definition.name.starts_with(Residence::kPrefix)) {
+      throw std::invalid_argument(
+          fmt::format("function names that start with '{}' are reserved", Residence::kPrefix));
+    }
     open_devices(definition.options, workers);
     if (!definition.handler) {
       throw std::invalid_argument(fmt::format("'{}' has no handler", definition.name));
@@ -93,11 +104,26 @@ std::shared_ptr<const Function> Peer::local_function(std::string_view to,
   return to == name() && !node_->inherited() ? functions_->find(function) : nullptr;
 }
 
+std::int64_t Peer::publish(std::string_view topic, const Tree& tree,
+                           std::optional<std::int64_t> version) {
+  node_->check_open();
+  check_topic(topic);
+  Encoder encoder(options_.node.limits.max_message_bytes);
+  return publisher_->publish(name(), topic, Image::of(encoder.encode(tree)), version);
+}
+
+Subscription Peer::subscribe(std::string publisher, std::string topic) const {
+  return Subscription(Subscriber::start(Site::of(*this), std::move(publisher), std::move(topic)));
+}
+
 PeerStats Peer::stats() const { return {node_->stats(), functions_->stats()}; }
 
 void Peer::close(rpc::Duration drain, rpc::Interrupt interrupt,
                  const std::optional<rpc::Error>& reason) {
   if (node_->inherited()) return;
+  const std::string closed = fmt::format("the peer '{}' is closed", name());
+  const rpc::Error refusal = reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed));
+  residence_->stop(refusal);  // First, since their calls never end by themselves.
   std::exception_ptr interrupted;
   if (drain > rpc::Duration::zero()) {
     functions_->drain();
@@ -107,9 +133,8 @@ void Peer::close(rpc::Duration drain, rpc::Interrupt interrupt,
       interrupted = std::current_exception();  // It ends the drain, not the closing.
     }
   }
-  const std::string closed = fmt::format("the peer '{}' is closed", name());
   const auto pools = functions_->stop({rpc::ErrorKind::kPeerLost, closed});
-  node_->close(reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed)));
+  node_->close(refusal);
   const rpc::TimePoint until = rpc::Clock::now() + kJoinWithin;
   for (const auto& pool : pools) pool->join(until);
   if (interrupted) std::rethrow_exception(interrupted);

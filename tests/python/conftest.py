@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.groups import Club  # noqa: E402
 from support.links import TRANSPORTS, Link  # noqa: E402
 from support.model import Model  # noqa: E402
 from support.processes import Child  # noqa: E402
@@ -135,3 +136,16 @@ def serve_model(server, client):
 @pytest.fixture
 def make_pool(cleanup):
     return lambda *args, **options: cleanup.enter_context(oxcart.EnvPool(*args, **options))
+
+
+@pytest.fixture(scope="session")
+def broker_address():
+    """A new broker waits before it founds a group, so tests share one."""
+    with oxcart.Peer("broker") as peer:
+        oxcart.Broker(peer)
+        yield peer.listen()
+
+
+@pytest.fixture
+def club(cleanup, broker_address):
+    return Club(cleanup, broker_address)

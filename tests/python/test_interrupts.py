@@ -50,6 +50,24 @@ def batcher_add(server, remote):
     return partial(batcher.stack, torch.zeros(1))
 
 
+def subscription_wait(server, remote):
+    return server.subscribe("nobody", "weights").wait
+
+
+def group_wait(server, remote):
+    return partial(oxcart.Group(server, "learners").wait, 2)
+
+
+def reduction_result(server, remote):
+    return oxcart.Group(server, "learners").all_reduce(1).result
+
+
+def accumulator_step(server, remote):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    return partial(oxcart.Accumulator(oxcart.Group(server, "learners"), model, optimizer).step, 1)
+
+
 def draining_close(server, remote):
     remote.hold.submit()
     remote.ping()
@@ -91,6 +109,8 @@ def block_until_interrupted(parent, prepare, transport):
         *((prepare, "auto") for prepare in (call, future_result, submit_without_credit)),
         *((prepare, "auto") for prepare in (call_to_an_absent_peer, future_exception)),
         *((prepare, "auto") for prepare in (batcher_get, batcher_iteration, batcher_add)),
+        *((prepare, "auto") for prepare in (subscription_wait, group_wait)),
+        *((prepare, "auto") for prepare in (reduction_result, accumulator_step)),
         (draining_close, "auto"),
     ],
 )

@@ -188,8 +188,9 @@ TEST(GoldenErrors, OfEveryKind) {
   }
   using enum ErrorKind;
   char code = 0;
-  for (const ErrorKind kind : {kOther, kRemote, kTimeout, kPeerLost, kNoSuchFunction, kOverloaded,
-                               kCancelled, kEncode, kBatch, kAuth, /*unknown*/ kOther}) {
+  for (const ErrorKind kind :
+       {kOther, kRemote, kTimeout, kPeerLost, kNoSuchFunction, kOverloaded, kCancelled, kEncode,
+        kBatch, kAuth, kGroupChanged, /*unknown*/ kOther}) {
     EXPECT_EQ(decode_error(code++ + bytes.substr(1)).kind(), kind);
   }
 }

@@ -1,4 +1,5 @@
-// Runs the production session, handshake, discovery and batch policy over a fake clock and network.
+// Runs the production session, handshake, discovery, batch policy and group membership over a fake
+// clock and network.
 
 #include <fmt/core.h>
 
@@ -9,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "membership.h"
 #include "scenario.h"
 #include "world.h"
 
@@ -26,6 +28,7 @@ std::optional<std::uint64_t> parse_number(std::string_view text) {
 
 bool run_seeds(std::string_view program, std::uint64_t first, std::uint64_t count, bool is_traced) {
   Tally total;
+  std::uint64_t views = 0;
   int failures = 0;
   std::uint64_t done = 0;
   for (; done < count && failures < kMostFailures; ++done) {
@@ -33,6 +36,7 @@ bool run_seeds(std::string_view program, std::uint64_t first, std::uint64_t coun
     try {
       const Tally tally = run_scenario(seed, is_traced);
       require(seed % kReplayEvery != 0 || run_scenario(seed, false) == tally, "it does not replay");
+      views += run_membership(seed, is_traced);
       total.calls += tally.calls;
       total.results += tally.results;
       total.faults += tally.faults;
@@ -43,8 +47,9 @@ bool run_seeds(std::string_view program, std::uint64_t first, std::uint64_t coun
       std::fflush(stdout);
     }
   }
-  fmt::print("{} of {} seeds failed. The rest had {} calls, {} results, {} faults and {} resumes\n",
-             failures, done, total.calls, total.results, total.faults, total.resumes);
+  fmt::print("{} of {} seeds failed. The rest had {} calls, {} results, {} faults, {} resumes and "
+ "{} views of a group\n",
+             failures, done, total.calls, total.results, total.faults, total.resumes, views);
   return failures == 0;
 }
 

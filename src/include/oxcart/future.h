@@ -11,6 +11,7 @@
 namespace oxcart {
 
 class Function;
+class Promise;
 
 /// What a receiver accepts.
 struct DecodeRules {
@@ -19,31 +20,31 @@ struct DecodeRules {
   bool allow_pickle = false;
 };
 
-/// A call in flight. Any thread may use it.
+/// A call in flight, or the work of a group. Any thread may use it.
 class Future {
  public:
   /// `local` is the function that was called, if it belongs to the calling peer.
   Future(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local)
       : call_(std::move(call)), rules_(rules), local_(std::move(local)) {}
+  explicit Future(std::shared_ptr<Promise> promise) : promise_(std::move(promise)) {}
 
-  bool done() const { return call_.done(); }
+  bool done() const;
   /// Returns `done()`. Throws if only the calling thread could run the call.
   bool wait(rpc::TimePoint until = rpc::kNever, rpc::Interrupt interrupt = nullptr) const;
-  bool cancel() const { return call_.cancel(); }
-  bool cancelled() const {
-    return done() && call_.error() != nullptr &&
-           call_.error()->kind() == rpc::ErrorKind::kCancelled;
-  }
+  /// The work of a group cannot be cancelled, since the other members count on it.
+  bool cancel() const { return call_ && call_->cancel(); }
+  bool cancelled() const;
   /// See `rpc::Future::on_done`.
-  void on_done(std::function<void()> callback) const { call_.on_done(std::move(callback)); }
+  void on_done(std::function<void()> callback) const;
 
   /// Waits, and throws the call's error if it has one.
   Tree result() const;
 
  private:
-  rpc::Future call_;
+  std::optional<rpc::Future> call_;
   DecodeRules rules_;
   std::shared_ptr<const Function> local_;
+  std::shared_ptr<Promise> promise_;  // If there is no call.
 };
 
 }  // namespace oxcart

@@ -13,10 +13,13 @@
 #include "oxcart/options.h"
 #include "oxcart/rpc/node.h"
 #include "oxcart/stats.h"
+#include "oxcart/subscription.h"
 
 namespace oxcart {
 
 class FunctionTable;
+class Publisher;
+class Residence;
 
 struct Definition {
   std::string name;
@@ -58,6 +61,13 @@ class Peer {
   Future submit(std::string_view to, std::string_view function, const Tree& arguments,
                 const CallOptions& options = {});
 
+  /// Captures `tree` as the topic's newest value, and returns its version: by default, the last
+  /// plus 1. It never waits for a subscriber.
+  std::int64_t publish(std::string_view topic, const Tree& tree,
+                       std::optional<std::int64_t> version = std::nullopt);
+  /// For a glob, it follows one match for as long as that lives.
+  Subscription subscribe(std::string publisher, std::string topic) const;
+
   PeerStats stats() const;
 
   /// Lets accepted calls finish for up to `drain`, then fails the rest. A handler that is still
@@ -66,12 +76,16 @@ class Peer {
              const std::optional<rpc::Error>& reason = std::nullopt);
 
  private:
+  friend struct Site;
+
   std::shared_ptr<const Function> local_function(std::string_view to,
                                                  std::string_view function) const;
 
   const PeerOptions options_;
   const DecodeRules rules_;
   const std::shared_ptr<FunctionTable> functions_;
+  const std::shared_ptr<Publisher> publisher_;
+  const std::shared_ptr<Residence> residence_;
   const std::shared_ptr<rpc::Node> node_;
 };
 

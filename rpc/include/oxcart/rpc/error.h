@@ -19,6 +19,7 @@ enum class ErrorKind : std::uint8_t {
   kEncode = 7,
   kBatch = 8,
   kAuth = 9,
+  kGroupChanged = 10,
 };
 
 /// Why a call ended without a result.

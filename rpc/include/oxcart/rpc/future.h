@@ -20,6 +20,8 @@ class Future {
   Future(std::shared_ptr<Link> link, std::shared_ptr<Call> call)
       : link_(std::move(link)), call_(std::move(call)) {}
 
+  bool operator==(const Future& other) const { return call_ == other.call_; }
+
   bool done() const;
   /// Reads the node's links until the call ends or `until` passes. Returns `done()`.
   bool wait(TimePoint until = kNever, Interrupt interrupt = nullptr) const;

@@ -9,13 +9,15 @@
 
 namespace oxcart::rpc {
 
-/// Something to send. It owns nothing: the bytes are captured before the sending function returns.
+/// Something to send. Its bytes are captured before the sending function returns.
 struct Payload {
   /// Bytes that tend to repeat from message to message. A repeat costs an id on the wire.
   std::string_view schema;
   std::string_view body;
   /// Large buffers. Each arrives aligned in memory of its own, which the receiver may keep.
   std::span<const std::string_view> blocks;
+  /// If set, it keeps the blocks alive and unchanged, and the link holds it in place of a copy.
+  std::shared_ptr<const void> keeper{};
 
   std::size_t size() const {
     std::size_t total = schema.size() + body.size();

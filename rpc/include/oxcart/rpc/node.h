@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -9,15 +10,13 @@
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/future.h"
 #include "oxcart/rpc/message.h"
+#include "oxcart/rpc/names.h"
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"
 #include "oxcart/rpc/signal.h"
 #include "oxcart/rpc/stats.h"
 
 namespace oxcart::rpc {
-
-/// Throws `std::invalid_argument` unless `name` can name a function.
-void check_function_name(std::string_view name);
 
 /// A named party that exchanges messages with others. Any thread may call any method.
 class Node {
@@ -36,6 +35,7 @@ class Node {
   /// Returns the bound address. Peers that look for this one are given `advertise` in its place,
   /// unless that is empty.
   std::string listen(std::string_view address, std::string_view advertise = {});
+  bool is_listening() const;
   /// Returns at once, and dials `address` whenever there is no link to it.
   void connect(std::string_view address);
 
@@ -48,6 +48,8 @@ class Node {
                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
 
   NodeStats stats() const;
+  /// Nothing unless the link to that name is live.
+  std::optional<LinkStats> link(std::string_view name) const;
 
   /// Refuses new requests from other peers, and waits until the calls in both directions have
   /// ended.

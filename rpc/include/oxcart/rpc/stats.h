@@ -22,6 +22,7 @@ struct LinkStats {
   Traffic traffic;
   std::uint64_t calls_in_flight = 0;
   std::uint64_t resumes = 0;  ///< How often a new connection has taken up where one left off.
+  std::string own_host{};     ///< This end's IP address, or empty for loopback and Unix sockets.
 };
 
 struct NodeStats {

@@ -15,6 +15,9 @@ void bind_handlers(pybind11::module_& module);
 void bind_torch_modes(pybind11::module_& module);
 void bind_future(pybind11::module_& module);
 void bind_peer(pybind11::module_& module);
+void bind_topics(pybind11::module_& module);
+void bind_groups(pybind11::module_& module);
+void bind_accumulator(pybind11::module_& module);
 void bind_envs(pybind11::module_& module);
 void bind_process(pybind11::module_& module);
 

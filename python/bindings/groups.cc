@@ -1,0 +1,131 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings.h"
+#include "errors.h"
+#include "flatten.h"
+#include "future.h"
+#include "gil.h"
+#include "options.h"
+#include "oxcart/broker.h"
+#include "oxcart/group.h"
+#include "tensors.h"
+#include "unflatten.h"
+
+namespace oxcart::python {
+namespace {
+
+constexpr std::array<std::string_view, 4> kOps{"sum", "mean", "min", "max"};  // As in `ReduceOp`.
+
+// Runs Python on a group's own thread. What it raises is thrown as an error that needs no GIL.
+template <typename Work>
+auto in_python(const Work& work) {
+  attach_worker();
+  const Gil gil;
+  try {
+    return work();
+  } catch (const py::error_already_set& error) {
+    throw to_error(exception_of(error));
+  }
+}
+
+class PythonBackend final : public Backend {
+ public:
+  explicit PythonBackend(py::object reduce) : reduce_(share(std::move(reduce))) {}
+
+  bool reduce(const at::TensorBase& flat, ReduceOp op) override {
+    return in_python([&] {
+      return call(*reduce_, wrap(flat), kOps.at(static_cast<std::size_t>(op))).cast<bool>();
+    });
+  }
+
+ private:
+  const std::shared_ptr<const py::object> reduce_;
+};
+
+std::unique_ptr<Group> make_group(const Peer& peer, const std::string& name, std::string broker,
+                                  std::size_t min_size, std::string backend, py::object make) {
+  GroupOptions options{std::move(broker), min_size, std::move(backend)};
+  if (!make.is_none()) {
+    options.make_backend = [make = share(std::move(make))](const std::shared_ptr<Cohort>& cohort) {
+      return in_python([&] { return std::make_unique<PythonBackend>(call(*make, cohort)); });
+    };
+  }
+  return without_gil([&] { return std::make_unique<Group>(peer, name, std::move(options)); });
+}
+
+Group::Fold make_fold(py::object function, const FlattenRules& rules) {
+  return [function = share(std::move(function)), rules](const Tree& left, const Tree& right) {
+    return in_python(
+        [&] { return flatten_to_keep(call(*function, unflatten(left), unflatten(right)), rules); });
+  };
+}
+
+py::object all_reduce(Group& group, py::object peer, py::str name, py::handle tree, py::object op,
+                      const std::string& key) {
+  const FlattenRules rules = rules_of(peer.cast<const Peer&>());
+  const Flattened input = flatten(tree, rules);
+  const auto start = [&](auto how) {
+    return wrap_future(without_gil([&] { return group.all_reduce(input.tree, how, key); }),
+                       {std::move(peer), std::move(name), "all_reduce"});
+  };
+  if (!py::isinstance<py::str>(op)) return start(make_fold(std::move(op), rules));
+  return start(
+      static_cast<ReduceOp>(std::ranges::find(kOps, op.cast<std::string>()) - kOps.begin()));
+}
+
+void wait(const Group& group, std::size_t size, py::handle timeout) {
+  const rpc::TimePoint until = read_deadline(timeout);
+  without_gil([&] { group.wait(size, until, check_signals); });
+}
+
+void tell_others(Cohort& cohort, const std::string& label, std::string value) {
+  std::vector<std::size_t> others;
+  for (std::size_t rank = 0; rank < cohort.size(); ++rank) {
+    if (rank != cohort.rank()) others.push_back(rank);
+  }
+  cohort.send(others, label, {{}, {Bytes{std::move(value)}}});
+}
+
+py::bytes hear(Cohort& cohort, const std::string& label, py::handle timeout) {
+  const rpc::TimePoint until = read_deadline(timeout);
+  return without_gil([&] {
+    const Future value = cohort.receive(label);
+    if (!value.wait(until)) throw rpc::Error(rpc::ErrorKind::kTimeout, "no member sent " + label);
+    return std::get<Bytes>(std::get<Value>(value.result().leaves.at(0))).bytes;
+  });
+}
+
+}  // namespace
+
+void bind_groups(py::module_& module) {
+  const py::call_guard<NoGil> released;
+  py::class_<Broker>(module, "Broker")
+      .def(py::init<const Peer&>())
+      .def("close", &Broker::close, released);
+
+  py::class_<Cohort, std::shared_ptr<Cohort>>(module, "Cohort")
+      .def_property_readonly("rank", &Cohort::rank)
+      .def_property_readonly("size", &Cohort::size)
+      .def("host", &Cohort::host, released)
+      .def("is_over", &Cohort::is_over)
+      .def("tell_others", &tell_others, released)
+      .def("hear", &hear);
+
+  py::class_<Group>(module, "Group")
+      .def(py::init(&make_group))
+      .def("members", &Group::members, released)
+      .def("epoch", &Group::epoch, released)
+      .def("wait", &wait)
+      .def("leave", &Group::leave, released)
+      .def("all_reduce", &all_reduce);
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,123 @@
+"""Reduces on torch.distributed's process groups, made for one epoch and known to nothing else."""
+
+import atexit
+import ctypes
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from oxcart import _core
+from oxcart._errors import GroupChanged
+
+_LONGEST_TIMEOUT = 86_400.0  # Seconds. Gloo counts in 32 bits of milliseconds.
+_LONGEST_NAP = 0.001
+
+# Those with work in flight. Destroying one waits for that, which exiting must not.
+_busy: set[Any] = set()
+
+
+@atexit.register
+def _leak_the_busy() -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_busy)))
+
+
+def kinds_by_device(backend: str) -> dict[str, str]:
+    """Tensors on any other type of device go over the peers' links."""
+    has = {
+        "gloo": dist.is_available() and dist.is_gloo_available(),
+        "nccl": dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available(),
+    }
+    if not has.get(backend, True):
+        raise ValueError(f"the backend {backend!r} is not available with this torch on this host")
+    kinds = {
+        "auto": {"cpu": "gloo", "cuda": "nccl"},
+        "gloo": {"cpu": "gloo", "cuda": "gloo"},
+        "nccl": {"cuda": "nccl"},
+        "oxcart": {},
+    }[backend]
+    return {device: kind for device, kind in kinds.items() if has[kind]}
+
+
+class _Store(dist.Store):
+    """Where a process group's ranks find each other. Each key is set once, and sent to all."""
+
+    def __init__(self, cohort: _core.Cohort, kind: str, timeout: float) -> None:
+        super().__init__()
+        self._cohort, self._kind, self._timeout = cohort, kind, timeout
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = value
+        self._cohort.tell_others(f"{self._kind}/{key}", value)
+
+    def get(self, key: str) -> bytes:
+        if key not in self._values:
+            self._values[key] = self._cohort.hear(f"{self._kind}/{key}", self._timeout)
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+
+class Backend:
+    """The core calls it on a thread that nobody waits for once the epoch is over."""
+
+    def __init__(self, kinds: dict[str, str], timeout: float, cohort: _core.Cohort) -> None:
+        self._kinds, self._cohort = kinds, cohort
+        self._timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._groups: dict[str, Any] = {}
+        self._stores: list[_Store] = []  # Torch does not keep their Python halves alive.
+
+    def __call__(self, flat: torch.Tensor, op: str) -> bool:
+        kind = self._kinds.get(flat.device.type)
+        if kind is None or (kind == "gloo" and self._cohort.size == 1):
+            return False
+        if flat.is_cuda:
+            torch.cuda.set_device(flat.device)
+        if kind not in self._groups:
+            self._groups[kind] = self._connect(kind)
+        options = dist.AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, op.upper())
+        self._finish(kind, self._groups[kind].allreduce([flat], options))
+        if flat.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return True
+
+    def _connect(self, kind: str) -> Any:
+        store = _Store(self._cohort, kind, self._timeout)
+        self._stores.append(store)
+        group: Any = dist.ProcessGroupNCCL if kind == "nccl" else dist.ProcessGroupGloo
+        if kind == "nccl":
+            options = group.Options()  # With its own timeout, after which it ends the process.
+        else:
+            options = group._Options()
+            options._timeout = timedelta(seconds=self._timeout)
+            interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+            options._devices = [group.create_device(interface=name) for name in interfaces] or [
+                group.create_device(hostname=self._cohort.host())
+            ]
+        return group(store, self._cohort.rank, self._cohort.size, options)
+
+    def _finish(self, kind: str, work: Any) -> None:
+        """Polls, since a thread that is inside torch when Python exits aborts the process."""
+        group, start = self._groups[kind], time.monotonic()
+        _busy.add(group)
+        while not work.is_completed():
+            if not self._cohort.is_over():
+                time.sleep(min((time.monotonic() - start) / 32, _LONGEST_NAP))
+            elif kind == "nccl":
+                group.abort()
+                _busy.discard(group)
+                raise GroupChanged
+            else:
+                time.sleep(0.25)  # Gloo cannot be stopped, but gives up by its timeout.
+        _busy.discard(group)
+        work.wait()

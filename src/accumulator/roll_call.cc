@@ -1,0 +1,99 @@
+#include "accumulator/roll_call.h"
+
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "codec/encoder.h"
+
+namespace oxcart {
+namespace {
+
+using Standing = RollCall::Standing;
+
+// Never 0. It only has to tell honest members' states apart.
+std::uint64_t digest(const Tree& tree) {
+  Encoder encoder(kAnyLeaves);
+  const rpc::Payload payload = encoder.encode(tree);
+  const std::hash<std::string_view> hash;
+  std::uint64_t total = c10::hash_combine(hash(payload.schema), hash(payload.body));
+  for (const std::string_view block : payload.blocks) total = c10::hash_combine(total, hash(block));
+  return total | 1;
+}
+
+Tree tree_of(const NamedParameters& parameters) {
+  TreeBuilder tree;
+  tree.open(NodeKind::kList, parameters.size());
+  for (const auto& [name, parameter] : parameters) tree.leaf(Array::of(parameter));
+  return std::move(tree).finish();
+}
+
+std::string& bytes_in(Tree& tree) {
+  return std::get<Bytes>(std::get<Value>(tree.leaves.at(0))).bytes;
+}
+
+Future gather(Epoch& epoch, const std::string& key, const Standing& own, Tree outline) {
+  std::string bytes;
+  put(bytes, own);
+  const auto join = [](Tree all, Tree next) {
+    bytes_in(all) += bytes_in(next);
+    return all;
+  };
+  const auto reduction = Reduction::of(key, {{}, {Bytes{bytes}}}, join, std::move(outline));
+  reduction->deadline = rpc::after(rpc::Clock::now(), epoch.site().options.timeout);
+  return epoch.reduce(reduction);
+}
+
+}  // namespace
+
+RollCall::RollCall(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner,
+                   std::int64_t version, std::int64_t samples, bool is_new)
+    : epoch_(std::move(epoch)),
+      key_(std::move(key)),
+      learner_(learner),
+      standings_(gather(*epoch_, key_,
+                        {version, samples, digest(tree_of(learner.parameters())),
+                         is_new ? digest(learner.state()) : 0},
+                        learner.outline())) {}
+
+std::optional<RollCall::Result> RollCall::advance(rpc::TimePoint until, rpc::Interrupt interrupt) {
+  if (!result_) {
+    if (!standings_.wait(until, interrupt)) return std::nullopt;
+    Tree all = standings_.result();
+    ByteReader in(bytes_in(all));
+    std::vector<Standing> standings(epoch_->size());
+    for (Standing& standing : standings) standing = in.take<Standing>();
+    compare(standings);
+  }
+  if (state_) {
+    if (!state_->wait(until, interrupt)) return std::nullopt;
+    learner_.load(state_->result());
+  }
+  return result_;
+}
+
+void RollCall::compare(const std::vector<Standing>& standings) {
+  const auto source = std::ranges::max_element(standings, {}, &Standing::version);
+  Result result{source->version, {}};
+  std::vector<std::size_t> behind;
+  for (std::size_t rank = 0; rank < standings.size(); ++rank) {
+    const Standing& each = standings[rank];
+    const bool has_weights =
+        each.version == source->version && each.parameter_digest == source->parameter_digest;
+    if (has_weights) result.samples.emplace(rank, each.samples);
+    if (!has_weights || (each.state_digest != 0 && each.state_digest != source->state_digest)) {
+      behind.push_back(rank);
+    }
+  }
+  const std::string label = "state/" + key_;
+  if (std::ranges::binary_search(behind, epoch_->rank())) {
+    state_ = epoch_->receive(label);
+  } else if (&*source == &standings[epoch_->rank()] && !behind.empty()) {
+    epoch_->send(behind, label, learner_.state());
+  }
+  result_ = std::move(result);
+}
+
+}  // namespace oxcart

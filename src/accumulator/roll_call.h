@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "oxcart/accumulator.h"
+#include "reduce/epoch.h"
+
+namespace oxcart {
+
+/// Begins an epoch for an accumulator: the members say what state they have, and those who differ
+/// from the source get its state. The source has the highest version, and is the oldest of those.
+class RollCall {
+ public:
+  /// What a member says. It travels as these bytes.
+  struct Standing {
+    std::int64_t version;
+    std::int64_t samples;  ///< That it has gradients for.
+    std::uint64_t parameter_digest;
+    std::uint64_t state_digest;  ///< 0 unless its state is from outside the group.
+  };
+
+  struct Result {
+    std::int64_t version;
+    /// By rank, for the members whose gradients are of the source's weights. The rest drop theirs.
+    std::map<std::size_t, std::int64_t> samples;
+  };
+
+  RollCall(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner, std::int64_t version,
+           std::int64_t samples, bool is_new);
+
+  /// Sends or loads the state when it is time to. Nothing if that has not come by `until`.
+  std::optional<Result> advance(rpc::TimePoint until, rpc::Interrupt interrupt);
+
+ private:
+  void compare(const std::vector<Standing>& standings);
+
+  const std::shared_ptr<Epoch> epoch_;
+  const std::string key_;
+  Learner& learner_;
+  const Future standings_;
+  std::optional<Result> result_;
+  std::optional<Future> state_;
+};
+
+}  // namespace oxcart

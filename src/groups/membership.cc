@@ -1,0 +1,253 @@
+#include "groups/membership.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <chrono>
+#include <stdexcept>
+
+#include "peer/waiting.h"
+
+namespace oxcart {
+namespace {
+
+constexpr std::size_t kLongestName = 200;
+constexpr rpc::Duration kEndWithin = std::chrono::milliseconds(200);
+
+std::string describe_change(const View& before, const View& after) {
+  std::vector<std::string> changes;
+  for (const Member& member : before.members) {
+    if (!after.rank_of(member)) changes.push_back(fmt::format("'{}' is out", member.name));
+  }
+  for (const Member& member : after.members) {
+    if (!before.rank_of(member)) changes.push_back(fmt::format("'{}' has joined", member.name));
+  }
+  return changes.empty() ? "a member asked for a new epoch"
+                         : fmt::format("{}", fmt::join(changes, ", "));
+}
+
+}  // namespace
+
+std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupOptions options) {
+  if (name.empty() || name.size() > kLongestName) {
+    throw std::invalid_argument(
+        fmt::format("a group's name must have 1 to {} bytes, not {}", kLongestName, name.size()));
+  }
+  rpc::check_function_name(name);
+  rpc::check_peer_name(options.broker);
+  auto self = std::make_shared<Membership>(std::move(site), std::move(name), std::move(options));
+  self->site_.residence->add(self->resident_, self);
+  self->strand_->start([self] { self->advance(); },
+                       [self](const std::exception& error) {
+                         self->site_.log(rpc::LogLevel::kError, "in the {}: {}", self->resident_,
+                                         error.what());
+                       });
+  self->strand_->ring_by(rpc::Clock::now());
+  return self;
+}
+
+Membership::Membership(Site site, std::string name, GroupOptions options)
+    : site_(std::move(site)),
+      resident_(fmt::format("group '{}'", name)),
+      options_(std::move(options)),
+      attendance_(site_, *strand_, options_.broker,
+                  {std::move(name), {site_.node->name(), random_id()}, options_.min_size},
+                  {[this](const View& view) { enter(view); },
+                   [this](std::optional<Trouble> trouble) {
+                     const std::scoped_lock lock(mutex_);
+                     trouble_ = std::move(trouble);
+                     changed_.notify_all();
+                     strand_->ring_by(rpc::Clock::now());
+                   }}),
+      doubts_(site_, *strand_, resident_) {}
+
+void Membership::check_not_inherited() const {
+  if (site_.node->inherited()) site_.node->check_open();
+}
+
+View Membership::view() const {
+  check_not_inherited();
+  const std::scoped_lock lock(mutex_);
+  return view_;
+}
+
+bool Membership::has_epoch(std::size_t size) const {
+  return epoch_ && !epoch_->is_over() && epoch_->size() >= size;
+}
+
+std::shared_ptr<Epoch> Membership::find_epoch(std::size_t size) const {
+  check_not_inherited();
+  const std::scoped_lock lock(mutex_);
+  if (closed_) throw rpc::Error(*closed_);
+  if (has_epoch(size)) return epoch_;
+  if (trouble_ && trouble_->is_lasting) std::rethrow_exception(trouble_->exception);
+  return nullptr;
+}
+
+std::shared_ptr<Epoch> Membership::await_epoch(std::size_t size, rpc::TimePoint until,
+                                               rpc::Interrupt interrupt) const {
+  while (true) {
+    if (auto epoch = find_epoch(size)) return epoch;
+    std::unique_lock lock(mutex_);
+    if (!wait_until(changed_, lock, until, interrupt, [&] {
+          return has_epoch(size) || closed_ || (trouble_ && trouble_->is_lasting);
+        })) {
+      throw lack_of_members(size);
+    }
+  }
+}
+
+rpc::Error Membership::lack_of_members(std::size_t size) const {
+  const std::string why =
+      trouble_           ? "its broker cannot be reached"
+      : view_.epoch == 0 ? "its broker has yet to answer"
+      : !view_.is_quorate
+          ? fmt::format("{} have joined, which is under min_size", view_.members.size())
+      : !has_epoch(1) ? "its last epoch has ended, and the broker has yet to give the next"
+                      : fmt::format("it has {} of {} members", view_.members.size(), size);
+  return timeout_error(fmt::format("the {} was not ready in time: {}", resident_, why), trouble_);
+}
+
+Future Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
+  find_epoch(1);
+  reduction->deadline = rpc::after(rpc::Clock::now(), site_.options.timeout);
+  const bool is_posted = strand_->post([this, reduction] {
+    waiting_.push_back(reduction);
+    start_waiting();
+  });
+  if (!is_posted)
+    throw rpc::Error(rpc::ErrorKind::kOther, fmt::format("the {} was left", resident_));
+  return Future(reduction->promise);
+}
+
+std::uint64_t Membership::take_key(const std::string& key) {
+  check_not_inherited();
+  const std::scoped_lock lock(mutex_);
+  const std::uint64_t owner = ++owners_[key];
+  if (owner > 1 && epoch_) epoch_->end("a member has a new accumulator");
+  return owner;
+}
+
+bool Membership::owns_key(const std::string& key, std::uint64_t owner) const {
+  const std::scoped_lock lock(mutex_);
+  return owners_.at(key) == owner;
+}
+
+void Membership::leave() {
+  if (site_.node->inherited()) return;
+  stop({rpc::ErrorKind::kOther, fmt::format("the {} was left", resident_)});
+  site_.residence->remove(resident_, *this);
+}
+
+void Membership::stop(const rpc::Error& reason) {
+  strand_->stop([this, reason] { shut_down(reason); });
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Epoch> last = epoch_;
+  lock.unlock();
+  if (last) last->await_reducer(rpc::Clock::now() + kEndWithin);
+}
+
+void Membership::shut_down(const rpc::Error& reason) {
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = reason;
+    view_.is_quorate = false;
+    changed_.notify_all();
+  }
+  attendance_.hang_up();
+  if (epoch_) epoch_->end_now(fmt::format("'{}' has left", site_.node->name()));
+  doubts_.expire(rpc::kNever);
+  for (const auto& reduction : std::exchange(waiting_, {})) reduction->promise->settle(reason);
+  early_.clear();
+  options_.make_backend = nullptr;
+}
+
+void Membership::advance() {
+  const rpc::TimePoint now = rpc::Clock::now();
+  early_.remove_if([now](const Early& early) { return !early.request->wanted(now); });
+  if (epoch_) epoch_->advance(now);
+  doubts_.expire(now);
+  start_waiting();
+  attendance_.advance(now);
+}
+
+void Membership::enter(const View& view) {
+  const std::string change = describe_change(view_, view);
+  site_.log(rpc::LogLevel::kInfo, "epoch {} of the {} has {} members: {}", view.epoch, resident_,
+            view.members.size(), change);
+  if (epoch_) epoch_->end_now(change);
+  std::shared_ptr<Epoch> next;
+  if (view.is_quorate) {
+    const auto ended = [this](const Epoch& epoch, Epoch::Remains remains) {
+      on_end(epoch, std::move(remains));
+    };
+    next = std::make_shared<Epoch>(Epoch::Setting{site_, strand_, resident_, options_, ended}, view,
+                                   view.rank_of(attendance_.claim().member).value());
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    view_ = view;
+    std::swap(epoch_, next);
+    changed_.notify_all();
+  }
+  if (epoch_) epoch_->begin();
+  doubts_.on_view(view);
+  for (const auto& [verb, request] : std::exchange(early_, {})) route(verb, request);
+  start_waiting();
+}
+
+void Membership::on_end(const Epoch& epoch, Epoch::Remains remains) {
+  if (!closed_ && epoch.view().id == attendance_.claim().view.id) {
+    site_.log(rpc::LogLevel::kWarning, "{}", remains.error.what());
+    attendance_.complain();
+  }
+  doubts_.add(epoch.view(), std::move(remains));
+}
+
+void Membership::start_waiting() {
+  for (; !waiting_.empty(); waiting_.pop_front()) {
+    const std::shared_ptr<Reduction>& reduction = waiting_.front();
+    if (epoch_ && !epoch_->is_over()) {
+      epoch_->propose(reduction);
+    } else if (trouble_ && trouble_->is_lasting) {
+      reduction->promise->settle(trouble_->error);
+    } else if (rpc::Clock::now() >= reduction->deadline) {
+      reduction->promise->settle(lack_of_members(1));
+    } else {
+      return strand_->ring_by(reduction->deadline);
+    }
+  }
+}
+
+void Membership::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
+  strand_->post([this, verb = std::string(verb), request = std::shared_ptr(std::move(request))] {
+    route(verb, request);
+  });
+}
+
+void Membership::route(const std::string& verb, const std::shared_ptr<rpc::Request>& request) {
+  try {
+    ByteReader in(request->message().body);
+    const std::uint64_t number = in.take_count();
+    const auto id = in.take<std::uint64_t>();
+    const bool is_present = epoch_ && id == epoch_->view().id;
+    if (number > view_.epoch) {
+      early_.push_back({verb, request});
+    } else if (verb == "recall") {
+      if (is_present) epoch_->end_now(fmt::format("'{}' has moved on", request->caller()));
+      std::string body;
+      put_count(body, doubts_.tickets_held(id));
+      request->reply(note(body));
+    } else if (is_present && !epoch_->is_over()) {
+      request->message().body = in.take_bytes(in.left());
+      epoch_->on_request(verb, request);
+    } else {
+      request->fail(
+          {rpc::ErrorKind::kGroupChanged, fmt::format("'{}' has moved on", site_.node->name())});
+    }
+  } catch (const std::exception&) {
+    request->fail(Trouble::current().error);
+  }
+}
+
+}  // namespace oxcart

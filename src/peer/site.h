@@ -1,0 +1,43 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <string_view>
+#include <utility>
+
+#include "oxcart/peer.h"
+#include "peer/residence.h"
+
+namespace oxcart {
+
+/// What a resident needs of its peer. It may outlive the peer, whose node then refuses all work.
+struct Site {
+  static Site of(const Peer& peer) {
+    peer.node_->check_open();
+    return {peer.node_, peer.residence_, peer.options_, peer.rules_};
+  }
+
+  template <typename... Args>
+  void log(rpc::LogLevel level, fmt::format_string<Args...> text, Args&&... args) const {
+    if (options.node.log) options.node.log(level, fmt::format(text, std::forward<Args>(args)...));
+  }
+
+  std::shared_ptr<rpc::Node> node;
+  std::shared_ptr<Residence> residence;
+  PeerOptions options;
+  DecodeRules rules;
+};
+
+/// Never 0.
+inline std::uint64_t random_id() {
+  std::random_device device;
+  return std::uniform_int_distribution<std::uint64_t>(1)(device);
+}
+
+/// A message of a resident's, which holds no tree.
+inline rpc::Payload note(std::string_view body) { return {{}, body, {}}; }
+
+}  // namespace oxcart

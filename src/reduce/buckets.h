@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "oxcart/batching/tree.h"
+#include "oxcart/group.h"
+
+namespace oxcart {
+
+/// A copy of a tree's arrays, fused into one flat tensor for each dtype and device. Trees that
+/// differ only in the order of their keys are laid out alike.
+class Buckets {
+ public:
+  static bool can_reduce(const Array& array, ReduceOp op);
+
+  Buckets(const Tree& tree, ReduceOp op);
+
+  /// To be reduced in place. Their dtypes are ones that every backend has.
+  std::vector<at::TensorBase> flats() const;
+  /// The result, whose arrays are views of the buckets. Its numbers come from the merged `outline`.
+  Tree finish(const Tree& outline, std::size_t members) &&;
+
+ private:
+  struct Bucket {
+    c10::ScalarType dtype;
+    c10::Device device;
+    std::int64_t size = 0;
+    std::vector<std::size_t> leaves{};
+    at::TensorBase flat{};
+  };
+
+  const ReduceOp op_;
+  Tree tree_;  // Its arrays hold no memory.
+  std::vector<Bucket> buckets_;
+};
+
+/// Waits for the work that this thread has queued on `device`, so that another thread can go on.
+void finish_queued_work(c10::Device device);
+
+}  // namespace oxcart

@@ -1,0 +1,184 @@
+#include "reduce/chair.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "codec/encoder.h"
+#include "peer/site.h"
+#include "peer/trouble.h"
+#include "reduce/outline.h"
+
+namespace oxcart {
+namespace {
+
+constexpr std::uint8_t kFunctionOp = 255;
+constexpr std::int64_t kMostSamples = std::numeric_limits<std::int64_t>::max();
+
+Proposal take_proposal(rpc::Message& message) {
+  ByteReader in(message.body);
+  Proposal proposal;
+  proposal.key = in.take_string();
+  if (const auto op = in.take<ReduceOp>(); op <= ReduceOp::kMax) proposal.op = op;
+  proposal.backend = in.take_string();
+  proposal.patience = rpc::Duration(in.take_count());
+  message.body = in.take_bytes(in.left());
+  return proposal;
+}
+
+std::string method_of(const Proposal& proposal) {
+  return proposal.op
+             ? fmt::format("op '{}' on the backend '{}'", name_of(*proposal.op), proposal.backend)
+             : "a function as op";
+}
+
+std::string refusal(Verdict verdict, std::string_view message) {
+  std::string body;
+  put(body, verdict);
+  put_string(body, message);
+  return body;
+}
+
+// The chair's own call goes last, since it may leave as soon as that is answered.
+void answer_all(const std::vector<Chair::Call>& calls, const rpc::Payload& payload) {
+  for (const Chair::Call& call : std::views::reverse(calls)) {
+    if (call) call->reply(payload);
+  }
+}
+
+void fail_all(const std::vector<Chair::Call>& calls, const rpc::Error& error) {
+  for (const Chair::Call& call : calls) {
+    if (call) call->fail(error);
+  }
+}
+
+}  // namespace
+
+void put_proposal(std::string& out, const Proposal& proposal) {
+  put_string(out, proposal.key);
+  put(out, proposal.op ? static_cast<std::uint8_t>(*proposal.op) : kFunctionOp);
+  put_string(out, proposal.backend);
+  put_count(out, std::max(proposal.patience, rpc::Duration::zero()).count());
+}
+
+void Chair::on_propose(std::size_t rank, const Call& call, rpc::TimePoint now) {
+  const Proposal proposal = take_proposal(call->message());
+  const std::size_t size = names_.size();
+  auto& [meetings, attended] = agendas_[proposal.key];
+  attended.resize(size);
+  if (attended[rank] == meetings.size()) {
+    meetings.push_back({std::vector<Call>(size), std::vector<Proposal>(size)});
+  }
+  Meeting& meeting = meetings[attended[rank]++];
+  meeting.calls[rank] = call;
+  meeting.proposals[rank] = proposal;
+  meeting.deadline = std::min(meeting.deadline, rpc::after(now, proposal.patience));
+  if (!meeting.failure.empty()) call->reply(note(meeting.failure));
+  if (++meeting.came < size) return;
+
+  if (meeting.failure.empty()) decide(meeting);
+  meetings.pop_front();
+  for (std::size_t& count : attended) --count;
+  if (meetings.empty()) agendas_.erase(proposal.key);
+}
+
+void Chair::decide(Meeting& meeting) {
+  try {
+    const Tree outline = merge(meeting);
+    Encoder encoder(0);
+    const rpc::Payload payload = encoder.encode(outline);
+    std::string body;
+    put(body, Verdict::kOther);
+    put_count(body, next_ticket_++);
+    answer_all(meeting.calls, {payload.schema, body.append(payload.body), {}});
+  } catch (const std::exception& error) {
+    const bool is_mismatch = Trouble::current().error.kind() == Verdict::kBatch;
+    answer_all(meeting.calls,
+               note(refusal(is_mismatch ? Verdict::kBatch : Verdict::kEncode, error.what())));
+  }
+}
+
+Tree Chair::merge(const Meeting& meeting) const {
+  const std::string method = method_of(meeting.proposals[0]);
+  std::vector<Tree> outlines;
+  for (std::size_t rank = 0; rank < names_.size(); ++rank) {
+    if (const std::string other = method_of(meeting.proposals[rank]); other != method) {
+      throw BatchError(fmt::format("the members differ: '{}' has {}, and '{}' has {}", names_[0],
+                                   method, names_[rank], other));
+    }
+    outlines.push_back(decode(meeting.calls[rank]->message(), rules_));
+  }
+  return merge_outlines(outlines, names_, meeting.proposals[0].op.value_or(ReduceOp::kSum));
+}
+
+void Chair::on_hold(std::size_t rank, const Call& call) {
+  const std::uint64_t ticket = ByteReader(call->message().body).take_count();
+  std::vector<Call>& calls = holders_[ticket];
+  calls.resize(names_.size());
+  calls[rank] = call;
+  if (std::ranges::find(calls, nullptr) != calls.end()) return;
+  answer_all(calls, {});
+  holders_.erase(ticket);
+}
+
+void Chair::on_count(const Call& call) {
+  ByteReader in(call->message().body);
+  Count& count = counts_[std::string(in.take_string())];
+  const std::uint64_t round = in.take_count();
+  if (round > count.round) count = {round, {}};
+  count.samples.resize(names_.size());
+  while (in.left() > 0 && round == count.round) {
+    std::int64_t& samples = count.samples.at(in.take_count());
+    samples = std::max(samples, static_cast<std::int64_t>(in.take_count()));
+  }
+  std::int64_t total = round < count.round ? kMostSamples : 0;  // An earlier round was full.
+  for (const std::int64_t samples : count.samples) total += std::min(samples, kMostSamples - total);
+  std::string body;
+  put_count(body, total);
+  call->reply(note(body));
+}
+
+rpc::TimePoint Chair::expire(rpc::TimePoint now) {
+  rpc::TimePoint next = rpc::kNever;
+  for (auto& [key, agenda] : agendas_) {
+    for (Meeting& meeting : agenda.meetings) {
+      if (!meeting.failure.empty()) continue;
+      if (now < meeting.deadline) {
+        next = std::min(next, meeting.deadline);
+        continue;
+      }
+      std::vector<std::string_view> late;
+      for (std::size_t rank = 0; rank < names_.size(); ++rank) {
+        if (!meeting.calls[rank]) late.emplace_back(names_[rank]);
+      }
+      meeting.failure =
+          refusal(Verdict::kTimeout,
+                  fmt::format("'{}' did not take part in time{}", fmt::join(late, "', '"),
+                              key.empty() ? "" : fmt::format(", for the key '{}'", key)));
+      answer_all(meeting.calls, note(meeting.failure));
+    }
+  }
+  return next;
+}
+
+std::optional<std::string> Chair::deserter(rpc::TimePoint now) const {
+  for (std::size_t rank = 0; rank < names_.size(); ++rank) {
+    if (watches_[rank] && !watches_[rank]->wanted(now)) return names_[rank];
+  }
+  return std::nullopt;
+}
+
+void Chair::adjourn(const rpc::Error& error) {
+  fail_all(watches_, error);
+  for (const auto& [ticket, calls] : holders_) fail_all(calls, error);
+  for (const auto& [key, agenda] : agendas_) {
+    for (const Meeting& meeting : agenda.meetings) fail_all(meeting.calls, error);
+  }
+}
+
+}  // namespace oxcart

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "oxcart/future.h"
+#include "oxcart/group.h"
+#include "oxcart/rpc/request.h"
+
+namespace oxcart {
+
+/// What a member says before it reduces. Its outline follows.
+struct Proposal {
+  std::string key;
+  std::optional<ReduceOp> op;
+  std::string backend;
+  rpc::Duration patience;
+};
+
+void put_proposal(std::string& out, const Proposal& proposal);
+
+/// The chair's answer to proposals: `kOther` and a ticket and the merged outline, or another kind
+/// and a message. Tickets put all of an epoch's reductions in one order.
+using Verdict = rpc::ErrorKind;
+
+/// The duties of an epoch's oldest member. It answers each kind of call once all members have made
+/// it. A request's body has been read up to what is particular to its kind. For one thread.
+class Chair {
+ public:
+  using Call = std::shared_ptr<rpc::Request>;
+
+  Chair(std::vector<std::string> names, DecodeRules rules)
+      : names_(std::move(names)), rules_(rules), watches_(names_.size()) {}
+
+  /// Answered only when the epoch ends. A member that stops waiting has ended it.
+  void on_watch(std::size_t rank, Call call) { watches_[rank] = std::move(call); }
+  void on_propose(std::size_t rank, const Call& call, rpc::TimePoint now);
+  /// The member holds a reduction's result.
+  void on_hold(std::size_t rank, const Call& call);
+  /// Raises members' counts of samples for a round, and is answered at once with their total.
+  void on_count(const Call& call);
+
+  /// Fails the proposals that have waited too long. Returns when it is next needed.
+  rpc::TimePoint expire(rpc::TimePoint now);
+  std::optional<std::string> deserter(rpc::TimePoint now) const;
+  void adjourn(const rpc::Error& error);
+
+ private:
+  struct Meeting {
+    std::vector<Call> calls;
+    std::vector<Proposal> proposals;
+    std::size_t came = 0;
+    rpc::TimePoint deadline = rpc::kNever;
+    std::string failure{};  // A verdict that has been given, for those who come late.
+  };
+
+  // The meetings of one key.
+  struct Agenda {
+    std::deque<Meeting> meetings;
+    std::vector<std::size_t> attended;  // By rank: how many of them.
+  };
+
+  struct Count {
+    std::uint64_t round = 0;
+    std::vector<std::int64_t> samples;
+  };
+
+  void decide(Meeting& meeting);
+  Tree merge(const Meeting& meeting) const;
+
+  const std::vector<std::string> names_;
+  const DecodeRules rules_;
+  std::vector<Call> watches_;
+  std::map<std::string, Agenda> agendas_;
+  std::uint64_t next_ticket_ = 0;
+  std::map<std::uint64_t, std::vector<Call>> holders_;
+  std::map<std::string, Count> counts_;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "oxcart/group.h"
+#include "peer/promise.h"
+#include "reduce/buckets.h"
+
+namespace oxcart {
+
+/// One member's part in one all-reduce.
+struct Reduction {
+  /// These two capture `tree`, and throw `BatchError` if it cannot be reduced.
+  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, ReduceOp op);
+  /// The members' `outline`s must be alike.
+  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, Group::Fold fold,
+                                       Tree outline = {{}, {Value{}}});
+
+  std::string key;
+  std::optional<ReduceOp> op;  ///< With it come `buckets`, and without it `input` and `fold`.
+  Tree outline;
+  std::optional<Buckets> buckets{};
+  Tree input{};
+  Group::Fold fold{};
+
+  rpc::TimePoint deadline = rpc::kNever;  ///< For all members to have called.
+  std::shared_ptr<Promise> promise = std::make_shared<Promise>();
+};
+
+/// A copy on the CPU that owns its memory.
+Tree capture(const Tree& tree);
+
+}  // namespace oxcart

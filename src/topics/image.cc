@@ -1,0 +1,83 @@
+#include "topics/image.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <string>
+#include <utility>
+
+#include "oxcart/batching/bytes.h"
+#include "peer/site.h"
+
+namespace oxcart {
+namespace {
+
+std::string file_name(std::uint64_t nonce) { return fmt::format("oxcart-topic-{:016x}", nonce); }
+
+std::uint64_t aligned(std::uint64_t offset) { return (offset + 63) / 64 * 64; }
+
+template <typename Write>
+std::shared_ptr<const Image> make_image(const Write& write) {
+  const std::uint64_t nonce = random_id();
+  auto file = std::make_unique<SharedFile>(file_name(nonce));
+  write(*file);
+  file->seal();
+  return std::make_shared<Image>(std::move(file), nonce);
+}
+
+}  // namespace
+
+std::shared_ptr<const Image> Image::of(const rpc::Payload& payload) {
+  std::string head;
+  put_string(head, payload.schema);
+  put_string(head, payload.body);
+  put_count(head, payload.blocks.size());
+  for (const std::string_view block : payload.blocks) put_count(head, block.size());
+  return make_image([&](const SharedFile& file) {
+    file.write(0, head);
+    std::uint64_t end = head.size();
+    for (const std::string_view block : payload.blocks) {
+      file.write(aligned(end), block);
+      end = aligned(end) + block.size();
+    }
+  });
+}
+
+std::shared_ptr<const Image> Image::from_bytes(std::string_view bytes) {
+  return make_image([bytes](const SharedFile& file) { file.write(0, bytes); });
+}
+
+std::shared_ptr<const Image> Image::open(const Locator& locator) {
+  auto file = SharedFile::open_sealed(locator.process, locator.fd, file_name(locator.nonce));
+  return file ? std::make_shared<Image>(std::move(file), locator.nonce) : nullptr;
+}
+
+Image::Image(std::unique_ptr<SharedFile> file, std::uint64_t nonce)
+    : file_(std::move(file)), nonce_(nonce), shared_(file_->map_privately()) {}
+
+Image::Locator Image::locator() const {
+  return {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_->fd()), nonce_};
+}
+
+rpc::Message Image::message() const {
+  ByteReader in(bytes());
+  rpc::Message message;
+  message.schema = std::make_shared<std::string>(in.take_string());
+  message.body = in.take_string();
+  for (std::uint64_t left = in.take_length(); left > 0; --left) {
+    message.blocks.push_back({nullptr, in.take_count()});
+  }
+  if (message.blocks.empty()) return message;
+
+  const rpc::Block own = file_->map_privately();
+  std::uint64_t end = own.size - in.left();
+  for (rpc::Block& block : message.blocks) {
+    const std::uint64_t start = aligned(end);
+    end = start + block.size;
+    if (end > own.size) throw_malformed("a block lies beyond its topic's value");
+    block.data = {own.data, own.data.get() + start};
+  }
+  return message;
+}
+
+}  // namespace oxcart

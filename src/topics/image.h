@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "os/shared_file.h"
+#include "oxcart/rpc/message.h"
+
+namespace oxcart {
+
+/// An encoded tree in a sealed file in memory. Each reader maps it privately, so all of them share
+/// its pages until they write. Any thread may use it.
+class Image {
+ public:
+  /// How another process of this host finds it.
+  struct Locator {
+    std::uint64_t process;
+    std::uint64_t fd;
+    std::uint64_t nonce;
+  };
+
+  static std::shared_ptr<const Image> of(const rpc::Payload& payload);
+  static std::shared_ptr<const Image> from_bytes(std::string_view bytes);
+  /// Null if it has gone, or this process may not open it.
+  static std::shared_ptr<const Image> open(const Locator& locator);
+
+  Image(std::unique_ptr<SharedFile> file, std::uint64_t nonce);
+
+  Locator locator() const;
+  std::string_view bytes() const { return {shared_.data.get(), shared_.size}; }
+  /// Its blocks are the caller's own. Its body lasts as long as the image. Throws `EncodeError`.
+  rpc::Message message() const;
+
+ private:
+  const std::unique_ptr<SharedFile> file_;
+  const std::uint64_t nonce_;
+  const rpc::Block shared_;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,98 @@
+#include "topics/publisher.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "oxcart/batching/bytes.h"
+#include "peer/site.h"
+#include "peer/trouble.h"
+
+namespace oxcart {
+
+void check_topic(std::string_view topic) {
+  constexpr std::size_t kLongest = 255;
+  if (topic.empty() || topic.size() > kLongest) {
+    throw std::invalid_argument(
+        fmt::format("a topic's name must have 1 to {} bytes, not {}", kLongest, topic.size()));
+  }
+}
+
+Publisher::Publisher() : life_(random_id()) {}
+
+std::int64_t Publisher::publish(std::string_view peer, std::string_view name,
+                                std::shared_ptr<const Image> image,
+                                std::optional<std::int64_t> version) {
+  std::unique_lock lock(mutex_);
+  Topic& topic = topics_[std::string(name)];
+  const std::int64_t last = topic.stamp.version;
+  if (version ? *version < last : last == std::numeric_limits<std::int64_t>::max()) {
+    throw std::invalid_argument(
+        fmt::format("the topic '{}' is at version {}, and versions never go back", name, last));
+  }
+  const Stamp stamp = topic.stamp = {life_, topic.stamp.serial + 1, version ? *version : last + 1};
+  std::string notice;
+  put(notice, stamp);
+  put(notice, image->locator());
+  put_string(notice, peer);
+  topic.notice = notice;
+  std::swap(topic.image, image);  // Freeing the old one takes time, so that waits for the unlock.
+  const auto polls = std::exchange(topic.polls, {});
+  lock.unlock();
+  for (const auto& poll : polls) poll->reply(note(notice));
+  return stamp.version;
+}
+
+void Publisher::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
+  try {
+    answer(verb, request);
+  } catch (const std::exception&) {
+    request->fail(Trouble::current().error);
+  }
+}
+
+void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& request) {
+  ByteReader in(request->message().body);
+  const std::string name(in.take_string());
+  const auto known = in.take<Stamp>();
+  check_topic(name);
+
+  const std::scoped_lock lock(mutex_);
+  const auto found = topics_.find(name);
+  const Topic* topic = found != topics_.end() && found->second.image ? &found->second : nullptr;
+  if (verb == "fetch" && topic != nullptr) {
+    const std::array blocks{topic->image->bytes()};
+    request->reply({{}, topic->notice, blocks, topic->image});
+  } else if (verb != "poll") {
+    request->fail({rpc::ErrorKind::kNoSuchFunction, fmt::format("cannot {} '{}'", verb, name)});
+  } else if (topic != nullptr && (known.life != life_ || known.serial != topic->stamp.serial)) {
+    request->reply(note(topic->notice));
+  } else {
+    topics_[name].polls.push_back(std::move(request));
+  }
+}
+
+void Publisher::on_abandoned() {
+  const rpc::TimePoint now = rpc::Clock::now();
+  const std::scoped_lock lock(mutex_);
+  for (auto& [name, topic] : topics_) {
+    for (const auto& poll : topic.polls) {
+      if (!poll->wanted(now)) poll->drop();
+    }
+    std::erase_if(topic.polls, [](const auto& poll) { return poll->answered(); });
+  }
+  std::erase_if(
+      topics_, [](const auto& entry) { return !entry.second.image && entry.second.polls.empty(); });
+}
+
+void Publisher::stop(const rpc::Error& reason) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, topic] : std::exchange(topics_, {})) {
+    for (const auto& poll : topic.polls) poll->fail({rpc::ErrorKind::kPeerLost, reason.what()});
+  }
+}
+
+}  // namespace oxcart

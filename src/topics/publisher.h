@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "peer/residence.h"
+#include "topics/image.h"
+
+namespace oxcart {
+
+/// Tells one value of a topic from all others.
+struct Stamp {
+  std::uint64_t life = 0;  ///< Of the publisher.
+  std::uint64_t serial = 0;
+  std::int64_t version = 0;
+};
+
+/// Throws `std::invalid_argument`.
+void check_topic(std::string_view topic);
+
+/// A peer's topics. Subscribers ask, so a slow one costs nothing: "poll" is answered once there is
+/// a value that the caller lacks, and "fetch" gives its bytes to one that cannot open the image.
+class Publisher final : public Resident {
+ public:
+  static constexpr std::string_view kName = "topics";
+
+  Publisher();
+
+  /// `peer` is this peer's name. Returns the version.
+  std::int64_t publish(std::string_view peer, std::string_view topic,
+                       std::shared_ptr<const Image> image, std::optional<std::int64_t> version);
+
+  void on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) override;
+  void on_abandoned() override;
+  void stop(const rpc::Error& reason) override;
+
+ private:
+  struct Topic {
+    Stamp stamp;
+    std::shared_ptr<const Image> image;
+    std::string notice;
+    std::vector<std::unique_ptr<rpc::Request>> polls;
+  };
+
+  void answer(std::string_view verb, std::unique_ptr<rpc::Request>& request);
+
+  const std::uint64_t life_;
+  std::mutex mutex_;
+  std::map<std::string, Topic, std::less<>> topics_;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,163 @@
+#include "topics/subscriber.h"
+
+#include <fmt/format.h>
+
+#include <chrono>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "oxcart/batching/bytes.h"
+#include "peer/waiting.h"
+
+namespace oxcart {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long one try to find a publisher lasts, after which a glob turns to its next match.
+constexpr rpc::Duration kSearchFor = 1s;
+constexpr rpc::Duration kPauseAfterError = 50ms;
+
+}  // namespace
+
+std::shared_ptr<Subscriber> Subscriber::start(Site site, std::string publisher, std::string topic) {
+  rpc::check_pattern(publisher);
+  check_topic(topic);
+  auto self = std::make_shared<Subscriber>(std::move(site), std::move(publisher), std::move(topic));
+  const std::scoped_lock lock(self->mutex_);
+  self->site_.residence->add(self->resident_name_, self);
+  self->thread_ = std::thread([self] { self->follow(); });
+  return self;
+}
+
+Subscriber::Subscriber(Site site, std::string publisher, std::string topic)
+    : site_(std::move(site)),
+      publisher_(std::move(publisher)),
+      topic_(std::move(topic)),
+      resident_name_(fmt::format("subscription {}", random_id())) {}
+
+std::optional<Published> Subscriber::latest() {
+  if (site_.node->inherited()) site_.node->check_open();
+  std::unique_lock lock(mutex_);
+  return image_ ? std::optional(hand_out(lock)) : std::nullopt;
+}
+
+Published Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
+                           rpc::Interrupt interrupt) {
+  if (site_.node->inherited()) site_.node->check_open();
+  std::unique_lock lock(mutex_);
+  std::uint64_t life = life_handed_out_;
+  const auto has_news = [&] {
+    if (life == 0) life = stamp_.life;
+    return image_ && (stamp_.version > newer_than || stamp_.life != life);
+  };
+  const auto has_failed = [&] { return closed_ || (trouble_ && trouble_->is_lasting); };
+  wait_until(changed_, lock, until, interrupt, [&] { return has_news() || has_failed(); });
+  if (has_news()) return hand_out(lock);
+  if (closed_) throw rpc::Error(*closed_);
+  if (has_failed()) std::rethrow_exception(trouble_->exception);
+  throw timeout_error(fmt::format("no version of '{}' above {} came from '{}' in time", topic_,
+                                  newer_than, publisher_),
+                      trouble_);
+}
+
+Published Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
+  const Stamp stamp = stamp_;
+  const std::shared_ptr<const Image> image = image_;
+  life_handed_out_ = stamp.life;
+  lock.unlock();
+  return {stamp.version, decode(image->message(), site_.rules)};
+}
+
+void Subscriber::close() {
+  if (site_.node->inherited()) return;
+  site_.residence->remove(resident_name_, *this);
+  stop({rpc::ErrorKind::kOther, fmt::format("the subscription to '{}' is closed", topic_)});
+}
+
+void Subscriber::stop(const rpc::Error& reason) {
+  std::unique_lock lock(mutex_);
+  if (!closed_) closed_ = reason;
+  lock.unlock();
+  changed_.notify_all();
+  std::call_once(joined_, [this] {
+    if (thread_.joinable()) thread_.join();
+  });
+}
+
+void Subscriber::follow() {
+  while (true) {
+    try {
+      take_next();
+    } catch (const std::exception&) {
+      source_.clear();
+      std::unique_lock lock(mutex_);
+      trouble_ = Trouble::current();
+      changed_.notify_all();
+      if (changed_.wait_for(lock, kPauseAfterError, [this] { return closed_.has_value(); })) return;
+    }
+  }
+}
+
+void Subscriber::take_next() {
+  const rpc::Message notice = ask("poll");
+  ByteReader in(notice.body);
+  auto stamp = in.take<Stamp>();
+  const auto locator = in.take<Image::Locator>();
+  source_ = in.take_string();
+
+  const std::optional<rpc::LinkStats> link = site_.node->link(source_);
+  std::shared_ptr<const Image> image;
+  if (link && link->transport != "tcp" && site_.options.node.shared_memory) {
+    image = Image::open(locator);
+  }
+  if (!image || image->bytes().size() > site_.options.node.limits.max_message_bytes) {
+    const rpc::Message value = ask("fetch");
+    if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
+    stamp = ByteReader(value.body).take<Stamp>();
+    image = Image::from_bytes({value.blocks[0].data.get(), value.blocks[0].size});
+  }
+  known_ = stamp;
+
+  const std::scoped_lock lock(mutex_);
+  stamp_ = stamp;
+  std::swap(image_, image);
+  trouble_.reset();
+  changed_.notify_all();
+}
+
+rpc::Message Subscriber::ask(std::string_view verb) {
+  if (const std::scoped_lock lock(mutex_); closed_) throw rpc::Error(*closed_);
+  std::string body;
+  put_string(body, topic_);
+  put(body, known_);
+  const rpc::Future call = site_.node->submit(
+      source_.empty() ? publisher_ : source_, Residence::function(verb, Publisher::kName),
+      note(body), source_.empty() ? kSearchFor : rpc::Duration::max());
+  call.on_done([self = shared_from_this()] {
+    const std::scoped_lock lock(self->mutex_);
+    self->changed_.notify_all();
+  });
+  while (!call.done()) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kSearchFor, [&] { return closed_ || call.done(); });
+    const bool is_closed = closed_.has_value();
+    lock.unlock();
+    // A source that was lost just before the call would be waited for without end.
+    if (is_closed || (!source_.empty() && !site_.node->link(source_))) call.cancel();
+  }
+  return std::move(call.reply());
+}
+
+std::optional<Published> Subscription::latest() const { return subscriber_->latest(); }
+
+Published Subscription::wait(std::int64_t newer_than, rpc::TimePoint until,
+                             rpc::Interrupt interrupt) const {
+  return subscriber_->wait(newer_than, until, interrupt);
+}
+
+void Subscription::close() {
+  if (subscriber_) subscriber_->close();
+}
+
+}  // namespace oxcart

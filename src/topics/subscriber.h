@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "oxcart/subscription.h"
+#include "peer/site.h"
+#include "peer/trouble.h"
+#include "topics/image.h"
+#include "topics/publisher.h"
+
+namespace oxcart {
+
+/// What is behind a `Subscription`: a thread that asks the publisher for each newest value.
+class Subscriber final : public Resident, public std::enable_shared_from_this<Subscriber> {
+ public:
+  static std::shared_ptr<Subscriber> start(Site site, std::string publisher, std::string topic);
+  Subscriber(Site site, std::string publisher, std::string topic);
+
+  std::optional<Published> latest();
+  Published wait(std::int64_t newer_than, rpc::TimePoint until, rpc::Interrupt interrupt);
+  void close();
+  void stop(const rpc::Error& reason) override;
+
+ private:
+  // On its thread.
+  void follow();
+  void take_next();
+  rpc::Message ask(std::string_view verb);
+
+  Published hand_out(std::unique_lock<std::mutex>& lock);
+
+  const Site site_;
+  const std::string publisher_;  // It may be a glob.
+  const std::string topic_;
+  const std::string resident_name_;
+
+  std::string source_;  // The peer that last answered, if it has not failed since.
+  Stamp known_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Stamp stamp_;
+  std::shared_ptr<const Image> image_;
+  std::uint64_t life_handed_out_ = 0;
+  std::optional<Trouble> trouble_;
+  std::optional<rpc::Error> closed_;
+  std::once_flag joined_;
+  std::thread thread_;
+};
+
+}  // namespace oxcart

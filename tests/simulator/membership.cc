@@ -1,0 +1,241 @@
+#include "membership.h"
+
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "groups/roster.h"
+#include "world.h"
+
+namespace oxcart::rpc::simulator {
+namespace {
+
+constexpr Duration kDeadAfter = 2s;
+constexpr Duration kLongestRedial = 500ms;
+constexpr Duration kLongestDelay = 20ms;
+constexpr Duration kLongestStep = 40ms;
+
+template <typename T>
+using InFlight = std::deque<std::pair<TimePoint, T>>;
+
+// A member's stream with one life of the broker. Each end learns of its loss in its own time.
+struct Stream {
+  InFlight<Claim> to_broker{};  // The first attends, and all ask.
+  InFlight<View> to_member{};
+  std::optional<Claim> asking{};
+  bool has_attended = false;
+  bool is_lost = false;
+  TimePoint broker_notices = kNever;
+  TimePoint member_notices = kNever;
+};
+
+struct Process {
+  Claim claim;
+  std::optional<Stream> stream{};
+  bool is_alive = true;
+  TimePoint dial_at{};
+  TimePoint frozen_until{};
+};
+
+class Scenario {
+ public:
+  Scenario(std::uint64_t seed, bool is_traced)
+      : world_{Random(~seed), is_traced}, min_size_(random().pick<std::uint64_t>({1, 1, 2, 3})) {}
+
+  std::uint64_t run() {
+    restart_broker();
+    for (std::uint64_t faults = random().below(25); faults > 0; --faults) {
+      disturb();
+      pass(random().up_to(random().pick<Duration>({30ms, 300ms, 3s})));
+    }
+    if (!roster_) restart_broker();
+    join();
+    pass(4 * kDeadAfter);
+    const View settled = require_agreement();
+
+    // A group that works is not disturbed by a new broker, even if a stranger finds that first.
+    kill_broker();
+    pass(random().up_to(1s));
+    restart_broker();
+    const bool has_joiner = random().one_in(2);
+    if (has_joiner) join();
+    const std::size_t views = views_.size();
+    pass(2 * kDeadAfter);
+    require(views_.size() == views + (has_joiner ? 1 : 0), "a broker's restart made extra views");
+    const View last = require_agreement();
+    require(std::ranges::equal(settled.members, std::span(last.members).first(settled.members.size())),
+            "a broker's restart changed who is oldest");
+    return views_.size();
+  }
+
+ private:
+  Random& random() { return world_.random; }
+  TimePoint after_up_to(Duration most) { return world_.now + random().up_to(most); }
+
+  void disturb() {
+    const std::uint64_t kind = random().below(8);
+    if (kind < 3 || processes_.empty()) return join();
+    if (kind == 3) return roster_ ? kill_broker() : restart_broker();
+    Process& process = *std::next(processes_.begin(), std::int64_t(random().below(processes_.size())));
+    world_.trace("fault {} for {}", kind, process.claim.member.name);
+    if (kind == 4) process.is_alive = false;
+    if (kind == 5) process.frozen_until = after_up_to(2 * kDeadAfter);
+    if (kind == 4 || kind == 6 || process.frozen_until > world_.now + kDeadAfter) {
+      lose_stream(process, kDeadAfter);
+    }
+    if (kind == 7 && process.is_alive) complain(process);
+  }
+
+  // It may bear the name of one that has died.
+  void join() {
+    const std::string name = fmt::format("m{}", random().below(6));
+    const bool is_taken = std::ranges::any_of(processes_, [&](const Process& each) {
+      return each.is_alive && each.claim.member.name == name;
+    });
+    const std::uint64_t id = ++last_id_;
+    processes_.push_back({{"group", {is_taken ? fmt::format("n{}", id) : name, id}, min_size_}});
+    world_.trace("{} joins", processes_.back().claim.member.name);
+  }
+
+  void kill_broker() {
+    world_.trace("the broker dies");
+    roster_.reset();
+    for (Process& process : processes_) {
+      lose_stream(process, kLongestDelay);
+      if (process.stream) process.stream->has_attended = false;
+    }
+  }
+
+  void restart_broker() {
+    world_.trace("the broker starts");
+    roster_.emplace(world_.now, kDeadAfter, random().next());
+  }
+
+  void lose_stream(Process& process, Duration noticed_within) {
+    if (!process.stream || std::exchange(process.stream->is_lost, true)) return;
+    process.stream->broker_notices = after_up_to(noticed_within);
+    process.stream->member_notices = after_up_to(noticed_within);
+  }
+
+  void complain(Process& process) {
+    if (!process.claim.view.is_quorate || std::exchange(process.claim.is_broken, true)) return;
+    ask(process);
+  }
+
+  void ask(Process& process) {
+    if (!process.stream) return;
+    process.stream->to_member.clear();  // The call before is cancelled.
+    process.stream->to_broker.emplace_back(after_up_to(kLongestDelay), process.claim);
+  }
+
+  void pass(Duration length) {
+    for (const TimePoint end = world_.now + length; world_.now < end;) {
+      world_.now = after_up_to(kLongestStep);
+      for (Process& process : processes_) {
+        if (process.stream && roster_) step_broker(process, *process.stream);
+        if (process.is_alive && world_.now >= process.frozen_until) step_member(process);
+      }
+      if (roster_) advance_roster();
+      processes_.remove_if([](const Process& each) {
+        return !each.is_alive && !(each.stream && each.stream->has_attended);
+      });
+    }
+  }
+
+  void step_member(Process& process) {
+    std::optional<Stream>& stream = process.stream;
+    // A link has one stream at a time, so the broker has ended the old one when it takes the new.
+    if (stream && world_.now >= stream->member_notices && !stream->has_attended) {
+      stream.reset();
+      process.dial_at = after_up_to(kLongestRedial);
+    }
+    if (!stream && world_.now >= process.dial_at) {
+      process.dial_at = after_up_to(kLongestRedial);
+      if (roster_) stream.emplace();
+      ask(process);
+    }
+    if (stream && !stream->is_lost && is_due(stream->to_member)) {
+      const View view = std::move(stream->to_member.front().second);
+      require(process.claim.wants(view), "{} was given a view that is old, or not its own",
+              process.claim.member.name);
+      process.claim.enter(view);
+      ask(process);
+    }
+    if (random().one_in(8) && has_lost_a_fellow(process)) complain(process);
+  }
+
+  bool has_lost_a_fellow(const Process& process) const {
+    const View& view = process.claim.view;
+    return std::cmp_less(std::ranges::count_if(processes_, [&](const Process& each) {
+      return each.is_alive && view.rank_of(each.claim.member) && each.claim.view.epoch <= view.epoch;
+    }), view.members.size());
+  }
+
+  void step_broker(const Process& process, Stream& stream) {
+    if (world_.now >= stream.broker_notices && std::exchange(stream.has_attended, false)) {
+      roster_->leave(process.claim.member, world_.now);
+    }
+    if (stream.is_lost) return;
+    for (; is_due(stream.to_broker); stream.to_broker.pop_front()) {
+      stream.asking = std::move(stream.to_broker.front().second);
+      if (!std::exchange(stream.has_attended, true)) roster_->attend(*stream.asking, world_.now);
+      roster_->learn(*stream.asking, world_.now);
+    }
+    if (stream.to_broker.empty() && stream.asking && stream.asking->wants(roster_->view())) {
+      stream.to_member.emplace_back(after_up_to(kLongestDelay), roster_->view());
+      stream.asking.reset();
+    }
+  }
+
+  void advance_roster() {
+    if (world_.now < roster_->next_due()) return;
+    const View before = roster_->view();
+    if (!roster_->advance(world_.now)) return;
+    const View& view = roster_->view();
+    world_.trace("epoch {} has {} members", view.epoch, view.members.size());
+    require(views_.try_emplace(view.id, view).second, "two views have one id");
+    require(view.epoch > before.epoch, "the epoch went back");
+    require(view.members.empty() || view.is_quorate == (view.members.size() >= min_size_),
+            "min_size was not kept");
+    std::vector<std::size_t> old_ranks;
+    old_ranks.reserve(view.members.size());
+    for (const Member& member : view.members) {
+      old_ranks.push_back(before.rank_of(member).value_or(before.members.size()));
+    }
+    require(std::ranges::is_sorted(old_ranks), "a member has passed an older one");
+  }
+
+  View require_agreement() const {
+    const View& view = roster_->view();
+    require(view.members.size() == processes_.size(), "the view has {} of {} members",
+            view.members.size(), processes_.size());
+    for (const Process& process : processes_) {
+      require(process.claim.view.id == view.id && !process.claim.is_broken, "{} is left behind",
+              process.claim.member.name);
+    }
+    return view;
+  }
+
+  template <typename T>
+  bool is_due(const InFlight<T>& queue) const {
+    return !queue.empty() && queue.front().first <= world_.now;
+  }
+
+  World world_;
+  const std::uint64_t min_size_;
+  std::optional<Roster> roster_;
+  std::list<Process> processes_;
+  std::map<std::uint64_t, View> views_;
+  std::uint64_t last_id_ = 0;
+};
+
+}  // namespace
+
+std::uint64_t run_membership(std::uint64_t seed, bool is_traced) {
+  return Scenario(seed, is_traced).run();
+}
+
+}  // namespace oxcart::rpc::simulator
