@@ -29,7 +29,7 @@ NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\)
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
 .PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
-        simulate chaos crowd soak limits \
+        simulate chaos elastic crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -42,6 +42,7 @@ demo: build
 bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
+	$(BIN)/python -m bench.learning
 
 clean:
 	rm -rf build python/oxcart/_core.*.so python/oxcart/_torch_build.json
@@ -85,7 +86,7 @@ crowd soak limits: build
 	$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
 # A user namespace lets anyone make network namespaces.
-chaos: build
+chaos elastic: build
 	@scripts/apt-install iproute2 nftables
 	PATH="$$PATH:/usr/sbin" unshare --map-root-user $(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 

@@ -229,21 +229,26 @@ std::optional<std::uint64_t> Link::load(TimePoint now) const {
   return session_.takes_calls() ? std::optional(session_.load(now)) : std::nullopt;
 }
 
-void Link::reply(Session::Ticket ticket, const Payload& payload) {
+std::uint32_t Link::count_answer(const Request& request) const {
+  return request.is_load_ ? --hub_->unanswered : hub_->unanswered.load();
+}
+
+void Link::reply(const Request& request, const Payload& payload) {
   if (hub_->inherited()) return;
+  const Session::Ticket ticket{request.stream_, request.call_};
   Lock lock(mutex_);
   if (const auto error = check_size(message_bytes(payload), session_.limits(), true)) {
-    session_.fail(ticket, *error, --hub_->unanswered, Clock::now());
+    session_.fail(ticket, *error, count_answer(request), Clock::now());
     return;
   }
   Parcel parcel = prepare(payload, Blocks::kCopied, lock);
-  session_.reply(ticket, parcel, --hub_->unanswered, Clock::now());
+  session_.reply(ticket, parcel, count_answer(request), Clock::now());
 }
 
-void Link::fail(Session::Ticket ticket, const Error& error) {
+void Link::fail(const Request& request, const Error& error) {
   if (hub_->inherited()) return;
   const Lock lock(mutex_);
-  session_.fail(ticket, error, --hub_->unanswered, Clock::now());
+  session_.fail({request.stream_, request.call_}, error, count_answer(request), Clock::now());
 }
 
 void Link::receive(const Connection& from, Frame& frame) {
@@ -267,7 +272,8 @@ void Link::receive_request(const Connection& from, Frame& frame) {
     arrival = session_.receive_request(frame, request->abandoned_, request->arrival_, effects);
   });
   if (!arrival) return;
-  ++hub_->unanswered;
+  request->is_load_ = !is_reserved(frame.name);
+  if (request->is_load_) ++hub_->unanswered;
   request->stream_ = arrival->ticket.stream;
   request->call_ = arrival->ticket.call;
   request->deadline_ = arrival->deadline;

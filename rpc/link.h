@@ -71,8 +71,8 @@ class Link : public std::enable_shared_from_this<Link> {
   /// Nothing unless it is up, and its peer takes new calls.
   std::optional<std::uint64_t> load(TimePoint now) const;
 
-  void reply(Session::Ticket ticket, const Payload& payload);
-  void fail(Session::Ticket ticket, const Error& error);
+  void reply(const Request& request, const Payload& payload);
+  void fail(const Request& request, const Error& error);
 
   // For the connection.
   void receive(const Connection& from, Frame& frame);
@@ -123,6 +123,8 @@ class Link : public std::enable_shared_from_this<Link> {
   Parcel prepare(const Payload& payload, Blocks blocks, Lock& lock);
   void send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock);
   void receive_request(const Connection& from, Frame& frame);
+  /// Returns the load that is left.
+  std::uint32_t count_answer(const Request& request) const;
   std::string describe_trouble(const Circumstances& circumstances) const;
   /// Applies `change` to the session, and carries out what comes of it.
   template <typename Change>

@@ -14,13 +14,13 @@ const std::string& Request::caller() const { return link_->name(); }
 
 void Request::reply(const Payload& payload) {
   if (answered_) return;
-  link_->reply({stream_, call_}, payload);
+  link_->reply(*this, payload);
   answered_ = true;
 }
 
 void Request::fail(const Error& error) {
   if (answered_) return;
-  link_->fail({stream_, call_}, error);
+  link_->fail(*this, error);
   answered_ = true;
 }
 

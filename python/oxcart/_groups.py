@@ -4,7 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Self
 
-from oxcart import _checks, _core, _process_groups
+import torch
+import torch.distributed as dist
+
+from oxcart import _checks, _core
 from oxcart._peer import Peer
 
 
@@ -51,14 +54,14 @@ class Group:
         _checks.choice("backend", backend, "auto", "gloo", "nccl", "oxcart")
         if backend == "auto" and peer._has_token():
             backend = "oxcart"
-        kinds = _process_groups.kinds_by_device(backend)
+        kinds = _kinds_by_device(backend)
         self._core = _core.Group(
             peer,
             name,
             _checks.instance("broker", broker, str),
             _checks.integer("min_size", min_size, 1),
             backend,
-            partial(_process_groups.Backend, kinds, peer._timeout()) if kinds else None,
+            partial(_make_backend, kinds, peer._timeout()) if kinds else None,
         )
         peer._keep_open()
 
@@ -106,3 +109,26 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<oxcart.Group {self._name!r} of {self._peer.name!r}>"
+
+
+def _kinds_by_device(backend: str) -> dict[str, str]:
+    """Tensors on any other type of device go over the peers' links."""
+    has = {
+        "gloo": dist.is_available() and dist.is_gloo_available(),
+        "nccl": dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available(),
+    }
+    if not has.get(backend, True):
+        raise ValueError(f"the backend {backend!r} is not available with this torch on this host")
+    kinds = {
+        "auto": {"cpu": "gloo", "cuda": "nccl"},
+        "gloo": {"cpu": "gloo", "cuda": "gloo"},
+        "nccl": {"cuda": "nccl"},
+        "oxcart": {},
+    }[backend]
+    return {device: kind for device, kind in kinds.items() if has[kind]}
+
+
+def _make_backend(kinds: dict[str, str], timeout: float, cohort: _core.Cohort) -> Any:
+    from oxcart._process_groups import Backend  # Some builds of torch lack what it imports.
+
+    return Backend(kinds, timeout, cohort)

@@ -25,24 +25,7 @@ def _leak_the_busy() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_busy)))
 
 
-def kinds_by_device(backend: str) -> dict[str, str]:
-    """Tensors on any other type of device go over the peers' links."""
-    has = {
-        "gloo": dist.is_available() and dist.is_gloo_available(),
-        "nccl": dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available(),
-    }
-    if not has.get(backend, True):
-        raise ValueError(f"the backend {backend!r} is not available with this torch on this host")
-    kinds = {
-        "auto": {"cpu": "gloo", "cuda": "nccl"},
-        "gloo": {"cpu": "gloo", "cuda": "gloo"},
-        "nccl": {"cuda": "nccl"},
-        "oxcart": {},
-    }[backend]
-    return {device: kind for device, kind in kinds.items() if has[kind]}
-
-
-class _Store(dist.Store):
+class _Store(dist.Store):  # type: ignore[name-defined, misc]
     """Where a process group's ranks find each other. Each key is set once, and sent to all."""
 
     def __init__(self, cohort: _core.Cohort, kind: str, timeout: float) -> None:

@@ -33,7 +33,7 @@ std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic
     throw ProtocolError(fmt::format("call {} came twice", header.call));
   }
   function.credit.take(bytes);
-  ++unanswered_;
+  if (!is_reserved(request.name)) ++unanswered_;
   return function.flow;
 }
 
@@ -56,7 +56,7 @@ void IncomingCalls::answer(FrameHeader header, Parcel& parcel, TimePoint now) {
   Incoming& incoming = found->second;
   auto& [name, function] = *incoming.function;
   incoming.abandoned = nullptr;
-  --unanswered_;
+  if (!is_reserved(name)) --unanswered_;
   // One or two huge answers do not pause the function, or small calls would be stuck behind them.
   incoming.answer_bytes = std::min(parcel.content_bytes(), window_ / 2);
   function.answer_bytes += incoming.answer_bytes;

@@ -40,6 +40,7 @@ class IncomingCalls {
 
   /// While the connection is cut, the caller may be dead, so no call starts.
   void set_cut(bool is_cut, Effects& effects);
+  /// But for calls to reserved functions.
   std::size_t unanswered() const { return unanswered_; }
 
  private:

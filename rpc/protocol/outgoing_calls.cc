@@ -154,6 +154,7 @@ CallId OutgoingCalls::admit(Routes::value_type& route, const CallTerms& terms,
   calls_.emplace(++last_call_,
                  Outgoing{std::move(call), &route, terms.bytes, terms.deadline, terms.priority});
   route.second.admitted.take(terms.bytes);
+  if (is_reserved(route.first)) ++reserved_;
   return last_call_;
 }
 
@@ -199,7 +200,7 @@ void OutgoingCalls::transmit(Calls::iterator entry, Parcel& parcel, TimePoint no
   route.sent.take(outgoing.bytes);
   ++sent_count_;
   const FrameHeader header{.kind = FrameKind::kRequest, .call = id, .priority = outgoing.priority};
-  writer_->send({header, function, outgoing.deadline}, parcel, calls_.size() > 1, now);
+  writer_->send({header, function, outgoing.deadline}, parcel, load() > 1, now);
 }
 
 void OutgoingCalls::cancel(CallId id, TimePoint now, Effects& effects) {
@@ -268,6 +269,7 @@ void OutgoingCalls::forget(Calls::iterator entry) {
   const Outgoing& outgoing = entry->second;
   Route& route = outgoing.route->second;
   route.admitted.give_back(outgoing.bytes);
+  if (is_reserved(outgoing.route->first)) --reserved_;
   if (outgoing.sent) {
     route.sent.give_back(outgoing.bytes);
     --sent_count_;

@@ -90,6 +90,7 @@ class OutgoingCalls {
   CallId adopt(const CallTerms& terms, std::shared_ptr<Call> call);
 
   std::size_t size() const { return calls_.size(); }
+  std::size_t load() const { return calls_.size() - reserved_; }
   bool has_backlog() const { return backlog_size_ > 0; }
   bool is_idle() const { return calls_.empty() && waiters_ == 0; }
   bool is_awaited() const;
@@ -145,6 +146,7 @@ class OutgoingCalls {
   Calls calls_;
   std::size_t backlog_size_ = 0;
   std::size_t sent_count_ = 0;
+  std::size_t reserved_ = 0;
   std::size_t waiters_ = 0;
   CallId last_call_ = 0;
   Turn last_turn_ = 0;

@@ -288,7 +288,7 @@ void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
   }
   outgoing_.on_answer(frame.header.call, std::move(outcome), now, effects);
   const std::uint64_t load = frame.header.load;
-  stream_->others_load = load - std::min<std::uint64_t>(load, outgoing_.size());
+  stream_->others_load = load - std::min<std::uint64_t>(load, outgoing_.load());
   stream_->load_expiry = now + kLoadHoldsFor;
 }
 
@@ -328,7 +328,7 @@ std::vector<Notice> Session::take_notices() {
 }
 
 std::uint64_t Session::load(TimePoint now) const {
-  return outgoing_.size() + (stream_ && now < stream_->load_expiry ? stream_->others_load : 0);
+  return outgoing_.load() + (stream_ && now < stream_->load_expiry ? stream_->others_load : 0);
 }
 
 bool Session::is_busy() const {

@@ -55,9 +55,9 @@ void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
   std::vector<std::shared_ptr<Function>> functions;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
-    if (definition.name.starts_with(Residence::kPrefix)) {
+    if (rpc::is_reserved(definition.name)) {
       throw std::invalid_argument(
-          fmt::format("function names that start with '{}' are reserved", Residence::kPrefix));
+          fmt::format("function names that start with '{}' are reserved", rpc::kReservedPrefix));
     }
     open_devices(definition.options, workers);
     if (!definition.handler) {

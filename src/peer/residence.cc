@@ -4,10 +4,12 @@
 
 #include <stdexcept>
 
+#include "oxcart/rpc/names.h"
+
 namespace oxcart {
 
 std::string Residence::function(std::string_view verb, std::string_view resident) {
-  return fmt::format("{}{}/{}", kPrefix, verb, resident);
+  return fmt::format("{}{}/{}", rpc::kReservedPrefix, verb, resident);
 }
 
 void Residence::add(const std::string& name, std::shared_ptr<Resident> resident) {
@@ -33,8 +35,8 @@ void Residence::stop(const rpc::Error& reason) {
 }
 
 void Residence::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
-  if (!function.starts_with(kPrefix)) return functions_->on_request(function, std::move(request));
-  function.remove_prefix(kPrefix.size());
+  if (!rpc::is_reserved(function)) return functions_->on_request(function, std::move(request));
+  function.remove_prefix(rpc::kReservedPrefix.size());
   const std::string_view verb = function.substr(0, function.find('/'));
   const std::string_view name = function.substr(std::min(function.size(), verb.size() + 1));
 

@@ -27,7 +27,6 @@ class Resident {
 /// Any thread may use it.
 class Residence final : public rpc::Service {
  public:
-  static constexpr std::string_view kPrefix = "oxcart/";
   static std::string function(std::string_view verb, std::string_view resident);
 
   explicit Residence(std::shared_ptr<rpc::Service> functions) : functions_(std::move(functions)) {}

@@ -225,7 +225,11 @@ def test_two_accumulators_share_a_group_by_their_keys(club):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 1)), {}, r"0\.bias.*\(8,\).*\(9,\)"),
+        (
+            nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 1)),
+            {},
+            r"0\.bias.*\(8,\).*\(9,\)",
+        ),
         (nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1, False)), {}, r"2\.bias"),
         (None, {"batch_size": 3}, "batch_size"),
         (None, {"clip": 1}, "clip"),

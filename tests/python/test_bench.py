@@ -13,8 +13,9 @@ import pytest
         (["bench"], ["noop:", "bulk:", "batched:", "encryption", "beside", "idle:", "growth"]),
         (["bench.ragged"], ["\npad:", "unpad:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
+        (["bench.learning"], ["all-reduce", "CartPoles"]),
     ],
-    ids=["calls", "ragged", "busy-worker"],
+    ids=["calls", "ragged", "busy-worker", "learning"],
 )
 def test_a_benchmark_reports_every_workload(command, titles):
     run = subprocess.run(

@@ -38,7 +38,9 @@ def test_members_are_listed_oldest_first_and_each_change_is_logged(club, caplog)
     await_members(groups[1:], 2)
     assert (groups[0].members, groups[1].members) == ([], names[1:])
     assert groups[1].epoch > epoch
-    eventually(lambda: f"'{names[0]}' is out of the group '{club.name}': it has left" in caplog.text)
+    eventually(
+        lambda: f"'{names[0]}' is out of the group '{club.name}': it has left" in caplog.text
+    )
 
     with pytest.raises(oxcart.Error, match="was left"):
         groups[0].all_reduce(1)

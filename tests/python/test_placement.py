@@ -93,9 +93,15 @@ def free_pair_of_ports():
 
 def test_under_torchrun_beside_the_default_process_group(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_pair_of_ports()}"
+    options = (
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_pair_of_ports()}",
+    )
     command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "program.py"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    run = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=5 * PATIENCE)
+    run = subprocess.run(
+        command, capture_output=True, text=True, env=variables, timeout=5 * PATIENCE
+    )
     assert run.returncode == 0, run.stderr
     assert sorted(run.stdout.splitlines()) == ["0 3 20", "1 3 20"]

@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -160,6 +161,20 @@ def test_a_glob_follows_one_publisher_and_then_the_next(make_peer, reader):
     assert is_blocked(waiter)
     learners[followed].close()
     assert {followed, waiter.result(PATIENCE)[1]} == {"learner-0", "learner-1"}
+
+
+def test_subscribers_are_no_load_to_a_glob(make_peer, reader):
+    address, subscriptions = reader.listen(), []
+    for name in ("learner-0", "learner-1"):
+        learner = make_peer(name)
+        learner.define("who", lambda name=name: name)
+        learner.publish("weights", 0)
+        learner.connect(address)
+        assert reader.call(name, "who") == name
+    for _ in range(3):
+        subscriptions.append(reader.subscribe("learner-0", "weights"))
+        subscriptions[-1].wait(timeout=PATIENCE)
+    assert Counter(reader.call("learner-*", "who") for _ in range(10))["learner-0"] == 5
 
 
 def test_a_timeout_says_what_is_wrong(client):

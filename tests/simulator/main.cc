@@ -47,9 +47,10 @@ bool run_seeds(std::string_view program, std::uint64_t first, std::uint64_t coun
       std::fflush(stdout);
     }
   }
-  fmt::print("{} of {} seeds failed. The rest had {} calls, {} results, {} faults, {} resumes and "
- "{} views of a group\n",
-             failures, done, total.calls, total.results, total.faults, total.resumes, views);
+  fmt::print(
+      "{} of {} seeds failed. The rest had {} calls, {} results, {} faults, {} resumes and "
+      "{} views of a group\n",
+      failures, done, total.calls, total.results, total.faults, total.resumes, views);
   return failures == 0;
 }
 

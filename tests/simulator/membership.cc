@@ -66,8 +66,9 @@ class Scenario {
     pass(2 * kDeadAfter);
     require(views_.size() == views + (has_joiner ? 1 : 0), "a broker's restart made extra views");
     const View last = require_agreement();
-    require(std::ranges::equal(settled.members, std::span(last.members).first(settled.members.size())),
-            "a broker's restart changed who is oldest");
+    require(
+        std::ranges::equal(settled.members, std::span(last.members).first(settled.members.size())),
+        "a broker's restart changed who is oldest");
     return views_.size();
   }
 
@@ -79,7 +80,8 @@ class Scenario {
     const std::uint64_t kind = random().below(8);
     if (kind < 3 || processes_.empty()) return join();
     if (kind == 3) return roster_ ? kill_broker() : restart_broker();
-    Process& process = *std::next(processes_.begin(), std::int64_t(random().below(processes_.size())));
+    Process& process =
+        *std::next(processes_.begin(), std::int64_t(random().below(processes_.size())));
     world_.trace("fault {} for {}", kind, process.claim.member.name);
     if (kind == 4) process.is_alive = false;
     if (kind == 5) process.frozen_until = after_up_to(2 * kDeadAfter);
@@ -169,9 +171,13 @@ class Scenario {
 
   bool has_lost_a_fellow(const Process& process) const {
     const View& view = process.claim.view;
-    return std::cmp_less(std::ranges::count_if(processes_, [&](const Process& each) {
-      return each.is_alive && view.rank_of(each.claim.member) && each.claim.view.epoch <= view.epoch;
-    }), view.members.size());
+    return std::cmp_less(std::ranges::count_if(processes_,
+                                               [&](const Process& each) {
+                                                 return each.is_alive &&
+                                                        view.rank_of(each.claim.member) &&
+                                                        each.claim.view.epoch <= view.epoch;
+                                               }),
+                         view.members.size());
   }
 
   void step_broker(const Process& process, Stream& stream) {

@@ -133,7 +133,7 @@ class Batch:
 
     def gather_observations(self, rows: Rows, loose: Sequence[Loose]) -> Any:
         """`loose` has an item for each env of the pool."""
-        values = []
+        values: list[Any] = []
         for leaf in self.observations.leaves:
             if leaf.column is not None:
                 values.append(copy_of(leaf.column, rows))

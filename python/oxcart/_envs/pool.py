@@ -164,8 +164,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    @property
-    def np_random(self) -> Any:  # type: ignore[misc, override]
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
         return self.get_attr("np_random")
 
     @property

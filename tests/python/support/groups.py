@@ -34,7 +34,9 @@ class Club:
         self._cleanup = cleanup
 
     def ticket(self, name, backend="oxcart", min_size=1, **peer_options):
-        return Ticket(self.address, self.name, self.peer_name(name), backend, min_size, peer_options)
+        return Ticket(
+            self.address, self.name, self.peer_name(name), backend, min_size, peer_options
+        )
 
     def peer_name(self, name):
         return f"{name}-{self.name}"

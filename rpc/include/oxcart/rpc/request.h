@@ -55,6 +55,7 @@ class Request {
   TimePoint deadline_;
   Message message_;
   std::atomic<bool> abandoned_{false};
+  bool is_load_ = true;
   bool answered_ = false;
 };
 

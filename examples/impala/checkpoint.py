@@ -1,0 +1,41 @@
+"""A run's one checkpoint, which is replaced whole or not at all."""
+
+import os
+import tempfile
+
+import torch
+
+import oxcart
+
+from .options import Options
+
+FORMAT = 1
+NAME = "checkpoint.pt"
+
+
+def save(options: Options, accumulator: oxcart.Accumulator) -> None:
+    state = {"format": FORMAT, "env": options.env, "accumulator": accumulator.state_dict()}
+    # A name of its own, since a learner that was frozen may wake to think itself still the chief.
+    with tempfile.NamedTemporaryFile(dir=options.folder, suffix=".partial", delete=False) as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, options.folder / NAME)
+
+
+def load(options: Options, accumulator: oxcart.Accumulator) -> bool:
+    """Returns whether there was one."""
+    path = options.folder / NAME
+    if not path.exists():
+        return False
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        found, env = state["format"], state["env"]
+    except Exception as error:
+        raise ValueError(f"{path} is no checkpoint of this program: {error}") from error
+    if found != FORMAT:
+        raise ValueError(f"{path} has format {found!r}, and this program reads {FORMAT}")
+    if env != options.env:
+        raise ValueError(f"{path} is for {env!r}, not {options.env!r}; name another --folder")
+    accumulator.load_state_dict(state["accumulator"])
+    return True

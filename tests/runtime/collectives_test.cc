@@ -1,0 +1,139 @@
+// Topics, groups and the accumulator, as a C++ program uses them.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/full.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <deque>
+#include <future>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "oxcart/accumulator.h"
+#include "oxcart/broker.h"
+#include "oxcart/group.h"
+
+namespace oxcart {
+namespace {
+
+using namespace std::chrono_literals;
+
+rpc::TimePoint soon() { return rpc::Clock::now() + 30s; }
+
+Tree filled(double value) { return {{}, {Array::of(at::full({10'000}, value))}}; }
+
+double first_of(const Tree& tree) {
+  return at::Tensor(std::get<Array>(tree.leaves.at(0)).tensor())[0].item<double>();
+}
+
+class Collectives : public testing::Test {
+ protected:
+  Collectives() { Broker{broker_}; }
+
+  Peer& add_peer() {
+    Peer& peer = peers_.emplace_back();
+    peer.connect(address_);
+    return peer;
+  }
+
+  // Oldest first, and in one epoch.
+  std::vector<Group> found(const std::vector<GroupOptions>& members) {
+    std::vector<Group> groups;
+    groups.reserve(members.size());
+    for (const GroupOptions& options : members) {
+      groups.emplace_back(add_peer(), "group", options);
+      for (const Group& group : groups) group.wait(groups.size(), soon());
+    }
+    return groups;
+  }
+
+  Peer broker_{{.node = {.name = "broker"}}};
+  const std::string address_ = broker_.listen();
+  std::deque<Peer> peers_;
+};
+
+TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
+  const Subscription subscription = add_peer().subscribe("broker", "weights");
+  broker_.publish("weights", filled(1));
+  broker_.publish("weights", filled(2));
+  EXPECT_EQ(first_of(subscription.wait(1, soon()).tree), 2);
+}
+
+// Reduces nothing, once it may.
+class Stalling final : public Backend {
+ public:
+  explicit Stalling(std::shared_future<void> go) : go_(std::move(go)) {}
+  bool reduce(const at::TensorBase& /*flat*/, ReduceOp /*op*/) override {
+    if (go_.valid()) go_.wait();
+    return true;
+  }
+
+ private:
+  std::shared_future<void> go_;
+};
+
+GroupOptions stalling_until(const std::shared_future<void>& go) {
+  return {.make_backend = [go](const auto&) { return std::make_unique<Stalling>(go); }};
+}
+
+// Two members hold the result, and wait to hear that the third does too.
+class InDoubt : public Collectives {
+ protected:
+  InDoubt() {
+    for (Group& group : groups_) results_.push_back(group.all_reduce(filled(1)));
+    EXPECT_FALSE(results_[0].wait(rpc::Clock::now() + 1s));
+  }
+  ~InDoubt() override { go_.set_value(); }
+
+  std::promise<void> go_;
+  std::vector<Group> groups_ =
+      found({stalling_until({}), stalling_until({}), stalling_until(go_.get_future())});
+  std::vector<Future> results_;
+};
+
+TEST_F(InDoubt, SurvivorsThatAllHoldAResultGetIt) {
+  groups_[2].leave();
+  for (const std::size_t rank : {0, 1}) EXPECT_EQ(first_of(results_[rank].result()), 1);
+}
+
+TEST_F(InDoubt, NobodyGetsAResultThatASurvivorLacks) {
+  groups_[0].leave();
+  for (const std::size_t rank : {1, 2}) {
+    EXPECT_THAT([&] { results_[rank].result(); },
+                testing::Throws<rpc::Error>(
+                    testing::Property(&rpc::Error::kind, rpc::ErrorKind::kGroupChanged)));
+  }
+}
+
+struct Descent final : Learner {
+  explicit Descent(double start) : weights(at::full({3}, start).set_requires_grad(true)) {}
+
+  NamedParameters parameters() override { return {{"weights", weights}}; }
+  Tree outline() override { return {{}, {Value{"three weights"}}}; }
+  Tree state() override { return {{}, {Array::of(weights)}}; }
+  void load(const Tree& state) override { weights.fill_(first_of(state)); }
+  void apply() override { weights.sub_(weights.grad()); }
+
+  at::Tensor weights;
+};
+
+TEST_F(Collectives, MembersTakeTheOldestsWeightsAndApplyTheWeightedMean) {
+  const std::vector<Group> groups = found({{}, {}});
+  const auto train = [&](std::size_t rank, double gradient, std::int64_t samples) {
+    const auto learner = std::make_shared<Descent>(10.0 * static_cast<double>(rank + 1));
+    Accumulator accumulator(groups[rank], learner, {});
+    accumulator.step(0);
+    learner->weights.mutable_grad() = at::full({3}, gradient);
+    EXPECT_TRUE(accumulator.step(samples));
+    return learner->weights[0].item<double>();
+  };
+  auto other = std::async(std::launch::async, train, 1, 5, 3);
+  EXPECT_EQ(train(0, 1, 1), 6);
+  EXPECT_EQ(other.get(), 6);
+}
+
+}  // namespace
+}  // namespace oxcart
