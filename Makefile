@@ -29,7 +29,7 @@ NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\)
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
 .PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
-        simulate chaos elastic crowd soak limits \
+        simulate chaos elastic launchers crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -89,6 +89,12 @@ crowd soak limits: build
 chaos elastic: build
 	@scripts/apt-install iproute2 nftables
 	PATH="$$PATH:/usr/sbin" unshare --map-root-user $(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
+
+# Slurm needs a real root. The trial's daemons end with its namespaces.
+launchers: build $(VENV)/.group-ray
+	@scripts/apt-install iproute2 nftables munge slurmctld slurmd slurm-client
+	$(if $(filter 0,$(shell id -u)),,sudo) unshare --fork --kill-child --pid --mount-proc --uts \
+	  $(CURDIR)/$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
 install-matrix: $(VENV)/.group-test
 	scripts/apt-install git

@@ -416,7 +416,7 @@ Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
 
 std::string Link::describe_trouble(const Circumstances& circumstances) const {
   if (session_.state() == State::kUp) return {};
-  const std::string trouble = circumstances.trouble(name_);
+  std::string trouble = circumstances.trouble(name_);
   if (session_.last_error().empty()) return trouble;
   return fmt::format("{}: {}; {}",
                      session_.state() == State::kDown ? "its last link ended" : "its link was cut",

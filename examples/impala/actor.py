@@ -5,6 +5,7 @@ from, and `memory` has only the first. `score` is an episode's return at its las
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -34,10 +35,15 @@ def act(peer: oxcart.Peer, options: Options, seed: int, stop: threading.Event) -
     learners = peer.remote("learner-*", timeout=options.dead_after)
 
     def insist(call: Callable[..., Any], *args: object) -> Any:
+        start = time.monotonic()
         while not stop.is_set():
             try:
                 return call(*args)
-            except _AWAY:
+            except _AWAY as error:
+                if time.monotonic() - start > options.patience:
+                    raise oxcart.Timeout(
+                        f"no learner has answered for --patience: {error}"
+                    ) from None
                 stop.wait(0.02)
         raise _Stopped
 

@@ -65,7 +65,7 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
             print(f"{peer.name} waits: {error}", flush=True)
             continue
 
-        is_chief = group.members[:1] == [peer.name]
+        is_chief = is_chief if stop.is_set() else group.members[:1] == [peer.name]
         progress.add_step(accumulator, agent, len(group.members), is_shown=is_chief)
         optimizer.param_groups[0]["lr"] = options.learning_rate * progress.share_left()
         if options.layout == "local":
@@ -74,6 +74,8 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
             checkpoint.save(options, accumulator)
             saved_at = time.monotonic()
 
+    for call in [peer.remote(name, timeout=1).stop.submit() for name in peer.stats()["links"]]:
+        call.exception()  # Before leaving, or another would become the chief.
     group.leave()
     if is_chief:
         progress.conclude()

@@ -24,6 +24,7 @@ class Options:
     device: str
     role: str | None
     dead_after: float
+    patience: float
     insecure: bool
     lstm: bool
     unroll: int
@@ -64,6 +65,7 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--device", default="cpu", help="of the learners: cpu, cuda or cuda:N")
     add("--role", choices=["learner", "actor"], help="join the run at OXCART_BROKER as one process")
     add("--dead-after", type=amount, default=10, help="seconds until a silent peer is lost")
+    add("--patience", type=amount, default=120, help="seconds that an actor waits for a learner")
     add("--insecure", action="store_true", help="span hosts with no OXCART_TOKEN, and use Gloo")
 
     add = parser.add_argument_group("the algorithm").add_argument

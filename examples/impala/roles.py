@@ -48,10 +48,8 @@ def play(role: str, options: Options, broker: str, rank: int | None, local_rank:
         peer.connect(broker)
         if role == "actor":
             act(peer, options, (options.seed * 10**6 + number) * options.envs, stop)
-            return
-        learn(peer, options, _device(options.device, local_rank), stop)
-        for call in [peer.submit(name, "stop") for name in peer.stats()["links"]]:
-            call.exception()
+        else:
+            learn(peer, options, _device(options.device, local_rank), stop)
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -69,7 +69,7 @@ class Accumulator:
         """Takes each `.grad` as the mean over `samples`, and clears it. 0 passes.
 
         Returns whether it has applied a step. The model changes only in here and in `flush`. After
-        an error, what it took is kept for the next call.
+        an error, what it took is kept for the next call, unless `clip` or the optimizer raised.
         """
         count = _checks.integer("samples", samples, 0, 2**53)
         with self._alone():

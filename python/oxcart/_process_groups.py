@@ -81,6 +81,9 @@ class Backend:
         if kind == "nccl":
             options = group.Options()  # With its own timeout, after which it ends the process.
         else:
+            # Only a link to a member on another host shows which interface the others reach.
+            store.set(f"met/{self._cohort.rank}", b"")
+            store.wait([f"met/{rank}" for rank in range(self._cohort.size)])
             options = group._Options()
             options._timeout = timedelta(seconds=self._timeout)
             interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))

@@ -93,10 +93,10 @@ class Accumulator::Impl {
     if (round_) {
       if (options_.overlap && !round_->total.done() && is_in_step() && !is_full()) return;
       finish_round();
-      // The caller must see each step before a joiner is given the state, for its scheduler's sake.
-      if (has_applied_ && (!options_.overlap || !is_in_step())) return;
+      if (has_applied_ && !options_.overlap) return;
     }
-    if (!is_in_step() && !call_roll()) return;
+    // The caller must see each step before a joiner is given the state, for its scheduler's sake.
+    if (!is_in_step() && (has_applied_ || !call_roll())) return;
     if (!is_full()) return;
     start_round();
     if (!options_.overlap) finish_round();
@@ -195,6 +195,7 @@ class Accumulator::Impl {
       samples = count;
     } catch (...) {
       GradientSum::clear(parameters);
+      is_new_ = true;
       start_afresh("a member could not apply a step");
       throw;
     }

@@ -45,9 +45,7 @@ void GradientSum::merge(GradientSum other) {
 // The tree is {"samples": n, "parameters": {name: (members that have a gradient, sum)}}.
 Tree GradientSum::to_tree(const NamedParameters& parameters) const {
   NamedParameters trained = parameters;
-  std::erase_if(trained, [this](const auto& each) {
-    return !each.second.requires_grad() && !sums_.contains(each.first);
-  });
+  std::erase_if(trained, [](const auto& each) { return !each.second.requires_grad(); });
   TreeBuilder tree;
   tree.open(NodeKind::kDict, 2);
   tree.key(string_literal("samples"));

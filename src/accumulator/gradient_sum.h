@@ -19,7 +19,7 @@ class GradientSum {
   void take(const NamedParameters& parameters, std::int64_t samples);
   void merge(GradientSum other);
 
-  /// For the group to sum. It has zeros for a trainable parameter that has no gradient.
+  /// For the group to sum. It leaves frozen parameters out, and has zeros for want of a gradient.
   Tree to_tree(const NamedParameters& parameters) const;
   /// Gives the parameters the mean of such a sum as their gradients. Returns its samples.
   static std::int64_t hand_out(const Tree& total, const NamedParameters& parameters);

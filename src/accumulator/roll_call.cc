@@ -83,7 +83,7 @@ void RollCall::compare(const std::vector<Standing>& standings) {
     const bool has_weights =
         each.version == source->version && each.parameter_digest == source->parameter_digest;
     if (has_weights) result.samples.emplace(rank, each.samples);
-    if (!has_weights || (each.state_digest != 0 && each.state_digest != source->state_digest)) {
+    if (!has_weights || each.state_digest != source->state_digest) {
       behind.push_back(rank);
     }
   }
@@ -91,7 +91,7 @@ void RollCall::compare(const std::vector<Standing>& standings) {
   if (std::ranges::binary_search(behind, epoch_->rank())) {
     state_ = epoch_->receive(label);
   } else if (&*source == &standings[epoch_->rank()] && !behind.empty()) {
-    epoch_->send(behind, label, learner_.state());
+    epoch_->send_outcome(behind, label, learner_.state());  // Too large is the joiner's error.
   }
   result_ = std::move(result);
 }

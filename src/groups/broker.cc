@@ -20,11 +20,7 @@ class Registry final : public Resident, public std::enable_shared_from_this<Regi
   explicit Registry(Site site) : site_(std::move(site)) {}
 
   void start() {
-    site_.residence->add(std::string(kBroker), shared_from_this());
-    strand_->start([self = shared_from_this()] { self->review(); },
-                   [this](const std::exception& error) {
-                     site_.log(rpc::LogLevel::kError, "in the broker: {}", error.what());
-                   });
+    site_.settle(std::string(kBroker), shared_from_this(), *strand_, [this] { review(); });
   }
 
   void close() {

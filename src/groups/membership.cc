@@ -36,12 +36,7 @@ std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupO
   rpc::check_function_name(name);
   rpc::check_peer_name(options.broker);
   auto self = std::make_shared<Membership>(std::move(site), std::move(name), std::move(options));
-  self->site_.residence->add(self->resident_, self);
-  self->strand_->start([self] { self->advance(); },
-                       [self](const std::exception& error) {
-                         self->site_.log(rpc::LogLevel::kError, "in the {}: {}", self->resident_,
-                                         error.what());
-                       });
+  self->site_.settle(self->resident_, self, *self->strand_, [self] { self->advance(); });
   self->strand_->ring_by(rpc::Clock::now());
   return self;
 }

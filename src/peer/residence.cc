@@ -12,10 +12,10 @@ std::string Residence::function(std::string_view verb, std::string_view resident
   return fmt::format("{}{}/{}", rpc::kReservedPrefix, verb, resident);
 }
 
-void Residence::add(const std::string& name, std::shared_ptr<Resident> resident) {
+void Residence::add(const std::string& name, const std::shared_ptr<Resident>& resident) {
   const std::scoped_lock lock(mutex_);
   if (stopped_) throw rpc::Error(*stopped_);
-  if (!residents_.try_emplace(name, std::move(resident)).second) {
+  if (!residents_.try_emplace(name, resident).second) {
     throw std::invalid_argument(fmt::format("this peer already has a {}", name));
   }
 }

@@ -32,7 +32,7 @@ class Residence final : public rpc::Service {
   explicit Residence(std::shared_ptr<rpc::Service> functions) : functions_(std::move(functions)) {}
 
   /// Throws `std::invalid_argument` if the name is taken.
-  void add(const std::string& name, std::shared_ptr<Resident> resident);
+  void add(const std::string& name, const std::shared_ptr<Resident>& resident);
   /// Does nothing if the name has passed to another.
   void remove(const std::string& name, const Resident& resident);
   /// Stops all residents, and refuses further ones.

@@ -10,6 +10,7 @@
 
 #include "oxcart/peer.h"
 #include "peer/residence.h"
+#include "peer/strand.h"
 
 namespace oxcart {
 
@@ -19,6 +20,10 @@ struct Site {
     peer.node_->check_open();
     return {peer.node_, peer.residence_, peer.options_, peer.rules_};
   }
+
+  /// The strand starts first, since the peer may stop a resident as soon as it has one.
+  void settle(const std::string& name, const std::shared_ptr<Resident>& resident, Strand& strand,
+              Strand::Task on_alarm) const;
 
   template <typename... Args>
   void log(rpc::LogLevel level, fmt::format_string<Args...> text, Args&&... args) const {

@@ -201,7 +201,7 @@ std::optional<Promise::Outcome> Epoch::send_outcome(std::span<const std::size_t>
     send(ranks, label, std::get<Tree>(outcome));
     return std::nullopt;
   } catch (const EncodeError&) {
-    const Promise::Outcome failure = Trouble::current().error;
+    Promise::Outcome failure = Trouble::current().error;
     send_outcome(ranks, label, failure);
     return failure;
   }

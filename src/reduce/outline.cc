@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <cmath>
 #include <optional>
 #include <variant>
 
@@ -30,6 +31,7 @@ std::optional<Value> combine(const Value& a, const Value& b, ReduceOp op) {
   const auto j = as_integer(b);
   const double x = as_real(a).value();
   const double y = as_real(b).value();
+  if (std::isnan(y)) return b;
   if (op == ReduceOp::kMin) return (i && j ? *j < *i : y < x) ? b : a;
   if (op == ReduceOp::kMax) return (i && j ? *j > *i : y > x) ? b : a;
   if (!i || !j || op == ReduceOp::kMean) return x + y;

@@ -33,7 +33,7 @@ class Publisher final : public Resident {
   Publisher();
 
   /// `peer` is this peer's name. Returns the version.
-  std::int64_t publish(std::string_view peer, std::string_view topic,
+  std::int64_t publish(std::string_view peer, std::string_view name,
                        std::shared_ptr<const Image> image, std::optional<std::int64_t> version);
 
   void on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) override;

@@ -46,14 +46,17 @@ Published Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
                            rpc::Interrupt interrupt) {
   if (site_.node->inherited()) site_.node->check_open();
   std::unique_lock lock(mutex_);
-  std::uint64_t life = life_handed_out_;
+  std::uint64_t life = life_awaited_;
   const auto has_news = [&] {
     if (life == 0) life = stamp_.life;
     return image_ && (stamp_.version > newer_than || stamp_.life != life);
   };
   const auto has_failed = [&] { return closed_ || (trouble_ && trouble_->is_lasting); };
   wait_until(changed_, lock, until, interrupt, [&] { return has_news() || has_failed(); });
-  if (has_news()) return hand_out(lock);
+  if (has_news()) {
+    life_awaited_ = stamp_.life;
+    return hand_out(lock);
+  }
   if (closed_) throw rpc::Error(*closed_);
   if (has_failed()) std::rethrow_exception(trouble_->exception);
   throw timeout_error(fmt::format("no version of '{}' above {} came from '{}' in time", topic_,
@@ -64,7 +67,7 @@ Published Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
 Published Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
   const Stamp stamp = stamp_;
   const std::shared_ptr<const Image> image = image_;
-  life_handed_out_ = stamp.life;
+  if (life_awaited_ == 0) life_awaited_ = stamp.life;
   lock.unlock();
   return {stamp.version, decode(image->message(), site_.rules)};
 }

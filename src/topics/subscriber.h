@@ -47,7 +47,7 @@ class Subscriber final : public Resident, public std::enable_shared_from_this<Su
   std::condition_variable changed_;
   Stamp stamp_;
   std::shared_ptr<const Image> image_;
-  std::uint64_t life_handed_out_ = 0;
+  std::uint64_t life_awaited_ = 0;  // Whose versions a waiter's `newer_than` is taken to be.
   std::optional<Trouble> trouble_;
   std::optional<rpc::Error> closed_;
   std::once_flag joined_;

@@ -169,6 +169,39 @@ def test_the_source_has_the_highest_version_and_then_is_the_oldest(club, version
         assert (learner.accumulator.version, weights_of(learner.model)) == (max(versions), expected)
 
 
+def test_a_state_that_the_source_loads_in_mid_run_reaches_the_others(club):
+    scalars = [Scalar(group) for group in club.found(2)]
+    in_threads(2, lambda rank: scalars[rank].step(1, 1))
+    state = scalars[0].accumulator.state_dict()
+    state["optimizer"]["param_groups"][0]["lr"] = 0.5
+    scalars[0].accumulator.load_state_dict(state)
+    in_threads(2, lambda rank: scalars[rank].step(1, 1))
+    assert [scalar.w for scalar in scalars] == [0.4, 0.4]
+
+
+def test_a_parameter_may_be_frozen_while_a_member_has_a_gradient_for_it(club):
+    learners = [Learner(group, 0, batch_size=6) for group in club.found(2)]
+    assert not learners[0].step()
+    frozen = [learner.model[0].weight.requires_grad_(False) for learner in learners]
+    before = frozen[0].clone()
+    in_threads(2, lambda rank: learners[rank].train_to(1))
+    assert learners[0].history == learners[1].history
+    assert torch.equal(frozen[0], before)
+
+
+def test_a_state_that_is_too_large_is_the_joiners_error(club):
+    limits = oxcart.Limits(max_message_bytes=1 << 16)
+    groups = club.found(2, limits=limits)
+    learners = [
+        Learner(group, 0, nn.Sequential(nn.Linear(4, 4000), nn.Linear(4000, 1))) for group in groups
+    ]
+    source = in_background(learners[0].step)
+    with pytest.raises(oxcart.EncodeError, match="max_message_bytes"):
+        learners[1].step()
+    groups[1].leave()
+    assert source.result(PATIENCE)
+
+
 def test_overlap_applies_each_round_one_call_later(club):
     scalars = [Scalar(group, overlap=True) for group in club.found(2)]
     assert in_threads(2, lambda rank: scalars[rank].step(1 + 2 * rank, 1)) == [False, False]

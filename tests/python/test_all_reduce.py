@@ -79,6 +79,8 @@ def test_plain_numbers_mix(trio):
     assert_same(reduce_all(trio, [t[:2] for t in trees])[0], (1.5, 2))
     assert_same(reduce_all(trio, trees, op="max")[1], (1, True, 2**62 + 1))
     assert_same(reduce_all(trio, [t[:2] for t in trees], op="mean")[2], (0.5, 2 / 3))
+    for op in ("min", "max"):
+        assert np.isnan(reduce_all(trio, [1.0, np.nan, 2], op=op)).all()
     for error in errors_of([group.all_reduce({"n": 2**62}) for group in trio]):
         assert "the sum at 'n' does not fit" in str(error)
 

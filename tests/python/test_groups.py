@@ -1,6 +1,7 @@
 """Membership: members and brokers that come, go, die and freeze."""
 
 import ctypes
+import itertools
 import logging
 import os
 import random
@@ -283,6 +284,26 @@ def _join_and_leave(parent, club_address, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_past_epochs_leave_no_threads_or_descriptors(broker_address, start_child, backend):
     assert start_child(_join_and_leave, broker_address, backend).receive(2 * PATIENCE) == "flat"
+
+
+def _join_while_closing(parent):
+    def join(peer):
+        with pytest.raises(oxcart.Error, match="is closed"):
+            for index in itertools.count():
+                oxcart.Broker(peer).close()
+                oxcart.Group(peer, str(index), backend="oxcart").leave()
+
+    for turn in range(200):
+        peer = oxcart.Peer()
+        joining = in_background(join, peer)
+        time.sleep(turn % 10 / 5000)
+        peer.close()
+        joining.result(PATIENCE)
+    return "alive"
+
+
+def test_a_peer_may_close_while_another_thread_joins(start_child):
+    assert start_child(_join_while_closing).receive() == "alive"
 
 
 EXIT_IN_MID_ROUND = """

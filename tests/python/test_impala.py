@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import gymnasium
@@ -119,3 +120,9 @@ def test_a_mistake_ends_the_run_with_its_cause(tmp_path):
 def test_it_survives_kills_and_a_crash_in_a_save():
     status, output = run("tests/trials/elastic.py", "--short")
     assert status == 0 and output.count("  ok  ") == 3, output
+
+
+def test_an_actor_with_no_learner_gives_up(make_peer):
+    settings = options.parse(["--patience=0.5", "--dead-after=0.1", "--envs=1"])
+    with pytest.raises(oxcart.Timeout, match="no learner has answered"):
+        actor.act(make_peer(), settings, 0, threading.Event())

@@ -142,7 +142,7 @@ def test_a_restarted_publisher_wakes_a_waiter(make_peer, reader, is_waiting):
     second = make_peer("learner")
     second.connect(address)
     second.publish("weights", "new")
-    eventually(lambda: "learner" in reader.stats()["links"])
+    eventually(lambda: subscription.latest() == (1, "new"))
     for waiter in waiters or [in_background(subscription.wait, 50)]:
         assert waiter.result(PATIENCE) == (1, "new")
     assert is_blocked(in_background(subscription.wait, 1))

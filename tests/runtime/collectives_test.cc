@@ -31,11 +31,11 @@ double first_of(const Tree& tree) {
 
 class Collectives : public testing::Test {
  protected:
-  Collectives() { Broker{broker_}; }
+  Collectives() { std::ignore = Broker(broker); }
 
   Peer& add_peer() {
-    Peer& peer = peers_.emplace_back();
-    peer.connect(address_);
+    Peer& peer = peers.emplace_back();
+    peer.connect(address);
     return peer;
   }
 
@@ -50,15 +50,15 @@ class Collectives : public testing::Test {
     return groups;
   }
 
-  Peer broker_{{.node = {.name = "broker"}}};
-  const std::string address_ = broker_.listen();
-  std::deque<Peer> peers_;
+  Peer broker{{.node = {.name = "broker"}}};
+  const std::string address = broker.listen();
+  std::deque<Peer> peers;
 };
 
 TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
   const Subscription subscription = add_peer().subscribe("broker", "weights");
-  broker_.publish("weights", filled(1));
-  broker_.publish("weights", filled(2));
+  broker.publish("weights", filled(1));
+  broker.publish("weights", filled(2));
   EXPECT_EQ(first_of(subscription.wait(1, soon()).tree), 2);
 }
 
@@ -83,26 +83,26 @@ GroupOptions stalling_until(const std::shared_future<void>& go) {
 class InDoubt : public Collectives {
  protected:
   InDoubt() {
-    for (Group& group : groups_) results_.push_back(group.all_reduce(filled(1)));
-    EXPECT_FALSE(results_[0].wait(rpc::Clock::now() + 1s));
+    for (Group& group : groups) results.push_back(group.all_reduce(filled(1)));
+    EXPECT_FALSE(results[0].wait(rpc::Clock::now() + 1s));
   }
-  ~InDoubt() override { go_.set_value(); }
+  void TearDown() override { go.set_value(); }
 
-  std::promise<void> go_;
-  std::vector<Group> groups_ =
-      found({stalling_until({}), stalling_until({}), stalling_until(go_.get_future())});
-  std::vector<Future> results_;
+  std::promise<void> go;
+  std::vector<Group> groups =
+      found({stalling_until({}), stalling_until({}), stalling_until(go.get_future())});
+  std::vector<Future> results;
 };
 
 TEST_F(InDoubt, SurvivorsThatAllHoldAResultGetIt) {
-  groups_[2].leave();
-  for (const std::size_t rank : {0, 1}) EXPECT_EQ(first_of(results_[rank].result()), 1);
+  groups[2].leave();
+  for (const std::size_t rank : {0, 1}) EXPECT_EQ(first_of(results[rank].result()), 1);
 }
 
 TEST_F(InDoubt, NobodyGetsAResultThatASurvivorLacks) {
-  groups_[0].leave();
+  groups[0].leave();
   for (const std::size_t rank : {1, 2}) {
-    EXPECT_THAT([&] { results_[rank].result(); },
+    EXPECT_THAT([&] { results[rank].result(); },
                 testing::Throws<rpc::Error>(
                     testing::Property(&rpc::Error::kind, rpc::ErrorKind::kGroupChanged)));
   }

@@ -52,7 +52,7 @@ class Scenario {
       pass(random().up_to(random().pick<Duration>({30ms, 300ms, 3s})));
     }
     if (!roster_) restart_broker();
-    join();
+    if (std::ranges::none_of(processes_, &Process::is_alive)) join();
     pass(4 * kDeadAfter);
     const View settled = require_agreement();
 

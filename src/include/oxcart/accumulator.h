@@ -48,7 +48,8 @@ class Accumulator {
   ~Accumulator();
 
   /// Takes the parameters' gradients as the mean over `samples`, and clears them. Returns whether
-  /// it has applied a step. After an exception, what it took is kept for the next call.
+  /// it has applied a step. After an exception, what it took is kept for the next call, unless
+  /// that came from the learner's `apply`.
   bool step(std::int64_t samples, rpc::Interrupt interrupt = nullptr);
   /// Applies the round that is under way, if there is one.
   bool flush(rpc::Interrupt interrupt = nullptr);
