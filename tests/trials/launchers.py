@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import TOKEN, check, run, wait_for
+from harness import TOKEN, Failure, check, run, wait_for
 from network import Network
 
 ROOT = Path(__file__).parents[2]
@@ -109,6 +109,7 @@ def under_slurm(network, folder):
 
 
 def under_ray(network, folder):
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     head = "ray", "start", "--head", "--block", "--num-cpus=4", "--include-dashboard=false"
     options = "--disable-usage-stats", "--node-ip-address=10.0.0.1", f"--temp-dir={folder}/ray"
     with network.on("a"):
@@ -135,7 +136,10 @@ def main(names):
         subprocess.run(["mount", "--bind", f"{top}/hosts", "/etc/hosts"], check=True)
         for name in names:
             (folder := Path(top, name)).mkdir()
-            LAUNCHERS[name](network, folder)
+            try:
+                LAUNCHERS[name](network, folder)
+            except Failure as failure:
+                check(False, f"{failure}\n{(folder / 'daemons').read_text()[-4000:]}")
 
 
 if __name__ == "__main__":
