@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import oxcart
-from bench.timing import compare, microseconds, typical_seconds
+from bench.timing import Measure, compare, microseconds, typical_seconds
 
 LEAVES = 100
 
@@ -82,12 +83,34 @@ def compare_reductions(rounds: int, size: int) -> None:
         dist.destroy_process_group()
 
 
+def compare_group_sizes(rounds: int, sizes: tuple[int, ...]) -> None:
+    """All members are in this process, so a round's time is the sum of their work."""
+    with ExitStack() as stack:
+        broker = stack.enter_context(oxcart.Peer("hub"))
+        oxcart.Broker(broker)
+        address = broker.listen()
+
+        def found(size: int) -> Measure:
+            peers = [stack.enter_context(oxcart.Peer(transport="tcp")) for _ in range(size)]
+            for peer in peers:
+                peer.connect(address)
+            groups = [oxcart.Group(peer, str(size), broker="hub", min_size=size) for peer in peers]
+            return partial(
+                typical_seconds, lambda: [f.result() for f in [g.all_reduce(1) for g in groups]]
+            )
+
+        compare(
+            "agreeing on a number", microseconds, {f"{n} members": found(n) for n in sizes}, rounds
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.learning", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only see that it runs")
     rounds, size = (1, 250_000) if parser.parse_args().quick else (20, 25_000_000)
     compare_reductions(rounds, size)
     compare_pools(rounds)
+    compare_group_sizes(rounds, (32, 4))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,8 @@ def test_a_tree_is_summed_and_its_input_left_alone(club, backend, size):
     def make(n):
         return {
             "tensors": [torch.full((3, 2), float(n)), (torch.tensor(n), torch.zeros(0, 2))],
-            "strided": torch.arange(12.0).view(3, 4).t()[::2] * n,
+            "strided": (torch.arange(12.0) * n).view(3, 4).t()[::2],
+            "expanded": torch.tensor([n]).expand(4),
             "array": np.full(2, n, np.float32)[::-1],
             "scalar": np.int32(n),
             "complex": torch.tensor([1 + 2j]) * n,
@@ -119,10 +120,12 @@ def test_keys_may_come_in_any_order_and_so_may_a_dicts(trio):
         for key in ("abc" * 2)[rank : rank + 3] * 2:
             items = [("x", torch.tensor([float(ord(key))])), ("y", torch.ones(2)), ("n", rank)]
             tree = dict(items[rank:] + items[:rank])
+            tree["deeper"] = dict(tree)
             futures[group.all_reduce(tree, key=key)] = key, list(tree)
     for future, (key, order) in futures.items():
         result = future.result(PATIENCE)
         assert list(result) == order
+        assert_same(result.pop("deeper"), result)
         assert (result["x"].item(), result["y"].tolist(), result["n"]) == (3 * ord(key), [3, 3], 3)
 
 

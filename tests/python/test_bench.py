@@ -13,7 +13,7 @@ import pytest
         (["bench"], ["noop:", "bulk:", "batched:", "encryption", "beside", "idle:", "growth"]),
         (["bench.ragged"], ["\npad:", "unpad:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
-        (["bench.learning"], ["all-reduce", "CartPoles"]),
+        (["bench.learning"], ["all-reduce", "CartPoles", "agreeing"]),
     ],
     ids=["calls", "ragged", "busy-worker", "learning"],
 )

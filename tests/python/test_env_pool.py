@@ -1,6 +1,7 @@
 """An EnvPool gives, step for step, what Gymnasium's SyncVectorEnv gives."""
 
 import random
+import warnings
 from copy import deepcopy
 from functools import partial
 
@@ -159,6 +160,17 @@ def test_an_id_finds_an_env_that_this_program_registered(make_pool, monkeypatch)
     pool = make_pool(" Mine-v0\n", 2)
     pool.reset()
     assert pool.step([0, 0])[3].all()
+
+
+def test_a_package_may_register_its_envs_again_in_a_worker(make_pool):
+    def make():
+        with warnings.catch_warnings(record=True) as caught:
+            gymnasium.register("CartPole-v1", Counter)
+        env = gymnasium.make("CartPole-v1")
+        env.warnings = [str(warning.message) for warning in caught]
+        return env
+
+    assert make_pool(make, 1).get_attr("warnings") == ([],)
 
 
 class Global(Counter):

@@ -5,6 +5,7 @@ still learns. Then everything is killed in the middle of a save, and the run mus
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import signal
@@ -18,6 +19,8 @@ from pathlib import Path
 import torch
 from harness import TOKEN, Child, check, run, wait_for
 from network import Network
+
+import oxcart
 
 sys.path.append(str(Path(__file__).parents[2]))
 from examples.impala import checkpoint, options, roles
@@ -97,6 +100,29 @@ class Run:
         return time.monotonic() - start
 
 
+def join_from_afar(parent, address, options):
+    with oxcart.Peer(**options) as peer:
+        peer.connect(address)
+        try:
+            oxcart.Group(peer, "visitors").wait(1, 30)
+        except ValueError as error:
+            return str(error)
+        return peer.stats()["links"]["broker"]["transport"]
+
+
+def check_the_token_rule(trial):
+    """Joining makes a peer listen where the broker is reached, which is beyond loopback."""
+    address = f"{HOSTS['a']}:4412"
+    with trial.network.on("a"):
+        host = Child(broker, dataclasses.replace(trial.settings, insecure=True), address)
+    with host, trial.network.on("b"):
+        host.receive()
+        refusal = Child(join_from_afar, address, {}).receive()
+        check(f"{HOSTS['b']}:0 is beyond loopback" in refusal, "a member needs a token to listen")
+        link = Child(join_from_afar, address, {"insecure": True}).receive()
+        check(link == "tcp", f"or insecure=True; hosts are linked by {link}")
+
+
 def suffer_faults(trial, is_timed):
     def expect_steps(after, learner, learners):
         seconds = trial.await_steps(learner, learners)
@@ -161,9 +187,11 @@ def crash_and_resume(trial):
 
 
 def main(is_short):
-    os.environ["OXCART_TOKEN"] = TOKEN
     with tempfile.TemporaryDirectory() as folder:
         trial = Run(folder, is_short)
+        if not is_short:
+            check_the_token_rule(trial)
+        os.environ["OXCART_TOKEN"] = TOKEN
         try:
             suffer_faults(trial, is_timed=not is_short)
             if not is_short:

@@ -10,6 +10,7 @@ import os
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
@@ -159,6 +160,8 @@ class _Worker:
     @cached_property
     def _makers(self) -> dict[int, Callable[[], object]]:
         """Loaded within an order, so that a failure has somewhere to go."""
+        # A package that `make_env` imports registers its envs a second time.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
         for pickled in self._setup.registry:
             with contextlib.suppress(ImportError, AttributeError):  # It may never be needed.
                 spec = pickle.loads(pickled)
