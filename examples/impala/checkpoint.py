@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 
 import torch
 
@@ -15,12 +16,15 @@ NAME = "checkpoint.pt"
 
 def save(options: Options, accumulator: oxcart.Accumulator) -> None:
     state = {"format": FORMAT, "env": options.env, "accumulator": accumulator.state_dict()}
-    # A name of its own, since a learner that was frozen may wake to think itself still the chief.
+    # Those of learners that were killed or frozen in a save. One that wakes then replaces nothing.
+    for stale in options.folder.glob("*.partial"):
+        stale.unlink(missing_ok=True)
     with tempfile.NamedTemporaryFile(dir=options.folder, suffix=".partial", delete=False) as file:
         torch.save(state, file)
         file.flush()
         os.fsync(file.fileno())
-    os.replace(file.name, options.folder / NAME)
+    with suppress(FileNotFoundError):
+        os.replace(file.name, options.folder / NAME)
 
 
 def load(options: Options, accumulator: oxcart.Accumulator) -> bool:

@@ -9,12 +9,16 @@
 #include <deque>
 #include <future>
 #include <memory>
+#include <random>
 #include <string>
 #include <vector>
 
+#include "functions/function_table.h"
+#include "groups/view.h"
 #include "oxcart/accumulator.h"
 #include "oxcart/broker.h"
 #include "oxcart/group.h"
+#include "topics/image.h"
 
 namespace oxcart {
 namespace {
@@ -60,6 +64,76 @@ TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
   broker.publish("weights", filled(1));
   broker.publish("weights", filled(2));
   EXPECT_EQ(first_of(subscription.wait(1, soon()).tree), 2);
+}
+
+// Bytes of this wire version, which later releases must still read.
+const std::string kClaim(
+    "\1g"
+    "\1a"
+    "\7\0\0\0\0\0\0\0"
+    "\2"
+    "\3"
+    "\11\0\0\0\0\0\0\0"
+    "\1"
+    "\1"
+    "\1a"
+    "\7\0\0\0\0\0\0\0"
+    "\1",
+    35);
+
+TEST(Claim, HasItsRecordedBytes) {
+  std::string bytes;
+  put_claim(bytes, {"g", {"a", 7}, 2, {3, 9, {{"a", 7}}, true}, true});
+  EXPECT_EQ(bytes, kClaim);
+  ByteReader in(kClaim);
+  put_claim(bytes.erase(), take_claim(in));
+  EXPECT_EQ(bytes, kClaim);
+}
+
+std::string mutated(std::string bytes, std::mt19937& random) {
+  for (std::size_t edits = random() % 4; edits > 0; --edits) {
+    bytes[random() % bytes.size()] = static_cast<char>(random());
+  }
+  bytes.resize(random() % 2 == 0 ? bytes.size() : random() % bytes.size());
+  return bytes;
+}
+
+TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
+  std::vector<Group> groups = found({{}, {}});
+  rpc::Node stranger({}, std::make_shared<FunctionTable>());
+  stranger.connect(address);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  for (int turn = 0; turn < 500; ++turn) {
+    const std::string body = mutated(kClaim, random);
+    for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics"}) {
+      stranger.submit("broker", std::string("oxcart/") + function, {{}, body, {}}, 5ms);
+    }
+    for (const char* verb : {"watch", "propose", "hold", "count", "post", "recall"}) {
+      stranger.submit(peers[0].name(), "oxcart/" + std::string(verb) + "/group 'group'",
+                      {{}, body, {}}, 5ms);
+    }
+    stranger.call("broker", "oxcart/greet/broker", {}, 30s);
+  }
+  const Future other = groups[1].all_reduce(filled(2));
+  EXPECT_EQ(first_of(groups[0].all_reduce(filled(1)).result()), 3);
+}
+
+TEST(Image, ThatIsCorruptIsRefusedOrLiesWithinItsFile) {
+  const std::array<std::string_view, 2> blocks{"first", "second"};
+  const std::string whole(Image::of({"schema", "body", blocks})->bytes());
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  int refused = 0;
+  for (int turn = 0; turn < 2000; ++turn) {
+    const std::string bytes = mutated(whole, random) + '\0';
+    try {
+      for (const rpc::Block& block : Image::from_bytes(bytes)->message().blocks) {
+        EXPECT_NE(bytes.find(std::string_view(block.data.get(), block.size)), std::string::npos);
+      }
+    } catch (const EncodeError&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 0);
 }
 
 // Reduces nothing, once it may.
