@@ -310,7 +310,11 @@ TEST(Tls, IsNeverInsideOpenSslAtAFork) {
     has_left = true;
     return std::size_t{0};
   });
-  const std::jthread other([&] { tls.handshake(); });
+  const std::jthread other([&](const std::stop_token& stop) {
+    tls.handshake();
+    // To the thread sanitizer, a thread that ended before the fork is one that the child leaked.
+    while (!stop.stop_requested()) std::this_thread::sleep_for(1ms);
+  });
   ASSERT_TRUE(eventually([&] { return has_entered.load(); }));
   const pid_t child = fork();
   if (child == 0) _exit(has_left ? 0 : 1);
