@@ -2,29 +2,43 @@
 
 #include <pthread.h>
 
+#include <atomic>
+#include <mutex>
+#include <thread>
+
 #include "os/fd.h"
 
 namespace oxcart::rpc {
 namespace {
 
-// A fork goes before new readers, which could otherwise keep it waiting for good.
-constexpr pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+struct Delays {
+  // A fork holds it while it waits, or new delays could keep it waiting for good.
+  std::mutex gate;
+  std::atomic<int> count = 0;
+};
 
-pthread_rwlock_t* fork_lock() {
-  static pthread_rwlock_t lock = kUnlocked;
+Delays& delays() {
+  static Delays all;
   [[maybe_unused]] static const int registered = [] {
-    // A holder may make an `Fd`, so a fork must take this lock first: later handlers run earlier.
+    const auto wait_for_none = [] {
+      all.gate.lock();
+      while (all.count > 0) std::this_thread::yield();
+    };
+    const auto reopen = [] { all.gate.unlock(); };
+    // A holder may make an `Fd`, so a fork must wait here first: later handlers run earlier.
     fork_generation();
-    return pthread_atfork([] { pthread_rwlock_wrlock(&lock); },
-                          [] { pthread_rwlock_unlock(&lock); }, [] { lock = kUnlocked; });
+    return pthread_atfork(wait_for_none, reopen, reopen);
   }();
-  return &lock;
+  return all;
 }
 
 }  // namespace
 
-ForkDelay::ForkDelay() { pthread_rwlock_rdlock(fork_lock()); }
+ForkDelay::ForkDelay() {
+  const std::scoped_lock lock(delays().gate);
+  ++delays().count;
+}
 
-ForkDelay::~ForkDelay() { pthread_rwlock_unlock(fork_lock()); }
+ForkDelay::~ForkDelay() { --delays().count; }
 
 }  // namespace oxcart::rpc
