@@ -1,3 +1,4 @@
+import signal
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ import oxcart  # noqa: E402
 
 
 def pytest_configure(config):
+    # A background job ignores Ctrl-C, and so would every program that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # torch's notices about the corpus's beta and deprecated kinds of tensor.
     for notice in ("Sparse CSR tensor support", "The PyTorch API of nested", "torch.quantize_per"):
         config.addinivalue_line("filterwarnings", f"ignore:{notice}:UserWarning")

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import traceback
 from pathlib import Path
 
@@ -51,7 +50,6 @@ class ChildFailed(Exception):
 
 
 def _run(fn, parent, args):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         parent.send(fn(parent, *args))
     except BaseException:
