@@ -21,7 +21,7 @@ std::vector<std::string> Group::members() const {
 std::uint64_t Group::epoch() const { return membership_->view().epoch; }
 
 void Group::wait(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) const {
-  membership_->await_epoch(size, until, interrupt);
+  membership_->await_seat(size, until, interrupt);
 }
 
 void Group::leave() { membership_->leave(); }

@@ -92,6 +92,19 @@ std::shared_ptr<Epoch> Membership::await_epoch(std::size_t size, rpc::TimePoint 
   }
 }
 
+void Membership::await_seat(std::size_t size, rpc::TimePoint until,
+                            rpc::Interrupt interrupt) const {
+  while (true) {
+    const std::shared_ptr<Epoch> epoch = await_epoch(size, until, interrupt);
+    if (!epoch->seating().wait(until, interrupt)) {
+      throw rpc::Error(rpc::ErrorKind::kTimeout,
+                       fmt::format("the {} was not ready in time: '{}' has yet to answer",
+                                   resident_, epoch->view().members.front().name));
+    }
+    if (!epoch->is_over()) return;
+  }
+}
+
 rpc::Error Membership::lack_of_members(std::size_t size) const {
   const std::string why =
       trouble_           ? "its broker cannot be reached"

@@ -31,6 +31,8 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   std::shared_ptr<Epoch> find_epoch(std::size_t size) const;
   std::shared_ptr<Epoch> await_epoch(std::size_t size, rpc::TimePoint until,
                                      rpc::Interrupt interrupt) const;
+  /// As `await_epoch`, and until this member has its seat in it.
+  void await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) const;
   /// In the present epoch or, for want of one, the next.
   Future reduce(const std::shared_ptr<Reduction>& reduction);
   void leave();

@@ -39,16 +39,28 @@ void Epoch::end(std::string reason) {
 }
 
 void Epoch::begin() {
+  track(seating_);
   try {
     reducer_.start(shared_from_this(), std::exchange(setting_.options.make_backend, nullptr));
-    if (rank_ > 0) return call_chair("watch", {}, rpc::Duration::max(), [](rpc::Message&) {});
-    std::vector<std::string> names;
-    names.reserve(size());
-    for (const Member& member : view_.members) names.push_back(member.name);
-    chair_.emplace(std::move(names), site().rules);
+    if (rank_ == 0) return take_chair();
+    take_seat();
   } catch (const std::exception& error) {
     end_now(error.what());
   }
+}
+
+void Epoch::take_chair() {
+  std::vector<std::string> names;
+  names.reserve(size());
+  for (const Member& member : view_.members) names.push_back(member.name);
+  chair_.emplace(std::move(names), site().rules);
+  seating_->settle(Tree{});
+}
+
+void Epoch::take_seat() {
+  call_chair("watch", {}, rpc::Duration::max(), [](rpc::Message&) {});
+  call_chair("greet", {}, rpc::Duration::max(),
+             [this](rpc::Message&) { seating_->settle(Tree{}); });
 }
 
 void Epoch::end_now(const std::string& reason) {
@@ -85,6 +97,7 @@ void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request
   }
   const rpc::TimePoint now = rpc::Clock::now();
   if (verb == "post") return on_letter(*request);
+  if (chair_ && verb == "greet") return request->reply({});
   if (chair_ && verb == "hold") return chair_->on_hold(rank, request);
   if (chair_ && verb == "count") return chair_->on_count(request);
   if (chair_ && verb == "watch") {

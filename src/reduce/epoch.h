@@ -65,6 +65,9 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   std::string host() const override;
   bool is_over() const override { return is_over_.load(); }
   void end(std::string reason);
+  /// Settles once the chair has heard from this member, or the epoch has ended. Members that have a
+  /// link to the chair can find each other through it, and so do without the broker.
+  Promise& seating() const { return *seating_; }
 
   void send(std::span<const std::size_t> ranks, std::string_view label, const Tree& tree) override;
   /// A tree that cannot be encoded is replaced by the error, which is also returned.
@@ -92,6 +95,8 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   void end_now(const std::string& reason);
 
  private:
+  void take_seat();
+  void take_chair();
   std::string header() const;
   /// A call that fails, or a `then` that throws, ends the epoch.
   void call_chair(std::string_view verb, const rpc::Payload& payload, rpc::Duration timeout,
@@ -110,6 +115,7 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   const View view_;
   const std::size_t rank_;
   std::atomic<bool> is_over_{false};
+  const std::shared_ptr<Promise> seating_ = std::make_shared<Promise>();
   Inbox inbox_;
   Reducer reducer_;
 

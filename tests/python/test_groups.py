@@ -209,6 +209,33 @@ def test_a_group_works_on_while_its_broker_dies_and_returns(restartable, backend
     assert groups[0].members[:2] == members
 
 
+def test_members_that_have_never_talked_find_each_other_without_the_broker(restartable):
+    club, start_broker = restartable
+    broker = start_broker()
+    groups = club.found(4)
+    broker.kill()
+    assert results([group.all_reduce(torch.ones(8)) for group in groups])[0].tolist() == [4] * 8
+
+
+def _found(parent, ticket):
+    _, group = ticket.join()
+    group.wait(1, PATIENCE)
+    parent.send("founded")
+    parent.recv()
+
+
+def test_waiting_ends_only_once_the_oldest_member_has_answered(club, start_child):
+    oldest = start_child(_found, club.ticket("oldest"))
+    oldest.receive()
+    oldest.signal(signal.SIGSTOP)
+    group = club.join("joiner")
+    await_members([group], 2)
+    with pytest.raises(oxcart.Timeout, match=f"'{club.peer_name('oldest')}' has yet to answer"):
+        group.wait(2, MOMENT)
+    oldest.signal(signal.SIGCONT)
+    group.wait(2, PATIENCE)
+
+
 def test_a_loss_while_the_broker_is_away_is_mended_when_it_returns(restartable):
     club, start_broker = restartable
     broker = start_broker()

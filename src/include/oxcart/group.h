@@ -70,7 +70,8 @@ class Group {
   /// Oldest first.
   std::vector<std::string> members() const;
   std::uint64_t epoch() const;
-  /// Waits until the group can work, with `size` members or more. Throws if it cannot by `until`.
+  /// Waits until the group has `size` members or more, and this one can work without the broker.
+  /// Throws if that is not so by `until`.
   void wait(std::size_t size, rpc::TimePoint until = rpc::kNever,
             rpc::Interrupt interrupt = nullptr) const;
   void leave();
