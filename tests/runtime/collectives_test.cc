@@ -11,6 +11,7 @@
 #include <memory>
 #include <random>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "functions/function_table.h"
@@ -67,7 +68,7 @@ TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
 }
 
 // Bytes of this wire version, which later releases must still read.
-const std::string kClaim(
+constexpr std::string_view kClaim(
     "\1g"
     "\1a"
     "\7\0\0\0\0\0\0\0"
@@ -104,7 +105,7 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
   stranger.connect(address);
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (int turn = 0; turn < 500; ++turn) {
-    const std::string body = mutated(kClaim, random);
+    const std::string body = mutated(std::string(kClaim), random);
     for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics"}) {
       stranger.submit("broker", std::string("oxcart/") + function, {{}, body, {}}, 5ms);
     }
