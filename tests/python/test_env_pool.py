@@ -205,9 +205,20 @@ def test_attributes_calls_and_rendering(make_both):
     assert pool.get_attr("s") == (5, 6)
     assert pool.render() == sync.render()
     assert pool.call("reset", seed=1) == sync.call("reset", seed=1)
-    with pytest.raises(oxcart.EnvError, match="env 0 raised AttributeError"):
-        pool.get_attr("missing")
+    with pytest.raises(oxcart.EnvError) as caught:
+        pool.get_attr("missing")  # Both fail, and the error is that of the quicker.
+    assert str(caught.value).startswith(f"env {caught.value.index} raised AttributeError")
     assert pool.get_attr("lastaction") == (None, None)
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_missing_attribute_names_the_env_that_lacks_it(make_pool, lacking):
+    class Marked(Counter):
+        mark = True
+
+    pool = make_pool([Counter if env == lacking else Marked for env in range(2)], num_workers=2)
+    with pytest.raises(oxcart.EnvError, match=f"env {lacking} raised AttributeError"):
+        pool.get_attr("mark")
 
 
 def test_a_step_goes_on_while_the_caller_works(make_pool, tmp_path):
