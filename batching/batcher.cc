@@ -6,7 +6,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/ragged_items.h"
+#include "oxcart/batching/staging.h"
 
 namespace oxcart {
 namespace {
@@ -25,7 +27,8 @@ Batcher::Batcher(BatcherOptions options)
     : options_(std::move(options)),
       uploader_(options_.device.is_cpu()
                     ? nullptr
-                    : std::make_unique<Uploader>(options_.accelerator, options_.device)) {
+                    : std::make_unique<Uploader>(options_.accelerator, options_.device)),
+      host_buffers_(std::make_unique<BufferPool>()) {
   if (options_.size < 1) {
     throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
   }
@@ -100,7 +103,7 @@ void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows) {
   for (std::int64_t offset = 0; offset < rows;) {
     if (!open_) {
       open_ = std::make_unique<BatchBuilder>(item, join, rules_for(item), options_.size,
-                                             uploader_ ? uploader_->buffers() : host_buffers_);
+                                             uploader_ ? uploader_->buffers() : *host_buffers_);
     }
     const std::int64_t count = std::min(rows - offset, open_->room());
     open_->append(item, offset, count, plan);

@@ -18,6 +18,13 @@ function(oxcart_add_layer target alias)
   target_include_directories(${target} PUBLIC include PRIVATE .)
 endfunction()
 
+# Lets the targets of the current folder include the headers that `layers` share within the project.
+function(oxcart_use_internals)
+  foreach(layer IN LISTS ARGN)
+    include_directories("${PROJECT_SOURCE_DIR}/${layer}/internal")
+  endforeach()
+endfunction()
+
 # Makes `header` an error in `target`, for headers that are on the compiler's default path.
 function(oxcart_forbid_header target header)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/forbidden")

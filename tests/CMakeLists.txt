@@ -1,3 +1,4 @@
+oxcart_use_internals(rpc batching src)
 find_package(GTest CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
   oxcart_stop("GoogleTest was not found; run: sudo apt-get install libgtest-dev libgmock-dev")

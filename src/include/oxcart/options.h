@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "oxcart/batching/accelerator.h"
-#include "oxcart/batching/collation.h"
+#include "oxcart/batching/rules.h"
 #include "oxcart/batching/value.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "oxcart/batching/batch_builder.h"
+#include "oxcart/batching/measures.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/node.h"
 

@@ -3,20 +3,25 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "oxcart/batching/batch_builder.h"
-#include "oxcart/batching/buffer_pool.h"
-#include "oxcart/batching/collation.h"
-#include "oxcart/batching/staging.h"
+#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/rules.h"
 #include "oxcart/batching/tree.h"
 
 namespace oxcart {
+
+class BatchBuilder;
+class BufferPool;
+class Uploader;
+struct Join;
+struct LeafRule;
+struct Transfer;
 
 struct BatcherOptions {
   std::int64_t size = 1;
@@ -81,14 +86,14 @@ class Batcher {
 
   const BatcherOptions options_;
   const std::unique_ptr<Uploader> uploader_;  // Null for the CPU.
-  BufferPool host_buffers_;
+  const std::unique_ptr<BufferPool> host_buffers_;
 
   mutable std::mutex mutex_;
   std::condition_variable has_batch_;
   std::condition_variable room_made_;
   std::unique_ptr<BatchBuilder> open_;
   std::shared_ptr<Event> last_write_;  // To the open batch's columns on the device.
-  std::deque<Transfer> finished_;
+  std::list<Transfer> finished_;
   std::vector<std::function<void()>> callbacks_;
   bool closed_ = false;
 };

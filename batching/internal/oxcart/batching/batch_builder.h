@@ -8,6 +8,7 @@
 #include "oxcart/batching/buffer_pool.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/measures.h"
 #include "oxcart/batching/tree.h"
 
 namespace oxcart {
@@ -16,12 +17,6 @@ class Column;
 
 /// How long the items that are appended stay alive and unchanged.
 enum class ItemLife : std::uint8_t { kUntilPlanRuns, kUntilFinish };
-
-/// The positions of a batch's padded leaves, along their ragged dims.
-struct Positions {
-  std::uint64_t real = 0;
-  std::uint64_t all = 0;
-};
 
 /// One batch, preallocated in the image of its first item and filled row by row. All items must
 /// have been accepted by `count_rows` and `measure`.

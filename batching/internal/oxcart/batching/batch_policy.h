@@ -11,10 +11,9 @@
 
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/fair_share.h"
+#include "oxcart/batching/measures.h"
 
 namespace oxcart {
-
-enum class CloseReason : std::uint8_t { kFull, kMaxWait, kIdle, kDrain, kMaxCost };
 
 /// Decides which tasks run together, and when. It sees only their lanes and sizes, and has no
 /// I/O, threads or clock. Tasks share a batch only within a lane, and go by rank, then age.
