@@ -18,7 +18,7 @@ BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libssl-dev libuv1-
 TEST_PACKAGES := libgmock-dev libgtest-dev
 FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
-CXX_FOLDERS := batching python/bindings rpc src tests
+CXX_FOLDERS := batching bench examples python/bindings rpc src tests
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
 # The CUDA backend needs a toolkit's headers.
 TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompiler.cmake),,batching/backends/cuda/%), \
@@ -40,6 +40,7 @@ demo: build
 	$(BIN)/oxcart demo
 
 bench: build $(VENV)/.group-bench
+	cmake --build build/dev -j $(JOBS) --target benchmarks
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
 	$(BIN)/python -m bench.learning
@@ -68,6 +69,7 @@ test-sanitizers: build-packages test-packages
 	$(call test_rpc_under,build/tsan,thread)
 
 test-python: build $(VENV)/.group-test
+	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
 	$(BIN)/python -m pytest
 
 simulate: configure-tests
