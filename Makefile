@@ -20,16 +20,16 @@ FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 CXX_FOLDERS := batching bench examples python/bindings rpc src tests
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
-# The CUDA backend needs a toolkit's headers.
-TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompiler.cmake),,batching/backends/cuda/%), \
-                          $(filter %.cc,$(CXX_FILES)))
+# The CUDA backend needs a toolkit's headers, and the install tests' projects are no part of the build.
+TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompiler.cmake),,batching/backends/cuda/%) \
+                          tests/install/%, $(filter %.cc,$(CXX_FILES)))
 
 # A torch that suits the machine's nvcc. PyPI has none of 2.11 or later for CUDA 12.
 NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
 .PHONY: build demo bench test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
-        simulate chaos elastic launchers crowd soak limits \
+        cpp-example simulate chaos elastic launchers crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -46,7 +46,7 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench.learning
 
 clean:
-	rm -rf build python/oxcart/_core.*.so python/oxcart/_torch_build.json
+	rm -rf build python/oxcart/_core.*.so python/oxcart/_prefix python/oxcart/_torch_build.json
 
 # Tests
 
@@ -71,6 +71,9 @@ test-sanitizers: build-packages test-packages
 test-python: build $(VENV)/.group-test
 	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
 	$(BIN)/python -m pytest
+
+cpp-example: build
+	scripts/cpp-example $(BIN)/python
 
 simulate: configure-tests
 	cmake --build build/dev -j $(JOBS) --target simulator
@@ -98,7 +101,7 @@ launchers: build $(VENV)/.group-ray
 	$(if $(filter 0,$(shell id -u)),,sudo) unshare --fork --kill-child --pid --mount-proc --uts \
 	  $(CURDIR)/$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
-install-matrix: $(VENV)/.group-test
+install-matrix: build $(VENV)/.group-test
 	scripts/apt-install git
 	$(BIN)/python -m pytest -m matrix -v --durations=0 tests/install
 

@@ -49,7 +49,7 @@ def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
 def _with_users_torch(hook: Callable[P, str]) -> Callable[P, str]:
     def build(*args: P.args, **kwargs: P.kwargs) -> str:
         if importlib.util.find_spec("torch") is None and (torch_json := _query_users_torch()):
-            os.environ["OXCART_TORCH_JSON"] = torch_json  # Read by cmake/Torch.cmake.
+            os.environ["OXCART_TORCH_JSON"] = torch_json  # Read by cmake/Python.cmake.
         return hook(*args, **kwargs)
 
     return build

@@ -7,9 +7,19 @@ if(NOT CMAKE_CXX_COMPILER)
   oxcart_stop("no working C++ compiler was found; run: sudo apt-get install g++")
 endif()
 
-set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type")
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of the Release build type")
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type")
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of the Release build type")
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
 enable_language(CXX)
+
+# Either of these adds a flag that could override ours, so a host's older standard stops here.
+foreach(language CXX CUDA)
+  if(DEFINED CMAKE_${language}_STANDARD OR DEFINED CMAKE_${language}_EXTENSIONS)
+    set(CMAKE_${language}_STANDARD 20)
+  endif()
+endforeach()
 
 include(CheckCXXSourceCompiles)
 set(CMAKE_REQUIRED_FLAGS -std=c++20)
@@ -27,7 +37,6 @@ endif()
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # Not CMAKE_CXX_STANDARD: CMake's versions place its flag differently, which defeats ccache.
 add_compile_options(-std=c++20 "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
@@ -49,8 +58,19 @@ if(OXCART_SANITIZE)
   add_link_options(-fsanitize=${OXCART_SANITIZE})
 endif()
 
-# The base folder makes paths relative, so that clones and wheel builds share cached objects.
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()  # How objects are cached is for the host to say.
+endif()
+
+# Paths are made relative, so that clones and wheel builds share cached objects, and so that the
+# installed libraries name neither tree. ccache does that for a build folder among the sources.
 find_program(OXCART_CCACHE ccache)
+set(paths_are_relative OFF)
 if(OXCART_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${OXCART_CCACHE}")
+  cmake_path(IS_PREFIX PROJECT_SOURCE_DIR "${PROJECT_BINARY_DIR}" paths_are_relative)
+endif()
+if(NOT paths_are_relative)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>"
+                      "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_BINARY_DIR}/=>")
 endif()

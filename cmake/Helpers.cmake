@@ -11,11 +11,20 @@ function(oxcart_add_sources target folder)
 endfunction()
 
 # Makes the current folder the static library `target`, with public headers in include/.
-function(oxcart_add_layer target alias)
+# Its users, here or once installed, call it oxcart::`name`.
+function(oxcart_add_layer target name)
   add_library(${target} STATIC)
-  add_library(${alias} ALIAS ${target})
+  add_library(oxcart::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   oxcart_add_sources(${target} "${CMAKE_CURRENT_SOURCE_DIR}")
-  target_include_directories(${target} PUBLIC include PRIVATE .)
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
+                                       PRIVATE .)
+  # The project's own targets have the standard from Compiler.cmake.
+  if(PROJECT_IS_TOP_LEVEL)
+    target_compile_features(${target} INTERFACE $<INSTALL_INTERFACE:cxx_std_20>)
+  else()
+    target_compile_features(${target} INTERFACE cxx_std_20)
+  endif()
 endfunction()
 
 # Lets the targets of the current folder include the headers that `layers` share within the project.
@@ -30,16 +39,4 @@ function(oxcart_forbid_header target header)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/forbidden")
   file(CONFIGURE OUTPUT "${folder}/${header}" CONTENT "#error ${target} must not use ${header}\n")
   target_include_directories(${target} PRIVATE "${folder}")
-endfunction()
-
-# Gives `target` the named subfolders of `source` as system headers, and nothing else in it.
-# They are linked from `view` in the build folder, so compile commands, and with them ccache's
-# keys, do not depend on where a package is installed.
-function(oxcart_expose_headers target view source)
-  set(folder "${PROJECT_BINARY_DIR}/include/${view}")
-  file(MAKE_DIRECTORY "${folder}")
-  foreach(name IN LISTS ARGN)
-    file(CREATE_LINK "${source}/${name}" "${folder}/${name}" SYMBOLIC)
-  endforeach()
-  target_include_directories(${target} SYSTEM INTERFACE "${folder}")
 endfunction()

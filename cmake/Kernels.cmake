@@ -12,6 +12,15 @@ function(oxcart_find_nvcc reason)
   endif()
   set(major ${CMAKE_MATCH_1})
 
+  # Enabling a language would fill a host's cache with our choice of compiler and architectures.
+  if(NOT PROJECT_IS_TOP_LEVEL)
+    set(${reason} "the host project has not enabled the language CUDA, version ${major}" PARENT_SCOPE)
+    if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^${major}\\.")
+      set(${reason} "" PARENT_SCOPE)
+    endif()
+    return()
+  endif()
+
   set(${reason} "no nvcc of CUDA ${major}, torch's version, was found" PARENT_SCOPE)
   find_program(on_path nvcc NO_CACHE)
   file(GLOB installed "/usr/local/cuda/bin/nvcc" "/usr/local/cuda-${major}*/bin/nvcc")
@@ -60,6 +69,7 @@ enable_language(CUDA)
 # The static runtime, so that the extension needs no library that torch has not loaded.
 find_package(CUDAToolkit QUIET REQUIRED)
 
-add_library(torch::c10_cuda SHARED IMPORTED)
-set_target_properties(torch::c10_cuda PROPERTIES IMPORTED_LOCATION "${TORCH_ROOT}/lib/libc10_cuda.so")
+add_library(oxcart::_cuda INTERFACE IMPORTED)
+target_link_libraries(oxcart::_cuda INTERFACE "${OXCART_TORCH_ROOT}/lib/libc10_cuda.so"
+                                              $<LINK_ONLY:CUDA::cudart_static>)
 message(STATUS "oxcart: CUDA kernels, built by ${CMAKE_CUDA_COMPILER} ${CMAKE_CUDA_COMPILER_VERSION}")

@@ -1,21 +1,24 @@
-# Finds the system's libraries: Threads::Threads, fmt::fmt, OpenSSL::SSL and libuv::libuv.
+# Finds the system's libraries: Threads::Threads, oxcart::_fmt, OpenSSL::SSL and oxcart::_libuv.
+# The installed package defines the same targets for itself.
 
 find_package(Threads REQUIRED)
 
-find_package(fmt 9 CONFIG QUIET)
-if(NOT fmt_FOUND)
+if(NOT TARGET fmt::fmt)  # A host project may have its own.
+  find_package(fmt 9 CONFIG QUIET)
+endif()
+if(NOT TARGET fmt::fmt)
   oxcart_stop("fmt 9 or later was not found; run: sudo apt-get install libfmt-dev")
 endif()
+add_library(oxcart::_fmt INTERFACE IMPORTED)
+target_link_libraries(oxcart::_fmt INTERFACE fmt::fmt)
 
-# The shared library, since Debian 12's static one is not position-independent.
-find_library(LIBUV_LIBRARY libuv.so)
-find_path(LIBUV_INCLUDE_DIR uv.h)
-if(NOT LIBUV_LIBRARY OR NOT LIBUV_INCLUDE_DIR)
+include("${CMAKE_CURRENT_LIST_DIR}/package/Libuv.cmake")
+oxcart_import_libuv()
+find_path(OXCART_LIBUV_INCLUDE_DIR uv.h)
+if(NOT TARGET oxcart::_libuv OR NOT OXCART_LIBUV_INCLUDE_DIR)
   oxcart_stop("libuv was not found; run: sudo apt-get install libuv1-dev")
 endif()
-add_library(libuv::libuv SHARED IMPORTED)
-set_target_properties(libuv::libuv PROPERTIES IMPORTED_LOCATION "${LIBUV_LIBRARY}")
-target_include_directories(libuv::libuv INTERFACE "${LIBUV_INCLUDE_DIR}")
+target_include_directories(oxcart::_libuv INTERFACE "${OXCART_LIBUV_INCLUDE_DIR}")
 
 find_package(OpenSSL 3 QUIET)
 if(NOT OPENSSL_FOUND)

@@ -2,7 +2,7 @@
 
 function(oxcart_add_program name folder)
   add_executable(${name} EXCLUDE_FROM_ALL ${ARGN})
-  target_link_libraries(${name} PRIVATE oxcart::oxcart)
+  target_link_libraries(${name} PRIVATE oxcart::oxcart oxcart::_fmt)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${folder}")
 endfunction()
 

@@ -1,4 +1,4 @@
 oxcart_use_internals(rpc)
-oxcart_add_layer(oxcart_rpc oxcart::rpc)
-target_link_libraries(oxcart_rpc PUBLIC fmt::fmt Threads::Threads
-                                 PRIVATE libuv::libuv OpenSSL::SSL ${CMAKE_DL_LIBS})
+oxcart_add_layer(oxcart_rpc rpc)
+target_link_libraries(oxcart_rpc PUBLIC Threads::Threads
+                                 PRIVATE oxcart::_fmt oxcart::_libuv OpenSSL::SSL ${CMAKE_DL_LIBS})

@@ -9,6 +9,7 @@ _torch_check.check_torch()  # Before the extension loads: under another torch it
 from oxcart._accumulator import Accumulator
 from oxcart._batcher import Batcher
 from oxcart._chunked import chunked
+from oxcart._cmake import cmake_prefix_path
 from oxcart._collate import PadCollate
 from oxcart._containers import Each, register
 from oxcart._context import Context, context
@@ -86,6 +87,7 @@ __all__ = [
     "Timeout",
     "batched",
     "chunked",
+    "cmake_prefix_path",
     "context",
     "current_peer",
     "from_padded_tensor",

@@ -48,7 +48,8 @@ def only_complaint(output):
 
 def copy_checkout(folder):
     """The sources with no build products, so that a build leaves the checkout alone."""
-    products = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "_torch_build.json")
+    products = [".*", "build", "dist", "*.egg-info", "__pycache__"]
+    products += ["*.so", "_prefix", "_torch_build.json"]
     return shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(*products))
 
 

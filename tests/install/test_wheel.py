@@ -6,10 +6,12 @@ the tests.
 
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
-from installing import IMPORT_ORDERS, Environment, copy_checkout, run
+from cmake_projects import PROJECTS, Project, assert_pads, imitate_libtorch
+from installing import IMPORT_ORDERS, Environment, copy_checkout, only_complaint, run
 
 pytestmark = pytest.mark.timeout(1800)  # Without ccache the wheel is a full build.
 
@@ -68,6 +70,20 @@ def test_extension_records_no_path_to_the_torch_of_the_build(installed):
 @pytest.mark.parametrize("modules", IMPORT_ORDERS)
 def test_works_in_either_import_order(installed, modules):
     installed.assert_oxcart_works(modules)
+
+
+def test_cpp_projects_find_it_and_the_environments_torch(installed, tmp_path):
+    prefix = Path(installed.evaluate("import oxcart; print(oxcart.cmake_prefix_path)"))
+    assert prefix.is_relative_to(installed.root)
+    assert_pads(tmp_path, prefix)
+
+
+def test_cpp_projects_take_the_torch_beside_the_package_first(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    beside = imitate_libtorch(tmp_path / "torch", version="2.99.0")
+    user = Project(PROJECTS / "plain", tmp_path / "user")
+    output = user.configure(prefixes=[tmp_path / "oxcart/_prefix"], fails=True)
+    assert f"but {beside} has torch 2.99.0" in only_complaint(output)
 
 
 def test_command_is_installed(installed):

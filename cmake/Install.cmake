@@ -1,0 +1,58 @@
+# What `cmake --install` gives: static libraries, public headers and the package for find_package.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(OXCART_CONFIG_FOLDER "${CMAKE_INSTALL_LIBDIR}/cmake/oxcart")
+set(generated "${PROJECT_BINARY_DIR}/package")
+
+function(oxcart_install_layers export)
+  install(TARGETS ${ARGN} EXPORT ${export} INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+  install(EXPORT ${export} NAMESPACE oxcart:: DESTINATION "${OXCART_CONFIG_FOLDER}")
+  foreach(layer IN LISTS ARGN)
+    get_target_property(folder ${layer} SOURCE_DIR)
+    install(DIRECTORY "${folder}/include/" TYPE INCLUDE FILES_MATCHING PATTERN "*.h")
+  endforeach()
+endfunction()
+
+# A static library's name holds no version, so the one that the objects need goes with them.
+function(oxcart_install_static_dependency target)
+  get_target_property(path ${target} LOCATION)
+  get_filename_component(name "${path}" NAME)
+  file(REAL_PATH "${path}" path)
+  install(FILES "${path}" DESTINATION "${CMAKE_INSTALL_LIBDIR}/oxcart" RENAME "${name}")
+endfunction()
+
+oxcart_install_layers(oxcart-rpc-targets oxcart_rpc)
+set(default_component rpc)
+if(NOT OXCART_RPC_ONLY)
+  oxcart_install_layers(oxcart-torch-targets oxcart_batching oxcart)
+  set(default_component oxcart)
+endif()
+if(OXCART_BACKEND STREQUAL "cuda")
+  oxcart_install_static_dependency(CUDA::cudart_static)
+endif()
+
+get_target_property(fmt_path fmt::fmt LOCATION)
+get_filename_component(fmt_file "${fmt_path}" NAME)
+if(fmt_file MATCHES "^.+\\.so\\.[0-9]+")
+  set(fmt_file "${CMAKE_MATCH_0}")
+  get_filename_component(fmt_folder "${fmt_path}" DIRECTORY)
+else()
+  oxcart_install_static_dependency(fmt::fmt)
+  set(fmt_folder [[${here}/../../oxcart]])
+  set(fmt_search NO_DEFAULT_PATH)
+endif()
+configure_file(cmake/oxcart-config.cmake.in "${generated}/oxcart-config.cmake" @ONLY)
+
+set(version_source "${PROJECT_SOURCE_DIR}/python/oxcart/__init__.py")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${version_source}")
+file(STRINGS "${version_source}" version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+write_basic_package_version_file("${generated}/oxcart-config-version.cmake"
+                                 VERSION ${version} COMPATIBILITY SameMinorVersion)
+
+file(GLOB OXCART_CONFIG_FILES CONFIGURE_DEPENDS cmake/package/*.cmake)
+list(APPEND OXCART_CONFIG_FILES "${generated}/oxcart-config.cmake"
+                                "${generated}/oxcart-config-version.cmake")
+install(FILES ${OXCART_CONFIG_FILES} DESTINATION "${OXCART_CONFIG_FOLDER}")

@@ -1,0 +1,40 @@
+# libtorch has no stable C++ ABI, so the installed libraries serve one build of it.
+
+function(oxcart_describe_torch_build text build)
+  foreach(field version accelerator commit cxx11_abi)
+    string(JSON ${field} GET "${build}" ${field})
+  endforeach()
+  set(abi pre-C++11)
+  if(cxx11_abi)
+    set(abi C++11)
+  endif()
+  if(NOT commit STREQUAL "")
+    set(commit ", commit ${commit}")
+  endif()
+  set(${text} "torch ${version} (${accelerator}, ${abi} ABI${commit})" PARENT_SCOPE)
+endfunction()
+
+# Sets `problem` to why the libtorch in `root` cannot stand for the build `wanted`, or to nothing.
+function(oxcart_check_torch problem root wanted)
+  oxcart_describe_torch_build(wanted_text "${wanted}")
+  set(advice "add the folder of that torch to CMAKE_PREFIX_PATH")
+  if(NOT root)
+    set(${problem} "built against ${wanted_text}, but no libtorch was found; ${advice}" PARENT_SCOPE)
+    return()
+  endif()
+
+  set(${problem} "" PARENT_SCOPE)
+  oxcart_read_torch_build(found "${root}")
+  oxcart_describe_torch_build(found_text "${found}")
+  foreach(field version accelerator commit cxx11_abi)
+    string(JSON ours GET "${wanted}" ${field})
+    string(JSON theirs GET "${found}" ${field})
+    # One layout may say less than the other: "CUDA 13" for "CUDA 13.2", or no commit.
+    string(FIND "${ours}" "${theirs}" theirs_in_ours)
+    string(FIND "${theirs}" "${ours}" ours_in_theirs)
+    if(NOT theirs_in_ours EQUAL 0 AND NOT ours_in_theirs EQUAL 0)
+      set(${problem} "built against ${wanted_text}, but ${root} has ${found_text}; \
+set Torch_DIR to share/cmake/Torch in the first, or rebuild oxcart" PARENT_SCOPE)
+    endif()
+  endforeach()
+endfunction()

@@ -1,0 +1,3 @@
+void run_host();
+
+int main() { run_host(); }
