@@ -16,6 +16,8 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 BUILD_PACKAGES := ca-certificates ccache cmake g++ libfmt-dev libssl-dev libuv1-dev ninja-build \
                   python3-dev python3-venv
 TEST_PACKAGES := libgmock-dev libgtest-dev
+# One of these has promtool. They are only unpacked, since installing prometheus starts its server.
+PROMTOOL_PACKAGES := prometheus promtool
 FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 CXX_FOLDERS := batching bench examples python/bindings rpc src tests
@@ -68,7 +70,7 @@ test-sanitizers: build-packages test-packages
 	$(call test_rpc_under,build/asan,$(ADDRESS))
 	$(call test_rpc_under,build/tsan,thread)
 
-test-python: build $(VENV)/.group-test
+test-python: build $(VENV)/.group-test $(BIN)/promtool
 	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
 	$(BIN)/python -m pytest
 
@@ -149,6 +151,9 @@ $(VENV)/.package: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --quiet --group build
 	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable . $(TORCH_FOR_NVCC)
 	@touch $@
+
+$(BIN)/promtool: | $(BIN)/pip
+	@scripts/apt-unpack usr/bin/promtool $(BIN) $(PROMTOOL_PACKAGES)
 
 $(VENV)/.group-%: $(VENV)/.package
 	$(PIP_INSTALL) --quiet --group $*

@@ -2,7 +2,10 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <openssl/crypto.h>
 #include <uv.h>
+
+#include "protocol/handshake.h"
 
 namespace oxcart::rpc {
 
@@ -11,6 +14,12 @@ std::string libuv_path() {
   Dl_info info{};
   return dladdr(uv_version_string(), &info) != 0 ? info.dli_fname : "";
 }
+
+std::string libuv_version() { return uv_version_string(); }
+
+std::string openssl_version() { return OpenSSL_version(OPENSSL_VERSION_STRING); }
+
+int protocol_version() { return kProtocolVersion; }
 
 int fmt_version() { return FMT_VERSION; }
 

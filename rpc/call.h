@@ -4,11 +4,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <variant>
 #include <vector>
 
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
+#include "oxcart/rpc/observer.h"
 #include "oxcart/rpc/signal.h"
 #include "protocol/frame.h"
 
@@ -18,6 +20,13 @@ class Link;
 
 /// The state behind a `Future`.
 struct Call {
+  struct Observation {
+    std::shared_ptr<CallObserver> observer;
+    std::string function;
+    TimePoint start;
+  };
+
+  std::unique_ptr<const Observation> observation;  ///< Null unless the node had an observer.
   Signal signal;
   std::atomic<bool> done{false};
   std::variant<Message, Error> outcome;  ///< Written once, before `done`.

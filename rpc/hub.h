@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "observer_slot.h"
 #include "os/events.h"
 #include "os/fd.h"
 #include "oxcart/rpc/error.h"
@@ -41,7 +42,9 @@ struct Hub {
   const std::shared_ptr<Service> service;
   const std::shared_ptr<const TlsContext> tls;  ///< Null without a token.
   const std::uint32_t generation = fork_generation();
+  const TimePoint born = Clock::now();
 
+  ObserverSlot observer;
   Poller poller;
   /// Has the I/O thread go round the links: see `Switchboard::sweep`.
   Alarm sweep;

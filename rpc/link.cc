@@ -8,6 +8,7 @@
 
 #include "call.h"
 #include "os/memory.h"
+#include "os/random.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -24,10 +25,18 @@ Cargo stow(std::string_view bytes, const Payload& payload, Arena* arena, Link::B
   return cargo;
 }
 
+void tell_observer(const Call& call, std::string_view peer) {
+  const auto& [observer, function, start] = *call.observation;
+  observer->on_ended({call.id, peer, function, start, std::get_if<Error>(&call.outcome)});
+}
+
 }  // namespace
 
+// Ids count up from a random number, so that one tells its call from all others in a trace.
 Link::Link(std::shared_ptr<Hub> hub, std::string name)
-    : hub_(std::move(hub)), name_(std::move(name)), session_(name_, hub_->options.limits) {}
+    : hub_(std::move(hub)),
+      name_(std::move(name)),
+      session_(name_, hub_->options.limits, random_id() / 2) {}
 
 template <typename Change>
 void Link::update(Lock& lock, const Change& change) {
@@ -73,6 +82,7 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
   for (auto& [call, outcome] : ended) {
     call->outcome = std::move(outcome);
     std::unique_lock lock(call->mutex);
+    if (call->observation) tell_observer(*call, name_);
     call->done = true;
     for (auto& callback : std::exchange(call->callbacks, {}))
       callbacks.push_back(std::move(callback));
@@ -84,6 +94,7 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
 
 std::shared_ptr<Call> Link::submit(const Submission& submission) {
   auto call = std::make_shared<Call>();
+  call->observation = hub_->observer.observe(submission.terms.function);
   Lock lock(mutex_);
   const std::optional<CallId> id = wait_for_credit(submission, call, lock);
   if (!id) return nullptr;
@@ -171,6 +182,7 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
 
 void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock) {
   const bool must_be_found = session_.state() != State::kUp && !session_.outgoing().has_backlog();
+  ++calls_sent_;
   update(lock,
          [&](Effects& effects) { session_.outgoing().send(id, parcel, Clock::now(), effects); });
   if (must_be_found) hub_->sweep_soon();
@@ -270,6 +282,7 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   if (&from != connection_.get()) return;
   update(lock, [&](Effects& effects) {
     arrival = session_.receive_request(frame, request->abandoned_, request->arrival_, effects);
+    ++calls_received_;
   });
   if (!arrival) return;
   request->is_load_ = !is_reserved(frame.name);
@@ -460,7 +473,9 @@ void Link::report(NodeStats& stats) const {
                         session_.traffic(),
                         session_.outgoing().size(),
                         resumes_,
-                        hosts_.own};
+                        hosts_.own,
+                        calls_sent_,
+                        calls_received_};
 }
 
 }  // namespace oxcart::rpc

@@ -142,6 +142,8 @@ class Link : public std::enable_shared_from_this<Link> {
   LinkJournal journal_;
   Hosts hosts_;
   std::uint64_t resumes_ = 0;
+  std::uint64_t calls_sent_ = 0;
+  std::uint64_t calls_received_ = 0;
   TimePoint next_trim_ = kNever;
   std::optional<Error> closed_;
   bool diverts_ = false;

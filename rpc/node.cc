@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <optional>
-#include <random>
 #include <utility>
 
 #include "call.h"
@@ -14,6 +13,7 @@
 #include "net/endpoint.h"
 #include "net/loop.h"
 #include "net/switchboard.h"
+#include "os/random.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -22,11 +22,6 @@ using namespace std::chrono_literals;
 
 // How long `close` waits for a slow peer to read its last frames.
 constexpr Duration kLinger = 250ms;
-
-std::uint64_t random_id() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>(1)(device);
-}
 
 void check_limits(const Limits& limits) {
   // Sums of sizes must not overflow, and an arena must fit the address space.
@@ -182,6 +177,13 @@ void Node::connect(std::string_view address) {
   impl_->on_io_thread([&](Switchboard& board) { board.connect(parsed); });
 }
 
+DialStatus Node::dial_status(std::string_view address) const {
+  const Address parsed = Address::parse(address);
+  DialStatus status;
+  impl_->on_io_thread([&](Switchboard& board) { status = board.dial_status(parsed); });
+  return status;
+}
+
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
   auto [link, call] = impl_->submit(to, {terms_of(function, payload, timeout, priority), payload,
@@ -207,7 +209,9 @@ Message Node::call(std::string_view to, std::string_view function, const Payload
 
 NodeStats Node::stats() const {
   impl_->hub->check_not_inherited();
-  return impl_->directory.stats();
+  NodeStats stats = impl_->directory.stats();
+  stats.uptime = Clock::now() - impl_->hub->born;
+  return stats;
 }
 
 std::optional<LinkStats> Node::link(std::string_view name) const {
@@ -215,6 +219,11 @@ std::optional<LinkStats> Node::link(std::string_view name) const {
   NodeStats stats;
   if (const auto link = impl_->directory.find(name)) link->report(stats);
   return stats.links.empty() ? std::nullopt : std::optional(stats.links.begin()->second);
+}
+
+void Node::observe_calls(std::shared_ptr<CallObserver> observer) {
+  impl_->hub->check_not_inherited();
+  impl_->hub->observer.set(std::move(observer));
 }
 
 void Node::drain(TimePoint until, Interrupt interrupt) {

@@ -22,5 +22,6 @@ PYBIND11_MODULE(_core, module) {
   python::bind_groups(module);
   python::bind_accumulator(module);
   python::bind_envs(module);
+  python::bind_inspection(module);
   python::bind_process(module);
 }

@@ -31,6 +31,9 @@ void die_with_parent(pid_t parent) {
 
 py::dict build_info() {
   return py::dict(py::arg("libuv_path") = rpc::libuv_path(),
+                  py::arg("libuv_version") = rpc::libuv_version(),
+                  py::arg("openssl_version") = rpc::openssl_version(),
+                  py::arg("protocol_version") = rpc::protocol_version(),
                   py::arg("fmt_version") = fmt_version_beside_torch(),
                   py::arg("rpc_fmt_version") = rpc::fmt_version(),
                   py::arg("cuda_kernels") = has_cuda_kernels());

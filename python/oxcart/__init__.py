@@ -39,6 +39,7 @@ from oxcart._remote import Remote
 from oxcart._spawn import Actor, spawn
 from oxcart._spawned import current_peer
 from oxcart._topics import Subscription
+from oxcart._trace import trace
 
 if TYPE_CHECKING:
     from oxcart._envs.pool import EnvPool
@@ -96,6 +97,7 @@ __all__ = [
     "register",
     "spawn",
     "to_tensor_mask",
+    "trace",
     "unpad",
 ]
 

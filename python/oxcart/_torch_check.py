@@ -47,12 +47,12 @@ def check_torch() -> None:
     built, installed = json.loads(record.read_text()), torch_build()
     if built != installed:
         raise ImportError(
-            f"oxcart was built against {_describe(built)}, "
-            f"but this environment has {_describe(installed)}. {_how_to_rebuild()}"
+            f"oxcart was built against {describe(built)}, "
+            f"but this environment has {describe(installed)}. {_how_to_rebuild()}"
         )
 
 
-def _describe(build: TorchBuild) -> str:
+def describe(build: TorchBuild) -> str:
     abi = "C++11" if build["cxx11_abi"] else "pre-C++11"
     return f"torch {build['version']} ({build['accelerator']}, {abi} ABI, commit {build['commit']})"
 

@@ -11,6 +11,17 @@
 namespace oxcart::rpc {
 
 using Outcome = Greeter::Outcome;
+using Step = DialStatus::Step;
+
+namespace {
+
+Step step_that_failed(const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kAuthFailed) return Step::kAuthenticate;
+  const bool has_greeted = outcome.kind == Outcome::Kind::kRefused || !outcome.peer.name.empty();
+  return has_greeted ? Step::kAdmit : Step::kGreet;
+}
+
+}  // namespace
 
 Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name)
     : loop_(loop),
@@ -23,12 +34,15 @@ Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string 
 void Dialler::dial() {
   if (const std::optional<std::string> lack = admission_.lack_of_room(); lack && !has_stream()) {
     note_refusal(*lack);
+    progress_.fail(Step::kConnect, *lack);
+    progress_.conclude();
     retry_later();
     return;
   }
   const auto start = [this](std::vector<Endpoint> found) {
     endpoints_ = std::move(found);
     peer_is_absent_ = !endpoints_.empty();
+    if (endpoints_.empty()) progress_.fail(last_error_);
     try_next_endpoint();
   };
   std::vector<Endpoint> found;
@@ -53,6 +67,8 @@ void Dialler::try_next_endpoint() {
   while (!endpoints_.empty()) {
     const Endpoint endpoint = endpoints_.front();
     endpoints_.erase(endpoints_.begin());
+    progress_.connect_to(endpoint.family() == AF_UNIX ? address_.to_string()
+                                                      : endpoint.to_address().to_string());
     try {
       socket_ = start_connect(endpoint);
       connecting_.emplace(loop_, socket_.get(), UV_WRITABLE, [this] { on_connect_finished(); });
@@ -62,6 +78,7 @@ void Dialler::try_next_endpoint() {
       note_failure(error);
     }
   }
+  progress_.conclude();
   tell_link(peer_is_absent_ ? Vigil::Redial::kRefused : Vigil::Redial::kTrying);
   retry_later();
 }
@@ -75,6 +92,7 @@ void Dialler::give_up_after(Duration patience, const char* action) {
 
 void Dialler::note_failure(const std::exception& error) {
   last_error_ = error.what();
+  progress_.fail(last_error_);
   failed_auth_ = false;
   const auto* system = dynamic_cast<const std::system_error*>(&error);
   peer_is_absent_ &= system != nullptr && (system->code() == std::errc::connection_refused ||
@@ -86,6 +104,7 @@ void Dialler::on_connect_finished() {
   timer_.reset();
   try {
     finish_connect(socket_);
+    progress_.on_connected();
     greeter_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
         [this](const Outcome& outcome) { on_greeted(outcome); }, expected_name_);
@@ -109,12 +128,14 @@ void Dialler::on_greeted(const Outcome& outcome) {
     if (peer_ && peer_->instance != peer.instance) tell_link(Vigil::Redial::kRefused);
     end_attempt();
     peer_ = peer;
+    progress_.on_linked(peer.name);
     linked_since_ = Clock::now();
     last_logged_.clear();
     admission_.hub().sweep_soon();  // The link may have been cut already.
     return;
   }
   last_error_ = outcome.error;
+  progress_.fail(step_that_failed(outcome), last_error_, peer.name);
   peer_is_absent_ &=
       failed_auth_ || (peer_ && !peer.name.empty() && peer.instance != peer_->instance);
   if (outcome.kind == Outcome::Kind::kFailed && !has_stream()) log_once(LogLevel::kWarning);
@@ -139,6 +160,8 @@ void Dialler::log_once(LogLevel level) {
 void Dialler::check_link() {
   if (!linked_since_ || !peer_ || admission_.is_linked(*peer_)) return;
   last_error_ = fmt::format("the link to '{}' was lost", peer_->name);
+  progress_.fail(Step::kConnect, last_error_);
+  progress_.conclude();
   pace_.on_link_lost(has_stream(), Clock::now() - *linked_since_);
   linked_since_.reset();
   tell_link(Vigil::Redial::kTrying);

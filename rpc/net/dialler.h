@@ -9,6 +9,7 @@
 #include "net/greeter.h"
 #include "net/loop.h"
 #include "protocol/dial_pace.h"
+#include "protocol/dial_progress.h"
 
 namespace oxcart::rpc {
 
@@ -27,6 +28,7 @@ class Dialler {
   bool has_failed_auth() const { return failed_auth_; }
   /// The address, and where it leads or why it does not.
   std::string status() const;
+  DialStatus progress() const { return progress_.status(); }
 
  private:
   std::shared_ptr<Link> link() const { return peer_ ? admission_.link_to(*peer_) : nullptr; }
@@ -47,6 +49,7 @@ class Dialler {
   const Address address_;
   const std::string expected_name_;
   DialPace pace_;
+  DialProgress progress_;
   std::optional<Hello> peer_;              // The last that it reached.
   std::optional<TimePoint> linked_since_;  // While it rests.
   std::string last_error_ = "no answer yet";

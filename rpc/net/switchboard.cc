@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <stdexcept>
 #include <utility>
 
 namespace oxcart::rpc {
@@ -45,6 +46,13 @@ Address Switchboard::listen(const Address& address, const Endpoint& endpoint,
 
 void Switchboard::connect(const Address& address) {
   diallers_.try_emplace(address.to_string(), loop_, admission_, address);
+}
+
+DialStatus Switchboard::dial_status(const Address& address) const {
+  const auto found = diallers_.find(address.to_string());
+  if (found == diallers_.end())
+    throw std::invalid_argument(address.to_string() + " is not dialled");
+  return found->second.progress();
 }
 
 void Switchboard::stop_connecting() {

@@ -24,6 +24,7 @@ class Switchboard {
   /// Returns the bound address. Neighbours are told `advertise`, unless it is empty.
   Address listen(const Address& address, const Endpoint& endpoint, std::string_view advertise);
   void connect(const Address& address);
+  DialStatus dial_status(const Address& address) const;
   void connect_to_self() { admission_.connect_to_self(); }
   /// Ends all listening and dialling. The links stay.
   void stop_connecting();

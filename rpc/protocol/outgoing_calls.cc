@@ -15,8 +15,8 @@ std::optional<Error> check_size(std::uint64_t bytes, const Limits& limits, bool 
                has_run);
 }
 
-OutgoingCalls::OutgoingCalls(std::string peer, const Limits& own_limits)
-    : peer_(std::move(peer)), own_limits_(own_limits), limits_(own_limits) {}
+OutgoingCalls::OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call)
+    : peer_(std::move(peer)), own_limits_(own_limits), limits_(own_limits), last_call_(last_call) {}
 
 template <typename Visit>
 void OutgoingCalls::for_each_awaited(const Visit& visit) {

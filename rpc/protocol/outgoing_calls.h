@@ -48,7 +48,7 @@ class OutgoingCalls {
     Parcel parcel;
   };
 
-  OutgoingCalls(std::string peer, const Limits& own_limits);
+  OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call);
 
   // The session's side.
 
@@ -148,7 +148,7 @@ class OutgoingCalls {
   std::size_t sent_count_ = 0;
   std::size_t reserved_ = 0;
   std::size_t waiters_ = 0;
-  CallId last_call_ = 0;
+  CallId last_call_;
   Turn last_turn_ = 0;
 };
 

@@ -29,8 +29,8 @@ Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
       incoming(writer, limits.max_queued_bytes),
       vigil(limits.dead_after, now) {}
 
-Session::Session(std::string peer, const Limits& own_limits)
-    : peer_(std::move(peer)), own_limits_(own_limits), outgoing_(peer_, own_limits) {}
+Session::Session(std::string peer, const Limits& own_limits, CallId last_call)
+    : peer_(std::move(peer)), own_limits_(own_limits), outgoing_(peer_, own_limits, last_call) {}
 
 bool Session::is_with(std::uint64_t instance) const {
   return stream_ && stream_->instance == instance;

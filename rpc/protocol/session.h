@@ -50,7 +50,8 @@ class Session {
     std::shared_ptr<const Flow> flow;
   };
 
-  Session(std::string peer, const Limits& own_limits);
+  /// Its calls get the ids after `last_call`.
+  Session(std::string peer, const Limits& own_limits, CallId last_call = 0);
 
   State state() const { return state_; }
   /// Why the connection was last cut, or the stream last ended.

@@ -11,12 +11,13 @@ namespace oxcart {
 
 BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
                    const BatchLimits& limits, std::vector<CallPolicy::Slice> slices,
-                   std::string warning)
+                   std::string_view closed_by, std::string warning)
     : function_(std::move(function)),
       options_(function_->options().batch.value()),
       buffers_(buffers),
       limits_(limits),
       slices_(std::move(slices)),
+      closed_by_(closed_by),
       warning_(std::move(warning)) {}
 
 // Other batches may hold the rest of a call, so its request's destructor would come too late.
@@ -27,6 +28,7 @@ BatchJob::~BatchJob() {
 
 bool BatchJob::prepare(WorkerStages& stages) {
   try {
+    if (function_->recorder().is_on()) begin_trace();
     stage_ = stages.find(function_->options());
     assemble();
   } catch (...) {
@@ -34,8 +36,18 @@ bool BatchJob::prepare(WorkerStages& stages) {
     return false;
   }
   for (const auto& slice : slices_) slice.task->mark_started();
-  start_ = rpc::Clock::now();
+  has_started_ = true;
+  run_ = {function_->meter(), rpc::Clock::now()};
+  trace_.enter(Phase::kHandler);
   return true;
+}
+
+void BatchJob::begin_trace() {
+  std::vector<JobRecord::Call> calls;
+  calls.reserve(slices_.size());
+  for (const auto& slice : slices_)
+    calls.push_back(JobTrace::call_of(slice.task->request(), slice.rows));
+  trace_ = {function_->recorder(), function_->name(), closed_by_, std::move(calls)};
 }
 
 void BatchJob::assemble() {
@@ -57,11 +69,7 @@ void BatchJob::assemble() {
   Tree arguments = batch.finish();
   arguments_ =
       stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
-  if (options_.pad.empty()) return;
-  function_->record([positions = batch.positions()](FunctionStats& stats) {
-    stats.positions.real += positions.real;
-    stats.positions.all += positions.all;
-  });
+  if (!options_.pad.empty()) function_->meter().count_padding(batch.positions());
 }
 
 Tree BatchJob::take_arguments() {
@@ -101,9 +109,10 @@ void BatchJob::reply(const Tree& result) {
 
 // The calls pass to a job of their own, since this one ends with the handler.
 void BatchJob::reply_when_downloaded(const Tree& result) {
-  const auto rest = std::make_shared<BatchJob>(function_, buffers_, limits_, slices_, "");
+  const auto rest = std::make_shared<BatchJob>(function_, buffers_, limits_, slices_, closed_by_);
   rest->rows_ = rows_;
-  rest->start_ = start_;
+  rest->run_ = std::move(run_);
+  rest->trace_ = std::move(trace_);
   rest->settled_ = true;
   stage_->reply_later(
       [rest, transfer = start_download(result, stage_->uploader().accelerator())]() mutable {
@@ -117,7 +126,8 @@ void BatchJob::reply_when_downloaded(const Tree& result) {
 
 // Throws if the result cannot be split at all.
 void BatchJob::deliver(const Tree& result) {
-  function_->record_run(start_.value());
+  run_.finish();
+  trace_.enter(Phase::kReply);
   const Splitter splitter(result, options_.mode, rows_, slices_.size());
   Encoder encoder(function_->max_message_bytes());
   std::int64_t row = 0;
@@ -129,16 +139,18 @@ void BatchJob::deliver(const Tree& result) {
       call->fail(*function_, current_error(true));
     }
   }
+  trace_.end();
 }
 
 void BatchJob::fail(const rpc::Error& error) {
   if (std::exchange(settled_, true)) return;
-  if (start_) function_->record_run(*start_);
+  run_.finish();
   if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote ||
-      !start_) {
+      !has_started_) {
     fail_all(error);
     return;
   }
+  trace_.end(&error);
   const std::span<const CallPolicy::Slice> all = slices_;
   retry(all.subspan(all.size() / 2), error);
   retry(all.first(all.size() / 2), error);
@@ -150,12 +162,15 @@ void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error
   std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
   if (half.empty()) return;
   function_->pool().retry(
-      std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), ""), error);
+      std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), "retry"), error);
 }
 
 void BatchJob::fail_all(const rpc::Error& error) {
   settled_ = true;
+  run_ = {};
+  trace_.enter(Phase::kReply, &error);
   for (const auto& slice : slices_) slice.task->fail(*function_, error);
+  trace_.end();
 }
 
 }  // namespace oxcart

@@ -3,12 +3,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "functions/batched_call.h"
 #include "functions/device_stage.h"
 #include "functions/function.h"
+#include "inspect/job_trace.h"
 #include "oxcart/batching/batch_policy.h"
 #include "oxcart/batching/buffer_pool.h"
 
@@ -19,9 +21,10 @@ using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>>;
 /// One batch of calls, from its assembly to their replies. No tensor is made per call.
 class BatchJob final : public Job {
  public:
-  /// `buffers` and `limits` must live as long as `function`.
+  /// `buffers`, `limits` and `closed_by` must live as long as `function`.
   BatchJob(std::shared_ptr<Function> function, BufferPool& buffers, const BatchLimits& limits,
-           std::vector<CallPolicy::Slice> slices, std::string warning);
+           std::vector<CallPolicy::Slice> slices, std::string_view closed_by,
+           std::string warning = {});
   ~BatchJob() override;
 
   Function& function() const override { return *function_; }
@@ -35,6 +38,7 @@ class BatchJob final : public Job {
   void fail(const rpc::Error& error) override;
 
  private:
+  void begin_trace();
   void assemble();
   void reply_when_downloaded(const Tree& result);
   void deliver(const Tree& result);
@@ -46,11 +50,14 @@ class BatchJob final : public Job {
   BufferPool& buffers_;
   const BatchLimits& limits_;
   std::vector<CallPolicy::Slice> slices_;
+  const std::string_view closed_by_;
   std::string warning_;
   std::shared_ptr<DeviceStage> stage_;
   std::optional<Transfer> arguments_;
   std::int64_t rows_ = 0;  // Fillers included.
-  std::optional<rpc::TimePoint> start_;
+  Meter::Run run_;
+  JobTrace trace_;
+  bool has_started_ = false;
   bool settled_ = false;  // Each slice has been answered, or passed to a retry.
 };
 

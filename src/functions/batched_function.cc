@@ -8,6 +8,7 @@
 
 #include "codec/decoder.h"
 #include "functions/worker_pool.h"
+#include "inspect/text.h"
 #include "oxcart/batching/ragged_items.h"
 
 namespace oxcart {
@@ -49,7 +50,7 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
 void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   // Blocks do not count: decoding leaves them untouched.
   constexpr std::size_t kBulkyBytes = 256 << 10;
-  record([](FunctionStats& stats) { ++stats.calls; });
+  meter().count_call();
   const rpc::Message& message = request->message();
   if (message.schema->size() + message.body.size() < kBulkyBytes) {
     admit(std::move(request), binder_);
@@ -133,15 +134,17 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
     slice.task->standing().ticket.redeem();
     slice.task->standing().is_taken = true;
   }
-  record([&](FunctionStats& stats) {
-    ++stats.batch_sizes[batch->rows];
-    ++stats.closed_by.at(static_cast<std::size_t>(batch->reason));
-    for (const auto& slice : batch->slices) {
-      if (slice.offset == 0) stats.queue_time.add(now - slice.task->request().arrival());
-    }
-  });
+  count(*batch, now);
   return std::make_unique<BatchJob>(shared_from_this(), buffers_, limits_, std::move(batch->slices),
+                                    kCloseReasons.at(static_cast<std::size_t>(batch->reason)),
                                     splits_.take_warning());
+}
+
+void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) {
+  Meter::Batch counted(meter(), batch.rows, batch.reason);
+  for (const auto& slice : batch.slices) {
+    if (slice.offset == 0) counted.count_wait(now - slice.task->request().arrival());
+  }
 }
 
 void BatchedFunction::drop_unwanted(rpc::TimePoint now) {

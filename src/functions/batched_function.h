@@ -36,6 +36,7 @@ class BatchedFunction final : public Function {
  private:
   void admit(std::unique_ptr<rpc::Request> request, Binder& binder);
   void check_cost(const Extents& extents) const;
+  void count(const CallPolicy::Batch& batch, rpc::TimePoint now);
   void push(std::shared_ptr<BatchedCall> call);
 
   const Batching& batching_;

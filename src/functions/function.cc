@@ -23,22 +23,14 @@ void Function::check_can_wait() const {
   }
 }
 
-void Function::record_run(rpc::TimePoint start) {
-  const rpc::Duration took = rpc::Clock::now() - start;
-  last_run_time_.store(took, std::memory_order_relaxed);
-  record([took](FunctionStats& stats) { stats.run_time.add(took); });
-}
-
 void Function::reject(rpc::Request& request, const rpc::Error& error) {
   if (request.answered()) return;
-  record([](FunctionStats& stats) { ++stats.errors; });
+  meter_.count_error();
   request.fail(error);
 }
 
 FunctionStats Function::stats() const {
-  std::unique_lock lock(stats_mutex_);
-  FunctionStats stats = stats_;
-  lock.unlock();
+  FunctionStats stats = meter_.stats();
   stats.queued = pool_->queued(*this);
   return stats;
 }

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
+#include "functions/meter.h"
+#include "inspect/recorder.h"
 #include "oxcart/batching/fair_share.h"
 #include "oxcart/future.h"
 #include "oxcart/invocation.h"
@@ -65,18 +66,14 @@ class Function : public std::enable_shared_from_this<Function> {
   virtual void drain() {}
   virtual std::size_t queued() const = 0;
 
-  /// Applies `change` to the statistics. Call it before replying, so that a caller finds its own
-  /// call counted.
-  template <typename Change>
-  void record(const Change& change) {
-    const std::scoped_lock lock(stats_mutex_);
-    change(stats_);
-  }
-  void record_run(rpc::TimePoint start);
+  Meter& meter() { return meter_; }
+  /// It must be given one before it accepts a call.
+  void set_recorder(std::shared_ptr<Recorder> recorder) { recorder_ = std::move(recorder); }
+  Recorder& recorder() const { return *recorder_; }
   /// Fails a request, and counts that.
   void reject(rpc::Request& request, const rpc::Error& error);
   FunctionStats stats() const;
-  rpc::Duration last_run_time() const { return last_run_time_.load(std::memory_order_relaxed); }
+  rpc::Duration last_run_time() const { return meter_.last_run_time(); }
 
  private:
   const Definition definition_;
@@ -84,9 +81,8 @@ class Function : public std::enable_shared_from_this<Function> {
   const DecodeRules rules_;
   const std::uint64_t max_message_bytes_;
 
-  mutable std::mutex stats_mutex_;
-  FunctionStats stats_;
-  std::atomic<rpc::Duration> last_run_time_{};
+  Meter meter_;
+  std::shared_ptr<Recorder> recorder_;
 };
 
 std::shared_ptr<Function> make_plain_function(Definition definition,

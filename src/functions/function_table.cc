@@ -38,6 +38,7 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
           fmt::format("'{}' is already defined; undefine it first", function->name()));
     }
   }
+  for (const auto& function : functions) function->set_recorder(recorder_);
   std::erase_if(pools_, [](const auto& old) { return old->has_ended(); });
   pools_.push_back(pool);
   try {

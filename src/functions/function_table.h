@@ -23,6 +23,8 @@ class FunctionTable final : public rpc::Service {
   void remove(std::string_view name);
   std::shared_ptr<Function> find(std::string_view name) const;
   std::map<std::string, FunctionStats> stats() const;
+  /// What its functions tell of their jobs while the peer is traced.
+  const std::shared_ptr<Recorder>& recorder() const { return recorder_; }
 
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned(std::size_t count) override;
@@ -34,6 +36,8 @@ class FunctionTable final : public rpc::Service {
 
  private:
   rpc::Error no_such_function(std::string_view name) const;
+
+  const std::shared_ptr<Recorder> recorder_ = std::make_shared<Recorder>();
 
   // Routing holds the lock rather than a reference, so a handler is never destroyed by the thread
   // that reads the links.

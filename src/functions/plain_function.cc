@@ -8,6 +8,7 @@
 #include "functions/function.h"
 #include "functions/siding.h"
 #include "functions/worker_pool.h"
+#include "inspect/job_trace.h"
 
 namespace oxcart {
 namespace {
@@ -20,15 +21,16 @@ class PlainJob final : public Job {
 
   ~PlainJob() override {
     if (request_->answered()) return;
-    function_->reject(
-        *request_, {rpc::ErrorKind::kOther, "the server dropped the call without an answer", true});
+    reject({rpc::ErrorKind::kOther, "the server dropped the call without an answer", true});
   }
 
   Function& function() const override { return *function_; }
 
   bool prepare(WorkerStages& stages) override {
-    function_->record(
-        [this](FunctionStats& stats) { stats.queue_time.add(start_ - request_->arrival()); });
+    function_->meter().count_wait(start_ - request_->arrival());
+    if (Recorder& recorder = function_->recorder(); recorder.is_on()) {
+      trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, 1)}};
+    }
     try {
       // The message goes now, so that its blocks are free again once the handler lets go of them.
       const rpc::Message message = std::move(request_->message());
@@ -36,9 +38,11 @@ class PlainJob final : public Job {
       stage_ = stages.find(function_->options());
       arguments_ =
           stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
+      run_ = {function_->meter(), start_};
+      trace_.enter(Phase::kHandler);
       return true;
     } catch (...) {
-      function_->reject(*request_, current_error(false));
+      reject(current_error(false));
       return false;
     }
   }
@@ -52,23 +56,34 @@ class PlainJob final : public Job {
   bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
 
   void reply(const Tree& result) override {
-    function_->record_run(start_);
+    run_.finish();
+    trace_.enter(Phase::kReply);
     try {
       request_->reply(Encoder(function_->max_message_bytes()).encode(result));
+      trace_.end();
     } catch (...) {
-      function_->reject(*request_, current_error(true));
+      reject(current_error(true));
     }
   }
 
   void fail(const rpc::Error& error) override {
-    function_->record_run(start_);
-    function_->reject(*request_, error);
+    run_.finish();
+    reject(error);
   }
 
  private:
+  void reject(const rpc::Error& error) {
+    run_ = {};
+    trace_.enter(Phase::kReply, &error);
+    function_->reject(*request_, error);
+    trace_.end();
+  }
+
   std::shared_ptr<Function> function_;
   std::unique_ptr<rpc::Request> request_;
   rpc::TimePoint start_;
+  Meter::Run run_;
+  JobTrace trace_;
   std::shared_ptr<DeviceStage> stage_;
   std::optional<Transfer> arguments_;
 };
@@ -78,7 +93,7 @@ class PlainFunction final : public Function {
   using Function::Function;
 
   void accept(std::unique_ptr<rpc::Request> request) override {
-    record([](FunctionStats& stats) { ++stats.calls; });
+    meter().count_call();
     pool().enqueue([&] { push({pool().admit(*request, 1), std::move(request)}); });
   }
 

@@ -11,6 +11,7 @@
 #include "functions/collect.h"
 #include "functions/device_stage.h"
 #include "functions/function_table.h"
+#include "inspect/inspector.h"
 #include "peer/residence.h"
 #include "topics/publisher.h"
 #include "topics/subscriber.h"
@@ -41,6 +42,9 @@ Peer::Peer(PeerOptions options)
       residence_(std::make_shared<Residence>(functions_)),
       node_(std::make_shared<rpc::Node>(options_.node, residence_)) {
   residence_->add(std::string(Publisher::kName), publisher_);
+  residence_->add(std::string(Inspector::kName),
+                  std::make_shared<Inspector>(*node_, options_.node.limits, functions_->recorder(),
+                                              [this] { return stats(); }));
 }
 
 Peer::~Peer() { close(); }

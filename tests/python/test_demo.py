@@ -1,5 +1,6 @@
 """`oxcart demo`, as a user runs it, and its V-trace."""
 
+import json
 import os
 import signal
 import subprocess
@@ -28,6 +29,9 @@ class Demo:
             text=True,
             process_group=0,
         )
+        self.address = next(line for line in self.process.stdout if "oxcart top" in line).split()[
+            -1
+        ]
         self.progress = next(line for line in self.process.stdout if "steps/s" in line)
         self.actors = [pid for pid in all_processes() if self._is_actor(pid)]
         assert len(self.actors) == 4
@@ -72,8 +76,11 @@ def test_it_fails_if_it_does_not_learn_in_time(tmp_path):
     assert "Did not learn" in run.stdout
 
 
-def test_ctrl_c_leaves_no_process_and_no_traceback(start_demo):
-    demo = start_demo()
+def test_top_attaches_and_ctrl_c_leaves_no_process_and_no_traceback(start_demo, capsys):
+    demo = start_demo("--keep-going")
+    assert main(["top", demo.address, "--json", f"--timeout={PATIENCE}"]) == 0
+    stats = json.loads(capsys.readouterr().out)
+    assert (stats["name"], set(stats["functions"])) == ("learner", {"act", "unroll"})
     os.killpg(demo.process.pid, signal.SIGINT)
     status, _, err = demo.finish()
     assert (status, err.strip()) == (130, "Interrupted.")

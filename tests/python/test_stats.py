@@ -59,6 +59,40 @@ def test_waiting_and_running_are_timed(server, client, remote, gate):
     assert client.stats()["links"]["server"]["calls_in_flight"] == 0
 
 
+def test_percentiles_follow_the_histogram_and_single_out_a_slow_call(server, remote):
+    server.define("sleep", lambda seconds: time.sleep(seconds))
+    for seconds in [0.0] * 18 + [0.01, 0.05]:
+        remote.sleep(seconds)
+    stats = server.stats()["functions"]["sleep"]
+    for times in (stats["queue_seconds"], stats["run_seconds"]):
+        bounds = [min(bound, times["max"]) for bound, n in times["histogram"] for _ in range(n)]
+        assert len(bounds) == times["count"] == 20
+        assert bounds == sorted(bounds)
+        assert (times["p50"], times["p90"], times["p99"]) == (bounds[9], bounds[17], times["max"])
+    assert stats["run_seconds"]["p99"] >= 0.05
+
+
+def test_a_handler_counts_as_running_until_it_answers(server, remote, gate):
+    start = time.monotonic()
+    future = remote.hold.submit()
+    eventually(lambda: gate.started)
+    stats = server.stats()["functions"]["hold"]
+    assert stats["running"] == 1
+    assert 0 < stats["running_seconds"] <= time.monotonic() - start
+    gate.open()
+    future.result()
+    stats = server.stats()["functions"]["hold"]
+    assert (stats["running"], stats["running_seconds"]) == (0, 0)
+
+
+def test_calls_are_counted_at_both_ends_of_their_link(server, client, remote):
+    server.define("nothing", lambda: None)
+    results([remote.nothing.submit() for _ in range(3)])
+    ours, theirs = client.stats()["links"]["server"], server.stats()["links"]["client"]
+    assert (ours["calls_sent"], ours["calls_received"]) == (3, 0)
+    assert (theirs["calls_sent"], theirs["calls_received"]) == (0, 3)
+
+
 def test_batch_sizes_are_counted_in_rows(serve_model):
     model = serve_model(max_size=4, mode="cat")
     for rows in (1, 4, 4, 3):

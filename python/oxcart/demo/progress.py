@@ -14,7 +14,8 @@ EPISODES = 100
 
 
 class Progress:
-    def __init__(self, max_seconds: float) -> None:
+    def __init__(self, max_seconds: float, keeps_going: bool) -> None:
+        self.keeps_going = keeps_going
         self.max_seconds = max_seconds
         self.seconds = 0.0
         self.steps = 0
@@ -31,7 +32,7 @@ class Progress:
         return len(self.returns) == EPISODES and self.mean_return >= GOAL
 
     def is_over(self) -> bool:
-        return self.has_learned() or self.seconds >= self.max_seconds
+        return (self.has_learned() and not self.keeps_going) or self.seconds >= self.max_seconds
 
     def add(self, scores: np.ndarray, stats: dict[str, Any]) -> None:
         """`scores` holds, for each step, the return of the episode that it ended, or zero."""

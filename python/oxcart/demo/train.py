@@ -15,7 +15,7 @@ ACTORS = 4
 UNROLLS_PER_BATCH = 48
 
 
-def train(progress: Progress, seed: int) -> None:
+def train(progress: Progress, seed: int, address: str) -> None:
     torch.manual_seed(seed)
     torch.set_num_threads(1)  # The model is tiny, and the actors need the cores.
     agent = Agent()
@@ -24,7 +24,8 @@ def train(progress: Progress, seed: int) -> None:
     with oxcart.Peer("learner") as peer, ExitStack() as actors:
         peer.define("act", agent.act, batch=oxcart.Batching(ACTORS * ENVS, mode="cat"))
         peer.collect("unroll", unrolls, mode="cat")
-        address = peer.listen()
+        address = peer.listen(address)
+        print(f"To watch the learner, run: oxcart top {address}", flush=True)
 
         def spawn(index: int) -> oxcart.Remote:
             args = address, (seed * ACTORS + index) * ENVS

@@ -11,6 +11,7 @@
 #include "oxcart/rpc/future.h"
 #include "oxcart/rpc/message.h"
 #include "oxcart/rpc/names.h"
+#include "oxcart/rpc/observer.h"
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"
 #include "oxcart/rpc/signal.h"
@@ -38,6 +39,8 @@ class Node {
   bool is_listening() const;
   /// Returns at once, and dials `address` whenever there is no link to it.
   void connect(std::string_view address);
+  /// Throws `std::invalid_argument` unless `address` was given to `connect`.
+  DialStatus dial_status(std::string_view address) const;
 
   /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`. `to` is a
   /// name, or a glob that stands for its least loaded match. A higher priority goes first.
@@ -50,6 +53,8 @@ class Node {
   NodeStats stats() const;
   /// Nothing unless the link to that name is live.
   std::optional<LinkStats> link(std::string_view name) const;
+  /// For the calls that start from now on. It replaces the last observer, and may be null.
+  void observe_calls(std::shared_ptr<CallObserver> observer);
 
   /// Refuses new requests from other peers, and waits until the calls in both directions have
   /// ended.

@@ -25,6 +25,8 @@ class Request {
   Request& operator=(const Request&) = delete;
   ~Request();
 
+  /// The caller chooses it. Oxcart's nodes all but never choose the same one.
+  std::uint64_t id() const { return call_; }
   const std::string& caller() const;
   /// The same for all of one caller's unanswered requests, and for no other caller's.
   const void* caller_key() const { return link_.get(); }

@@ -1,0 +1,152 @@
+"""Draws an interval of a peer's life. It fits 80 columns, and gives more to names."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from oxcart._inspect import text
+from oxcart._inspect.interval import Interval, percentile
+
+_NOTHING = "-"
+_NARROWEST_NAME = 8
+
+
+class _Table:
+    """A column of names, and then figures. Widths are fixed, so that nothing jumps."""
+
+    def __init__(self, title: str, *columns: tuple[str, int]) -> None:
+        self._title = title
+        self._columns = columns
+        self.rows: list[tuple[str, Sequence[str], str]] = []
+
+    def add(self, name: str, *cells: str, style: str = "") -> None:
+        self.rows.append((text.printable(name), cells, style))
+
+    def lines(self, width: int, most_rows: int) -> list[Text]:
+        room = width - sum(abs(column_width) + 1 for _, column_width in self._columns)
+        longest = max(cell_len(name) for name, _, _ in [(self._title, (), ""), *self.rows])
+        name_width = max(min(room, max(longest, 80 - (width - room))), _NARROWEST_NAME)
+        shown = self.rows if len(self.rows) <= most_rows else self.rows[: most_rows - 1]
+        heading = self._title, [heading for heading, _ in self._columns], "reverse"
+        lines = [self._line(name_width, *row) for row in (heading, *shown)]
+        if hidden := len(self.rows) - len(shown):
+            lines.append(Text(f"and {hidden} more", "dim"))
+        return [Text(), *lines]
+
+    def _line(self, name_width: int, name: str, cells: Sequence[str], style: str) -> Text:
+        line = Text(name, style)
+        line.truncate(name_width, overflow="ellipsis", pad=True)
+        for cell, (_, width) in zip(cells, self._columns, strict=True):
+            line.append(" " + (cell.rjust(width) if width > 0 else cell.ljust(-width)))
+        return line
+
+
+def draw(peer: Interval, address: str, trouble: str, width: int, height: int) -> list[Text]:
+    """`trouble` says why the interval is not the latest, if it is not."""
+    tables = [table for table in (_functions(peer), _batches(peer), _links(peer)) if table.rows]
+    lines = _summary(peer, address, trouble)
+    left = height - len(lines) - 2 * len(tables)
+    shares = {}
+    for index, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
+        shares[table] = min(len(table.rows), max(left // (len(tables) - index), 1))
+        left -= shares[table]
+    for table in tables:
+        lines += table.lines(width, shares[table])
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
+
+
+def _summary(peer: Interval, address: str, trouble: str) -> list[Text]:
+    title = Text.assemble(
+        (text.printable(peer.now["name"]), "bold"),
+        f" at {text.printable(address)}, up {text.duration(peer.now['uptime_seconds'])}",
+    )
+    if trouble:
+        return [title, Text(text.printable(trouble), "bold red")]
+    totals = (
+        f"functions {len(peer.now['functions'])}   links {len(peer.now['links'])}"
+        f"   in {text.size(peer.rate('bytes_received'))}/s"
+        f"   out {text.size(peer.rate('bytes_sent'))}/s"
+        f"   over the last {text.duration(peer.seconds)}"
+    )
+    return [title, Text(totals)]
+
+
+def _functions(peer: Interval) -> _Table:
+    table = _Table(
+        "FUNCTION",
+        *(("CALLS/S", 7), ("ERR/S", 5), ("ERRORS", 6), ("QUEUED", 6), ("RUNNING", 9)),
+        *(("QUEUE p50/p99", 14), ("RUN p50/p99", 13)),
+    )
+    functions = peer.parts("functions")
+    for name in sorted(functions, key=lambda name: _is_idle(functions[name])):
+        function = functions[name]
+        running, age = text.count(function.now["running"]), function.now["running_seconds"]
+        is_slow = age >= 1
+        table.add(
+            name,
+            text.count(function.rate("calls")),
+            text.count(function.rate("errors")),
+            text.count(function.now["errors"]),
+            text.count(function.now["queued"]),
+            f"{running} {text.duration(age)}" if is_slow else running,
+            _times(function, "queue_seconds"),
+            _times(function, "run_seconds"),
+            style="red" if function.rate("errors") else "yellow" if is_slow else "",
+        )
+    return table
+
+
+def _is_idle(function: Interval) -> bool:
+    return not (function.rate("calls") or function.now["queued"] or function.now["running"])
+
+
+def _times(function: Interval, key: str) -> str:
+    times = [function.seconds_within(key, percent) for percent in (50, 99)]
+    return "/".join(text.duration(time) for time in times if time is not None) or _NOTHING
+
+
+def _batches(peer: Interval) -> _Table:
+    table = _Table(
+        "BATCHES OF", ("PER S", 7), ("ROWS mean", 9), ("p50", 5), ("max", 5), (" CLOSED BY", -36)
+    )
+    for name, function in peer.parts("functions").items():
+        if not function.now["batches"]:
+            continue
+        sizes, reasons = function.batch_sizes(), function.closed_by()
+        if not sizes:
+            table.add(name, "0", _NOTHING, _NOTHING, _NOTHING, f" {_NOTHING}")
+            continue
+        mean = sum(size * count for size, count in sizes.items()) / sizes.total()
+        table.add(
+            name,
+            text.count(function.rate("batches")),
+            *map(text.count, (mean, percentile(sizes, 50), max(sizes))),
+            "".join(
+                f" {text.printable(why)} {n / reasons.total():.0%}"
+                for why, n in reasons.most_common(3)
+            ),
+        )
+    return table
+
+
+def _links(peer: Interval) -> _Table:
+    table = _Table(
+        "PEER",
+        *(("LINK", 5), ("CALLS/S in", 10), ("out", 5), ("BYTES/S in", 10), ("out", 6)),
+        *(("AWAITED", 7), ("RESUMES", 7)),
+    )
+    for name, link in peer.parts("links").items():
+        table.add(
+            name,
+            text.printable(link.now["transport"]),
+            text.count(link.rate("calls_received")),
+            text.count(link.rate("calls_sent")),
+            text.size(link.rate("bytes_received")),
+            text.size(link.rate("bytes_sent")),
+            text.count(link.now["calls_in_flight"]),
+            text.count(link.now["resumes"]),
+        )
+    return table

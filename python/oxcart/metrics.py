@@ -1,0 +1,159 @@
+"""Peers' statistics for Prometheus."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from prometheus_client import registry
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.utils import floatToGoString
+
+from oxcart._errors import Error
+from oxcart._inspect.probe import STATS, Stats
+from oxcart._inspect.text import printable
+from oxcart._peer import Peer
+from oxcart._remote import Remote
+
+__all__ = ["Collector"]
+
+# From 10 µs to 100 s. Each is a bound of the core's histograms too, so the counts are exact.
+_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5)] + [100]
+_ROWS = [2**power for power in range(13)]
+
+# A metric's name and help, by its key in the statistics. One that ends in _total is a counter.
+_OF_PEERS = {
+    "uptime_seconds": ("oxcart_uptime_seconds", "The age of the peer."),
+    "bytes_sent": ("oxcart_sent_bytes_total", "Bytes sent over all links, past ones included."),
+    "bytes_received": ("oxcart_received_bytes_total", "Bytes received over all links."),
+}
+_OF_LINKS = {
+    "bytes_sent": ("oxcart_link_sent_bytes_total", "Bytes sent over a link."),
+    "bytes_received": ("oxcart_link_received_bytes_total", "Bytes received over a link."),
+    "calls_sent": ("oxcart_link_sent_calls_total", "Calls made to the other peer."),
+    "calls_received": ("oxcart_link_received_calls_total", "Calls made by the other peer."),
+    "calls_in_flight": ("oxcart_link_calls_in_flight", "Calls that await the other peer."),
+    "resumes": ("oxcart_link_resumes_total", "Cuts that a link has outlived."),
+}
+_OF_FUNCTIONS = {
+    "calls": ("oxcart_calls_total", "Calls that have arrived."),
+    "errors": ("oxcart_call_errors_total", "Calls that were answered with an error."),
+    "queued": ("oxcart_queued_calls", "Calls that wait for a worker or a batch."),
+    "running": ("oxcart_running_handlers", "Runs of the handler that have yet to answer."),
+    "running_seconds": ("oxcart_oldest_run_seconds", "The age of the oldest such run."),
+    "padding_share": ("oxcart_padding_ratio", "The share of padding in all batches so far."),
+}
+_TIMES = {
+    "queue_seconds": ("oxcart_queue_duration_seconds", "How long calls waited to start."),
+    "run_seconds": ("oxcart_run_duration_seconds", "How long the handler took."),
+}
+
+_Labelled = Sequence[tuple[list[str], Stats]]
+
+
+class Collector(registry.Collector):
+    """Reports on `peers` at each scrape. Register one, for all the peers of a process.
+
+    A Remote stands for a peer in another process, such as a C++ service. If that does not answer
+    within the Remote's timeout, or its peer's, only `oxcart_up` is reported for it, as 0.
+    """
+
+    def __init__(self, *peers: Peer | Remote) -> None:
+        for peer in peers:
+            if not isinstance(peer, Peer | Remote):
+                raise TypeError(f"a Collector takes Peers and Remotes, not {type(peer).__name__}")
+        self._peers = {peer.name if isinstance(peer, Peer) else peer._to: peer for peer in peers}
+        if len(self._peers) < len(peers):
+            raise ValueError("a Collector's peers must have different names")
+        if globs := [name for name in self._peers if set(name) & set("*?[")]:
+            raise ValueError(f"a Collector takes the names of peers, not the glob {globs[0]!r}")
+
+    def describe(self) -> Iterable[Metric]:
+        """Spares registering a scrape."""
+        return _metrics({})
+
+    def collect(self) -> Iterable[Metric]:
+        return _metrics({name: _stats_of(peer) for name, peer in self._peers.items()})
+
+
+def _stats_of(peer: Peer | Remote) -> Stats | None:
+    try:
+        stats: Stats = peer.stats() if isinstance(peer, Peer) else peer[STATS]()
+    except Error:
+        return None
+    return stats
+
+
+def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
+    up = GaugeMetricFamily("oxcart_up", "Whether the peer has answered.", labels=["peer"])
+    for name, stats in by_name.items():
+        up.add_metric([printable(name)], stats is not None)
+    yield up
+
+    peers = [([printable(name)], stats) for name, stats in by_name.items() if stats is not None]
+    links = [
+        ([*labels, printable(other), printable(link["transport"])], link)
+        for labels, stats in peers
+        for other, link in stats["links"].items()
+    ]
+    functions = [
+        ([*labels, printable(name)], function)
+        for labels, stats in peers
+        for name, function in stats["functions"].items()
+    ]
+    yield from _numbers(_OF_PEERS, ["peer"], peers)
+    yield from _numbers(_OF_LINKS, ["peer", "other_peer", "transport"], links)
+    yield from _numbers(_OF_FUNCTIONS, ["peer", "function"], functions)
+    yield from _times(functions)
+    yield from _batches([(labels, stats) for labels, stats in functions if stats["batches"]])
+
+
+def _numbers(
+    table: dict[str, tuple[str, str]], label_names: list[str], sources: _Labelled
+) -> Iterator[Metric]:
+    for key, (name, help_text) in table.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family: Any = kind(name, help_text, labels=label_names)
+        for labels, stats in sources:
+            family.add_metric(labels, stats[key])
+        yield family
+
+
+def _times(functions: _Labelled) -> Iterator[Metric]:
+    for key, (name, help_text) in _TIMES.items():
+        family = HistogramMetricFamily(name, help_text, labels=["peer", "function"])
+        for labels, stats in functions:
+            times = stats[key]
+            total = times["mean"] * times["count"]
+            family.add_metric(labels, _buckets(times["histogram"], _SECONDS), total)
+        yield family
+
+
+def _batches(functions: _Labelled) -> Iterator[Metric]:
+    sizes = HistogramMetricFamily(
+        "oxcart_batch_rows", "The real rows of batches.", labels=["peer", "function"]
+    )
+    closed = CounterMetricFamily(
+        "oxcart_batches_total",
+        "Batches, by why they took no more rows.",
+        labels=["peer", "function", "closed_by"],
+    )
+    for labels, stats in functions:
+        counts = list(stats["batch_sizes"].items())
+        sizes.add_metric(labels, _buckets(counts, _ROWS), sum(rows * n for rows, n in counts))
+        for reason, count in stats["closed_by"].items():
+            closed.add_metric([*labels, printable(reason)], count)
+    yield sizes
+    yield closed
+
+
+def _buckets(
+    counts: Sequence[tuple[float, int]], bounds: Sequence[float]
+) -> list[tuple[str, float]]:
+    return [
+        (floatToGoString(bound), sum(count for value, count in counts if value <= bound))  # type: ignore[no-untyped-call]
+        for bound in (*bounds, float("inf"))
+    ]

@@ -1,0 +1,24 @@
+#include "observer_slot.h"
+
+#include <string>
+#include <utility>
+
+#include "oxcart/rpc/names.h"
+
+namespace oxcart::rpc {
+
+void ObserverSlot::set(std::shared_ptr<CallObserver> observer) {
+  const std::scoped_lock lock(mutex_);
+  observer_.swap(observer);
+  is_set_ = observer_ != nullptr;
+}
+
+std::unique_ptr<const Call::Observation> ObserverSlot::observe(std::string_view function) const {
+  if (!is_set_.load(std::memory_order_relaxed) || is_reserved(function)) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  if (!observer_) return nullptr;
+  return std::make_unique<const Call::Observation>(
+      Call::Observation{observer_, std::string(function), Clock::now()});
+}
+
+}  // namespace oxcart::rpc

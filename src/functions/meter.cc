@@ -1,0 +1,73 @@
+#include "functions/meter.h"
+
+#include <utility>
+
+namespace oxcart {
+
+Meter::Run::Run(Meter& meter, rpc::TimePoint start) : meter_(&meter) {
+  const std::scoped_lock lock(meter.mutex_);
+  start_ = meter.running_.insert(meter.running_.end(), start);
+}
+
+Meter::Run::Run(Run&& other) noexcept { *this = std::move(other); }
+
+Meter::Run& Meter::Run::operator=(Run&& other) noexcept {
+  std::swap(meter_, other.meter_);
+  std::swap(start_, other.start_);
+  return *this;
+}
+
+Meter::Run::~Run() {
+  if (meter_ == nullptr) return;
+  const std::scoped_lock lock(meter_->mutex_);
+  meter_->running_.erase(start_);
+}
+
+void Meter::Run::finish() {
+  if (meter_ == nullptr) return;
+  Meter& meter = *std::exchange(meter_, nullptr);
+  const rpc::Duration took = rpc::Clock::now() - *start_;
+  meter.last_run_time_.store(took, std::memory_order_relaxed);
+  const std::scoped_lock lock(meter.mutex_);
+  meter.running_.erase(start_);
+  meter.stats_.run_time.add(took);
+}
+
+Meter::Batch::Batch(Meter& meter, std::int64_t rows, CloseReason reason)
+    : lock_(meter.mutex_), stats_(meter.stats_) {
+  ++stats_.batch_sizes[rows];
+  ++stats_.closed_by.at(static_cast<std::size_t>(reason));
+}
+
+Meter::Batch::~Batch() = default;
+
+void Meter::Batch::count_wait(rpc::Duration wait) { stats_.queue_time.add(wait); }
+
+void Meter::count_call() { ++calls_; }
+
+void Meter::count_error() {
+  const std::scoped_lock lock(mutex_);
+  ++stats_.errors;
+}
+
+void Meter::count_wait(rpc::Duration wait) {
+  const std::scoped_lock lock(mutex_);
+  stats_.queue_time.add(wait);
+}
+
+void Meter::count_padding(Positions positions) {
+  const std::scoped_lock lock(mutex_);
+  stats_.positions.real += positions.real;
+  stats_.positions.all += positions.all;
+}
+
+FunctionStats Meter::stats() const {
+  const std::scoped_lock lock(mutex_);
+  FunctionStats stats = stats_;
+  stats.calls = calls_;
+  stats.running = running_.size();
+  if (!running_.empty()) stats.running_for = rpc::Clock::now() - running_.front();
+  return stats;
+}
+
+}  // namespace oxcart

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <mutex>
+
+#include "oxcart/batching/measures.h"
+#include "oxcart/rpc/clock.h"
+#include "oxcart/stats.h"
+
+namespace oxcart {
+
+/// Keeps a function's statistics. Any thread may use it. Count before replying, so that a caller
+/// finds its own call counted. Nothing here is inline, so that bench/counters.py can weigh it.
+class Meter {
+ public:
+  /// A run of the handler, which counts as running until `finish` or its destruction.
+  class Run {
+   public:
+    Run() = default;
+    Run(Meter& meter, rpc::TimePoint start);
+    Run(Run&& other) noexcept;
+    Run& operator=(Run&& other) noexcept;
+    ~Run();
+
+    /// Counts its time, if it has not been.
+    void finish();
+
+   private:
+    Meter* meter_ = nullptr;
+    std::list<rpc::TimePoint>::iterator start_;
+  };
+
+  /// Counts a batch, and the waits of its calls, under one lock.
+  class Batch {
+   public:
+    Batch(Meter& meter, std::int64_t rows, CloseReason reason);
+    Batch(const Batch&) = delete;
+    Batch& operator=(const Batch&) = delete;
+    ~Batch();
+
+    void count_wait(rpc::Duration wait);
+
+   private:
+    const std::scoped_lock<std::mutex> lock_;
+    FunctionStats& stats_;
+  };
+
+  void count_call();
+  void count_error();
+  void count_wait(rpc::Duration wait);
+  void count_padding(Positions positions);
+
+  /// All but `queued`.
+  FunctionStats stats() const;
+  rpc::Duration last_run_time() const { return last_run_time_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<std::uint64_t> calls_{0};  // Apart, to spare the thread that reads the links a lock.
+  mutable std::mutex mutex_;
+  FunctionStats stats_;
+  std::list<rpc::TimePoint> running_;  // Their starts, the oldest first.
+  std::atomic<rpc::Duration> last_run_time_{};
+};
+
+}  // namespace oxcart

@@ -1,0 +1,81 @@
+#include "inspect/recorder.h"
+
+#include <algorithm>
+
+namespace oxcart {
+namespace {
+
+constexpr std::size_t kPageBytes = 4096;
+
+std::string summary_of(const rpc::Error* error) {
+  if (error == nullptr) return {};
+  return error->type_name().empty() ? error->what() : error->type_name() + ": " + error->what();
+}
+
+}  // namespace
+
+void Recorder::start(std::size_t max_bytes) {
+  const std::scoped_lock lock(mutex_);
+  pages_.clear();
+  bytes_ = 0;
+  max_bytes_ = std::max(max_bytes, kPageBytes);
+  has_dropped_ = false;
+  is_on_ = true;
+}
+
+bool Recorder::stop() {
+  const std::scoped_lock lock(mutex_);
+  is_on_ = false;
+  return has_dropped_;
+}
+
+std::string Recorder::take(std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  std::string taken;
+  while (!pages_.empty() && (taken.empty() || taken.size() + pages_.front().size() <= bytes)) {
+    taken += pages_.front();
+    bytes_ -= pages_.front().capacity();
+    pages_.pop_front();
+  }
+  return taken;
+}
+
+void Recorder::clear() {
+  const std::scoped_lock lock(mutex_);
+  is_on_ = false;
+  pages_ = {};
+  bytes_ = 0;
+}
+
+std::uint64_t Recorder::add_job(JobRecord job) {
+  job.job = ++last_job_;
+  job.time = rpc::Clock::now();
+  add(to_bytes(job));
+  return job.job;
+}
+
+void Recorder::add_phase(std::uint64_t job, Phase phase, const rpc::Error* error) {
+  add(to_bytes(PhaseRecord{job, rpc::Clock::now(), phase, summary_of(error)}));
+}
+
+void Recorder::on_ended(const rpc::EndedCall& call) {
+  add(to_bytes(CallRecord{call.id, call.start, rpc::Clock::now(), call.function, call.peer,
+                          summary_of(call.error)}));
+}
+
+void Recorder::add(std::string_view record) {
+  const std::scoped_lock lock(mutex_);
+  if (!is_on()) return;
+  if (pages_.empty() || pages_.back().size() + record.size() > kPageBytes) {
+    pages_.emplace_back().reserve(std::max(kPageBytes, record.size()));
+    bytes_ += pages_.back().capacity();
+  }
+  pages_.back() += record;
+  while (bytes_ > max_bytes_) {
+    bytes_ -= pages_.front().capacity();
+    pages_.pop_front();
+    has_dropped_ = true;
+  }
+}
+
+}  // namespace oxcart
