@@ -18,7 +18,6 @@ find_path(OXCART_LIBUV_INCLUDE_DIR uv.h)
 if(NOT TARGET oxcart::_libuv OR NOT OXCART_LIBUV_INCLUDE_DIR)
   oxcart_stop("libuv was not found; run: sudo apt-get install libuv1-dev")
 endif()
-target_include_directories(oxcart::_libuv INTERFACE "${OXCART_LIBUV_INCLUDE_DIR}")
 
 find_package(OpenSSL 3 QUIET)
 if(NOT OPENSSL_FOUND)

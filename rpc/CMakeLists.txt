@@ -1,4 +1,7 @@
 oxcart_use_internals(rpc)
 oxcart_add_layer(oxcart_rpc rpc)
-target_link_libraries(oxcart_rpc PUBLIC Threads::Threads
-                                 PRIVATE oxcart::_fmt oxcart::_libuv OpenSSL::SSL ${CMAKE_DL_LIBS})
+# libuv is public for the sake of its link option, which a host with policies older than
+# CMake 3.17's would not get from a private dependency.
+target_link_libraries(oxcart_rpc PUBLIC Threads::Threads oxcart::_libuv
+                                 PRIVATE oxcart::_fmt OpenSSL::SSL ${CMAKE_DL_LIBS})
+target_include_directories(oxcart_rpc SYSTEM PRIVATE "${OXCART_LIBUV_INCLUDE_DIR}")

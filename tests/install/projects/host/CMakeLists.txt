@@ -1,5 +1,5 @@
 # A program with its own libuv loop, fmt and link to torch, linked in several ways.
-cmake_minimum_required(VERSION 3.23)
+cmake_minimum_required(VERSION 3.16)  # With its policies, fewer link options are passed on.
 project(host CXX)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
