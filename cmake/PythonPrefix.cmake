@@ -9,6 +9,7 @@ set(hints "${CMAKE_CURRENT_BINARY_DIR}/TorchHints.cmake")
 file(CONFIGURE OUTPUT "${hints}" @ONLY CONTENT [[
 set(hints "${CMAKE_CURRENT_LIST_DIR}/@beside@" "@OXCART_TORCH_PREFIX@")
 ]])
+file(TOUCH "${hints}")  # Any configure may have changed the exported targets.
 
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/rpc/include/*.h"
      "${PROJECT_SOURCE_DIR}/batching/include/*.h" "${PROJECT_SOURCE_DIR}/src/include/*.h")
