@@ -1,0 +1,128 @@
+"""An EnvPool's worker. It is forked, as moolib's are, so that nothing needs to be pickled.
+
+It has one slot of the board for each batch. An order is the actions of its envs, with the layout
+if the pool has one that the worker has not been told. Without any, it answers with its rows.
+"""
+
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+
+from oxcart import _core
+from oxcart._processes import describe_exit
+from oxcart.moolib._env_rows import Row, make_row, write_row
+
+
+class EnvRunner:
+    """The process that steps the envs `share` of every batch."""
+
+    def __init__(
+        self, board: _core.EnvBoard, index: int, share: range, create_env: Callable[[], Any]
+    ) -> None:
+        self._board, self._index, self._share, self._create_env = board, index, share, create_env
+        self._parent = os.getpid()
+        self._pid: int | None = None
+        self._end = "has not started"
+
+    def start(self) -> None:
+        _flush_output()
+        state = random.getstate()  # Python would reseed it in the child.
+        if pid := os.fork():
+            self._pid = pid
+            return
+        try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.set_wakeup_fd(-1)
+            _core.exit_with_parent(self._parent)
+            torch.set_num_threads(1)  # OpenMP's threads did not come along.
+            random.setstate(state)
+            desk = _core.EnvDesk(self._board.fileno(), self._index)
+            _Worker(
+                desk, self._board.envs_of(self._index)[0], self._share, self._create_env
+            ).serve()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def running(self) -> bool:
+        self._reap(os.WNOHANG)
+        return self._pid is not None
+
+    def _kill(self) -> None:
+        if os.getpid() == self._parent and self.running() and self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            self._reap(0)
+
+    def _reap(self, flags: int) -> None:
+        try:
+            if self._pid and (ended := os.waitpid(self._pid, flags))[0]:
+                self._pid, self._end = None, describe_exit(os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:  # The program collects its children itself.
+            self._pid, self._end = None, "has ended"
+
+
+class _Worker:
+    def __init__(
+        self, desk: _core.EnvDesk, first_slot: int, share: range, create_env: Callable[[], Any]
+    ) -> None:
+        self._desk, self._first_slot, self._share = desk, first_slot, share
+        self._create_env = create_env
+        self._envs: dict[tuple[int, int], Any] = {}
+        self._arrays: Row | None = None
+
+    def serve(self) -> NoReturn:
+        while True:
+            slot, order = self._desk.next()
+            actions, layout = pickle.loads(order)
+            if layout:
+                self._arrays = layout.arrays_in(self._desk)
+            answer = self._step_all(slot - self._first_slot, actions)
+            _flush_output()  # It ends by being killed.
+            self._desk.answer(pickle.dumps(answer) if answer else b"")
+
+    def _step_all(self, batch: int, actions: list[int]) -> dict[int, Row] | str:
+        """The rows that have no place yet, or what went wrong."""
+        unplaced = {}
+        for env, action in zip(self._share, actions, strict=True):
+            try:
+                row = self._step(batch, env, action)
+                if self._arrays:
+                    write_row(self._arrays, batch, env, row)
+                else:
+                    unplaced[env] = {key: array.copy() for key, array in row.items()}
+            except BaseException as error:
+                summary = f"env {env} of batch {batch} raised {type(error).__name__}: {error}"
+                return f"{summary}\n\nIn its worker:\n{traceback.format_exc().rstrip()}"
+        return unplaced
+
+    def _step(self, batch: int, index: int, action: int) -> Row:
+        if (batch, index) not in self._envs:
+            env = self._envs[batch, index] = self._create_env()
+            return make_row(_reset(env), 0.0, False)
+        env = self._envs[batch, index]
+        result = env.step(action)
+        is_truncated = len(result) == 5 and bool(result[3])  # As Gymnasium says it.
+        reward, done = float(result[1]), bool(result[2]) or is_truncated
+        return make_row(_reset(env) if done else result[0], reward, done)
+
+
+def _reset(env: Any) -> Any:
+    first = env.reset()
+    has_info = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)
+    return first[0] if has_info else first
+
+
+def _flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with suppress(AttributeError, ValueError, OSError):  # It may be missing or closed.
+            stream.flush()

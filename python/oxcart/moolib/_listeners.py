@@ -1,0 +1,108 @@
+"""Where an Rpc listens: where it is told to, and by itself so that other peers can find it."""
+
+import gc
+import os
+import socket
+from contextlib import suppress
+
+import oxcart
+from oxcart.moolib import _log
+from oxcart.moolib._addresses import ip_of, is_tcp
+
+_OPT_OUT = "OXCART_MOOLIB_INSECURE"
+OPT_OUT_HELP = "listen beyond loopback with no OXCART_TOKEN: whoever connects can run code here"
+
+
+def opt_out() -> None:
+    """Through the environment, so that child processes do too."""
+    os.environ[_OPT_OUT] = "1"
+
+
+def has_opted_out() -> bool:
+    return os.environ.get(_OPT_OUT) == "1"
+
+
+class Listeners:
+    """Those of one peer. Addresses are native ones.
+
+    moolib lets several Rpcs listen on one port. Here the first takes every connection, and the
+    others stand by until it has gone.
+    """
+
+    def __init__(self, peer: oxcart.Peer, insecure: bool) -> None:
+        self._peer = peer
+        self._may_listen_widely = insecure or peer._has_token()
+        self._has_tcp = False  # Whether it was told to listen on a port.
+        self._automatic: set[str] = set()
+        self._standing_by: set[str] = set()
+        self._claims: list[socket.socket] = []
+
+    def listen(self, address: str) -> None:
+        ip = ip_of(address) if is_tcp(address) else None
+        if ip is not None and not ip.is_loopback:
+            self._check_guarded(f"{address} is beyond loopback")
+        if ip is None or address.endswith(":0"):
+            self._peer.listen(address)
+        else:
+            self._listen_or_stand_by(address)
+        self._has_tcp |= is_tcp(address)
+
+    def become_reachable(self, dialled: str) -> None:
+        """For the other peers that dial the same address."""
+        if self._has_tcp:
+            return
+        ip = ip_of(dialled) if is_tcp(dialled) else None
+        if not is_tcp(dialled) or (ip is not None and (ip.is_loopback or ip.is_unspecified)):
+            address = "127.0.0.1:0"
+        else:
+            self._check_guarded(
+                f"to be found by the peers of {dialled}, it listens beyond loopback"
+            )
+            address = "[::]:0" if ip is not None and ip.version == 6 else "0.0.0.0:0"
+        if address not in self._automatic:
+            self._peer.listen(address)
+            self._automatic.add(address)
+
+    def take_over_free_ports(self) -> None:
+        for address in list(self._standing_by):
+            with suppress(OSError, ValueError, oxcart.Error):
+                self._peer.listen(address)
+                self._standing_by.remove(address)
+                self._claim(address)
+
+    def close(self) -> None:
+        self._standing_by.clear()
+        while self._claims:
+            self._claims.pop().close()
+
+    def _listen_or_stand_by(self, address: str) -> None:
+        if not self._claim(address):
+            gc.collect()  # The holder may be an Rpc that nothing refers to any more.
+            if not self._claim(address):
+                _log.info(f"another Rpc listens on {address}; this one takes over when it has gone")
+                self._standing_by.add(address)
+                return
+        try:
+            self._peer.listen(address)
+        except BaseException:
+            self._claims.pop().close()
+            raise
+
+    def _claim(self, address: str) -> bool:
+        """Shows Rpcs in any process that the port is an Rpc's. Nothing can connect to the mark."""
+        mark = socket.socket(socket.AF_UNIX)
+        try:
+            mark.bind(f"\0oxcart-moolib-{address[-90:]}")
+        except OSError:
+            mark.close()
+            return False
+        self._claims.append(mark)
+        return True
+
+    def _check_guarded(self, reason: str) -> None:
+        if not self._may_listen_widely:
+            raise RuntimeError(
+                f"an Rpc unpickles what it receives, and {reason}, where anyone could make it run "
+                "code. Set OXCART_TOKEN to one secret for all peers. On a network that you trust, "
+                f"opt out with {_OPT_OUT}=1, or --insecure after python -m oxcart.moolib"
+            )

@@ -1,0 +1,56 @@
+"""moolib's trees: dicts, lists and tuples. Unlike in Oxcart's, any other object is one leaf."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def is_container(node: object) -> bool:
+    if not isinstance(node, tuple):
+        return isinstance(node, (list, dict))
+    # Namedtuples, and results such as topk's. Other subclasses have constructors of their own.
+    return type(node) is tuple or hasattr(node, "_make") or hasattr(node, "n_fields")
+
+
+def map_leaves(
+    function: Callable[..., Any],
+    tree: Any,
+    *others: Any,
+    opens: Callable[[Any], bool] = is_container,
+) -> Any:
+    """Rebuilds `tree` from `function(leaf, *what the others have in its place)`.
+
+    Dicts are matched by key: extra keys are ignored, and a missing one is a KeyError.
+    """
+    if not opens(tree):
+        return function(tree, *others)
+    for other in others:
+        _check_alike(tree, other)
+    keys = tree if isinstance(tree, dict) else range(len(tree))
+    children = [
+        map_leaves(function, tree[key], *[other[key] for other in others], opens=opens)
+        for key in keys
+    ]
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", type(tree))(children)
+    rebuilt = copy.copy(tree)
+    for key, child in zip(keys, children, strict=True):
+        if child is not tree[key]:
+            rebuilt[key] = child
+    return rebuilt
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def _check_alike(container: Any, other: Any) -> None:
+    kind = next(kind for kind in (dict, list, tuple) if isinstance(container, kind))
+    if not isinstance(other, kind):
+        raise RuntimeError(f"the batch has a {kind.__name__} where a {type(other).__name__} came")
+    if not isinstance(container, dict) and len(other) != len(container):
+        raise RuntimeError(
+            f"the batch has a {kind.__name__} of {len(container)} where one of {len(other)} came"
+        )
