@@ -4,11 +4,13 @@ import hashlib
 import ipaddress
 import socket
 import string
+from functools import lru_cache
 from urllib.parse import quote
 
 _PLAIN_IN_NAMES = " " + "".join(sorted(set(string.punctuation) - set("%*?[/")))
 
 
+@lru_cache(maxsize=4096)
 def native_name(name: str) -> str:
     """moolib takes any name. Oxcart has globs and reserved prefixes, and takes no empty one."""
     return quote(name, _PLAIN_IN_NAMES) or "%"

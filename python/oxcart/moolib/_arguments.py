@@ -1,17 +1,17 @@
 """Checks of arguments, with moolib's errors: TypeError for a type, and otherwise RuntimeError."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from oxcart import _checks
 
 
-@contextmanager
-def runtime_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise RuntimeError(str(error)) from None
+class runtime_errors:
+    """A context in which Oxcart's ValueError and OSError become moolib's RuntimeError."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, (ValueError, OSError)):
+            raise RuntimeError(str(error)) from None
 
 
 def text(name: str, value: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from oxcart.moolib._trees import map_leaves, map_tensors
+from oxcart.moolib._trees import map_tensors, replace
 
 Packed: TypeAlias = tuple[bytes, list[Tensor]]
 
@@ -36,11 +36,11 @@ def pack(value: object) -> Packed:
 def unpack(packed: Packed) -> Any:
     pickled, tensors = packed
 
-    def put_back(leaf: object) -> object:
-        return _restrided(tensors[leaf.index], leaf.strides) if type(leaf) is _Place else leaf
+    def put_back(place: _Place) -> Tensor:
+        return _restrided(tensors[place.index], place.strides)
 
     value = pickle.loads(pickled)
-    return map_leaves(put_back, value) if tensors else value
+    return replace(_Place, put_back, value) if tensors else value
 
 
 def _restrided(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:

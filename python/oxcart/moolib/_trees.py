@@ -2,9 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+T = TypeVar("T")
+
+_PLAIN = {type(None), bool, int, float, str, bytes}
 
 
 def is_container(node: object) -> bool:
@@ -42,8 +46,20 @@ def map_leaves(
     return rebuilt
 
 
+def replace(kind: type[T], function: Callable[[T], Any], tree: Any) -> Any:
+    """Maps the leaves of one kind. Every call passes through it, hence the short cuts."""
+    cls = type(tree)
+    if cls in _PLAIN:
+        return tree
+    if cls is tuple or cls is list:
+        return cls([replace(kind, function, child) for child in tree])
+    if cls is dict:
+        return {key: replace(kind, function, child) for key, child in tree.items()}
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    return replace(Tensor, function, tree)
 
 
 def _check_alike(container: Any, other: Any) -> None:

@@ -1,0 +1,140 @@
+"""The moolib layer's EnvPool. Each test runs in a child, since the pool forks its process."""
+
+import os
+import random
+import signal
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from support.moolib import linked_pair
+from support.processes import is_running
+from support.waiting import eventually
+
+from oxcart import moolib
+
+ZEROS = torch.zeros(3, dtype=torch.int64)
+
+
+class Counter:
+    """Adds its actions up, and is done at 5. Action 100 raises, and 101 kills the worker."""
+
+    def reset(self):
+        self.total = 0
+        return self.observe()
+
+    def step(self, action):
+        assert type(action) is int and action != 100, "a bad action"
+        if action == 101:
+            os._exit(7)
+        self.total += action
+        return self.observe(), torch.tensor(self.total), self.total >= 5
+
+    def observe(self):
+        grid = (np.arange(6, dtype=np.uint8).reshape(2, 3) + self.total).T
+        return {"total": self.total, "pid": os.getpid(), "grid": grid}
+
+
+def run_body(parent, name):
+    globals()[name].body()
+    return "passed"
+
+
+def in_child(body):
+    def test(start_child):
+        assert start_child(run_body, body.__name__).receive() == "passed"
+
+    test.body = body
+    return test
+
+
+@in_child
+def test_the_first_step_resets_and_later_ones_reset_when_done():
+    pool = moolib.EnvPool(create_env=Counter, num_processes=2, batch_size=3, num_batches=2)
+    futures = [pool.step(batch_index=batch, action=ZEROS - 1) for batch in (0, 1)]
+    for first in [future.result() for future in reversed(futures)]:
+        assert list(first) == ["done", "grid", "pid", "reward", "total"]
+        assert (
+            first["total"].tolist() == first["reward"].tolist() == first["done"].tolist() == [0] * 3
+        )
+        assert [first[key].dtype for key in ("reward", "done")] == [torch.float32, torch.bool]
+        assert first["pid"][0] != first["pid"][1] == first["pid"][2]
+
+    futures = [pool.step(0, torch.tensor([1, 2, 6])), pool.step(1, ZEROS + 4)]
+    second, other = (future.result() for future in futures)
+    assert (second["total"].tolist(), second["reward"].tolist()) == ([1, 2, 0], [1, 2, 6])
+    assert (second["done"].tolist(), other["total"].tolist()) == ([False, False, True], [4] * 3)
+    assert second["grid"][1].tolist() == [[2, 5], [3, 6], [4, 7]]
+
+
+@in_child
+def test_bad_steps_leave_the_pool_usable():
+    pool = moolib.EnvPool(Counter, 1, 3, 1)
+    pool.step(0, ZEROS).result()
+    bad_actions = [0, 0, 0], ZEROS.int(), ZEROS[None], ZEROS[:2], ZEROS - 1
+    for batch, action in [(1, ZEROS), (-1, ZEROS), *((0, action) for action in bad_actions)]:
+        with pytest.raises(RuntimeError):
+            pool.step(batch, action)
+    future = pool.step(0, ZEROS + 1)
+    with pytest.raises(RuntimeError, match="before its result"):
+        pool.step(0, ZEROS)
+    assert future.result()["total"].tolist() == [1, 1, 1]
+
+
+@in_child
+def test_gymnasium_envs_work_and_truncation_counts_as_done():
+    pool = moolib.EnvPool(lambda: gymnasium.make("CartPole-v1", max_episode_steps=2), 1, 3, 1)
+    assert pool.step(0, ZEROS).result()["state"].shape == (3, 4)
+    assert [bool(pool.step(0, ZEROS).result()["done"].all()) for _ in range(2)] == [False, True]
+
+
+@in_child
+def test_workers_inherit_closures_and_random_state_even_after_networking_and_openmp():
+    class Drawing:
+        def reset(self):
+            with lock:
+                return [random.random(), float((torch.ones(700, 700) + 1).mean())]
+
+    lock, (host, caller) = threading.Lock(), linked_pair()
+    host.define("f", lambda: (torch.ones(700, 700) + 1).sum())
+    assert caller.sync("host", "f") == (torch.ones(700, 700) + 1).sum()
+    pool = moolib.EnvPool(Drawing, 3, 3, 1)
+    assert pool.step(0, ZEROS).result()["state"].tolist() == [[random.random(), 2]] * 3
+    assert caller.sync("host", "f") > 0
+
+
+@in_child
+def test_an_env_that_raises_or_dies_is_reported():
+    pool = moolib.EnvPool(Counter, 1, 3, 2)
+    for batch, action, reason in (0, 100, "env 1 of batch 0 .* bad action"), (1, 101, "status 7"):
+        pool.step(batch, ZEROS).result()
+        with pytest.raises(RuntimeError, match=reason):
+            pool.step(batch, torch.tensor([0, action, 0])).result()
+        with pytest.raises(RuntimeError, match=reason):
+            pool.step(batch, ZEROS)
+
+
+@in_child
+def test_workers_ignore_ctrl_c_and_end_with_the_pool():
+    pool = moolib.EnvPool(Counter, 1, 3, 1)
+    result = pool.step(0, ZEROS).result()
+    os.kill(worker := int(result["pid"][0]), signal.SIGINT)
+    pool.step(0, ZEROS + 2).result()
+    del pool
+    assert not is_running(worker)
+    assert result["total"].tolist() == [2, 2, 2]
+
+
+def hold_a_pool(parent):
+    pool = moolib.EnvPool(Counter, 1, 3, 1)
+    parent.send(int(pool.step(0, ZEROS).result()["pid"][0]))
+    parent.recv()
+
+
+def test_workers_end_with_a_killed_parent(start_child):
+    child = start_child(hold_a_pool)
+    worker = child.receive()
+    child.signal(signal.SIGKILL)
+    eventually(lambda: not is_running(worker))
