@@ -1,12 +1,14 @@
 """The moolib layer's Accumulator."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.moolib import Cluster
 from support.waiting import eventually
 
 from oxcart import moolib
-from oxcart.moolib import _leadership
+from oxcart.moolib import _leadership, _log
 
 
 class Learner:
@@ -137,6 +139,22 @@ def test_parallel_gradients_arrive_in_one_order():
     for expected in 2, 20:
         wait_for(cluster, "has_gradients")
         assert a.take() == b.take() == expected
+
+
+def test_a_failed_reduction_is_logged_once_and_forces_a_new_epoch(monkeypatch):
+    monkeypatch.setattr(_log, "_logger", logger := mock.Mock())
+    cluster, a, b = learners("ab")
+    groups = cluster.groups.values()
+    (before,) = {group.sync_id() for group in groups}
+    a.accumulator.set_parallel_gradients(2)
+    for each in a, b:
+        each.reduce(1.0)
+    cluster.poll_until(lambda: all(group.sync_id() not in (0, before) for group in groups))
+    assert 1 <= logger.error.call_count <= 2  # The new epoch may overtake the news to one of them.
+    assert "parallel gradients" in logger.error.call_args.args[0]
+    a.accumulator.set_parallel_gradients(1)
+    wait_for(cluster, "wants_gradients")
+    assert a.accumulator.model_version() == b.accumulator.model_version() == 0
 
 
 def test_two_accumulators_share_a_group():

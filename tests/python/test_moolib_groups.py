@@ -96,6 +96,14 @@ def test_a_group_is_inactive_until_its_broker_is_updated():
     assert alone.done() and alone.result() is data
 
 
+def test_an_rpc_can_be_broker_and_member_at_once():
+    rpc = make_rpc("broker")
+    cluster = Cluster()
+    cluster.others = [moolib.Broker(rpc), group := moolib.Group(rpc, name="own")]
+    cluster.poll_until(group.active)
+    assert group.members() == ["broker"]
+
+
 def test_a_member_that_stops_updating_is_evicted_and_can_rejoin():
     cluster, a, b = cluster_of("ab")
     stalled = a.all_reduce("x", torch.ones(()))

@@ -38,6 +38,7 @@ class Accumulator:
         self._membership = self._group._membership
         self._leadership = Leadership(self._membership, name, self._model)
         self._epoch = INACTIVE
+        self._has_failed = False  # In this epoch.
         self._version = 0
         self._virtual_batch_size = self._slot_count = 1
         self._slots = self._new_slots()
@@ -55,12 +56,12 @@ class Accumulator:
             self._group.update()
         if self._membership.epoch != self._epoch:
             self._enter(self._membership.epoch)
-            return
-        try:
-            self._advance()
-        except ReductionFailed as error:
-            if self._membership.epoch == self._epoch:
+        elif not self._has_failed:
+            try:
+                self._advance()
+            except ReductionFailed as error:
                 _log.error(f"the accumulator {self._name!r} asks for a new epoch: {error}")
+                self._has_failed = True
                 self._membership.ask_to_replace(self._epoch.id)
 
     def connected(self) -> bool:
@@ -161,7 +162,7 @@ class Accumulator:
         if self._has_gradients:  # That step will never be taken.
             self._version = self._version_of_weights()
             self.zero_gradients()
-        self._epoch, self._has_new_state = epoch, False
+        self._epoch, self._has_failed, self._has_new_state = epoch, False, False
         self._slots = self._new_slots()
         self._leadership.enter(epoch, self._version)
 
