@@ -28,10 +28,10 @@ class PlainJob final : public Job {
 
   bool prepare(WorkerStages& stages) override {
     function_->meter().count_wait(start_ - request_->arrival());
-    if (Recorder& recorder = function_->recorder(); recorder.is_on()) {
-      trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, 1)}};
-    }
     try {
+      if (Recorder& recorder = function_->recorder(); recorder.is_on()) {
+        trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, 1)}};
+      }
       // The message goes now, so that its blocks are free again once the handler lets go of them.
       const rpc::Message message = std::move(request_->message());
       Tree arguments = decode_arguments(message, function_->rules(), SmallArrays::kCopied);

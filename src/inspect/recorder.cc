@@ -1,6 +1,8 @@
 #include "inspect/recorder.h"
 
 #include <algorithm>
+#include <new>
+#include <utility>
 
 namespace oxcart {
 namespace {
@@ -47,28 +49,42 @@ void Recorder::clear() {
   bytes_ = 0;
 }
 
+// A trace is not worth failing a call for.
+template <typename Encode>
+void Recorder::add(const Encode& encode) {
+  try {
+    append(encode());
+  } catch (const std::bad_alloc&) {
+    const std::scoped_lock lock(mutex_);
+    has_dropped_ = true;
+  }
+}
+
 std::uint64_t Recorder::add_job(JobRecord job) {
   job.job = ++last_job_;
   job.time = rpc::Clock::now();
-  add(to_bytes(job));
+  add([&] { return to_bytes(job); });
   return job.job;
 }
 
 void Recorder::add_phase(std::uint64_t job, Phase phase, const rpc::Error* error) {
-  add(to_bytes(PhaseRecord{job, rpc::Clock::now(), phase, summary_of(error)}));
+  add([&] { return to_bytes(PhaseRecord{job, rpc::Clock::now(), phase, summary_of(error)}); });
 }
 
 void Recorder::on_ended(const rpc::EndedCall& call) {
-  add(to_bytes(CallRecord{call.id, call.start, rpc::Clock::now(), call.function, call.peer,
-                          summary_of(call.error)}));
+  add([&] {
+    return to_bytes(CallRecord{call.id, call.start, rpc::Clock::now(), call.function, call.peer,
+                               summary_of(call.error)});
+  });
 }
 
-void Recorder::add(std::string_view record) {
+void Recorder::append(std::string_view record) {
   const std::scoped_lock lock(mutex_);
   if (!is_on()) return;
   if (pages_.empty() || pages_.back().size() + record.size() > kPageBytes) {
-    pages_.emplace_back().reserve(std::max(kPageBytes, record.size()));
-    bytes_ += pages_.back().capacity();
+    std::string page;
+    page.reserve(std::max(kPageBytes, record.size()));
+    bytes_ += pages_.emplace_back(std::move(page)).capacity();
   }
   pages_.back() += record;
   while (bytes_ > max_bytes_) {

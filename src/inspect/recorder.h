@@ -31,7 +31,9 @@ class Recorder final : public rpc::CallObserver {
   void on_ended(const rpc::EndedCall& call) override;
 
  private:
-  void add(std::string_view record);
+  template <typename Encode>
+  void add(const Encode& encode);
+  void append(std::string_view record);
 
   std::atomic<bool> is_on_{false};
   std::atomic<std::uint64_t> last_job_{0};

@@ -30,7 +30,7 @@ def check_host(timeout: float) -> Iterator[Finding]:
     yield Finding("ok", "libraries", libraries)
     # Importing Oxcart has shown that this is the one that it was built for.
     built_for = _torch_check.describe(_torch_check.torch_build())
-    yield Finding("ok", "built for", f"{built_for}, as installed")
+    yield Finding("ok", "built for", built_for)
     yield _kernels(build["cuda_kernels"])
     yield _shared_memory(timeout)
     yield from _memory_limits()

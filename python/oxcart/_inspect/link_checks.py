@@ -16,12 +16,12 @@ from oxcart._remote import Remote
 # The subject of each step, and what to try if it fails.
 _STEPS = {
     Step.RESOLVE: ("resolve", "Check the host's name, or give its IP address."),
-    Step.CONNECT: (
-        "connect",
-        "Is the peer running, and listening beyond loopback? Is a firewall in the way?",
+    Step.CONNECT: ("connect", "Does the peer listen there? Is a firewall in the way?"),
+    Step.GREET: ("greet", "Is another program on this port? Is the peer frozen?"),
+    Step.AUTHENTICATE: (
+        "authenticate",
+        "OXCART_TOKEN must be the peer's, or unset if it has none.",
     ),
-    Step.GREET: ("greet", "Another program may have this port, or the peer's process is stopped."),
-    Step.AUTHENTICATE: ("authenticate", "OXCART_TOKEN must be the peer's token, or unset if none."),
     Step.ADMIT: ("link", "The peer's log may say more."),
 }
 _BULK_BYTES = 8 << 20
@@ -38,7 +38,7 @@ def check_link(address: str, timeout: float) -> Iterator[Finding]:
         dialling = probe.dialling()
         for step, (subject, advice) in _STEPS.items():
             if step == dialling.step:
-                why = dialling.error or f"no answer in {timeout:g} s"
+                why = dialling.error.removeprefix(f"{subject}: ") or f"no answer in {timeout:g} s"
                 yield Finding("FAIL", subject, why, advice)
                 return
             yield Finding("ok", subject, _success(step, dialling, probe))

@@ -99,7 +99,7 @@ class Probe:
         self.close()
 
     def _ask(self, function: str) -> Any:
-        """A call made just as the link ends would wait for that name to come back, so it watches."""
+        """Watches the link, since a call made just as that ends would wait for it to come back."""
         remote = self.remote()
         future = remote[function].submit()
         try:
