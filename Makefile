@@ -56,7 +56,7 @@ clean:
 
 # Tests
 
-test: test-cpp test-sanitizers test-python
+test: test-cpp test-sanitizers test-python cpp-example
 
 test-cpp: configure-tests
 	cmake --build build/dev -j $(JOBS) --target cpp_tests

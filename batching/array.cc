@@ -1,4 +1,4 @@
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -10,8 +10,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "oxcart/batching/bytes.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
 

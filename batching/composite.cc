@@ -1,4 +1,4 @@
-#include "oxcart/batching/composite.h"
+#include "oxcart/batching/detail/composite.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_nested_tensor_from_tensor_list.h>
@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <array>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
 namespace {

@@ -1,4 +1,4 @@
-#include "oxcart/batching/structure.h"
+#include "oxcart/batching/detail/structure.h"
 
 #include <fmt/format.h>
 
@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "oxcart/batching/bytes.h"
-#include "oxcart/batching/value.h"
+#include "oxcart/batching/detail/bytes.h"
+#include "oxcart/batching/detail/value.h"
 
 namespace oxcart {
 namespace {

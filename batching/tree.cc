@@ -14,6 +14,15 @@ void check_leaves(const Tree& tree) {
                                           tree.leaves.size(), tree.structure.leaf_count()));
 }
 
+void TreeBuilder::copy(const Tree& source, std::size_t node) {
+  const std::span<const Node> nodes = source.structure.nodes();
+  rebuild(source.structure, node, [&](std::size_t at) {
+    if (nodes[at].kind != NodeKind::kLeaf) return false;
+    leaf(Leaf(source.leaves[nodes[at].first_leaf]));
+    return true;
+  });
+}
+
 Leaf clone(const Leaf& leaf) {
   return std::visit(Cases{[](const Value& value) -> Leaf { return value; },
                           [](const Array& array) -> Leaf { return array.clone(); },

@@ -1,4 +1,4 @@
-#include "oxcart/batching/value.h"
+#include "oxcart/batching/detail/value.h"
 
 #include <fmt/format.h>
 

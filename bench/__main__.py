@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from bench import upkeep, workloads
+from bench import native, upkeep, workloads
 from bench.contenders import Client, OxcartClient, ZmqClient, serve_oxcart, serve_zmq
 from bench.timing import Measure, compare, microseconds
 
@@ -42,6 +42,9 @@ def report(clients: dict[str, Client], server_pid: int, quick: bool) -> None:
         return {name: partial(workload, client) for name, client in clients.items()}
 
     compare("noop: round trip", microseconds, each(workloads.noop), rounds)
+    with native.round_trips() as in_cpp:
+        in_python = {"oxcart, Python": each(workloads.noop)["oxcart"]}
+        compare("noop: C++ to C++", microseconds, in_cpp | in_python, rounds)
     compare(
         "bulk: 64 MiB one way",
         gigabytes,

@@ -21,7 +21,7 @@ def typical_seconds(work: Callable[[], object], budget: float) -> float:
 
 
 def microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} us"
+    return f"{seconds * 1e6:,.2f} us"
 
 
 def compare(

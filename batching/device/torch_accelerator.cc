@@ -9,7 +9,7 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 
 namespace oxcart {
 namespace {

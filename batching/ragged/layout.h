@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/array.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/detail/array.h"
 #include "oxcart/batching/raggedness.h"
 
 namespace oxcart {

@@ -47,8 +47,14 @@ bool is_padded_node(const Node& node, const Structure& structure) {
                              [](const Node& child) { return child.kind == NodeKind::kLeaf; });
 }
 
+void open_padded_node(TreeBuilder& out, const Raggedness& form) {
+  out.open(NodeKind::kCustomList, kArity, kTypeName, to_context(form));
+}
+
+Raggedness form_of_padded_node(const Node& node) { return from_context(node.context); }
+
 void add_padded_node(TreeBuilder& out, Array data, Array mask, const RaggedLayout& layout) {
-  out.open(NodeKind::kCustomList, kArity, kTypeName, to_context(layout.form));
+  open_padded_node(out, layout.form);
   out.leaf(std::move(data));
   out.leaf(std::move(mask));
   out.leaf(layout.sizes_array());

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "oxcart/batching/array.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/detail/array.h"
 #include "ragged/layout.h"
 
 // The copy plans of padding. Padded data has one slot for each item.

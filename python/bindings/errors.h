@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "oxcart/batching/value.h"
+#include "oxcart/batching/detail/value.h"
 #include "oxcart/rpc/error.h"
 
 namespace oxcart::python {

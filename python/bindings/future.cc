@@ -18,7 +18,7 @@ namespace {
 
 class PythonFuture {
  public:
-  PythonFuture(Future future, Target target)
+  PythonFuture(TreeFuture future, Target target)
       : target_(std::move(target)), future_(std::move(future)) {}
 
   const py::object& peer() const { return target_.peer; }
@@ -76,13 +76,13 @@ class PythonFuture {
   }
 
   Target target_;
-  Future future_;
+  TreeFuture future_;
   py::object result_;
 };
 
 }  // namespace
 
-py::object wrap_future(Future future, Target target) {
+py::object wrap_future(TreeFuture future, Target target) {
   return py::cast(std::make_unique<PythonFuture>(std::move(future), std::move(target)));
 }
 

@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "oxcart/future.h"
+#include "oxcart/detail/tree_future.h"
 
 namespace oxcart::python {
 
@@ -16,6 +16,6 @@ struct Target {
 };
 
 /// An `oxcart.Future`.
-py::object wrap_future(Future future, Target target);
+py::object wrap_future(TreeFuture future, Target target);
 
 }  // namespace oxcart::python

@@ -52,16 +52,17 @@ class PythonBackend final : public Backend {
 
 std::unique_ptr<Group> make_group(const Peer& peer, const std::string& name, std::string broker,
                                   std::size_t min_size, std::string backend, py::object make) {
-  GroupOptions options{std::move(broker), min_size, std::move(backend)};
+  GroupSetup options{std::move(broker), min_size, std::move(backend)};
   if (!make.is_none()) {
     options.make_backend = [make = share(std::move(make))](const std::shared_ptr<Cohort>& cohort) {
       return in_python([&] { return std::make_unique<PythonBackend>(call(*make, cohort)); });
     };
   }
-  return without_gil([&] { return std::make_unique<Group>(peer, name, std::move(options)); });
+  return without_gil(
+      [&] { return std::make_unique<Group>(Untyped::join(peer, name, std::move(options))); });
 }
 
-Group::Fold make_fold(py::object function, const FlattenRules& rules) {
+detail::Fold make_fold(py::object function, const FlattenRules& rules) {
   return [function = share(std::move(function)), rules](const Tree& left, const Tree& right) {
     return in_python(
         [&] { return flatten_to_keep(call(*function, unflatten(left), unflatten(right)), rules); });
@@ -73,8 +74,9 @@ py::object all_reduce(Group& group, py::object peer, py::str name, py::handle tr
   const FlattenRules rules = rules_of(peer.cast<const Peer&>());
   const Flattened input = flatten(tree, rules);
   const auto start = [&](auto how) {
-    return wrap_future(without_gil([&] { return group.all_reduce(input.tree, how, key); }),
-                       {std::move(peer), std::move(name), "all_reduce"});
+    return wrap_future(
+        without_gil([&] { return Untyped::all_reduce(group, input.tree, how, key); }),
+        {std::move(peer), std::move(name), "all_reduce"});
   };
   if (!py::isinstance<py::str>(op)) return start(make_fold(std::move(op), rules));
   return start(
@@ -83,7 +85,7 @@ py::object all_reduce(Group& group, py::object peer, py::str name, py::handle tr
 
 void wait(const Group& group, std::size_t size, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
-  without_gil([&] { group.wait(size, until, check_signals); });
+  without_gil([&] { group.wait(size, {until, check_signals}); });
 }
 
 void tell_others(Cohort& cohort, const std::string& label, std::string value) {
@@ -97,7 +99,7 @@ void tell_others(Cohort& cohort, const std::string& label, std::string value) {
 py::bytes hear(Cohort& cohort, const std::string& label, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
   return without_gil([&] {
-    const Future value = cohort.receive(label);
+    const TreeFuture value = cohort.receive(label);
     if (!value.wait(until)) throw rpc::Error(rpc::ErrorKind::kTimeout, "no member sent " + label);
     return std::get<Bytes>(std::get<Value>(value.result().leaves.at(0))).bytes;
   });

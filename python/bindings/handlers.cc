@@ -53,7 +53,7 @@ class Run {
   void fail(py::handle exception) { outcome_ = to_error(exception); }
 
   py::tuple context() const {
-    const CallContext context = invocation_->context();
+    const Context context = invocation_->context();
     return py::make_tuple(served_->peer, context.callers, context.rows_per_call);
   }
 

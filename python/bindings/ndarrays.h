@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart::python {
 

@@ -143,18 +143,19 @@ void read_limits(py::handle source, PeerOptions& options) {
   const auto time = [source](const char* name) { return read_seconds(source.attr(name)).value(); };
   options.max_depth = count("max_depth");
   options.max_leaves = count("max_leaves");
-  options.node.limits = {.max_message_bytes = count("max_message_bytes"),
-                         .max_queued_bytes = count("max_queued_bytes"),
-                         .max_shared_bytes = count("max_shared_bytes"),
-                         .dead_after = time("dead_after"),
-                         .max_connections = count("max_connections"),
-                         .max_handshakes = count("max_handshakes"),
-                         .handshake_timeout = time("handshake_timeout"),
-                         .max_handshake_bytes = count("max_handshake_bytes")};
+  options.limits = {.max_message_bytes = count("max_message_bytes"),
+                    .max_queued_bytes = count("max_queued_bytes"),
+                    .max_shared_bytes = count("max_shared_bytes"),
+                    .dead_after = time("dead_after"),
+                    .max_connections = count("max_connections"),
+                    .max_handshakes = count("max_handshakes"),
+                    .handshake_timeout = time("handshake_timeout"),
+                    .max_handshake_bytes = count("max_handshake_bytes")};
 }
 
 FlattenRules rules_of(const Peer& peer) {
-  return {peer.options().max_depth, peer.options().max_leaves, peer.options().allow_pickle};
+  const PeerOptions& options = Untyped::options(peer);
+  return {options.max_depth, options.max_leaves, options.allow_pickle};
 }
 
 FunctionOptions read_function_options(py::handle definition) {

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "flatten.h"
-#include "oxcart/peer.h"
+#include "oxcart/untyped.h"
 
 // Reads options, which the Python package has checked, into their C++ forms.
 

@@ -14,6 +14,7 @@
 #include "handlers.h"
 #include "log.h"
 #include "options.h"
+#include "oxcart/untyped.h"
 #include "stats.h"
 #include "unflatten.h"
 #include "values.h"
@@ -21,9 +22,10 @@
 namespace oxcart::python {
 namespace {
 
-// Closing waits for workers, which may be waiting for the GIL.
+// Closing waits for workers, which may be waiting for the GIL. At exit, one may never get it.
 struct CloseWithoutGil {
   void operator()(Peer* peer) const {
+    Untyped::leave_handlers_behind(*peer);
     without_gil([peer] { delete peer; });
   }
 };
@@ -32,11 +34,11 @@ using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
 OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, std::string token,
                     bool insecure, bool allow_pickle, py::handle limits, py::handle log_book) {
   PeerOptions options;
-  options.node.name = std::move(name);
-  options.node.shared_memory = shared_memory;
-  options.node.token = std::move(token);
-  options.node.log = make_log_sink(log_book);
-  options.node.insecure = insecure;
+  options.name = std::move(name);
+  options.shared_memory = shared_memory;
+  options.token = std::move(token);
+  options.log = make_log_sink(log_book);
+  options.insecure = insecure;
   options.timeout = read_seconds(timeout).value();
   options.allow_pickle = allow_pickle;
   read_limits(limits, options);
@@ -54,7 +56,7 @@ void define(const py::object& self, const py::list& definitions, std::size_t wor
     converted.push_back({definition.attr("name").cast<std::string>(),
                          make(definition.attr("function"), self, rules), std::move(options)});
   }
-  without_gil([&] { peer.define(std::move(converted), workers); });
+  without_gil([&] { Untyped::define(peer, std::move(converted), workers); });
 }
 
 void collect(Peer& peer, std::string name, std::shared_ptr<Batcher> batcher, py::handle mode) {
@@ -67,7 +69,7 @@ void close(Peer& peer, py::handle drain, const std::optional<std::string>& lost)
   const rpc::Duration wait = read_seconds(drain).value();
   std::optional<rpc::Error> reason;
   if (lost) reason.emplace(rpc::ErrorKind::kPeerLost, *lost);
-  without_gil([&] { peer.close(wait, check_signals, reason); });
+  without_gil([&] { Untyped::close(peer, wait, check_signals, reason); });
 }
 
 py::str as_name(py::handle name, std::string_view of) {
@@ -91,12 +93,13 @@ class RemoteFunction {
         target_{std::move(peer), as_name(to, "peer"), as_name(function, "function")},
         to_(view(target_.to)),
         function_(view(target_.function)),
-        options_{read_seconds(timeout), check_signals, priority} {}
+        options_{read_seconds(timeout), priority} {}
 
   py::object call(const py::args& args, const py::kwargs& kwargs) const {
     const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
-    const Tree result =
-        without_gil([&] { return peer_.call(to_, function_, arguments.tree, options_); });
+    const Tree result = without_gil([&] {
+      return Untyped::call(peer_, to_, function_, arguments.tree, options_, check_signals);
+    });
     try {
       return unflatten(result);
     } catch (const EncodeError& error) {
@@ -106,9 +109,11 @@ class RemoteFunction {
 
   py::object submit(const py::args& args, const py::kwargs& kwargs) const {
     const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
-    return wrap_future(
-        without_gil([&] { return peer_.submit(to_, function_, arguments.tree, options_); }),
-        target_);
+    return wrap_future(without_gil([&] {
+                         return Untyped::submit(peer_, to_, function_, arguments.tree, options_,
+                                                check_signals);
+                       }),
+                       target_);
   }
 
   std::string repr() const { return fmt::format("<remote function '{}' on '{}'>", function_, to_); }
@@ -147,8 +152,9 @@ void bind_peer(py::module_& module) {
             return to_dict(peer.name(), without_gil([&] { return peer.stats(); }));
           },
           "Counts of traffic by link, and of calls, batches and times by function.")
-      .def("_has_token", [](const Peer& peer) { return !peer.options().node.token.empty(); })
-      .def("_timeout", [](const Peer& peer) { return rpc::in_seconds(peer.options().timeout); })
+      .def("_has_token", [](const Peer& peer) { return !Untyped::options(peer).token->empty(); })
+      .def("_timeout",
+           [](const Peer& peer) { return rpc::in_seconds(Untyped::options(peer).timeout); })
       .def("_listen", &Peer::listen, released)
       .def("_connect", &Peer::connect, released)
       .def("_define", &define)

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "bindings.h"
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/rpc/build_info.h"
 #include "tensors.h"
 

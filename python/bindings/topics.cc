@@ -22,18 +22,19 @@ std::int64_t publish(Peer& peer, const std::string& topic, py::handle tree,
   return without_gil([&] { return peer.publish(topic, flattened.tree, version); });
 }
 
-py::object to_pair(const Published& value) {
+py::object to_pair(const Published<>& value) {
   return py::make_tuple(value.version, unflatten(value.tree));
 }
 
 py::object latest(const Subscription& subscription) {
-  const std::optional<Published> value = without_gil([&] { return subscription.latest(); });
+  const std::optional<Published<>> value = without_gil([&] { return subscription.latest(); });
   return value ? to_pair(*value) : py::none();
 }
 
 py::object wait(const Subscription& subscription, std::int64_t newer_than, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
-  return to_pair(without_gil([&] { return subscription.wait(newer_than, until, check_signals); }));
+  return to_pair(
+      without_gil([&] { return subscription.wait(newer_than, {until, check_signals}); }));
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include "gil.h"
 #include "oxcart/batching/cases.h"
-#include "oxcart/batching/structure.h"
+#include "oxcart/batching/detail/structure.h"
 #include "package.h"
 
 namespace oxcart::python {

@@ -1,6 +1,6 @@
 """Moves trees of PyTorch tensors between named peers, and batches them."""
 
-from typing import TYPE_CHECKING
+import typing as _typing
 
 from oxcart import _torch_check
 
@@ -41,7 +41,7 @@ from oxcart._spawned import current_peer
 from oxcart._topics import Subscription
 from oxcart._trace import trace
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from oxcart._envs.pool import EnvPool
 else:
 
@@ -51,6 +51,9 @@ else:
         from oxcart._envs.pool import EnvPool
 
         return EnvPool
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -1,5 +1,5 @@
 import sys
 
-from oxcart.cli import main
+from oxcart._cli import main
 
 sys.exit(main())

@@ -73,7 +73,7 @@ class Accumulator::Impl {
 
  private:
   struct Round {
-    Future total;
+    TreeFuture total;
     GradientSum own;
   };
 
@@ -158,7 +158,7 @@ class Accumulator::Impl {
   bool is_full() {
     if (!options_.batch_size) return true;
     unreported_[epoch_->rank()] = gradients_.samples();
-    const Future total = epoch_->count(key_, rounds_, std::exchange(unreported_, {}));
+    const TreeFuture total = epoch_->count(key_, rounds_, std::exchange(unreported_, {}));
     total.wait(rpc::kNever, interrupt_);
     return std::get<std::int64_t>(std::get<Value>(total.result().leaves[0])) >= options_.batch_size;
   }

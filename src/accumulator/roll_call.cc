@@ -34,7 +34,7 @@ std::string& bytes_in(Tree& tree) {
   return std::get<Bytes>(std::get<Value>(tree.leaves.at(0))).bytes;
 }
 
-Future gather(Epoch& epoch, const std::string& key, const Standing& own, Tree outline) {
+TreeFuture gather(Epoch& epoch, const std::string& key, const Standing& own, Tree outline) {
   std::string bytes;
   put(bytes, own);
   const auto join = [](Tree all, Tree next) {

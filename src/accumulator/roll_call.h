@@ -43,9 +43,9 @@ class RollCall {
   const std::shared_ptr<Epoch> epoch_;
   const std::string key_;
   Learner& learner_;
-  const Future standings_;
+  const TreeFuture standings_;
   std::optional<Result> result_;
-  std::optional<Future> state_;
+  std::optional<TreeFuture> state_;
 };
 
 }  // namespace oxcart

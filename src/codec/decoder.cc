@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "codec/format.h"
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "oxcart/batching/tree.h"
-#include "oxcart/future.h"
+#include "oxcart/detail/tree_future.h"
 #include "oxcart/rpc/message.h"
 
 namespace oxcart {

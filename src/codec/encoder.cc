@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "oxcart/batching/bytes.h"
 #include "oxcart/batching/cases.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/detail/bytes.h"
 #include "oxcart/batching/staging.h"
 
 namespace oxcart {

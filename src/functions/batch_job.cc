@@ -77,8 +77,8 @@ Tree BatchJob::take_arguments() {
   return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
 }
 
-CallContext BatchJob::context() const {
-  CallContext context;
+Context BatchJob::context() const {
+  Context context;
   for (const auto& slice : slices_) {
     context.callers.push_back(slice.task->request().caller());
     context.rows_per_call.push_back(slice.rows);

@@ -31,7 +31,7 @@ class BatchJob final : public Job {
   bool prepare(WorkerStages& stages) override;
 
   Tree take_arguments() override;
-  CallContext context() const override;
+  Context context() const override;
   bool wanted() const override;
   std::string take_warning() override { return std::move(warning_); }
   void reply(const Tree& result) override;

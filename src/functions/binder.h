@@ -7,7 +7,7 @@
 
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/tree.h"
-#include "oxcart/options.h"
+#include "oxcart/definition.h"
 
 namespace oxcart {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "oxcart/batching/staging.h"
-#include "oxcart/options.h"
+#include "oxcart/definition.h"
 
 namespace oxcart {
 

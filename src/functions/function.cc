@@ -12,7 +12,7 @@ Function::Function(Definition definition, std::shared_ptr<WorkerPool> pool, cons
     : definition_(std::move(definition)),
       pool_(std::move(pool)),
       rules_{peer.max_depth, peer.max_leaves, peer.allow_pickle},
-      max_message_bytes_(peer.node.limits.max_message_bytes) {}
+      max_message_bytes_(peer.limits.max_message_bytes) {}
 
 void Function::check_can_wait() const {
   if (pool_->is_only_worker() || options().runs_on == pthread_self()) {

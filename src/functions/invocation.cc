@@ -4,20 +4,8 @@
 #include <c10/util/Type.h>
 
 #include <typeinfo>
-#include <utility>
 
 namespace oxcart {
-
-Handler make_handler(std::function<Tree(Tree)> function) {
-  return [function = std::move(function)](std::unique_ptr<Invocation> invocation, Turn turn) {
-    if (turn) turn.unlock();
-    try {
-      invocation->reply(function(invocation->take_arguments()));
-    } catch (...) {
-      invocation->fail(current_error(true));
-    }
-  };
-}
 
 rpc::Error current_error(bool may_have_run) {
   try {

@@ -52,7 +52,7 @@ class PlainJob final : public Job {
     return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
   }
 
-  CallContext context() const override { return {{request_->caller()}, {1}}; }
+  Context context() const override { return {{request_->caller()}, {1}}; }
   bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
 
   void reply(const Tree& result) override {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "functions/device_stage.h"
+#include "peer/waiting.h"
 
 namespace oxcart {
 namespace {
@@ -256,7 +257,8 @@ void WorkerPool::stop(const rpc::Error& error) {
 
 void WorkerPool::join(rpc::TimePoint until) {
   std::unique_lock lock(mutex_);
-  if (current_pool != this) worker_ended_.wait_until(lock, until, [this] { return running_ == 0; });
+  const std::size_t own = current_pool == this ? 1 : 0;
+  wait_until(worker_ended_, lock, until, nullptr, [this, own] { return running_ <= own; });
   std::vector<std::thread> ending;
   for (Worker& worker : workers_) {
     if (!worker.busy && worker.thread.joinable() &&

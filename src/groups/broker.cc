@@ -71,7 +71,7 @@ class Registry final : public Resident, public std::enable_shared_from_this<Regi
     Claim claim = take_claim(in);
     claim.member.name = request->caller();
     const rpc::TimePoint now = rpc::Clock::now();
-    const Roster fresh(started_, site_.options.node.limits.dead_after, random_id());
+    const Roster fresh(started_, site_.options.limits.dead_after, random_id());
     Entry& group = groups_.try_emplace(claim.group, Entry{fresh}).first->second;
     if (verb == "attend") {
       drop_unwanted(claim.group, group, now);  // It may be back before its absence was seen.

@@ -7,7 +7,11 @@
 namespace oxcart {
 
 Group::Group(const Peer& peer, std::string name, GroupOptions options)
-    : membership_(Membership::join(Site::of(peer), std::move(name), std::move(options))) {}
+    : Group(peer, GroupSetup{std::move(options.broker), options.min_size}, std::move(name)) {}
+
+Group::Group(const Peer& peer, GroupSetup setup, std::string name)
+    : membership_(Membership::join(Site::of(peer), std::move(name), std::move(setup))),
+      dispatcher_(peer.dispatcher_) {}
 
 std::vector<std::string> Group::members() const {
   View view = membership_->view();
@@ -20,17 +24,17 @@ std::vector<std::string> Group::members() const {
 
 std::uint64_t Group::epoch() const { return membership_->view().epoch; }
 
-void Group::wait(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) const {
-  membership_->await_seat(size, until, interrupt);
+void Group::wait(std::size_t size, Deadline until) const {
+  membership_->await_seat(size, until.time, until.interrupt);
 }
 
 void Group::leave() { membership_->leave(); }
 
-Future Group::all_reduce(const Tree& tree, ReduceOp op, std::string key) {
+TreeFuture Group::reduce(const Tree& tree, ReduceOp op, std::string key) {
   return membership_->reduce(Reduction::of(std::move(key), tree, op));
 }
 
-Future Group::all_reduce(const Tree& tree, Fold fold, std::string key) {
+TreeFuture Group::reduce(const Tree& tree, detail::Fold fold, std::string key) {
   return membership_->reduce(Reduction::of(std::move(key), tree, std::move(fold)));
 }
 

@@ -28,7 +28,7 @@ std::string describe_change(const View& before, const View& after) {
 
 }  // namespace
 
-std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupOptions options) {
+std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupSetup options) {
   if (name.empty() || name.size() > kLongestName) {
     throw std::invalid_argument(
         fmt::format("a group's name must have 1 to {} bytes, not {}", kLongestName, name.size()));
@@ -41,7 +41,7 @@ std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupO
   return self;
 }
 
-Membership::Membership(Site site, std::string name, GroupOptions options)
+Membership::Membership(Site site, std::string name, GroupSetup options)
     : site_(std::move(site)),
       resident_(fmt::format("group '{}'", name)),
       options_(std::move(options)),
@@ -116,7 +116,7 @@ rpc::Error Membership::lack_of_members(std::size_t size) const {
   return timeout_error(fmt::format("the {} was not ready in time: {}", resident_, why), trouble_);
 }
 
-Future Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
+TreeFuture Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
   find_epoch(1);
   reduction->deadline = rpc::after(rpc::Clock::now(), site_.options.timeout);
   const bool is_posted = strand_->post([this, reduction] {
@@ -125,7 +125,7 @@ Future Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
   });
   if (!is_posted)
     throw rpc::Error(rpc::ErrorKind::kOther, fmt::format("the {} was left", resident_));
-  return Future(reduction->promise);
+  return TreeFuture(reduction->promise);
 }
 
 std::uint64_t Membership::take_key(const std::string& key) {

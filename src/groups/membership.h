@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "groups/attendance.h"
-#include "oxcart/group.h"
+#include "oxcart/backend.h"
 #include "reduce/doubts.h"
 #include "reduce/epoch.h"
 
@@ -22,8 +22,8 @@ namespace oxcart {
 /// Any thread may use it.
 class Membership final : public Resident, public std::enable_shared_from_this<Membership> {
  public:
-  static std::shared_ptr<Membership> join(Site site, std::string name, GroupOptions options);
-  Membership(Site site, std::string name, GroupOptions options);
+  static std::shared_ptr<Membership> join(Site site, std::string name, GroupSetup options);
+  Membership(Site site, std::string name, GroupSetup options);
 
   const Site& site() const { return site_; }
   View view() const;
@@ -34,7 +34,7 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   /// As `await_epoch`, and until this member has its seat in it.
   void await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) const;
   /// In the present epoch or, for want of one, the next.
-  Future reduce(const std::shared_ptr<Reduction>& reduction);
+  TreeFuture reduce(const std::shared_ptr<Reduction>& reduction);
   void leave();
 
   /// Gives `key` a new owner, for which the members must start afresh if it has had one.
@@ -69,7 +69,7 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   const std::shared_ptr<Strand> strand_ = std::make_shared<Strand>();
 
   // The strand's.
-  GroupOptions options_;
+  GroupSetup options_;
   Attendance attendance_;
   Doubts doubts_;
   std::deque<std::shared_ptr<Reduction>> waiting_;  // For an epoch.

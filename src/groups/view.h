@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
 

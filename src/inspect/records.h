@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 #include "oxcart/rpc/clock.h"
 
 // What a traced peer writes down. docs/wire-format.md specifies the bytes.

@@ -60,7 +60,7 @@ void TracedPeer::stop() {
 
 Recording TracedPeer::take() {
   std::string most;
-  put_count(most, site_.options.node.limits.max_message_bytes / 2);
+  put_count(most, site_.options.limits.max_message_bytes / 2);
   for (std::string more; !(more = ask("take", most)).empty();) recording_.records += more;
   return recording_;
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <utility>
 
@@ -12,9 +13,11 @@
 #include "functions/device_stage.h"
 #include "functions/function_table.h"
 #include "inspect/inspector.h"
+#include "peer/dispatcher.h"
 #include "peer/residence.h"
 #include "topics/publisher.h"
 #include "topics/subscriber.h"
+#include "typed/typed_definition.h"
 
 namespace oxcart {
 namespace {
@@ -23,13 +26,33 @@ constexpr std::size_t kMaxWorkers = 1024;
 // How long `close` waits for handlers that are about to return.
 constexpr rpc::Duration kJoinWithin = std::chrono::milliseconds(100);
 
+// A token of nothing but white space is kept as one that is too short, rather than as none.
+std::string trimmed_token(const std::optional<std::string>& given) {
+  constexpr std::string_view kSpace = " \t\n\r\f\v";
+  const char* variable = std::getenv("OXCART_TOKEN");
+  const std::string token = given.value_or(variable != nullptr ? variable : "");
+  const std::size_t first = token.find_first_not_of(kSpace);
+  if (first == std::string::npos) return token.substr(0, 1);
+  return token.substr(first, token.find_last_not_of(kSpace) + 1 - first);
+}
+
 PeerOptions checked(PeerOptions options) {
   if (options.max_depth < 1 || options.max_depth > kMaxDepth) {
     throw std::invalid_argument(
         fmt::format("max_depth must be 1 to {}, not {}", kMaxDepth, options.max_depth));
   }
   if (options.max_leaves < 1) throw std::invalid_argument("max_leaves must be positive");
+  options.token = trimmed_token(options.token);
   return options;
+}
+
+rpc::NodeOptions node_options(const PeerOptions& options) {
+  return {.name = options.name,
+          .shared_memory = options.shared_memory,
+          .token = options.token.value(),
+          .insecure = options.insecure,
+          .limits = options.limits,
+          .log = options.log};
 }
 
 }  // namespace
@@ -40,16 +63,41 @@ Peer::Peer(PeerOptions options)
       functions_(std::make_shared<FunctionTable>()),
       publisher_(std::make_shared<Publisher>()),
       residence_(std::make_shared<Residence>(functions_)),
-      node_(std::make_shared<rpc::Node>(options_.node, residence_)) {
+      node_(std::make_shared<rpc::Node>(node_options(options_), residence_)),
+      dispatcher_(std::make_shared<Dispatcher>(options_.executor, options_.log)) {
   residence_->add(std::string(Publisher::kName), publisher_);
   residence_->add(std::string(Inspector::kName),
-                  std::make_shared<Inspector>(*node_, options_.node.limits, functions_->recorder(),
+                  std::make_shared<Inspector>(*node_, options_.limits, functions_->recorder(),
                                               [this] { return stats(); }));
 }
 
-Peer::~Peer() { close(); }
+Peer::~Peer() {
+  close();
+  if (node_->inherited() || !waits_for_handlers_ || dispatcher_->is_calling()) return;
+  std::unique_lock lock(mutex_);
+  const auto pools = std::move(pools_);
+  lock.unlock();
+  for (const auto& known : pools) {
+    if (const auto pool = known.lock()) pool->join(rpc::kNever);
+  }
+  dispatcher_->join();
+}
 
-void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
+const std::string& Peer::name() const { return node_->name(); }
+
+std::string Peer::listen(std::string_view address, std::string_view advertise) {
+  return node_->listen(address, advertise);
+}
+
+void Peer::connect(std::string_view address) { node_->connect(address); }
+
+void Peer::serve(std::string name, detail::TypedHandler handler, DefineOptions options) {
+  const std::size_t workers = options.workers;
+  serve({make_definition(std::move(name), std::move(handler), std::move(options), dispatcher_)},
+        workers);
+}
+
+void Peer::serve(std::vector<Definition> definitions, std::size_t workers) {
   node_->check_open();
   if (workers < 1 || workers > kMaxWorkers) {
     throw std::invalid_argument(
@@ -72,6 +120,10 @@ void Peer::define(std::vector<Definition> definitions, std::size_t workers) {
             ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
             : make_plain_function(std::move(definition), pool, options_));
   }
+  std::unique_lock lock(mutex_);
+  std::erase_if(pools_, [](const auto& known) { return known.expired(); });
+  pools_.push_back(pool);
+  lock.unlock();
   functions_->add(functions, pool);
 }
 
@@ -81,25 +133,24 @@ void Peer::undefine(std::string_view name) {
 }
 
 void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode) {
-  define({{std::move(name), make_collector(std::move(batcher), mode), {}}});
+  serve({{std::move(name), make_collector(std::move(batcher), mode), {}}}, 1);
 }
 
-Tree Peer::call(std::string_view to, std::string_view function, const Tree& arguments,
-                const CallOptions& options) {
+Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                     const CallOptions& options, rpc::Interrupt interrupt) {
   if (const auto local = local_function(to, function)) local->check_can_wait();
-  Encoder encoder(options_.node.limits.max_message_bytes);
+  Encoder encoder(options_.limits.max_message_bytes);
   return decode(
       node_->call(to, function, encoder.encode(arguments),
-                  options.timeout.value_or(options_.timeout), options.interrupt, options.priority),
+                  options.timeout.value_or(options_.timeout), interrupt, options.priority),
       rules_);
 }
 
-Future Peer::submit(std::string_view to, std::string_view function, const Tree& arguments,
-                    const CallOptions& options) {
-  Encoder encoder(options_.node.limits.max_message_bytes);
+TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                             const CallOptions& options, rpc::Interrupt interrupt) {
+  Encoder encoder(options_.limits.max_message_bytes);
   return {node_->submit(to, function, encoder.encode(arguments),
-                        options.timeout.value_or(options_.timeout), options.interrupt,
-                        options.priority),
+                        options.timeout.value_or(options_.timeout), interrupt, options.priority),
           rules_, local_function(to, function)};
 }
 
@@ -108,11 +159,11 @@ std::shared_ptr<const Function> Peer::local_function(std::string_view to,
   return to == name() && !node_->inherited() ? functions_->find(function) : nullptr;
 }
 
-std::int64_t Peer::publish(std::string_view topic, const Tree& tree,
-                           std::optional<std::int64_t> version) {
+std::int64_t Peer::publish_tree(std::string_view topic, const Tree& tree,
+                                std::optional<std::int64_t> version) {
   node_->check_open();
   check_topic(topic);
-  Encoder encoder(options_.node.limits.max_message_bytes);
+  Encoder encoder(options_.limits.max_message_bytes);
   return publisher_->publish(name(), topic, Image::of(encoder.encode(tree)), version);
 }
 
@@ -122,8 +173,9 @@ Subscription Peer::subscribe(std::string publisher, std::string topic) const {
 
 PeerStats Peer::stats() const { return {node_->stats(), functions_->stats()}; }
 
-void Peer::close(rpc::Duration drain, rpc::Interrupt interrupt,
-                 const std::optional<rpc::Error>& reason) {
+void Peer::close(Duration drain) { end(drain, nullptr, std::nullopt); }
+
+void Peer::end(Duration drain, rpc::Interrupt interrupt, const std::optional<rpc::Error>& reason) {
   if (node_->inherited()) return;
   const std::string closed = fmt::format("the peer '{}' is closed", name());
   const rpc::Error refusal = reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed));
@@ -139,6 +191,7 @@ void Peer::close(rpc::Duration drain, rpc::Interrupt interrupt,
   }
   const auto pools = functions_->stop({rpc::ErrorKind::kPeerLost, closed});
   node_->close(refusal);
+  dispatcher_->stop();
   const rpc::TimePoint until = rpc::Clock::now() + kJoinWithin;
   for (const auto& pool : pools) pool->join(until);
   if (interrupted) std::rethrow_exception(interrupted);

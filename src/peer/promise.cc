@@ -6,10 +6,11 @@
 
 namespace oxcart {
 
-void Promise::settle(Outcome outcome) {
+void Promise::settle(Outcome outcome, std::exception_ptr thrown) {
   std::unique_lock lock(mutex_);
   if (done_) return;
   outcome_ = std::move(outcome);
+  thrown_ = std::move(thrown);
   done_ = true;
   const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();

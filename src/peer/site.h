@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "oxcart/peer.h"
+#include "oxcart/rpc/node.h"
 #include "peer/residence.h"
 #include "peer/strand.h"
 
@@ -27,7 +28,7 @@ struct Site {
 
   template <typename... Args>
   void log(rpc::LogLevel level, fmt::format_string<Args...> text, Args&&... args) const {
-    if (options.node.log) options.node.log(level, fmt::format(text, std::forward<Args>(args)...));
+    if (options.log) options.log(level, fmt::format(text, std::forward<Args>(args)...));
   }
 
   std::shared_ptr<rpc::Node> node;

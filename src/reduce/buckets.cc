@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "oxcart/batching/accelerator.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/batching/detail/accelerator.h"
 
 namespace oxcart {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "oxcart/future.h"
+#include "oxcart/detail/tree_future.h"
 #include "oxcart/group.h"
 #include "oxcart/rpc/request.h"
 

@@ -112,9 +112,9 @@ void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request
 
 // Reductions.
 
-Future Epoch::reduce(const std::shared_ptr<Reduction>& reduction) {
+TreeFuture Epoch::reduce(const std::shared_ptr<Reduction>& reduction) {
   on_strand(reduction->promise, [this, reduction] { propose(reduction); });
-  return Future(reduction->promise);
+  return TreeFuture(reduction->promise);
 }
 
 void Epoch::propose(const std::shared_ptr<Reduction>& reduction) {
@@ -127,7 +127,7 @@ void Epoch::propose(const std::shared_ptr<Reduction>& reduction) {
   const rpc::Payload outline = encoder.encode(reduction->outline);
   // It is for the chair to say that time is up, so that all agree. This is for a silent chair.
   const rpc::Duration timeout =
-      rpc::after(reduction->deadline, site().options.node.limits.dead_after) - now;
+      rpc::after(reduction->deadline, site().options.limits.dead_after) - now;
   call_chair("propose", {outline.schema, body.append(outline.body), {}}, timeout,
              [this, reduction](rpc::Message& verdict) { on_verdict(reduction, verdict); });
 }
@@ -166,8 +166,8 @@ void Epoch::hold(std::uint64_t ticket, Promise::Outcome outcome) {
   });
 }
 
-Future Epoch::count(std::string_view key, std::uint64_t round,
-                    const std::map<std::size_t, std::int64_t>& samples) {
+TreeFuture Epoch::count(std::string_view key, std::uint64_t round,
+                        const std::map<std::size_t, std::int64_t>& samples) {
   std::string body;
   put_string(body, key);
   put_count(body, round);
@@ -183,7 +183,7 @@ Future Epoch::count(std::string_view key, std::uint64_t round,
       pending_.erase(promise);
     });
   });
-  return Future(promise);
+  return TreeFuture(promise);
 }
 
 // Letters.
@@ -191,8 +191,7 @@ Future Epoch::count(std::string_view key, std::uint64_t round,
 void Epoch::send(std::span<const std::size_t> ranks, std::string_view label, const Tree& tree) {
   // Several ranks share one copy, which their links then need not make.
   const auto kept = std::make_shared<std::pair<Tree, Encoder>>(
-      ranks.size() > 1 ? capture(tree) : tree,
-      Encoder(site().options.node.limits.max_message_bytes));
+      ranks.size() > 1 ? capture(tree) : tree, Encoder(site().options.limits.max_message_bytes));
   rpc::Payload payload = kept->second.encode(kept->first);
   if (ranks.size() > 1) payload.keeper = kept;
   post_to(ranks, label, std::string(1, '\0'), payload);
@@ -259,7 +258,7 @@ void Epoch::on_letter(rpc::Request& request) {
   request.reply({});
 }
 
-Future Epoch::receive(std::string_view label) { return Future(inbox_.meet(label)); }
+TreeFuture Epoch::receive(std::string_view label) { return TreeFuture(inbox_.meet(label)); }
 
 Promise::Outcome Epoch::await(std::string_view label) {
   const std::shared_ptr<Promise> promise = inbox_.meet(label);

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "groups/view.h"
-#include "oxcart/group.h"
+#include "oxcart/backend.h"
 #include "peer/site.h"
 #include "peer/strand.h"
 #include "reduce/chair.h"
@@ -49,7 +49,7 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
     Site site;
     std::shared_ptr<Strand> strand;
     std::string resident;  ///< The group's name on every member's peer.
-    GroupOptions options;
+    GroupSetup options;
     std::function<void(const Epoch&, Remains)> on_end;  ///< Runs on the strand.
   };
 
@@ -74,14 +74,14 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   std::optional<Promise::Outcome> send_outcome(std::span<const std::size_t> ranks,
                                                std::string_view label,
                                                const Promise::Outcome& outcome);
-  Future receive(std::string_view label) override;
+  TreeFuture receive(std::string_view label) override;
   /// Throws only if the epoch has ended.
   Promise::Outcome await(std::string_view label);
 
-  Future reduce(const std::shared_ptr<Reduction>& reduction);
+  TreeFuture reduce(const std::shared_ptr<Reduction>& reduction);
   /// Reports members' samples, by rank. The future gives the total that the chair knows of.
-  Future count(std::string_view key, std::uint64_t round,
-               const std::map<std::size_t, std::int64_t>& samples);
+  TreeFuture count(std::string_view key, std::uint64_t round,
+                   const std::map<std::size_t, std::int64_t>& samples);
   void hold(std::uint64_t ticket, Promise::Outcome outcome);
   void await_reducer(rpc::TimePoint until) { reducer_.await_end(until); }
 

@@ -42,7 +42,7 @@ Promise::Outcome fold_at_chair(Epoch& epoch, Reduction& reduction, std::uint64_t
 Tree reduce_buckets(Epoch& epoch, Reduction& reduction, std::uint64_t ticket, Backend* backend) {
   const ReduceOp op = reduction.op == ReduceOp::kMean ? ReduceOp::kSum : reduction.op.value();
   const auto piece_bytes = static_cast<std::int64_t>(
-      std::min(kPieceBytes, epoch.site().options.node.limits.max_message_bytes / 2));
+      std::min(kPieceBytes, epoch.site().options.limits.max_message_bytes / 2));
   std::size_t index = 0;
   for (const at::TensorBase& flat : reduction.buckets.value().flats()) {
     const std::string label = fmt::format("ring/{}/{}", ticket, index++);

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 
+#include "oxcart/backend.h"
 #include "reduce/reduction.h"
 
 namespace oxcart {
@@ -17,7 +18,7 @@ class Epoch;
 /// Any thread may use it.
 class Reducer {
  public:
-  using MakeBackend = decltype(GroupOptions::make_backend);
+  using MakeBackend = decltype(GroupSetup::make_backend);
 
   /// Starts a thread, which keeps `epoch` and this, a part of it, alive until `stop`.
   void start(const std::shared_ptr<Epoch>& epoch, MakeBackend make_backend);

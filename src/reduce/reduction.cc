@@ -13,7 +13,7 @@ std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, Redu
   return reduction;
 }
 
-std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, Group::Fold fold,
+std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, detail::Fold fold,
                                          Tree outline) {
   check_leaves(tree);
   auto reduction =

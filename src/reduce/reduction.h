@@ -16,7 +16,7 @@ struct Reduction {
   /// These two capture `tree`, and throw `BatchError` if it cannot be reduced.
   static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, ReduceOp op);
   /// The members' `outline`s must be alike.
-  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, Group::Fold fold,
+  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, detail::Fold fold,
                                        Tree outline = {{}, {Value{}}});
 
   std::string key;
@@ -24,7 +24,7 @@ struct Reduction {
   Tree outline;
   std::optional<Buckets> buckets{};
   Tree input{};
-  Group::Fold fold{};
+  detail::Fold fold{};
 
   rpc::TimePoint deadline = rpc::kNever;  ///< For all members to have called.
   std::shared_ptr<Promise> promise = std::make_shared<Promise>();

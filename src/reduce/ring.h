@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "oxcart/group.h"
+#include "oxcart/backend.h"
 
 namespace oxcart {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 #include "peer/site.h"
 
 namespace oxcart {

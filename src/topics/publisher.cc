@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 #include "peer/site.h"
 #include "peer/trouble.h"
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "codec/decoder.h"
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 #include "peer/waiting.h"
 
 namespace oxcart {
@@ -36,14 +36,14 @@ Subscriber::Subscriber(Site site, std::string publisher, std::string topic)
       topic_(std::move(topic)),
       resident_name_(fmt::format("subscription {}", random_id())) {}
 
-std::optional<Published> Subscriber::latest() {
+std::optional<Published<>> Subscriber::latest() {
   if (site_.node->inherited()) site_.node->check_open();
   std::unique_lock lock(mutex_);
   return image_ ? std::optional(hand_out(lock)) : std::nullopt;
 }
 
-Published Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
-                           rpc::Interrupt interrupt) {
+Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
+                             rpc::Interrupt interrupt) {
   if (site_.node->inherited()) site_.node->check_open();
   std::unique_lock lock(mutex_);
   std::uint64_t life = life_awaited_;
@@ -64,7 +64,7 @@ Published Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
                       trouble_);
 }
 
-Published Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
+Published<> Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
   const Stamp stamp = stamp_;
   const std::shared_ptr<const Image> image = image_;
   if (life_awaited_ == 0) life_awaited_ = stamp.life;
@@ -111,10 +111,10 @@ void Subscriber::take_next() {
 
   const std::optional<rpc::LinkStats> link = site_.node->link(source_);
   std::shared_ptr<const Image> image;
-  if (link && link->transport != "tcp" && site_.options.node.shared_memory) {
+  if (link && link->transport != "tcp" && site_.options.shared_memory) {
     image = Image::open(locator);
   }
-  if (!image || image->bytes().size() > site_.options.node.limits.max_message_bytes) {
+  if (!image || image->bytes().size() > site_.options.limits.max_message_bytes) {
     const rpc::Message value = ask("fetch");
     if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
     stamp = ByteReader(value.body).take<Stamp>();
@@ -152,11 +152,10 @@ rpc::Message Subscriber::ask(std::string_view verb) {
   return std::move(call.reply());
 }
 
-std::optional<Published> Subscription::latest() const { return subscriber_->latest(); }
+std::optional<Published<>> Subscription::latest_tree() const { return subscriber_->latest(); }
 
-Published Subscription::wait(std::int64_t newer_than, rpc::TimePoint until,
-                             rpc::Interrupt interrupt) const {
-  return subscriber_->wait(newer_than, until, interrupt);
+Published<> Subscription::wait_for_tree(std::int64_t newer_than, Deadline until) const {
+  return subscriber_->wait(newer_than, until.time, until.interrupt);
 }
 
 void Subscription::close() {

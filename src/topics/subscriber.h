@@ -22,8 +22,8 @@ class Subscriber final : public Resident, public std::enable_shared_from_this<Su
   static std::shared_ptr<Subscriber> start(Site site, std::string publisher, std::string topic);
   Subscriber(Site site, std::string publisher, std::string topic);
 
-  std::optional<Published> latest();
-  Published wait(std::int64_t newer_than, rpc::TimePoint until, rpc::Interrupt interrupt);
+  std::optional<Published<>> latest();
+  Published<> wait(std::int64_t newer_than, rpc::TimePoint until, rpc::Interrupt interrupt);
   void close();
   void stop(const rpc::Error& reason) override;
 
@@ -33,7 +33,7 @@ class Subscriber final : public Resident, public std::enable_shared_from_this<Su
   void take_next();
   rpc::Message ask(std::string_view verb);
 
-  Published hand_out(std::unique_lock<std::mutex>& lock);
+  Published<> hand_out(std::unique_lock<std::mutex>& lock);
 
   const Site site_;
   const std::string publisher_;  // It may be a glob.

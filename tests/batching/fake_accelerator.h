@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 
 namespace oxcart::test {
 

@@ -13,8 +13,8 @@ import torch
 from support.processes import is_running
 from support.waiting import PATIENCE
 
-from oxcart.cli import main
-from oxcart.demo.vtrace import vtrace
+from oxcart._cli import main
+from oxcart._demo.vtrace import vtrace
 
 
 class Demo:

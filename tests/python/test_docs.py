@@ -44,6 +44,26 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def quoted_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    return re.findall(r"`(.*?)`", " ".join(re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)))
+
+
+@pytest.fixture(scope="module")
+def sources():
+    """All of the product's code, with the literals that a line break divides joined again."""
+    folders = "rpc", "batching", "src", "python", "cmake"
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_text() for path in paths if path.suffix in {".cc", ".h", ".py", ".cmake"}]
+    return re.sub(r'"\n\s*f?"', "", "\n".join(texts))
+
+
+@pytest.mark.parametrize("message", quoted_messages())
+def test_troubleshooting_quotes_real_messages(message, sources):
+    missing = [part for part in map(str.strip, message.split("…")) if part not in sources]
+    assert not missing
+
+
 @pytest.mark.parametrize(
     ("example", "output"),
     [

@@ -18,7 +18,7 @@
 #include "groups/view.h"
 #include "oxcart/accumulator.h"
 #include "oxcart/broker.h"
-#include "oxcart/group.h"
+#include "oxcart/untyped.h"
 #include "topics/image.h"
 
 namespace oxcart {
@@ -45,17 +45,17 @@ class Collectives : public testing::Test {
   }
 
   // Oldest first, and in one epoch.
-  std::vector<Group> found(const std::vector<GroupOptions>& members) {
+  std::vector<Group> found(const std::vector<GroupSetup>& members) {
     std::vector<Group> groups;
     groups.reserve(members.size());
-    for (const GroupOptions& options : members) {
-      groups.emplace_back(add_peer(), "group", options);
+    for (const GroupSetup& options : members) {
+      groups.push_back(Untyped::join(add_peer(), "group", options));
       for (const Group& group : groups) group.wait(groups.size(), soon());
     }
     return groups;
   }
 
-  Peer broker{{.node = {.name = "broker"}}};
+  Peer broker{{.name = "broker"}};
   const std::string address = broker.listen();
   std::deque<Peer> peers;
 };
@@ -99,6 +99,33 @@ std::string mutated(std::string bytes, std::mt19937& random) {
   return bytes;
 }
 
+struct Score {
+  double best = 0;
+  std::vector<std::string> by;
+  OXCART_FIELDS(best, by)
+};
+
+TEST_F(Collectives, GroupsAndTopicsCarryAProgramsOwnTypes) {
+  std::vector<Group> groups = found({{}, {}});
+  const auto fold = [](Score all, const Score& next) {
+    all.best = std::max(all.best, next.best);
+    all.by.push_back(next.by.at(0));
+    return all;
+  };
+  const auto both = [&]() -> Future<Score> {
+    const Score first{1, {"a"}};
+    const Score second{2, {"b"}};
+    groups[0].all_reduce(first, fold);
+    co_return co_await groups[1].all_reduce(second, fold);
+  };
+  broker.publish("score", both().result());
+
+  const Subscription subscription = peers[0].subscribe("broker", "score");
+  EXPECT_EQ(subscription.wait<Score>(0, 30s).tree.best, 2);
+  EXPECT_THAT(subscription.latest<Score>()->tree.by, testing::ElementsAre("a", "b"));
+  EXPECT_THROW(subscription.latest<int>(), EncodeError);
+}
+
 TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
   std::vector<Group> groups = found({{}, {}});
   rpc::Node stranger({}, std::make_shared<FunctionTable>());
@@ -115,7 +142,7 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
     }
     stranger.call("broker", "oxcart/greet/broker", {}, 30s);
   }
-  const Future other = groups[1].all_reduce(filled(2));
+  const Future<> other = groups[1].all_reduce(filled(2));
   EXPECT_EQ(first_of(groups[0].all_reduce(filled(1)).result()), 3);
 }
 
@@ -150,7 +177,7 @@ class Stalling final : public Backend {
   std::shared_future<void> go_;
 };
 
-GroupOptions stalling_until(const std::shared_future<void>& go) {
+GroupSetup stalling_until(const std::shared_future<void>& go) {
   return {.make_backend = [go](const auto&) { return std::make_unique<Stalling>(go); }};
 }
 
@@ -166,7 +193,7 @@ class InDoubt : public Collectives {
   std::promise<void> go;
   std::vector<Group> groups =
       found({stalling_until({}), stalling_until({}), stalling_until(go.get_future())});
-  std::vector<Future> results;
+  std::vector<Future<>> results;
 };
 
 TEST_F(InDoubt, SurvivorsThatAllHoldAResultGetIt) {

@@ -4,6 +4,7 @@
 
 #include "../batching/fake_accelerator.h"
 #include "../batching/trees.h"
+#include "handlers.h"
 #include "oxcart/peer.h"
 
 namespace oxcart::test {
@@ -14,14 +15,14 @@ using testing::HasSubstr;
 class DeviceWorker : public testing::Test {
  public:
   DeviceWorker() {
-    server.define({{"ping", make_handler([](const Tree&) { return number(0); }), {}}});
+    Untyped::define(server, {{"ping", make_handler([](const Tree&) { return number(0); }), {}}});
     client.connect(server.listen());
   }
   ~DeviceWorker() override { fake->allow(FakeAccelerator::kAll); }
 
   static PeerOptions named(std::string name) {
     PeerOptions options;
-    options.node.name = std::move(name);
+    options.name = std::move(name);
     options.timeout = std::chrono::seconds(20);
     return options;
   }
@@ -40,20 +41,20 @@ class DeviceWorker : public testing::Test {
       if (on_run) on_run(batch.device);
       return leaf(device->negate(batch));
     });
-    server.define({{"f", std::move(negate), std::move(options)}}, workers);
+    Untyped::define(server, {{"f", std::move(negate), std::move(options)}}, workers);
   }
 
-  Future submit(std::int64_t start) {
-    return client.submit("server", "f", arguments({tensor(counting({4}, start))}));
+  TreeFuture submit(std::int64_t start) {
+    return Untyped::submit(client, "server", "f", arguments({tensor(counting({4}, start))}));
   }
-  static testing::AssertionResult answers(const Future& future, std::int64_t start) {
+  static testing::AssertionResult answers(const TreeFuture& future, std::int64_t start) {
     return same(future.result(), tensor(counting({4}, start).neg()));
   }
-  static std::string error_of(const Future& future) {
+  static std::string error_of(const TreeFuture& future) {
     return thrown<rpc::Error>([&] { future.result(); });
   }
   // Returns once all that either side sent before has arrived.
-  void sync() { client.call("server", "ping", arguments({})); }
+  void sync() { Untyped::call(client, "server", "ping", arguments({})); }
 
   std::shared_ptr<FakeAccelerator> fake = std::make_shared<FakeAccelerator>();
   Peer server{named("server")};
@@ -66,7 +67,7 @@ TEST_F(DeviceWorker, RepliesFollowTheEventOfOneDownloadForTheBatch) {
   const std::vector futures{submit(0), submit(10), submit(20)};
   ASSERT_TRUE(fake->reaches_waits(1));
   sync();
-  EXPECT_TRUE(std::ranges::none_of(futures, &Future::done));
+  EXPECT_TRUE(std::ranges::none_of(futures, &TreeFuture::done));
   fake->allow(1);
   for (std::int64_t i = 0; i < 3; ++i) EXPECT_TRUE(answers(futures[i], 10 * i));
   EXPECT_EQ(fake->counts().uploads, 1);
@@ -108,22 +109,22 @@ TEST_F(DeviceWorker, EachWorkerHasItsOwnDevice) {
 TEST_F(DeviceWorker, ADeviceFailureFailsTheCallsOfItsBatch) {
   define(2);
   fake->fail_uploads(true);
-  for (const Future& future : {submit(0), submit(1)}) {
+  for (const TreeFuture& future : {submit(0), submit(1)}) {
     EXPECT_THAT(error_of(future), HasSubstr("out of memory"));
   }
   fake->fail_uploads(false);
   fake->fail_waits(true);
-  for (const Future& future : {submit(0), submit(1)}) {
+  for (const TreeFuture& future : {submit(0), submit(1)}) {
     EXPECT_THAT(error_of(future), HasSubstr("fell off the bus"));
   }
   fake->fail_waits(false);
-  for (const Future& future : {submit(5), submit(5)}) EXPECT_TRUE(answers(future, 5));
+  for (const TreeFuture& future : {submit(5), submit(5)}) EXPECT_TRUE(answers(future, 5));
 }
 
 TEST_F(DeviceWorker, DrainingWaitsForABatchOnTheDevice) {
   fake->allow(0);
   define(2);
-  const Future future = submit(1);
+  const TreeFuture future = submit(1);
   sync();
   // Only the drain can start this batch, which is not full.
   const std::jthread closer([this] { server.close(std::chrono::seconds(20)); });
@@ -135,7 +136,7 @@ TEST_F(DeviceWorker, DrainingWaitsForABatchOnTheDevice) {
 TEST_F(DeviceWorker, ClosingFailsTheCallsOfABatchOnTheDevice) {
   fake->allow(0);
   define(1);
-  const Future future = submit(1);
+  const TreeFuture future = submit(1);
   ASSERT_TRUE(fake->reaches_waits(1));
   const std::jthread closer([this] { server.close(); });
   try {

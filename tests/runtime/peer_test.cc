@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "../batching/trees.h"
+#include "handlers.h"
 #include "oxcart/batching/batch_policy.h"
 
 namespace oxcart::test {
@@ -25,7 +26,7 @@ constexpr rpc::Duration kOnlyFull = rpc::Duration::max();
 Tree echo(const Tree& tree) { return list({tensor(tensor_at(tree))}); }
 Tree echoed(const at::Tensor& x) { return list({tensor(x)}); }
 
-rpc::Error error_of(const Future& future) {
+rpc::Error error_of(const TreeFuture& future) {
   try {
     future.result();
   } catch (const rpc::Error& error) {
@@ -76,27 +77,27 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
 class PeerTest : public testing::TestWithParam<bool> {
  public:
   PeerTest() {
-    server.define({{"ping", make_handler([](const Tree&) { return number(0); }), {}}});
+    Untyped::define(server, {{"ping", make_handler([](const Tree&) { return number(0); }), {}}});
     client.connect(server.listen());
   }
 
   static PeerOptions named(std::string name) {
     PeerOptions options;
-    options.node.name = std::move(name);
-    options.node.shared_memory = GetParam();
+    options.name = std::move(name);
+    options.shared_memory = GetParam();
     options.timeout = kPatience;
     return options;
   }
 
   void define(Handler handler, FunctionOptions options = {}, std::size_t workers = 1) {
-    server.define({{"f", std::move(handler), std::move(options)}}, workers);
+    Untyped::define(server, {{"f", std::move(handler), std::move(options)}}, workers);
   }
-  Future submit(const Tree& argument) {
-    return client.submit("server", "f", arguments({argument}));
+  TreeFuture submit(const Tree& argument) {
+    return Untyped::submit(client, "server", "f", arguments({argument}));
   }
-  Future submit(const at::Tensor& x) { return submit(tensor(x)); }
+  TreeFuture submit(const at::Tensor& x) { return submit(tensor(x)); }
   // Returns once the server has received all that the client sent before.
-  void sync() { client.call("server", "ping", arguments({})); }
+  void sync() { Untyped::call(client, "server", "ping", arguments({})); }
   FunctionStats stats() const { return server.stats().functions.at("f"); }
 
   std::shared_ptr<Inbox> inbox = std::make_shared<Inbox>();
@@ -114,8 +115,8 @@ TEST_P(PeerTest, ACallCapturesItsArgumentsAndRunsWithoutGradients) {
   }));
   for (const std::int64_t size : {0, 3, 1 << 20}) {
     const at::Tensor x = counting({size});
-    EXPECT_TRUE(same(client.call("server", "f", arguments({tensor(x)})), echoed(x)));
-    const Future future = submit(x);
+    EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({tensor(x)})), echoed(x)));
+    const TreeFuture future = submit(x);
     x.zero_();
     EXPECT_TRUE(same(future.result(), echoed(counting({size}))));
     EXPECT_TRUE(same(future.result(), echoed(counting({size}))));
@@ -152,15 +153,16 @@ TEST_P(PeerTest, EveryWayThatAHandlerFailsReachesItsCaller) {
   EXPECT_EQ(error_of(submit(number(2))).type_name(), "std::bad_optional_access");
   EXPECT_THAT(error_of(submit(number(3))).what(), HasSubstr("without an answer"));
   EXPECT_THAT(error_of(submit(number(4))).what(), HasSubstr("without an answer"));
-  EXPECT_EQ(error_of(client.submit("server", "f", number(0))).kind(), ErrorKind::kEncode);
+  EXPECT_EQ(error_of(Untyped::submit(client, "server", "f", number(0))).kind(), ErrorKind::kEncode);
   EXPECT_EQ(stats().errors, 6U);
-  EXPECT_THAT(error_of(client.submit("server", "pong", arguments({}))).what(),
+  EXPECT_THAT(error_of(Untyped::submit(client, "server", "pong", arguments({}))).what(),
               HasSubstr("the nearest are 'ping', 'f'"));
 }
 
 TEST_P(PeerTest, BadDefinitionsDefineNothing) {
   const Handler handler = make_handler(echo);
-  EXPECT_THROW(server.define({{"f", handler, {}}, {"ping", handler, {}}}), std::invalid_argument);
+  EXPECT_THROW(Untyped::define(server, {{"f", handler, {}}, {"ping", handler, {}}}),
+               std::invalid_argument);
   EXPECT_THROW(define(nullptr), std::invalid_argument);
   EXPECT_THROW(define(handler, {}, 0), std::invalid_argument);
   EXPECT_THROW(define(handler, batched(0)), std::invalid_argument);
@@ -171,7 +173,8 @@ TEST_P(PeerTest, BadDefinitionsDefineNothing) {
 
 TEST_P(PeerTest, AHandlerMayCallItsOwnPeerButNotItsOnlyWorker) {
   define(make_handler([this](const Tree& tree) {
-    return server.call("server", std::get<std::string>(std::get<Value>(tree.leaves[0])), tree);
+    return Untyped::call(server, "server", std::get<std::string>(std::get<Value>(tree.leaves[0])),
+                         tree);
   }));
   EXPECT_TRUE(same(submit(text("ping")).result(), number(0)));
   EXPECT_THAT(error_of(submit(text("f"))).what(), HasSubstr("deadlock"));
@@ -182,10 +185,10 @@ TEST_P(PeerTest, ABatchBindsNamesAddsFillersAndKeepsOddCallsApart) {
   options.batch->sizes = {3};
   options.signature.parameters.push_back({.name = "k", .fallback = std::int64_t{5}});
   define(inbox->handler(), options);
-  const Future first = submit(counting({}, 0));
-  const Future odd = submit(counting({2}));
-  const Future second = client.submit(
-      "server", "f", arguments({}, {{"k", number(5)}, {"x", tensor(counting({}, 1))}}));
+  const TreeFuture first = submit(counting({}, 0));
+  const TreeFuture odd = submit(counting({2}));
+  const TreeFuture second = Untyped::submit(
+      client, "server", "f", arguments({}, {{"k", number(5)}, {"x", tensor(counting({}, 1))}}));
 
   const auto batch = inbox->next();
   EXPECT_THAT(batch->context().callers, ElementsAre("client", "client"));
@@ -203,7 +206,7 @@ TEST_P(PeerTest, ABatchBindsNamesAddsFillersAndKeepsOddCallsApart) {
 TEST_P(PeerTest, ACallThatCannotBeBatchedFailsAlone) {
   define(make_handler(echo), batched(4, JoinMode::kCat, std::chrono::milliseconds(1)));
   const Tree x = tensor(counting({1}));
-  EXPECT_THAT(error_of(client.submit("server", "f", arguments({x}, {{"x", x}}))).what(),
+  EXPECT_THAT(error_of(Untyped::submit(client, "server", "f", arguments({x}, {{"x", x}}))).what(),
               HasSubstr("multiple values for argument 'x'"));
   EXPECT_EQ(error_of(submit(counting({}))).kind(), ErrorKind::kBatch);
   EXPECT_EQ(error_of(submit(counting({std::int64_t{1} << 39, 0}))).kind(), ErrorKind::kBatch);
@@ -220,7 +223,7 @@ TEST_P(PeerTest, RowsFromManyThreadsComeBackWhole) {
       for (int i = 0; i < 100; ++i) {
         const at::Tensor x =
             random_view(random, {between(random, 0, 20), i % 2 == 0 ? 2 : 300}, c10::kLong);
-        EXPECT_TRUE(same(client.call("server", "f", arguments({tensor(x)})), echoed(x)));
+        EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({tensor(x)})), echoed(x)));
       }
     });
   }
@@ -230,7 +233,7 @@ TEST_P(PeerTest, RowsFromManyThreadsComeBackWhole) {
 
 TEST_P(PeerTest, ASplitCallIsJoinedInOrderWhicheverPartEndsFirst) {
   define(inbox->handler(), batched(2, JoinMode::kCat));
-  const Future future = submit(counting({4}));
+  const TreeFuture future = submit(counting({4}));
   const auto head = inbox->next();
   const auto tail = inbox->next();
   const at::Tensor reused = counting({2}, 2);
@@ -241,7 +244,7 @@ TEST_P(PeerTest, ASplitCallIsJoinedInOrderWhicheverPartEndsFirst) {
 
 TEST_P(PeerTest, ASplitCallFailsAsSoonAsOnePartIsDropped) {
   define(inbox->handler(), batched(2, JoinMode::kCat));
-  const Future future = submit(counting({3}));
+  const TreeFuture future = submit(counting({3}));
   inbox->next();
   EXPECT_THAT(error_of(future).what(), HasSubstr("without an answer"));
   EXPECT_TRUE(error_of(future).may_have_run());
@@ -249,11 +252,11 @@ TEST_P(PeerTest, ASplitCallFailsAsSoonAsOnePartIsDropped) {
 
 TEST_P(PeerTest, ACancelledCallTakesNoRow) {
   define(make_handler(echo), batched(2));
-  const Future cancelled = submit(counting({}, 0));
+  const TreeFuture cancelled = submit(counting({}, 0));
   sync();
   EXPECT_TRUE(cancelled.cancel());
-  const Future first = submit(counting({}, 1));
-  const Future second = submit(counting({}, 2));
+  const TreeFuture first = submit(counting({}, 1));
+  const TreeFuture second = submit(counting({}, 2));
   EXPECT_TRUE(same(second.result(), echoed(counting({}, 2))));
   EXPECT_TRUE(same(first.result(), echoed(counting({}, 1))));
 }
@@ -266,7 +269,7 @@ TEST_P(PeerTest, ErrorsAreIsolatedEvenAfterUndefine) {
            return echo(tree);
          }),
          options, 3);
-  std::vector<Future> futures;
+  std::vector<TreeFuture> futures;
   futures.reserve(7);
   for (std::int64_t i = 0; i < 7; ++i) futures.push_back(submit(counting({}, i)));
   sync();
@@ -285,7 +288,7 @@ TEST_P(PeerTest, CollectMakesCallersWaitForRoom) {
   const auto batcher = std::make_shared<Batcher>(options);
   server.collect("f", batcher, JoinMode::kCat);
   submit(counting({3})).result();
-  const Future waiting = submit(counting({1}, 3));
+  const TreeFuture waiting = submit(counting({1}, 3));
   sync();
   EXPECT_FALSE(waiting.done());
   EXPECT_TRUE(same(batcher->get().value(), tensor(counting({2}))));
@@ -297,7 +300,7 @@ TEST_P(PeerTest, CollectMakesCallersWaitForRoom) {
 
 TEST_P(PeerTest, ADrainRunsAPartialBatch) {
   define(make_handler(echo), batched(8));
-  const Future future = submit(counting({2}));
+  const TreeFuture future = submit(counting({2}));
   sync();
   server.close(kPatience);
   EXPECT_TRUE(same(future.result(), echoed(counting({2}))));
@@ -314,8 +317,8 @@ TEST_P(PeerTest, CloseFailsCallsAndWaitsForNoStuckHandler) {
         released.wait();
       },
       {}, 2);
-  const Future running = submit(number(0));
-  const Future queued = submit(number(1));
+  const TreeFuture running = submit(number(0));
+  const TreeFuture queued = submit(number(1));
   const auto invocation = inbox->next();
   sync();
   server.close();

@@ -10,7 +10,7 @@
 
 #include "backends/cuda/copy_kernel.h"
 #include "device/copy_table.h"
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 
 namespace oxcart {
 namespace {

@@ -1,6 +1,6 @@
 #include "device/backend.h"
 
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 
 namespace oxcart {
 

@@ -1,50 +1,49 @@
 #pragma once
 
-#include <functional>
+#include <concepts>
+#include <coroutine>
 #include <memory>
-#include <optional>
 #include <utility>
 
-#include "oxcart/batching/tree.h"
-#include "oxcart/rpc/future.h"
+#include "oxcart/detail/future_base.h"
+#include "oxcart/rpc/error.h"
 
 namespace oxcart {
 
-class Function;
-class Promise;
+using rpc::Error;
+using rpc::ErrorKind;
 
-/// What a receiver accepts.
-struct DecodeRules {
-  std::size_t max_depth = kMaxDepth;
-  std::size_t max_leaves = kAnyLeaves;
-  bool allow_pickle = false;
-};
-
-/// A call in flight, or the work of a group. Any thread may use it.
-class Future {
+/// A call in flight, the work of a group, or a coroutine that has it as its return type. Copies
+/// refer to the same one, and any thread may use them. It also has `done`, `wait`, `cancel` and
+/// `cancelled`.
+template <typename T = Tree>
+class Future : public detail::FutureBase {
  public:
-  /// `local` is the function that was called, if it belongs to the calling peer.
-  Future(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local)
-      : call_(std::move(call)), rules_(rules), local_(std::move(local)) {}
-  explicit Future(std::shared_ptr<Promise> promise) : promise_(std::move(promise)) {}
+  using FutureBase::FutureBase;
 
-  bool done() const;
-  /// Returns `done()`. Throws if only the calling thread could run the call.
-  bool wait(rpc::TimePoint until = rpc::kNever, rpc::Interrupt interrupt = nullptr) const;
-  /// The work of a group cannot be cancelled, since the other members count on it.
-  bool cancel() const { return call_ && call_->cancel(); }
-  bool cancelled() const;
-  /// See `rpc::Future::on_done`.
-  void on_done(std::function<void()> callback) const;
+  /// Waits, and can be read any number of times. Throws the call's `Error`, an `EncodeError` if
+  /// the result is no `T`, or a `kTimeout` if `until` passes, after which the call goes on.
+  T result(Deadline until = {}) const { return detail::result_as<T>(tree(until)); }
 
-  /// Waits, and throws the call's error if it has one.
-  Tree result() const;
+  /// Runs `callback(future)` here and now if it is done, and otherwise on the peer's executor or
+  /// its thread for callbacks. What it throws there is logged.
+  template <std::invocable<const Future&> Callback>
+  void add_done_callback(Callback callback) const {
+    when_done(
+        [self = *this, held = std::make_shared<Callback>(std::move(callback))] { (*held)(self); });
+  }
 
- private:
-  std::optional<rpc::Future> call_;
-  DecodeRules rules_;
-  std::shared_ptr<const Function> local_;
-  std::shared_ptr<Promise> promise_;  // If there is no call.
+  // `co_await` gives the result, and resumes the coroutine where a callback would run.
+  bool await_ready() const { return done(); }
+  void await_suspend(std::coroutine_handle<> waiter) const {
+    Future(*this).when_done(waiter);  // A copy, since resuming may destroy this one.
+  }
+  T await_resume() const { return result(); }
+
+  struct Coroutine : detail::Returning<T> {
+    Future get_return_object() const { return {this->future(), nullptr}; }
+  };
+  using promise_type = Coroutine;
 };
 
 }  // namespace oxcart

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "oxcart/future.h"
@@ -17,52 +15,24 @@
 namespace oxcart {
 
 class Membership;
+struct GroupSetup;
 
 enum class ReduceOp : std::uint8_t { kSum, kMean, kMin, kMax };
 
-/// The members of a group during one epoch, as a `Backend` sees them. Any thread may use it.
-class Cohort {
- public:
-  virtual ~Cohort() = default;
-
-  virtual std::size_t rank() const = 0;
-  virtual std::size_t size() const = 0;
-  /// The IP address at which the others reach this host.
-  virtual std::string host() const = 0;
-  virtual bool is_over() const = 0;
-
-  /// A member takes each `label` once.
-  virtual void send(std::span<const std::size_t> ranks, std::string_view label,
-                    const Tree& tree) = 0;
-  /// It fails with `kGroupChanged` when the epoch ends.
-  virtual Future receive(std::string_view label) = 0;
-};
-
-/// Reduces over something other than the peers' links. There is one for each epoch, with a thread
-/// to itself. Nobody waits for that thread once the epoch is over, so it may be stuck for a while.
-class Backend {
- public:
-  virtual ~Backend() = default;
-  /// Reduces `flat` in place, or returns false to leave it to the peers' links. `op` is never
-  /// `kMean`. An exception ends the epoch.
-  virtual bool reduce(const at::TensorBase& flat, ReduceOp op) = 0;
-};
+namespace detail {
+using Fold = std::function<Tree(Tree, Tree)>;
+}
 
 struct GroupOptions {
   std::string broker = "broker";
   /// With fewer members than the largest of their values, the group has none.
   std::size_t min_size = 1;
-  /// Members must agree on it.
-  std::string backend_name = "oxcart";
-  std::function<std::unique_ptr<Backend>(std::shared_ptr<Cohort>)> make_backend{};
 };
 
 /// A peer's place among the peers that have joined one name at a `Broker`. It lasts until `leave`
 /// or the peer's end, even if this handle goes. Any thread may use it.
 class Group {
  public:
-  using Fold = std::function<Tree(Tree, Tree)>;
-
   /// It never waits. A peer that is not listening starts to, on the interface that reaches the
   /// broker.
   Group(const Peer& peer, std::string name, GroupOptions options = {});
@@ -72,21 +42,35 @@ class Group {
   std::uint64_t epoch() const;
   /// Waits until the group has `size` members or more, and this one can work without the broker.
   /// Throws if that is not so by `until`.
-  void wait(std::size_t size, rpc::TimePoint until = rpc::kNever,
-            rpc::Interrupt interrupt = nullptr) const;
+  void wait(std::size_t size, Deadline until = {}) const;
   void leave();
 
   /// Each member's nth call with a key meets the others' nth. `tree` is captured first. The members
   /// that stay all get the result, or all get an error: `kGroupChanged` if the epoch ended,
   /// `kBatch` if their trees differ, and `kTimeout` if one did not call within the peer's timeout.
-  Future all_reduce(const Tree& tree, ReduceOp op = ReduceOp::kSum, std::string key = {});
+  template <typename T>
+  Future<T> all_reduce(const T& tree, ReduceOp op = ReduceOp::kSum, std::string key = {}) {
+    return {reduce(to_tree(tree), op, std::move(key)), dispatcher_};
+  }
   /// The oldest member folds the trees from left to right, on the CPU. They may differ.
-  Future all_reduce(const Tree& tree, Fold fold, std::string key = {});
+  template <typename T, std::invocable<T, T> Fold>
+  Future<T> all_reduce(const T& tree, Fold fold, std::string key = {}) {
+    auto fold_trees = [fold = std::move(fold)](const Tree& left, const Tree& right) mutable {
+      return to_tree<T>(fold(from_tree<T>(left), from_tree<T>(right)));
+    };
+    return {reduce(to_tree(tree), std::move(fold_trees), std::move(key)), dispatcher_};
+  }
 
  private:
   friend class Accumulator;
+  friend struct Untyped;
+
+  Group(const Peer& peer, GroupSetup setup, std::string name);
+  TreeFuture reduce(const Tree& tree, ReduceOp op, std::string key);
+  TreeFuture reduce(const Tree& tree, detail::Fold fold, std::string key);
 
   std::shared_ptr<Membership> membership_;
+  std::shared_ptr<Dispatcher> dispatcher_;
 };
 
 }  // namespace oxcart

@@ -1,34 +1,47 @@
 #pragma once
 
-#include <pthread.h>
+#include <c10/core/Device.h>
 
 #include <chrono>
 #include <cstdint>
-#include <memory>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "oxcart/batching/accelerator.h"
 #include "oxcart/batching/rules.h"
-#include "oxcart/batching/value.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"
 
 namespace oxcart {
 
+using rpc::Duration;
+using rpc::Limits;
+using rpc::LogLevel;
+
+/// Has the host run a task, now or later and on any thread.
+using Executor = std::function<void(std::function<void()>)>;
+
 struct PeerOptions {
-  rpc::NodeOptions node;
-  rpc::Duration timeout = std::chrono::seconds(60);
+  std::string name{};  ///< Empty asks for a random one.
+  Duration timeout = std::chrono::seconds(60);
+  /// The secret that all peers share, or by default OXCART_TOKEN. Empty means none.
+  std::optional<std::string> token{};
+  bool insecure = false;      ///< Allow listening beyond loopback without a token.
+  bool shared_memory = true;  ///< Move links within one host to shared memory.
+  /// Accept pickled objects. C++ cannot open one, but can pass it on in a `Tree`.
+  bool allow_pickle = false;
+  Limits limits{};
   std::size_t max_depth = 64;
   std::size_t max_leaves = std::size_t{1} << 22;  ///< Of one tree. It may have as many containers.
-  bool allow_pickle = false;
+  rpc::LogSink log{};                             ///< Without one, nothing is logged.
+  /// Runs handlers and callbacks, and resumes coroutines, in place of the peer's own threads.
+  Executor executor{};
 };
 
 struct CallOptions {
-  std::optional<rpc::Duration> timeout;  ///< The peer's, if not given.
-  rpc::Interrupt interrupt = nullptr;
-  std::int32_t priority = 0;  ///< A higher one goes first, on the link and at the server.
+  std::optional<Duration> timeout{};  ///< The peer's, if not given.
+  std::int32_t priority = 0;          ///< A higher one goes first, on the link and at the server.
 };
 
 /// How calls to a function are joined into batches.
@@ -38,44 +51,25 @@ struct Batching {
 
   std::int64_t max_size = 1;
   /// With none, a free worker takes what is queued. `Duration::max()` gives only full batches.
-  std::optional<rpc::Duration> max_wait;
+  std::optional<Duration> max_wait{};
   JoinMode mode = JoinMode::kStack;
-  ValueRules values;
+  ValueRules values{};
   /// Filler rows round a batch up to one of these.
-  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> sizes{};
   bool isolate_errors = false;
-  PadRules pad;
+  PadRules pad{};
   /// Caps a batch's rows, fillers included, times the padded positions of a row of any one leaf.
-  std::optional<std::int64_t> max_cost;
+  std::optional<std::int64_t> max_cost{};
 };
 
-struct Parameter {
-  std::string name;
-  bool by_position = true;
-  bool by_keyword = true;
-  bool required = true;
-  /// Stands in for a missing argument, so that giving it and leaving it out share a batch.
-  std::optional<Value> fallback{};
-};
-
-/// Names the arguments of a batched function, so that `f(x)` and `f(tokens=x)` share a batch. The
-/// handler gets every argument under its name. A call that does not suit it fails alone.
-struct Signature {
-  std::vector<Parameter> parameters;
-  /// The name of the tuple that takes further positional arguments. Empty refuses them.
-  std::string rest = "args";
-  /// Such a keyword gets the prefix "**" if `rest` or a positional-only parameter has its name.
-  bool takes_other_keywords = true;
-};
-
-struct FunctionOptions {
-  std::optional<Batching> batch;
-  Signature signature;
+struct DefineOptions {
+  /// Of the handler's parameters, for keywords, paths and errors. By default "arg0", "arg1"...
+  std::vector<std::string> names{};
+  std::optional<Batching> batch{};
+  /// So many calls, or batches, run at once.
+  std::size_t workers = 1;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
-  std::vector<c10::Device> devices;
-  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
-  /// The thread that the handler passes its work to, if any. It cannot wait for this function.
-  std::optional<pthread_t> runs_on;
+  std::vector<c10::Device> devices{};
 };
 
 }  // namespace oxcart

@@ -1,83 +1,113 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "oxcart/arguments.h"
 #include "oxcart/batching/batcher.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/detail/typed_handler.h"
 #include "oxcart/future.h"
-#include "oxcart/invocation.h"
 #include "oxcart/options.h"
-#include "oxcart/rpc/node.h"
 #include "oxcart/stats.h"
 #include "oxcart/subscription.h"
 
 namespace oxcart {
 
+namespace rpc {
+class Node;
+}
+
 class FunctionTable;
 class Publisher;
+class Remote;
 class Residence;
-
-struct Definition {
-  std::string name;
-  Handler handler;
-  FunctionOptions options;
-};
+class WorkerPool;
+struct Definition;
 
 /// A named party that calls, and is called by, others. Any thread may call any method.
 ///
-/// Bad arguments throw `std::invalid_argument`, trees that cannot travel `EncodeError`, and calls
-/// that fail `rpc::Error`.
+/// Bad options throw `std::invalid_argument`, values that cannot travel or do not suit their type
+/// `EncodeError`, and calls that fail `Error`.
 class Peer {
  public:
   explicit Peer(PeerOptions options = {});
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
+  /// Closes it, and waits for the running handlers and for the callbacks on its own thread, so
+  /// that what they refer to can go next. One of those may destroy it too.
   ~Peer();
 
-  const std::string& name() const { return node_->name(); }
-  const PeerOptions& options() const { return options_; }
+  const std::string& name() const;
 
-  /// See `rpc::Node::listen`.
-  std::string listen(std::string_view address = "127.0.0.1:0", std::string_view advertise = {}) {
-    return node_->listen(address, advertise);
+  /// Returns the bound address. Peers that look for this one are given `advertise` in its place,
+  /// unless that is empty.
+  std::string listen(std::string_view address = "127.0.0.1:0", std::string_view advertise = {});
+  /// Returns at once, and dials `address` whenever there is no link to it.
+  void connect(std::string_view address);
+
+  /// Serves `handler`, which runs with gradients off. A call whose arguments do not suit its
+  /// parameters fails, and an `optional` one may be left out. It answers by returning a value, by
+  /// returning a `Future`, or through a `Reply`.
+  template <detail::HasSignature Handler>
+  void define(std::string name, Handler handler, DefineOptions options = {}) {
+    serve(std::move(name), detail::typed_handler(std::move(handler)), std::move(options));
   }
-  void connect(std::string_view address) { node_->connect(address); }
-
-  /// Defines all of `definitions` or none. They share `workers` threads, and one queue.
-  /// So one function is a service, and several on one worker are an actor.
-  void define(std::vector<Definition> definitions, std::size_t workers = 1);
   /// Calls that were accepted still run.
   void undefine(std::string_view name);
   /// Defines a function that adds its one argument to `batcher`, which must have a capacity.
-  void collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode);
+  void collect(std::string name, std::shared_ptr<Batcher> batcher,
+               JoinMode mode = JoinMode::kStack);
 
-  /// `arguments` has a root of `NodeKind::kArguments`, and is captured before these return.
-  Tree call(std::string_view to, std::string_view function, const Tree& arguments,
-            const CallOptions& options = {});
-  Future submit(std::string_view to, std::string_view function, const Tree& arguments,
-                const CallOptions& options = {});
+  /// The arguments are captured before these return. `to` is a name, or a glob that stands for its
+  /// least loaded match.
+  template <typename T = Tree, typename... Arguments>
+  T call(std::string_view to, std::string_view function, const Arguments&... arguments) {
+    return detail::result_as<T>(call_tree(to, function, detail::arguments_of(arguments...), {}));
+  }
+  /// Waits only for flow control.
+  template <typename T = Tree, typename... Arguments>
+  Future<T> submit(std::string_view to, std::string_view function, const Arguments&... arguments) {
+    return {submit_tree(to, function, detail::arguments_of(arguments...), {}), dispatcher_};
+  }
+  Remote remote(std::string to, CallOptions options = {});
 
   /// Captures `tree` as the topic's newest value, and returns its version: by default, the last
   /// plus 1. It never waits for a subscriber.
-  std::int64_t publish(std::string_view topic, const Tree& tree,
-                       std::optional<std::int64_t> version = std::nullopt);
+  template <typename T>
+  std::int64_t publish(std::string_view topic, const T& tree,
+                       std::optional<std::int64_t> version = std::nullopt) {
+    return publish_tree(topic, to_tree(tree), version);
+  }
   /// For a glob, it follows one match for as long as that lives.
   Subscription subscribe(std::string publisher, std::string topic) const;
 
   PeerStats stats() const;
 
   /// Lets accepted calls finish for up to `drain`, then fails the rest. A handler that is still
-  /// running is left to end by itself. Later calls throw `reason`, if one is given.
-  void close(rpc::Duration drain = {}, rpc::Interrupt interrupt = nullptr,
-             const std::optional<rpc::Error>& reason = std::nullopt);
+  /// running is left to end by itself.
+  void close(Duration drain = {});
 
  private:
+  friend class Group;
+  friend class Remote;
   friend struct Site;
+  friend struct Untyped;
 
+  void serve(std::string name, detail::TypedHandler handler, DefineOptions options);
+  void serve(std::vector<Definition> definitions, std::size_t workers);
+  Tree call_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                 const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                         const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  std::int64_t publish_tree(std::string_view topic, const Tree& tree,
+                            std::optional<std::int64_t> version);
+  void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);
   std::shared_ptr<const Function> local_function(std::string_view to,
                                                  std::string_view function) const;
 
@@ -87,6 +117,40 @@ class Peer {
   const std::shared_ptr<Publisher> publisher_;
   const std::shared_ptr<Residence> residence_;
   const std::shared_ptr<rpc::Node> node_;
+  const std::shared_ptr<Dispatcher> dispatcher_;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<WorkerPool>> pools_;  // For the destructor, whoever has closed them.
+  bool waits_for_handlers_ = true;
 };
+
+/// The functions of another peer, called with options of their own. It refers to its `Peer`.
+class Remote {
+ public:
+  template <typename T = Tree, typename... Arguments>
+  T call(std::string_view function, const Arguments&... arguments) const {
+    return detail::result_as<T>(
+        peer_->call_tree(to_, function, detail::arguments_of(arguments...), options_));
+  }
+  template <typename T = Tree, typename... Arguments>
+  Future<T> submit(std::string_view function, const Arguments&... arguments) const {
+    return {peer_->submit_tree(to_, function, detail::arguments_of(arguments...), options_),
+            peer_->dispatcher_};
+  }
+
+ private:
+  friend class Peer;
+
+  Remote(Peer& peer, std::string to, CallOptions options)
+      : peer_(&peer), to_(std::move(to)), options_(options) {}
+
+  Peer* peer_;
+  std::string to_;
+  CallOptions options_;
+};
+
+inline Remote Peer::remote(std::string to, CallOptions options) {
+  return {*this, std::move(to), options};
+}
 
 }  // namespace oxcart

@@ -5,35 +5,52 @@
 #include <optional>
 #include <utility>
 
-#include "oxcart/batching/tree.h"
-#include "oxcart/rpc/clock.h"
+#include "oxcart/batching/convert.h"
+#include "oxcart/deadline.h"
 
 namespace oxcart {
 
 class Subscriber;
 
+template <typename T = Tree>
 struct Published {
   std::int64_t version;
-  Tree tree;  ///< The caller's own: writing to it changes no other.
+  T tree;  ///< The caller's own: writing to it changes no other.
 };
 
 /// Follows the newest value of a topic, until it is closed or destroyed. Any thread may use it.
 class Subscription {
  public:
-  explicit Subscription(std::shared_ptr<Subscriber> subscriber)
-      : subscriber_(std::move(subscriber)) {}
   Subscription(Subscription&&) = default;
   ~Subscription() { close(); }
 
-  std::optional<Published> latest() const;
+  template <typename T = Tree>
+  std::optional<Published<T>> latest() const {
+    const std::optional<Published<>> value = latest_tree();
+    return value ? std::optional(convert<T>(*value)) : std::nullopt;
+  }
   /// Waits for a version above `newer_than`, or for the first value of a publisher that has taken
   /// the place of the last one. Throws `rpc::Error` if none comes.
-  Published wait(std::int64_t newer_than = 0, rpc::TimePoint until = rpc::kNever,
-                 rpc::Interrupt interrupt = nullptr) const;
+  template <typename T = Tree>
+  Published<T> wait(std::int64_t newer_than = 0, Deadline until = {}) const {
+    return convert<T>(wait_for_tree(newer_than, until));
+  }
   /// The last value stays.
   void close();
 
  private:
+  friend class Peer;
+
+  explicit Subscription(std::shared_ptr<Subscriber> subscriber)
+      : subscriber_(std::move(subscriber)) {}
+
+  template <typename T>
+  static Published<T> convert(const Published<>& value) {
+    return {value.version, from_tree<T>(value.tree)};
+  }
+  std::optional<Published<>> latest_tree() const;
+  Published<> wait_for_tree(std::int64_t newer_than, Deadline until) const;
+
   std::shared_ptr<Subscriber> subscriber_;
 };
 

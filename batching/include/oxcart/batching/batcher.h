@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "oxcart/batching/accelerator.h"
+#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/batching/rules.h"
 #include "oxcart/batching/tree.h"
 
@@ -26,9 +26,9 @@ struct Transfer;
 struct BatcherOptions {
   std::int64_t size = 1;
   std::int64_t dim = 0;
-  ValueRules values;
+  ValueRules values{};
   /// Adding waits while so many finished batches are unread.
-  std::optional<std::size_t> capacity;
+  std::optional<std::size_t> capacity{};
   PadRules pad{};
   /// Where the batches are. Items may be anywhere.
   c10::Device device{c10::kCPU};

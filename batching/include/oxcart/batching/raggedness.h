@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart {
 

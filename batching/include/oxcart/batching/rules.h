@@ -23,7 +23,7 @@ enum class ValueMode : std::uint8_t {
 struct ValueRules {
   ValueMode fallback = ValueMode::kMatch;
   /// A path covers everything below it, and the longest one wins.
-  std::map<std::string, ValueMode> by_path;
+  std::map<std::string, ValueMode> by_path{};
 };
 
 /// By path, like `ValueRules`. Arrays below a path that lack its dims are not padded.

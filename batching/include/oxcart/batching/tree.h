@@ -6,16 +6,17 @@
 #include <variant>
 #include <vector>
 
-#include "oxcart/batching/array.h"
-#include "oxcart/batching/composite.h"
-#include "oxcart/batching/structure.h"
-#include "oxcart/batching/value.h"
+#include "oxcart/batching/detail/array.h"
+#include "oxcart/batching/detail/composite.h"
+#include "oxcart/batching/detail/structure.h"
+#include "oxcart/batching/detail/value.h"
 
 namespace oxcart {
 
 using Leaf = std::variant<Value, Array, Composite>;
 
-/// Nested containers, as flat leaves and the structure that holds them.
+/// Any value that can travel. Make and read one with `to_tree` and `from_tree`: its members, and
+/// the rest of this file, are details.
 struct Tree {
   Structure structure;
   std::vector<Leaf> leaves;
@@ -51,7 +52,10 @@ class TreeBuilder {
 
   Tree finish() && { return {Structure::parse(bytes_), std::move(leaves_)}; }
 
-  /// Copies the subtree at `node`, without its key. `replace(index)` is asked about each node
+  /// Copies the subtree at `node`, without its key. Its arrays are shared.
+  void copy(const Tree& source, std::size_t node);
+
+  /// Likewise. `replace(index)` is asked about each node
   /// first, and returns true if it has added a subtree in that one's place, as it must for leaves.
   template <typename Replace>
   void rebuild(const Structure& source, std::size_t node, const Replace& replace) {

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <memory>
 
-#include "oxcart/batching/accelerator.h"
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart {
 

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart {
 

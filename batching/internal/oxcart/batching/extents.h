@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 // The sizes of ragged batches, for a policy that sees no data.
 

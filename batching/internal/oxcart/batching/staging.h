@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "oxcart/batching/accelerator.h"
 #include "oxcart/batching/buffer_pool.h"
+#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/batching/tree.h"
 
 // Moves trees to and from a GPU, without making its streams wait for the host.

@@ -60,7 +60,9 @@ struct Echo : oxcart::rpc::Service {
 };
 
 void talk(bool shared_memory, const std::function<void()>& between_calls) {
-  oxcart::Peer peer({.node = {.name = "peer", .shared_memory = shared_memory}});
+  oxcart::Peer peer({.name = "peer", .shared_memory = shared_memory});
+  peer.define("greet", [](const std::string& name) { return "hi, " + name; });
+  require(peer.call<std::string>("peer", "greet", "host") == "hi, host", "wrong greeting");
   oxcart::rpc::Node server({.name = "server"}, std::make_shared<Echo>());
   oxcart::rpc::Node client({.shared_memory = shared_memory}, std::make_shared<Echo>());
   client.connect(server.listen("127.0.0.1:0"));

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import torch
 
 import oxcart
-from oxcart.demo.actor import ENVS, Actor
-from oxcart.demo.agent import Agent
-from oxcart.demo.progress import Progress
+from oxcart._demo.actor import ENVS, Actor
+from oxcart._demo.agent import Agent
+from oxcart._demo.progress import Progress
 
 ACTORS = 4
 UNROLLS_PER_BATCH = 48

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <variant>
 
-#include "oxcart/batching/bytes.h"
+#include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
 

@@ -139,8 +139,8 @@ def _broker(address: str, name: str, dead_after: float, insecure: bool) -> int:
 
 def _demo(seed: int, seconds: float, plot: Path, address: str, keep_going: bool) -> int:
     # Imported here, so that `--help` does not wait for Gymnasium and Matplotlib.
-    from oxcart.demo.progress import GOAL, Progress
-    from oxcart.demo.train import ACTORS, train
+    from oxcart._demo.progress import GOAL, Progress
+    from oxcart._demo.train import ACTORS, train
 
     print(f"Starting {ACTORS} actors on CartPole-v1. The goal is a return of {GOAL}.", flush=True)
     progress = Progress(seconds, keep_going)

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart {
 

@@ -1,21 +1,15 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "oxcart/batching/tree.h"
+#include "oxcart/context.h"
 #include "oxcart/rpc/error.h"
 
 namespace oxcart {
-
-struct CallContext {
-  std::vector<std::string> callers;
-  std::vector<std::int64_t> rows_per_call;
-};
 
 /// One run of a handler, for a call or a batch of them. It takes one `reply` or `fail`, from any
 /// thread and at any time. If it is destroyed without one, its calls fail.
@@ -25,7 +19,7 @@ class Invocation {
 
   /// A tree whose root is `NodeKind::kArguments`. It can be taken once.
   virtual Tree take_arguments() = 0;
-  virtual CallContext context() const = 0;
+  virtual Context context() const = 0;
   /// False when no caller is waiting any more.
   virtual bool wanted() const = 0;
   /// Advice for the function's author. Almost always empty.
@@ -42,9 +36,6 @@ using Turn = std::unique_lock<std::mutex>;
 
 /// Runs on a worker thread, with gradients off.
 using Handler = std::function<void(std::unique_ptr<Invocation>, Turn)>;
-
-/// A handler that replies with what `function` returns, or fails with what it throws.
-Handler make_handler(std::function<Tree(Tree)> function);
 
 /// The exception that is being handled, as a caller should see it.
 rpc::Error current_error(bool may_have_run);

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from oxcart.demo.vtrace import vtrace
+from oxcart._demo.vtrace import vtrace
 
 DISCOUNT = 0.99
 REWARD_SCALE = 0.05

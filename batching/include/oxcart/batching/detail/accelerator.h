@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "oxcart/batching/array.h"
+#include "oxcart/batching/detail/array.h"
 
 namespace oxcart {
 

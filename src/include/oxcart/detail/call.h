@@ -1,0 +1,77 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "oxcart/batching/convert.h"
+#include "oxcart/context.h"
+#include "oxcart/detail/future_base.h"
+#include "oxcart/rpc/error.h"
+
+namespace oxcart {
+
+class Invocation;
+
+namespace detail {
+
+/// The answer that a run of a handler owes. The first one counts. Any thread may use it.
+class Answer;
+
+void send(Answer& answer, const Tree& result);
+void send(Answer& answer, const std::exception_ptr& thrown);
+bool is_wanted(Answer& answer);
+const Context& context_of(const Answer& answer);
+
+/// The name of a function, and those of its parameters.
+struct Names;
+
+/// One run of a typed handler.
+class Call {
+ public:
+  Call(std::unique_ptr<Invocation> invocation, const Names& names);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  /// Matches the arguments to the parameters, and runs `body`. Fails the call if either throws.
+  void run(const std::function<void(Call&)>& body);
+
+  template <typename T>
+  T argument(std::size_t parameter) const {
+    if constexpr (kIsA<T, std::optional>) {
+      if (nodes_[parameter] == kAbsent) return std::nullopt;
+    }
+    try {
+      return detail::read<T>(subtree(parameter));
+    } catch (const EncodeError& error) {
+      refuse(std::string("argument ") + error.what());
+    }
+  }
+
+  Context context() const;
+  void reply(const Tree& result);
+  /// Hands the duty to answer to what is returned.
+  std::shared_ptr<Answer> defer();
+  /// Answers with the outcome of `future`, and holds `keep` until then.
+  void reply_when_done(const FutureBase& future, std::shared_ptr<void> keep);
+
+ private:
+  static constexpr std::size_t kAbsent = 0;
+
+  void match_arguments();
+  std::size_t parameter_for(std::string_view key, std::size_t position) const;
+  Subtree subtree(std::size_t parameter) const;
+  [[noreturn]] void refuse(std::string_view why) const;
+
+  std::unique_ptr<Invocation> invocation_;  // Null once it has passed to `answer_`.
+  std::shared_ptr<Answer> answer_;
+  const Names& names_;
+  Tree arguments_;
+  c10::SmallVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
+};
+
+}  // namespace detail
+}  // namespace oxcart

@@ -1,0 +1,11 @@
+#pragma once
+
+// All of the library. docs/cpp.md is its guide.
+
+#include "oxcart/accumulator.h"
+#include "oxcart/batching/chunks.h"
+#include "oxcart/batching/padding.h"
+#include "oxcart/broker.h"
+#include "oxcart/group.h"
+#include "oxcart/peer.h"
+#include "oxcart/trace.h"

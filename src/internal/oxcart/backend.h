@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "oxcart/group.h"
+
+namespace oxcart {
+
+/// The members of a group during one epoch, as a `Backend` sees them. Any thread may use it.
+class Cohort {
+ public:
+  virtual ~Cohort() = default;
+
+  virtual std::size_t rank() const = 0;
+  virtual std::size_t size() const = 0;
+  /// The IP address at which the others reach this host.
+  virtual std::string host() const = 0;
+  virtual bool is_over() const = 0;
+
+  /// A member takes each `label` once.
+  virtual void send(std::span<const std::size_t> ranks, std::string_view label,
+                    const Tree& tree) = 0;
+  /// It fails with `kGroupChanged` when the epoch ends.
+  virtual TreeFuture receive(std::string_view label) = 0;
+};
+
+/// Reduces over something other than the peers' links. There is one for each epoch, with a thread
+/// to itself. Nobody waits for that thread once the epoch is over, so it may be stuck for a while.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  /// Reduces `flat` in place, or returns false to leave it to the peers' links. `op` is never
+  /// `kMean`. An exception ends the epoch.
+  virtual bool reduce(const at::TensorBase& flat, ReduceOp op) = 0;
+};
+
+/// `GroupOptions`, and the way that the group reduces.
+struct GroupSetup {
+  std::string broker = "broker";
+  std::size_t min_size = 1;
+  /// Members must agree on it.
+  std::string backend_name = "oxcart";
+  std::function<std::unique_ptr<Backend>(std::shared_ptr<Cohort>)> make_backend{};
+};
+
+}  // namespace oxcart

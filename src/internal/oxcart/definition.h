@@ -1,0 +1,54 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/batching/detail/value.h"
+#include "oxcart/invocation.h"
+#include "oxcart/options.h"
+
+// A function as either language defines it.
+
+namespace oxcart {
+
+struct Parameter {
+  std::string name;
+  bool by_position = true;
+  bool by_keyword = true;
+  bool required = true;
+  /// Stands in for a missing argument, so that giving it and leaving it out share a batch.
+  std::optional<Value> fallback{};
+};
+
+/// Names the arguments of a batched function, so that `f(x)` and `f(tokens=x)` share a batch. The
+/// handler gets every argument under its name. A call that does not suit it fails alone.
+struct Signature {
+  std::vector<Parameter> parameters;
+  /// The name of the tuple that takes further positional arguments. Empty refuses them.
+  std::string rest = "args";
+  /// Such a keyword gets the prefix "**" if `rest` or a positional-only parameter has its name.
+  bool takes_other_keywords = true;
+};
+
+struct FunctionOptions {
+  std::optional<Batching> batch;
+  Signature signature;
+  /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
+  std::vector<c10::Device> devices;
+  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
+  /// The thread that the handler passes its work to, if any. It cannot wait for this function.
+  std::optional<pthread_t> runs_on;
+};
+
+struct Definition {
+  std::string name;
+  Handler handler;
+  FunctionOptions options;
+};
+
+}  // namespace oxcart

@@ -1,0 +1,145 @@
+#include "oxcart/detail/call.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "oxcart/invocation.h"
+#include "typed/names.h"
+
+namespace oxcart::detail {
+namespace {
+
+// The arguments do not suit the handler.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+rpc::Error error_of(const std::exception_ptr& thrown) {
+  if (!thrown) return rpc::Error::remote("unknown", "the handler failed with no exception", {});
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Refusal& refusal) {
+    return rpc::Error::remote("TypeError", refusal.what(), {});
+  } catch (...) {
+    return current_error(true);
+  }
+}
+
+}  // namespace
+
+class Answer {
+ public:
+  explicit Answer(std::unique_ptr<Invocation> invocation)
+      : context_(invocation->context()), invocation_(std::move(invocation)) {}
+
+  const Context& context() const { return context_; }
+
+  bool is_wanted() {
+    const std::scoped_lock lock(mutex_);
+    return invocation_ && invocation_->wanted();
+  }
+
+  /// Null for all but the first.
+  std::unique_ptr<Invocation> take() {
+    const std::scoped_lock lock(mutex_);
+    return std::move(invocation_);
+  }
+
+ private:
+  const Context context_;
+  std::mutex mutex_;
+  std::unique_ptr<Invocation> invocation_;
+};
+
+void send(Answer& answer, const Tree& result) {
+  if (const auto invocation = answer.take()) invocation->reply(result);
+}
+
+void send(Answer& answer, const std::exception_ptr& thrown) {
+  if (const auto invocation = answer.take()) invocation->fail(error_of(thrown));
+}
+
+bool is_wanted(Answer& answer) { return answer.is_wanted(); }
+
+const Context& context_of(const Answer& answer) { return answer.context(); }
+
+Call::Call(std::unique_ptr<Invocation> invocation, const Names& names)
+    : invocation_(std::move(invocation)), names_(names) {}
+
+Call::~Call() = default;
+
+void Call::run(const std::function<void(Call&)>& body) {
+  try {
+    arguments_ = invocation_->take_arguments();
+    match_arguments();
+    body(*this);
+  } catch (...) {
+    send(*defer(), std::current_exception());
+  }
+}
+
+void Call::match_arguments() {
+  const std::vector<Parameter>& parameters = names_.parameters;
+  const std::span<const Node> nodes = arguments_.structure.nodes();
+  nodes_.assign(parameters.size(), kAbsent);
+  std::size_t position = 0;
+  for (std::size_t child = 1; child < nodes.size(); child = nodes[child].end) {
+    const std::size_t parameter = parameter_for(nodes[child].key, position++);
+    if (std::exchange(nodes_[parameter], child) != kAbsent) {
+      refuse(fmt::format("got multiple values for argument '{}'", parameters[parameter].name));
+    }
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (nodes_[i] == kAbsent && parameters[i].required) {
+      refuse(fmt::format("is missing the argument '{}'", parameters[i].name));
+    }
+  }
+}
+
+std::size_t Call::parameter_for(std::string_view key, std::size_t position) const {
+  const std::vector<Parameter>& parameters = names_.parameters;
+  if (!key.starts_with(static_cast<char>(Tag::kString))) {
+    if (position < parameters.size()) return position;
+    refuse(fmt::format("takes {} arguments but {} were given", parameters.size(),
+                       arguments_.structure.nodes().front().arity));
+  }
+  const std::string name = describe_key(key);
+  const auto found = std::ranges::find(parameters, name, &Parameter::name);
+  if (found == parameters.end())
+    refuse(fmt::format("got an unexpected keyword argument '{}'", name));
+  return found - parameters.begin();
+}
+
+Subtree Call::subtree(std::size_t parameter) const {
+  return Subtree(arguments_, names_.parameters[parameter].name, nodes_[parameter]);
+}
+
+void Call::refuse(std::string_view why) const {
+  throw Refusal(fmt::format("{}() {}", names_.function, why));
+}
+
+Context Call::context() const { return invocation_->context(); }
+
+void Call::reply(const Tree& result) { invocation_->reply(result); }
+
+std::shared_ptr<Answer> Call::defer() {
+  if (!answer_) answer_ = std::make_shared<Answer>(std::move(invocation_));
+  return answer_;
+}
+
+void Call::reply_when_done(const FutureBase& future, std::shared_ptr<void> keep) {
+  future.when_done([answer = defer(), outcome = future.future_, keep = std::move(keep)] {
+    try {
+      send(*answer, outcome.result());
+    } catch (...) {
+      send(*answer, std::current_exception());
+    }
+  });
+}
+
+}  // namespace oxcart::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "oxcart/definition.h"
+#include "oxcart/detail/typed_handler.h"
+#include "peer/dispatcher.h"
+
+namespace oxcart {
+
+/// Throws `std::invalid_argument` if the options do not suit the handler.
+Definition make_definition(std::string name, detail::TypedHandler handler, DefineOptions options,
+                           std::shared_ptr<Dispatcher> dispatcher);
+
+}  // namespace oxcart

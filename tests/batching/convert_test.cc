@@ -1,0 +1,95 @@
+// Between C++ values and trees. What only Python can send is in tests/python/test_cpp_peer.py.
+
+#include "oxcart/batching/convert.h"
+
+#include <array>
+#include <chrono>
+#include <deque>
+#include <list>
+#include <map>
+#include <set>
+#include <span>
+#include <unordered_map>
+
+#include "trees.h"
+
+template <>
+struct oxcart::Registered<std::chrono::seconds> {
+  static std::int64_t flatten(std::chrono::seconds time) { return time.count(); }
+  static std::chrono::seconds unflatten(std::int64_t count) { return std::chrono::seconds(count); }
+};
+
+namespace oxcart::test {
+namespace {
+
+using testing::StrEq;
+using testing::ThrowsMessage;
+
+enum class Colour : std::uint8_t { kRed, kGreen };
+
+struct Branch {
+  bool operator==(const Branch&) const = default;
+
+  Colour colour = Colour::kRed;
+  std::optional<std::chrono::seconds> age{};
+  std::vector<Branch> twigs{};
+  OXCART_FIELDS(colour, age, twigs)
+};
+
+template <typename... Values>
+void expect_round_trips(const Values&... values) {
+  const auto check = []<typename T>(const T& value) {
+    EXPECT_TRUE(from_tree<T>(to_tree(value)) == value) << c10::demangle(typeid(T).name());
+  };
+  (check(values), ...);
+}
+
+TEST(Convert, ValuesComeBackAsTheyWere) {
+  expect_round_trips(true, std::int8_t{-128}, ~std::uint64_t{0}, std::uint64_t{1} << 63, 0.1, 0.1F,
+                     std::complex<float>(1, 2), std::string("a\0b", 3), std::monostate(),
+                     std::optional<int>(), std::optional(0), std::variant<int, bool, double>(true),
+                     std::variant<int, bool, double>(2.0));
+}
+
+TEST(Convert, ContainersComeBackAsTheyWere) {
+  expect_round_trips(std::vector{true, false}, std::deque{1, 2}, std::list{0.5}, std::set{3, 1},
+                     std::array{1, 2}, std::tuple<>(), std::tuple(1, std::pair(2.0, false)),
+                     std::map<std::tuple<int, bool>, int>{{{1, true}, 2}},
+                     std::unordered_map<std::string, std::vector<int>>{{"a", {}}, {"b", {1}}},
+                     Each<int>{1, 2},
+                     Branch{Colour::kGreen, std::chrono::seconds(3), {{}, {.twigs = {{}}}}});
+}
+
+TEST(Convert, EachTypeHasItsPlaceInATree) {
+  const at::Tensor x = counting({2});
+  const std::array numbers{1, 2};
+  const char* const nothing = nullptr;
+  EXPECT_TRUE(same(
+      to_tree(std::tuple("a", std::string_view("b"), nothing, at::Tensor(), x)),
+      list({text("a"), text("b"), leaf(Value()), leaf(Value()), tensor(x)}, NodeKind::kTuple)));
+  EXPECT_TRUE(same(to_tree(std::span(numbers)), list({number(1), number(2)})));
+  EXPECT_TRUE(same(to_tree(Each<Tree>{number(1), list({})}), each({number(1), list({})})));
+  EXPECT_TRUE(same(to_tree(Branch{Colour::kGreen, std::chrono::seconds(3)}),
+                   dict({{"colour", number(1)}, {"age", number(3)}, {"twigs", list({})}})));
+}
+
+TEST(Convert, TensorsAreSharedAndRowsAreOwned) {
+  const at::Tensor x = counting({2, 3});
+  EXPECT_EQ(from_tree<at::Tensor>(to_tree(x)).const_data_ptr(), x.const_data_ptr());
+  const auto rows = from_tree<std::vector<Tree>>(to_tree(x));
+  x.zero_();
+  EXPECT_TRUE(same(rows.at(1), tensor(counting({3}, 3))));
+}
+
+TEST(Convert, AMismatchGivesItsPath) {
+  const Tree twig = dict({{"colour", text("red")}, {"twigs", list({})}});
+  EXPECT_THAT([&] { from_tree<Branch>(dict({{"colour", number(0)}, {"twigs", list({twig})}})); },
+              ThrowsMessage<EncodeError>(StrEq("'twigs.0.colour' must be an int, not 'red'")));
+  EXPECT_THAT([] { (from_tree<std::array<int, 2>>(list({}))); },
+              ThrowsMessage<EncodeError>(StrEq("the root must be a tuple of 2, not a list of 0")));
+  EXPECT_THROW(to_tree(std::map<std::vector<int>, int>{{{1}, 2}}), EncodeError);
+  EXPECT_THROW(from_tree<int>(Tree()), std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace oxcart::test
