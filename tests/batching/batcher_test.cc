@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/splitter.h"
 #include "trees.h"
 

@@ -10,7 +10,10 @@ import pytest
 @pytest.mark.parametrize(
     ("command", "titles"),
     [
-        (["bench"], ["noop:", "C++", "bulk:", "batched:", "encryption", "beside", "idle:", "growth"]),
+        (
+            ["bench"],
+            ["noop:", "C++", "bulk:", "batched:", "encryption", "beside", "idle:", "growth"],
+        ),
         (["bench.ragged"], ["\npad:", "unpad:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
         (["bench.learning"], ["all-reduce", "CartPoles", "agreeing"]),
