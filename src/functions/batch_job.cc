@@ -107,11 +107,16 @@ void BatchJob::reply(const Tree& result) {
   }
 }
 
+void BatchJob::end_run(bool succeeded) {
+  if (on_run_end_) std::exchange(on_run_end_, nullptr)(succeeded);
+}
+
 // The calls pass to a job of their own, since this one ends with the handler.
 void BatchJob::reply_when_downloaded(const Tree& result) {
   const auto rest = std::make_shared<BatchJob>(function_, buffers_, limits_, slices_, closed_by_);
   rest->rows_ = rows_;
   rest->run_ = std::move(run_);
+  rest->on_run_end_ = std::exchange(on_run_end_, nullptr);
   rest->trace_ = std::move(trace_);
   rest->settled_ = true;
   stage_->reply_later(
@@ -127,6 +132,7 @@ void BatchJob::reply_when_downloaded(const Tree& result) {
 // Throws if the result cannot be split at all.
 void BatchJob::deliver(const Tree& result) {
   run_.finish();
+  end_run(true);
   trace_.enter(Phase::kReply);
   const Splitter splitter(result, options_.mode, rows_, slices_.size());
   Encoder encoder(function_->max_message_bytes());
@@ -145,6 +151,7 @@ void BatchJob::deliver(const Tree& result) {
 void BatchJob::fail(const rpc::Error& error) {
   if (std::exchange(settled_, true)) return;
   run_.finish();
+  end_run(false);
   if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote ||
       !has_started_) {
     fail_all(error);
@@ -168,6 +175,7 @@ void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error
 void BatchJob::fail_all(const rpc::Error& error) {
   settled_ = true;
   run_ = {};
+  end_run(false);
   trace_.enter(Phase::kReply, &error);
   for (const auto& slice : slices_) slice.task->fail(*function_, error);
   trace_.end();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,9 @@ class BatchJob final : public Job {
            std::string warning = {});
   ~BatchJob() override;
 
+  /// `callback` is told once whether the handler succeeded, with no lock held.
+  void before_answering(std::function<void(bool)> callback) { on_run_end_ = std::move(callback); }
+
   Function& function() const override { return *function_; }
   bool prepare(WorkerStages& stages) override;
 
@@ -40,6 +44,7 @@ class BatchJob final : public Job {
  private:
   void begin_trace();
   void assemble();
+  void end_run(bool succeeded);
   void reply_when_downloaded(const Tree& result);
   void deliver(const Tree& result);
   void retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error);
@@ -56,6 +61,7 @@ class BatchJob final : public Job {
   std::optional<Transfer> arguments_;
   std::int64_t rows_ = 0;  // Fillers included.
   Meter::Run run_;
+  std::function<void(bool)> on_run_end_;
   JobTrace trace_;
   bool has_started_ = false;
   bool settled_ = false;  // Each slice has been answered, or passed to a retry.

@@ -42,7 +42,8 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
       batching_(options().batch.value()),
       limits_{batching_.max_size, batching_.max_cost, batching_.sizes},
       binder_(name(), options().signature, batching_),
-      policy_(limits_, batching_.max_wait),
+      // An async handler's batches overlap, so there is always room for another.
+      policy_(limits_, batching_.max_wait, options().runs_on ? SIZE_MAX : this->pool().size()),
       splits_(name()) {
   batching_.validate();
 }
@@ -106,7 +107,8 @@ void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
   BatchedCall& added = *call;
   const BatchedCall::Standing& standing = added.standing();
   policy_.add(std::move(call), standing.lane, added.rows(), added.request().arrival(),
-              standing.extents, standing.ticket.rank());
+              standing.extents, standing.ticket.rank(),
+              {added.request().caller_key(), added.request().deadline()});
 }
 
 void BatchedFunction::requeue_resumed() {
@@ -135,9 +137,13 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
     slice.task->standing().is_taken = true;
   }
   count(*batch, now);
-  return std::make_unique<BatchJob>(shared_from_this(), buffers_, limits_, std::move(batch->slices),
-                                    kCloseReasons.at(static_cast<std::size_t>(batch->reason)),
-                                    splits_.take_warning());
+  auto job = std::make_unique<BatchJob>(
+      shared_from_this(), buffers_, limits_, std::move(batch->slices),
+      kCloseReasons.at(static_cast<std::size_t>(batch->reason)), splits_.take_warning());
+  job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
+    pool().enqueue([&] { policy_.finish(run, rpc::Clock::now(), succeeded); });
+  });
+  return job;
 }
 
 void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) {

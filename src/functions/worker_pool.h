@@ -22,6 +22,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
+  std::size_t size() const { return workers_.size(); }
   void start(const std::vector<std::shared_ptr<Function>>& functions);
 
   /// Runs `push` under the lock, and has a worker look at the queues.

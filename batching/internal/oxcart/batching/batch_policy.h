@@ -12,6 +12,7 @@
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/fair_share.h"
 #include "oxcart/batching/measures.h"
+#include "oxcart/batching/patience.h"
 
 namespace oxcart {
 
@@ -31,22 +32,30 @@ class BatchPolicy {
     std::int64_t rows;
   };
 
+  struct Origin {
+    Patience::CallerKey caller = nullptr;
+    TimePoint deadline = TimePoint::max();
+  };
+
   struct Batch {
     std::vector<Slice> slices;
     std::int64_t rows = 0;
     CloseReason reason = CloseReason::kFull;
+    Patience::Run run;  ///< For `finish`.
   };
 
-  /// With no `max_wait`, whatever is queued is ready. With `Duration::max()`, only a full batch is.
-  BatchPolicy(BatchLimits limits, std::optional<Duration> max_wait)
-      : limits_(std::move(limits)), max_wait_(max_wait) {}
+  /// With no `max_wait`, it learns how long to wait. With `Duration::max()`, only a full batch is
+  /// ready. `workers` batches can run at once.
+  BatchPolicy(BatchLimits limits, std::optional<Duration> max_wait, std::size_t workers = 1)
+      : limits_(std::move(limits)), max_wait_(max_wait), patience_(workers) {}
 
   std::size_t size() const { return size_; }
   std::size_t lane_count() const { return lanes_.size(); }
 
   /// The limits must allow one row of `extents`.
   void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint arrival,
-           Extents extents = {}, Rank rank = {}) {
+           Extents extents = {}, Rank rank = {}, Origin origin = {}) {
+    if (!max_wait_) patience_.on_arrival(origin.caller, arrival);
     Lane& lane = lanes_[lane_key];
     const Place place{rank, next_order_++};
     const bool moves_up = !lane.entries.empty() && (place < lane.first() || arrival < lane.oldest);
@@ -54,13 +63,19 @@ class BatchPolicy {
     lane.key = lane_key;
     lane.extents.widen(extents);
     lane.oldest = std::min(lane.oldest, arrival);
+    lane.first_deadline = std::min(lane.first_deadline, origin.deadline);
     const bool may_split = rows > limits_.rows_allowed(extents) || max_wait_ == Duration::max();
     lane.entries.emplace_hint(
         lane.entries.end(), place,
-        Entry{{std::move(task), 0, rows}, std::move(extents), may_split, arrival});
+        Entry{{std::move(task), 0, rows}, std::move(extents), may_split, arrival, origin});
     lane.rows += rows;
     ++size_;
     relist(lane);
+  }
+
+  /// Says that a batch has run, before its answers leave.
+  void finish(const Patience::Run& run, TimePoint now, bool succeeded) {
+    if (!max_wait_) patience_.on_end(run, now, succeeded);
   }
 
   /// From now on nothing waits for a batch to fill.
@@ -84,7 +99,7 @@ class BatchPolicy {
     while (Lane* lane = ready_lane(now)) {
       unlist(*lane);
       std::optional<Batch> batch;
-      if (!prune(*lane, rows_considered(*lane), is_dead)) batch = cut(*lane);
+      if (!prune(*lane, rows_considered(*lane), is_dead)) batch = cut(*lane, now);
       remeasure(*lane);
       relist(*lane);
       if (batch) return batch;
@@ -111,6 +126,7 @@ class BatchPolicy {
     Extents extents;
     bool may_split;  // A task that fits some batch stays whole, unless only full batches will do.
     TimePoint arrival;
+    Origin origin;
   };
   using Entries = std::map<Place, Entry>;
 
@@ -120,9 +136,10 @@ class BatchPolicy {
     std::uint64_t key = 0;
     Entries entries;
     std::int64_t rows = 0;
-    // These two cover the tasks of the first `max_size` rows at least.
+    // These three cover the tasks of the first `max_size` rows at least.
     Extents extents;
     TimePoint oldest = TimePoint::max();
+    TimePoint first_deadline = TimePoint::max();
   };
 
   // Grouping by length chooses among the first tasks of so many batches.
@@ -138,19 +155,24 @@ class BatchPolicy {
   }
 
   void remeasure(Lane& lane) const {
-    if (lane.extents.empty() && !max_wait_) return;
     lane.extents = {};
-    lane.oldest = TimePoint::max();
+    lane.oldest = lane.first_deadline = TimePoint::max();
     for (std::int64_t rows = 0; const auto& [place, entry] : lane.entries) {
       lane.extents.widen(entry.extents);
       lane.oldest = std::min(lane.oldest, entry.arrival);
+      lane.first_deadline = std::min(lane.first_deadline, entry.origin.deadline);
       rows += entry.rest.rows;
       if (rows >= limits_.max_size) break;
     }
   }
 
   TimePoint due(const Lane& lane) const {
-    if (draining_ || !max_wait_) return lane.oldest;
+    if (draining_) return lane.oldest;
+    if (!max_wait_) {
+      // With several lanes, each fills while the others run.
+      if (lanes_.size() > 1 || is_full(lane)) return lane.oldest;
+      return patience_.due({size_, lane.rows, lane.oldest, lane.first_deadline});
+    }
     return *max_wait_ >= TimePoint::max() - lane.oldest ? TimePoint::max()
                                                         : lane.oldest + *max_wait_;
   }
@@ -158,7 +180,8 @@ class BatchPolicy {
   Lane* ready_lane(TimePoint now) const {
     if (by_rank_.empty()) return nullptr;
     Lane* const first = by_rank_.begin()->second;
-    if (draining_ || !max_wait_ || due(*first) <= now) return first;
+    if (due(*first) <= now) return first;
+    if (!max_wait_) return nullptr;
     Lane* const full = full_by_rank_.empty() ? nullptr : full_by_rank_.begin()->second;
     Lane* const oldest = by_age_.begin()->second;
     return due(*oldest) <= now && (full == nullptr || oldest->first() < full->first()) ? oldest
@@ -172,6 +195,7 @@ class BatchPolicy {
     for (auto next = lane.entries.begin(); next != lane.entries.end() && rows > 0;) {
       const Slice& rest = next->second.rest;
       if (is_dead(rest.task)) {
+        if (!max_wait_) patience_.on_withdrawal(next->second.origin.caller);
         lane.rows -= rest.rows;
         --size_;
         next = lane.entries.erase(next);
@@ -190,6 +214,7 @@ class BatchPolicy {
     if (rest.rows <= room) {
       batch.rows += rest.rows;
       batch.slices.push_back(std::move(rest));
+      batch.run.callers.push_back(entry->second.origin.caller);
       lane.entries.erase(entry);
       --size_;
       return true;
@@ -206,6 +231,7 @@ class BatchPolicy {
   void fill_in_order(Batch& batch, Lane& lane) {
     const std::int64_t limit = limits_.max_size;
     batch.slices.reserve(std::min<std::size_t>(lane.entries.size(), limit));
+    batch.run.callers.reserve(batch.slices.capacity());
     while (!lane.entries.empty() && batch.rows < limit &&
            move_into(batch, limit, lane, lane.entries.begin())) {
     }
@@ -231,7 +257,7 @@ class BatchPolicy {
     }
   }
 
-  Batch cut(Lane& lane) {
+  Batch cut(Lane& lane, TimePoint now) {
     Batch batch;
     batch.reason = is_full(lane) ? CloseReason::kFull
                    : draining_   ? CloseReason::kDrain
@@ -246,6 +272,9 @@ class BatchPolicy {
       batch.reason = CloseReason::kMaxCost;
     }
     lane.rows -= batch.rows;
+    batch.run.start = now;
+    batch.run.rows = limits_.rounded_up(batch.rows);
+    if (!max_wait_) patience_.on_start();
     return batch;
   }
 
@@ -269,6 +298,7 @@ class BatchPolicy {
 
   BatchLimits limits_;
   std::optional<Duration> max_wait_;
+  Patience patience_;  // Unused with a `max_wait`.
   bool draining_ = false;
   std::size_t size_ = 0;
   std::uint64_t next_order_ = 0;

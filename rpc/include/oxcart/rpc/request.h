@@ -33,6 +33,7 @@ class Request {
   const Flow& flow() const { return *flow_; }
   std::int32_t priority() const { return priority_; }
   TimePoint arrival() const { return arrival_; }
+  TimePoint deadline() const { return deadline_; }
   Message& message() { return message_; }
 
   /// False once the caller has cancelled, run out of time or gone. The call must not start then.
