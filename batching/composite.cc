@@ -90,6 +90,11 @@ Composite Composite::of(const at::TensorBase& tensor) {
 }
 
 at::TensorBase Composite::tensor() const {
+  // Torch warns that some layouts are new. The receiver did not choose them, and a peer is silent.
+  struct : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard silenced(&silence);
   try {
     return compose(*this);
   } catch (const c10::Error& error) {

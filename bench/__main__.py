@@ -1,34 +1,16 @@
 """Measures Oxcart beside a hand-written ZeroMQ service and beside memcpy."""
 
 import argparse
-import multiprocessing
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
 
 import torch
 
 from bench import native, upkeep, workloads
 from bench.contenders import Client, OxcartClient, ZmqClient, serve_oxcart, serve_zmq
+from bench.processes import server
 from bench.timing import Measure, compare, microseconds
-
-
-@contextmanager
-def server(main: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
-    """Gives the address and the process id."""
-    context = multiprocessing.get_context("fork")  # This process has no peer or thread pool yet.
-    ours, theirs = context.Pipe()
-    process = context.Process(target=main, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        assert process.pid is not None
-        yield ours.recv(), process.pid
-    finally:
-        process.kill()
-        process.join()
 
 
 def gigabytes(seconds: float) -> str:
@@ -42,6 +24,10 @@ def report(clients: dict[str, Client], server_pid: int, quick: bool) -> None:
         return {name: partial(workload, client) for name, client in clients.items()}
 
     compare("noop: round trip", microseconds, each(workloads.noop), rounds)
+    print("\nnoop: median, p99 and their ratio")
+    for name in ("oxcart", "oxcart-tcp"):
+        middle, tail = upkeep.median_and_p99(clients[name], calls // 5)
+        print(f"  {name:14}{microseconds(middle):>10}{microseconds(tail):>10}{tail / middle:7.1f}")
     with native.round_trips() as in_cpp:
         in_python = {"oxcart, Python": each(workloads.noop)["oxcart"]}
         compare("noop: C++ to C++", microseconds, in_cpp | in_python, rounds)

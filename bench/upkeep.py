@@ -1,9 +1,10 @@
-"""What a peer costs while it is idle, and what it keeps after many calls."""
+"""What a peer costs while it is idle, and how it holds up over many calls."""
 
 import os
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from bench import functions
@@ -21,6 +22,15 @@ def idle_share(server: int, seconds: float) -> float:
     before = _cpu_seconds(server)
     time.sleep(seconds)
     return (_cpu_seconds(server) - before) / seconds
+
+
+def median_and_p99(client: Client, calls: int) -> list[float]:
+    times = np.empty(calls)
+    for index in range(calls):
+        start = time.perf_counter()
+        client.call("nothing")
+        times[index] = time.perf_counter() - start
+    return [float(seconds) for seconds in np.quantile(times, [0.5, 0.99])]
 
 
 def _holdings(pid: int) -> tuple[int, int]:

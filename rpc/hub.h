@@ -45,7 +45,7 @@ struct Hub {
   const TimePoint born = Clock::now();
 
   ObserverSlot observer;
-  Poller poller;
+  Poller poller{options.spin};
   /// Has the I/O thread go round the links: see `Switchboard::sweep`.
   Alarm sweep;
   std::atomic<TimePoint> sweep_not_before{Clock::now()};

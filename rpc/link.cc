@@ -15,10 +15,15 @@ namespace {
 
 using State = Session::State;
 
-Cargo stow(std::string_view bytes, const Payload& payload, Arena* arena, Link::Blocks blocks) {
+Cargo stow(const Payload& payload, std::size_t index, Arena* arena, Link::Blocks blocks) {
+  const std::string_view bytes = payload.blocks[index];
   if (payload.keeper) return {bytes, {payload.keeper, const_cast<char*>(bytes.data())}, nullptr};
-  Cargo cargo{bytes, nullptr, arena != nullptr ? arena->place(bytes) : nullptr};
-  if (!cargo.placement && blocks == Link::Blocks::kCopied) {
+  Cargo cargo{bytes, payload.gifts.empty() ? nullptr : payload.gifts[index], nullptr};
+  if (arena != nullptr) {
+    cargo.placement = arena->placement_of(cargo.copy);
+    if (!cargo.placement) cargo.placement = arena->place(bytes);
+  }
+  if (!cargo.placement && !cargo.copy && blocks == Link::Blocks::kCopied) {
     cargo.copy = copy_to_block(bytes).data;
     cargo.bytes = {cargo.copy.get(), bytes.size()};
   }
@@ -156,25 +161,37 @@ std::optional<CallId> Link::wait_for_credit(const Submission& submission,
   return id;
 }
 
+std::shared_ptr<Connection> Link::connection_for_blocks() {
+  if (session_.state() != State::kUp || !connection_) return nullptr;
+  if (connection_->stream().arena() != nullptr && next_trim_ == kNever) {
+    next_trim_ = Clock::now() + Arena::kTrimEvery;
+    hub_->sweep.ring_by(next_trim_);
+  }
+  return connection_;
+}
+
+Block Link::allocate(std::size_t size) {
+  Lock lock(mutex_);
+  const std::shared_ptr<Connection> connection = connection_for_blocks();
+  lock.unlock();
+  Arena* const arena = connection ? connection->stream().arena() : nullptr;
+  return arena != nullptr ? arena->reserve(size) : Block();
+}
+
 // Copies with the lock released. Should shared memory go meanwhile, the session forgets the call or
 // ticket, so a placement never reaches a connection other than its own.
 Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
   Parcel parcel{payload.schema, payload.body};
   const bool is_long = parcel.content_bytes() > kMaxContentBytes;
   if (payload.blocks.empty() && !is_long) return parcel;
-  const std::shared_ptr<Connection> connection =
-      session_.state() == State::kUp ? connection_ : nullptr;
+  const std::shared_ptr<Connection> connection = connection_for_blocks();
   Arena* const arena = connection ? connection->stream().arena() : nullptr;
-  if (arena != nullptr && next_trim_ == kNever) {
-    next_trim_ = Clock::now() + Arena::kTrimEvery;
-    hub_->sweep.ring_by(next_trim_);
-  }
   lock.unlock();
   if (is_long) parcel.keep();
   parcel.blocks.reserve(payload.blocks.size());
   if (!connection && is_glob(name_)) blocks = Blocks::kCopied;  // A loan cannot be handed over.
-  for (const std::string_view bytes : payload.blocks) {
-    parcel.blocks.push_back(stow(bytes, payload, arena, blocks));
+  for (std::size_t i = 0; i < payload.blocks.size(); ++i) {
+    parcel.blocks.push_back(stow(payload, i, arena, blocks));
   }
   lock.lock();
   return parcel;

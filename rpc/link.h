@@ -66,6 +66,8 @@ class Link : public std::enable_shared_from_this<Link> {
 
   /// Null if the link must be looked up again.
   std::shared_ptr<Call> submit(const Submission& submission);
+  /// See `Arena::reserve`. Null too if there is no arena.
+  Block allocate(std::size_t size);
   void end_loan(CallId id);
   bool cancel(CallId id);
   /// Nothing unless it is up, and its peer takes new calls.
@@ -120,6 +122,8 @@ class Link : public std::enable_shared_from_this<Link> {
   bool must_look_again(const Submission& submission) const;
   std::optional<CallId> wait_for_credit(const Submission& submission,
                                         const std::shared_ptr<Call>& call, Lock& lock);
+  /// Null unless it is up. An arena that it has is about to be used.
+  std::shared_ptr<Connection> connection_for_blocks();
   Parcel prepare(const Payload& payload, Blocks blocks, Lock& lock);
   void send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock);
   void receive_request(const Connection& from, Frame& frame);

@@ -13,6 +13,7 @@
 #include "net/endpoint.h"
 #include "net/loop.h"
 #include "net/switchboard.h"
+#include "os/memory.h"
 #include "os/random.h"
 
 namespace oxcart::rpc {
@@ -205,6 +206,13 @@ Message Node::call(std::string_view to, std::string_view function, const Payload
   }
   if (!payload.blocks.empty()) link->end_loan(call->id);
   return std::move(future.reply());
+}
+
+Block Node::allocate(std::string_view to, std::size_t size) {
+  impl_->check_open();
+  const std::shared_ptr<Link> link = impl_->directory.find(to);
+  const Block shared = link ? link->allocate(size) : Block();
+  return shared.data ? shared : allocate_block(size);
 }
 
 NodeStats Node::stats() const {

@@ -19,6 +19,7 @@ constexpr Duration kSpinFor = 100us;
 constexpr Duration kSpinWithoutYieldFor = 5us;
 // A yield that takes longer than this has let another thread run.
 constexpr Duration kIdleYield = 3us;
+constexpr Duration kCheckQuotaEvery = 200ms;
 
 bool control(const Fd& epoll, int operation, int fd, std::uint32_t events, void* tag = nullptr) {
   epoll_event event{.events = events, .data = {.ptr = tag}};
@@ -44,9 +45,12 @@ class Count {
 
 }  // namespace
 
-Poller::Poller()
+Poller::Poller(bool spins)
     : sources_epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
-      gate_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1") {
+      gate_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
+      spins_(spins),
+      next_quota_check_(quota_.exists() ? Clock::now() : kNever),
+      times_exhausted_(quota_.times_exhausted()) {
   if (!control(sources_epoll_, EPOLL_CTL_ADD, again_.fd(), EPOLLIN) ||
       !control(gate_, EPOLL_CTL_ADD, sources_epoll_.get(), EPOLLIN)) {
     throw_errno("epoll_ctl");
@@ -69,26 +73,43 @@ bool Poller::wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt
 }
 
 bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
+  const TimePoint start = Clock::now();
+  if (!may_spin(start)) return false;
   const Count awake(signal.awake_);
   const Count spinning(spinners_);
   renew_lease();
-  const TimePoint start = Clock::now();
   const TimePoint stop = std::min(until, start + kSpinFor);
   for (TimePoint now = start;; now = Clock::now()) {
     try_pass(false);
-    if (signal.epoch() != seen) return true;
-    if (now >= stop) return false;
-    if (now - start < kSpinWithoutYieldFor && !cores_are_short_.load(std::memory_order_relaxed)) {
-      relax();
-      continue;
-    }
-    const TimePoint before = Clock::now();
-    if (!yields_.may_yield(before)) return false;
-    sched_yield();
-    const TimePoint back = Clock::now();
-    cores_are_short_.store(back - before > kIdleYield, std::memory_order_relaxed);
-    yields_.on_yield(before, back);
+    const bool has_changed = signal.epoch() != seen;
+    if (!has_changed && now < stop && relax_or_yield(now - start)) continue;
+    if (now > start) spin_policy_.on_spin(start, now);
+    return has_changed;
   }
+}
+
+bool Poller::may_spin(TimePoint now) {
+  if (now >= next_quota_check_.load(std::memory_order_relaxed)) {
+    next_quota_check_ = now + kCheckQuotaEvery;
+    const std::uint64_t times = quota_.times_exhausted();
+    if (times_exhausted_.exchange(times) < times) spin_policy_.on_quota_exhausted(now);
+  }
+  return spins_ && spin_policy_.may_spin(now);
+}
+
+// False if the waiter should sleep instead.
+bool Poller::relax_or_yield(Duration spun) {
+  if (spun < kSpinWithoutYieldFor && !cores_are_short_.load(std::memory_order_relaxed)) {
+    relax();
+    return true;
+  }
+  const TimePoint before = Clock::now();
+  if (!yields_.may_yield(before)) return false;
+  sched_yield();
+  const TimePoint back = Clock::now();
+  cores_are_short_.store(back - before > kIdleYield, std::memory_order_relaxed);
+  yields_.on_yield(before, back);
+  return true;
 }
 
 void Poller::sleep(Signal& signal, std::uint32_t seen, TimePoint until) {

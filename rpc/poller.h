@@ -7,12 +7,14 @@
 #include <mutex>
 #include <vector>
 
+#include "os/cpu_quota.h"
 #include "os/events.h"
 #include "os/fd.h"
 #include "os/polite_mutex.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/signal.h"
 #include "oxcart/rpc/yield_policy.h"
+#include "spin_policy.h"
 
 namespace oxcart::rpc {
 
@@ -45,7 +47,8 @@ class Poller {
   static constexpr Duration kTick = std::chrono::milliseconds(1);
   static constexpr Duration kInterruptEvery = std::chrono::milliseconds(100);
 
-  Poller();
+  /// Without `spins`, a waiter sleeps at once.
+  explicit Poller(bool spins);
 
   /// Returns true when `signal` has left the epoch `seen`, and false when `until` passed first.
   bool wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt interrupt);
@@ -82,6 +85,8 @@ class Poller {
   enum class Duty : std::uint8_t { kLease, kSleeper, kIoThread };
 
   bool spin(Signal& signal, std::uint32_t seen, TimePoint until);
+  bool may_spin(TimePoint now);
+  bool relax_or_yield(Duration spun);
   void sleep(Signal& signal, std::uint32_t seen, TimePoint until);
   void sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until);
   void renew_lease();
@@ -109,6 +114,12 @@ class Poller {
   std::atomic<bool> lease_used_{false};
   std::atomic<bool> cores_are_short_{false};
   YieldPolicy yields_;
+
+  const bool spins_;
+  const CpuQuota quota_;
+  std::atomic<TimePoint> next_quota_check_;
+  std::atomic<std::uint64_t> times_exhausted_;
+  SpinPolicy spin_policy_;
 };
 
 }  // namespace oxcart::rpc

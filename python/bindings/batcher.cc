@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "fast_methods.h"
 #include "flatten.h"
 #include "gil.h"
 #include "mailbox.h"
@@ -40,10 +41,13 @@ std::shared_ptr<Batcher> make_batcher(std::int64_t size, std::int64_t dim, py::h
 }
 
 template <JoinMode Mode>
-void add(Batcher& batcher, py::handle tree) {
-  const Flattened item = flatten(tree, {});
+py::object add(py::handle self, const CallArguments& arguments) {
+  auto& batcher = instance_of<Batcher>(self);
+  const Flattened item =
+      flatten(arguments.only(Mode == JoinMode::kStack ? "stack" : "cat", "tree"), {});
   retry_until(rpc::kNever,
               [&](rpc::TimePoint until) { return batcher.add(item.tree, Mode, until); });
+  return py::none();
 }
 
 // A tuple of the batch, since a batch may be None. It is empty if no batch came.
@@ -68,12 +72,15 @@ void notify(Batcher& batcher, const std::shared_ptr<Mailbox>& mailbox, std::uint
 void bind_batcher(py::module_& module) {
   // Even a look at the batcher can wait for another thread's copy.
   const py::call_guard<NoGil> released;
-  py::class_<Batcher, std::shared_ptr<Batcher>>(module, "Batcher")
-      .def(py::init(&make_batcher))
-      .def("stack", &add<JoinMode::kStack>, py::arg("tree"),
-           "Copies one item in, on a new dim. Waits while the capacity is reached.")
-      .def("cat", &add<JoinMode::kCat>, py::arg("tree"),
-           "Copies an item's rows in. What overflows starts the next batch.")
+  py::class_<Batcher, std::shared_ptr<Batcher>> batcher(module, "Batcher");
+  def_fast<add<JoinMode::kStack>>(
+      batcher, "stack",
+      "stack($self, /, tree)\n--\n\n"
+      "Copies one item in, on a new dim. Waits while the capacity is reached.");
+  def_fast<add<JoinMode::kCat>>(
+      batcher, "cat",
+      "cat($self, /, tree)\n--\n\nCopies an item's rows in. What overflows starts the next batch.");
+  batcher.def(py::init(&make_batcher))
       .def("flush", &Batcher::flush, released, "Finishes a partial batch, if there is one.")
       .def("close", &Batcher::close, released,
            "Refuses further items, and ends iteration after the finished batches.")

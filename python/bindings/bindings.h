@@ -15,6 +15,7 @@ void bind_handlers(pybind11::module_& module);
 void bind_torch_modes(pybind11::module_& module);
 void bind_future(pybind11::module_& module);
 void bind_peer(pybind11::module_& module);
+void bind_gifts(pybind11::module_& module);
 void bind_topics(pybind11::module_& module);
 void bind_groups(pybind11::module_& module);
 void bind_accumulator(pybind11::module_& module);

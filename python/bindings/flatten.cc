@@ -9,6 +9,7 @@
 #include "errors.h"
 #include "gil.h"
 #include "ndarrays.h"
+#include "oxcart/gift.h"
 #include "package.h"
 #include "tensors.h"
 #include "values.h"
@@ -54,15 +55,16 @@ class Flattener {
     return {std::move(out_).finish(), std::move(owners_)};
   }
 
-  void add_arguments(const py::tuple& args, const py::dict& kwargs) {
-    out_.open(NodeKind::kArguments, args.size() + kwargs.size());
+  void add_arguments(const CallArguments& arguments) {
+    const auto& [positional, names, named] = arguments;
+    out_.open(NodeKind::kArguments, positional.size() + named.size());
     ++rules_.max_depth;  // They are no level of the user's trees.
-    steps_.push_back({args});
-    for (std::size_t i = 0; i < args.size(); ++i) {
+    steps_.push_back({Py_None});
+    for (std::size_t i = 0; i < positional.size(); ++i) {
       out_.key(int_literal(static_cast<std::int64_t>(i)));
-      add_item(i, args[i]);
+      add_item(i, py::reinterpret_borrow<py::object>(positional[i]));
     }
-    for (const auto [name, value] : kwargs) add_entry(name, value);
+    for (std::size_t i = 0; i < named.size(); ++i) add_entry(names[i], named[i]);
   }
 
   void add(py::handle object) {
@@ -77,6 +79,7 @@ class Flattener {
     if (is_plain_numpy(object)) return add_numpy(object);
     if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
     if (is_failure(object)) return out_.leaf(Value(to_failure(object)));
+    if (py::isinstance<Gift>(object)) return add_gift(object.cast<const Gift&>());
     const py::object opened = call(package().open_container, object);
     if (opened.is_none()) return add_pickled(object);
     add_opened(object, opened);
@@ -215,6 +218,13 @@ class Flattener {
     owners_.push_back(std::move(view.owner));
   }
 
+  void add_gift(const Gift& gift) {
+    if (!rules_.allow_gifts) {
+      throw EncodeError("a gift can only go in a call, or in an unbatched result");
+    }
+    out_.leaf(Array::of(Registered<Gift>::flatten(gift)));
+  }
+
   void add_batch_size(py::handle object) {
     Shape sizes;
     for (const py::handle size : object) sizes.push_back(size.cast<std::int64_t>());
@@ -266,9 +276,8 @@ Tree flatten_to_keep(py::handle object, const FlattenRules& rules) {
   return std::move(flattened.tree);
 }
 
-Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
-                            const FlattenRules& rules) {
-  return Flattener(rules).run([&](Flattener& out) { out.add_arguments(args, kwargs); });
+Flattened flatten_arguments(const CallArguments& arguments, const FlattenRules& rules) {
+  return Flattener(rules).run([&](Flattener& out) { out.add_arguments(arguments); });
 }
 
 }  // namespace oxcart::python

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "fast_methods.h"
 #include "oxcart/batching/tree.h"
 
 namespace oxcart::python {
@@ -23,6 +24,7 @@ struct FlattenRules {
   bool allow_pickle = false;
   /// Whether an exception inside an Each is a leaf, as in the result of a batch.
   bool allow_failures = false;
+  bool allow_gifts = false;
   Leaves leaves = Leaves::kConverted;
 };
 
@@ -37,7 +39,6 @@ struct Flattened {
 Flattened flatten(py::handle object, const FlattenRules& rules);
 /// A tree that needs no owners: NumPy's arrays are copied.
 Tree flatten_to_keep(py::handle object, const FlattenRules& rules);
-Flattened flatten_arguments(const py::tuple& args, const py::dict& kwargs,
-                            const FlattenRules& rules);
+Flattened flatten_arguments(const CallArguments& arguments, const FlattenRules& rules);
 
 }  // namespace oxcart::python

@@ -1,13 +1,16 @@
 #include "future.h"
 
 #include <fmt/format.h>
+#include <structmember.h>
 
+#include <array>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "bindings.h"
 #include "errors.h"
+#include "fast_methods.h"
 #include "gil.h"
 #include "mailbox.h"
 #include "options.h"
@@ -23,7 +26,9 @@ class PythonFuture {
 
   const py::object& peer() const { return target_.peer; }
   bool done() const { return future_.done(); }
-  bool cancel() const { return future_.cancel(); }
+  bool cancel() const {
+    return without_gil([this] { return future_.cancel(); });
+  }
   bool cancelled() const { return future_.cancelled(); }
 
   py::object result(py::handle timeout) {
@@ -43,6 +48,7 @@ class PythonFuture {
   }
 
   void notify(std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) const {
+    const NoGil released;
     future_.on_done([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
   }
 
@@ -80,41 +86,95 @@ class PythonFuture {
   py::object result_;
 };
 
+// One is made for each call, so it is a plain CPython object, which pybind11 does not register.
+struct FutureObject {
+  PyObject head;
+  PyObject* weak_references;
+  PythonFuture future;
+};
+
+PyTypeObject* future_type = nullptr;
+
+PythonFuture& future_of(py::handle self) {
+  if (!Py_IS_TYPE(self.ptr(), future_type)) throw py::type_error("expected an oxcart.Future");
+  return reinterpret_cast<FutureObject*>(self.ptr())->future;
+}
+
+void deallocate(PyObject* self) {
+  auto* const object = reinterpret_cast<FutureObject*>(self);
+  if (object->weak_references != nullptr) PyObject_ClearWeakRefs(self);
+  std::destroy_at(&object->future);
+  PyObject_Free(self);
+  Py_DECREF(future_type);
+}
+
+py::object make_type() {
+  static std::array<PyMemberDef, 2> members{
+      {{"__weaklistoffset__", T_PYSSIZET, sizeof(PyObject), READONLY, nullptr}}};
+  const char* const doc = "A call in flight. It ends by its deadline, in one result or one error.";
+  std::array<PyType_Slot, 4> slots{{{Py_tp_dealloc, reinterpret_cast<void*>(&deallocate)},
+                                    {Py_tp_members, members.data()},
+                                    {Py_tp_doc, const_cast<char*>(doc)}}};
+  PyType_Spec spec{"oxcart.Future", sizeof(FutureObject), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
+  return checked(PyType_FromSpec(&spec));
+}
+
+py::object result(py::handle self, const CallArguments& arguments) {
+  const py::handle timeout = arguments.only("result", "timeout", true);
+  return future_of(self).result(timeout ? timeout : Py_None);
+}
+
 }  // namespace
 
 py::object wrap_future(TreeFuture future, Target target) {
-  return py::cast(std::make_unique<PythonFuture>(std::move(future), std::move(target)));
+  auto* const object = PyObject_New(FutureObject, future_type);
+  if (object == nullptr) throw py::error_already_set();
+  object->weak_references = nullptr;
+  std::construct_at(&object->future, std::move(future), std::move(target));
+  return checked(&object->head);
 }
 
 void bind_future(py::module_& module) {
-  const py::arg_v timeout = py::arg("timeout") = py::none();
-  py::class_<PythonFuture> future(
-      module, "Future", "A call in flight. It ends by its deadline, in one result or one error.");
-  future.attr("__module__") = "oxcart";
-  future
-      .def("result", &PythonFuture::result, timeout,
-           "Waits for the result, or raises the call's error. After `timeout` seconds it raises "
-           "Timeout, and the call goes on.")
-      .def("exception", &PythonFuture::exception, timeout,
-           "Waits like `result`, and returns the call's error or None.")
-      .def("done", &PythonFuture::done, "Whether the call has ended.")
-      .def("cancel", &PythonFuture::cancel, py::call_guard<NoGil>(),
-           "Ends the call with Cancelled. Returns False if it had ended already.")
-      .def("cancelled", &PythonFuture::cancelled, "Whether the call has ended with Cancelled.")
-      .def(
-          "add_done_callback",
-          [](py::handle self, py::handle callback) {
-            call(self.cast<PythonFuture&>().peer().attr("_add_done_callback"), self, callback);
-          },
-          py::arg("fn"),
-          "Runs `fn(future)` on the peer's callback thread once the call ends, or here and now if "
-          "it has ended.")
-      .def("__await__",
-           [](py::handle self) {
-             return call(self.cast<PythonFuture&>().peer().attr("_await_result"), self);
-           })
-      .def("__repr__", &PythonFuture::repr)
-      .def("_notify", &PythonFuture::notify, py::call_guard<NoGil>());
+  const py::handle type = make_type().release();
+  future_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  module.attr("Future") = type;
+  const auto def = [type](const char* name, auto method, const auto&... extras) {
+    type.attr(name) = py::cpp_function(method, py::name(name), py::is_method(type), extras...);
+  };
+
+  def_fast<result>(type, "result",
+                   "result($self, /, timeout=None)\n--\n\n"
+                   "Waits for the result, or raises the call's error. After `timeout` seconds it "
+                   "raises Timeout, and the call goes on.");
+  def(
+      "exception",
+      [](py::handle self, py::handle timeout) { return future_of(self).exception(timeout); },
+      py::arg("timeout") = py::none(),
+      "Waits like `result`, and returns the call's error or None.");
+  def(
+      "done", [](py::handle self) { return future_of(self).done(); },
+      "Whether the call has ended.");
+  def(
+      "cancel", [](py::handle self) { return future_of(self).cancel(); },
+      "Ends the call with Cancelled. Returns False if it had ended already.");
+  def(
+      "cancelled", [](py::handle self) { return future_of(self).cancelled(); },
+      "Whether the call has ended with Cancelled.");
+  def(
+      "add_done_callback",
+      [](py::handle self, py::handle callback) {
+        call(future_of(self).peer().attr("_add_done_callback"), self, callback);
+      },
+      py::arg("fn"),
+      "Runs `fn(future)` on the peer's callback thread once the call ends, or here and now if it "
+      "has ended.");
+  def("__await__",
+      [](py::handle self) { return call(future_of(self).peer().attr("_await_result"), self); });
+  def("__repr__", [](py::handle self) { return future_of(self).repr(); });
+  def("_notify", [](py::handle self, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {
+    future_of(self).notify(std::move(mailbox), ticket);
+  });
 }
 
 }  // namespace oxcart::python

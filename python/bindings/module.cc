@@ -18,6 +18,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_torch_modes(module);
   python::bind_future(module);
   python::bind_peer(module);
+  python::bind_gifts(module);
   python::bind_topics(module);
   python::bind_groups(module);
   python::bind_accumulator(module);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "fast_methods.h"
 #include "flatten.h"
 #include "future.h"
 #include "gil.h"
@@ -32,7 +33,8 @@ struct CloseWithoutGil {
 using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
 
 OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, std::string token,
-                    bool insecure, bool allow_pickle, py::handle limits, py::handle log_book) {
+                    bool insecure, bool allow_pickle, bool spin, py::handle limits,
+                    py::handle log_book) {
   PeerOptions options;
   options.name = std::move(name);
   options.shared_memory = shared_memory;
@@ -41,6 +43,7 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
   options.insecure = insecure;
   options.timeout = read_seconds(timeout).value();
   options.allow_pickle = allow_pickle;
+  options.spin = spin;
   read_limits(limits, options);
   return OwnedPeer(new Peer(std::move(options)));
 }
@@ -52,6 +55,7 @@ void define(const py::object& self, const py::list& definitions, std::size_t wor
     FunctionOptions options = read_function_options(definition);
     FlattenRules rules = rules_of(peer);
     rules.allow_failures = options.batch.has_value();
+    rules.allow_gifts = !options.batch;
     const auto make = options.runs_on ? make_deferred_handler : make_direct_handler;
     converted.push_back({definition.attr("name").cast<std::string>(),
                          make(definition.attr("function"), self, rules), std::move(options)});
@@ -87,16 +91,18 @@ std::string_view view(const py::str& text) {
 
 class RemoteFunction {
  public:
-  RemoteFunction(py::object peer, py::handle to, py::handle function, py::handle timeout,
-                 std::int32_t priority)
-      : peer_(peer.cast<Peer&>()),
-        target_{std::move(peer), as_name(to, "peer"), as_name(function, "function")},
+  /// `owner` is the Python object of `peer`.
+  RemoteFunction(Peer& peer, py::handle owner, py::handle to, py::handle function,
+                 CallOptions options)
+      : peer_(peer),
+        target_{py::reinterpret_borrow<py::object>(owner), as_name(to, "peer"),
+                as_name(function, "function")},
         to_(view(target_.to)),
         function_(view(target_.function)),
-        options_{read_seconds(timeout), priority} {}
+        options_(options) {}
 
-  py::object call(const py::args& args, const py::kwargs& kwargs) const {
-    const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
+  py::object call(const CallArguments& given) const {
+    const Flattened arguments = flatten_call(given);
     const Tree result = without_gil([&] {
       return Untyped::call(peer_, to_, function_, arguments.tree, options_, check_signals);
     });
@@ -107,8 +113,8 @@ class RemoteFunction {
     }
   }
 
-  py::object submit(const py::args& args, const py::kwargs& kwargs) const {
-    const Flattened arguments = flatten_arguments(args, kwargs, rules_of(peer_));
+  py::object submit(const CallArguments& given) const {
+    const Flattened arguments = flatten_call(given);
     return wrap_future(without_gil([&] {
                          return Untyped::submit(peer_, to_, function_, arguments.tree, options_,
                                                 check_signals);
@@ -119,6 +125,12 @@ class RemoteFunction {
   std::string repr() const { return fmt::format("<remote function '{}' on '{}'>", function_, to_); }
 
  private:
+  Flattened flatten_call(const CallArguments& arguments) const {
+    FlattenRules rules = rules_of(peer_);
+    rules.allow_gifts = true;
+    return flatten_arguments(arguments, rules);
+  }
+
   Peer& peer_;
   Target target_;
   std::string_view to_;  // Into `target_`, like the next.
@@ -126,26 +138,41 @@ class RemoteFunction {
   CallOptions options_;
 };
 
-// The parameters have no names, so that every keyword goes to the function.
+RemoteFunction make_function(py::handle peer, py::handle to, py::handle function,
+                             py::handle timeout, std::int32_t priority) {
+  return {peer.cast<Peer&>(), peer, to, function, {read_seconds(timeout), priority}};
+}
+
 template <auto Method>
-py::object by_name(py::object self, py::handle to, py::handle function, const py::args& args,
-                   const py::kwargs& kwargs) {
-  return (RemoteFunction(std::move(self), to, function, Py_None, 0).*Method)(args, kwargs);
+py::object of_function(py::handle self, const CallArguments& arguments) {
+  return (instance_of<RemoteFunction>(self).*Method)(arguments);
+}
+
+template <auto Method>
+py::object by_name(py::handle self, const CallArguments& arguments) {
+  const auto& [positional, names, named] = arguments;
+  if (positional.size() < 2) {
+    throw py::type_error("a call starts with the names of a peer and a function, by position");
+  }
+  const RemoteFunction function(instance_of<Peer>(self), self, positional[0], positional[1], {});
+  return (function.*Method)({positional.subspan(2), names, named});
 }
 
 }  // namespace
 
 void bind_peer(py::module_& module) {
   const py::call_guard<NoGil> released;
-  py::class_<Peer, OwnedPeer>(module, "Peer")
-      .def(py::init(&make_peer))
+  py::class_<Peer, OwnedPeer> peer(module, "Peer");
+  def_fast<by_name<&RemoteFunction::call>>(
+      peer, "call",
+      "call($self, to, name, /, *args, **kwargs)\n--\n\n"
+      "Runs a function of the peer `to`, and returns its result.");
+  def_fast<by_name<&RemoteFunction::submit>>(
+      peer, "submit",
+      "submit($self, to, name, /, *args, **kwargs)\n--\n\n"
+      "Starts a call, and returns its Future. It waits only for flow control.");
+  peer.def(py::init(&make_peer))
       .def_property_readonly("name", &Peer::name, "What other peers call this one.")
-      .def("call", &by_name<&RemoteFunction::call>,
-           "call(to, name, /, *args, **kwargs): runs a function of the peer `to`, and returns its "
-           "result.")
-      .def("submit", &by_name<&RemoteFunction::submit>,
-           "submit(to, name, /, *args, **kwargs): starts a call, and returns its Future. It waits "
-           "only for flow control.")
       .def(
           "stats",
           [](const Peer& peer) {
@@ -162,11 +189,13 @@ void bind_peer(py::module_& module) {
       .def("_collect", &collect)
       .def("_close", &close);
 
-  py::class_<RemoteFunction>(module, "RemoteFunction", "A function of another peer.")
-      .def(py::init<py::object, py::handle, py::handle, py::handle, std::int32_t>())
-      .def("__call__", &RemoteFunction::call)
-      .def("submit", &RemoteFunction::submit, "Starts a call, and returns its Future.")
-      .def("__repr__", &RemoteFunction::repr);
+  py::class_<RemoteFunction> function(module, "RemoteFunction", "A function of another peer.");
+  function.def(py::init(&make_function)).def("__repr__", &RemoteFunction::repr);
+  def_fast<of_function<&RemoteFunction::call>>(function, "__call__",
+                                               "__call__($self, /, *args, **kwargs)\n--\n\n");
+  def_fast<of_function<&RemoteFunction::submit>>(
+      function, "submit",
+      "submit($self, /, *args, **kwargs)\n--\n\nStarts a call, and returns its Future.");
 }
 
 }  // namespace oxcart::python

@@ -13,7 +13,7 @@ from oxcart._cmake import cmake_prefix_path
 from oxcart._collate import PadCollate
 from oxcart._containers import Each, register
 from oxcart._context import Context, context
-from oxcart._core import Future, RemoteFunction
+from oxcart._core import Future, Gift, RemoteFunction
 from oxcart._errors import (
     AuthError,
     BatchError,
@@ -29,6 +29,7 @@ from oxcart._errors import (
     RemoteError,
     Timeout,
 )
+from oxcart._gifts import give
 from oxcart._groups import Broker, Group
 from oxcart._handlers import batched
 from oxcart._launch import Placement, placement
@@ -73,6 +74,7 @@ __all__ = [
     "EnvTimeout",
     "Error",
     "Future",
+    "Gift",
     "Group",
     "GroupChanged",
     "Limits",
@@ -95,6 +97,7 @@ __all__ = [
     "context",
     "current_peer",
     "from_padded_tensor",
+    "give",
     "pad",
     "placement",
     "register",

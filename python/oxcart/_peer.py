@@ -1,9 +1,11 @@
 """Peer: checks its arguments, and owns its Python threads. Calls go straight to the core."""
 
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
+
+import torch
 
 from oxcart import _checks, _core, _exit, _logs, _token
 from oxcart._batcher import Batcher
@@ -32,6 +34,7 @@ class Peer(_core.Peer):
         and encrypts those on a socket.
     insecure: allows listening beyond loopback with no token, where anyone who can connect can call.
     allow_pickle: lets any object travel, if the other peer allows it too. Unpickling runs code.
+    spin: lets a waiting thread spin briefly before it sleeps, which spends CPU to save latency.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Peer(_core.Peer):
         insecure: bool = False,
         allow_pickle: bool = False,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+        spin: bool = True,
     ) -> None:
         if name is not None and not _checks.instance("name", name, str):
             raise ValueError("a peer's name cannot be empty; None gives a random one")
@@ -55,6 +59,7 @@ class Peer(_core.Peer):
             _token.resolve(token),
             _checks.flag("insecure", insecure),
             _checks.flag("allow_pickle", allow_pickle),
+            _checks.flag("spin", spin),
             _checks.instance("limits", limits, Limits),
             _logs.book(),
         )
@@ -163,6 +168,21 @@ class Peer(_core.Peer):
             _checks.instance("a peer's name", to, str),
             None if timeout is None else _checks.seconds("timeout", timeout),
             _checks.integer("priority", priority, -(2**31), 2**31 - 1),
+        )
+
+    def allocate(
+        self, to: str, shape: int | Iterable[int], *, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """An uninitialised tensor to fill and `give` to the peer `to`.
+
+        On this host that peer then gets it with no copy. It waits for their link, as a call does.
+        """
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        return _core.allocate(
+            self,
+            _checks.instance("a peer's name", to, str),
+            [_checks.integer("a size in shape", size, 0) for size in sizes],
+            _checks.instance("dtype", dtype or torch.get_default_dtype(), torch.dtype),
         )
 
     def publish(self, topic: str, tree: object, *, version: int | None = None) -> int:

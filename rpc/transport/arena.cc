@@ -1,8 +1,12 @@
 #include "transport/arena.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <iterator>
+#include <tuple>
+#include <utility>
 
 #include "os/memory.h"
 
@@ -13,10 +17,42 @@ constexpr std::uint64_t kUnit = 4096;
 // Reserving or freeing memory holds up all other placements, so it is done in steps.
 constexpr std::uint64_t kStepBytes = 4 << 20;
 
+// The deleter of a reserved block.
+struct Reservation {
+  void operator()(const char* /*data*/) {
+    if (getpid() == process) return placement.reset();
+    // In a forked child, the arena's lock may be held by a thread that is not there.
+    std::ignore = new std::shared_ptr<Placement>(std::move(placement));
+  }
+
+  const Arena* arena;
+  std::shared_ptr<Placement> placement;
+  pid_t process;
+};
+
 }  // namespace
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
-  const std::uint64_t size = round_up(Segment::kPrefixBytes + bytes.size(), kUnit);
+  std::shared_ptr<Placement> placement = make_room(bytes.size());
+  if (placement) bytes.copy(segment_->data() + placement->offset, bytes.size());
+  return placement;
+}
+
+Block Arena::reserve(std::size_t size) {
+  if (size > segment_->size() || !segment_->decide(Remains::kKeptByWriter)) return {};
+  std::shared_ptr<Placement> placement = make_room(size);
+  if (!placement) return {};
+  char* const data = segment_->data() + placement->offset;
+  return {{data, Reservation{this, std::move(placement), getpid()}}, size};
+}
+
+std::shared_ptr<Placement> Arena::placement_of(const std::shared_ptr<char>& data) const {
+  const auto* const reservation = std::get_deleter<Reservation>(data);
+  return reservation != nullptr && reservation->arena == this ? reservation->placement : nullptr;
+}
+
+std::shared_ptr<Placement> Arena::make_room(std::size_t bytes) {
+  const std::uint64_t size = round_up(Segment::kPrefixBytes + bytes, kUnit);
   const std::uint64_t start = allocate(size);
   if (start == kNotInArena) return nullptr;
   const auto release_unless_sent = [self = shared_from_this(), start](const Placement* placement) {
@@ -28,9 +64,7 @@ std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
   };
   std::shared_ptr<Placement> placement(new Placement{start + Segment::kPrefixBytes},
                                        release_unless_sent);
-  if (!back(start, start + size)) return nullptr;
-  bytes.copy(segment_->data() + placement->offset, bytes.size());
-  return placement;
+  return back(start, start + size) ? placement : nullptr;
 }
 
 std::uint64_t Arena::allocate(std::uint64_t bytes) {

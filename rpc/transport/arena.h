@@ -27,11 +27,17 @@ class Arena : public std::enable_shared_from_this<Arena> {
   /// Copies `bytes` in. Null when there is no room, or no memory to back it.
   std::shared_ptr<Placement> place(std::string_view bytes);
 
+  /// A place for the caller to fill, which outlives the link. Null likewise.
+  Block reserve(std::size_t size);
+  /// Null unless `data` is from this arena's `reserve`.
+  std::shared_ptr<Placement> placement_of(const std::shared_ptr<char>& data) const;
+
   /// Gives the system back some of the memory that has not been needed lately. Returns how soon to
   /// call it again, which is `Duration::max()` if none is held.
   Duration trim();
 
  private:
+  std::shared_ptr<Placement> make_room(std::size_t bytes);
   std::uint64_t allocate(std::uint64_t bytes);
   bool back(std::uint64_t start, std::uint64_t end);
   bool release(std::uint64_t start);

@@ -89,16 +89,16 @@ Block HeldBlocks::adopt(const BlockEntry& entry) {
 
 void HeldBlocks::release(Spans::const_iterator block) {
   std::unique_lock lock(mutex_);
-  const std::uint64_t start = block->first;
+  const auto [start, end] = *block;
   const auto next = held_.erase(block);
   if (state_ == State::kLinked) {
     // Under the lock, or it could touch a page that `end_link` has given back.
     return_to_writer(start);
     return;
   }
-  const Pages gap = gap_before(next);
+  const Pages gap = state_ == State::kEndedButKept ? pages_within(start, end) : gap_before(next);
   // A child drops only its own pages: the parent may still be using the shared ones.
-  const int advice = state_ == State::kEnded ? MADV_REMOVE : MADV_DONTNEED;
+  const int advice = state_ == State::kInherited ? MADV_DONTNEED : MADV_REMOVE;
   lock.unlock();
   if (gap.size > 0) madvise(gap.data, gap.size, advice);
 }
@@ -114,7 +114,8 @@ void HeldBlocks::return_to_writer(std::uint64_t start) const {
 void HeldBlocks::end_link() {
   const std::scoped_lock lock(mutex_);
   if (state_ != State::kLinked) return;
-  state_ = State::kEnded;
+  state_ = segment_->decide(Remains::kFreedByReader) ? State::kEnded : State::kEndedButKept;
+  if (state_ != State::kEnded) return;
   for (auto block = held_.begin();; ++block) {
     if (const Pages gap = gap_before(block); gap.size > 0) madvise(gap.data, gap.size, MADV_REMOVE);
     if (block == held_.end()) return;
@@ -123,10 +124,13 @@ void HeldBlocks::end_link() {
 
 // The whole pages between `block` and the one before it, or the arena's edges.
 HeldBlocks::Pages HeldBlocks::gap_before(Spans::const_iterator block) const {
-  const std::size_t start =
-      page_above(block == held_.begin() ? Segment::kArenaOffset : std::prev(block)->second);
-  const std::size_t end =
-      block == held_.end() ? page_above(segment_->size()) : page_below(block->first);
+  return pages_within(block == held_.begin() ? Segment::kArenaOffset : std::prev(block)->second,
+                      block == held_.end() ? page_above(segment_->size()) : block->first);
+}
+
+HeldBlocks::Pages HeldBlocks::pages_within(std::size_t start, std::size_t end) const {
+  start = page_above(start);
+  end = page_below(end);
   return start < end ? Pages{segment_->data() + start, end - start} : Pages{};
 }
 

@@ -24,11 +24,12 @@ class HeldBlocks : public std::enable_shared_from_this<HeldBlocks> {
   Block adopt(const BlockEntry& entry);
 
   /// Says that nothing more will be adopted. The arena's memory goes back to the system: at once
-  /// where no block is held, and the rest as the blocks are released.
+  /// where no block is held, and the rest as the blocks are released. If the writer keeps blocks
+  /// of its own there, only the released ones go before both ends have let go of the segment.
   void end_link();
 
  private:
-  enum class State : std::uint8_t { kLinked, kEnded, kInherited };
+  enum class State : std::uint8_t { kLinked, kEnded, kEndedButKept, kInherited };
   /// Start to end, as offsets in the segment. Only a broken writer makes them overlap.
   using Spans = std::multimap<std::uint64_t, std::uint64_t>;
   struct Pages {
@@ -39,6 +40,7 @@ class HeldBlocks : public std::enable_shared_from_this<HeldBlocks> {
 
   void release(Spans::const_iterator block);
   void return_to_writer(std::uint64_t start) const;
+  Pages pages_within(std::size_t start, std::size_t end) const;
   // These need `mutex_`.
   Pages gap_before(Spans::const_iterator block) const;
   void copy_before_fork();

@@ -9,6 +9,9 @@
 
 namespace oxcart::rpc {
 
+/// What a reader may do with the rest of the arena once the link has ended. It changes once.
+enum class Remains : std::uint32_t { kUndecided, kKeptByWriter, kFreedByReader };
+
 /// The first page of a segment. The other process can write to it at any time, so what is read
 /// here is checked, and each end keeps its own position in private memory.
 struct SegmentControl {
@@ -16,6 +19,7 @@ struct SegmentControl {
   alignas(128) std::atomic<std::uint64_t> read;
   alignas(128) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_blocked;
+  std::atomic<Remains> remains;
   /// The top of a stack of arena blocks that the reader has finished with.
   alignas(128) std::atomic<std::uint64_t> released;
 };
@@ -43,6 +47,11 @@ class Segment {
   char* data() const { return data_; }
   std::size_t size() const { return size_; }
   SegmentControl& control() const { return *reinterpret_cast<SegmentControl*>(data_); }
+  /// Returns false if the other end has decided otherwise.
+  bool decide(Remains remains) const {
+    Remains found = Remains::kUndecided;
+    return control().remains.compare_exchange_strong(found, remains) || found == remains;
+  }
   char* ring() const { return data_ + kRingOffset; }
   /// The first word of the prefix at `start`, which links its block into the released ones.
   std::atomic_ref<std::uint64_t> next_released(std::uint64_t start) const {

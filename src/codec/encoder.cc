@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "gifts/allocation.h"
 #include "oxcart/batching/cases.h"
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/batching/detail/bytes.h"
@@ -20,14 +21,17 @@ void put_shape(std::string& out, const Shape& sizes) {
 
 }  // namespace
 
-rpc::Payload Encoder::encode(const Tree& tree) {
+rpc::Payload Encoder::encode(const Tree& tree, std::string_view to) {
   check_leaves(tree);
   if (!is_on_host(tree))
-    return encode(downloaded_.emplace(download(tree, *Accelerator::of_torch())));
+    return encode(downloaded_.emplace(download(tree, *Accelerator::of_torch())), to);
   array_bytes_ = 0;
   body_.clear();
   blocks_.clear();
   gathered_.clear();
+  to_ = to;
+  gifts_.clear();
+  given_blocks_.clear();
   const Cases put_leaf{
       [this](const Value& value) {
         if (std::holds_alternative<Failure>(value)) {
@@ -51,7 +55,27 @@ rpc::Payload Encoder::encode(const Tree& tree) {
                                     quote_path(tree.structure.leaf_path(i)), error.what()));
     }
   }
-  return {tree.structure.bytes(), body_, blocks_};
+  if (!gifts_.empty()) spend_gifts();
+  return {tree.structure.bytes(), body_, blocks_, nullptr, given_blocks_};
+}
+
+void Encoder::accept_gift(Allocation& gift) {
+  if (to_.empty()) throw EncodeError("a gift can only go in a call, or in an unbatched result");
+  if (gift.to != to_) {
+    throw EncodeError(fmt::format("it was allocated for '{}', not '{}'", gift.to, to_));
+  }
+  gifts_.push_back(&gift);
+}
+
+// All or none, and last, so that a tree that is refused can be mended and sent again.
+void Encoder::spend_gifts() {
+  using enum Allocation::State;
+  for (std::size_t spent = 0; spent < gifts_.size(); ++spent) {
+    if (gifts_[spent]->state.exchange(kSent) == kGiven) continue;
+    for (std::size_t i = 0; i < spent; ++i) gifts_[i]->state = kGiven;
+    throw EncodeError("a gift can be sent only once; allocate another tensor");
+  }
+  given_blocks_.resize(blocks_.size());
 }
 
 void Encoder::put_array(const Array& array) {
@@ -73,12 +97,20 @@ void Encoder::put_array(const Array& array) {
   }
   put_shape(body_, array.sizes);
 
+  Allocation* gift = Allocation::of(array.storage);
+  if (gift != nullptr && gift->state == Allocation::State::kOwned) gift = nullptr;
+  if (gift != nullptr) accept_gift(*gift);
+
   if (nbytes >= kSmallestBlock) {
     const char* data = array.data;
     if (!array.is_contiguous()) {
       data = static_cast<const char*>(gathered_.emplace_back(array.clone().storage).data());
     }
     blocks_.emplace_back(data, nbytes);
+    if (gift != nullptr && data == gift->block.data.get()) {
+      given_blocks_.resize(blocks_.size());
+      given_blocks_.back() = gift->block.data;
+    }
   } else if (array.is_contiguous()) {
     body_.append(array.data, nbytes);
   } else {

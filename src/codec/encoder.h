@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,23 +13,31 @@
 
 namespace oxcart {
 
+struct Allocation;
+
 /// Turns trees into payloads. The structure is the schema, and the leaves are the body and blocks.
 class Encoder {
  public:
   explicit Encoder(std::uint64_t max_message_bytes) : max_message_bytes_(max_message_bytes) {}
 
   /// The payload points into the tree, and into the encoder until its next use.
-  /// Arrays on a GPU are downloaded first. Throws `EncodeError`.
-  rpc::Payload encode(const Tree& tree);
+  /// Arrays on a GPU are downloaded first. Its gifts must be for the peer `to`, and are spent.
+  /// Throws `EncodeError`.
+  rpc::Payload encode(const Tree& tree, std::string_view to = {});
 
  private:
   void put_array(const Array& array);
   void put_composite(const Composite& composite);
+  void accept_gift(Allocation& gift);
+  void spend_gifts();
 
   std::uint64_t max_message_bytes_;
   std::uint64_t array_bytes_ = 0;
   std::string body_;
   std::vector<std::string_view> blocks_;
+  std::string_view to_;
+  std::vector<Allocation*> gifts_;
+  std::vector<std::shared_ptr<char>> given_blocks_;  // Empty, or one for each of `blocks_`.
   std::optional<Tree> downloaded_;
   std::vector<c10::Storage> gathered_;  // Contiguous copies of large strided arrays.
 };

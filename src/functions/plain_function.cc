@@ -59,7 +59,7 @@ class PlainJob final : public Job {
     run_.finish();
     trace_.enter(Phase::kReply);
     try {
-      request_->reply(Encoder(function_->max_message_bytes()).encode(result));
+      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()));
       trace_.end();
     } catch (...) {
       reject(current_error(true));

@@ -1,5 +1,6 @@
 #include "oxcart/peer.h"
 
+#include <ATen/core/Tensor.h>
 #include <fmt/format.h>
 
 #include <cstdlib>
@@ -12,6 +13,7 @@
 #include "functions/collect.h"
 #include "functions/device_stage.h"
 #include "functions/function_table.h"
+#include "gifts/allocation.h"
 #include "inspect/inspector.h"
 #include "peer/dispatcher.h"
 #include "peer/residence.h"
@@ -51,6 +53,7 @@ rpc::NodeOptions node_options(const PeerOptions& options) {
           .shared_memory = options.shared_memory,
           .token = options.token.value(),
           .insecure = options.insecure,
+          .spin = options.spin,
           .limits = options.limits,
           .log = options.log};
 }
@@ -141,7 +144,7 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
   if (const auto local = local_function(to, function)) local->check_can_wait();
   Encoder encoder(options_.limits.max_message_bytes);
   return decode(
-      node_->call(to, function, encoder.encode(arguments),
+      node_->call(to, function, encoder.encode(arguments, to),
                   options.timeout.value_or(options_.timeout), interrupt, options.priority),
       rules_);
 }
@@ -149,9 +152,28 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
 TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
   Encoder encoder(options_.limits.max_message_bytes);
-  return {node_->submit(to, function, encoder.encode(arguments),
+  return {node_->submit(to, function, encoder.encode(arguments, to),
                         options.timeout.value_or(options_.timeout), interrupt, options.priority),
           rules_, local_function(to, function)};
+}
+
+at::Tensor Peer::allocate(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype) {
+  return allocate_tensor(to, shape, dtype, nullptr);
+}
+
+at::TensorBase Peer::allocate_tensor(std::string_view to, c10::IntArrayRef shape,
+                                     c10::ScalarType dtype, rpc::Interrupt interrupt) {
+  rpc::check_peer_name(to);
+  if (c10::isQIntType(dtype)) throw std::invalid_argument("a quantized tensor cannot be allocated");
+  const std::size_t size = checked_nbytes(shape, DType::of(dtype).itemsize);
+  if (size > options_.limits.max_message_bytes) {
+    throw EncodeError(fmt::format("a tensor of {} bytes is past max_message_bytes, which is {}",
+                                  size, options_.limits.max_message_bytes));
+  }
+  // A call finds the peer and waits for its link, with all the errors that those can have.
+  if (!node_->link(to)) node_->call(to, "oxcart/ping/inspector", {}, options_.timeout, interrupt);
+  c10::Storage storage = Allocation::storage_for(node_->allocate(to, size), std::string(to));
+  return Array::in(ArrayKind::kTensor, DType::of(dtype), shape, std::move(storage)).tensor();
 }
 
 std::shared_ptr<const Function> Peer::local_function(std::string_view to,

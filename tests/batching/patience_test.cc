@@ -119,7 +119,8 @@ std::vector<Case> cases() {
                                     {"Linear", Model{25us, 100us}}}) {
     const auto closed = [&, kind = kind, model = model](int callers, int window, Duration think) {
       all.push_back({fmt::format("{}_{}x{}_thinking_{}us", kind, callers, window, think / 1us),
-                     model, [=](Simulation run) { return run.throughput(callers, window, think); }});
+                     model,
+                     [=](Simulation run) { return run.throughput(callers, window, think); }});
     };
     for (const Duration think : {10us, 200us, 2000us, 20'000us}) {
       for (const int callers : {1, 8, 64}) closed(callers, 1, think);
@@ -127,10 +128,10 @@ std::vector<Case> cases() {
     }
     const auto open = [&, kind = kind, model = model](Duration period, int burst, Duration gap) {
       for (const int callers : {1, 8}) {
-        all.push_back(
-            {fmt::format("{}_{}_calls_{}us_apart_every_{}us_from_{}", kind, burst, gap / 1us,
-                         period / 1us, callers),
-             model, [=](Simulation run) { return 1 / run.p99(period, burst, gap, callers); }});
+        all.push_back({fmt::format("{}_{}_calls_{}us_apart_every_{}us_from_{}", kind, burst,
+                                   gap / 1us, period / 1us, callers),
+                       model,
+                       [=](Simulation run) { return 1 / run.p99(period, burst, gap, callers); }});
       }
     };
     for (const Duration period : {200us, 1000us, 5000us}) open(period, 1, {});

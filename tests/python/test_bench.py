@@ -17,8 +17,11 @@ import pytest
         (["bench.ragged"], ["\npad:", "unpad:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
         (["bench.learning"], ["all-reduce", "CartPoles", "agreeing"]),
+        (["bench.policy"], ["8 blocking", "Poisson", "bursts", "costly"]),
+        (["bench.spinning"], ["4 servers", "7 callers", "batched model"]),
+        (["bench.curves"], ["by bytes", "given", "by leaves", "by blocking callers"]),
     ],
-    ids=["calls", "ragged", "busy-worker", "learning"],
+    ids=["calls", "ragged", "busy-worker", "learning", "policy", "spinning", "curves"],
 )
 def test_a_benchmark_reports_every_workload(command, titles):
     run = subprocess.run(

@@ -226,6 +226,9 @@ TEST(Segment, GoldenLayout) {
   EXPECT_EQ(word(384), second->offset - 64);
   EXPECT_EQ(word(second->offset - 64), 266'240);
   EXPECT_EQ(word(266'240), 0);
+  EXPECT_EQ(word(264), 0);
+  arena->reserve(1);
+  EXPECT_EQ(word(264), 1);
 
   const Endpoint local = local_endpoint(0xabc);
   EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(local.get()) + 2, local.size - 2),
@@ -393,6 +396,23 @@ TEST_F(Arenas, KeepAPageThatAHeldBlockSharesWithAReleasedOne) {
   before = behind = {};
   EXPECT_TRUE(view(kept) == bytes.substr(5120, 5000));
   EXPECT_EQ(bytes_backed() - Segment::kArenaOffset, 2 * 4096);
+}
+
+TEST_F(Arenas, KeepWhatTheWriterHasReservedWhenTheLinkEnds) {
+  const std::string bytes = noise(50'000);
+  Block received = hand_over(bytes);
+  const Block reserved = arena->reserve(bytes.size());
+  bytes.copy(reserved.data.get(), bytes.size());
+  held->end_link();
+  const auto before = bytes_backed();
+  received = {};
+  EXPECT_LT(bytes_backed(), before);
+  EXPECT_TRUE(view(reserved) == bytes);
+}
+
+TEST_F(Arenas, ReserveNothingOnceTheReaderIsFreeingThem) {
+  held->end_link();
+  EXPECT_EQ(arena->reserve(1).data, nullptr);
 }
 
 /// Forks, runs `in_parent` and then `in_child`, and returns what that returns.

@@ -31,6 +31,7 @@ struct PeerOptions {
   bool shared_memory = true;  ///< Move links within one host to shared memory.
   /// Accept pickled objects. C++ cannot open one, but can pass it on in a `Tree`.
   bool allow_pickle = false;
+  bool spin = true;  ///< A waiting thread may spin briefly before it sleeps.
   Limits limits{};
   std::size_t max_depth = 64;
   std::size_t max_leaves = std::size_t{1} << 22;  ///< Of one tree. It may have as many containers.
@@ -50,7 +51,7 @@ struct Batching {
   void validate() const;
 
   std::int64_t max_size = 1;
-  /// With none, a free worker takes what is queued. `Duration::max()` gives only full batches.
+  /// With none, it learns how long to wait. `Duration::max()` gives only full batches.
   std::optional<Duration> max_wait{};
   JoinMode mode = JoinMode::kStack;
   ValueRules values{};

@@ -13,6 +13,7 @@
 #include "oxcart/batching/batcher.h"
 #include "oxcart/detail/typed_handler.h"
 #include "oxcart/future.h"
+#include "oxcart/gift.h"
 #include "oxcart/options.h"
 #include "oxcart/stats.h"
 #include "oxcart/subscription.h"
@@ -76,6 +77,10 @@ class Peer {
     return {submit_tree(to, function, detail::arguments_of(arguments...), {}), dispatcher_};
   }
   Remote remote(std::string to, CallOptions options = {});
+  /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
+  /// with no copy. It waits for their link, as a call does.
+  at::Tensor allocate(std::string_view to, c10::IntArrayRef shape,
+                      c10::ScalarType dtype = c10::kFloat);
 
   /// Captures `tree` as the topic's newest value, and returns its version: by default, the last
   /// plus 1. It never waits for a subscriber.
@@ -105,6 +110,8 @@ class Peer {
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  at::TensorBase allocate_tensor(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype,
+                                 rpc::Interrupt interrupt);
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);

@@ -35,6 +35,11 @@ struct Untyped {
     return peer.submit_tree(to, function, arguments, options, interrupt);
   }
 
+  static at::TensorBase allocate(Peer& peer, std::string_view to, c10::IntArrayRef shape,
+                                 c10::ScalarType dtype, rpc::Interrupt interrupt) {
+    return peer.allocate_tensor(to, shape, dtype, interrupt);
+  }
+
   /// Later calls throw `reason`, if one is given.
   static void close(Peer& peer, Duration drain, rpc::Interrupt interrupt,
                     const std::optional<Error>& reason) {

@@ -18,6 +18,9 @@ struct Payload {
   std::span<const std::string_view> blocks;
   /// If set, it keeps the blocks alive and unchanged, and the link holds it in place of a copy.
   std::shared_ptr<const void> keeper{};
+  /// Empty, or for each block either null or its owner, if the sender has done with it for good.
+  /// One from `Node::allocate` then goes to its peer with no copy.
+  std::span<const std::shared_ptr<char>> gifts{};
 
   std::size_t size() const {
     std::size_t total = schema.size() + body.size();

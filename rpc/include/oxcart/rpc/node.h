@@ -50,6 +50,10 @@ class Node {
   Message call(std::string_view to, std::string_view function, const Payload& payload,
                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
 
+  /// Memory for one of a payload's `gifts`. It is shared with `to` if their link is up, is in
+  /// shared memory and has room, and is private otherwise.
+  Block allocate(std::string_view to, std::size_t size);
+
   NodeStats stats() const;
   /// Nothing unless the link to that name is live.
   std::optional<LinkStats> link(std::string_view name) const;

@@ -46,6 +46,7 @@ struct NodeOptions {
   /// A secret of 16 bytes or more that every peer must share, or empty for none.
   std::string token{};
   bool insecure = false;  ///< Allow listening beyond loopback without a token.
+  bool spin = true;       ///< A waiting thread may spin briefly before it sleeps.
   Limits limits{};
   LogSink log{};  ///< Without one, nothing is logged.
 };

@@ -1,0 +1,33 @@
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Dtype.h>
+
+#include <string>
+
+#include "bindings.h"
+#include "gil.h"
+#include "options.h"
+#include "oxcart/gift.h"
+#include "oxcart/untyped.h"
+#include "tensors.h"
+
+namespace oxcart::python {
+namespace {
+
+// `dtype` is a torch.dtype.
+py::object allocate(Peer& peer, const std::string& to, py::handle shape, py::handle dtype) {
+  const Shape sizes = read_shape(shape);
+  const c10::ScalarType scalar = reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+  return wrap(
+      without_gil([&] { return Untyped::allocate(peer, to, sizes, scalar, check_signals); }));
+}
+
+}  // namespace
+
+void bind_gifts(py::module_& module) {
+  py::class_<Gift>(module, "Gift", "What `give` returns. It arrives as a tensor.")
+      .attr("__module__") = "oxcart";
+  module.def("allocate", &allocate);
+  module.def("give", [](py::handle tensor) { return give(unpack(tensor)); });
+}
+
+}  // namespace oxcart::python

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+#include "oxcart/rpc/clock.h"
+
+namespace oxcart::rpc {
+
+/// Decides whether a waiter should spin before it sleeps.
+///
+/// A spare core makes spinning free. Once a CPU quota runs out it is paid for in work not done, and
+/// is worth that only while waits are shorter than a sleep costs. Any thread may call this: a race
+/// only misjudges one wait.
+class SpinPolicy {
+ public:
+  /// The CPU time of going to sleep and being woken.
+  static constexpr Duration kCostOfSleep = std::chrono::microseconds(12);
+  static constexpr Duration kFrugalFor = std::chrono::seconds(10);
+  /// Waits are short only while both ends spin. So all spin at the start of each period, by a clock
+  /// that the processes of a host share.
+  static constexpr Duration kTrialEvery = std::chrono::milliseconds(257);
+  static constexpr Duration kTrialFor = std::chrono::milliseconds(2);
+
+  void on_quota_exhausted(TimePoint now) { frugal_until_.store(now + kFrugalFor, kRelaxed); }
+
+  bool may_spin(TimePoint now) const {
+    return !is_frugal(now) || usual_spin_.load(kRelaxed) < kCostOfSleep ||
+           now.time_since_epoch() % kTrialEvery < kTrialFor;
+  }
+
+  void on_spin(TimePoint start, TimePoint end) {
+    if (!is_frugal(start)) return;
+    // A long one counts for little, since it may be the quota's own pause.
+    const Duration usual = usual_spin_.load(kRelaxed);
+    usual_spin_.store(usual + (std::min(end - start, 4 * kCostOfSleep) - usual) / 16, kRelaxed);
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+
+  bool is_frugal(TimePoint now) const { return now < frugal_until_.load(kRelaxed); }
+
+  std::atomic<TimePoint> frugal_until_{TimePoint::min()};
+  std::atomic<Duration> usual_spin_{Duration::zero()};
+};
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "oxcart/rpc/message.h"
+
+namespace oxcart {
+
+/// The memory behind a tensor from `Peer::allocate`. It is the context of that tensor's storage.
+struct Allocation {
+  enum class State : std::uint8_t { kOwned, kGiven, kSent };
+
+  static c10::Storage storage_for(rpc::Block block, std::string to);
+  /// Null for any other storage.
+  static Allocation* of(const c10::Storage& storage);
+
+  const rpc::Block block;
+  const std::string to;
+  std::atomic<State> state{State::kOwned};
+};
+
+}  // namespace oxcart
