@@ -14,6 +14,32 @@
 #include "oxcart/batching/detail/bytes.h"
 
 namespace oxcart {
+namespace {
+
+Array view_of(const at::TensorBase& tensor) {
+  Array array;
+  array.dtype.scalar = tensor.scalar_type();
+  array.dtype.itemsize = static_cast<std::int64_t>(tensor.itemsize());
+  array.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  array.device = tensor.device();
+  array.storage = tensor.storage();
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  std::int64_t reach = tensor.storage_offset() + 1;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    array.sizes.push_back(sizes[dim]);
+    array.strides.push_back(strides[dim] * array.dtype.itemsize);
+    reach += (sizes[dim] - 1) * strides[dim];
+  }
+  // Sharded training frees a parameter's memory by shrinking its storage.
+  if (tensor.numel() > 0 &&
+      std::cmp_greater(reach * array.dtype.itemsize, array.storage.nbytes())) {
+    throw EncodeError("its storage has been freed or shrunk");
+  }
+  return array;
+}
+
+}  // namespace
 
 std::string DType::name() const {
   return numpy.empty() ? std::string(c10::getDtypeNames(scalar).first) : numpy;
@@ -28,24 +54,7 @@ Array Array::of(const at::TensorBase& tensor) {
     const at::Tensor lazy = at::Tensor(tensor).detach();
     return of(lazy._is_zerotensor() ? lazy.clone() : lazy.resolve_conj().resolve_neg());
   }
-  Array array{ArrayKind::kTensor,
-              DType::of(tensor.scalar_type()),
-              Shape(tensor.sizes()),
-              Shape(tensor.strides()),
-              static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-              tensor.device(),
-              tensor.storage()};
-  std::int64_t reach = tensor.storage_offset() + 1;
-  for (std::int64_t dim = 0; dim < array.rank(); ++dim) {
-    reach += (array.sizes[dim] - 1) * array.strides[dim];
-    array.strides[dim] *= array.dtype.itemsize;
-  }
-  // Sharded training frees a parameter's memory by shrinking its storage.
-  if (tensor.numel() > 0 &&
-      std::cmp_greater(reach * array.dtype.itemsize, array.storage.nbytes())) {
-    throw EncodeError("its storage has been freed or shrunk");
-  }
-  return array;
+  return view_of(tensor);
 }
 
 Array Array::over(ArrayKind kind, DType dtype, c10::IntArrayRef sizes, const char* data,

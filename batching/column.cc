@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,9 @@ class DenseColumn final : public Column {
         options.pool.device_for(first.device));
     item_strides_ = batch_.strides;
     if (stacks_) item_strides_.erase(item_strides_.begin() + dim);
+    if (stacks_ && dim == 0 && batch_.device.is_cpu() && first.nbytes() <= kMostBytesUnplanned) {
+      unplanned_bytes_ = first.nbytes();
+    }
   }
 
   bool fits(const Leaf& leaf) const override {
@@ -42,7 +46,9 @@ class DenseColumn final : public Column {
   void append(const Leaf& leaf, Rows rows, CopyPlan& plan) override {
     const auto& item = std::get<Array>(leaf);
     if (batch_.data == nullptr) return;  // It has no elements.
-    if (stacks_) {
+    if (unplanned_bytes_ > 0 && item.device.is_cpu() && item.is_contiguous()) {
+      std::memcpy(batch_.data + rows.target * batch_.strides[0], item.data, unplanned_bytes_);
+    } else if (stacks_) {
       plan.add({batch_.data + rows.target * batch_.strides[dim_], item_strides_, item.sizes,
                 item.dtype.itemsize, batch_.device},
                item);
@@ -65,12 +71,16 @@ class DenseColumn final : public Column {
   }
 
  private:
+  // Planning the copy of a small row would take longer than making it.
+  static constexpr std::size_t kMostBytesUnplanned = 4096;
+
   BufferPool& pool_;
   bool stacks_;
   std::int64_t dim_;
   Shape item_sizes_;
   Shape item_strides_;
   Array batch_;
+  std::size_t unplanned_bytes_ = 0;
 };
 
 // A leaf that the batch has once: a plain value, or a batch size that lacks the joined dim.

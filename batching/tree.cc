@@ -14,6 +14,15 @@ void check_leaves(const Tree& tree) {
                                           tree.leaves.size(), tree.structure.leaf_count()));
 }
 
+void TreeBuilder::tensor(const at::TensorBase& tensor) {
+  struct Source {
+    operator Array() const { return Array::of(tensor); }
+    const at::TensorBase& tensor;
+  };
+  leaves_.emplace_back(std::in_place_type<Array>, Source{tensor});
+  put(bytes_, NodeKind::kLeaf);
+}
+
 void TreeBuilder::copy(const Tree& source, std::size_t node) {
   const std::span<const Node> nodes = source.structure.nodes();
   rebuild(source.structure, node, [&](std::size_t at) {

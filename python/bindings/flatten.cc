@@ -71,10 +71,8 @@ class Flattener {
     if (rules_.leaves != Leaves::kConverted) return add_or_keep(object);
     check_counts();
     ++objects_;
+    if (is_tensor(object) && add_tensor(out_, object)) return;
     if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
-    if (is_tensor(object)) {
-      if (std::optional<Leaf> leaf = tensor_to_leaf(object)) return out_.leaf(std::move(*leaf));
-    }
     if (add_built_in_container(object)) return;
     if (is_plain_numpy(object)) return add_numpy(object);
     if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
@@ -222,7 +220,7 @@ class Flattener {
     if (!rules_.allow_gifts) {
       throw EncodeError("a gift can only go in a call, or in an unbatched result");
     }
-    out_.leaf(Array::of(Registered<Gift>::flatten(gift)));
+    out_.tensor(Registered<Gift>::flatten(gift));
   }
 
   void add_batch_size(py::handle object) {

@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <optional>
+#include <utility>
+
 #include "gil.h"
 #include "package.h"
 #include "values.h"
@@ -30,14 +33,20 @@ bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
 }
 
-std::optional<Leaf> tensor_to_leaf(py::handle tensor) {
+bool add_tensor(TreeBuilder& out, py::handle tensor) {
   const at::Tensor& unpacked = THPVariable_Unpack(tensor.ptr());
   if (unpacked.is_quantized() || unpacked.unsafeGetTensorImpl()->is_python_dispatch()) {
-    return open_in_python(tensor);
+    std::optional<Leaf> leaf = open_in_python(tensor);
+    if (leaf) out.leaf(std::move(*leaf));
+    return leaf.has_value();
   }
   if (unpacked.is_meta()) throw EncodeError("a tensor on the meta device has no data");
-  if (unpacked.is_nested() || unpacked.layout() != c10::kStrided) return Composite::of(unpacked);
-  return Array::of(unpacked);
+  if (unpacked.is_nested() || unpacked.layout() != c10::kStrided) {
+    out.leaf(Composite::of(unpacked));
+  } else {
+    out.tensor(unpacked);
+  }
+  return true;
 }
 
 const at::Tensor& unpack(py::handle tensor) {

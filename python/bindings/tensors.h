@@ -2,8 +2,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <optional>
-
 #include "oxcart/batching/tree.h"
 
 namespace at {
@@ -15,8 +13,8 @@ namespace oxcart::python {
 namespace py = pybind11;
 
 bool is_tensor(py::handle object);
-/// Nothing for a subclass that keeps its data in a way of its own.
-std::optional<Leaf> tensor_to_leaf(py::handle tensor);
+/// Returns false for a subclass that keeps its data in a way of its own.
+bool add_tensor(TreeBuilder& out, py::handle tensor);
 
 /// Throws `TypeError` for what is no tensor.
 const at::Tensor& unpack(py::handle tensor);

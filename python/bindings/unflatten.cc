@@ -38,16 +38,20 @@ class Unflattener {
   }
 
   Arguments build_arguments(std::size_t node) {
-    py::list args;
+    c10::SmallVector<py::object, 8> positional;
     py::object kwargs;
     for_children(node, [&](std::size_t child) {
       if (!nodes_[child].key.starts_with(static_cast<char>(Tag::kString))) {
-        return args.append(build(child));
+        return positional.push_back(build(child));
       }
       if (!kwargs) kwargs = py::dict();
       kwargs[from_literal(nodes_[child].key)] = build(child);
     });
-    return {py::tuple(args), kwargs};
+    py::tuple args(positional.size());
+    for (std::size_t i = 0; i < positional.size(); ++i) {
+      PyTuple_SET_ITEM(args.ptr(), i, positional[i].release().ptr());
+    }
+    return {std::move(args), std::move(kwargs)};
   }
 
   py::object build(std::size_t node) {

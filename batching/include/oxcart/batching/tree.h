@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -38,6 +39,7 @@ class TreeBuilder {
             std::string_view context = {}) {
     put(bytes_, kind);
     put_count(bytes_, arity);
+    if (leaves_.empty()) leaves_.reserve(std::min(arity, kMostLeavesGuessed));
     if (has_type(kind)) {
       put_string(bytes_, type_name);
       put_string(bytes_, context);
@@ -49,6 +51,9 @@ class TreeBuilder {
     put(bytes_, NodeKind::kLeaf);
     leaves_.push_back(std::move(leaf));
   }
+
+  /// Like `leaf(Array::of(tensor))`, but made in place: moving an array costs as much as making it.
+  void tensor(const at::TensorBase& tensor);
 
   Tree finish() && { return {Structure::parse(bytes_), std::move(leaves_)}; }
 
@@ -69,6 +74,8 @@ class TreeBuilder {
   }
 
  private:
+  static constexpr std::size_t kMostLeavesGuessed = 1 << 16;
+
   std::string bytes_;
   std::vector<Leaf> leaves_;
 };
