@@ -1,3 +1,4 @@
+#include <ATen/core/Tensor.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Dtype.h>
 

@@ -101,6 +101,30 @@ def test_vector_wrappers(make_both, wrap):
     assert_in_step(*map(wrap, both))
 
 
+class Varied(gymnasium.Env):
+    """Each step has one part in an unusual form, and spoils the action that it was given."""
+
+    observation_space = action_space = spaces.Box(-9, 9, (2, 2))
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return np.zeros((2, 2), np.float32), {}
+
+    def step(self, action):
+        usual = [action + 1, float(action.sum()), False, False, {}]
+        action[:] = 0
+        forms = [(0, usual[0].T), (0, usual[0].astype(">f4")), (0, usual[0].astype(float)), (1, 3)]
+        forms += [(1, np.float32(0.5)), (2, np.False_), (4, {"a": 1}), (1, usual[1]), (3, True)]
+        position, usual[position] = forms[self.turn]
+        self.turn += 1
+        return tuple(usual)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_of_every_form(make_both, mode):
+    assert_in_step(*make_both(Varied, mode=mode))
+
+
 def test_actions_of_a_wider_type_are_not_rounded(make_both):
     pool, sync = make_both(partial(gymnasium.make, "Pendulum-v1"))
     for each in (pool, sync):

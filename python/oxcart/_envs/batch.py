@@ -57,6 +57,10 @@ class _Field:
         self._space = space
         self.leaves = [_Leaf(root, path, leaf) for path, leaf in _leaves_of(space, ())]
 
+    def only_column(self) -> NDArray[Any] | None:
+        """None unless the space is one array."""
+        return self.leaves[0].column if self.leaves and not self.leaves[0].path else None
+
     def build(self, values: list[Any]) -> Any:
         return (
             values[0] if values and not self.leaves[0].path else _build(self._space, iter(values))

@@ -47,17 +47,23 @@ class _Worker:
         self._resets_at_once = setup.autoreset is AutoresetMode.SAME_STEP
         self._envs: dict[int, Env] = {}
         self._over: set[int] = set()  # Envs whose episode has ended.
+        self._plain_steps: _core.PlainSteps | None = None
         if setup.spaces:
             self.use_spaces(0, setup.spaces)
 
     def serve(self) -> NoReturn:
         desk = self._desk
         while True:
-            index, note = desk.next()
             try:
+                if self._plain_steps:
+                    index, note, stepped = self._plain_steps.run(self._envs, self._over)
+                else:
+                    (index, note), stepped = desk.next(), ()
                 if note:
                     method, *arguments = pickle.loads(note)
                     result = getattr(self, method)(index, *arguments)
+                elif stepped:
+                    result = self._finish_step(index, stepped[0])
                 else:
                     result = self.step(index, {})
                 desk.answer(b"" if result is None else cloudpickle.dumps(result))
@@ -69,7 +75,11 @@ class _Worker:
         return Spaces(env.observation_space, env.action_space), env.metadata, env.render_mode
 
     def use_spaces(self, _: int, spaces: Spaces) -> None:
-        self._batch = Batch(spaces, self._setup.num_envs, self._desk)
+        self._batch = batch = Batch(spaces, self._setup.num_envs, self._desk)
+        actions, observations = batch.actions.only_column(), batch.observations.only_column()
+        if actions is not None and observations is not None:
+            results = batch.rewards, batch.terminations, batch.truncations
+            self._plain_steps = _core.PlainSteps(self._desk, actions, observations, *results)
 
     def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Extras:
         env = self._env(index)
@@ -83,10 +93,7 @@ class _Worker:
         if index in self._over:
             return self.reset(index, None, None)
         action = self._batch.actions.of_env(index, loose)
-        observation, reward, terminated, truncated, info = self._envs[index].step(action)
-        if terminated or truncated:
-            return self._end_episode(index, observation, reward, terminated, truncated, info)
-        return self._record(index, observation, reward, False, False, info)
+        return self._finish_step(index, self._envs[index].step(action))
 
     def restart(self, index: int, last: Loose, was_over: bool) -> Extras:
         """Stands in for a step of an env that was lost."""
@@ -113,6 +120,12 @@ class _Worker:
     def close(self, index: int) -> None:
         if index in self._envs:
             self._envs.pop(index).close()
+
+    def _finish_step(self, index: int, outcome: Any) -> Extras:
+        observation, reward, terminated, truncated, info = outcome
+        if terminated or truncated:
+            return self._end_episode(index, observation, reward, terminated, truncated, info)
+        return self._record(index, observation, reward, False, False, info)
 
     def _end_episode(
         self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info
