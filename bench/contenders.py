@@ -29,6 +29,7 @@ class Client(Protocol):
 def serve_oxcart(parent: Connection, token: str | None = None) -> None:
     with oxcart.Peer("server", token=token) as peer:
         peer.define("nothing", functions.nothing)
+        peer.define("act", functions.act)
         peer.define("touch_pages", functions.touch_pages)
         peer.define("model", functions.model, batch=oxcart.Batching(functions.MAX_BATCH))
         parent.send(peer.listen())
@@ -65,9 +66,10 @@ def _from_frames(frames: list[Any]) -> Any:
     return pickle.loads(head, buffers=buffers)
 
 
-def serve_zmq(parent: Connection) -> None:
+def serve_zmq(parent: Connection, endpoint: str = "tcp://127.0.0.1:*") -> None:
     socket = zmq.Context().socket(zmq.ROUTER)
-    parent.send(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
+    socket.bind(endpoint)
+    parent.send(socket.getsockopt_string(zmq.LAST_ENDPOINT))
     callers, rows = [], []
     while True:
         caller, *frames = socket.recv_multipart(copy=False)

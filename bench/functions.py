@@ -1,5 +1,7 @@
 """What the servers run."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,11 @@ model = nn.Sequential(nn.Linear(FEATURES, 256), nn.ReLU(), nn.Linear(256, 16)).r
 
 def nothing() -> None:
     pass
+
+
+def act(observation: dict[str, Any]) -> dict[str, Any]:
+    """Computes nothing, so that only moving the trees is timed."""
+    return {"value": observation["reward"], "reset": observation["done"]}
 
 
 def touch_pages(data: Tensor) -> int:

@@ -3,6 +3,8 @@
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +15,26 @@ from bench.timing import typical_seconds
 
 BULK_BYTES = 64 << 20
 IN_FLIGHT = 128
+ENVS = 32
 
 
 def noop(client: Client, budget: float) -> float:
     assert client.call("nothing") is None
     return typical_seconds(lambda: client.call("nothing"), budget)
+
+
+def observation() -> dict[str, torch.Tensor]:
+    """What an Atari env gives at each step."""
+    frames = torch.randint(256, (4, 84, 84), dtype=torch.uint8)
+    return {"frames": frames, "reward": torch.tensor([0.25]), "done": torch.tensor([True])}
+
+
+def step(client: Client, budget: float) -> float:
+    tree = {key: client.leaf(tensor) for key, tensor in observation().items()}
+    answer = client.call("act", tree)
+    assert (answer["value"].tolist(), answer["reset"].tolist()) == ([0.25], [True])
+    del answer  # Ray's compiled graphs cannot answer again while a view of their buffer lives.
+    return typical_seconds(lambda: client.call("act", tree), budget)
 
 
 def _bulk_data() -> torch.Tensor:
@@ -63,18 +80,44 @@ def beside_transfers(client: Client, size: int) -> list[float]:
     return [float(seconds) for seconds in np.quantile(times, [0.5, 0.99, 1.0])]
 
 
+def _in_flight(client: Client, budget: float, name: str, *args: object) -> tuple[float, list[Any]]:
+    """Gives the seconds per call, and the last answers."""
+    pending = deque(client.submit(name, *args) for _ in range(IN_FLIGHT))
+
+    def replace_calls(count: int) -> None:
+        for _ in range(count):
+            pending.popleft()()
+            pending.append(client.submit(name, *args))
+
+    # Whole batches, since some servers answer no others, and fewer of them for a slow system.
+    slow = typical_seconds(partial(replace_calls, IN_FLIGHT), 0) > 0.03
+    count = IN_FLIGHT * (1 if slow else 8)
+    seconds = typical_seconds(partial(replace_calls, count), budget) / count
+    return seconds, [wait() for wait in pending]
+
+
+def pipelined(client: Client, budget: float) -> float:
+    seconds, answers = _in_flight(client, budget, "nothing")
+    assert answers == [None] * IN_FLIGHT
+    return seconds
+
+
+def check_model(row: torch.Tensor, answer: Any) -> None:
+    np.testing.assert_allclose(np.asarray(answer), functions.model(row).numpy(), atol=1e-4)
+
+
 def batched(client: Client, budget: float) -> float:
     row = torch.randn(functions.FEATURES)
-    leaf, turns = client.leaf(row), 1000
-    pending = deque(client.submit("model", leaf) for _ in range(IN_FLIGHT))
-
-    def replace_calls() -> None:
-        for _ in range(turns):
-            pending.popleft()()
-            pending.append(client.submit("model", leaf))
-
-    seconds = typical_seconds(replace_calls, budget) / turns
-    expected = functions.model(row).numpy()
-    for wait in pending:
-        np.testing.assert_allclose(np.asarray(wait()), expected, atol=1e-4)
+    seconds, answers = _in_flight(client, budget, "model", client.leaf(row))
+    for answer in answers:
+        check_model(row, answer)
     return seconds
+
+
+def envs(pool: Any, budget: float) -> float:
+    """A step of a pool of `ENVS` CartPoles that has been reset."""
+    actions = np.arange(ENVS) % 2
+    states, rewards, *_ = pool.step(actions)
+    assert (rewards == 1).all()
+    assert ((states[:, 1] > 0) == actions).all()  # Each cart moves the way that it was pushed.
+    return typical_seconds(lambda: pool.step(actions), budget)
