@@ -1,0 +1,1 @@
+"""Oxcart beside its rivals, on the same work. Run it with `python -m bench.field`."""

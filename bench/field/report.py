@@ -1,0 +1,119 @@
+"""Medians over the rounds, as data and as a table."""
+
+import os
+import platform
+from statistics import median
+from typing import Any
+
+from bench.field.heat import Outcome
+from bench.field.roster import SYSTEMS, WORKLOADS
+from bench.workloads import BULK_BYTES
+
+# For each system and workload, an outcome of each round up to the first that failed.
+Results = dict[str, dict[str, list[Outcome]]]
+
+_UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us"}
+_LIMITS = {"oxcart": "memcpy", "oxcart-tcp": "raw-tcp"}
+
+
+def _unit(workload: str) -> str:
+    return _UNITS.get(workload, "calls/s")
+
+
+def _base(workload: str) -> str:
+    return "gym-sync" if workload == "envs" else "zmq"
+
+
+def _figure(workload: str, seconds: float) -> float:
+    in_units = {"us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds, "calls/s": 1 / seconds}
+    return in_units[_unit(workload)]
+
+
+def _seconds(results: Results, name: str, workload: str) -> list[float]:
+    """Empty if any round failed."""
+    outcomes = results.get(name, {}).get(workload, [])
+    seconds = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+    return seconds if seconds == outcomes else []
+
+
+def _entry(results: Results, name: str, workload: str) -> dict[str, Any]:
+    if not (seconds := _seconds(results, name, workload)):
+        return {"error": results[name][workload][-1]}
+    bases = [_base(workload)]
+    if workload == "bulk" and name in _LIMITS:
+        bases.append(_LIMITS[name])
+    return {
+        "figure": _figure(workload, median(seconds)),
+        "unit": _unit(workload),
+        "seconds": seconds,
+        "times_as_fast_as": {
+            base: median(b / s for b, s in zip(base_seconds, seconds, strict=True))
+            for base in bases
+            if (base_seconds := _seconds(results, base, workload))
+        },
+    }
+
+
+def summarize(results: Results, rounds: int, budget: float) -> dict[str, Any]:
+    return {
+        "rounds": rounds,
+        "budget": budget,
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "systems": {
+            name: {
+                "package": SYSTEMS[name].package,
+                "version": SYSTEMS[name].version(),
+                "usage": SYSTEMS[name].usage,
+                "workloads": {workload: _entry(results, name, workload) for workload in outcomes},
+            }
+            for name, outcomes in results.items()
+        },
+    }
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _cell(workload: str, entry: dict[str, Any] | None) -> str:
+    if entry is None or "error" in entry:
+        return "-" if entry is None else "failed"
+    ratio = entry["times_as_fast_as"].get(_base(workload))
+    return _number(entry["figure"]) + (f" ({_number(ratio)}x)" if ratio else "")
+
+
+def _table(entries: dict[str, dict[str, Any]]) -> list[str]:
+    columns = [w for w in WORKLOADS if any(w in own for own in entries.values())]
+    rows = [["", *(f"{w} {_unit(w)}" for w in columns)]]
+    rows += [[name, *(_cell(w, own.get(w)) for w in columns)] for name, own in entries.items()]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
+def render(summary: dict[str, Any]) -> str:
+    ran: dict[str, dict[str, Any]] = {}
+    limits, usages, failures = [], [], []
+    for name, system in summary["systems"].items():
+        entries = system["workloads"]
+        errors = {w: entry["error"] for w, entry in entries.items() if "error" in entry}
+        for reason in dict.fromkeys(errors.values()):
+            which = ", ".join(w for w in errors if errors[w] == reason)
+            failures.append(f"  {name} ({which}): {reason}")
+        if len(errors) < len(entries):
+            ran[name] = entries
+            usages.append(f"  {name:14}{system['package']} {system['version']}: {system['usage']}")
+        limit = _LIMITS.get(name)
+        if share := entries.get("bulk", {}).get("times_as_fast_as", {}).get(limit):
+            limits.append(f"In bulk, {name} reaches {share:.0%} of {limit}.")
+    title = (
+        f"Medians of {summary['rounds']} round(s) on {summary['cores']} core(s). In brackets: "
+        "times as fast as zmq, or for envs as gym-sync, within a round."
+    )
+    sections = [
+        [title, *_table(ran)] if ran else [],
+        limits,
+        ["How each was used", *usages] if usages else [],
+        ["Did not run", *failures] if failures else [],
+    ]
+    return "".join("\n" + "\n".join(lines) + "\n" for lines in sections if lines)

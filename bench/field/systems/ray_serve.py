@@ -1,0 +1,59 @@
+"""Ray Serve's batching, in its mode for high throughput. A handle skips the HTTP proxy."""
+
+import signal
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray import serve
+
+from bench import functions, workloads
+from bench.field.roster import Runner
+from bench.field.service import Service, fork_server
+from bench.field.systems import ray_cluster
+
+
+def _serve(parent: Connection) -> None:
+    class Model:
+        # Any wait would be spent in full by every batch of `actors`.
+        @serve.batch(  # type: ignore[untyped-decorator]
+            max_batch_size=functions.MAX_BATCH, batch_wait_timeout_s=0
+        )
+        async def __call__(self, rows: list[np.ndarray]) -> list[np.ndarray]:
+            return list(functions.model(torch.from_numpy(np.stack(rows))).numpy())
+
+    address = ray_cluster.start()
+    serve.start(proxy_location="Disabled")
+    deployment = serve.deployment(
+        Model,
+        max_ongoing_requests=2 * workloads.IN_FLIGHT,
+        logging_config={"enable_access_log": False},
+    )
+    serve.run(deployment.bind(), name="model", route_prefix=None)
+    parent.send(address)
+    signal.pause()
+
+
+class _Client:
+    def __init__(self, address: str) -> None:
+        ray.init(address, log_to_driver=False)
+        self._handle = serve.get_app_handle("model")
+
+    def leaf(self, tensor: torch.Tensor) -> np.ndarray:
+        return tensor.numpy()
+
+    def call(self, name: str, /, *args: object) -> Any:
+        return self._handle.remote(*args).result()
+
+    def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
+        wait: Callable[[], Any] = self._handle.remote(*args).result
+        return wait
+
+
+def start() -> Runner:
+    ray_cluster.make_home()
+    return Service(partial(_Client, fork_server(_serve)))
