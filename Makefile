@@ -30,8 +30,8 @@ TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompil
 NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
 TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
 
-.PHONY: build demo bench counters test test-cpp test-sanitizers test-python install-matrix gpu-check gpu-kit \
-        cpp-example simulate chaos elastic launchers crowd soak limits \
+.PHONY: build demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
+        gpu-kit cpp-example simulate chaos elastic launchers crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
 .NOTPARALLEL:
 
@@ -46,6 +46,10 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
 	$(BIN)/python -m bench.learning
+	$(BIN)/python -m bench.field
+
+rivals: $(VENV)/.group-bench
+	$(BIN)/python -m bench.field.install
 
 counters: build
 	@scripts/apt-install valgrind
