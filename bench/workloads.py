@@ -4,6 +4,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,8 @@ def _in_flight(client: Client, budget: float, name: str, *args: object) -> tuple
             pending.append(client.submit(name, *args))
 
     # Whole batches, since some servers answer no others, and fewer of them for a slow system.
-    slow = typical_seconds(partial(replace_calls, IN_FLIGHT), 0) > 0.03
+    replace_calls(IN_FLIGHT)
+    slow = timeit(partial(replace_calls, IN_FLIGHT), number=1) > 0.03
     count = IN_FLIGHT * (1 if slow else 8)
     seconds = typical_seconds(partial(replace_calls, count), budget) / count
     return seconds, [wait() for wait in pending]

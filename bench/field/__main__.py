@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.field import heat, namespace
 from bench.field.roster import SYSTEMS, WORKLOADS
 
-BUDGET, QUICK_BUDGET = 0.7, 0.02
+BUDGET, QUICK_BUDGET = 0.5, 0.02
 
 
 def parse() -> argparse.Namespace:

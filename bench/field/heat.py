@@ -7,11 +7,13 @@ import signal
 import tempfile
 import traceback
 from contextlib import suppress
+from itertools import zip_longest
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bench.field.roster import System
 
+_ATTEMPTS = 2  # A system that hangs as it starts must not cost a time limit for each workload.
 _PR_SET_CHILD_SUBREAPER = 36
 
 # The seconds of one operation, or why there is no figure.
@@ -24,7 +26,16 @@ def run(system: System, workloads: list[str], budget: float, limit: int) -> dict
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # `actors` forks its callers, which is safe only until this heat has a client.
     order = sorted(workloads, key=lambda workload: workload != "actors")
-    outcomes: dict[str, Outcome] = {}
+    outcomes: list[Outcome] = []
+    for _ in range(_ATTEMPTS):
+        if left := order[len(outcomes) :]:
+            outcomes += _attempt(system, left, budget, limit)
+    return dict(zip_longest(order, outcomes, fillvalue="not tried after repeated failures"))
+
+
+def _attempt(system: System, workloads: list[str], budget: float, limit: int) -> list[Outcome]:
+    """Stops at a workload that hangs or crashes."""
+    outcomes: list[Outcome] = []
     bystanders = _children()
     ours, theirs = multiprocessing.Pipe(duplex=False)
     with ours, tempfile.TemporaryDirectory() as folder:
@@ -33,17 +44,16 @@ def run(system: System, workloads: list[str], budget: float, limit: int) -> dict
         if (pid := os.fork()) == 0:
             try:
                 _set_apart(log)
-                _measure(system, order, budget, theirs)
+                _measure(system, workloads, budget, theirs)
             finally:
                 os._exit(1)
         theirs.close()
         try:
-            for workload in order:
-                outcomes[workload] = _receive(ours, pid, limit)
+            for _ in workloads:
+                outcomes.append(_receive(ours, pid, limit))
         except (TimeoutError, ChildProcessError) as error:
             last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
-            reason = "; last output: ".join([str(error), *last_words])
-            outcomes |= {workload: reason for workload in order if workload not in outcomes}
+            outcomes.append("; last output: ".join([str(error), *last_words]))
         finally:
             _end_all(pid, bystanders)
     return outcomes

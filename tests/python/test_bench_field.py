@@ -25,6 +25,8 @@ def crash(workload, budget):
     os._exit(3)
 
 def hang(workload, budget):
+    if workload == "step":
+        return 1e-6
     stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
     print(stray.pid, flush=True)
     signal.pause()
@@ -95,6 +97,7 @@ def test_rivals_that_do_not_run_are_named_and_leave_no_process(race):
     reason, stray = errors["hang"].split("; last output: ")
     assert reason == "no figure within 3 s"
     assert not Path("/proc", stray).exists()
+    assert entries["hang"]["step"]["seconds"] == [1e-6, 1e-6]
 
     assert errors["interfaces"].endswith("has 0 routes")
     assert os.readlink("/proc/self/ns/net") not in errors["interfaces"]

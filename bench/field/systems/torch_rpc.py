@@ -1,6 +1,7 @@
 """torch.distributed.rpc on TensorPipe, which picks shared memory by itself."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,7 +15,7 @@ from torch.distributed import rpc
 from bench import functions
 from bench.field import actors
 from bench.field.roster import Runner
-from bench.field.service import Service, fork_server, free_port
+from bench.field.service import Service, fork_server
 
 _waiting: SimpleQueue[tuple[Tensor, Any]] = SimpleQueue()
 
@@ -27,17 +28,17 @@ def _model(row: Tensor) -> Any:
     return answer
 
 
-def _join(port: int, rank: int, clients: int) -> None:
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}")
+def _join(store: str, rank: int, clients: int) -> None:
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}")
     rpc.init_rpc(  # type: ignore[no-untyped-call]
         f"rank{rank}", rank=rank, world_size=1 + clients, rpc_backend_options=options
     )
 
 
 def _serve(clients: int, parent: Connection) -> None:
-    port = free_port()
-    parent.send(port)
-    _join(port, 0, clients)
+    store = f"{tempfile.mkdtemp()}/store"  # A TCP store would ask DNS for names.
+    parent.send(store)
+    _join(store, 0, clients)
     # Waiting for a full batch, as the tutorial does, hangs once RPC threads overtake each other.
     while True:
         calls = [_waiting.get()]
@@ -49,8 +50,8 @@ def _serve(clients: int, parent: Connection) -> None:
 
 
 class _Client:
-    def __init__(self, port: int, clients: int, index: int) -> None:
-        _join(port, 1 + index, clients)
+    def __init__(self, store: str, clients: int, index: int) -> None:
+        _join(store, 1 + index, clients)
         self._server = rpc.get_worker_info("rank0")
         self._functions = vars(functions) | {"model": _model}
 
