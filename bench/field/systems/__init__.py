@@ -7,9 +7,11 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     # Or Ray looks for its own address by the route to a public server.
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_worker_niceness="0",  # By default its servers would give way to their callers.
     RAY_SERVE_THROUGHPUT_OPTIMIZED="1",
-    # The setting above turns this off, which leaves a handle usable only within an event loop.
+    # That mode would confine a handle to an event loop, and start an HTTP proxy that none calls.
     RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="1",
+    RAY_SERVE_ENABLE_DIRECT_INGRESS="0",
     # Monarch's telemetry.
     ENABLE_OTEL_METRICS="false",
     ENABLE_OTEL_TRACING="false",
