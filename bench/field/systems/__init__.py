@@ -9,9 +9,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_worker_niceness="0",  # By default its servers would give way to their callers.
     RAY_SERVE_THROUGHPUT_OPTIMIZED="1",
-    # That mode would confine a handle to an event loop, and start an HTTP proxy that none calls.
-    RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP="1",
-    RAY_SERVE_ENABLE_DIRECT_INGRESS="0",
+    RAY_SERVE_ENABLE_DIRECT_INGRESS="0",  # That mode would start an HTTP proxy that none calls.
     # Monarch's telemetry.
     ENABLE_OTEL_METRICS="false",
     ENABLE_OTEL_TRACING="false",

@@ -1,5 +1,6 @@
 """Ray Serve's batching, in its mode for high throughput. A handle skips the HTTP proxy."""
 
+import asyncio
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -39,19 +40,25 @@ def _serve(parent: Connection) -> None:
 
 
 class _Client:
+    """In this mode a handle routes on its caller's event loop, which saves a thread hop."""
+
     def __init__(self, address: str) -> None:
         ray.init(address, log_to_driver=False)
+        self._loop = asyncio.new_event_loop()
         self._handle = serve.get_app_handle("model")
+
+    async def _ask(self, *args: object) -> Any:
+        return await self._handle.remote(*args)
 
     def leaf(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()
 
     def call(self, name: str, /, *args: object) -> Any:
-        return self._handle.remote(*args).result()
+        return self._loop.run_until_complete(self._ask(*args))
 
     def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
-        wait: Callable[[], Any] = self._handle.remote(*args).result
-        return wait
+        task = self._loop.create_task(self._ask(*args))
+        return lambda: task.result() if task.done() else self._loop.run_until_complete(task)
 
 
 def start() -> Runner:
