@@ -17,6 +17,7 @@ from support.waiting import PATIENCE, eventually, in_background, is_blocked
 
 from oxcart import moolib
 from oxcart.moolib import _threads
+from oxcart.moolib._packing import pack, unpack
 from oxcart.moolib._requests import RepeatGuard
 
 Point = collections.namedtuple("Point", "x y")
@@ -25,6 +26,17 @@ Point = collections.namedtuple("Point", "x y")
 @dataclasses.dataclass(slots=True)
 class Record:
     values: list
+
+
+class Steps(list):
+    pass
+
+
+class Frozen(dict):
+    __setitem__ = clear = None
+
+    def __reduce__(self):
+        return Frozen, (dict(self),)
 
 
 class Undecodable:
@@ -102,6 +114,33 @@ def test_objects_and_subclasses_arrive_as_they_were(caller):
     assert echoed == value
     assert list(map(type, echoed)) == list(map(type, value))
     assert caller.sync("host", "echo", np.arange(3)).tolist() == [0, 1, 2]
+
+
+def test_a_subclass_keeps_its_attributes_and_may_be_immutable(caller):
+    steps = Steps([collections.defaultdict(list, a=Point(1, 2))])
+    steps.note = "kept"
+    echoed, frozen, best = caller.sync("host", "echo", [steps, Frozen(a=1), torch.ones(2).topk(1)])
+    assert (type(echoed), echoed.note, echoed[0]["a"].y, echoed[0]["b"]) == (Steps, "kept", 2, [])
+    assert (type(frozen), frozen) == (Frozen, {"a": 1})
+    assert best.values.tolist() == [1]
+
+
+def test_a_subclass_that_cannot_be_pickled_arrives_as_its_base(caller):
+    local = collections.namedtuple("local", "tensor point")
+    value = collections.defaultdict(lambda: 0, a=local(torch.ones(1), Point(1, 2)))
+    echoed = caller.sync("host", "echo", value)
+    assert (type(echoed), type(echoed["a"]), type(echoed["a"][1])) == (dict, tuple, Point)
+    assert echoed == {"a": (1, (1, 2))}
+
+
+def test_a_subclass_that_the_receiver_lacks_arrives_as_its_base(monkeypatch):
+    packed = pack(Steps([Point(torch.ones(1), collections.OrderedDict(a=1))]))
+    monkeypatch.delitem(globals(), "Point")
+    monkeypatch.delitem(globals(), "Steps")
+    steps = unpack(packed)
+    assert (type(steps), type(steps[0])) == (list, tuple)
+    assert steps == [(1, {"a": 1})]
+    assert type(steps[0][1]) is collections.OrderedDict
 
 
 def test_tensors_keep_their_strides_and_lose_their_autograd_state(caller):

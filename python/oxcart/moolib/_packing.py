@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from oxcart.moolib._trees import map_tensors, replace
+from oxcart.moolib._subclasses import parted
+from oxcart.moolib._trees import replace
 
 Packed: TypeAlias = tuple[bytes, list[Tensor]]
 
@@ -30,7 +31,7 @@ def pack(value: object) -> Packed:
         is_unusual = is_dense and not tensor.is_contiguous()
         return _Place(len(tensors) - 1, tensor.stride() if is_unusual else None)
 
-    return pickle.dumps(map_tensors(set_aside, value), pickle.HIGHEST_PROTOCOL), tensors
+    return pickle.dumps(replace(Tensor, set_aside, value, parted), pickle.HIGHEST_PROTOCOL), tensors
 
 
 def unpack(packed: Packed) -> Any:

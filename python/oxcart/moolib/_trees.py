@@ -18,6 +18,10 @@ def is_container(node: object) -> bool:
     return type(node) is tuple or hasattr(node, "_make") or hasattr(node, "n_fields")
 
 
+def tuple_of(cls: type, children: list[Any]) -> Any:
+    return getattr(cls, "_make", cls)(children)
+
+
 def map_leaves(
     function: Callable[..., Any],
     tree: Any,
@@ -38,7 +42,7 @@ def map_leaves(
         for key in keys
     ]
     if isinstance(tree, tuple):
-        return getattr(tree, "_make", type(tree))(children)
+        return tuple_of(type(tree), children)
     rebuilt = copy.copy(tree)
     for key, child in zip(keys, children, strict=True):
         if child is not tree[key]:
@@ -46,16 +50,30 @@ def map_leaves(
     return rebuilt
 
 
-def replace(kind: type[T], function: Callable[[T], Any], tree: Any) -> Any:
-    """Maps the leaves of one kind. Every call passes through it, hence the short cuts."""
+def replace(
+    kind: type[T],
+    function: Callable[[T], Any],
+    tree: Any,
+    of_subclass: Callable[[Any], Any] = lambda container: container,
+) -> Any:
+    """Maps the leaves of one kind. Every call passes through it, hence the short cuts.
+
+    `of_subclass` then maps each outermost container that is no plain dict, list or tuple.
+    """
     cls = type(tree)
     if cls in _PLAIN:
         return tree
     if cls is tuple or cls is list:
-        return cls([replace(kind, function, child) for child in tree])
+        return cls([replace(kind, function, child, of_subclass) for child in tree])
     if cls is dict:
-        return {key: replace(kind, function, child) for key, child in tree.items()}
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+        return {key: replace(kind, function, child, of_subclass) for key, child in tree.items()}
+    if isinstance(tree, kind):
+        return function(tree)
+    if not is_container(tree):
+        return tree
+    return of_subclass(
+        map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
+    )
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
