@@ -95,11 +95,14 @@ def test_calls_go_both_ways_with_every_keyword(host, caller):
     assert host.sync("client", "sum", [1, 2], 3) == 6
 
 
-@pytest.mark.parametrize("name", ["", "oxcart/x", "a*[b]?", "moolib/services", "50%\n"])
+@pytest.mark.parametrize(
+    "name", ["", "oxcart/x", "a*[b]?", "moolib/services", "50%\n", "\udcff", "é" * 50]
+)
 def test_any_name_will_do_for_peers_and_functions(name):
     address = new_address()
     host = make_rpc(name, listen=address)
     host.define(name, lambda: "found")
+    host.define(name + "2", lambda: "another")
     assert make_rpc(connect=address).sync(name, name) == "found"
 
 

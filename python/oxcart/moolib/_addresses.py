@@ -8,12 +8,17 @@ from functools import lru_cache
 from urllib.parse import quote
 
 _PLAIN_IN_NAMES = " " + "".join(sorted(set(string.punctuation) - set("%*?[/")))
+_LONGEST_NAME = 255
 
 
 @lru_cache(maxsize=4096)
 def native_name(name: str) -> str:
-    """moolib takes any name. Oxcart has globs and reserved prefixes, and takes no empty one."""
-    return quote(name, _PLAIN_IN_NAMES) or "%"
+    """moolib takes any name. Oxcart has globs and reserved prefixes, and takes 1 to 255 bytes."""
+    quoted = quote(name, _PLAIN_IN_NAMES, errors="surrogatepass") or "%"
+    if len(quoted) <= _LONGEST_NAME:
+        return quoted
+    digest = hashlib.sha256(quoted.encode()).hexdigest()[:32]
+    return f"{quoted[: _LONGEST_NAME - len(digest) - 2]}%%{digest}"  # Quoting never gives %%.
 
 
 def native_address(address: str, any_host: str) -> str:
