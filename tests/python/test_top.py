@@ -121,6 +121,24 @@ def test_percentiles_are_those_of_the_interval_and_a_stuck_run_shows_its_age(ser
     assert rows_of(screen(before, now), "f") == [["0", "0", "0", "0", "2", "42s", "-", "1ms/250ms"]]
 
 
+def test_functions_in_trouble_are_the_last_to_leave_a_full_screen(server):
+    changes = {
+        "a_idle": {},
+        **{f"busy{index}": {"calls": 9} for index in range(30)},
+        "failing": {"calls": 1, "errors": 1},
+        "stuck": {"running": 1, "running_seconds": 42.0},
+        "unfilled": {"queued": 3},
+    }
+    for name in changes:
+        server.define(name, lambda: None)
+    before, now = server.stats(), server.stats()
+    for name, change in changes.items():
+        now["functions"][name] |= change
+    names = [line.split()[0] for line in screen(before, now)[4:]]
+    assert names[:5] == ["stuck", "unfilled", "failing", "busy0", "busy1"]
+    assert "a_idle" not in names
+
+
 def test_a_function_that_is_defined_anew_counts_from_its_start(server, remote):
     server.define("f", lambda: None)
     results([remote.f.submit() for _ in range(5)])

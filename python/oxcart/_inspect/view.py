@@ -81,10 +81,10 @@ def _functions(peer: Interval) -> _Table:
         *(("QUEUE p50/p99", 14), ("RUN p50/p99", 13)),
     )
     functions = peer.parts("functions")
-    for name in sorted(functions, key=lambda name: _is_idle(functions[name])):
+    for name in sorted(functions, key=lambda name: _urgency(functions[name]), reverse=True):
         function = functions[name]
         running, age = text.count(function.now["running"]), function.now["running_seconds"]
-        is_slow = age >= 1
+        is_slow = _is_slow(function)
         table.add(
             name,
             text.count(function.rate("calls")),
@@ -99,8 +99,17 @@ def _functions(peer: Interval) -> _Table:
     return table
 
 
-def _is_idle(function: Interval) -> bool:
-    return not (function.rate("calls") or function.now["queued"] or function.now["running"])
+def _urgency(function: Interval) -> tuple[bool, ...]:
+    """A screen may lack room for all. Classes are few, so that rows seldom change places."""
+    now = function.now
+    has_started = function.seconds_within("queue_seconds", 50) is not None
+    is_stalled = now["queued"] and not now["running"] and not has_started
+    is_busy = function.rate("calls") or now["queued"] or now["running"]
+    return _is_slow(function) or bool(is_stalled), bool(function.rate("errors")), bool(is_busy)
+
+
+def _is_slow(function: Interval) -> bool:
+    return bool(function.now["running_seconds"] >= 1)
 
 
 def _times(function: Interval, key: str) -> str:
