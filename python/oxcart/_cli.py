@@ -1,6 +1,7 @@
 """The `oxcart` command."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         add(partial(commands.add_parser, formatter_class=argparse.ArgumentDefaultsHelpFormatter))
     options = vars(parser.parse_args(argv))
     del options["command"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = options.pop("run")(**options)
         return status

@@ -1,6 +1,7 @@
 """`oxcart top`."""
 
 import ctypes
+import io
 import json
 import os
 import pty
@@ -19,6 +20,7 @@ from support.service import serve
 from support.waiting import PATIENCE, eventually, results, wait_until_queued
 
 import oxcart
+from oxcart._cli import main
 from oxcart._inspect import text
 from oxcart._inspect.interval import Interval
 from oxcart._inspect.view import draw
@@ -137,6 +139,13 @@ def test_functions_in_trouble_are_the_last_to_leave_a_full_screen(server):
     names = [line.split()[0] for line in screen(before, now)[4:]]
     assert names[:5] == ["stuck", "unfilled", "failing", "busy0", "busy1"]
     assert "a_idle" not in names
+
+
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(make_peer, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", output)
+    assert main(["top", make_peer("漢").listen(), "--interval=0.01", f"--timeout={PATIENCE}"]) == 0
+    assert output.buffer.getvalue().startswith(rb"\u6f22 at ")
 
 
 def test_a_function_that_is_defined_anew_counts_from_its_start(server, remote):
