@@ -123,6 +123,8 @@ std::int64_t count_rows(const Tree& item, Join join) {
   std::int64_t rows = 1;
   for (std::size_t i = 0; i < item.leaves.size(); ++i) {
     const Leaf& leaf = item.leaves[i];
+    const bool always_fits = join.mode == JoinMode::kStack && join.dim == 0;
+    if (always_fits && !std::holds_alternative<Composite>(leaf)) continue;
     std::optional<std::int64_t> dim;
     try {
       dim = joined_dim(leaf, join);

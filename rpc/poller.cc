@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -15,6 +16,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kSpinFor = 100us;
+// On a core that it shares, a spinner spends most of that time not running.
+constexpr Duration kSpinOnSharedCoreFor = 1ms;
 // A reply from a core of its own comes within this, and a yield would only delay seeing it.
 constexpr Duration kSpinWithoutYieldFor = 5us;
 // A yield that takes longer than this has let another thread run.
@@ -44,6 +47,19 @@ class Count {
 };
 
 }  // namespace
+
+// A long spinner looks in by itself. Among many processes, waking each one's I/O thread for that
+// would take a fifth of the cores.
+class Poller::TickPause {
+ public:
+  explicit TickPause(Poller& poller) : poller_(poller) { poller_.tick_.cancel(); }
+  TickPause(const TickPause&) = delete;
+  TickPause& operator=(const TickPause&) = delete;
+  ~TickPause() { poller_.tick_.ring_by(Clock::now() + kTick); }
+
+ private:
+  Poller& poller_;
+};
 
 Poller::Poller(bool spins)
     : sources_epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
@@ -78,11 +94,14 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
   const Count awake(signal.awake_);
   const Count spinning(spinners_);
   renew_lease();
-  const TimePoint stop = std::min(until, start + kSpinFor);
+  std::optional<TickPause> tick_pause;
   for (TimePoint now = start;; now = Clock::now()) {
-    try_pass(false);
+    const Duration spun = now - start;
+    const bool takes_over_tick = spun > kTick / 4 && !tick_pause;
+    if (takes_over_tick) tick_pause.emplace(*this);
+    try_pass(takes_over_tick);
     const bool has_changed = signal.epoch() != seen;
-    if (!has_changed && now < stop && relax_or_yield(now - start)) continue;
+    if (!has_changed && now < until && relax_or_yield(spun)) continue;
     if (now > start) spin_policy_.on_spin(start, now);
     return has_changed;
   }
@@ -99,7 +118,9 @@ bool Poller::may_spin(TimePoint now) {
 
 // False if the waiter should sleep instead.
 bool Poller::relax_or_yield(Duration spun) {
-  if (spun < kSpinWithoutYieldFor && !cores_are_short_.load(std::memory_order_relaxed)) {
+  const bool shares_core = cores_are_short_.load(std::memory_order_relaxed);
+  if (spun >= (shares_core ? kSpinOnSharedCoreFor : kSpinFor)) return false;
+  if (spun < kSpinWithoutYieldFor && !shares_core) {
     relax();
     return true;
   }
@@ -196,6 +217,7 @@ void Poller::assign(Duty duty) {
     control(gate_, EPOLL_CTL_MOD, sources_epoll_.get(), duty == Duty::kIoThread ? +EPOLLIN : 0);
   }
   if (duty == Duty::kLease) tick_.ring_by(Clock::now() + kTick);
+  if (duty == Duty::kSleeper) tick_.cancel();
 }
 
 void Poller::on_gate() { full_pass(); }

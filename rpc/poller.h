@@ -83,6 +83,7 @@ class Poller {
 
  private:
   enum class Duty : std::uint8_t { kLease, kSleeper, kIoThread };
+  class TickPause;
 
   bool spin(Signal& signal, std::uint32_t seen, TimePoint until);
   bool may_spin(TimePoint now);

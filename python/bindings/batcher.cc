@@ -26,6 +26,7 @@ template <typename Attempt>
 void retry_until(rpc::TimePoint deadline, const Attempt& attempt) {
   constexpr auto kSignalsEvery = std::chrono::milliseconds(100);
   const NoGil released;
+  if (attempt(rpc::TimePoint())) return;  // Most need neither a wait nor the time.
   for (;;) {
     const rpc::TimePoint until = std::min(deadline, rpc::Clock::now() + kSignalsEvery);
     if (attempt(until) || until == deadline) return;

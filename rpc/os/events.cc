@@ -60,6 +60,13 @@ void Alarm::ring_by(TimePoint when) {
   timerfd_settime(fd(), TFD_TIMER_ABSTIME, &spec, nullptr);
 }
 
+void Alarm::cancel() {
+  const std::scoped_lock lock(mutex_);
+  if (when_.exchange(kNever) == kNever) return;
+  const itimerspec never{};
+  timerfd_settime(fd(), 0, &never, nullptr);
+}
+
 void Alarm::clear() {
   const std::scoped_lock lock(mutex_);
   when_ = kNever;

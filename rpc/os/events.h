@@ -37,6 +37,8 @@ class Alarm {
   void ring_by(TimePoint when);
   /// Unsets the alarm. Call it before looking for due work, so that no later `ring_by` is lost.
   void clear();
+  /// Keeps it from ringing, until the next `ring_by`.
+  void cancel();
 
  private:
   Fd fd_;

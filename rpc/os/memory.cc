@@ -1,10 +1,13 @@
 #include "os/memory.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <system_error>
+#include <thread>
 
 namespace oxcart::rpc {
 namespace {
@@ -40,9 +43,26 @@ Block allocate_block(std::size_t size) {
   return {std::shared_ptr<char>(memory, static_cast<char*>(data)), size};
 }
 
+void copy_bytes(std::string_view bytes, char* target) {
+  constexpr std::size_t kWorthAThread = 4 << 20;
+  cpu_set_t cores;
+  std::jthread helper;
+  if (bytes.size() >= kWorthAThread && sched_getaffinity(0, sizeof cores, &cores) == 0 &&
+      CPU_COUNT(&cores) > 1) {
+    const std::size_t half = bytes.size() / 2;
+    try {
+      helper = std::jthread([=] { bytes.copy(target + half, bytes.size() - half, half); });
+      bytes = bytes.substr(0, half);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      // This thread copies all of it.
+    }
+  }
+  bytes.copy(target, bytes.size());
+}
+
 Block copy_to_block(std::string_view bytes) {
   Block block = allocate_block(bytes.size());
-  bytes.copy(block.data.get(), bytes.size());
+  copy_bytes(bytes, block.data.get());
   return block;
 }
 

@@ -17,5 +17,7 @@ std::unique_ptr<char[]> allocate_bytes(std::size_t size);
 /// Likewise, aligned.
 Block allocate_block(std::size_t size);
 Block copy_to_block(std::string_view bytes);
+/// One core cannot keep the memory bus busy, so a large copy gets a second.
+void copy_bytes(std::string_view bytes, char* target);
 
 }  // namespace oxcart::rpc

@@ -34,7 +34,7 @@ struct Reservation {
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
   std::shared_ptr<Placement> placement = make_room(bytes.size());
-  if (placement) bytes.copy(segment_->data() + placement->offset, bytes.size());
+  if (placement) copy_bytes(bytes, segment_->data() + placement->offset);
   return placement;
 }
 
