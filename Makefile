@@ -46,6 +46,9 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
 	$(BIN)/python -m bench.learning
+	$(BIN)/python -m bench.curves --plot build/curves.png
+	$(BIN)/python -m bench.policy
+	$(BIN)/python -m bench.spinning
 	$(BIN)/python -m bench.field
 
 rivals: $(VENV)/.group-bench

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -122,18 +123,27 @@ std::uint64_t Subtree::to_unsigned(std::uint64_t most) const {
   return *result;
 }
 
-double Subtree::to_double() const {
+void Subtree::check_range(double number, long double most) const {
+  if (!std::isfinite(number) || std::abs(number) <= most) return;
+  refuse(fmt::format("a float of at most {:g} in size", static_cast<double>(most)));
+}
+
+double Subtree::to_double(long double most) const {
   const Value value = number();
   if (const auto* whole = std::get_if<std::int64_t>(&value)) return static_cast<double>(*whole);
-  if (!holds<double>(value)) refuse("a float");
+  if (const auto large = as_unsigned(value)) return static_cast<double>(*large);
+  if (!holds<double>(value)) refuse(holds<BigInt>(value) ? "a float, or a 64-bit int" : "a float");
+  check_range(std::get<double>(value), most);
   return std::get<double>(value);
 }
 
-std::complex<double> Subtree::to_complex() const {
+std::complex<double> Subtree::to_complex(long double most) const {
   const Value value = number();
-  if (holds<std::int64_t, double>(value)) return to_double();
+  if (holds<std::int64_t, BigInt, double>(value)) return to_double(most);
   if (!holds<std::complex<double>>(value)) refuse("a complex number");
-  return std::get<std::complex<double>>(value);
+  const auto number = std::get<std::complex<double>>(value);
+  for (const double part : {number.real(), number.imag()}) check_range(part, most);
+  return number;
 }
 
 const std::string& Subtree::to_text(std::string_view expected) const {
@@ -150,6 +160,7 @@ at::TensorBase Subtree::to_tensor() const {
     return composite->tensor();
   }
   if (leaf_ != nullptr ? holds<std::monostate>(number()) : !is_sequence()) refuse("a tensor");
+  if (is_in_batch()) refuse("a tensor or an array, to be batched");
 
   // The dtype is the one that torch.tensor would choose.
   const Shape shape = list_shape();
@@ -176,6 +187,7 @@ Shape Subtree::list_shape() const {
 
 void Subtree::gather_numbers(c10::IntArrayRef shape, std::vector<Value>& numbers) const {
   if (shape.empty()) {
+    if (array() != nullptr && array()->rank() > 0) refuse("a number: stack the tensors first");
     if (!holds<bool, std::int64_t, double>(numbers.emplace_back(number()))) {
       refuse("a real number of at most 64 bits");
     }

@@ -87,7 +87,7 @@ class Flattener {
   // A container being walked, and its child at hand. A throw leaves them as they are, for `path`.
   struct Step {
     py::handle container;
-    std::string key{};
+    py::object key{};
     std::optional<std::size_t> position{};
   };
 
@@ -140,10 +140,16 @@ class Flattener {
     throw EncodeError("what it holds is nested deeper than max_depth");
   }
 
+  std::string literal_of(py::handle key) const {
+    std::string literal;
+    if (key) put_literal(literal, key, rules_.max_depth);
+    return literal;
+  }
+
   std::string path() const {
     std::string path;
     for (const Step& step : steps_) {
-      if (step.position) path = child_path(path, step.key, *step.position);
+      if (step.position) path = child_path(path, literal_of(step.key), *step.position);
     }
     return path;
   }
@@ -158,9 +164,9 @@ class Flattener {
     const auto kept = py::reinterpret_borrow<py::object>(child);
     Step& step = steps_.back();
     step.position.reset();
-    step.key.clear();
-    put_literal(step.key, py::reinterpret_borrow<py::object>(key), rules_.max_depth);
-    out_.key(step.key);
+    step.key = py::reinterpret_borrow<py::object>(key);
+    const std::optional<std::string_view> text = as_ascii(key);
+    text ? out_.text_key(*text) : out_.key(literal_of(key));
     add_item(0, kept);
   }
 

@@ -18,14 +18,9 @@ Value to_integer(py::handle object) {
   return BigInt{py::bytes(object.attr("to_bytes")(length, "little", "signed"_a = true))};
 }
 
-std::string_view ascii_of(py::handle text) {
-  return {static_cast<const char*>(PyUnicode_DATA(text.ptr())),
-          static_cast<std::size_t>(PyUnicode_GET_LENGTH(text.ptr()))};
-}
-
 // Lone surrogates pass, since file names can hold them.
 std::string to_string(py::handle text) {
-  if (PyUnicode_IS_ASCII(text.ptr())) return std::string(ascii_of(text));
+  if (const std::optional<std::string_view> ascii = as_ascii(text)) return std::string(*ascii);
   return py::bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass")));
 }
 
@@ -88,10 +83,6 @@ py::object from_value(const Value& value) {
 }
 
 void put_literal(std::string& out, py::handle object, std::size_t max_depth) {
-  if (PyUnicode_CheckExact(object.ptr()) && PyUnicode_IS_ASCII(object.ptr())) {  // Most keys.
-    put(out, Tag::kString);
-    return put_string(out, ascii_of(object));
-  }
   if (const std::optional<Value> value = to_value(object)) return put_value(out, *value);
   if (py::isinstance(object, package().numpy_scalar_type)) {
     // As a key it finds the same entry as the number or string that it holds.

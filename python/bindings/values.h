@@ -14,6 +14,13 @@ namespace oxcart::python {
 
 namespace py = pybind11;
 
+/// Nothing unless it is exactly a str, of ASCII.
+inline std::optional<std::string_view> as_ascii(py::handle object) {
+  if (!PyUnicode_CheckExact(object.ptr()) || !PyUnicode_IS_ASCII(object.ptr())) return std::nullopt;
+  return std::string_view(static_cast<const char*>(PyUnicode_DATA(object.ptr())),
+                          PyUnicode_GET_LENGTH(object.ptr()));
+}
+
 /// Nothing unless the object's type is exactly a plain one, so that no subclass loses its type.
 std::optional<Value> to_value(py::handle object);
 py::object from_value(const Value& value);

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "oxcart/batching/detail/subtree.h"
 #include "oxcart/batching/ragged_items.h"
 #include "oxcart/rpc/error.h"
 
@@ -43,13 +44,50 @@ std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
   std::shared_ptr<const Binding> binding = name_arguments(arguments);
   make_numbers_plain(arguments, binding->rules);
   std::optional<Tree> converted = with_lists_as_tensors(arguments, binding->rules, batching_.pad);
-  if (!converted) return binding;
-  arguments = std::move(*converted);
+  if (converted) arguments = std::move(*converted);
+  if (!(takes_tensors_ && make_tensors(arguments)) && !converted) return binding;
   return std::make_shared<const Binding>(
       Binding{binding->source,
               arguments.structure,
               {},
               resolve_rules(arguments.structure, batching_.values, batching_.pad)});
+}
+
+// Returns whether it made any.
+bool Binder::make_tensors(Tree& arguments) const {
+  const std::span<const Node> nodes = arguments.structure.nodes();
+  std::size_t first = 1;
+  while (first < nodes.size() && !wants_tensor(arguments, first)) first = nodes[first].end;
+  if (first == nodes.size()) return false;
+
+  TreeBuilder out;
+  out.open(nodes.front());
+  for (std::size_t child = 1; child < nodes.size(); child = nodes[child].end) {
+    out.key(nodes[child].key);
+    if (!wants_tensor(arguments, child)) {
+      out.copy(arguments, child);
+      continue;
+    }
+    const std::string name = describe_key(nodes[child].key);
+    try {
+      out.tensor(detail::Subtree(arguments, name, child).to_tensor());
+    } catch (const EncodeError& error) {
+      refuse(std::string("argument ") + error.what());
+    }
+  }
+  arguments = std::move(out).finish();
+  return true;
+}
+
+bool Binder::wants_tensor(const Tree& arguments, std::size_t child) const {
+  const Node& node = arguments.structure.nodes()[child];
+  if (node.kind == NodeKind::kLeaf) {
+    const auto* value = std::get_if<Value>(&arguments.leaves[node.first_leaf]);
+    if (value == nullptr || std::holds_alternative<std::monostate>(*value)) return false;
+  }
+  const auto parameter =
+      std::ranges::find(signature_.parameters, describe_key(node.key), &Parameter::name);
+  return parameter != signature_.parameters.end() && parameter->is_tensor;
 }
 
 std::shared_ptr<const Binding> Binder::name_arguments(Tree& arguments) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -26,12 +27,14 @@ class Binder {
   Binder(const std::string& function, const Signature& signature, const Batching& batching)
       : function_(function), signature_(signature), batching_(batching) {}
 
-  /// Rewrites `arguments` in place, with tensors for the lists of numbers that are to be padded.
-  /// Throws a remote `TypeError` if they do not suit the signature.
+  /// Rewrites `arguments` in place, with tensors for the lists of numbers that are to be padded, or
+  /// are given for a tensor. Throws a remote `TypeError` if they do not suit the signature.
   std::shared_ptr<const Binding> bind(Tree& arguments);
 
  private:
   std::shared_ptr<const Binding> name_arguments(Tree& arguments);
+  bool make_tensors(Tree& arguments) const;
+  bool wants_tensor(const Tree& arguments, std::size_t child) const;
   Binding work_out(const Structure& source) const;
   std::string keyword_name(std::string_view key) const;
   [[noreturn]] void refuse(std::string_view why) const;
@@ -39,6 +42,7 @@ class Binder {
   const std::string& function_;
   const Signature& signature_;
   const Batching& batching_;
+  const bool takes_tensors_ = std::ranges::any_of(signature_.parameters, &Parameter::is_tensor);
   // The keys point into the bindings.
   std::unordered_map<std::string_view, std::shared_ptr<const Binding>> known_;
 };

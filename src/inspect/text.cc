@@ -43,7 +43,9 @@ std::string as_json(std::string_view bytes) {
   std::string json = "\"";
   for (const char c : as_text(bytes)) {
     const auto byte = static_cast<unsigned char>(c);
-    if (byte < ' ' || c == '"' || c == '\\') {
+    if (c == '"' || c == '\\') {
+      json += {'\\', c};
+    } else if (byte < ' ') {
       json += fmt::format("\\u{:04x}", byte);
     } else {
       json += c;

@@ -10,18 +10,30 @@
 namespace oxcart {
 namespace {
 
-thread_local const Dispatcher* calling = nullptr;
 thread_local bool runs_callbacks = false;
 
-class Calling {
+// The errands that this thread is in. They nest if a handler runs the host's loop.
+class OnErrand {
  public:
-  explicit Calling(const Dispatcher* dispatcher) : outer_(std::exchange(calling, dispatcher)) {}
-  Calling(const Calling&) = delete;
-  Calling& operator=(const Calling&) = delete;
-  ~Calling() { calling = outer_; }
+  explicit OnErrand(const Dispatcher* owner)
+      : owner_(owner), outer_(std::exchange(innermost, this)) {}
+  OnErrand(const OnErrand&) = delete;
+  OnErrand& operator=(const OnErrand&) = delete;
+  ~OnErrand() { innermost = outer_; }
+
+  static std::size_t count_for(const Dispatcher* owner) {
+    std::size_t count = 0;
+    for (const OnErrand* at = innermost; at != nullptr; at = at->outer_) {
+      count += at->owner_ == owner ? 1 : 0;
+    }
+    return count;
+  }
 
  private:
-  const Dispatcher* outer_;
+  static inline thread_local const OnErrand* innermost = nullptr;
+
+  const Dispatcher* owner_;
+  const OnErrand* outer_;
 };
 
 }  // namespace
@@ -77,7 +89,6 @@ Dispatcher::Task Dispatcher::defer(Task callback) {
 
 void Dispatcher::work() {
   pthread_setname_np(pthread_self(), "oxcart-callback");
-  calling = this;
   runs_callbacks = !executor_;
   std::unique_lock lock(mutex_);
   for (;;) {
@@ -115,8 +126,10 @@ bool Dispatcher::run_on_executor(const Task& task) {
   const auto errand = std::make_shared<Errand>();
   const auto advance = [self = shared_from_this(), errand](State from, State to) {
     const std::scoped_lock lock(self->mutex_);
-    if (errand->state != from) return false;
+    if (errand->state != from || (to == State::kRunning && self->is_stopped_)) return false;
     errand->state = to;
+    if (to == State::kRunning) ++self->running_errands_;
+    if (from == State::kRunning) --self->running_errands_;
     self->errand_changed_.notify_all();
     return true;
   };
@@ -127,7 +140,7 @@ bool Dispatcher::run_on_executor(const Task& task) {
   try {
     executor_([this, &task, advance, unless_run = std::move(unless_run)] {
       if (!advance(State::kQueued, State::kRunning)) return;
-      const Calling inside(this);
+      const OnErrand inside(this);
       run_callback(task, log_);
       advance(State::kRunning, State::kDone);
     });
@@ -160,12 +173,15 @@ void Dispatcher::stop() {
 
 void Dispatcher::join() {
   std::unique_lock lock(mutex_);
+  errand_changed_.wait(lock, [this] { return running_errands_ == OnErrand::count_for(this); });
+  // The thread may be inside an executor that waits for the errand which called this.
+  if (is_on_errand() || thread_.get_id() == std::this_thread::get_id()) return;
   std::thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
 }
 
-bool Dispatcher::is_calling() const { return calling == this; }
+bool Dispatcher::is_on_errand() const { return OnErrand::count_for(this) > 0; }
 
 bool Dispatcher::is_callback_thread() { return runs_callbacks; }
 

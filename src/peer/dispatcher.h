@@ -38,10 +38,11 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   /// The callbacks that were deferred still run.
   void stop();
-  /// After `stop`, waits for those.
+  /// After `stop`, waits for those and for the tasks that are running on the executor, but for any
+  /// that the calling thread is in.
   void join();
-  /// Whether the calling thread is in one of this dispatcher's tasks.
-  bool is_calling() const;
+  /// Whether the calling thread is in `run_on_executor`'s task.
+  bool is_on_errand() const;
   /// Whether it is the own thread of any dispatcher that has no executor.
   static bool is_callback_thread();
 
@@ -59,6 +60,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::condition_variable errand_changed_;
   std::deque<Task> callbacks_;
   std::size_t tickets_ = 0;  // Callbacks whose futures have yet to end.
+  std::size_t running_errands_ = 0;
   bool is_stopped_ = false;
   bool is_working_ = false;
   std::thread thread_;

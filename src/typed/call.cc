@@ -1,5 +1,6 @@
 #include "oxcart/detail/call.h"
 
+#include <c10/util/Type.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -19,12 +20,21 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+const char* message_of(const std::exception& thrown) {
+  const auto* of_torch = dynamic_cast<const c10::Error*>(&thrown);
+  return of_torch != nullptr ? of_torch->what_without_backtrace() : thrown.what();
+}
+
 rpc::Error error_of(const std::exception_ptr& thrown) {
   if (!thrown) return rpc::Error::remote("unknown", "the handler failed with no exception", {});
   try {
     std::rethrow_exception(thrown);
   } catch (const Refusal& refusal) {
     return rpc::Error::remote("TypeError", refusal.what(), {});
+  } catch (const EncodeError& error) {  // Of the handler's own work, not of this call.
+    return rpc::Error::remote("oxcart::EncodeError", error.what(), {});
+  } catch (const BatchError& error) {
+    return rpc::Error::remote("oxcart::BatchError", error.what(), {});
   } catch (...) {
     return current_error(true);
   }
@@ -62,6 +72,13 @@ void send(Answer& answer, const Tree& result) {
 
 void send(Answer& answer, const std::exception_ptr& thrown) {
   if (const auto invocation = answer.take()) invocation->fail(error_of(thrown));
+}
+
+void send(Answer& answer, const std::exception& thrown) {
+  if (const auto invocation = answer.take()) {
+    invocation->fail(
+        rpc::Error::remote(c10::demangle(typeid(thrown).name()), message_of(thrown), {}));
+  }
 }
 
 bool is_wanted(Answer& answer) { return answer.is_wanted(); }
@@ -116,7 +133,9 @@ std::size_t Call::parameter_for(std::string_view key, std::size_t position) cons
 }
 
 Subtree Call::subtree(std::size_t parameter) const {
-  return Subtree(arguments_, names_.parameters[parameter].name, nodes_[parameter]);
+  Subtree argument(arguments_, names_.parameters[parameter].name, nodes_[parameter]);
+  if (names_.is_batched) argument.mark_as_batch();
+  return argument;
 }
 
 void Call::refuse(std::string_view why) const {

@@ -10,6 +10,7 @@ namespace oxcart::detail {
 struct Names {
   std::string function;
   std::vector<Parameter> parameters;
+  bool is_batched;
 };
 
 }  // namespace oxcart::detail

@@ -29,7 +29,8 @@ std::vector<Parameter> name_parameters(const std::string& function,
     }
     parameters.push_back({.name = std::move(name),
                           .required = !kind.is_optional,
-                          .fallback = kind.is_optional ? std::optional(Value()) : std::nullopt});
+                          .fallback = kind.is_optional ? std::optional(Value()) : std::nullopt,
+                          .is_tensor = kind.is_tensor});
   }
   return parameters;
 }
@@ -88,7 +89,8 @@ Definition make_definition(std::string name, detail::TypedHandler handler, Defin
   for (std::size_t i = 0; options.batch && i < parameters.size(); ++i) {
     add_rules(*options.batch, handler.parameters[i], parameters[i].name);
   }
-  Runner runner({name, parameters}, std::move(handler.body), std::move(dispatcher));
+  Runner runner({name, parameters, options.batch.has_value()}, std::move(handler.body),
+                std::move(dispatcher));
   return {std::move(name),
           std::move(runner),
           {.batch = std::move(options.batch),

@@ -91,5 +91,29 @@ TEST(Convert, AMismatchGivesItsPath) {
   EXPECT_THROW(from_tree<int>(Tree()), std::invalid_argument);
 }
 
+TEST(Convert, FloatsAreRefusedOnlyPastTheirRange) {
+  EXPECT_THAT([] { from_tree<float>(to_tree(1e300)); },
+              ThrowsMessage<EncodeError>(testing::HasSubstr("at most 3.40282e+38")));
+  EXPECT_THROW(from_tree<std::complex<float>>(to_tree(std::complex(0.0, -1e300))), EncodeError);
+  EXPECT_EQ(from_tree<float>(to_tree(HUGE_VAL)), HUGE_VALF);
+  EXPECT_EQ(from_tree<double>(to_tree(UINT64_MAX)), 0x1p64);
+}
+
+TEST(Convert, AnArrayOfCharsNeedsNoTerminator) {
+  const struct {
+    char code[2]{'a', 'b'};
+    char next[2]{'c', '\0'};
+  } fields;
+  EXPECT_EQ(from_tree<std::string>(to_tree(fields.code)), "ab");
+  EXPECT_EQ(from_tree<std::string>(to_tree(fields.next)), "c");
+}
+
+TEST(Convert, AKeyOfAnyLengthIsItsLiteral) {
+  for (const std::size_t length : {0, 125, 126, 127, 128, 300}) {
+    const std::string key(length, 'k');
+    EXPECT_EQ(to_tree(std::map{std::pair{key, 1}}).structure.nodes()[1].key, string_literal(key));
+  }
+}
+
 }  // namespace
 }  // namespace oxcart::test

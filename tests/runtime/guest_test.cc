@@ -129,6 +129,33 @@ TEST_F(Guest, AHandlerOrACallbackMayDestroyItsPeer) {
   EXPECT_EQ(guest, nullptr);
 }
 
+TEST_F(Guest, ItWaitsForOtherHandlersWhoeverDestroysIt) {
+  const Executor on_new_threads = [](auto task) { std::thread(std::move(task)).detach(); };
+  for (const Executor& executor : {Executor(), on_new_threads}) {
+    for (const bool from_callback : {false, true}) {
+      const auto events = std::make_shared<Channel<std::string>>();
+      start(executor);
+      guest->define("linger", [events] {
+        events->put("started");
+        std::this_thread::sleep_for(300ms);
+        events->put("finished");
+      });
+      const auto end = [this, events] {
+        guest.reset();
+        events->put("destroyed");
+      };
+      guest->define("end", end);
+      const auto pending = guest->submit("nobody", "f");
+      if (from_callback) pending.add_done_callback([end](const auto&) { end(); });
+      other.submit("guest", "linger");
+      EXPECT_EQ(events->take(), "started");
+      from_callback ? void(pending.cancel()) : void(other.submit("guest", "end"));
+      EXPECT_EQ(events->take(), "finished");
+      EXPECT_EQ(events->take(), "destroyed");
+    }
+  }
+}
+
 TEST_F(Guest, TheDestructorWaitsForHandlersAndCallbacksWhereCloseDoesNot) {
   start(nullptr);
   Channel<bool> started;

@@ -61,7 +61,7 @@ TEST(Text, KeepsUtf8AndEscapesTheRest) {
   // Too long a form, a surrogate, and one past the last character.
   EXPECT_EQ(as_text("\xc0\xaf\xed\xa0\x80\xf4\x90\x80\x80"),
             R"(\xc0\xaf\xed\xa0\x80\xf4\x90\x80\x80)");
-  EXPECT_EQ(as_json("\"\n\xff"), R"("\u0022\u000a\u005cxff")");
+  EXPECT_EQ(as_json("\"\n\xff"), R"("\"\u000a\\xff")");
 }
 
 TEST(Recorder, KeepsTheNewestRecordsWithinItsBound) {
@@ -126,8 +126,8 @@ TEST(Trace, RecordsOnlyBetweenItsStartAndItsFinish) {
   call("before");
   Trace trace(client, {.others = {server.name()}});
   call("odd\xff");
-  EXPECT_THAT(trace.finish(), AllOf(HasSubstr(R"("function":"odd\u005cxff")"),
-                                    HasSubstr(server.name()), Not(HasSubstr("before"))));
+  EXPECT_THAT(trace.finish(), AllOf(HasSubstr(R"("function":"odd\\xff")"), HasSubstr(server.name()),
+                                    Not(HasSubstr("before"))));
   EXPECT_THAT([&] { trace.finish(); }, ThrowsMessage<std::invalid_argument>(HasSubstr("already")));
 }
 

@@ -132,6 +132,39 @@ TEST_F(TypedCalls, ABatchTakesItsRulesFromTheParametersTypes) {
   EXPECT_EQ(std::get<1>(second.result()), "b");
 }
 
+TEST_F(TypedCalls, ListsAndNumbersForATensorAreBatchedAsTensors) {
+  const DefineOptions in_pairs{.names = {"x", "y"}, .batch = Batching{2, Duration::max()}};
+  server.define(
+      "f", [](const at::Tensor& x, const at::Tensor& y) { return x.mul(y.unsqueeze(1)); },
+      in_pairs);
+  const auto first = client.submit<std::vector<int>>("server", "f", std::vector{7, 8}, 2);
+  const auto second = client.submit<std::vector<int>>("server", "f", at::arange(2), 3);
+  EXPECT_THAT(first.result(), ElementsAre(14, 16));
+  EXPECT_THAT(second.result(), ElementsAre(0, 3));
+  EXPECT_STREQ(failure_of(client.submit("server", "f", "x", 1)).what(),
+               "f() argument 'x' must be a tensor, not 'x'");
+
+  server.define("nested", [](const std::tuple<at::Tensor>& x) { return x; },
+                {.batch = Batching{2}});
+  EXPECT_THAT(failure_of(client.submit("server", "nested", std::tuple(std::vector{7}))).what(),
+              HasSubstr("'arg0.0' must be a tensor or an array, to be batched"));
+}
+
+TEST_F(TypedCalls, AHandlersOwnFailuresKeepTheirTypes) {
+  server.define("caught", [](const Reply<int>& reply) {
+    const std::out_of_range thrown("too far");
+    reply.fail(static_cast<const std::exception&>(thrown));
+  });
+  const Error caught = failure_of(client.submit("server", "caught"));
+  EXPECT_EQ(caught.type_name(), "std::out_of_range");
+  EXPECT_STREQ(caught.what(), "too far");
+
+  server.define("converts", [] { return from_tree<int>(to_tree("x")); });
+  const Error converting = failure_of(client.submit("server", "converts"));
+  EXPECT_EQ(converting.kind(), ErrorKind::kRemote);
+  EXPECT_EQ(converting.type_name(), "oxcart::EncodeError");
+}
+
 TEST_F(TypedCalls, OneCallOfABatchMayFailAlone) {
   server.define("f",
                 [](const Each<int>& numbers) {

@@ -21,12 +21,14 @@ class Future : public detail::FutureBase {
  public:
   using FutureBase::FutureBase;
 
-  /// Waits, and can be read any number of times. Throws the call's `Error`, an `EncodeError` if
-  /// the result is no `T`, or a `kTimeout` if `until` passes, after which the call goes on.
+  /// Waits, and can be read any number of times, which may give tensors that share memory. Throws
+  /// the call's `Error`, an `EncodeError` if the result is no `T`, or a `kTimeout` if `until`
+  /// passes, after which the call goes on.
   T result(Deadline until = {}) const { return detail::result_as<T>(tree(until)); }
 
   /// Runs `callback(future)` here and now if it is done, and otherwise on the peer's executor or
-  /// its thread for callbacks. What it throws there is logged.
+  /// its thread for callbacks. What it throws there is logged. A coroutine's future belongs to no
+  /// peer: its callbacks run where it ends, and what they throw is dropped.
   template <std::invocable<const Future&> Callback>
   void add_done_callback(Callback callback) const {
     when_done(

@@ -41,7 +41,8 @@ class Peer {
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
   /// Closes it, and waits for the running handlers and for the callbacks on its own thread, so
-  /// that what they refer to can go next. One of those may destroy it too.
+  /// that what they refer to can go next. One of those may destroy it too. It does not wait for a
+  /// coroutine that is suspended.
   ~Peer();
 
   const std::string& name() const;

@@ -34,10 +34,7 @@ class Reply {
 
   /// As if the handler had thrown it.
   void fail(const std::exception_ptr& thrown) const { detail::send(*answer_, thrown); }
-  template <std::derived_from<std::exception> Exception>
-  void fail(const Exception& exception) const {
-    fail(std::make_exception_ptr(exception));
-  }
+  void fail(const std::exception& exception) const { detail::send(*answer_, exception); }
 
   /// False when no caller is waiting any more.
   bool wanted() const { return detail::is_wanted(*answer_); }

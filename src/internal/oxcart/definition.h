@@ -23,6 +23,7 @@ struct Parameter {
   bool required = true;
   /// Stands in for a missing argument, so that giving it and leaving it out share a batch.
   std::optional<Value> fallback{};
+  bool is_tensor = false;  ///< Numbers, and lists of them, become tensors before they are batched.
 };
 
 /// Names the arguments of a batched function, so that `f(x)` and `f(tokens=x)` share a batch. The

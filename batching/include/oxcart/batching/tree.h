@@ -47,6 +47,13 @@ class TreeBuilder {
   }
   void open(const Node& like) { open(like.kind, like.arity, like.type_name, like.context); }
   void key(std::string_view literal) { put_string(bytes_, literal); }
+  /// Like `key(string_literal(text))`.
+  void text_key(std::string_view text) {
+    if (text.size() >= 0x80) return key(string_literal(text));
+    put_count(bytes_, 2 + text.size());
+    put(bytes_, Tag::kString);
+    put_string(bytes_, text);
+  }
   void leaf(Leaf&& leaf) {
     put(bytes_, NodeKind::kLeaf);
     leaves_.push_back(std::move(leaf));
@@ -55,7 +62,9 @@ class TreeBuilder {
   /// Like `leaf(Array::of(tensor))`, but made in place: moving an array costs as much as making it.
   void tensor(const at::TensorBase& tensor);
 
-  Tree finish() && { return {Structure::parse(bytes_), std::move(leaves_)}; }
+  Tree finish() && {
+    return {Structure::parse({bytes_.data(), bytes_.size()}), std::move(leaves_)};
+  }
 
   /// Copies the subtree at `node`, without its key. Its arrays are shared.
   void copy(const Tree& source, std::size_t node);
@@ -76,7 +85,7 @@ class TreeBuilder {
  private:
   static constexpr std::size_t kMostLeavesGuessed = 1 << 16;
 
-  std::string bytes_;
+  ByteBuffer bytes_;
   std::vector<Leaf> leaves_;
 };
 

@@ -22,6 +22,7 @@ class Answer;
 
 void send(Answer& answer, const Tree& result);
 void send(Answer& answer, const std::exception_ptr& thrown);
+void send(Answer& answer, const std::exception& thrown);
 bool is_wanted(Answer& answer);
 const Context& context_of(const Answer& answer);
 

@@ -52,7 +52,7 @@ class FutureBase {
   std::shared_ptr<Dispatcher> dispatcher_;
 };
 
-/// A coroutine starts at once, and its future ends when its frame has been destroyed.
+/// A coroutine starts at once, and its future ends when its locals have been destroyed.
 class CoroutineBase {
  public:
   CoroutineBase();

@@ -21,6 +21,7 @@ struct ParameterKind {
   bool is_optional;
   bool is_each;
   bool is_padded;
+  bool is_tensor;
 };
 
 struct TypedHandler {
@@ -53,7 +54,8 @@ struct Invoker {
     const std::vector<ParameterKind> all{
         {kIsA<std::remove_cvref_t<Parameters>, std::optional>,
          kIsA<std::remove_cvref_t<Parameters>, Each>,
-         std::same_as<std::remove_cvref_t<Parameters>, Padded>}...};
+         std::same_as<std::remove_cvref_t<Parameters>, Padded>,
+         OneOf<std::remove_cvref_t<Parameters>, at::Tensor, std::optional<at::Tensor>>}...};
     return {all.begin() + Leads, all.end()};
   }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -11,24 +13,34 @@
 
 namespace oxcart {
 
-template <typename T>
-void put(std::string& out, const T& value) {
+/// Unlike a string, it is appended to inline, and holds a small tree's bytes with no allocation.
+using ByteBuffer = c10::SmallVector<char, 256>;
+
+inline void put_bytes(std::string& out, std::string_view bytes) { out += bytes; }
+inline void put_bytes(ByteBuffer& out, std::string_view bytes) {
+  out.append(bytes.begin(), bytes.end());
+}
+
+template <typename Out, typename T>
+void put(Out& out, const T& value) {
   if constexpr (sizeof value == 1) {
     out.push_back(static_cast<char>(value));
   } else {
-    out.append(reinterpret_cast<const char*>(&value), sizeof value);
+    put_bytes(out, {reinterpret_cast<const char*>(&value), sizeof value});
   }
 }
 
 /// Seven bits a byte, the lowest first.
-inline void put_count(std::string& out, std::uint64_t count) {
+template <typename Out>
+void put_count(Out& out, std::uint64_t count) {
   for (; count >= 0x80; count >>= 7) out.push_back(static_cast<char>(count | 0x80));
   out.push_back(static_cast<char>(count));
 }
 
-inline void put_string(std::string& out, std::string_view bytes) {
+template <typename Out>
+void put_string(Out& out, std::string_view bytes) {
   put_count(out, bytes.size());
-  out += bytes;
+  put_bytes(out, bytes);
 }
 
 [[noreturn]] inline void throw_malformed(std::string_view why) {

@@ -119,9 +119,9 @@ T read(const Subtree& in) {
   } else if constexpr (std::unsigned_integral<T>) {
     return static_cast<T>(in.to_unsigned(std::numeric_limits<T>::max()));
   } else if constexpr (std::floating_point<T>) {
-    return static_cast<T>(in.to_double());
+    return static_cast<T>(in.to_double(std::numeric_limits<T>::max()));
   } else if constexpr (kIsA<T, std::complex>) {
-    return T(in.to_complex());
+    return T(in.to_complex(std::numeric_limits<typename T::value_type>::max()));
   } else if constexpr (std::same_as<T, std::string>) {
     return in.to_text("a str");
   } else if constexpr (std::same_as<T, Bytes>) {

@@ -26,12 +26,16 @@ class Subtree {
   /// `name` starts every path. It and the tree must outlive this.
   explicit Subtree(const Tree& tree, std::string_view name = {}, std::size_t node = 0);
 
+  /// In a batch, plain numbers belong to all calls alike, and so cannot stand for a tensor's rows.
+  void mark_as_batch() { is_batch_ = true; }
+
   bool is_none() const;
   bool to_bool() const;
   std::int64_t to_signed(std::int64_t least, std::int64_t most) const;
   std::uint64_t to_unsigned(std::uint64_t most) const;
-  double to_double() const;
-  std::complex<double> to_complex() const;
+  /// `most` bounds what is finite.
+  double to_double(long double most) const;
+  std::complex<double> to_complex(long double most) const;
   /// Of a str or bytes.
   const std::string& to_text(std::string_view expected) const;
   at::TensorBase to_tensor() const;
@@ -59,6 +63,8 @@ class Subtree {
   const Node& node() const { return tree_.structure.nodes()[node_]; }
   const Array* array() const;
   bool is_sequence() const;
+  bool is_in_batch() const { return parent_ != nullptr ? parent_->is_in_batch() : is_batch_; }
+  void check_range(double number, long double most) const;
   /// None unless this is a number.
   Value number() const;
   Shape list_shape() const;
@@ -73,7 +79,8 @@ class Subtree {
   const Subtree* parent_ = nullptr;
   std::string_view label_;  // The root's name, or a child's key if it has one.
   std::size_t position_ = 0;
-  bool is_key_ = false;  // It is a key of `parent_`, in a tree of its own.
+  bool is_batch_ = false;  // Of the root.
+  bool is_key_ = false;    // It is a key of `parent_`, in a tree of its own.
 };
 
 }  // namespace oxcart::detail

@@ -2,6 +2,7 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <algorithm>
 #include <complex>
 #include <cstdint>
 #include <optional>
@@ -41,9 +42,7 @@ void write_fields(TreeBuilder& out, const T& record) {
   out.open(NodeKind::kDict, kNames.size());
   auto name = kNames.begin();
   std::apply(
-      [&](const auto&... field) {
-        ((out.key(string_literal(*name++)), detail::write(out, field)), ...);
-      },
+      [&](const auto&... field) { ((out.text_key(*name++), detail::write(out, field)), ...); },
       record.oxcart_fields());
 }
 
@@ -52,7 +51,7 @@ void write_map(TreeBuilder& out, const T& map) {
   out.open(NodeKind::kDict, map.size());
   for (const auto& [key, item] : map) {
     if constexpr (std::same_as<typename T::key_type, std::string>) {
-      out.key(string_literal(key));
+      out.text_key(key);
     } else {
       out.key(key_literal(detail::tree_of(key)));
     }
@@ -82,6 +81,8 @@ void write(TreeBuilder& out, const T& value) {
     out.leaf(Value(std::complex<double>(value)));
   } else if constexpr (OneOf<T, const char*, char*>) {
     out.leaf(value == nullptr ? Value() : Value(std::string(value)));
+  } else if constexpr (std::is_array_v<T> && std::same_as<std::remove_extent_t<T>, char>) {
+    out.leaf(Value(std::string(std::begin(value), std::ranges::find(value, '\0'))));
   } else if constexpr (std::convertible_to<const T&, std::string_view>) {
     out.leaf(Value(std::string(std::string_view(value))));
   } else if constexpr (std::derived_from<T, at::TensorBase>) {
@@ -97,6 +98,8 @@ void write(TreeBuilder& out, const T& value) {
   } else if constexpr (MapLike<T>) {
     detail::write_map(out, value);
   } else if constexpr (std::ranges::forward_range<const T>) {
+    static_assert(!std::same_as<std::ranges::range_value_t<const T>, T>,
+                  "a range of itself, such as a path, cannot travel: send its string()");
     out.open(kIsA<T, Each> ? NodeKind::kEach : NodeKind::kList, std::ranges::distance(value));
     for (const auto& item : value) detail::write(out, item);
   } else if constexpr (TupleLike<T>) {
