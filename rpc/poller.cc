@@ -102,7 +102,7 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
     try_pass(takes_over_tick);
     const bool has_changed = signal.epoch() != seen;
     if (!has_changed && now < until && relax_or_yield(spun)) continue;
-    if (now > start) spin_policy_.on_spin(start, now);
+    if (now > start) spin_policy_.on_spin(start, now, has_changed);
     return has_changed;
   }
 }

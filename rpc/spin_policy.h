@@ -30,11 +30,13 @@ class SpinPolicy {
            now.time_since_epoch() % kTrialEvery < kTrialFor;
   }
 
-  void on_spin(TimePoint start, TimePoint end) {
+  void on_spin(TimePoint start, TimePoint end, bool succeeded) {
     if (!is_frugal(start)) return;
     // A long one counts for little, since it may be the quota's own pause.
+    constexpr Duration kWasted = 4 * kCostOfSleep;
+    const Duration spin = succeeded ? std::min(end - start, kWasted) : kWasted;
     const Duration usual = usual_spin_.load(kRelaxed);
-    usual_spin_.store(usual + (std::min(end - start, 4 * kCostOfSleep) - usual) / 16, kRelaxed);
+    usual_spin_.store(usual + (spin - usual) / 64, kRelaxed);
   }
 
  private:

@@ -69,7 +69,8 @@ class PlainSteps {
   }
 
   bool is_row(const py::array& array) const {
-    return (array.flags() & py::array::c_style) != 0 && array.dtype().is(observations_.dtype()) &&
+    return (array.flags() & py::array::c_style) != 0 &&
+           array.dtype().equal(observations_.dtype()) &&
            std::equal(array.shape(), array.shape() + array.ndim(), observations_.shape() + 1,
                       observations_.shape() + observations_.ndim());
   }

@@ -12,7 +12,7 @@ namespace oxcart {
 namespace {
 
 // It covers a worker's wait for the slowest of the others, and for a small policy.
-constexpr rpc::Duration kSpinFor = std::chrono::microseconds(200);
+constexpr rpc::Duration kSpinFor = std::chrono::microseconds(500);
 
 timespec to_timespec(rpc::TimePoint time) {
   const auto seconds = std::chrono::floor<std::chrono::seconds>(time);

@@ -17,8 +17,8 @@ using namespace std::chrono_literals;
 constexpr TimePoint kTrial{1000 * SpinPolicy::kTrialEvery};
 constexpr TimePoint kBetween = kTrial + 100ms;
 
-void spin(SpinPolicy& policy, Duration each, int times = 50) {
-  for (int i = 0; i < times; ++i) policy.on_spin(kTrial, kTrial + each);
+void spin(SpinPolicy& policy, Duration each, int times = 200, bool succeeds = true) {
+  for (int i = 0; i < times; ++i) policy.on_spin(kTrial, kTrial + each, succeeds);
 }
 
 TEST(SpinPolicy, WithCpuToSpareItAlwaysSpins) {
@@ -41,6 +41,8 @@ TEST(SpinPolicy, PastAQuotaItSpinsOnlyForShortWaitsAndInTrials) {
 
   spin(policy, 2us);
   EXPECT_TRUE(policy.may_spin(kBetween));
+  spin(policy, 2us, 200, false);
+  EXPECT_FALSE(policy.may_spin(kBetween));
 }
 
 class CpuQuotas : public testing::Test {
