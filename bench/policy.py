@@ -80,8 +80,8 @@ def _report(title: str, unit: str, measure: Callable[[str, int], float], pairs: 
         ours = median(ours for ours, _ in turns)
         figure = f"{1 / ours:,.0f} calls/s" if unit == "rate" else f"p99 {1e3 * ours:.2f} ms"
         print(
-            f"  {title:12}{model:8}{figure:>18}{median(b / a for a, b in turns):7.2f} x the best"
-            f" ({1e3 * best:g} ms), and{sweep[0] / ours:5.1f} x no wait",
+            f"  {title:14}{model:8}{figure:>18}{median(b / a for a, b in turns):7.2f} x the best"
+            f" ({1e3 * best:g} ms)",
             flush=True,
         )
 

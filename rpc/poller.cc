@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration kSpinFor = 100us;
 // On a core that it shares, a spinner spends most of that time not running.
-constexpr Duration kSpinOnSharedCoreFor = 1ms;
+constexpr Duration kSpinOnSharedCoreFor = SpinPolicy::kLongWait;
 // A reply from a core of its own comes within this, and a yield would only delay seeing it.
 constexpr Duration kSpinWithoutYieldFor = 5us;
 // A yield that takes longer than this has let another thread run.
@@ -74,23 +74,26 @@ Poller::Poller(bool spins)
 }
 
 bool Poller::wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt interrupt) {
-  if (spin(signal, seen, until)) return true;
+  const TimePoint start = Clock::now();
+  if (may_spin(start) && spin(signal, seen, start, until)) return true;
   TimePoint next_interrupt = interrupt != nullptr ? Clock::now() + kInterruptEvery : kNever;
-  while (signal.epoch() == seen) {
+  for (bool has_slept = false; signal.epoch() == seen; has_slept = true) {
     const TimePoint now = Clock::now();
-    if (now >= until) return false;
+    if (now >= until) {
+      if (!has_slept) poll();  // However short the wait, it takes in what has arrived.
+      return signal.epoch() != seen;
+    }
     if (now >= next_interrupt) {
       interrupt();
       next_interrupt = Clock::now() + kInterruptEvery;
     }
     sleep(signal, seen, std::min(until, next_interrupt));
   }
+  spin_policy_.on_slept(Clock::now() - start);
   return true;
 }
 
-bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint until) {
-  const TimePoint start = Clock::now();
-  if (!may_spin(start)) return false;
+bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint until) {
   const Count awake(signal.awake_);
   const Count spinning(spinners_);
   renew_lease();

@@ -85,7 +85,7 @@ class Poller {
   enum class Duty : std::uint8_t { kLease, kSleeper, kIoThread };
   class TickPause;
 
-  bool spin(Signal& signal, std::uint32_t seen, TimePoint until);
+  bool spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint until);
   bool may_spin(TimePoint now);
   bool relax_or_yield(Duration spun);
   void sleep(Signal& signal, std::uint32_t seen, TimePoint until);

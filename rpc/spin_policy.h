@@ -10,11 +10,14 @@ namespace oxcart::rpc {
 
 /// Decides whether a waiter should spin before it sleeps.
 ///
-/// A spare core makes spinning free. Once a CPU quota runs out it is paid for in work not done, and
-/// is worth that only while waits are shorter than a sleep costs. Any thread may call this: a race
-/// only misjudges one wait.
+/// It is pointless while waits outlast any spin. Otherwise a spare core makes it free. Once a CPU
+/// quota runs out it is paid for in work not done, and is worth that only while waits are shorter
+/// than a sleep costs. Any thread may call this: a race only misjudges one wait.
 class SpinPolicy {
  public:
+  /// No spin is longer.
+  static constexpr Duration kLongWait = std::chrono::milliseconds(1);
+  static constexpr int kLongWaitsToGiveUp = 3;
   /// The CPU time of going to sleep and being woken.
   static constexpr Duration kCostOfSleep = std::chrono::microseconds(12);
   static constexpr Duration kFrugalFor = std::chrono::seconds(10);
@@ -26,11 +29,19 @@ class SpinPolicy {
   void on_quota_exhausted(TimePoint now) { frugal_until_.store(now + kFrugalFor, kRelaxed); }
 
   bool may_spin(TimePoint now) const {
+    if (long_waits_.load(kRelaxed) >= kLongWaitsToGiveUp) return false;
     return !is_frugal(now) || usual_spin_.load(kRelaxed) < kCostOfSleep ||
            now.time_since_epoch() % kTrialEvery < kTrialFor;
   }
 
+  /// Of a whole wait that went on to sleep.
+  void on_slept(Duration wait) {
+    const int more = std::min(long_waits_.load(kRelaxed) + 1, kLongWaitsToGiveUp);
+    long_waits_.store(wait > kLongWait ? more : 0, kRelaxed);
+  }
+
   void on_spin(TimePoint start, TimePoint end, bool succeeded) {
+    if (succeeded && long_waits_.load(kRelaxed) > 0) long_waits_.store(0, kRelaxed);
     if (!is_frugal(start)) return;
     // A long one counts for little, since it may be the quota's own pause.
     constexpr Duration kWasted = 4 * kCostOfSleep;
@@ -44,6 +55,7 @@ class SpinPolicy {
 
   bool is_frugal(TimePoint now) const { return now < frugal_until_.load(kRelaxed); }
 
+  std::atomic<int> long_waits_{0};  // In a row.
   std::atomic<TimePoint> frugal_until_{TimePoint::min()};
   std::atomic<Duration> usual_spin_{Duration::zero()};
 };

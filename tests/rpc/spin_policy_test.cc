@@ -27,6 +27,17 @@ TEST(SpinPolicy, WithCpuToSpareItAlwaysSpins) {
   EXPECT_TRUE(policy.may_spin(kBetween));
 }
 
+TEST(SpinPolicy, ItGivesUpWhileWaitsOutlastAnySpin) {
+  SpinPolicy policy;
+  for (int i = 0; i < 3; ++i) {
+    EXPECT_TRUE(policy.may_spin(kBetween));
+    policy.on_slept(2ms);
+  }
+  EXPECT_FALSE(policy.may_spin(kBetween));
+  policy.on_slept(300us);
+  EXPECT_TRUE(policy.may_spin(kBetween));
+}
+
 TEST(SpinPolicy, PastAQuotaItSpinsOnlyForShortWaitsAndInTrials) {
   SpinPolicy policy;
   policy.on_quota_exhausted(kTrial);
