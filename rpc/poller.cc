@@ -19,7 +19,7 @@ constexpr Duration kSpinFor = 100us;
 // On a core that it shares, a spinner spends most of that time not running.
 constexpr Duration kSpinOnSharedCoreFor = SpinPolicy::kLongWait;
 // A reply from a core of its own comes within this, and a yield would only delay seeing it.
-constexpr Duration kSpinWithoutYieldFor = 5us;
+constexpr Duration kSpinWithoutYieldFor = 15us;
 // A yield that takes longer than this has let another thread run.
 constexpr Duration kIdleYield = 3us;
 constexpr Duration kCheckQuotaEvery = 200ms;

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def as_tensors(items: Iterable[Any]) -> list[Tensor]:
     if isinstance(items, Tensor) and items.dim() == 0:
         raise BatchError("items must be a sequence, not a tensor without dims")
     given = list(items.unbind() if isinstance(items, Tensor) else items)
-    if set(map(type, given)) <= {Tensor}:
+    if countOf(map(type, given), Tensor) == len(given):
         return given
     tensors = [as_tensor(f"item {index}", item) for index, item in enumerate(given)]
     typed = [tensors[index] for index, item in enumerate(given) if hasattr(item, "dtype")]

@@ -10,10 +10,11 @@
 namespace oxcart::rpc {
 
 void ContentReader::start(const FrameHeader& header, std::uint64_t allowance,
-                          std::uint64_t stream_allowance) {
+                          std::uint64_t stream_allowance, BlockRecycler* blocks) {
   if (header.block_count > kMaxBlocks) {
     throw ProtocolError(fmt::format("a message announces {} blocks", header.block_count));
   }
+  blocks_ = blocks;
   allowance_ = allowance;
   stream_allowance_ = stream_allowance;
   const std::uint64_t table_bytes = std::uint64_t{header.block_count} * sizeof(BlockEntry);
@@ -44,7 +45,7 @@ void ContentReader::advance(std::size_t count) {
     const auto entry = take<BlockEntry>(entries_left_);
     Block& block = frame_.message.blocks.emplace_back();
     if (entry.arena_offset != kNotInArena) continue;
-    block = allocate_block(entry.size);
+    block = blocks_ != nullptr ? blocks_->allocate(entry.size) : allocate_block(entry.size);
     room_ = {block.data.get(), block.size};
   }
 }

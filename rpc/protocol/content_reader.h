@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "os/block_recycler.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
@@ -17,7 +18,9 @@ using Adopt = std::function<Block(const BlockEntry&)>;
 class ContentReader {
  public:
   /// The message may have `allowance` bytes, of which `stream_allowance` may be outside the arena.
-  void start(const FrameHeader& header, std::uint64_t allowance, std::uint64_t stream_allowance);
+  /// `blocks`, if given, must outlast the message's arrival.
+  void start(const FrameHeader& header, std::uint64_t allowance, std::uint64_t stream_allowance,
+             BlockRecycler* blocks = nullptr);
 
   bool done() const { return room_.empty(); }
   std::span<char> room() const { return room_; }
@@ -29,6 +32,7 @@ class ContentReader {
   void check_table();
   void charge(std::uint64_t bytes, bool streamed);
 
+  BlockRecycler* blocks_ = nullptr;
   Frame frame_;
   std::span<char> room_;
   bool has_table_ = false;

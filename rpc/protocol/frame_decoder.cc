@@ -39,6 +39,7 @@ std::optional<Frame> FrameDecoder::advance(std::size_t count) {
 
 void FrameDecoder::start_frame() {
   stage_ = Stage::kContent;
+  if (header_.kind == FrameKind::kAck) blocks_->clear();  // So it is kept for a heartbeat at most.
   switch (header_.kind) {
     case FrameKind::kRequest:
     case FrameKind::kReply:
@@ -109,7 +110,7 @@ void FrameDecoder::open_transfer(const Frame& head, std::uint64_t allowance) {
   whole.slot = kNoSlot;
   allowance = std::min(allowance, max_message_bytes_);
   ContentReader& transfer = transfers_[slot];
-  transfer.start(whole, allowance, allowance);
+  transfer.start(whole, allowance, allowance, blocks_.get());
   transfer.advance(head.name.copy(transfer.room().data(), head.name.size()));
   if (transfer.done()) throw ProtocolError("a long message is empty");
 }

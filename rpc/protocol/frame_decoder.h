@@ -38,6 +38,7 @@ class FrameDecoder {
 
   std::uint64_t max_message_bytes_;
   Adopt adopt_;
+  std::shared_ptr<BlockRecycler> blocks_ = std::make_shared<BlockRecycler>();
   std::uint64_t position_ = 0;
 
   Stage stage_ = Stage::kHeader;
