@@ -45,25 +45,25 @@ class PromptCallers : public testing::Test {
   Patience trained(std::size_t workers = 1) {
     Patience patience(workers);
     for (int round = 0; round < 10; ++round) {
-      Patience::Run run{now_, kCallers, {}};
-      for (const char& key : keys_) {
-        patience.on_arrival(&key, now_);
+      Patience::Run run{now, kCallers, {}};
+      for (const char& key : keys) {
+        patience.on_arrival(&key, now);
         run.callers.push_back(&key);
       }
       patience.on_start();
-      patience.on_end(run, now_ += 10ms, true);
+      patience.on_end(run, now += 10ms, true);
     }
     return patience;
   }
 
   // How long the batch is held once so many of them are back.
   Duration wait_with(Patience patience, std::size_t back, TimePoint deadline = TimePoint::max()) {
-    for (std::size_t i = 0; i < back; ++i) patience.on_arrival(&keys_.at(i), now_);
-    return patience.due({back, static_cast<std::int64_t>(back), now_, deadline}) - now_;
+    for (std::size_t i = 0; i < back; ++i) patience.on_arrival(&keys.at(i), now);
+    return patience.due({back, static_cast<std::int64_t>(back), now, deadline}) - now;
   }
 
-  std::array<char, kCallers> keys_{};
-  TimePoint now_{1h};
+  std::array<char, kCallers> keys{};
+  TimePoint now{1h};
 };
 
 TEST_F(PromptCallers, AreWaitedForAsLongAsTheyAreWorth) {
@@ -80,17 +80,17 @@ TEST_F(PromptCallers, AreNotWaitedForWhileAnotherWorkerIsFree) {
 
 TEST_F(PromptCallers, NeverCostACallItsDeadline) {
   const Patience patience = trained();
-  EXPECT_EQ(wait_with(patience, 1, now_ + 24ms), 4ms);
-  EXPECT_LE(wait_with(patience, 1, now_ + 10ms), 0s);
+  EXPECT_EQ(wait_with(patience, 1, now + 24ms), 4ms);
+  EXPECT_LE(wait_with(patience, 1, now + 10ms), 0s);
 }
 
 TEST_F(PromptCallers, AreForgottenOnceTheyHaveLeft) {
   Patience patience = trained();
   for (int round = 0; round < 300; ++round) {
-    patience.on_arrival(keys_.data(), now_);
+    patience.on_arrival(keys.data(), now);
     patience.on_start();
-    const Patience::Run run{now_, 1, {keys_.data()}};
-    patience.on_end(run, now_ += 10ms, true);
+    const Patience::Run run{now, 1, {keys.data()}};
+    patience.on_end(run, now += 10ms, true);
     if (round == 0) {
       EXPECT_EQ(wait_with(patience, 1), 0s);
     }
@@ -100,8 +100,8 @@ TEST_F(PromptCallers, AreForgottenOnceTheyHaveLeft) {
 
 TEST_F(PromptCallers, AWithdrawnCallLeavesItsCallerAway) {
   Patience patience = trained();
-  patience.on_arrival(&keys_.back(), now_);
-  patience.on_withdrawal(&keys_.back());
+  patience.on_arrival(&keys.back(), now);
+  patience.on_withdrawal(&keys.back());
   EXPECT_GT(wait_with(patience, 2), 0s);
   EXPECT_EQ(wait_with(patience, 4), 0s);
 }

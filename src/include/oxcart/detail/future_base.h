@@ -19,7 +19,7 @@ namespace detail {
 
 /// A `void` takes any result.
 template <typename T>
-T result_as(Tree tree) {
+T result_as(Tree tree) {  // NOLINT(performance-unnecessary-value-param): a Tree is moved on.
   if constexpr (std::same_as<T, Tree>) {
     return tree;
   } else if constexpr (!std::is_void_v<T>) {
