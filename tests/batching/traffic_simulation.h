@@ -105,8 +105,8 @@ class Simulation {
   Model model_;
   BatchPolicy<Call> policy_;
   std::optional<Duration> think_;
-  std::mt19937_64 random_{1};
-  std::mt19937_64 noise_{2};
+  std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937_64 noise_{2};   // NOLINT(bugprone-random-generator-seed)
   std::vector<char> keys_ = std::vector<char>(256);
   std::multimap<TimePoint, std::size_t> arrivals_;
   TimePoint now_{std::chrono::hours(1)};
