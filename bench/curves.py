@@ -63,7 +63,7 @@ def _by_callers(address: str, counts: list[int], budget: float) -> Curves:
     for name, transport in TRANSPORTS.items():
         for count in counts:
             with Crowd(count, partial(_model_call, address, transport)) as crowd:
-                seconds = [crowd.seconds_per_call("model", count, 2 * budget) for _ in range(3)]
+                seconds = [crowd.seconds_per_call("model", 2 * budget) for _ in range(3)]
             series[name].append(1 / median(seconds))
     return Curves("blocking callers", "batched calls a second", counts, series)
 

@@ -98,8 +98,8 @@ def main() -> None:
         for size in crowds:
             with Crowd(size, partial(_blocking_calls, address)) as crowd:
 
-                def blocking(name: str, seed: int, size: int = size) -> float:
-                    return crowd.seconds_per_call(name, size, budget)
+                def blocking(name: str, seed: int) -> float:
+                    return crowd.seconds_per_call(name, budget)
 
                 _report(f"{size} blocking", "rate", blocking, pairs)
         remote = _connect(address)

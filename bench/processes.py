@@ -46,12 +46,12 @@ class Crowd(ExitStack):
         for pipe in self._pipes:
             pipe.recv()
 
-    def seconds_per_call(self, name: str, size: int, budget: float) -> float:
-        """Of the first `size` processes together. The first fifth of the time warms up."""
-        now = time.monotonic() + 2e-4 * size
-        for pipe in self._pipes[:size]:
+    def seconds_per_call(self, name: str, budget: float) -> float:
+        """Of all the processes together. The first fifth of the time warms up."""
+        now = time.monotonic() + 2e-4 * len(self._pipes)
+        for pipe in self._pipes:
             pipe.send((name, now + budget / 5, now + budget))
-        calls: int = sum(pipe.recv() for pipe in self._pipes[:size])
+        calls: int = sum(pipe.recv() for pipe in self._pipes)
         return 0.8 * budget / max(calls, 1)
 
 

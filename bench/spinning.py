@@ -77,10 +77,7 @@ def _report(title: str, servers: int, callers: int, pairs: int, budget: float) -
         crowd = stack.enter_context(Crowd(callers, partial(_calls, addresses)))
         for name in CASES:
             turns = [
-                [
-                    crowd.seconds_per_call(f"{name} {spin}", callers, budget)
-                    for spin in (True, False)
-                ]
+                [crowd.seconds_per_call(f"{name} {spin}", budget) for spin in (True, False)]
                 for _ in range(pairs)
             ]
             rate, ratio = median(1 / on for on, _ in turns), median(off / on for on, off in turns)

@@ -78,7 +78,7 @@ def _add_top(add_parser: _AddParser) -> None:
     top.add_argument("address", help="that the peer listens on")
     top.add_argument("--json", action="store_true", dest="as_json", help="print one sample")
     top.add_argument("--interval", type=_seconds, default=1, help="seconds between samples")
-    top.add_argument("--timeout", type=_seconds, default=5, help="seconds to wait for an answer")
+    _add_timeout(top)
     top.set_defaults(run=_top)
 
 
@@ -89,7 +89,7 @@ def _add_doctor(add_parser: _AddParser) -> None:
         description="Exits with 1 if a check fails. Its token is OXCART_TOKEN.",
     )
     doctor.add_argument("address", nargs="?", help="of a peer to link to")
-    doctor.add_argument("--timeout", type=_seconds, default=5, help="seconds to wait for an answer")
+    _add_timeout(doctor)
     doctor.set_defaults(run=_doctor)
 
 
@@ -103,8 +103,12 @@ def _add_trace(add_parser: _AddParser) -> None:
     trace.add_argument("others", nargs="*", help="names or globs of its neighbours to record too")
     trace.add_argument("--seconds", type=_seconds, default=1, help="to record for")
     trace.add_argument("--output", type=_new_file, default="oxcart-trace.json", help="to write")
-    trace.add_argument("--timeout", type=_seconds, default=5, help="seconds to wait for an answer")
+    _add_timeout(trace)
     trace.set_defaults(run=_trace)
+
+
+def _add_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timeout", type=_seconds, default=5, help="seconds to wait for an answer")
 
 
 def _top(address: str, as_json: bool, interval: float, timeout: float) -> int:

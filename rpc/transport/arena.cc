@@ -1,13 +1,12 @@
 #include "transport/arena.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <iterator>
 #include <tuple>
 #include <utility>
 
+#include "os/fd.h"
 #include "os/memory.h"
 
 namespace oxcart::rpc {
@@ -20,14 +19,14 @@ constexpr std::uint64_t kStepBytes = 4 << 20;
 // The deleter of a reserved block.
 struct Reservation {
   void operator()(const char* /*data*/) {
-    if (getpid() == process) return placement.reset();
+    if (fork_generation() == generation) return placement.reset();
     // In a forked child, the arena's lock may be held by a thread that is not there.
     std::ignore = new std::shared_ptr<Placement>(std::move(placement));
   }
 
   const Arena* arena;
   std::shared_ptr<Placement> placement;
-  pid_t process;
+  std::uint32_t generation;
 };
 
 }  // namespace
@@ -43,7 +42,7 @@ Block Arena::reserve(std::size_t size) {
   std::shared_ptr<Placement> placement = make_room(size);
   if (!placement) return {};
   char* const data = segment_->data() + placement->offset;
-  return {{data, Reservation{this, std::move(placement), getpid()}}, size};
+  return {{data, Reservation{this, std::move(placement), fork_generation()}}, size};
 }
 
 std::shared_ptr<Placement> Arena::placement_of(const std::shared_ptr<char>& data) const {

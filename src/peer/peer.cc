@@ -77,13 +77,16 @@ Peer::Peer(PeerOptions options)
 Peer::~Peer() {
   close();
   if (node_->inherited() || !waits_for_handlers_) return;
+  // On an errand, one of the workers is waiting for this very thread.
+  if (dispatcher_->is_on_errand()) {
+    dispatcher_->join();
+    return;
+  }
   std::unique_lock lock(mutex_);
   const auto pools = std::move(pools_);
   lock.unlock();
   for (const auto& known : pools) {
-    // On an errand, one of the workers is waiting for this very thread.
-    const auto pool = dispatcher_->is_on_errand() ? nullptr : known.lock();
-    if (pool) pool->join(rpc::kNever);
+    if (const auto pool = known.lock()) pool->join(rpc::kNever);
   }
   dispatcher_->join();
 }
