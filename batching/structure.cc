@@ -14,6 +14,8 @@
 namespace oxcart {
 namespace {
 
+constexpr char kLoneLeaf = static_cast<char>(NodeKind::kLeaf);
+
 std::vector<std::size_t> sorted_children(std::span<const Node> nodes, std::size_t parent) {
   std::vector<std::size_t> children;
   children.reserve(nodes[parent].arity);
@@ -118,17 +120,31 @@ struct Structure::Parsed {
   mutable Sorted sorted_form;
 };
 
-Structure::Structure() : Structure(parse(std::string(1, static_cast<char>(NodeKind::kLeaf)))) {}
+// The commonest structure is never freed, so its copies need not be counted.
+Structure::Structure() {
+  static const Parsed* const lone_leaf = new Parsed({&kLoneLeaf, 1}, kAnyLeaves);
+  parsed_ = {std::shared_ptr<void>(), lone_leaf};
+}
 
 Structure Structure::parse(std::string_view bytes, std::size_t max_leaves) {
   constexpr std::size_t kLargestRemembered = 16 << 10;
+  if (bytes == std::string_view(&kLoneLeaf, 1) && max_leaves > 0) return {};
   const auto parse_anew = [&] { return std::make_shared<const Parsed>(bytes, max_leaves); };
   if (bytes.size() > kLargestRemembered) return Structure(parse_anew());
-  thread_local std::array<std::shared_ptr<const Parsed>, 128> recent;
-  auto& slot = recent[std::hash<std::string_view>{}(bytes) % recent.size()];
-  if (!slot || slot->bytes != bytes) slot = parse_anew();
-  check_leaf_count(std::max(slot->leaf_count, slot->container_count), max_leaves);
-  return Structure(slot);
+
+  struct Recent {
+    std::array<std::shared_ptr<const Parsed>, 128> slots;
+    std::size_t last = 0;
+  };
+  thread_local Recent recent;
+  auto& [slots, last] = recent;
+  const auto holds = [bytes](const auto& slot) { return slot && slot->bytes == bytes; };
+  if (!holds(slots[last])) {
+    last = std::hash<std::string_view>{}(bytes) % slots.size();
+    if (!holds(slots[last])) slots[last] = parse_anew();
+  }
+  check_leaf_count(std::max(slots[last]->leaf_count, slots[last]->container_count), max_leaves);
+  return Structure(slots[last]);
 }
 
 std::string_view Structure::bytes() const { return parsed_->bytes; }

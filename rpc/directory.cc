@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "protocol/names.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -17,21 +19,23 @@ constexpr Duration kMoreMatchesWithin = 20ms;
 std::shared_ptr<Link> Directory::get(std::string_view name) {
   const std::scoped_lock lock(mutex_);
   if (closed_) throw Error(*closed_);
-  if (const auto found = links_.find(name); found != links_.end()) return found->second;
+  if (const auto* found = links_.find(name)) return found->second;
   if (is_glob(name)) return route(name);
   check_peer_name(name);
   auto link = std::make_shared<Link>(hub_, std::string(name));
   for (auto& [pattern, glob] : globs_) {
     if (name != hub_->options.name && matches(pattern, link->name())) glob.matches.push_back(link);
   }
-  return links_[link->name()] = link;
+  return links_.find_or_add(name).second = link;
 }
 
 std::shared_ptr<Link> Directory::route(std::string_view pattern) {
-  auto found = globs_.find(pattern);
-  if (found == globs_.end()) {
+  auto* found = globs_.find(pattern);
+  if (found == nullptr) {
     check_pattern(pattern);
-    found = globs_.emplace(pattern, Glob{std::make_shared<Link>(hub_, std::string(pattern))}).first;
+    auto waiting = std::make_shared<Link>(hub_, std::string(pattern));
+    found = &globs_.find_or_add(pattern);
+    found->second.waiting = std::move(waiting);
     for (const auto& [name, link] : links_) {
       if (name != hub_->options.name && matches(found->first, name)) {
         found->second.matches.push_back(link);
@@ -61,8 +65,8 @@ std::shared_ptr<Link> Directory::least_loaded(Glob& glob, TimePoint now) {
 
 std::shared_ptr<Link> Directory::find(std::string_view name) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = links_.find(name);
-  return found != links_.end() ? found->second : nullptr;
+  const auto* found = links_.find(name);
+  return found != nullptr ? found->second : nullptr;
 }
 
 std::vector<std::shared_ptr<Link>> Directory::all() const {
@@ -99,7 +103,7 @@ Link::Report Directory::sweep_glob(const std::shared_ptr<Link>& waiting,
                                    const Link::Circumstances& circumstances) {
   const TimePoint now = circumstances.now;
   std::unique_lock lock(mutex_);
-  Glob& glob = globs_.at(waiting->name());  // Only this thread removes it.
+  Glob& glob = globs_.find(waiting->name())->second;  // Only this thread removes it.
   while (!closed_ && waiting->has_backlog()) {
     const std::shared_ptr<Link> target = least_loaded(glob, now);
     if (!target) {

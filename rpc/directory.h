@@ -11,7 +11,8 @@
 
 #include "hub.h"
 #include "link.h"
-#include "protocol/names.h"
+#include "oxcart/rpc/mutex.h"
+#include "oxcart/rpc/name_map.h"
 
 namespace oxcart::rpc {
 
@@ -57,7 +58,7 @@ class Directory {
 
   const std::shared_ptr<Hub> hub_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   NameMap<std::shared_ptr<Link>> links_;
   NameMap<Glob> globs_;
   NodeStats retired_;

@@ -1,5 +1,6 @@
 #include "oxcart/rpc/future.h"
 
+#include <mutex>
 #include <thread>
 
 #include "call.h"

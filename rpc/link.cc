@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <utility>
 
 #include "call.h"
@@ -44,8 +45,7 @@ Link::Link(std::shared_ptr<Hub> hub, std::string name)
       session_(name_, hub_->options.limits, random_id() / 2) {}
 
 template <typename Change>
-void Link::update(Lock& lock, const Change& change) {
-  Effects effects;
+void Link::update(Lock& lock, const Change& change, Effects&& effects) {
   try {
     change(effects);
   } catch (...) {
@@ -57,28 +57,36 @@ void Link::update(Lock& lock, const Change& change) {
 
 // Releases the lock.
 void Link::settle(Lock& lock, Effects& effects) {
+  if (journal_.is_behind(session_)) return settle_change(lock, effects);
+  lock.unlock();
+  carry_out(effects);
+}
+
+// The session has changed its state.
+void Link::settle_change(Lock& lock, Effects& effects) {
   std::shared_ptr<Connection> dropped;
-  LinkJournal::Entries entries;
-  const bool has_changed = journal_.is_behind(session_);
-  if (has_changed) {
-    if (connection_ && (session_.state() == State::kDown || session_.state() == State::kCut)) {
-      dropped = std::move(connection_);
-      dropped->drop();
-    }
-    if (!is_own()) {
-      hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.has_stream() ? 1 : 0);
-    }
-    entries = journal_.catch_up(session_, name_,
-                                connection_ ? connection_->stream().transport() : "nothing");
+  if (connection_ && (session_.state() == State::kDown || session_.state() == State::kCut)) {
+    dropped = std::move(connection_);
+    dropped->drop();
   }
+  if (!is_own()) {
+    hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.has_stream() ? 1 : 0);
+  }
+  const LinkJournal::Entries entries = journal_.catch_up(
+      session_, name_, connection_ ? connection_->stream().transport() : "nothing");
   lock.unlock();
 
   for (const auto& [level, text] : entries) hub_->log(level, text);
+  effects.credit_returned = true;
+  carry_out(effects);
+  hub_->sweep_soon();
+}
+
+void Link::carry_out(Effects& effects) {
   if (!effects.ended.empty()) finish(effects.ended);
-  if (effects.credit_returned || has_changed) hub_->poller.notify_all(credit_returned_);
+  if (effects.credit_returned) hub_->poller.notify_all(credit_returned_);
   if (effects.calls_abandoned > 0) hub_->service->on_abandoned(effects.calls_abandoned);
   if (effects.flows_resumed) hub_->service->on_resumed();
-  if (has_changed) hub_->sweep_soon();
 }
 
 // Every call is done before any callback runs, since a callback may look at the others.
@@ -88,9 +96,9 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
     call->outcome = std::move(outcome);
     std::unique_lock lock(call->mutex);
     if (call->observation) tell_observer(*call, name_);
-    call->done = true;
-    for (auto& callback : std::exchange(call->callbacks, {}))
-      callbacks.push_back(std::move(callback));
+    call->done.store(true, std::memory_order_release);
+    std::ranges::move(call->callbacks, std::back_inserter(callbacks));
+    call->callbacks.clear();
     lock.unlock();
     hub_->poller.notify_all(call->signal);
   }
@@ -266,8 +274,9 @@ void Link::reply(const Request& request, const Payload& payload) {
   if (hub_->inherited()) return;
   const Session::Ticket ticket{request.stream_, request.call_};
   Lock lock(mutex_);
-  if (const auto error = check_size(message_bytes(payload), session_.limits(), true)) {
-    session_.fail(ticket, *error, count_answer(request), Clock::now());
+  if (const auto bytes = message_bytes(payload); bytes > session_.limits().max_message_bytes) {
+    session_.fail(ticket, too_large(bytes, session_.limits(), true), count_answer(request),
+                  Clock::now());
     return;
   }
   Parcel parcel = prepare(payload, Blocks::kCopied, lock);
@@ -287,7 +296,12 @@ void Link::receive(const Connection& from, Frame& frame) {
   }
   Lock lock(mutex_);
   if (&from != connection_.get()) return;
-  update(lock, [&](Effects& effects) { session_.receive(frame, Clock::now(), effects); });
+  Effects reused{.ended = std::move(spare_endings_)};
+  update(
+      lock, [&](Effects& effects) { session_.receive(frame, Clock::now(), effects); },
+      std::move(reused));
+  reused.ended.clear();
+  spare_endings_ = std::move(reused.ended);
   if (frame.header.kind == FrameKind::kNotice) hub_->sweep_soon();
 }
 

@@ -132,13 +132,16 @@ class Link : public std::enable_shared_from_this<Link> {
   std::string describe_trouble(const Circumstances& circumstances) const;
   /// Applies `change` to the session, and carries out what comes of it.
   template <typename Change>
-  void update(Lock& lock, const Change& change);
+  void update(Lock& lock, const Change& change, Effects&& effects = {});
   void settle(Lock& lock, Effects& effects);
+  void settle_change(Lock& lock, Effects& effects);
+  void carry_out(Effects& effects);
   void finish(std::vector<Effects::Ending>& ended);
 
   const std::shared_ptr<Hub> hub_;
   const std::string name_;
   Signal credit_returned_;
+  std::vector<Effects::Ending> spare_endings_;  // The reader's. It is empty, but has capacity.
 
   mutable PoliteMutex mutex_;
   Session session_;

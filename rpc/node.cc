@@ -194,17 +194,20 @@ Future Node::submit(std::string_view to, std::string_view function, const Payloa
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  const auto [link, call] = impl_->submit(to, {terms_of(function, payload, timeout, priority),
-                                               payload, Link::Blocks::kLent, interrupt});
-  const Future future(link, call);
+  auto [shared_link, shared_call] = impl_->submit(
+      to,
+      {terms_of(function, payload, timeout, priority), payload, Link::Blocks::kLent, interrupt});
+  Link& link = *shared_link;
+  const Call& call = *shared_call;
+  const Future future(std::move(shared_link), std::move(shared_call));
   try {
     future.wait(kNever, interrupt);
   } catch (...) {
     future.cancel();
-    link->end_loan(call->id);
+    link.end_loan(call.id);
     throw;
   }
-  if (!payload.blocks.empty()) link->end_loan(call->id);
+  if (!payload.blocks.empty()) link.end_loan(call.id);
   return std::move(future.reply());
 }
 

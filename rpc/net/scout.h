@@ -10,7 +10,6 @@
 #include "net/dialler.h"
 #include "net/loop.h"
 #include "protocol/discovery.h"
-#include "protocol/names.h"
 
 namespace oxcart::rpc {
 
@@ -40,7 +39,7 @@ class Scout {
   Admission& admission_;
   Directory& directory_;
   Discovery discovery_;
-  NameMap<std::uint64_t> streams_;                                   // By neighbour.
+  std::map<std::string, std::uint64_t> streams_;                     // By neighbour.
   std::map<std::pair<std::string, std::string>, Dialler> diallers_;  // By name and address.
 };
 

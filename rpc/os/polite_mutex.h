@@ -2,7 +2,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
+
+#include "oxcart/rpc/mutex.h"
 
 namespace oxcart::rpc {
 
@@ -22,7 +23,7 @@ class PoliteMutex {
   bool is_wanted() const { return waiters_.load(std::memory_order_relaxed) > 0; }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<std::uint32_t> waiters_{0};
 };
 

@@ -8,6 +8,14 @@
 #include "os/memory.h"
 
 namespace oxcart::rpc {
+namespace {
+
+[[noreturn]] void throw_past_limit(std::uint64_t bytes, std::uint64_t left) {
+  throw ProtocolError(
+      fmt::format("a frame announces a part of {} bytes, with {} left of its limit", bytes, left));
+}
+
+}  // namespace
 
 void ContentReader::start(const FrameHeader& header, std::uint64_t allowance,
                           std::uint64_t stream_allowance, BlockRecycler* blocks) {
@@ -18,12 +26,13 @@ void ContentReader::start(const FrameHeader& header, std::uint64_t allowance,
   allowance_ = allowance;
   stream_allowance_ = stream_allowance;
   const std::uint64_t table_bytes = std::uint64_t{header.block_count} * sizeof(BlockEntry);
-  for (const std::uint64_t part : {header.schema_bytes, table_bytes, header.body_bytes}) {
-    charge(part, true);
-  }
+  charge(header.schema_bytes, true);
+  charge(table_bytes, true);
+  charge(header.body_bytes, true);
   const std::size_t size =
       header.name_bytes + header.schema_bytes + table_bytes + header.body_bytes;
   frame_.header = header;
+  frame_.placed_bytes = 0;
   frame_.message.storage = allocate_bytes(size);
   room_ = {frame_.message.storage.get(), size};
 
@@ -57,7 +66,7 @@ void ContentReader::check_table() {
   }
 }
 
-Frame ContentReader::finish(const Adopt& adopt) {
+Frame&& ContentReader::finish(const Adopt& adopt) {
   for (Block& block : frame_.message.blocks) {
     const auto entry = take<BlockEntry>(table_);
     if (entry.arena_offset == kNotInArena) continue;
@@ -65,15 +74,12 @@ Frame ContentReader::finish(const Adopt& adopt) {
     block = adopt(entry);
     frame_.placed_bytes += entry.size;
   }
-  return std::exchange(frame_, {});
+  return std::move(frame_);
 }
 
-void ContentReader::charge(std::uint64_t bytes, bool streamed) {
+inline void ContentReader::charge(std::uint64_t bytes, bool streamed) {
   const std::uint64_t left = streamed ? std::min(allowance_, stream_allowance_) : allowance_;
-  if (bytes > left) {
-    throw ProtocolError(fmt::format(
-        "a frame announces a part of {} bytes, with {} left of its limit", bytes, left));
-  }
+  if (bytes > left) throw_past_limit(bytes, left);
   allowance_ -= bytes;
   if (streamed) stream_allowance_ -= bytes;
 }

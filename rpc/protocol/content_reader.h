@@ -26,7 +26,7 @@ class ContentReader {
   std::span<char> room() const { return room_; }
   void advance(std::size_t count);
   /// Only now are blocks adopted, so a message that is aborted leaves them with their sender.
-  Frame finish(const Adopt& adopt);
+  Frame&& finish(const Adopt& adopt);
 
  private:
   void check_table();

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -16,6 +17,10 @@ struct Call;
 struct Effects {
   /// An outgoing call has ended. `call` is whatever it was begun with.
   struct Ending {
+    template <typename Outcome>
+    Ending(std::shared_ptr<Call> ended, Outcome&& with)
+        : call(std::move(ended)), outcome(std::forward<Outcome>(with)) {}
+
     std::shared_ptr<Call> call;
     std::variant<Message, Error> outcome;
   };

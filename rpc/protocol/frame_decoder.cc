@@ -81,23 +81,23 @@ ContentReader& FrameDecoder::transfer_of(const FrameHeader& header) {
   return found->second;
 }
 
-Frame FrameDecoder::finish_frame() {
-  Frame frame;
-  if (stage_ == Stage::kContent) {
-    frame = content_.finish(adopt_);
-    frame.header = header_;
-  } else if (transfer_->done()) {
-    frame = transfer_->finish(adopt_);
-    frame.header.ack = header_.ack;
-    frame.was_long = true;
-    transfers_.erase(header_.slot);
-  } else {
-    frame.header = header_;
-  }
-  frame.end = position_;
+std::optional<Frame> FrameDecoder::finish_frame() {
+  std::optional<Frame> frame = stage_ == Stage::kContent ? std::optional(content_.finish(adopt_))
+                                                         : std::optional(finish_piece());
+  if (!frame->was_long) frame->header = header_;
+  frame->end = position_;
   stage_ = Stage::kHeader;
   left_ = sizeof header_;
   return frame;
+}
+
+Frame FrameDecoder::finish_piece() {
+  if (!transfer_->done()) return {};
+  Frame whole = transfer_->finish(adopt_);
+  whole.header.ack = header_.ack;
+  whole.was_long = true;
+  transfers_.erase(header_.slot);
+  return whole;
 }
 
 void FrameDecoder::open_transfer(const Frame& head, std::uint64_t allowance) {

@@ -34,7 +34,8 @@ class FrameDecoder {
 
   void start_frame();
   ContentReader& transfer_of(const FrameHeader& header);
-  Frame finish_frame();
+  std::optional<Frame> finish_frame();
+  Frame finish_piece();
 
   std::uint64_t max_message_bytes_;
   Adopt adopt_;

@@ -125,7 +125,9 @@ void FrameWriter::flush(TimePoint now) {
 }
 
 void FrameWriter::write_out(Backlog otherwise) {
-  if (sink_ != nullptr) sink_->on_flushed(outbox_.flush(*sink_) ? otherwise : Backlog::kBlocked);
+  if (sink_ == nullptr) return;
+  const bool is_written = outbox_.unwritten() == 0 || outbox_.flush(*sink_);
+  sink_->on_flushed(is_written ? otherwise : Backlog::kBlocked);
 }
 
 // Gives the first lane that can go one frame, and its new place.

@@ -14,22 +14,21 @@ namespace {
 }  // namespace
 
 std::uint64_t IncomingCalls::room_for(std::string_view function) const {
-  const auto found = functions_.find(function);
-  const Credit credit = found != functions_.end() ? found->second.credit : Credit();
+  const auto* found = functions_.find(function);
+  const Credit credit = found != nullptr ? found->second.credit : Credit();
   if (!credit.allows(0, window_)) throw_without_credit(function);
   return credit.room(window_);
 }
 
 std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic<bool>& abandoned) {
   const std::uint64_t bytes = message_bytes(request.message);
-  auto& entry = find_or_add(functions_, request.name);
+  auto& entry = functions_.find_or_add(request.name);
   Function& function = entry.second;
   if (!function.credit.allows(bytes, window_) || calls_.size() >= kMaxCallsInFlight) {
     throw_without_credit(request.name);
   }
   const FrameHeader& header = request.header;
-  if (!calls_.try_emplace(header.call, Incoming{&entry, bytes, header.priority, &abandoned})
-           .second) {
+  if (!calls_.add(header.call, {&entry, bytes, header.priority, &abandoned})) {
     throw ProtocolError(fmt::format("call {} came twice", header.call));
   }
   function.credit.take(bytes);
@@ -66,15 +65,16 @@ void IncomingCalls::answer(FrameHeader header, Parcel& parcel, TimePoint now) {
 }
 
 void IncomingCalls::on_answer_read(CallId call, Effects& effects) {
-  const auto found = calls_.extract(call);
-  if (!found) return;
-  const Incoming& incoming = found.mapped();
+  const auto found = calls_.find(call);
+  if (found == calls_.end()) return;
+  const Incoming incoming = found->second;
+  calls_.erase(found);
   auto& [name, function] = *incoming.function;
   function.credit.give_back(incoming.bytes);
   function.answer_bytes -= incoming.answer_bytes;
   update_flow(function, effects);
   if (function.credit.unused() && functions_.size() > kIdleFunctionsKept) {
-    functions_.erase(functions_.find(name));
+    functions_.erase(name);
   }
 }
 

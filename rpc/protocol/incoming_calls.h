@@ -4,10 +4,11 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
-#include <unordered_map>
 
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/flow.h"
+#include "oxcart/rpc/name_map.h"
+#include "protocol/call_map.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
@@ -51,7 +52,7 @@ class IncomingCalls {
   };
 
   struct Incoming {
-    NameMap<Function>::value_type* function;
+    NameMap<Function>::Entry* function;
     std::uint64_t bytes;
     std::int32_t priority;
     std::atomic<bool>* abandoned;  // Null once it is answered.
@@ -66,7 +67,7 @@ class IncomingCalls {
   FrameWriter& writer_;
   const std::uint64_t window_;
   NameMap<Function> functions_;
-  std::unordered_map<CallId, Incoming> calls_;
+  CallMap<Incoming> calls_;
   std::size_t unanswered_ = 0;
   bool is_cut_ = false;
 };

@@ -7,12 +7,11 @@
 
 namespace oxcart::rpc {
 
-std::optional<Error> check_size(std::uint64_t bytes, const Limits& limits, bool has_run) {
-  if (bytes <= limits.max_message_bytes) return std::nullopt;
-  return Error(ErrorKind::kEncode,
-               fmt::format("a message of {} bytes is past max_message_bytes, which is {}", bytes,
-                           limits.max_message_bytes),
-               has_run);
+Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run) {
+  return {ErrorKind::kEncode,
+          fmt::format("a message of {} bytes is past max_message_bytes, which is {}", bytes,
+                      limits.max_message_bytes),
+          has_run};
 }
 
 OutgoingCalls::OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call)
@@ -27,7 +26,7 @@ void OutgoingCalls::for_each_awaited(const Visit& visit) {
 }
 
 template <typename What>
-void OutgoingCalls::give_up(Calls::iterator entry, ErrorKind kind, const What& what,
+void OutgoingCalls::give_up(Calls::Iterator entry, ErrorKind kind, const What& what,
                             Effects& effects) {
   Outgoing& outgoing = entry->second;
   const bool has_left = outgoing.sent && !writer_->withdraw(entry->first);
@@ -51,7 +50,7 @@ OutgoingCalls::Route* OutgoingCalls::first_in_backlog(const Filter& is_eligible)
     if (route.backlog.empty()) continue;
     const Place& place = route.backlog.begin()->first;
     if ((first == nullptr || place < first->backlog.begin()->first) &&
-        is_eligible(calls_.at(place.second))) {
+        is_eligible(calls_.find(place.second)->second)) {
       first = &route;
     }
   }
@@ -68,7 +67,7 @@ void OutgoingCalls::open(FrameWriter& writer, const Limits& agreed, TimePoint no
 
 void OutgoingCalls::give_up_sent(std::string_view reason, Effects& effects) {
   const auto what = [reason](bool) { return fmt::format("was lost: {}", reason); };
-  for_each_awaited([&](Calls::iterator entry) {
+  for_each_awaited([&](Calls::Iterator entry) {
     if (entry->second.sent) give_up(entry, ErrorKind::kPeerLost, what, effects);
   });
 }
@@ -98,32 +97,28 @@ void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog,
   limits_ = own_limits_;
 }
 
-void OutgoingCalls::expect_answer(CallId id) {
+OutgoingCalls::Calls::Iterator OutgoingCalls::in_flight(CallId id) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end() || !entry->second.sent || writer_->withdraw(id)) {
     throw ProtocolError(fmt::format("an answer came to call {}, which is not in flight", id));
   }
+  return entry;
 }
 
-void OutgoingCalls::on_answer(CallId id, std::variant<Message, Error> outcome, TimePoint now,
-                              Effects& effects) {
-  expect_answer(id);
-  const auto entry = calls_.find(id);
-  if (entry->second.call) {
-    effects.ended.push_back({std::move(entry->second.call), std::move(outcome)});
-  }
+std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, TimePoint now, Effects& effects) {
+  const auto entry = in_flight(id);
+  std::shared_ptr<Call> call = std::move(entry->second.call);
   forget(entry);
-  effects.credit_returned = true;
-  send_backlog(now, effects);
+  effects.credit_returned |= waiters_ > 0;
+  if (has_backlog()) send_backlog(now, effects);
+  return call;
 }
 
 // Waiters are served in order, or a flood of small calls would starve a large or urgent one.
 std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_ptr<Call> call,
                                            Turn& turn) {
-  if (const std::optional<Error> error = check_size(terms.bytes, limits_, false)) {
-    throw Error(*error);
-  }
-  auto& entry = find_or_add(routes_, terms.function);
+  if (terms.bytes > limits_.max_message_bytes) throw too_large(terms.bytes, limits_, false);
+  auto& entry = routes_.find_or_add(terms.function);
   Route& route = entry.second;
   const Place place = place_of(terms.priority, turn != 0 ? turn : last_turn_ + 1);
   if ((!route.waiters.empty() && *route.waiters.begin() < place) ||
@@ -140,19 +135,19 @@ std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_p
 }
 
 void OutgoingCalls::leave(const CallTerms& terms, Turn turn) {
-  auto& route = find_or_add(routes_, terms.function);
+  auto& route = routes_.find_or_add(terms.function);
   waiters_ -= route.second.waiters.erase(place_of(terms.priority, turn));
   drop_if_idle(route);
 }
 
 CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<Call> call) {
-  return admit(find_or_add(routes_, terms.function), terms, std::move(call));
+  return admit(routes_.find_or_add(terms.function), terms, std::move(call));
 }
 
-CallId OutgoingCalls::admit(Routes::value_type& route, const CallTerms& terms,
+CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms,
                             std::shared_ptr<Call> call) {
-  calls_.emplace(++last_call_,
-                 Outgoing{std::move(call), &route, terms.bytes, terms.deadline, terms.priority});
+  calls_.add(++last_call_,
+             Outgoing{std::move(call), &route, terms.bytes, terms.deadline, terms.priority});
   route.second.admitted.take(terms.bytes);
   if (is_reserved(route.first)) ++reserved_;
   return last_call_;
@@ -186,13 +181,14 @@ void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
   }
 }
 
-void OutgoingCalls::transmit(Calls::iterator entry, Parcel& parcel, TimePoint now,
+void OutgoingCalls::transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now,
                              Effects& effects) {
   auto& [id, outgoing] = *entry;
   // The other end's limit was unknown when a call from the backlog began.
-  if (const std::optional<Error> error = check_size(outgoing.bytes, limits_, false)) {
-    const auto what = [&](bool) { return fmt::format("was not sent: {}", error->what()); };
-    give_up(entry, error->kind(), what, effects);
+  if (outgoing.bytes > limits_.max_message_bytes) {
+    const Error error = too_large(outgoing.bytes, limits_, false);
+    const auto what = [&](bool) { return fmt::format("was not sent: {}", error.what()); };
+    give_up(entry, error.kind(), what, effects);
     return;
   }
   auto& [function, route] = *outgoing.route;
@@ -214,7 +210,7 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
                                 Effects& effects) {
   TimePoint earliest = kNever;
   std::optional<std::string> note;
-  for_each_awaited([&](Calls::iterator entry) {
+  for_each_awaited([&](Calls::Iterator entry) {
     const Outgoing& outgoing = entry->second;
     if (outgoing.deadline > now) {
       earliest = std::min(earliest, outgoing.deadline);
@@ -240,14 +236,14 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
 
 void OutgoingCalls::fail_backlog(ErrorKind kind, std::string_view reason, Effects& effects) {
   const auto what = [reason](bool) { return fmt::format("was not sent: {}", reason); };
-  for_each_awaited([&](Calls::iterator entry) {
+  for_each_awaited([&](Calls::Iterator entry) {
     if (!entry->second.sent) give_up(entry, kind, what, effects);
   });
 }
 
 void OutgoingCalls::fail_all(ErrorKind kind, std::string_view reason, Effects& effects) {
   const auto what = [reason](bool) { return fmt::format("ended: {}", reason); };
-  for_each_awaited([&](Calls::iterator entry) { give_up(entry, kind, what, effects); });
+  for_each_awaited([&](Calls::Iterator entry) { give_up(entry, kind, what, effects); });
   effects.credit_returned = true;
 }
 
@@ -265,7 +261,7 @@ std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {
   return unsent;
 }
 
-void OutgoingCalls::forget(Calls::iterator entry) {
+void OutgoingCalls::forget(Calls::Iterator entry) {
   const Outgoing& outgoing = entry->second;
   Route& route = outgoing.route->second;
   route.admitted.give_back(outgoing.bytes);
@@ -280,10 +276,10 @@ void OutgoingCalls::forget(Calls::iterator entry) {
   calls_.erase(entry);
 }
 
-void OutgoingCalls::drop_if_idle(Routes::value_type& route) {
+void OutgoingCalls::drop_if_idle(Routes::Entry& route) {
   if (routes_.size() > kIdleFunctionsKept && route.second.admitted.unused() &&
       route.second.waiters.empty()) {
-    routes_.erase(routes_.find(route.first));
+    routes_.erase(route.first);
   }
 }
 

@@ -8,12 +8,13 @@
 #include <set>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/options.h"
+#include "protocol/call_map.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
@@ -28,8 +29,8 @@ struct CallTerms {
   std::int32_t priority = 0;
 };
 
-/// The error that a message of `bytes` deserves, if any.
-std::optional<Error> check_size(std::uint64_t bytes, const Limits& limits, bool has_run);
+/// For a message that is past `max_message_bytes`.
+Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run);
 
 /// The calls that a peer has made to one other name, and their credit.
 ///
@@ -65,8 +66,9 @@ class OutgoingCalls {
   /// The session is over. The backlog goes too if its blocks may lie in that session's arena.
   void close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects);
   /// Throws `ProtocolError` unless an answer to `id` is due.
-  void expect_answer(CallId id);
-  void on_answer(CallId id, std::variant<Message, Error> outcome, TimePoint now, Effects& effects);
+  void expect_answer(CallId id) { in_flight(id); }
+  /// Returns the call that the answer ends, or null if it has ended here already.
+  std::shared_ptr<Call> on_answer(CallId id, TimePoint now, Effects& effects);
 
   // The caller's side. Credit is taken first and the bytes follow, so that large ones are copied
   // with no lock held.
@@ -110,30 +112,31 @@ class OutgoingCalls {
 
   struct Outgoing {
     std::shared_ptr<Call> call;  // Null once it has ended here. The credit waits for the answer.
-    Routes::value_type* route;
+    Routes::Entry* route;
     std::uint64_t bytes;
     TimePoint deadline;
     std::int32_t priority;
     bool sent = false;
   };
-  using Calls = std::unordered_map<CallId, Outgoing>;
+  using Calls = CallMap<Outgoing>;
 
   static Place place_of(std::int32_t priority, std::uint64_t age) {
     return {-std::int64_t{priority}, age};
   }
-  CallId admit(Routes::value_type& route, const CallTerms& terms, std::shared_ptr<Call> call);
+  CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<Call> call);
+  Calls::Iterator in_flight(CallId id);
   bool can_send(const Outgoing& outgoing) const;
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
   void send_backlog(TimePoint now, Effects& effects);
-  void transmit(Calls::iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
+  void transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
-  void give_up(Calls::iterator entry, ErrorKind kind, const What& what, Effects& effects);
+  void give_up(Calls::Iterator entry, ErrorKind kind, const What& what, Effects& effects);
   template <typename Visit>
   void for_each_awaited(const Visit& visit);
-  void forget(Calls::iterator entry);
-  void drop_if_idle(Routes::value_type& route);
+  void forget(Calls::Iterator entry);
+  void drop_if_idle(Routes::Entry& route);
   std::string describe(const Outgoing& outgoing) const;
 
   const std::string peer_;

@@ -8,11 +8,12 @@ namespace oxcart::rpc {
 
 SchemaTable::Reference SchemaTable::refer(std::string_view schema) {
   if (schema.empty() || schema.size() > kMaxSchemaBytes) return {kNoSlot, schema};
-  const auto slot = static_cast<std::uint16_t>(std::hash<std::string_view>{}(schema) % kSlots);
-  std::shared_ptr<const std::string>& known = slots_[slot];
-  if (known && *known == schema) return {slot, {}};
-  known = std::make_shared<const std::string>(schema);
-  return {slot, schema};
+  const auto is_known = [&] { return slots_[last_] && *slots_[last_] == schema; };
+  if (is_known()) return {last_, {}};
+  last_ = static_cast<std::uint16_t>(std::hash<std::string_view>{}(schema) % kSlots);
+  if (is_known()) return {last_, {}};
+  slots_[last_] = std::make_shared<const std::string>(schema);
+  return {last_, schema};
 }
 
 std::shared_ptr<const std::string> SchemaTable::resolve(Reference reference) {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
 namespace oxcart::rpc {
 
@@ -26,7 +26,8 @@ class SchemaTable {
   std::shared_ptr<const std::string> resolve(Reference reference);
 
  private:
-  std::unordered_map<std::uint16_t, std::shared_ptr<const std::string>> slots_;
+  std::array<std::shared_ptr<const std::string>, kSlots> slots_;
+  std::uint16_t last_ = 0;  // The slot that the sender tries before it hashes.
 };
 
 }  // namespace oxcart::rpc

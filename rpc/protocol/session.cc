@@ -279,14 +279,17 @@ void Session::open_transfer(const Frame& head) {
 }
 
 void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
-  std::variant<Message, Error> outcome;
+  const auto end_with = [&](auto&& outcome) {
+    if (std::shared_ptr<Call> call = outgoing_.on_answer(frame.header.call, now, effects)) {
+      effects.ended.emplace_back(std::move(call), std::forward<decltype(outcome)>(outcome));
+    }
+  };
   if (frame.header.kind == FrameKind::kError) {
-    outcome = decode_error(frame.message.body);
+    end_with(decode_error(frame.message.body));
   } else {
     frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
-    outcome = std::move(frame.message);
+    end_with(std::move(frame.message));
   }
-  outgoing_.on_answer(frame.header.call, std::move(outcome), now, effects);
   const std::uint64_t load = frame.header.load;
   stream_->others_load = load - std::min<std::uint64_t>(load, outgoing_.load());
   stream_->load_expiry = now + kLoadHoldsFor;

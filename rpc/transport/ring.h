@@ -36,6 +36,9 @@ class RingReader {
       : control_(segment.control()), ring_(segment.ring()) {}
 
   bool has_input() const {
+    // The next bytes then cross from the writer's core beside its position, and not after it.
+    __builtin_prefetch(ring_ + read_ % Segment::kRingBytes);
+    __builtin_prefetch(ring_ + (read_ + kCacheLine) % Segment::kRingBytes);
     return written_ != read_ || control_.written.load(std::memory_order_relaxed) != read_;
   }
   std::size_t read(std::span<char> into);
@@ -45,6 +48,8 @@ class RingReader {
   bool arm();
 
  private:
+  static constexpr std::size_t kCacheLine = 64;
+
   SegmentControl& control_;
   const char* ring_;
   std::uint64_t read_ = 0;

@@ -33,7 +33,7 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
   if (stopped_) throw rpc::Error(*stopped_);
   std::set<std::string_view> names;
   for (const auto& function : functions) {
-    if (functions_.contains(function->name()) || !names.insert(function->name()).second) {
+    if (functions_.find(function->name()) != nullptr || !names.insert(function->name()).second) {
       throw std::invalid_argument(
           fmt::format("'{}' is already defined; undefine it first", function->name()));
     }
@@ -49,23 +49,23 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
     pool->stop(refusal);
     throw rpc::Error(refusal);
   }
-  for (const auto& function : functions) functions_.emplace(function->name(), function);
+  for (const auto& function : functions) functions_.find_or_add(function->name()).second = function;
 }
 
 void FunctionTable::remove(std::string_view name) {
   std::unique_lock lock(mutex_);
-  const auto found = functions_.find(name);
-  if (found == functions_.end()) throw no_such_function(name);
+  auto* const found = functions_.find(name);
+  if (found == nullptr) throw no_such_function(name);
   const std::shared_ptr<Function> function = std::move(found->second);
-  functions_.erase(found);
+  functions_.erase(name);
   lock.unlock();
   function->pool().retire(*function);
 }
 
 std::shared_ptr<Function> FunctionTable::find(std::string_view name) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = functions_.find(name);
-  return found != functions_.end() ? found->second : nullptr;
+  const auto* found = functions_.find(name);
+  return found != nullptr ? found->second : nullptr;
 }
 
 std::map<std::string, FunctionStats> FunctionTable::stats() const {
@@ -77,7 +77,7 @@ std::map<std::string, FunctionStats> FunctionTable::stats() const {
 
 void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = functions_.find(function); found != functions_.end()) {
+  if (const auto* found = functions_.find(function)) {
     found->second->accept(std::move(request));
   } else {
     request->fail(stopped_ ? *stopped_ : no_such_function(function));
@@ -102,7 +102,8 @@ void FunctionTable::drain() {
 std::vector<std::shared_ptr<WorkerPool>> FunctionTable::stop(const rpc::Error& error) {
   std::unique_lock lock(mutex_);
   stopped_ = error;
-  const auto functions = std::exchange(functions_, {});
+  const std::map functions(functions_.begin(), functions_.end());
+  functions_.clear();
   for (const auto& [name, function] : functions) final_stats_.emplace(name, function->stats());
   std::vector<std::shared_ptr<WorkerPool>> pools = std::exchange(pools_, {});
   lock.unlock();

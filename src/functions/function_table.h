@@ -10,6 +10,8 @@
 
 #include "functions/function.h"
 #include "functions/worker_pool.h"
+#include "oxcart/rpc/mutex.h"
+#include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/request.h"
 
 namespace oxcart {
@@ -41,8 +43,8 @@ class FunctionTable final : public rpc::Service {
 
   // Routing holds the lock rather than a reference, so a handler is never destroyed by the thread
   // that reads the links.
-  mutable std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Function>, std::less<>> functions_;
+  mutable rpc::Mutex mutex_;
+  rpc::NameMap<std::shared_ptr<Function>> functions_;
   std::vector<std::shared_ptr<WorkerPool>> pools_;
   std::optional<rpc::Error> stopped_;
   std::map<std::string, FunctionStats> final_stats_;  // What a closed peer reports.

@@ -4,9 +4,14 @@
 
 namespace oxcart {
 
-Meter::Run::Run(Meter& meter, rpc::TimePoint start) : meter_(&meter) {
+Meter::Run::Run(Meter& meter, rpc::TimePoint start, std::optional<rpc::Duration> wait)
+    : meter_(&meter) {
   const std::scoped_lock lock(meter.mutex_);
-  start_ = meter.running_.insert(meter.running_.end(), start);
+  if (meter.spare_.empty()) meter.spare_.emplace_back();
+  start_ = meter.spare_.begin();
+  *start_ = start;
+  meter.running_.splice(meter.running_.end(), meter.spare_, start_);
+  if (wait) meter.stats_.queue_time.add(*wait);
 }
 
 Meter::Run::Run(Run&& other) noexcept { *this = std::move(other); }
@@ -29,7 +34,7 @@ void Meter::Run::finish() {
   const rpc::Duration took = rpc::Clock::now() - *start_;
   meter.last_run_time_.store(took, std::memory_order_relaxed);
   const std::scoped_lock lock(meter.mutex_);
-  meter.running_.erase(start_);
+  meter.spare_.splice(meter.spare_.begin(), meter.running_, start_);
   meter.stats_.run_time.add(took);
 }
 
@@ -48,11 +53,6 @@ void Meter::count_call() { ++calls_; }
 void Meter::count_error() {
   const std::scoped_lock lock(mutex_);
   ++stats_.errors;
-}
-
-void Meter::count_wait(rpc::Duration wait) {
-  const std::scoped_lock lock(mutex_);
-  stats_.queue_time.add(wait);
 }
 
 void Meter::count_padding(Positions positions) {

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <list>
 #include <mutex>
+#include <optional>
 
 #include "oxcart/batching/measures.h"
 #include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/mutex.h"
 #include "oxcart/stats.h"
 
 namespace oxcart {
@@ -19,7 +21,8 @@ class Meter {
   class Run {
    public:
     Run() = default;
-    Run(Meter& meter, rpc::TimePoint start);
+    /// `wait` is that of an unbatched call.
+    Run(Meter& meter, rpc::TimePoint start, std::optional<rpc::Duration> wait = {});
     Run(Run&& other) noexcept;
     Run& operator=(Run&& other) noexcept;
     ~Run();
@@ -43,13 +46,12 @@ class Meter {
     void count_wait(rpc::Duration wait);
 
    private:
-    const std::scoped_lock<std::mutex> lock_;
+    const std::scoped_lock<rpc::Mutex> lock_;
     FunctionStats& stats_;
   };
 
   void count_call();
   void count_error();
-  void count_wait(rpc::Duration wait);
   void count_padding(Positions positions);
 
   /// All but `queued`.
@@ -58,9 +60,10 @@ class Meter {
 
  private:
   std::atomic<std::uint64_t> calls_{0};  // Apart, to spare the thread that reads the links a lock.
-  mutable std::mutex mutex_;
+  mutable rpc::Mutex mutex_;
   FunctionStats stats_;
   std::list<rpc::TimePoint> running_;  // Their starts, the oldest first.
+  std::list<rpc::TimePoint> spare_;    // Nodes for that list.
   std::atomic<rpc::Duration> last_run_time_{};
 };
 

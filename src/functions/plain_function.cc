@@ -27,18 +27,16 @@ class PlainJob final : public Job {
   Function& function() const override { return *function_; }
 
   bool prepare(WorkerStages& stages) override {
-    function_->meter().count_wait(start_ - request_->arrival());
     try {
       if (Recorder& recorder = function_->recorder(); recorder.is_on()) {
         trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, 1)}};
       }
       // The message goes now, so that its blocks are free again once the handler lets go of them.
       const rpc::Message message = std::move(request_->message());
-      Tree arguments = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
+      arguments_.tree = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
       stage_ = stages.find(function_->options());
-      arguments_ =
-          stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
-      run_ = {function_->meter(), start_};
+      if (stage_) arguments_ = stage_->uploader().start(std::move(arguments_.tree));
+      run_ = {function_->meter(), start_, start_ - request_->arrival()};
       trace_.enter(Phase::kHandler);
       return true;
     } catch (...) {
@@ -48,8 +46,7 @@ class PlainJob final : public Job {
   }
 
   Tree take_arguments() override {
-    Transfer arguments = std::exchange(arguments_, std::nullopt).value();
-    return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
+    return stage_ ? stage_->receive(std::move(arguments_)) : std::move(arguments_.tree);
   }
 
   Context context() const override { return {{request_->caller()}, {1}}; }
@@ -85,7 +82,7 @@ class PlainJob final : public Job {
   Meter::Run run_;
   JobTrace trace_;
   std::shared_ptr<DeviceStage> stage_;
-  std::optional<Transfer> arguments_;
+  Transfer arguments_;
 };
 
 class PlainFunction final : public Function {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "functions/function.h"
+#include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/node.h"
 #include "oxcart/rpc/signal.h"
 
@@ -71,7 +72,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   void work(Worker& self);
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
   bool take_turn(Worker& self, Turn& turn);
-  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<std::mutex>& lock);
+  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<rpc::Mutex>& lock);
   void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);
@@ -85,8 +86,8 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   bool batches_ = false;  // Set before the workers start.
   std::mutex turn_mutex_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable worker_ended_;
+  mutable rpc::Mutex mutex_;
+  std::condition_variable_any worker_ended_;
   std::vector<Member> members_;
   FairShare turns_;
   std::deque<std::unique_ptr<Job>> retries_;

@@ -10,9 +10,9 @@
 namespace oxcart {
 
 /// Like `changed.wait_until`, but runs `interrupt` now and then, with the lock released.
-template <typename Condition>
-bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-                rpc::TimePoint until, rpc::Interrupt interrupt, const Condition& condition) {
+template <typename Variable, typename Lock, typename Condition>
+bool wait_until(Variable& changed, Lock& lock, rpc::TimePoint until, rpc::Interrupt interrupt,
+                const Condition& condition) {
   const rpc::Duration slice = std::chrono::milliseconds(interrupt != nullptr ? 100 : 3'600'000);
   while (!changed.wait_until(lock, std::min(until, rpc::Clock::now() + slice), condition)) {
     if (rpc::Clock::now() >= until) return false;

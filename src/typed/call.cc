@@ -146,6 +146,11 @@ Context Call::context() const { return invocation_->context(); }
 
 void Call::reply(const Tree& result) { invocation_->reply(result); }
 
+void Call::reply() {
+  static const Tree& none = *new Tree{{}, {Value()}};  // A handler may outlast `main`.
+  reply(none);
+}
+
 std::shared_ptr<Answer> Call::defer() {
   if (!answer_) answer_ = std::make_shared<Answer>(std::move(invocation_));
   return answer_;

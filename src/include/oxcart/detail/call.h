@@ -54,6 +54,8 @@ class Call {
 
   Context context() const;
   void reply(const Tree& result);
+  /// With None.
+  void reply();
   /// Hands the duty to answer to what is returned.
   std::shared_ptr<Answer> defer();
   /// Answers with the outcome of `future`, and holds `keep` until then.

@@ -87,7 +87,7 @@ struct Invoker {
       invoke(values);
     } else if constexpr (std::is_void_v<Result>) {
       invoke(values);
-      call.reply({{}, {Value()}});
+      call.reply();
     } else {
       call.reply(to_tree(invoke(values)));
     }

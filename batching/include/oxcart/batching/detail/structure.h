@@ -52,7 +52,7 @@ class Structure {
   /// A lone leaf.
   Structure();
   /// Throws `EncodeError`, also for more than `max_leaves` leaves or containers. Each thread
-  /// remembers what it parsed lately, so a repeat costs a hash.
+  /// remembers what it parsed lately, so a repeat costs a hash at most.
   static Structure parse(std::string_view bytes, std::size_t max_leaves = kAnyLeaves);
 
   std::string_view bytes() const;
