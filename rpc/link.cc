@@ -105,7 +105,7 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
   for (const auto& callback : callbacks) callback();
 }
 
-std::shared_ptr<Call> Link::submit(const Submission& submission) {
+std::shared_ptr<Call> Link::submit(Submission& submission) {
   auto call = std::make_shared<Call>();
   call->observation = hub_->observer.observe(submission.terms.function);
   Lock lock(mutex_);
@@ -113,8 +113,8 @@ std::shared_ptr<Call> Link::submit(const Submission& submission) {
   if (!id) return nullptr;
   call->id = *id;
   try {
-    Parcel parcel = prepare(submission.payload, submission.blocks, lock);
-    send_call(*id, parcel, submission.terms.deadline, lock);
+    Parcel parcel = prepare(submission.payload, submission.blocks, submission.now, lock);
+    send_call(*id, parcel, submission.terms.deadline, submission.now, lock);
   } catch (const std::bad_alloc&) {
     if (lock) lock.unlock();
     cancel(*id);
@@ -128,7 +128,7 @@ bool Link::must_look_again(const Submission& submission) const {
          (diverts_ && !session_.outgoing().has_backlog());
 }
 
-std::optional<CallId> Link::wait_for_credit(const Submission& submission,
+std::optional<CallId> Link::wait_for_credit(Submission& submission,
                                             const std::shared_ptr<Call>& call, Lock& lock) {
   const CallTerms& terms = submission.terms;
   OutgoingCalls::Turn turn = 0;
@@ -160,6 +160,7 @@ std::optional<CallId> Link::wait_for_credit(const Submission& submission,
                                 "earlier calls to that function filled max_queued_bytes",
                                 terms.function, name_));
       }
+      submission.now = Clock::now();
     }
   } catch (...) {
     leave_queue();
@@ -188,7 +189,7 @@ Block Link::allocate(std::size_t size) {
 
 // Copies with the lock released. Should shared memory go meanwhile, the session forgets the call or
 // ticket, so a placement never reaches a connection other than its own.
-Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
+Parcel Link::prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock) {
   Parcel parcel{payload.schema, payload.body};
   const bool is_long = parcel.content_bytes() > kMaxContentBytes;
   if (payload.blocks.empty() && !is_long) return parcel;
@@ -202,14 +203,15 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, Lock& lock) {
     parcel.blocks.push_back(stow(payload, i, arena, blocks));
   }
   lock.lock();
+  now = Clock::now();
   return parcel;
 }
 
-void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock) {
+void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock) {
   const bool must_be_found = session_.state() != State::kUp && !session_.outgoing().has_backlog();
   ++calls_sent_;
   update(lock,
-         [&](Effects& effects) { session_.outgoing().send(id, parcel, Clock::now(), effects); });
+         [&](Effects& effects) { session_.outgoing().send(id, parcel, now, effects); });
   if (must_be_found) hub_->sweep_soon();
   hub_->sweep.ring_by(deadline);
 }
@@ -236,7 +238,7 @@ bool Link::hand_over(const std::shared_ptr<Link>& target) {
     unsent->call->moved_to = target;
     unsent->call->id = id;
   }
-  target->send_call(id, unsent->parcel, unsent->terms.deadline, target_lock);
+  target->send_call(id, unsent->parcel, unsent->terms.deadline, Clock::now(), target_lock);
   return true;
 }
 
@@ -270,17 +272,16 @@ std::uint32_t Link::count_answer(const Request& request) const {
   return request.is_load_ ? --hub_->unanswered : hub_->unanswered.load();
 }
 
-void Link::reply(const Request& request, const Payload& payload) {
+void Link::reply(const Request& request, const Payload& payload, TimePoint now) {
   if (hub_->inherited()) return;
   const Session::Ticket ticket{request.stream_, request.call_};
   Lock lock(mutex_);
   if (const auto bytes = message_bytes(payload); bytes > session_.limits().max_message_bytes) {
-    session_.fail(ticket, too_large(bytes, session_.limits(), true), count_answer(request),
-                  Clock::now());
+    session_.fail(ticket, too_large(bytes, session_.limits(), true), count_answer(request), now);
     return;
   }
-  Parcel parcel = prepare(payload, Blocks::kCopied, lock);
-  session_.reply(ticket, parcel, count_answer(request), Clock::now());
+  Parcel parcel = prepare(payload, Blocks::kCopied, now, lock);
+  session_.reply(ticket, parcel, count_answer(request), now);
 }
 
 void Link::fail(const Request& request, const Error& error) {

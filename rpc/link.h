@@ -27,6 +27,7 @@ class Link : public std::enable_shared_from_this<Link> {
   enum class Blocks : std::uint8_t { kCopied, kLent };
 
   struct Submission {
+    TimePoint now;
     CallTerms terms;
     const Payload& payload;
     Blocks blocks;
@@ -64,8 +65,8 @@ class Link : public std::enable_shared_from_this<Link> {
   const std::string& name() const { return name_; }
   Hub& hub() const { return *hub_; }
 
-  /// Null if the link must be looked up again.
-  std::shared_ptr<Call> submit(const Submission& submission);
+  /// Null if the link must be looked up again. If it waits, it brings `submission.now` up to date.
+  std::shared_ptr<Call> submit(Submission& submission);
   /// See `Arena::reserve`. Null too if there is no arena.
   Block allocate(std::size_t size);
   void end_loan(CallId id);
@@ -73,7 +74,7 @@ class Link : public std::enable_shared_from_this<Link> {
   /// Nothing unless it is up, and its peer takes new calls.
   std::optional<std::uint64_t> load(TimePoint now) const;
 
-  void reply(const Request& request, const Payload& payload);
+  void reply(const Request& request, const Payload& payload, TimePoint now);
   void fail(const Request& request, const Error& error);
 
   // For the connection.
@@ -120,12 +121,12 @@ class Link : public std::enable_shared_from_this<Link> {
 
   bool is_own() const { return name_ == hub_->options.name; }
   bool must_look_again(const Submission& submission) const;
-  std::optional<CallId> wait_for_credit(const Submission& submission,
+  std::optional<CallId> wait_for_credit(Submission& submission,
                                         const std::shared_ptr<Call>& call, Lock& lock);
   /// Null unless it is up. An arena that it has is about to be used.
   std::shared_ptr<Connection> connection_for_blocks();
-  Parcel prepare(const Payload& payload, Blocks blocks, Lock& lock);
-  void send_call(CallId id, Parcel& parcel, TimePoint deadline, Lock& lock);
+  Parcel prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock);
+  void send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock);
   void receive_request(const Connection& from, Frame& frame);
   /// Returns the load that is left.
   std::uint32_t count_answer(const Request& request) const;

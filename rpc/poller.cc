@@ -23,6 +23,10 @@ constexpr Duration kSpinWithoutYieldFor = 15us;
 // A yield that takes longer than this has let another thread run.
 constexpr Duration kIdleYield = 3us;
 constexpr Duration kCheckQuotaEvery = 200ms;
+// Reading the clock takes longer than a pass over a ring.
+constexpr int kPassesPerClock = 4;
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
 
 bool control(const Fd& epoll, int operation, int fd, std::uint32_t events, void* tag = nullptr) {
   epoll_event event{.events = events, .data = {.ptr = tag}};
@@ -97,21 +101,28 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint
   const Count awake(signal.awake_);
   const Count spinning(spinners_);
   renew_lease();
+  // Where every core is spinning, the I/O thread's look would take one from under a call.
+  if (tick_.postpone(start + kTick / 4, start + kTick)) try_pass(true);
   std::optional<TickPause> tick_pause;
   for (TimePoint now = start;; now = Clock::now()) {
     const Duration spun = now - start;
     const bool takes_over_tick = spun > kTick / 4 && !tick_pause;
     if (takes_over_tick) tick_pause.emplace(*this);
     try_pass(takes_over_tick);
+    const bool yields = spun >= kSpinWithoutYieldFor || cores_are_short_.load(kRelaxed);
+    for (int passes = 1; passes < kPassesPerClock && !yields && signal.epoch() == seen; ++passes) {
+      relax();
+      try_pass(false);
+    }
     const bool has_changed = signal.epoch() != seen;
-    if (!has_changed && now < until && relax_or_yield(spun)) continue;
+    if (!has_changed && now < until && (!yields || yield(spun))) continue;
     if (now > start) spin_policy_.on_spin(start, now, has_changed);
     return has_changed;
   }
 }
 
 bool Poller::may_spin(TimePoint now) {
-  if (now >= next_quota_check_.load(std::memory_order_relaxed)) {
+  if (now >= next_quota_check_.load(kRelaxed)) {
     next_quota_check_ = now + kCheckQuotaEvery;
     const std::uint64_t times = quota_.times_exhausted();
     if (times_exhausted_.exchange(times) < times) spin_policy_.on_quota_exhausted(now);
@@ -120,18 +131,13 @@ bool Poller::may_spin(TimePoint now) {
 }
 
 // False if the waiter should sleep instead.
-bool Poller::relax_or_yield(Duration spun) {
-  const bool shares_core = cores_are_short_.load(std::memory_order_relaxed);
-  if (spun >= (shares_core ? kSpinOnSharedCoreFor : kSpinFor)) return false;
-  if (spun < kSpinWithoutYieldFor && !shares_core) {
-    relax();
-    return true;
-  }
+bool Poller::yield(Duration spun) {
+  if (spun >= (cores_are_short_.load(kRelaxed) ? kSpinOnSharedCoreFor : kSpinFor)) return false;
   const TimePoint before = Clock::now();
   if (!yields_.may_yield(before)) return false;
   sched_yield();
   const TimePoint back = Clock::now();
-  cores_are_short_.store(back - before > kIdleYield, std::memory_order_relaxed);
+  cores_are_short_.store(back - before > kIdleYield, kRelaxed);
   yields_.on_yield(before, back);
   return true;
 }
@@ -197,7 +203,7 @@ void Poller::poll() {
 }
 
 void Poller::renew_lease() {
-  lease_used_.store(true, std::memory_order_relaxed);
+  lease_used_.store(true, kRelaxed);
   if (is_leased()) return;
   const std::scoped_lock lock(duty_mutex_);
   const bool relieves_sleeper = duty_.load() == Duty::kSleeper;
@@ -228,7 +234,7 @@ void Poller::on_gate() { full_pass(); }
 void Poller::on_tick() {
   tick_.clear();
   if (!is_leased()) return;
-  if (!lease_used_.exchange(false, std::memory_order_relaxed)) step_away();
+  if (!lease_used_.exchange(false, kRelaxed)) step_away();
   try_pass(true);
   if (is_leased()) tick_.ring_by(Clock::now() + kTick);
 }

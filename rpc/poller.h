@@ -24,7 +24,7 @@ namespace oxcart::rpc {
 /// reads the connections itself. At any time the duty to notice input lies with one of:
 ///
 /// - the lease: threads that are spinning, or were within the last tick. Writers ring no bells.
-///   The I/O thread looks in once a tick, and ends a lease that has gone unused.
+///   The I/O thread looks in after a tick without a spin, and ends a lease that has gone unused.
 /// - the sleeper: a waiter that has stopped spinning, and sleeps on the descriptors.
 /// - the I/O thread.
 class Poller {
@@ -87,7 +87,7 @@ class Poller {
 
   bool spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint until);
   bool may_spin(TimePoint now);
-  bool relax_or_yield(Duration spun);
+  bool yield(Duration spun);
   void sleep(Signal& signal, std::uint32_t seen, TimePoint until);
   void sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until);
   void renew_lease();

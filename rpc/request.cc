@@ -12,9 +12,9 @@ Request::~Request() {
 
 const std::string& Request::caller() const { return link_->name(); }
 
-void Request::reply(const Payload& payload) {
+void Request::reply(const Payload& payload, TimePoint now) {
   if (answered_) return;
-  link_->reply(*this, payload);
+  link_->reply(*this, payload, now);
   answered_ = true;
 }
 

@@ -54,7 +54,19 @@ Alarm::Alarm()
 void Alarm::ring_by(TimePoint when) {
   if (when >= when_.load()) return;
   const std::scoped_lock lock(mutex_);
-  if (when >= when_.load()) return;
+  if (when < when_.load()) set(when);
+}
+
+bool Alarm::postpone(TimePoint soon, TimePoint later) {
+  if (when_.load() >= soon) return false;
+  const std::scoped_lock lock(mutex_);
+  if (when_.load() >= soon) return false;
+  set(later);
+  return true;
+}
+
+// Needs the lock.
+void Alarm::set(TimePoint when) {
   when_ = when;
   const itimerspec spec{.it_interval = {}, .it_value = to_timespec(when.time_since_epoch())};
   timerfd_settime(fd(), TFD_TIMER_ABSTIME, &spec, nullptr);

@@ -35,12 +35,16 @@ class Alarm {
   int fd() const { return fd_.get(); }
   /// Costs one load when the alarm is already set that early.
   void ring_by(TimePoint when);
+  /// Moves it to `later`, if it is set to ring before `soon`. Otherwise it costs one load.
+  bool postpone(TimePoint soon, TimePoint later);
   /// Unsets the alarm. Call it before looking for due work, so that no later `ring_by` is lost.
   void clear();
   /// Keeps it from ringing, until the next `ring_by`.
   void cancel();
 
  private:
+  void set(TimePoint when);
+
   Fd fd_;
   std::mutex mutex_;
   std::atomic<TimePoint> when_{kNever};

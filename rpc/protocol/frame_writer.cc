@@ -10,7 +10,7 @@ namespace oxcart::rpc {
 namespace {
 
 // What one flush may write. Its caller holds the link meanwhile, and other links wait.
-constexpr std::uint64_t kBytesPerTurn = 1 << 20;
+constexpr std::uint64_t kBytesPerFlush = 1 << 20;
 constexpr std::size_t kMaxDeferredBytes = 4096;
 
 using Backlog = ByteSink::Backlog;
@@ -112,7 +112,7 @@ void FrameWriter::finish_now(std::string_view reason) {
 
 void FrameWriter::flush(TimePoint now) {
   if (sink_ == nullptr) return;
-  const std::uint64_t stop = outbox_.written() + kBytesPerTurn;
+  const std::uint64_t stop = outbox_.written() + kBytesPerFlush;
   while (end_ != End::kFinished) {
     while (has_room() && emit_next(now)) {
     }

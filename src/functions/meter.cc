@@ -25,13 +25,13 @@ Meter::Run& Meter::Run::operator=(Run&& other) noexcept {
 Meter::Run::~Run() {
   if (meter_ == nullptr) return;
   const std::scoped_lock lock(meter_->mutex_);
-  meter_->running_.erase(start_);
+  meter_->spare_.splice(meter_->spare_.begin(), meter_->running_, start_);
 }
 
-void Meter::Run::finish() {
+void Meter::Run::finish(rpc::TimePoint now) {
   if (meter_ == nullptr) return;
   Meter& meter = *std::exchange(meter_, nullptr);
-  const rpc::Duration took = rpc::Clock::now() - *start_;
+  const rpc::Duration took = now - *start_;
   meter.last_run_time_.store(took, std::memory_order_relaxed);
   const std::scoped_lock lock(meter.mutex_);
   meter.spare_.splice(meter.spare_.begin(), meter.running_, start_);

@@ -28,7 +28,7 @@ class Meter {
     ~Run();
 
     /// Counts its time, if it has not been.
-    void finish();
+    void finish(rpc::TimePoint now = rpc::Clock::now());
 
    private:
     Meter* meter_ = nullptr;

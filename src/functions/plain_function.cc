@@ -53,10 +53,11 @@ class PlainJob final : public Job {
   bool wanted() const override { return request_->wanted(rpc::Clock::now()); }
 
   void reply(const Tree& result) override {
-    run_.finish();
+    const rpc::TimePoint now = rpc::Clock::now();
+    run_.finish(now);
     trace_.enter(Phase::kReply);
     try {
-      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()));
+      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()), now);
       trace_.end();
     } catch (...) {
       reject(current_error(true));

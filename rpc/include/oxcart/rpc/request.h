@@ -40,8 +40,9 @@ class Request {
   bool wanted(TimePoint now) const { return !abandoned_.load() && now < deadline_; }
   bool answered() const { return answered_; }
 
-  /// A payload past the link's message limit reaches the caller as an error.
-  void reply(const Payload& payload);
+  /// A payload past the link's message limit reaches the caller as an error. Whoever has just
+  /// read the clock can spare it that.
+  void reply(const Payload& payload, TimePoint now = Clock::now());
   void fail(const Error& error);
   /// Answers a request that is no longer `wanted`, which returns its credit.
   void drop();
