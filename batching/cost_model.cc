@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 #include <utility>
 
 namespace oxcart {
@@ -27,9 +28,16 @@ void CostModel::fit(Duration latest) {
   const Point& low = *std::ranges::find_if(points_, is_known);
   const Point& high = *std::find_if(points_.rbegin(), points_.rend(), is_known);
   has_slope_ = high.rows >= 2 * low.rows;
-  ticks_per_row_ = has_slope_ ? std::max(high.ticks - low.ticks, 0.0) / (high.rows - low.rows) : 0;
-  const double fixed = std::clamp(low.ticks - ticks_per_row_ * low.rows, 0.0, high.ticks);
+  // The least slope, or one stall at a size that never comes again would end all waiting.
+  std::optional<double> slope;
+  for (const Point& point : points_) {
+    if (point.rows < 2 * low.rows) continue;
+    const double to_point = std::max(point.ticks - low.ticks, 0.0) / (point.rows - low.rows);
+    slope = std::min(slope.value_or(to_point), to_point);
+  }
+  const double fixed = std::clamp(low.ticks - slope.value_or(0) * low.rows, 0.0, high.ticks);
   fixed_ = std::min(Duration(static_cast<Duration::rep>(fixed)), latest);
+  ticks_per_row_ = has_slope_ ? (high.ticks - fixed) / high.rows : 0;
 }
 
 CostModel::Duration CostModel::predict(std::int64_t rows) const {

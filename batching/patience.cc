@@ -39,8 +39,8 @@ void Patience::update(Caller& caller, const Change& change) {
 
 // One that is still away when the next batch ends has taken longer than the fixed cost.
 std::int64_t Patience::expected_of(const Caller& caller) const {
-  const bool is_coming =
-      caller.is_away && caller.answered_by == ends_ && caller.promptness >= kPromptEnough;
+  const bool is_coming = caller.is_away && !caller.has_left && caller.answered_by == ends_ &&
+                         caller.promptness >= kPromptEnough;
   return is_coming ? caller.window - caller.unanswered : 0;
 }
 
@@ -49,6 +49,7 @@ void Patience::on_arrival(CallerKey key, TimePoint now) {
   Caller& caller = entry->second;
   if (is_new) ++not_waiting_;
   update(caller, [&] {
+    caller.has_left = false;
     if (++caller.unanswered > caller.window) caller.is_steady = false;
     if (caller.unanswered < caller.window || !std::exchange(caller.is_away, false)) return;
     // With some margin, since a stream at an even pace takes just about the cost of a batch.
@@ -70,6 +71,11 @@ void Patience::measure_gap(TimePoint now) {
 void Patience::on_withdrawal(CallerKey key) {
   Caller& caller = callers_.at(key);
   update(caller, [&] { --caller.unanswered; });
+}
+
+void Patience::on_departure(CallerKey key) {
+  const auto entry = callers_.find(key);
+  if (entry != callers_.end()) update(entry->second, [&] { entry->second.has_left = true; });
 }
 
 void Patience::on_start() {
@@ -102,9 +108,12 @@ void Patience::answer(Caller& caller, TimePoint now) {
 
 void Patience::forget_departed(TimePoint now) {
   next_forgetting_ = now + kForgetEvery;
-  not_waiting_ -= static_cast<std::int64_t>(std::erase_if(callers_, [now](const auto& entry) {
-    return entry.second.unanswered == 0 && now - entry.second.answered_at > kForgetEvery;
-  }));
+  std::erase_if(callers_, [this, now](const auto& entry) {
+    const Caller& caller = entry.second;
+    const bool is_gone = caller.unanswered == 0 && now - caller.answered_at > kForgetEvery;
+    if (is_gone && !caller.is_waiting()) --not_waiting_;
+    return is_gone;
+  });
 }
 
 // Waiting keeps batches at one size, which hides how much of their cost is fixed.

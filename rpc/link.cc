@@ -72,6 +72,7 @@ void Link::settle_change(Lock& lock, Effects& effects) {
   if (!is_own()) {
     hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.has_stream() ? 1 : 0);
   }
+  const bool has_departed = journal_.has_stream() && session_.stream() == 0;
   const LinkJournal::Entries entries = journal_.catch_up(
       session_, name_, connection_ ? connection_->stream().transport() : "nothing");
   lock.unlock();
@@ -79,6 +80,7 @@ void Link::settle_change(Lock& lock, Effects& effects) {
   for (const auto& [level, text] : entries) hub_->log(level, text);
   effects.credit_returned = true;
   carry_out(effects);
+  if (has_departed) hub_->service->on_departed(this);
   hub_->sweep_soon();
 }
 
@@ -210,8 +212,7 @@ Parcel Link::prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock
 void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock) {
   const bool must_be_found = session_.state() != State::kUp && !session_.outgoing().has_backlog();
   ++calls_sent_;
-  update(lock,
-         [&](Effects& effects) { session_.outgoing().send(id, parcel, now, effects); });
+  update(lock, [&](Effects& effects) { session_.outgoing().send(id, parcel, now, effects); });
   if (must_be_found) hub_->sweep_soon();
   hub_->sweep.ring_by(deadline);
 }

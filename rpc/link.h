@@ -121,8 +121,8 @@ class Link : public std::enable_shared_from_this<Link> {
 
   bool is_own() const { return name_ == hub_->options.name; }
   bool must_look_again(const Submission& submission) const;
-  std::optional<CallId> wait_for_credit(Submission& submission,
-                                        const std::shared_ptr<Call>& call, Lock& lock);
+  std::optional<CallId> wait_for_credit(Submission& submission, const std::shared_ptr<Call>& call,
+                                        Lock& lock);
   /// Null unless it is up. An arena that it has is about to be used.
   std::shared_ptr<Connection> connection_for_blocks();
   Parcel prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock);

@@ -59,7 +59,11 @@ NodeOptions checked(NodeOptions options) {
 Link::Submission submission_of(std::string_view function, const Payload& payload, Duration timeout,
                                Interrupt interrupt, std::int32_t priority, Link::Blocks blocks) {
   const TimePoint now = Clock::now();
-  return {now, {function, message_bytes(payload), after(now, timeout), priority}, payload, blocks, interrupt};
+  return {now,
+          {function, message_bytes(payload), after(now, timeout), priority},
+          payload,
+          blocks,
+          interrupt};
 }
 
 }  // namespace
@@ -188,13 +192,15 @@ DialStatus Node::dial_status(std::string_view address) const {
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  auto [link, call] = impl_->submit(to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kCopied));
+  auto [link, call] = impl_->submit(
+      to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kCopied));
   return {std::move(link), std::move(call)};
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  auto [shared_link, shared_call] = impl_->submit(to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kLent));
+  auto [shared_link, shared_call] = impl_->submit(
+      to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kLent));
   Link& link = *shared_link;
   const Call& call = *shared_call;
   const Future future(std::move(shared_link), std::move(shared_call));

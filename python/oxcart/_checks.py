@@ -103,7 +103,7 @@ def dims(value: Any) -> tuple[int, ...] | Literal["all"]:
 def several(value: Any) -> Iterable[Any]:
     """One value counts as a list of one."""
     is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
-    return value if is_many and not isinstance(value, str) else [value]
+    return value if is_many and not isinstance(value, str | bytes) else [value]
 
 
 def number(name: str, value: Any) -> complex:

@@ -9,6 +9,6 @@ def give(tensor: Tensor) -> _core.Gift:
     """Takes the memory of a tensor from `Peer.allocate`, to go in one call or one handler's result.
 
     Reading or writing the tensor raises from then on. Any other tensor, or one that still has views
-    or NumPy arrays, is refused with a ValueError and left as it was.
+    or arrays, is refused with a ValueError and left as it was.
     """
     return _core.give(tensor)

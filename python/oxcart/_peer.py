@@ -175,14 +175,18 @@ class Peer(_core.Peer):
     ) -> torch.Tensor:
         """An uninitialised tensor to fill and `give` to the peer `to`.
 
-        On this host that peer then gets it with no copy. It waits for their link, as a call does.
+        On this host that peer then gets it with no copy. It waits for their link, as a call does,
+        but not in a handler, whose caller may have left.
         """
-        sizes = shape if isinstance(shape, Iterable) else [shape]
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
         return _core.allocate(
             self,
             _checks.instance("a peer's name", to, str),
-            [_checks.integer("a size in shape", size, 0) for size in sizes],
-            _checks.instance("dtype", dtype or torch.get_default_dtype(), torch.dtype),
+            [_checks.integer("a size in shape", size, 0) for size in _checks.several(shape)],
+            dtype,
+            serving_peer() is None,
         )
 
     def publish(self, topic: str, tree: object, *, version: int | None = None) -> int:

@@ -21,7 +21,8 @@ void put_shape(std::string& out, const Shape& sizes) {
 
 }  // namespace
 
-rpc::Payload Encoder::encode(const Tree& tree, std::string_view to) {
+rpc::Payload Encoder::encode(const Tree& tree, std::string_view to,
+                             c10::function_ref<void()> before_spending) {
   check_leaves(tree);
   if (!is_on_host(tree))
     return encode(downloaded_.emplace(download(tree, *Accelerator::of_torch())), to);
@@ -55,7 +56,10 @@ rpc::Payload Encoder::encode(const Tree& tree, std::string_view to) {
                                     quote_path(tree.structure.leaf_path(i)), error.what()));
     }
   }
-  if (!gifts_.empty()) spend_gifts();
+  if (!gifts_.empty()) {
+    if (before_spending) before_spending();
+    spend_gifts();
+  }
   return {tree.structure.bytes(), body_, blocks_, nullptr, given_blocks_};
 }
 
@@ -64,6 +68,7 @@ void Encoder::accept_gift(Allocation& gift) {
   if (gift.to != to_) {
     throw EncodeError(fmt::format("it was allocated for '{}', not '{}'", gift.to, to_));
   }
+  if (gift.is_inherited()) throw EncodeError("it was allocated before a fork");
   gifts_.push_back(&gift);
 }
 

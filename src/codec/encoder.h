@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -21,9 +23,10 @@ class Encoder {
   explicit Encoder(std::uint64_t max_message_bytes) : max_message_bytes_(max_message_bytes) {}
 
   /// The payload points into the tree, and into the encoder until its next use.
-  /// Arrays on a GPU are downloaded first. Its gifts must be for the peer `to`, and are spent.
-  /// Throws `EncodeError`.
-  rpc::Payload encode(const Tree& tree, std::string_view to = {});
+  /// Arrays on a GPU are downloaded first. Its gifts must be for the peer `to`, and are spent
+  /// unless `before_spending` throws. Throws `EncodeError`.
+  rpc::Payload encode(const Tree& tree, std::string_view to = {},
+                      c10::function_ref<void()> before_spending = nullptr);
 
  private:
   void put_array(const Array& array);

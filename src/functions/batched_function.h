@@ -28,6 +28,7 @@ class BatchedFunction final : public Function {
   std::unique_ptr<Job> take(rpc::TimePoint now) override;
   void drop_unwanted(rpc::TimePoint now) override;
   void fail_all(const rpc::Error& error) override;
+  void on_departed(const void* caller_key) override { policy_.on_departure(caller_key); }
   void drain() override { policy_.drain(); }
   std::size_t queued() const override {
     return policy_.size() + siding_.size() + bulky_.size() + being_admitted_;

@@ -62,6 +62,7 @@ class Function : public std::enable_shared_from_this<Function> {
   virtual std::unique_ptr<Job> take(rpc::TimePoint now) = 0;
   virtual void drop_unwanted(rpc::TimePoint now) = 0;
   virtual void fail_all(const rpc::Error& error) = 0;
+  virtual void on_departed(const void* /*caller_key*/) {}
   /// From now on no call waits for others to join it.
   virtual void drain() {}
   virtual std::size_t queued() const = 0;

@@ -94,6 +94,11 @@ void FunctionTable::on_resumed() {
   for (const auto& pool : pools_) pool->on_resumed();
 }
 
+void FunctionTable::on_departed(const void* caller_key) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& pool : pools_) pool->on_departed(caller_key);
+}
+
 void FunctionTable::drain() {
   const std::scoped_lock lock(mutex_);
   for (const auto& pool : pools_) pool->drain();

@@ -57,7 +57,8 @@ class PlainJob final : public Job {
     run_.finish(now);
     trace_.enter(Phase::kReply);
     try {
-      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()), now);
+      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()),
+                      now);
       trace_.end();
     } catch (...) {
       reject(current_error(true));

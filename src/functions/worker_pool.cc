@@ -211,6 +211,13 @@ void WorkerPool::on_resumed() {
   node_->notify_one(changed_);
 }
 
+void WorkerPool::on_departed(const void* caller_key) {
+  if (!batches_) return;
+  enqueue([&] {
+    for (const Member& member : members_) member.function->on_departed(caller_key);
+  });
+}
+
 void WorkerPool::drop_unwanted(rpc::TimePoint now) {
   abandonments_ = 0;
   for (const Member& member : members_) member.function->drop_unwanted(now);
@@ -222,6 +229,8 @@ std::size_t WorkerPool::queued(const Function& function) const {
 }
 
 bool WorkerPool::is_only_worker() const { return current_pool == this && workers_.size() == 1; }
+
+bool WorkerPool::is_any_worker() { return current_pool != nullptr; }
 
 void WorkerPool::drain() {
   enqueue([this] {

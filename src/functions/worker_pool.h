@@ -44,10 +44,12 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   /// Drops the calls that are no longer wanted, which returns their credit.
   void on_abandoned(std::size_t count);
   void on_resumed();
+  void on_departed(const void* caller_key);
 
   std::size_t queued(const Function& function) const;
   /// Whether the calling thread is this pool's only worker.
   bool is_only_worker() const;
+  static bool is_any_worker();
 
   void drain();
   /// Lets go of `function` once its queue is empty. The workers end with the last function.

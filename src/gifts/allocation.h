@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdint>
@@ -19,8 +20,12 @@ struct Allocation {
   /// Null for any other storage.
   static Allocation* of(const c10::Storage& storage);
 
+  /// In a forked child the memory is still the parent's, which may have reused it.
+  bool is_inherited() const { return process != getpid(); }
+
   const rpc::Block block;
   const std::string to;
+  const pid_t process = getpid();
   std::atomic<State> state{State::kOwned};
 };
 

@@ -18,11 +18,13 @@ Allocation* allocation_of(const at::TensorBase& tensor) {
   }
 }
 
-// A view could be made to throw like the tensor, but not the raw pointer of a NumPy array.
-bool has_views(const c10::Storage& storage) {
+// A view could be made to throw like the tensor, but not the raw pointer of an array. One from
+// `numpy` holds the storage, and one from DLPack holds the tensor itself.
+bool has_aliases(const at::TensorBase& tensor) {
+  const c10::Storage& storage = tensor.storage();
   const bool has_python_object =
       storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
-  return storage.use_count() > (has_python_object ? 2 : 1);
+  return tensor.use_count() > 1 || storage.use_count() > (has_python_object ? 2 : 1);
 }
 
 }  // namespace
@@ -33,14 +35,17 @@ Gift give(const at::TensorBase& tensor) {
     throw std::invalid_argument(
         "only a tensor from a peer's allocate can be given; pass any other as it is");
   }
-  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
+  if (allocation->is_inherited()) {
+    throw std::invalid_argument("this tensor was allocated before a fork; allocate another");
+  }
+  if (tensor.is_view() || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
       tensor.nbytes() != allocation->block.size) {
     throw std::invalid_argument("give takes the whole tensor that allocate returned, not a view");
   }
-  if (has_views(tensor.storage())) {
+  if (has_aliases(tensor)) {
     throw std::invalid_argument(
-        "a view or NumPy array of this tensor is still alive, and could change it after it is "
-        "given; delete those first");
+        "a view, array or other handle of this tensor is still alive, and could change it after it "
+        "is given; delete those first");
   }
   auto owned = Allocation::State::kOwned;
   if (!allocation->state.compare_exchange_strong(owned, Allocation::State::kGiven)) {

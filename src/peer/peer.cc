@@ -58,6 +58,15 @@ rpc::NodeOptions node_options(const PeerOptions& options) {
           .log = options.log};
 }
 
+// A call that the node would refuse at once must not cost its gifts.
+rpc::Payload encode_call(Encoder& encoder, const rpc::Node& node, std::string_view to,
+                         std::string_view function, const Tree& arguments) {
+  return encoder.encode(arguments, to, [&] {
+    node.check_open();
+    rpc::check_function_name(function);
+  });
+}
+
 }  // namespace
 
 Peer::Peer(PeerOptions options)
@@ -149,7 +158,7 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
   if (const auto local = local_function(to, function)) local->check_can_wait();
   Encoder encoder(options_.limits.max_message_bytes);
   return decode(
-      node_->call(to, function, encoder.encode(arguments, to),
+      node_->call(to, function, encode_call(encoder, *node_, to, function, arguments),
                   options.timeout.value_or(options_.timeout), interrupt, options.priority),
       rules_);
 }
@@ -157,17 +166,18 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
 TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
   Encoder encoder(options_.limits.max_message_bytes);
-  return {node_->submit(to, function, encoder.encode(arguments, to),
+  return {node_->submit(to, function, encode_call(encoder, *node_, to, function, arguments),
                         options.timeout.value_or(options_.timeout), interrupt, options.priority),
           rules_, local_function(to, function)};
 }
 
 at::Tensor Peer::allocate(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype) {
-  return allocate_tensor(to, shape, dtype, nullptr);
+  const bool is_in_handler = WorkerPool::is_any_worker() || dispatcher_->is_on_errand();
+  return allocate_tensor(to, shape, dtype, /*waits=*/!is_in_handler, nullptr);
 }
 
 at::TensorBase Peer::allocate_tensor(std::string_view to, c10::IntArrayRef shape,
-                                     c10::ScalarType dtype, rpc::Interrupt interrupt) {
+                                     c10::ScalarType dtype, bool waits, rpc::Interrupt interrupt) {
   rpc::check_peer_name(to);
   if (c10::isQIntType(dtype)) throw std::invalid_argument("a quantized tensor cannot be allocated");
   const std::size_t size = checked_nbytes(shape, DType::of(dtype).itemsize);
@@ -176,7 +186,9 @@ at::TensorBase Peer::allocate_tensor(std::string_view to, c10::IntArrayRef shape
                                   size, options_.limits.max_message_bytes));
   }
   // A call finds the peer and waits for its link, with all the errors that those can have.
-  if (!node_->link(to)) node_->call(to, "oxcart/ping/inspector", {}, options_.timeout, interrupt);
+  if (waits && !node_->link(to)) {
+    node_->call(to, "oxcart/ping/inspector", {}, options_.timeout, interrupt);
+  }
   c10::Storage storage = Allocation::storage_for(node_->allocate(to, size), std::string(to));
   return Array::in(ArrayKind::kTensor, DType::of(dtype), shape, std::move(storage)).tensor();
 }

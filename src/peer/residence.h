@@ -41,6 +41,7 @@ class Residence final : public rpc::Service {
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned(std::size_t count) override;
   void on_resumed() override { functions_->on_resumed(); }
+  void on_departed(const void* caller_key) override { functions_->on_departed(caller_key); }
 
  private:
   const std::shared_ptr<rpc::Service> functions_;

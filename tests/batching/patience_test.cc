@@ -37,6 +37,14 @@ TEST(CostModel, OneStallCountsForLittleAndAQuickerModelAtOnce) {
   EXPECT_EQ(cost.fixed(), 1ms);
 }
 
+TEST(CostModel, AStallAtANewSizeLeavesTheFixedCost) {
+  CostModel cost;
+  for (const std::int64_t rows : {1, 1, 8}) cost.observe(rows, 10ms);
+  cost.observe(61, 1s);
+  EXPECT_EQ(cost.fixed(), 10ms);
+  EXPECT_GT(cost.predict(61), 999ms) << "deadlines go by the worst";
+}
+
 // Four blocking callers of a function that takes 10 ms, who have shown that they come back at once.
 class PromptCallers : public testing::Test {
  protected:
@@ -96,6 +104,20 @@ TEST_F(PromptCallers, AreForgottenOnceTheyHaveLeft) {
     }
   }
   EXPECT_EQ(patience.caller_count(), 1U);
+}
+
+TEST_F(PromptCallers, AreNotWaitedForOnceTheirLinksHaveEnded) {
+  Patience patience = trained();
+  patience.on_departure(&keys[3]);
+  EXPECT_GT(wait_with(patience, 2), 0s);
+  EXPECT_EQ(wait_with(patience, 3), 0s);
+  patience.on_departure(&keys[2]);
+  patience.on_departure(&patience);  // It never called.
+  EXPECT_EQ(wait_with(patience, 2), 0s);
+
+  patience.on_arrival(&keys[3], now);  // Back, and waiting.
+  EXPECT_GT(wait_with(patience, 1), 0s);
+  EXPECT_EQ(wait_with(patience, 2), 0s);
 }
 
 TEST_F(PromptCallers, AWithdrawnCallLeavesItsCallerAway) {

@@ -81,7 +81,9 @@ def test_a_handler_gives_its_result_likewise(server, client):
 
 
 @on_both
-@pytest.mark.parametrize("shape", [(), 0, 3, [2, 0], torch.Size([300, 400]), np.array([9000, 2])])
+@pytest.mark.parametrize(
+    "shape", [(), 0, np.array(3), [2, 0], torch.Size([300, 400]), np.array([9000, 2])]
+)
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.bool, torch.complex64])
 def test_any_shape_and_dtype_arrives(client, shape, dtype):
     tensor = client.allocate("server", shape, dtype=dtype)
@@ -126,10 +128,12 @@ def test_a_tensor_that_was_given_cannot_be_used(client, size):
 
 
 @on_both
-@pytest.mark.parametrize("alias", [lambda x: x[1:], torch.Tensor.numpy, np.from_dlpack])
+@pytest.mark.parametrize(
+    "alias", [lambda x: x[1:], torch.Tensor.numpy, np.from_dlpack, torch.from_dlpack]
+)
 def test_it_is_refused_while_it_has_a_view(client, alias):
     tensor = counting(client)
-    view = alias(tensor.detach())
+    view = alias(tensor)
     with pytest.raises(ValueError, match="still alive"):
         oxcart.give(tensor)
     del view
@@ -140,8 +144,13 @@ def test_only_a_whole_allocated_tensor_can_be_given(client):
     for other in (torch.ones(3), torch.ones(3).to_sparse(), counting(client).resize_(2 * LARGE)):
         with pytest.raises(ValueError, match="only a tensor from"):
             oxcart.give(other)
-    with pytest.raises(ValueError, match="whole tensor"):
-        oxcart.give(counting(client)[:5])
+    for view in (counting(client)[:5], counting(client).view(2, -1)):
+        with pytest.raises(ValueError, match="whole tensor"):
+            oxcart.give(view)
+    with pytest.raises(TypeError, match="cannot create"):
+        oxcart.Gift()
+    with pytest.raises(TypeError):
+        oxcart.Gift.__new__(oxcart.Gift)
     with pytest.raises(TypeError, match="expected a tensor"):
         oxcart.give([1.0])
 
@@ -160,6 +169,12 @@ def test_a_gift_that_is_refused_can_still_be_sent(server, client):
     ]:
         with pytest.raises(oxcart.EncodeError, match=message):
             misuse()
+    with pytest.raises(ValueError, match="name"):
+        client.call("server", "", gift)
+    with oxcart.Peer() as closed:
+        pass
+    with pytest.raises(oxcart.Error, match="closed"):
+        closed.submit("server", "echo", gift)
     assert is_counting(client.call("server", "echo", gift))
 
 
@@ -185,6 +200,7 @@ def test_of_two_threads_one_sends_it(client):
     [
         (("server", -1), ValueError, "a size in shape"),
         (("server", [1.5]), TypeError, "a size in shape"),
+        (("server", b"ab"), TypeError, "a size in shape"),
         (("server", 1 << 40), oxcart.EncodeError, "past max_message_bytes"),
         (("server", [1 << 40] * 2), oxcart.EncodeError, "no array can have"),
         (("serv*", 1), ValueError, "name"),
@@ -198,6 +214,22 @@ def test_a_bad_allocation_is_refused(client, arguments, error, message):
 def test_allocating_waits_for_the_peer_as_a_call_does():
     with oxcart.Peer(timeout=0.05) as alone, pytest.raises(oxcart.Timeout, match="nobody"):
         alone.allocate("nobody", 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "float32", 0])
+def test_a_dtype_must_be_torchs(client, dtype):
+    with pytest.raises(TypeError, match=r"must be a torch\.dtype"):
+        client.allocate("server", 1, dtype=dtype)
+
+
+def test_a_handler_does_not_wait_for_a_caller_that_has_left(server, client):
+    server.define("plain", lambda: is_counting(counting(server, "gone")))
+
+    @server.define("async")
+    async def in_a_task():
+        return is_counting(counting(server, "gone"))
+
+    assert client.call("server", "plain") and client.call("server", "async")
 
 
 def test_memory_is_reused_and_a_full_arena_only_costs_a_copy(server):
@@ -239,3 +271,19 @@ def test_a_forked_child_that_drops_it_leaves_it_to_the_parent(client):
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     assert is_counting(client.call("server", "echo", oxcart.give(tensors.pop())))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_neither_give_nor_send_it(client):
+    tensor, gift = counting(client), oxcart.give(counting(client))
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            with pytest.raises(ValueError, match="before a fork"):
+                oxcart.give(tensor)
+            with oxcart.Peer() as own, pytest.raises(oxcart.EncodeError, match="before a fork"):
+                own.submit("server", "echo", gift)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0

@@ -31,5 +31,18 @@ TEST_F(Gifts, AreTheSameMemoryAtBothEnds) {
   EXPECT_EQ(bytes[12'345], 7);
 }
 
+TEST_F(Gifts, AreRefusedWhileTheTensorHasAnotherHandle) {
+  const at::Tensor tensor = client.allocate("server", {4});
+  at::Tensor other = tensor;
+  EXPECT_THAT([&] { give(tensor); }, ThrowsMessage<std::invalid_argument>(HasSubstr("handle")));
+  other.reset();
+  EXPECT_NO_THROW(give(tensor));
+}
+
+TEST_F(Gifts, AHandlerDoesNotWaitForACallerThatHasLeft) {
+  server.define("size", [this] { return server.allocate("gone", {5}).numel(); });
+  EXPECT_EQ(client.call<int>("server", "size"), 5);
+}
+
 }  // namespace
 }  // namespace oxcart::test

@@ -15,7 +15,7 @@ from torch.distributed import rpc
 from bench import functions
 from bench.field import actors
 from bench.field.roster import Runner
-from bench.field.service import Service, fork_server
+from bench.field.service import Service, fork_server, passing_server
 
 _waiting: SimpleQueue[tuple[Tensor, Any]] = SimpleQueue()
 
@@ -68,7 +68,13 @@ class _Client:
 
 def start() -> Runner:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    # A world's size is fixed, so the actors have their own.
-    alone = fork_server(partial(_serve, 1))
-    crowded = fork_server(partial(_serve, actors.COUNT))
-    return Service(partial(_Client, alone, 1, 0), partial(_Client, crowded, actors.COUNT))
+    alone = Service(partial(_Client, fork_server(partial(_serve, 1)), 1, 0))
+
+    def run(workload: str, budget: float) -> float:
+        if workload != "actors":
+            return alone(workload, budget)
+        # A world's size is fixed, so the actors have their own. Its server spins once they leave.
+        with passing_server(partial(_serve, actors.COUNT)) as store:
+            return actors.seconds_per_call(partial(_Client, store, actors.COUNT), budget)
+
+    return run

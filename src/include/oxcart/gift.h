@@ -22,7 +22,7 @@ class Gift {
 
 /// Takes the memory of a tensor from `Peer::allocate`, after which reading or writing that tensor
 /// throws. Throws `std::invalid_argument`, and takes nothing, for any other tensor or for one that
-/// still has views.
+/// still has views or other handles.
 Gift give(const at::TensorBase& tensor);
 
 template <>

@@ -79,7 +79,7 @@ class Peer {
   }
   Remote remote(std::string to, CallOptions options = {});
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
-  /// with no copy. It waits for their link, as a call does.
+  /// with no copy. It waits for their link, as a call does, but not in a handler.
   at::Tensor allocate(std::string_view to, c10::IntArrayRef shape,
                       c10::ScalarType dtype = c10::kFloat);
 
@@ -112,7 +112,7 @@ class Peer {
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   at::TensorBase allocate_tensor(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype,
-                                 rpc::Interrupt interrupt);
+                                 bool waits, rpc::Interrupt interrupt);
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);

@@ -36,8 +36,8 @@ struct Untyped {
   }
 
   static at::TensorBase allocate(Peer& peer, std::string_view to, c10::IntArrayRef shape,
-                                 c10::ScalarType dtype, rpc::Interrupt interrupt) {
-    return peer.allocate_tensor(to, shape, dtype, interrupt);
+                                 c10::ScalarType dtype, bool waits, rpc::Interrupt interrupt) {
+    return peer.allocate_tensor(to, shape, dtype, waits, interrupt);
   }
 
   /// Later calls throw `reason`, if one is given.

@@ -78,6 +78,8 @@ class BatchPolicy {
     if (!max_wait_) patience_.on_end(run, now, succeeded);
   }
 
+  void on_departure(Patience::CallerKey caller) { patience_.on_departure(caller); }
+
   /// From now on nothing waits for a batch to fill.
   void drain() { draining_ = true; }
 

@@ -41,6 +41,8 @@ class Patience {
   /// Each arrival is followed by a withdrawal, or by the end of a run that lists its caller.
   void on_arrival(CallerKey key, TimePoint now);
   void on_withdrawal(CallerKey key);
+  /// The caller is not waited for until it calls again. It may be unknown, or have calls left.
+  void on_departure(CallerKey key);
   void on_start();
   /// Before the answers leave. Only a run that succeeded says what the function costs.
   void on_end(const Run& run, TimePoint now, bool succeeded);
@@ -53,11 +55,12 @@ class Patience {
   // A caller that blocks, or keeps so many calls in flight, has the same number unanswered
   // whenever a batch ends: its window.
   struct Caller {
-    bool is_waiting() const { return is_steady && unanswered >= window; }
+    bool is_waiting() const { return has_left || (is_steady && unanswered >= window); }
 
     std::int64_t unanswered = 0;
     std::int64_t window = 1;
     bool is_steady = true;
+    bool has_left = false;
     bool is_away = false;  // It has yet to fill its window since it was answered.
     int promptness = 0;    // Rises when it comes back within the fixed cost, and falls when not.
     std::uint64_t answered_by = 0;  // A count of `ends_`.

@@ -73,6 +73,8 @@ class Service {
   virtual void on_abandoned(std::size_t count) = 0;
   /// Some flows are no longer paused.
   virtual void on_resumed() = 0;
+  /// The link to a peer has ended. The key is that of its requests, if it made any.
+  virtual void on_departed(const void* /*caller_key*/) {}
 };
 
 }  // namespace oxcart::rpc
