@@ -1,0 +1,114 @@
+#include <gtest/gtest.h>
+#include <poll.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "os/events.h"
+#include "oxcart/rpc/mutex.h"
+#include "oxcart/rpc/name_map.h"
+#include "protocol/call_map.h"
+
+namespace oxcart::rpc {
+namespace {
+
+using namespace std::chrono_literals;
+
+TEST(Mutex, AdmitsOneThreadAtATimeAndWakesAll) {
+  constexpr int kThreads = 6;
+  constexpr int kTurns = 5000;
+  Mutex mutex;
+  int count = 0;
+  std::vector<std::jthread> threads(kThreads);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const std::scoped_lock lock(mutex);
+        const int seen = count;
+        if (turn % 64 == 0) std::this_thread::yield();
+        count = seen + 1;
+      }
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(count, kThreads * kTurns);
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  EXPECT_TRUE(lock.owns_lock());
+  EXPECT_FALSE(mutex.try_lock());
+}
+
+TEST(NameMap, AgreesWithAMap) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  NameMap<int> map;
+  std::map<std::string, int> model;
+  for (int step = 0; step < 20'000; ++step) {
+    const std::string name(random() % 30, 'n');
+    if (step % 1000 == 0) {
+      map.clear();
+      model.clear();
+    } else if (random() % 2 == 0) {
+      map.find_or_add(name).second = model[name] = step;
+    } else if (const auto* entry = map.find(name)) {
+      ASSERT_EQ(entry->second, model.at(name));
+      map.erase(entry->first);
+      model.erase(name);
+    }
+    ASSERT_EQ(map.find(name) != nullptr, model.contains(name));
+    ASSERT_EQ(map.size(), model.size());
+  }
+}
+
+TEST(CallMap, AgreesWithAMap) {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  CallMap<int> map;
+  std::map<CallId, int> model;
+  for (int step = 0; step < 20'000; ++step) {
+    const CallId id = random() % 100;
+    if (step % 1000 == 0) {
+      map.clear();
+      model.clear();
+    } else if (random() % 2 == 0) {
+      ASSERT_EQ(map.add(id, step), model.try_emplace(id, step).second);
+    } else if (const auto entry = map.find(id); entry != map.end()) {
+      ASSERT_EQ(entry->second, model.at(id));
+      map.erase(entry);
+      model.erase(id);
+    }
+    ASSERT_EQ(map.find(id) != map.end(), model.contains(id));
+    ASSERT_EQ(map.size(), model.size());
+  }
+}
+
+TEST(CallMap, KeepsNothingOfACallThatEnded) {
+  const auto call = std::make_shared<int>();
+  CallMap<std::shared_ptr<int>> map;
+  map.add(1, call);
+  map.erase(map.find(1));
+  EXPECT_EQ(call.use_count(), 1);
+}
+
+bool rings_within(const Alarm& alarm, std::chrono::milliseconds time) {
+  pollfd watched{.fd = alarm.fd(), .events = POLLIN, .revents = 0};
+  return poll(&watched, 1, static_cast<int>(time.count())) == 1;
+}
+
+TEST(Alarm, IsPostponedOnlyIfItWouldRingSoon) {
+  const TimePoint now = Clock::now();
+  Alarm alarm;
+  EXPECT_FALSE(alarm.postpone(now + 1h, now + 2h)) << "it is not set";
+  alarm.ring_by(now);
+  EXPECT_FALSE(alarm.postpone(now, now + 2h));
+  EXPECT_TRUE(rings_within(alarm, 10s));
+  EXPECT_TRUE(alarm.postpone(now + 1h, now + 2h));
+  EXPECT_FALSE(rings_within(alarm, 0ms));
+  alarm.ring_by(now);
+  EXPECT_TRUE(rings_within(alarm, 10s));
+}
+
+}  // namespace
+}  // namespace oxcart::rpc
