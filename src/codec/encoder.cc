@@ -24,8 +24,10 @@ void put_shape(std::string& out, const Shape& sizes) {
 rpc::Payload Encoder::encode(const Tree& tree, std::string_view to,
                              c10::function_ref<void()> before_spending) {
   check_leaves(tree);
-  if (!is_on_host(tree))
-    return encode(downloaded_.emplace(download(tree, *Accelerator::of_torch())), to);
+  if (!is_on_host(tree)) {
+    downloaded_ = download(tree, *Accelerator::of_torch());
+    return encode(*downloaded_, to, before_spending);
+  }
   array_bytes_ = 0;
   body_.clear();
   blocks_.clear();

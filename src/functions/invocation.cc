@@ -7,6 +7,13 @@
 
 namespace oxcart {
 
+rpc::Error remote_error(const std::exception& thrown) {
+  if (const auto* of_torch = dynamic_cast<const c10::Error*>(&thrown)) {
+    return rpc::Error::remote("RuntimeError", of_torch->what_without_backtrace(), {});
+  }
+  return rpc::Error::remote(c10::demangle(typeid(thrown).name()), thrown.what(), {});
+}
+
 rpc::Error current_error(bool may_have_run) {
   try {
     throw;
@@ -14,10 +21,8 @@ rpc::Error current_error(bool may_have_run) {
     return {rpc::ErrorKind::kEncode, error.what(), may_have_run};
   } catch (const BatchError& error) {
     return {rpc::ErrorKind::kBatch, error.what(), may_have_run};
-  } catch (const c10::Error& error) {
-    return rpc::Error::remote("RuntimeError", error.what_without_backtrace(), {});
   } catch (const std::exception& error) {
-    return rpc::Error::remote(c10::demangle(typeid(error).name()), error.what(), {});
+    return remote_error(error);
   } catch (...) {
     return rpc::Error::remote("unknown", "an exception that is no std::exception", {});
   }

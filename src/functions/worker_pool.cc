@@ -22,6 +22,10 @@ thread_local const WorkerPool* current_pool = nullptr;
 
 }  // namespace
 
+WorkerPool::StandIn::StandIn(const WorkerPool* pool) : outer_(std::exchange(current_pool, pool)) {}
+
+WorkerPool::StandIn::~StandIn() { current_pool = outer_; }
+
 WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers)
     : node_(std::move(node)), workers_(workers) {}
 
@@ -230,7 +234,7 @@ std::size_t WorkerPool::queued(const Function& function) const {
 
 bool WorkerPool::is_only_worker() const { return current_pool == this && workers_.size() == 1; }
 
-bool WorkerPool::is_any_worker() { return current_pool != nullptr; }
+const WorkerPool* WorkerPool::current() { return current_pool; }
 
 void WorkerPool::drain() {
   enqueue([this] {

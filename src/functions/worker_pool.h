@@ -18,6 +18,18 @@ namespace oxcart {
 /// An idle worker reads the peer's links itself, so a request reaches it with no wake-up.
 class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
  public:
+  /// While it lives, this thread counts as the worker of `pool` that is waiting for it.
+  class StandIn {
+   public:
+    explicit StandIn(const WorkerPool* pool);
+    StandIn(const StandIn&) = delete;
+    StandIn& operator=(const StandIn&) = delete;
+    ~StandIn();
+
+   private:
+    const WorkerPool* outer_;
+  };
+
   WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers);
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
@@ -49,7 +61,8 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::size_t queued(const Function& function) const;
   /// Whether the calling thread is this pool's only worker.
   bool is_only_worker() const;
-  static bool is_any_worker();
+  /// The pool that the calling thread works for, or null.
+  static const WorkerPool* current();
 
   void drain();
   /// Lets go of `function` once its queue is empty. The workers end with the last function.

@@ -172,7 +172,7 @@ TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, con
 }
 
 at::Tensor Peer::allocate(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype) {
-  const bool is_in_handler = WorkerPool::is_any_worker() || dispatcher_->is_on_errand();
+  const bool is_in_handler = WorkerPool::current() != nullptr;
   return allocate_tensor(to, shape, dtype, /*waits=*/!is_in_handler, nullptr);
 }
 

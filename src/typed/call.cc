@@ -1,6 +1,5 @@
 #include "oxcart/detail/call.h"
 
-#include <c10/util/Type.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -19,11 +18,6 @@ class Refusal : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
-
-const char* message_of(const std::exception& thrown) {
-  const auto* of_torch = dynamic_cast<const c10::Error*>(&thrown);
-  return of_torch != nullptr ? of_torch->what_without_backtrace() : thrown.what();
-}
 
 rpc::Error error_of(const std::exception_ptr& thrown) {
   if (!thrown) return rpc::Error::remote("unknown", "the handler failed with no exception", {});
@@ -75,10 +69,7 @@ void send(Answer& answer, const std::exception_ptr& thrown) {
 }
 
 void send(Answer& answer, const std::exception& thrown) {
-  if (const auto invocation = answer.take()) {
-    invocation->fail(
-        rpc::Error::remote(c10::demangle(typeid(thrown).name()), message_of(thrown), {}));
-  }
+  if (const auto invocation = answer.take()) invocation->fail(remote_error(thrown));
 }
 
 bool is_wanted(Answer& answer) { return answer.is_wanted(); }

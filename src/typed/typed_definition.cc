@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "functions/worker_pool.h"
 #include "typed/names.h"
 
 namespace oxcart {
@@ -57,8 +58,12 @@ class Runner {
     if (!dispatcher_->has_executor()) return detail::Call(std::move(invocation), names_).run(body_);
 
     std::string why = "the peer was closed first, or its executor dropped the task";
+    const auto errand = [&, pool = WorkerPool::current()] {
+      const WorkerPool::StandIn worker(pool);
+      run_late(std::move(invocation));
+    };
     try {
-      if (dispatcher_->run_on_executor([&] { run_late(std::move(invocation)); })) return;
+      if (dispatcher_->run_on_executor(errand)) return;
     } catch (...) {
       why = fmt::format("its executor threw: {}", current_error(false).what());
     }

@@ -92,6 +92,14 @@ TEST_F(Guest, AnExecutorMayThrowOrRunTasksInPlace) {
   guest.reset();
 }
 
+TEST_F(Guest, AHandlerOnTheExecutorThatCallsItsOnlyWorkerIsToldSo) {
+  start_on_loop();
+  guest->define("f", [this] { guest->call<void>("guest", "f"); });
+  const auto future = other.submit("guest", "f");
+  loop.take()();
+  EXPECT_THAT(failure_of(future).what(), HasSubstr("would deadlock"));
+}
+
 TEST_F(Guest, TheLoopMayDestroyThePeerWithTasksUnrun) {
   start_on_loop();
   guest->define("f", [] { ADD_FAILURE(); });

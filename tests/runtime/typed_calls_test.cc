@@ -159,6 +159,11 @@ TEST_F(TypedCalls, AHandlersOwnFailuresKeepTheirTypes) {
   EXPECT_EQ(caught.type_name(), "std::out_of_range");
   EXPECT_STREQ(caught.what(), "too far");
 
+  server.define("of_torch", [](const Reply<int>& reply) { reply.fail(c10::Error("no", "trace")); });
+  const Error of_torch = failure_of(client.submit("server", "of_torch"));
+  EXPECT_EQ(of_torch.type_name(), "RuntimeError");
+  EXPECT_STREQ(of_torch.what(), "no");
+
   server.define("converts", [] { return from_tree<int>(to_tree("x")); });
   const Error converting = failure_of(client.submit("server", "converts"));
   EXPECT_EQ(converting.kind(), ErrorKind::kRemote);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -37,6 +38,8 @@ using Turn = std::unique_lock<std::mutex>;
 /// Runs on a worker thread, with gradients off.
 using Handler = std::function<void(std::unique_ptr<Invocation>, Turn)>;
 
+/// An exception of the user's code, as its caller should see it.
+rpc::Error remote_error(const std::exception& thrown);
 /// The exception that is being handled, as a caller should see it.
 rpc::Error current_error(bool may_have_run);
 
