@@ -53,9 +53,13 @@ TEST_F(Sessions, GiveCreditPerFunctionAndReturnItWithTheAnswer) {
   EXPECT_CONTAINS(thrown<Error>([&] { call("g", noise(10'001)); }), "max_message_bytes");
   deliver();
   reply(0);
-  EXPECT_EQ(call("f"), 0);
+  OutgoingCalls::Turn turn = 0;
+  const CallTerms waiter{"f", 0, kNever, 0};
+  EXPECT_FALSE(calls().begin(waiter, std::make_shared<Call>(), turn));
+  EXPECT_FALSE(client.effects.credit_returned);
   deliver();
   EXPECT_TRUE(client.effects.credit_returned);
+  calls().leave(waiter, turn);
   EXPECT_NE(call("f", payload), 0);
   deliver();
   EXPECT_EQ(server.served.size(), 4);

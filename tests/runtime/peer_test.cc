@@ -141,7 +141,8 @@ TEST_P(PeerTest, EveryWayThatAHandlerFailsReachesItsCaller) {
       case 1:
         return call->reply(Tree{});
       case 2:
-        return make_handler(echo)(std::move(call), std::move(turn));  // Takes the arguments again.
+        return make_handler([](const Tree&) -> Tree { throw std::bad_optional_access(); })(
+            std::move(call), std::move(turn));
       case 3:
         throw 3;  // NOLINT(bugprone-std-exception-baseclass)
       default:

@@ -159,7 +159,9 @@ TEST_F(TypedCalls, AHandlersOwnFailuresKeepTheirTypes) {
   EXPECT_EQ(caught.type_name(), "std::out_of_range");
   EXPECT_STREQ(caught.what(), "too far");
 
-  server.define("of_torch", [](const Reply<int>& reply) { reply.fail(c10::Error("no", "trace")); });
+  server.define("of_torch", [](const Reply<int>& reply) {
+    reply.fail(c10::Error("no", std::make_shared<c10::PrecomputedLazyValue<std::string>>("stack")));
+  });
   const Error of_torch = failure_of(client.submit("server", "of_torch"));
   EXPECT_EQ(of_torch.type_name(), "RuntimeError");
   EXPECT_STREQ(of_torch.what(), "no");
