@@ -56,6 +56,7 @@ if(OXCART_SANITIZE)
   add_compile_options(-fsanitize=${OXCART_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -O1 -g1 -UNDEBUG)
   add_link_options(-fsanitize=${OXCART_SANITIZE})
+  add_compile_definitions(OXCART_SANITIZED)
 endif()
 
 if(NOT PROJECT_IS_TOP_LEVEL)

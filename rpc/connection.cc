@@ -26,7 +26,7 @@ void set(std::atomic<bool>& flag, bool value) {
 Connection::Connection(std::shared_ptr<Link> link, std::unique_ptr<Stream> stream)
     : link_(std::move(link)), poller_(link_->hub().poller), stream_(std::move(stream)) {}
 
-bool Connection::pump() {
+bool Connection::pump(TimePoint lately) {
   if (dropped_.load()) return false;
   try {
     flush_missed_ = needs_flush_.load() && !link_->try_flush();
@@ -34,7 +34,7 @@ bool Connection::pump() {
     // if it came too late for this pass's look at the descriptors.
     const bool failed = failed_.load();
     if (failed) stream_->on_readable();
-    if (stream_->has_input()) read_frames();
+    if (stream_->has_input()) read_frames(lately);
     if (!failed || stream_->has_input()) return !dropped_.load();
     link_->cut(*this, failure_);
   } catch (const StreamEnded& error) {
@@ -50,7 +50,7 @@ bool Connection::pump() {
   return false;
 }
 
-void Connection::read_frames() {
+void Connection::read_frames(TimePoint lately) {
   std::size_t bytes = 0;
   std::size_t frames = 0;
   while (bytes < kBytesPerTurn && frames < kFramesPerTurn) {
@@ -59,7 +59,12 @@ void Connection::read_frames() {
     bytes += count;
     if (std::optional<Frame> frame = decoder_->advance(count)) {
       ++frames;
-      link_->receive(*this, *frame);
+      if (frame->header.kind == FrameKind::kRequest) {
+        link_->receive_request(*this, *frame);
+      } else {
+        // A socket's send window is worked out from the times of its acknowledgements.
+        link_->receive(*this, *frame, is_socket() ? Clock::now() : lately);
+      }
       if (dropped_.load()) return;
     }
   }

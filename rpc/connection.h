@@ -29,7 +29,7 @@ class Connection final : public Poller::Source, public ByteSink {
   int fd() const override { return stream_->fd(); }
   bool is_socket() const override { return stream_->is_socket(); }
   void on_readable() override { stream_->on_readable(); }
-  bool pump() override;
+  bool pump(TimePoint lately) override;
   bool arm() override { return !flush_missed_ && !is_paused_.load() && stream_->arm(); }
 
   std::size_t write(std::span<const std::string_view> pieces) override;
@@ -37,7 +37,7 @@ class Connection final : public Poller::Source, public ByteSink {
   void on_flushed(Backlog backlog) override;
 
  private:
-  void read_frames();
+  void read_frames(TimePoint lately);
   void fail(std::string_view reason);
 
   const std::shared_ptr<Link> link_;

@@ -10,6 +10,7 @@
 #include "call.h"
 #include "os/memory.h"
 #include "os/random.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -108,7 +109,7 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
 }
 
 std::shared_ptr<Call> Link::submit(Submission& submission) {
-  auto call = std::make_shared<Call>();
+  auto call = make_recycled<Call>();
   call->observation = hub_->observer.observe(submission.terms.function);
   Lock lock(mutex_);
   const std::optional<CallId> id = wait_for_credit(submission, call, lock);
@@ -291,17 +292,11 @@ void Link::fail(const Request& request, const Error& error) {
   session_.fail({request.stream_, request.call_}, error, count_answer(request), Clock::now());
 }
 
-void Link::receive(const Connection& from, Frame& frame) {
-  if (frame.header.kind == FrameKind::kRequest) {
-    receive_request(from, frame);
-    return;
-  }
+void Link::receive(const Connection& from, Frame& frame, TimePoint now) {
   Lock lock(mutex_);
   if (&from != connection_.get()) return;
   Effects reused{.ended = std::move(spare_endings_)};
-  update(
-      lock, [&](Effects& effects) { session_.receive(frame, Clock::now(), effects); },
-      std::move(reused));
+  update(lock, [&](Effects& effects) { session_.receive(frame, now, effects); }, std::move(reused));
   reused.ended.clear();
   spare_endings_ = std::move(reused.ended);
   if (frame.header.kind == FrameKind::kNotice) hub_->sweep_soon();

@@ -78,7 +78,9 @@ class Link : public std::enable_shared_from_this<Link> {
   void fail(const Request& request, const Error& error);
 
   // For the connection.
-  void receive(const Connection& from, Frame& frame);
+  void receive_request(const Connection& from, Frame& frame);
+  /// Any other frame.
+  void receive(const Connection& from, Frame& frame, TimePoint now);
   void on_heard(const Connection& from);
   /// Returns false, having done nothing, if another thread wants the link.
   bool try_flush();
@@ -127,7 +129,6 @@ class Link : public std::enable_shared_from_this<Link> {
   std::shared_ptr<Connection> connection_for_blocks();
   Parcel prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock);
   void send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock);
-  void receive_request(const Connection& from, Frame& frame);
   /// Returns the load that is left.
   std::uint32_t count_answer(const Request& request) const;
   std::string describe_trouble(const Circumstances& circumstances) const;

@@ -108,11 +108,11 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint
     const Duration spun = now - start;
     const bool takes_over_tick = spun > kTick / 4 && !tick_pause;
     if (takes_over_tick) tick_pause.emplace(*this);
-    try_pass(takes_over_tick);
+    try_pass(takes_over_tick, now);
     const bool yields = spun >= kSpinWithoutYieldFor || cores_are_short_.load(kRelaxed);
     for (int passes = 1; passes < kPassesPerClock && !yields && signal.epoch() == seen; ++passes) {
       relax();
-      try_pass(false);
+      try_pass(false, now);
     }
     const bool has_changed = signal.epoch() != seen;
     if (!has_changed && now < until && (!yields || yield(spun))) continue;
@@ -239,21 +239,21 @@ void Poller::on_tick() {
   if (is_leased()) tick_.ring_by(Clock::now() + kTick);
 }
 
-void Poller::try_pass(bool check_descriptors) {
+void Poller::try_pass(bool check_descriptors, TimePoint lately) {
   const std::unique_lock lock(pass_mutex_, std::try_to_lock);
-  if (lock) pass(check_descriptors || sockets_ > 0);
+  if (lock) pass(check_descriptors || sockets_ > 0, lately);
 }
 
 // One busy link brings pass after pass, and must not keep the I/O thread from the others.
 void Poller::full_pass() {
   while (pass_mutex_.is_wanted()) sched_yield();
   const std::scoped_lock lock(pass_mutex_);
-  pass(true);
+  pass(true, Clock::now());
 }
 
 // Needs `pass_mutex_`. Off the lease, every pass ends by arming the sources, whoever makes it: it
 // may have used up the very wake-up that the thread on duty was waiting for.
-void Poller::pass(bool check_descriptors) {
+void Poller::pass(bool check_descriptors, TimePoint lately) {
   if (check_descriptors) {
     std::array<epoll_event, 128> events;
     const int count = epoll_wait(sources_epoll_.get(), events.data(), events.size(), 0);
@@ -265,8 +265,8 @@ void Poller::pass(bool check_descriptors) {
       }
     }
   }
-  std::erase_if(sources_, [this](const std::shared_ptr<Source>& source) {
-    if (source->pump()) return false;
+  std::erase_if(sources_, [this, lately](const std::shared_ptr<Source>& source) {
+    if (source->pump(lately)) return false;
     control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
     sockets_ -= source->is_socket() ? 1 : 0;
     return true;

@@ -38,7 +38,8 @@ class Poller {
     virtual bool is_socket() const = 0;
     virtual void on_readable() = 0;
     /// Does a bounded amount of the work that is ready. Returns false when it has ended for good.
-    virtual bool pump() = 0;
+    /// `lately` is the last reading of the clock, which may be a few passes old.
+    virtual bool pump(TimePoint lately) = 0;
     /// Makes later work show on `fd()`. Returns false if there is work already.
     virtual bool arm() = 0;
   };
@@ -92,9 +93,9 @@ class Poller {
   void sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until);
   void renew_lease();
   void assign(Duty duty);
-  void try_pass(bool check_descriptors);
+  void try_pass(bool check_descriptors, TimePoint lately = Clock::now());
   void full_pass();
-  void pass(bool check_descriptors);
+  void pass(bool check_descriptors, TimePoint lately);
 
   Fd sources_epoll_;
   Fd gate_;  // An epoll that shows `sources_epoll_` to the I/O thread only while it is on duty.

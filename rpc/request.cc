@@ -1,6 +1,7 @@
 #include "oxcart/rpc/request.h"
 
 #include "link.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart::rpc {
 
@@ -9,6 +10,10 @@ Request::~Request() {
     fail(Error(ErrorKind::kOther, "the server dropped the call without an answer", true));
   }
 }
+
+// NOLINTNEXTLINE(misc-new-delete-overloads)
+void* Request::operator new(std::size_t size) { return take_recycled(size); }
+void Request::operator delete(void* memory, std::size_t size) { recycle(memory, size); }
 
 const std::string& Request::caller() const { return link_->name(); }
 

@@ -9,6 +9,8 @@
 #include <system_error>
 #include <thread>
 
+#include "oxcart/rpc/recycling.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -19,8 +21,8 @@ bool wants_huge_pages(std::size_t size) { return size >= 2 * kHugePage; }
 
 }  // namespace
 
-std::unique_ptr<char[]> allocate_bytes(std::size_t size) {
-  auto bytes = std::make_unique_for_overwrite<char[]>(size);
+Message::Storage allocate_bytes(std::size_t size) {
+  Message::Storage bytes = recycled_storage(size);
   void* data = bytes.get();
   if (wants_huge_pages(size) && std::align(kHugePage, kHugePage, data, size) != nullptr) {
     madvise(data, size, MADV_HUGEPAGE);

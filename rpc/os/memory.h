@@ -13,7 +13,7 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) {
 }
 
 /// Uninitialised private memory.
-std::unique_ptr<char[]> allocate_bytes(std::size_t size);
+Message::Storage allocate_bytes(std::size_t size);
 /// Likewise, aligned.
 Block allocate_block(std::size_t size);
 Block copy_to_block(std::string_view bytes);

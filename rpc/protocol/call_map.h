@@ -4,15 +4,17 @@
 #include <unordered_map>
 #include <utility>
 
+#include "oxcart/rpc/recycling.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
 
-/// Calls by id. The memory of the one that ended last serves the next, and finding the newest takes
-/// no search, so a caller that waits for each reply costs neither an allocation nor a hash.
+/// Calls by id. Finding the newest takes no search, so a caller that waits for each reply costs no
+/// hash.
 template <typename T>
 class CallMap {
-  using Entries = std::unordered_map<CallId, T>;
+  using Entries = std::unordered_map<CallId, T, std::hash<CallId>, std::equal_to<>,
+                                     Recycling<std::pair<const CallId, T>>>;
 
  public:
   using Iterator = typename Entries::iterator;
@@ -23,14 +25,7 @@ class CallMap {
 
   /// Returns false if the id is taken.
   bool add(CallId id, T call) {
-    if (!spare_) {
-      const auto [entry, is_new] = entries_.try_emplace(id, std::move(call));
-      newest_ = entry;
-      return is_new;
-    }
-    spare_.key() = id;
-    spare_.mapped() = std::move(call);
-    const auto [entry, is_new, refused] = entries_.insert(std::move(spare_));
+    const auto [entry, is_new] = entries_.try_emplace(id, std::move(call));
     newest_ = entry;
     return is_new;
   }
@@ -41,8 +36,7 @@ class CallMap {
 
   void erase(Iterator entry) {
     if (entry == newest_) newest_ = end();
-    spare_ = entries_.extract(entry);
-    spare_.mapped() = {};
+    entries_.erase(entry);
   }
   void clear() {
     entries_.clear();
@@ -59,7 +53,6 @@ class CallMap {
  private:
   Entries entries_;
   Iterator newest_ = entries_.end();
-  typename Entries::node_type spare_;
 };
 
 }  // namespace oxcart::rpc

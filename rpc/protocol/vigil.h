@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 
@@ -30,7 +31,8 @@ class Vigil {
   Vigil(Duration dead_after, TimePoint now);
 
   void on_attached(TimePoint now);
-  void on_heard(TimePoint now) { last_heard_ = now; }
+  /// `now` may be from before this process stood still.
+  void on_heard(TimePoint now) { last_heard_ = std::max(last_heard_, now); }
   void on_cut(TimePoint now);
   void on_redial(Redial redial) { redial_ = redial; }
 

@@ -1,7 +1,9 @@
 #include "codec/decoder.h"
 
+#include <c10/core/alignment.h>
 #include <fmt/format.h>
 
+#include <memory>
 #include <span>
 #include <utility>
 
@@ -15,6 +17,16 @@ c10::Storage share(const rpc::Block& block) {
   using Owner = std::shared_ptr<char>;
   return adopt_storage(block.data.get(), block.size, new Owner(block.data),
                        [](void* owner) { delete static_cast<Owner*>(owner); });
+}
+
+// Torch's allocator uses posix_memalign, which costs as much as the rest of a small tensor.
+c10::Storage copy_to_storage(std::string_view bytes) {
+  std::size_t room = bytes.size() + c10::gAlignment;
+  void* const memory = operator new(room);
+  void* data = memory;
+  std::align(c10::gAlignment, bytes.size(), data, room);
+  bytes.copy(static_cast<char*>(data), bytes.size());
+  return adopt_storage(data, bytes.size(), memory, [](void* owned) { operator delete(owned); });
 }
 
 class LeafReader {
@@ -57,9 +69,7 @@ class LeafReader {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): `sizes` bounds it.
       return Array::over(kind, std::move(dtype), sizes, bytes.data());
     }
-    Array array = Array::empty(kind, std::move(dtype), sizes);
-    bytes.copy(array.data, nbytes);
-    return array;
+    return Array::in(kind, std::move(dtype), sizes, copy_to_storage(bytes));
   }
 
   DType take_dtype() {

@@ -131,7 +131,8 @@ void BatchJob::reply_when_downloaded(const Tree& result) {
 
 // Throws if the result cannot be split at all.
 void BatchJob::deliver(const Tree& result) {
-  run_.finish();
+  const rpc::TimePoint now = rpc::Clock::now();
+  run_.finish(now);
   end_run(true);
   trace_.enter(Phase::kReply);
   const Splitter splitter(result, options_.mode, rows_, slices_.size());
@@ -140,7 +141,7 @@ void BatchJob::deliver(const Tree& result) {
   for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {
     const auto& [call, offset, rows] = slices_[i];
     try {
-      call->deliver(*function_, splitter.share(i, row, rows), offset, rows, encoder);
+      call->deliver(*function_, splitter.share(i, row, rows), offset, rows, encoder, now);
     } catch (...) {
       call->fail(*function_, current_error(true));
     }

@@ -14,10 +14,11 @@
 #include "inspect/job_trace.h"
 #include "oxcart/batching/batch_policy.h"
 #include "oxcart/batching/buffer_pool.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart {
 
-using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>>;
+using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>, rpc::Recycling>;
 
 /// One batch of calls, from its assembly to their replies. No tensor is made per call.
 class BatchJob final : public Job {

@@ -22,7 +22,7 @@ void BatchedCall::mark_started() {
 }
 
 void BatchedCall::deliver(Function& function, const Share& share, std::int64_t offset,
-                          std::int64_t rows, Encoder& encoder) {
+                          std::int64_t rows, Encoder& encoder, rpc::TimePoint now) {
   if (const Failure* failure = share.failure()) {
     fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
     return;
@@ -30,7 +30,7 @@ void BatchedCall::deliver(Function& function, const Share& share, std::int64_t o
   const std::scoped_lock lock(mutex_);
   if (request_->answered()) return;
   if (rows == rows_) {
-    request_->reply(encoder.encode(share.tree));
+    request_->reply(encoder.encode(share.tree), now);
   } else {
     reply_to_part(share, offset, rows, encoder);
   }

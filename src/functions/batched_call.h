@@ -10,6 +10,7 @@
 #include "functions/function.h"
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/splitter.h"
+#include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/request.h"
 
 namespace oxcart {
@@ -46,7 +47,7 @@ class BatchedCall {
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
   void deliver(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
-               Encoder& encoder);
+               Encoder& encoder, rpc::TimePoint now);
   void fail(Function& function, const rpc::Error& error);
 
  private:
@@ -58,7 +59,7 @@ class BatchedCall {
   const std::int64_t rows_;
   Standing standing_;
 
-  std::mutex mutex_;  // Guards answering the request, and the rest.
+  rpc::Mutex mutex_;  // Guards answering the request, and the rest.
   bool started_ = false;
   std::map<std::int64_t, Share> parts_;  // By offset.
   std::int64_t rows_delivered_ = 0;

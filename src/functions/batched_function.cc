@@ -86,8 +86,8 @@ void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binde
     extents = measure(arguments, join, binding->rules);
     check_cost(extents);
     check_spread(arguments, rows, limits_.rows_allowed(extents));
-    call = std::make_shared<BatchedCall>(std::move(request), std::move(arguments),
-                                         std::move(binding), rows);
+    call = rpc::make_recycled<BatchedCall>(std::move(request), std::move(arguments),
+                                           std::move(binding), rows);
   } catch (const rpc::Error& error) {
     reject(*request, error);
     return;

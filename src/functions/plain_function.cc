@@ -9,6 +9,7 @@
 #include "functions/siding.h"
 #include "functions/worker_pool.h"
 #include "inspect/job_trace.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart {
 namespace {
@@ -23,6 +24,10 @@ class PlainJob final : public Job {
     if (request_->answered()) return;
     reject({rpc::ErrorKind::kOther, "the server dropped the call without an answer", true});
   }
+
+  // NOLINTNEXTLINE(misc-new-delete-overloads): the sized `delete` is its pair.
+  static void* operator new(std::size_t size) { return rpc::take_recycled(size); }
+  static void operator delete(void* memory, std::size_t size) { rpc::recycle(memory, size); }
 
   Function& function() const override { return *function_; }
 

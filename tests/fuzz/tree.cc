@@ -16,6 +16,7 @@
 #include "functions/binder.h"
 #include "oxcart/batching/ragged_items.h"
 #include "oxcart/rpc/error.h"
+#include "oxcart/rpc/recycling.h"
 #include "support.h"
 
 namespace oxcart::fuzz {
@@ -35,7 +36,7 @@ constexpr DecodeRules kStrict{.max_depth = 3, .max_leaves = 6};
 rpc::Message make_message(std::string_view schema, std::string_view body) {
   rpc::Message message;
   message.schema = std::make_shared<const std::string>(schema);
-  message.storage = std::make_unique<char[]>(body.size());
+  message.storage = rpc::recycled_storage(body.size());
   message.body = {message.storage.get(), body.copy(message.storage.get(), body.size())};
   return message;
 }

@@ -12,6 +12,7 @@
 #include "os/events.h"
 #include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/name_map.h"
+#include "oxcart/rpc/recycling.h"
 #include "protocol/call_map.h"
 
 namespace oxcart::rpc {
@@ -84,12 +85,43 @@ TEST(CallMap, AgreesWithAMap) {
   }
 }
 
-TEST(CallMap, KeepsNothingOfACallThatEnded) {
-  const auto call = std::make_shared<int>();
-  CallMap<std::shared_ptr<int>> map;
-  map.add(1, call);
-  map.erase(map.find(1));
-  EXPECT_EQ(call.use_count(), 1);
+TEST(Recycling, KeepsABoundedAmountAndNeverGivesOutTheSameMemoryTwice) {
+  std::thread([] {
+    std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed)
+    std::vector<Message::Storage> held(4000);
+    for (int round = 0; round < 3; ++round) {
+      for (std::size_t i = 0; i < held.size(); ++i) {
+        held[i] = recycled_storage(random() % 1100);
+        std::fill_n(held[i].get(), held[i].get_deleter().size, static_cast<char>(i));
+      }
+      for (std::size_t i = 0; i < held.size(); ++i) {
+        const std::size_t size = held[i].get_deleter().size;
+        ASSERT_EQ(std::count(held[i].get(), held[i].get() + size, static_cast<char>(i)), size);
+        held[i].reset();
+      }
+      EXPECT_LE(recycled_bytes(), kMostRecycledBytes);
+      EXPECT_EQ(recycled_bytes() > kMostRecycledBytes / 2, kLargestRecycled > 0);
+    }
+  }).join();
+}
+
+TEST(Recycling, KeepsNothingThatComesBackAsItsThreadEnds) {
+  struct Last {
+    ~Last() {
+      storage.reset();
+      *kept = recycled_bytes();
+    }
+    std::size_t* kept = nullptr;
+    Message::Storage storage;
+  };
+  std::size_t kept = 1;
+  std::thread([&kept] {
+    thread_local Last last;
+    last.kept = &kept;
+    last.storage = recycled_storage(100);
+    recycled_storage(200);
+  }).join();
+  EXPECT_EQ(kept, 0);
 }
 
 bool rings_within(const Alarm& alarm, std::chrono::milliseconds time) {

@@ -5,6 +5,7 @@
 #include "../batching/trees.h"
 #include "codec/decoder.h"
 #include "codec/encoder.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart::test {
 namespace {
@@ -28,7 +29,7 @@ struct Wire {
   rpc::Message message() const {
     rpc::Message message;
     message.schema = std::make_shared<const std::string>(schema);
-    message.storage = std::make_unique<char[]>(body.size());
+    message.storage = rpc::recycled_storage(body.size());
     message.body = {message.storage.get(), body.copy(message.storage.get(), body.size())};
     for (const std::string& block : blocks) {
       const auto copy = std::make_shared<std::string>(block);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -19,7 +20,7 @@ namespace oxcart {
 /// Decides which tasks run together, and when. It sees only their lanes and sizes, and has no
 /// I/O, threads or clock. Tasks share a batch only within a lane, and go by rank, then age.
 /// Among ragged tasks, it takes along those of the nearest lengths.
-template <typename Task>
+template <typename Task, template <typename> class Allocator = std::allocator>
 class BatchPolicy {
  public:
   using TimePoint = std::chrono::steady_clock::time_point;
@@ -122,6 +123,8 @@ class BatchPolicy {
 
  private:
   using Place = std::pair<Rank, std::uint64_t>;
+  template <typename Key, typename T>
+  using Map = std::map<Key, T, std::less<Key>, Allocator<std::pair<const Key, T>>>;
 
   struct Entry {
     Slice rest;
@@ -130,7 +133,7 @@ class BatchPolicy {
     TimePoint arrival;
     Origin origin;
   };
-  using Entries = std::map<Place, Entry>;
+  using Entries = Map<Place, Entry>;
 
   struct Lane {
     const Place& first() const { return entries.begin()->first; }
@@ -306,9 +309,9 @@ class BatchPolicy {
   std::uint64_t next_order_ = 0;
   std::unordered_map<std::uint64_t, Lane> lanes_;
   // Lanes in order, so that many cost no more than a few. Only `max_wait` needs the last two.
-  std::map<Place, Lane*> by_rank_;
-  std::map<Place, Lane*> full_by_rank_;
-  std::map<std::pair<TimePoint, std::uint64_t>, Lane*> by_age_;
+  Map<Place, Lane*> by_rank_;
+  Map<Place, Lane*> full_by_rank_;
+  Map<std::pair<TimePoint, std::uint64_t>, Lane*> by_age_;
 };
 
 }  // namespace oxcart

@@ -38,10 +38,16 @@ struct Block {
 
 /// A payload as it arrived. The schema and body are in private memory.
 struct Message {
+  struct Release {
+    void operator()(char* bytes) const noexcept;
+    std::size_t size;
+  };
+  using Storage = std::unique_ptr<char[], Release>;
+
   std::shared_ptr<const std::string> schema;
   std::string_view body;
   std::vector<Block> blocks;
-  std::unique_ptr<char[]> storage;  ///< What `body` points into.
+  Storage storage;  ///< What `body` points into.
 };
 
 }  // namespace oxcart::rpc

@@ -25,6 +25,10 @@ class Request {
   Request& operator=(const Request&) = delete;
   ~Request();
 
+  // NOLINTNEXTLINE(misc-new-delete-overloads): the sized `delete` is its pair.
+  static void* operator new(std::size_t size);
+  static void operator delete(void* memory, std::size_t size);
+
   /// The caller chooses it. Oxcart's nodes all but never choose the same one.
   std::uint64_t id() const { return call_; }
   const std::string& caller() const;

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "oxcart/rpc/message.h"
+
+// Memory for the small objects that each call makes. glibc keeps seven freed chunks of a size at
+// hand, and a batch frees dozens at once. Here each thread keeps up to `kMostRecycledBytes`.
+
+namespace oxcart::rpc {
+
+/// A sanitizer must see every object's end.
+#ifdef OXCART_SANITIZED
+inline constexpr std::size_t kLargestRecycled = 0;
+#else
+inline constexpr std::size_t kLargestRecycled = 1024;
+#endif
+inline constexpr std::size_t kMostRecycledBytes = 256 << 10;
+
+/// Like `operator new`.
+void* take_recycled(std::size_t size);
+/// Any thread may give memory back, with the size that it was taken for.
+void recycle(void* memory, std::size_t size) noexcept;
+/// What the calling thread keeps.
+std::size_t recycled_bytes();
+
+inline Message::Storage recycled_storage(std::size_t size) {
+  return {static_cast<char*>(take_recycled(size)), {size}};
+}
+
+template <typename T>
+struct Recycling {
+  using value_type = T;
+
+  Recycling() = default;
+  template <typename Other>
+  Recycling(const Recycling<Other>& /*other*/) {}  // NOLINT(google-explicit-constructor)
+
+  // NOLINTBEGIN(bugprone-sizeof-expression): `T` may be a pointer.
+  T* allocate(std::size_t count) {
+    static_assert(alignof(T) <= __STDCPP_DEFAULT_NEW_ALIGNMENT__);
+    return static_cast<T*>(take_recycled(count * sizeof(T)));
+  }
+  void deallocate(T* memory, std::size_t count) { recycle(memory, count * sizeof(T)); }
+  // NOLINTEND(bugprone-sizeof-expression)
+
+  bool operator==(const Recycling&) const = default;
+};
+
+template <typename T, typename... Arguments>
+std::shared_ptr<T> make_recycled(Arguments&&... arguments) {
+  return std::allocate_shared<T>(Recycling<T>(), std::forward<Arguments>(arguments)...);
+}
+
+}  // namespace oxcart::rpc
