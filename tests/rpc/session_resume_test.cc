@@ -263,5 +263,12 @@ TEST_F(SessionStreams, DoNotTakeTheirOwnFreezeForSilence) {
   expect_lost_at(now + kDeadAfter, "nothing was heard");
 }
 
+TEST_F(SessionStreams, IgnoreAReadersClockFromBeforeTheirFreeze) {
+  const TimePoint before = std::exchange(now, now + 10 * kDeadAfter);
+  client.session.tick(now, client.effects);
+  client.session.on_heard(before);
+  expect_lost_at(now + kDeadAfter, "nothing was heard");
+}
+
 }  // namespace
 }  // namespace oxcart::rpc
