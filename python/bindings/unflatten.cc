@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "errors.h"
 #include "gil.h"
 #include "ndarrays.h"
@@ -21,6 +23,36 @@ py::object from_array(const Array& array) {
   return call(package().batch_size_type, sizes);
 }
 
+// Keeps the garbage collector out while a wide tree is built. It would go over the new tensors
+// again and again, and then over the whole heap, which makes the time worse than linear.
+class CollectorPause {
+ public:
+  explicit CollectorPause(const Tree& tree)
+      : resumes_(tree.leaves.size() >= kWide && !runs_python(tree) && PyGC_Disable() != 0) {}
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (resumes_) PyGC_Enable();
+  }
+
+ private:
+  static constexpr std::size_t kWide = 512;
+
+  // That would let other threads in, which must not find the collector off.
+  static bool runs_python(const Tree& tree) {
+    const Cases is_native{
+        [](const Value& value) { return !std::holds_alternative<Pickled>(value); },
+        [](const Array& array) { return array.kind == ArrayKind::kTensor; },
+        [](const Composite&) { return false; }};
+    return std::ranges::any_of(tree.structure.nodes(), [&](const Node& node) {
+      if (node.kind == NodeKind::kLeaf) return !std::visit(is_native, tree.leaves[node.first_leaf]);
+      return has_type(node.kind) || node.kind == NodeKind::kEach;
+    });
+  }
+
+  const bool resumes_;
+};
+
 class Unflattener {
  public:
   /// `kept` stands in for the tree's leaves, unless it is null.
@@ -29,6 +61,7 @@ class Unflattener {
 
   template <typename Result>
   Result run(Result (Unflattener::*build_root)(std::size_t)) {
+    const CollectorPause pause(tree_);
     try {
       return (this->*build_root)(0);
     } catch (const std::exception&) {

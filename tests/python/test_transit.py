@@ -1,5 +1,6 @@
 """Trees cross every transport unchanged, and belong to whoever holds them."""
 
+import gc
 import random
 
 import numpy as np
@@ -105,3 +106,23 @@ def test_received_tensors_outlive_both_peers(link, size):
     for value, tensor in enumerate(received):
         assert_same(tensor.add_(1), torch.full((size,), value + 1, dtype=torch.uint8))
     assert_same(array, np.arange(size))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_wide_tree_leaves_the_collector_as_it_was(server, client, enabled):
+    server.define("is_collecting", lambda tree: gc.isenabled())
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert client.call("server", "is_collecting", [torch.ones(1)] * 5000) is enabled
+    finally:
+        gc.enable()
+
+
+def test_a_wide_tree_is_built_without_collecting_again_and_again(server, client):
+    def collections():
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    server.define("collections", lambda tree: collections())
+    tree = [torch.ones(1)] * (20 * gc.get_threshold()[0])
+    before = collections()
+    assert client.call("server", "collections", tree) - before <= 3
