@@ -34,6 +34,7 @@ class BoardMemory {
     alignas(64) Tally orders;  ///< How many envs have been put in the worker's queue.
     /// `kNever` while its clock is stopped, as it is until its first order.
     alignas(64) std::atomic<rpc::TimePoint> active_at{rpc::kNever};
+    alignas(64) std::atomic<int> core{-1};  ///< Where it began its last order, if that is known.
   };
 
   BoardMemory(std::size_t envs, std::size_t workers);
@@ -41,6 +42,7 @@ class BoardMemory {
 
   int fd() const { return file_.fd(); }
   Tally& answers() const { return header_->answers; }
+  std::span<Desk> desks() const { return desks_; }
   std::span<Slot> slots() const { return slots_; }
   /// These two throw `std::invalid_argument`.
   Slot& slot(std::size_t env) const;

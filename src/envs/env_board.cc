@@ -1,8 +1,10 @@
 #include "oxcart/env_board.h"
 
 #include <fmt/format.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <bitset>
 #include <stdexcept>
 
 #include "envs/board_memory.h"
@@ -30,6 +32,17 @@ void check_distinct(std::span<const std::size_t> envs) {
   if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
     throw std::invalid_argument(fmt::format("env {} is named twice", *twice));
   }
+}
+
+bool any_share_a_core(std::span<const BoardMemory::Desk> desks) {
+  std::bitset<CPU_SETSIZE> taken;
+  for (const BoardMemory::Desk& desk : desks) {
+    const int core = desk.core;
+    if (core < 0) continue;
+    if (taken[core % taken.size()]) return true;
+    taken.set(core % taken.size());
+  }
+  return false;
 }
 
 }  // namespace
@@ -88,7 +101,10 @@ bool EnvBoard::wait(std::size_t count, rpc::TimePoint until) {
       answered += state == State::kAnswered ? 1 : 0;
     }
     if (answered >= count) return true;
-    if (!memory_->answers().wait(seen + count - answered, until, yields_)) return false;
+    const std::uint64_t target = seen + count - answered;
+    // To the scheduler a spinner is load, so it would leave two workers on the other core for good.
+    if (!any_share_a_core(memory_->desks())) memory_->answers().spin(target, until, yields_);
+    if (!memory_->answers().wait(target, until)) return false;
   }
 }
 

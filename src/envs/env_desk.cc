@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <stdexcept>
 
 #include "envs/board_memory.h"
@@ -16,8 +18,12 @@ std::span<char> EnvDesk::batch() { return memory_->batch(); }
 
 EnvDesk::Order EnvDesk::next() {
   if (current_) throw std::logic_error("the last order has not been answered");
-  Tally& orders = memory_->desk(worker_).orders;
-  if (orders.count() == orders_taken_) orders.wait(orders_taken_ + 1, rpc::kNever, yields_);
+  BoardMemory::Desk& desk = memory_->desk(worker_);
+  if (desk.orders.count() == orders_taken_) {
+    desk.orders.spin(orders_taken_ + 1, rpc::kNever, yields_);
+    desk.orders.wait(orders_taken_ + 1, rpc::kNever);
+  }
+  if (const int core = sched_getcpu(); core != desk.core) desk.core = core;
   const std::size_t env = memory_->queued(worker_, orders_taken_++);
   BoardMemory::Slot& slot = memory_->slot(env);
   current_ = env;

@@ -28,7 +28,7 @@ void Tally::raise(std::uint64_t by) {
   }
 }
 
-bool Tally::wait(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& yields) {
+void Tally::spin(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& yields) const {
   // Every turn yields, since a pool with a worker for each core has none left for itself.
   rpc::TimePoint now = rpc::Clock::now();
   const rpc::TimePoint stop = std::min(until, now + kSpinFor);
@@ -38,7 +38,9 @@ bool Tally::wait(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& y
     yields.on_yield(now, back);
     now = back;
   }
+}
 
+bool Tally::wait(std::uint64_t target, rpc::TimePoint until) {
   const timespec deadline = to_timespec(until);
   while (count() < target) {
     if (rpc::Clock::now() >= until) return false;

@@ -14,8 +14,10 @@ class Tally {
  public:
   std::uint64_t count() const { return count_.load(); }
   void raise(std::uint64_t by);
-  /// Spins briefly, then sleeps. Returns false if `until` comes before the count reaches `target`.
-  bool wait(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& yields);
+  /// Gives the count a short while to reach `target`, without sleeping.
+  void spin(std::uint64_t target, rpc::TimePoint until, rpc::YieldPolicy& yields) const;
+  /// Returns false if `until` comes before the count reaches `target`.
+  bool wait(std::uint64_t target, rpc::TimePoint until);
   void reset() { count_ = 0; }
 
  private:
