@@ -1,5 +1,6 @@
 #include "oxcart/batching/copy_plan.h"
 
+#include <cstring>
 #include <stdexcept>
 #include <utility>
 
@@ -55,6 +56,17 @@ CopyPlan::Copy* CopyPlan::begin_copy(const Region& target, const char* source,
     }
   }
   return &copy;
+}
+
+void CopyPlan::expect_runs(std::size_t count, std::int64_t bytes) {
+  is_eager_ = threads_for(bytes) == 1;
+  if (!is_eager_) copies_.reserve(copies_.size() + count);
+}
+
+void CopyPlan::write_run(char* target, const char* source, std::int64_t bytes,
+                         const Pattern& pattern) {
+  if (source == nullptr) return fill_on_host(target, bytes, pattern);
+  std::memcpy(target, source, bytes);
 }
 
 void CopyPlan::run() {

@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <system_error>
 #include <thread>
@@ -52,19 +54,8 @@ void copy_runs(const Copy& copy) {
 }
 
 void fill_runs(const Copy& copy) {
-  const Pattern pattern = copy.pattern;
-  const bool is_one_byte = std::memcmp(pattern.data(), pattern.data() + 1, pattern.size() - 1) == 0;
   for_each_run(copy, [&](std::int64_t to, std::int64_t /*from*/) {
-    char* target = copy.target + to;
-    std::int64_t left = copy.run;
-    if (is_one_byte) {
-      std::memset(target, pattern[0], left);
-      return;
-    }
-    for (; left >= kPatternBytes; left -= kPatternBytes, target += kPatternBytes) {
-      std::memcpy(target, pattern.data(), kPatternBytes);
-    }
-    std::memcpy(target, pattern.data(), left);
+    fill_on_host(copy.target + to, copy.run, copy.pattern);
   });
 }
 
@@ -119,10 +110,26 @@ void execute_on_threads(std::span<const Copy> copies, std::int64_t threads) {
 
 }  // namespace
 
-void run_on_host(std::span<const Copy> copies, std::int64_t bytes) {
+std::int64_t threads_for(std::int64_t bytes) {
   const std::int64_t wanted = std::min(bytes / kBytesPerThread, kMaxThreads);
-  if (wanted > 1 && at::get_num_threads() > 1) {
-    execute_on_threads(copies, std::min<std::int64_t>(wanted, at::get_num_threads()));
+  return wanted > 1 ? std::min<std::int64_t>(wanted, at::get_num_threads()) : 1;
+}
+
+void fill_on_host(char* target, std::int64_t bytes, const Pattern& pattern) {
+  const auto [low, high] = std::bit_cast<std::array<std::uint64_t, 2>>(pattern);
+  if (low == high && low == std::rotl(low, 8)) {  // All its bytes are alike.
+    std::memset(target, pattern[0], bytes);
+    return;
+  }
+  for (; bytes >= kPatternBytes; bytes -= kPatternBytes, target += kPatternBytes) {
+    std::memcpy(target, pattern.data(), kPatternBytes);
+  }
+  std::memcpy(target, pattern.data(), bytes);
+}
+
+void run_on_host(std::span<const Copy> copies, std::int64_t bytes) {
+  if (const std::int64_t threads = threads_for(bytes); threads > 1) {
+    execute_on_threads(copies, threads);
   } else {
     for (const Copy& copy : copies) execute(copy);
   }

@@ -64,8 +64,10 @@ std::pair<at::Tensor, at::Tensor> assemble(at::TensorList items, const RaggedLay
   const Pattern pattern = pattern_of(options.pad.value, DType::of(like.dtype().toScalarType()));
 
   CopyPlan plan;
-  if (like.device().is_cpu())
-    plan.reserve(4 * items.size());  // Real and padding, in data and mask.
+  if (like.device().is_cpu() && like.layout() == c10::kStrided) {
+    const std::size_t runs = 4 * items.size();  // Real and padding, in data and mask.
+    plan.expect_runs(runs, checked_nbytes(layout.shape, like.dtype().itemsize()));
+  }
   at::Tensor data;
   at::Tensor mask;
   if (mask_rank > 0) {

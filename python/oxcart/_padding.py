@@ -1,7 +1,8 @@
 """Between items of different sizes and one padded tensor. All of these pass gradients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal, overload
 
 import torch
@@ -15,6 +16,11 @@ from oxcart._errors import BatchError
 from oxcart._options import Pad
 
 Layout = Literal["list", "nested", "packed"]
+
+# Checking options takes as long as padding a small batch. Those of these types are equal only if
+# they mean the same, unlike 0.0 and -0.0.
+_SIMPLE = frozenset({int, str, type(None)})
+_remembered_pad: Callable[..., Pad] = lru_cache(64)(Pad)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +96,10 @@ def pad(
     """
     tensors = as_tensors(items)
     is_first = _checks.flag("batch_first", batch_first) or (tensors and tensors[0].dim() == 0)
-    how = Pad(dims, value, multiple_of, side=side, length=length)
+    is_simple = _SIMPLE.issuperset(map(type, (dims, value, multiple_of, side, length)))
+    how = (_remembered_pad if is_simple else Pad)(
+        dims, value, multiple_of, side=side, length=length
+    )
     target = None if device is None else _checks.device(device)
     return Padded(*_core.pad(tensors, how, 0 if is_first else 1, target), side)
 

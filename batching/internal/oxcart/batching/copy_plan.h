@@ -55,14 +55,16 @@ class CopyPlan {
   void add_run(c10::Device device, char* target, const char* source, std::int64_t bytes,
                const Pattern& pattern = {}) {
     if (bytes == 0) return;
+    if (is_eager_ && device.is_cpu()) return write_run(target, source, bytes, pattern);
     Copy& copy = new_copy(device, bytes);
     copy.target = target;
     copy.source = source;
     copy.run = bytes;
     copy.pattern = pattern;
   }
-  /// Makes room for so many more copies on the CPU.
-  void reserve(std::size_t count) { copies_.reserve(copies_.size() + count); }
+  /// Announces so many calls of `add_run` for the CPU, with about `bytes` in all. If those are too
+  /// few for threads, each is carried out at once, since to list a short run costs more than that.
+  void expect_runs(std::size_t count, std::int64_t bytes);
 
   /// Those for the CPU. Dims that are contiguous on both sides have been merged.
   std::span<const Copy> copies() const { return {copies_.data(), copies_.size()}; }
@@ -72,6 +74,8 @@ class CopyPlan {
   void run();
 
  private:
+  static void write_run(char* target, const char* source, std::int64_t bytes,
+                        const Pattern& pattern);
   Copy& new_copy(c10::Device device, std::int64_t bytes) {
     if (!device.is_cpu()) return new_device_copy(device);
     bytes_ += bytes;
@@ -82,6 +86,7 @@ class CopyPlan {
 
   c10::SmallVector<Copy, 8> copies_;
   std::int64_t bytes_ = 0;
+  bool is_eager_ = false;
   c10::Device device_{c10::kCPU};
   std::vector<Copy> device_copies_;
   std::vector<c10::Storage> fetched_;
