@@ -282,6 +282,8 @@ void Link::reply(const Request& request, const Payload& payload, TimePoint now) 
     session_.fail(ticket, too_large(bytes, session_.limits(), true), count_answer(request), now);
     return;
   }
+  // A socket's send window times its round trips from `now`, which is from before the encoding.
+  if (connection_ && connection_->is_socket()) now = Clock::now();
   Parcel parcel = prepare(payload, Blocks::kCopied, now, lock);
   session_.reply(ticket, parcel, count_answer(request), now);
 }

@@ -64,18 +64,19 @@ std::pair<at::Tensor, at::Tensor> assemble(at::TensorList items, const RaggedLay
   const Pattern pattern = pattern_of(options.pad.value, DType::of(like.dtype().toScalarType()));
 
   CopyPlan plan;
-  if (like.device().is_cpu() && like.layout() == c10::kStrided) {
-    const std::size_t runs = 4 * items.size();  // Real and padding, in data and mask.
-    plan.expect_runs(runs, checked_nbytes(layout.shape, like.dtype().itemsize()));
-  }
   at::Tensor data;
   at::Tensor mask;
+  if (like.layout() == c10::kStrided) {
+    data = empty_to_fill(layout.shape, dense);
+    const std::size_t runs = 4 * items.size();  // Real and padding, in data and mask.
+    if (data.is_cpu()) plan.expect_runs(runs, static_cast<std::int64_t>(data.nbytes()));
+  }
   if (mask_rank > 0) {
     mask = empty_to_fill(layout.mask_shape(mask_rank), dense.dtype(c10::kBool));
     plan_mask(Array::of(mask), layout, plan);
   }
-  if (like.layout() == c10::kStrided) {
-    data = pad_into(empty_to_fill(layout.shape, dense), items, layout, pattern, plan);
+  if (data.defined()) {
+    data = pad_into(std::move(data), items, layout, pattern, plan);
   } else if (pattern == Pattern{}) {
     data = pad_sparse(items, layout);
     plan.run();

@@ -4,12 +4,12 @@
 
 namespace oxcart::rpc {
 
-void Mutex::wait_and_lock() {
+void InlineMutex::wait_and_lock() {
   while (state_.exchange(kAwaited, std::memory_order_acquire) != kFree) {
     futex_wait(state_, kAwaited, kNever);
   }
 }
 
-void Mutex::wake(std::atomic<std::uint32_t>& state) { futex_wake(state, 1); }
+void InlineMutex::wake(std::atomic<std::uint32_t>& state) { futex_wake(state, 1); }
 
 }  // namespace oxcart::rpc

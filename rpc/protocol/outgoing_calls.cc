@@ -105,12 +105,11 @@ OutgoingCalls::Calls::Iterator OutgoingCalls::in_flight(CallId id) {
   return entry;
 }
 
-std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, TimePoint now, Effects& effects) {
+std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, Effects& effects) {
   const auto entry = in_flight(id);
   std::shared_ptr<Call> call = std::move(entry->second.call);
   forget(entry);
   effects.credit_returned |= waiters_ > 0;
-  if (has_backlog()) send_backlog(now, effects);
   return call;
 }
 

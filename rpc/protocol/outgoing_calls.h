@@ -68,7 +68,9 @@ class OutgoingCalls {
   /// Throws `ProtocolError` unless an answer to `id` is due.
   void expect_answer(CallId id) { in_flight(id); }
   /// Returns the call that the answer ends, or null if it has ended here already.
-  std::shared_ptr<Call> on_answer(CallId id, TimePoint now, Effects& effects);
+  std::shared_ptr<Call> on_answer(CallId id, Effects& effects);
+  /// Uses the credit that an answer gave back. It may throw, so that call's end is recorded first.
+  void send_backlog(TimePoint now, Effects& effects);
 
   // The caller's side. Credit is taken first and the bytes follow, so that large ones are copied
   // with no lock held.
@@ -128,7 +130,6 @@ class OutgoingCalls {
   bool can_send(const Outgoing& outgoing) const;
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
-  void send_backlog(TimePoint now, Effects& effects);
   void transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>

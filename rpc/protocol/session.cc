@@ -280,7 +280,7 @@ void Session::open_transfer(const Frame& head) {
 
 void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
   const auto end_with = [&](auto&& outcome) {
-    if (std::shared_ptr<Call> call = outgoing_.on_answer(frame.header.call, now, effects)) {
+    if (std::shared_ptr<Call> call = outgoing_.on_answer(frame.header.call, effects)) {
       effects.ended.emplace_back(std::move(call), std::forward<decltype(outcome)>(outcome));
     }
   };
@@ -290,6 +290,7 @@ void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
     frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
     end_with(std::move(frame.message));
   }
+  if (outgoing_.has_backlog()) outgoing_.send_backlog(now, effects);
   const std::uint64_t load = frame.header.load;
   stream_->others_load = load - std::min<std::uint64_t>(load, outgoing_.load());
   stream_->load_expiry = now + kLoadHoldsFor;

@@ -19,14 +19,20 @@ c10::Storage share(const rpc::Block& block) {
                        [](void* owner) { delete static_cast<Owner*>(owner); });
 }
 
-// Torch's allocator uses posix_memalign, which costs as much as the rest of a small tensor.
+// Torch's allocator uses posix_memalign, which costs as much as the rest of a small tensor. The
+// byte before the data says how far it was moved, since torch shares lazily only what is its own
+// context.
 c10::Storage copy_to_storage(std::string_view bytes) {
-  std::size_t room = bytes.size() + c10::gAlignment;
-  void* const memory = operator new(room);
-  void* data = memory;
-  std::align(c10::gAlignment, bytes.size(), data, room);
-  bytes.copy(static_cast<char*>(data), bytes.size());
-  return adopt_storage(data, bytes.size(), memory, [](void* owned) { operator delete(owned); });
+  auto* const memory = static_cast<char*>(operator new(c10::gAlignment + bytes.size()));
+  const std::size_t shift =
+      c10::gAlignment - reinterpret_cast<std::uintptr_t>(memory) % c10::gAlignment;
+  char* const data = memory + shift;
+  data[-1] = static_cast<char>(shift);
+  bytes.copy(data, bytes.size());
+  return adopt_storage(data, bytes.size(), data, [](void* owned) {
+    auto* const start = static_cast<std::uint8_t*>(owned);
+    operator delete(start - start[-1]);
+  });
 }
 
 class LeafReader {

@@ -162,6 +162,7 @@ std::vector<std::size_t> EnvBoard::dismiss(std::size_t worker) {
   }
   memory_->desk(worker).orders.reset();
   memory_->desk(worker).active_at = rpc::kNever;
+  memory_->desk(worker).core = -1;
   return unanswered;
 }
 

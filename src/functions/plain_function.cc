@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -51,6 +52,7 @@ class PlainJob final : public Job {
   }
 
   Tree take_arguments() override {
+    if (std::exchange(are_arguments_taken_, true)) throw std::bad_optional_access();
     return stage_ ? stage_->receive(std::move(arguments_)) : std::move(arguments_.tree);
   }
 
@@ -90,6 +92,7 @@ class PlainJob final : public Job {
   JobTrace trace_;
   std::shared_ptr<DeviceStage> stage_;
   Transfer arguments_;
+  bool are_arguments_taken_ = false;
 };
 
 class PlainFunction final : public Function {

@@ -1,5 +1,6 @@
 #include "peer/dispatcher.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <pthread.h>
 
@@ -11,6 +12,7 @@ namespace oxcart {
 namespace {
 
 thread_local bool runs_callbacks = false;
+thread_local bool is_inside_callback = false;
 
 // The errands that this thread is in. They nest if a handler runs the host's loop.
 class OnErrand {
@@ -114,6 +116,8 @@ void Dispatcher::work() {
 }
 
 void Dispatcher::run_callback(const Task& callback, const rpc::LogSink& log) {
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(is_inside_callback, true)] { is_inside_callback = outer; });
   try {
     callback();
   } catch (...) {
@@ -184,5 +188,7 @@ void Dispatcher::join() {
 bool Dispatcher::is_on_errand() const { return OnErrand::count_for(this) > 0; }
 
 bool Dispatcher::is_callback_thread() { return runs_callbacks; }
+
+bool Dispatcher::is_in_callback() { return is_inside_callback; }
 
 }  // namespace oxcart

@@ -45,6 +45,8 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   bool is_on_errand() const;
   /// Whether it is the own thread of any dispatcher that has no executor.
   static bool is_callback_thread();
+  /// Whether it is in `run_callback`, as is a coroutine that has been resumed.
+  static bool is_in_callback();
 
  private:
   class Ticket;

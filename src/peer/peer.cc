@@ -172,8 +172,8 @@ TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, con
 }
 
 at::Tensor Peer::allocate(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype) {
-  const bool is_in_handler = WorkerPool::current() != nullptr;
-  return allocate_tensor(to, shape, dtype, /*waits=*/!is_in_handler, nullptr);
+  const bool waits = WorkerPool::current() == nullptr && !Dispatcher::is_in_callback();
+  return allocate_tensor(to, shape, dtype, waits, nullptr);
 }
 
 at::TensorBase Peer::allocate_tensor(std::string_view to, c10::IntArrayRef shape,

@@ -71,6 +71,16 @@ def test_sending_leaves_a_tensor_where_it_was(shared_link, size):
     assert not x.is_shared()
 
 
+def test_small_tensors_are_aligned_and_can_be_cloned_lazily(shared_link):
+    sent = [torch.arange(size, dtype=torch.uint8) for size in range(1, 200)]
+    received = shared_link.server.echo(sent)
+    assert {tensor.data_ptr() % 64 for tensor in received} == {0}
+    clones = [torch._lazy_clone(tensor) for tensor in received]
+    for tensor in received:
+        tensor.zero_()
+    assert_same(clones, sent)
+
+
 def test_containers_are_captured_on_submission(link):
     link.occupy()
     tag = {"items": [1, 2]}

@@ -205,6 +205,14 @@ TEST_P(Calls, CanBeCancelled) {
   EXPECT_TRUE(eventually([&] { return client.stats().links.at("server").calls_in_flight == 0; }));
 }
 
+TEST_P(Calls, NameTheirCallerByTheKeyThatItsDepartureGives) {
+  client.submit("server", "hold", {}, kPatience);
+  const auto request = server.inbox->take();
+  EXPECT_EQ(server.inbox->last_departed.load(), nullptr);
+  client.stop();
+  EXPECT_TRUE(eventually([&] { return server.inbox->last_departed == request->caller_key(); }));
+}
+
 void interrupt() { throw std::logic_error("interrupted"); }
 
 TEST_P(Calls, AreCancelledByAnInterrupt) {

@@ -20,10 +20,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-TEST(Mutex, AdmitsOneThreadAtATimeAndWakesAll) {
+TEST(InlineMutex, AdmitsOneThreadAtATimeAndWakesAll) {
   constexpr int kThreads = 6;
   constexpr int kTurns = 5000;
-  Mutex mutex;
+  InlineMutex mutex;
   int count = 0;
   std::vector<std::jthread> threads(kThreads);
   for (std::jthread& thread : threads) {
@@ -102,6 +102,17 @@ TEST(Recycling, KeepsABoundedAmountAndNeverGivesOutTheSameMemoryTwice) {
       EXPECT_LE(recycled_bytes(), kMostRecycledBytes);
       EXPECT_EQ(recycled_bytes() > kMostRecycledBytes / 2, kLargestRecycled > 0);
     }
+  }).join();
+}
+
+TEST(Recycling, TakesBackWhatAThreadThatHasEndedTook) {
+  std::vector<Message::Storage> held(5000);
+  std::thread([&] { std::ranges::generate(held, [] { return recycled_storage(100); }); }).join();
+  std::thread([&] {
+    recycled_storage(500);
+    held.clear();
+    EXPECT_LE(recycled_bytes(), kMostRecycledBytes);
+    EXPECT_EQ(recycled_bytes() > kMostRecycledBytes / 2, kLargestRecycled > 0);
   }).join();
 }
 

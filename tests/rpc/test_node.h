@@ -45,6 +45,7 @@ class Inbox final : public Service {
 
   void on_abandoned(std::size_t count) override { abandonments += static_cast<int>(count); }
   void on_resumed() override {}
+  void on_departed(const void* caller_key) override { last_departed = caller_key; }
 
   /// Null when none is held.
   std::unique_ptr<Request> try_take() {
@@ -72,6 +73,7 @@ class Inbox final : public Service {
   std::function<void()> on_held;
   std::function<void(Request&)> on_echo;
   std::atomic<int> abandonments{0};
+  std::atomic<const void*> last_departed{nullptr};
 
  private:
   std::mutex mutex_;

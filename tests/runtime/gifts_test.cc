@@ -44,5 +44,17 @@ TEST_F(Gifts, AHandlerDoesNotWaitForACallerThatHasLeft) {
   EXPECT_EQ(client.call<int>("server", "size"), 5);
 }
 
+TEST_F(Gifts, NorDoesOneThatHasAwaitedACall) {
+  client.define("later", [this](Reply<int> reply) { replies.put(std::move(reply)); });
+  server.define("size", [this]() -> Future<std::int64_t> {
+    const int size = co_await server.submit<int>("client", "later");
+    co_return server.allocate("gone", {size}).numel();
+  });
+  const auto size = client.submit<int>("server", "size");
+  Reply<int> reply = replies.take();
+  reply(5);
+  EXPECT_EQ(size.result(), 5);
+}
+
 }  // namespace
 }  // namespace oxcart::test

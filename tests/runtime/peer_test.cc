@@ -141,8 +141,7 @@ TEST_P(PeerTest, EveryWayThatAHandlerFailsReachesItsCaller) {
       case 1:
         return call->reply(Tree{});
       case 2:
-        return make_handler([](const Tree&) -> Tree { throw std::bad_optional_access(); })(
-            std::move(call), std::move(turn));
+        return make_handler(echo)(std::move(call), std::move(turn));  // Takes the arguments again.
       case 3:
         throw 3;  // NOLINT(bugprone-std-exception-baseclass)
       default:

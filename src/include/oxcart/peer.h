@@ -79,7 +79,7 @@ class Peer {
   }
   Remote remote(std::string to, CallOptions options = {});
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
-  /// with no copy. It waits for their link, as a call does, but not in a handler.
+  /// with no copy. It waits for their link, as a call does, but not in a handler or a callback.
   at::Tensor allocate(std::string_view to, c10::IntArrayRef shape,
                       c10::ScalarType dtype = c10::kFloat);
 

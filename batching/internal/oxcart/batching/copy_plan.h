@@ -16,7 +16,8 @@ namespace oxcart {
 using Pattern = std::array<char, 16>;
 
 /// A list of strided copies and fills whose targets do not overlap. Stacking, joining, splitting
-/// and padding all come down to one. Planning is arithmetic on addresses, and touches no data.
+/// and padding all come down to one. Planning is arithmetic on addresses, and touches no data
+/// unless `expect_runs` says so.
 class CopyPlan {
  public:
   struct Dim {

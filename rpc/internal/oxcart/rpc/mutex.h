@@ -2,12 +2,13 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 
 namespace oxcart::rpc {
 
 /// For the locks that every call takes. Uncontended, it is a few inline instructions, where
 /// `std::mutex` is fifty.
-class Mutex {
+class InlineMutex {
  public:
   void lock() {
     if (!try_lock()) wait_and_lock();
@@ -32,5 +33,11 @@ class Mutex {
 
   std::atomic<std::uint32_t> state_{kFree};
 };
+
+#ifdef __SANITIZE_THREAD__
+using Mutex = std::mutex;  // The sanitizer checks the order of only the locks that it knows.
+#else
+using Mutex = InlineMutex;
+#endif
 
 }  // namespace oxcart::rpc
