@@ -33,7 +33,12 @@ struct Reservation {
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
   std::shared_ptr<Placement> placement = make_room(bytes.size());
-  if (placement) copy_bytes(bytes, segment_->data() + placement->offset);
+  if (!placement) return nullptr;
+  copy_bytes(bytes, segment_->data() + placement->offset);
+  // The reader orders this copy before the block's next use, but through another mapping, where the
+  // thread sanitizer cannot follow. This tells it the same, through `collect`.
+  segment_->next_released(placement->offset - Segment::kPrefixBytes)
+      .store(kNotInArena, std::memory_order_release);
   return placement;
 }
 
@@ -100,7 +105,7 @@ bool Arena::back(std::uint64_t start, std::uint64_t end) {
 // A corrupt stack ends at the first offset that is not live, so it can neither loop nor stray.
 void Arena::collect() {
   std::uint64_t start = segment_->control().released.exchange(kNotInArena);
-  while (release(start)) start = segment_->next_released(start).load(std::memory_order_relaxed);
+  while (release(start)) start = segment_->next_released(start).load(std::memory_order_acquire);
 }
 
 bool Arena::release(std::uint64_t start) {
