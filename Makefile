@@ -32,7 +32,8 @@ TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MA
 
 .PHONY: build demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
         gpu-kit cpp-example simulate chaos elastic launchers crowd soak limits \
-        fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests
+        fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests \
+        lint-setup
 .NOTPARALLEL:
 
 build: build/dev/build.ninja
@@ -133,7 +134,7 @@ lint-python: $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-lint-cpp: configure-tests $(VENV)/.group-lint
+lint-cpp: lint-setup
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; printf '%s\n' $(TIDY_FILES) | \
 	  xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/dev --quiet
@@ -176,3 +177,5 @@ build/dev/build.ninja: | $(VENV)/.package
 
 configure-tests: test-packages build/dev/build.ninja
 	@grep -q '^OXCART_TESTS:BOOL=ON' build/dev/CMakeCache.txt || cmake -B build/dev -DOXCART_TESTS=ON
+
+lint-setup: configure-tests $(VENV)/.group-lint
