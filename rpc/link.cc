@@ -46,7 +46,13 @@ Link::Link(std::shared_ptr<Hub> hub, std::string name)
       session_(name_, hub_->options.limits, random_id() / 2) {}
 
 template <typename Change>
-void Link::update(Lock& lock, const Change& change, Effects&& effects) {
+void Link::update(Lock& lock, const Change& change) {
+  Effects effects;
+  update(lock, change, effects);
+}
+
+template <typename Change>
+void Link::update(Lock& lock, const Change& change, Effects& effects) {
   try {
     change(effects);
   } catch (...) {
@@ -298,7 +304,7 @@ void Link::receive(const Connection& from, Frame& frame, TimePoint now) {
   Lock lock(mutex_);
   if (&from != connection_.get()) return;
   Effects reused{.ended = std::move(spare_endings_)};
-  update(lock, [&](Effects& effects) { session_.receive(frame, now, effects); }, std::move(reused));
+  update(lock, [&](Effects& effects) { session_.receive(frame, now, effects); }, reused);
   reused.ended.clear();
   spare_endings_ = std::move(reused.ended);
   if (frame.header.kind == FrameKind::kNotice) hub_->sweep_soon();

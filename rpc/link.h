@@ -134,7 +134,9 @@ class Link : public std::enable_shared_from_this<Link> {
   std::string describe_trouble(const Circumstances& circumstances) const;
   /// Applies `change` to the session, and carries out what comes of it.
   template <typename Change>
-  void update(Lock& lock, const Change& change, Effects&& effects = {});
+  void update(Lock& lock, const Change& change);
+  template <typename Change>
+  void update(Lock& lock, const Change& change, Effects& effects);
   void settle(Lock& lock, Effects& effects);
   void settle_change(Lock& lock, Effects& effects);
   void carry_out(Effects& effects);

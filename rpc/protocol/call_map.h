@@ -24,7 +24,7 @@ class CallMap {
   CallMap& operator=(const CallMap&) = delete;
 
   /// Returns false if the id is taken.
-  bool add(CallId id, T call) {
+  bool add(CallId id, T&& call) {
     const auto [entry, is_new] = entries_.try_emplace(id, std::move(call));
     newest_ = entry;
     return is_new;

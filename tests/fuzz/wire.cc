@@ -312,7 +312,7 @@ class Peer {
     rpc::Parcel parcel = take_parcel(in);
     const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", parcel.content_bytes(),
                                (options & 2) != 0 ? now_ + 100ms : rpc::kNever, options / 64};
-    if (rpc::check_size(terms.bytes, session_.limits(), false)) return;
+    if (terms.bytes > session_.limits().max_message_bytes) return;
     const auto call = std::make_shared<rpc::Call>();
     rpc::OutgoingCalls::Turn turn = 0;
     std::optional<rpc::CallId> id;

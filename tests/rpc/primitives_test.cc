@@ -75,7 +75,7 @@ TEST(CallMap, AgreesWithAMap) {
       map.clear();
       model.clear();
     } else if (random() % 2 == 0) {
-      ASSERT_EQ(map.add(id, step), model.try_emplace(id, step).second);
+      ASSERT_EQ(map.add(id, int{step}), model.try_emplace(id, step).second);
     } else if (const auto entry = map.find(id); entry != map.end()) {
       ASSERT_EQ(entry->second, model.at(id));
       map.erase(entry);

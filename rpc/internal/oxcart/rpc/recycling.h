@@ -43,7 +43,9 @@ struct Recycling {
     static_assert(alignof(T) <= __STDCPP_DEFAULT_NEW_ALIGNMENT__);
     return static_cast<T*>(take_recycled(count * sizeof(T)));
   }
-  void deallocate(T* memory, std::size_t count) { recycle(memory, count * sizeof(T)); }
+  void deallocate(T* memory, std::size_t count) {
+    recycle(static_cast<void*>(memory), count * sizeof(T));
+  }
   // NOLINTEND(bugprone-sizeof-expression)
 
   bool operator==(const Recycling&) const = default;
