@@ -32,6 +32,7 @@ Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string 
 }
 
 void Dialler::dial() {
+  dialled_at_ = Clock::now();
   if (const std::optional<std::string> lack = admission_.lack_of_room(); lack && !has_stream()) {
     note_refusal(*lack);
     progress_.fail(Step::kConnect, *lack);
@@ -148,7 +149,7 @@ void Dialler::on_greeted(const Outcome& outcome) {
 
 void Dialler::note_refusal(const std::string& reason) {
   last_error_ = reason;
-  pace_.on_refused();
+  pace_.on_refused(Clock::now() - dialled_at_);
   log_once(LogLevel::kError);
 }
 

@@ -49,6 +49,7 @@ class Dialler {
   const Address address_;
   const std::string expected_name_;
   DialPace pace_;
+  TimePoint dialled_at_;
   DialProgress progress_;
   std::optional<Hello> peer_;              // The last that it reached.
   std::optional<TimePoint> linked_since_;  // While it rests.

@@ -23,8 +23,12 @@ class DialPace {
   void on_link_lost(bool may_resume, Duration lasted) {
     if (may_resume || lasted > std::chrono::seconds(1)) backoff_ = kFirst;
   }
-  /// A refusal costs both ends a handshake, and its cause does not pass at once.
-  void on_refused() { backoff_ = std::max(backoff_, kAfterRefusal); }
+  /// A refusal costs both ends a handshake, and its cause does not pass at once. One that `took`
+  /// long has queued behind others, so a crowd that is turned away slows itself down.
+  void on_refused(Duration took) {
+    backoff_ =
+        std::clamp(kRestPerRefusal * took, std::max(backoff_, kAfterRefusal), kLongestAfterRefusal);
+  }
   Duration next_wait(bool may_resume) {
     return std::exchange(backoff_,
                          std::min(backoff_ * 3 / 2, may_resume ? kLongestToResume : kLongest));
@@ -33,6 +37,8 @@ class DialPace {
  private:
   static constexpr Duration kFirst = std::chrono::milliseconds(2);
   static constexpr Duration kAfterRefusal = std::chrono::milliseconds(200);
+  static constexpr int kRestPerRefusal = 10;
+  static constexpr Duration kLongestAfterRefusal = std::chrono::seconds(10);
   static constexpr Duration kLongest = std::chrono::milliseconds(500);
   // The other end may be counting `Vigil::kGrace`.
   static constexpr Duration kLongestToResume = std::chrono::milliseconds(50);
