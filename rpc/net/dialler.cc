@@ -32,9 +32,8 @@ Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string 
 }
 
 void Dialler::dial() {
-  dialled_at_ = Clock::now();
   if (const std::optional<std::string> lack = admission_.lack_of_room(); lack && !has_stream()) {
-    note_refusal(*lack);
+    note_refusal(*lack, Duration::zero());
     progress_.fail(Step::kConnect, *lack);
     progress_.conclude();
     retry_later();
@@ -106,6 +105,7 @@ void Dialler::on_connect_finished() {
   try {
     finish_connect(socket_);
     progress_.on_connected();
+    connected_at_ = Clock::now();
     greeter_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
         [this](const Outcome& outcome) { on_greeted(outcome); }, expected_name_);
@@ -141,15 +141,15 @@ void Dialler::on_greeted(const Outcome& outcome) {
       failed_auth_ || (peer_ && !peer.name.empty() && peer.instance != peer_->instance);
   if (outcome.kind == Outcome::Kind::kFailed && !has_stream()) log_once(LogLevel::kWarning);
   if ((outcome.kind == Outcome::Kind::kRefused || failed_auth_) && !has_stream()) {
-    note_refusal(outcome.error);
+    note_refusal(outcome.error, Clock::now() - connected_at_);
   }
   if (failed_auth_) admission_.hub().sweep_soon();
   try_next_endpoint();
 }
 
-void Dialler::note_refusal(const std::string& reason) {
+void Dialler::note_refusal(const std::string& reason, Duration took) {
   last_error_ = reason;
-  pace_.on_refused(Clock::now() - dialled_at_);
+  pace_.on_refused(took);
   log_once(LogLevel::kError);
 }
 

@@ -38,7 +38,7 @@ class Dialler {
   void on_greeted(const Greeter::Outcome& outcome);
   void give_up_after(Duration patience, const char* action);
   void note_failure(const std::exception& error);
-  void note_refusal(const std::string& reason);
+  void note_refusal(const std::string& reason, Duration took);
   void log_once(LogLevel level);
   void tell_link(Vigil::Redial redial) const;
   void end_attempt();
@@ -49,7 +49,7 @@ class Dialler {
   const Address address_;
   const std::string expected_name_;
   DialPace pace_;
-  TimePoint dialled_at_;
+  TimePoint connected_at_;
   DialProgress progress_;
   std::optional<Hello> peer_;              // The last that it reached.
   std::optional<TimePoint> linked_since_;  // While it rests.
