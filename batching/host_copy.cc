@@ -53,6 +53,34 @@ void copy_runs(const Copy& copy) {
   });
 }
 
+// Long runs far apart, such as one item's rows in a time-major batch, in a target that no core's
+// cache holds.
+bool is_scattered(const Copy& copy) {
+  constexpr std::int64_t kLongRun = 4 << 10;
+  constexpr std::int64_t kPastTheCache = 8 << 20;
+  if (copy.run < kLongRun || copy.dims.empty()) return false;
+  const Dim outer = copy.dims.back();
+  return outer.size * outer.target_stride >= kPastTheCache;
+}
+
+// memcpy sees only one run, so it takes the memory to be cached, and then waits for each line.
+void copy_with_prefetch(char* target, const char* source, std::int64_t bytes) {
+  constexpr std::int64_t kLine = 64;
+  constexpr std::int64_t kAhead = 16 * kLine;
+  for (; bytes > kAhead; bytes -= kLine, target += kLine, source += kLine) {
+    __builtin_prefetch(source + kAhead);
+    __builtin_prefetch(target + kAhead, 1);
+    std::memcpy(target, source, kLine);
+  }
+  std::memcpy(target, source, bytes);
+}
+
+void copy_scattered_runs(const Copy& copy) {
+  for_each_run(copy, [&](std::int64_t to, std::int64_t from) {
+    copy_with_prefetch(copy.target + to, copy.source + from, copy.run);
+  });
+}
+
 void fill_runs(const Copy& copy) {
   for_each_run(copy, [&](std::int64_t to, std::int64_t /*from*/) {
     fill_on_host(copy.target + to, copy.run, copy.pattern);
@@ -61,6 +89,7 @@ void fill_runs(const Copy& copy) {
 
 void execute(const Copy& copy) {
   if (copy.source == nullptr) return fill_runs(copy);
+  if (is_scattered(copy)) return copy_scattered_runs(copy);
   switch (copy.run) {
     case 1:
       return copy_runs<1>(copy);

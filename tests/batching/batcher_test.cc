@@ -3,6 +3,7 @@
 #include "oxcart/batching/batcher.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/stack.h>
 
 #include <thread>
@@ -54,6 +55,21 @@ void compare_with_torch(unsigned seed, JoinMode mode, bool sparse) {
     ASSERT_TRUE(batch.to_dense().equal(expected));
   }
   EXPECT_TRUE(batcher.empty());
+}
+
+TEST(Batcher, LongRowsOfAnyLengthLandInALargeTimeMajorBatch) {
+  constexpr std::int64_t kSteps = 129;
+  for (const std::int64_t row_bytes : {4096, 4097, 5183}) {
+    BatcherOptions options = of_size(16);
+    options.dim = 1;
+    Batcher batcher(options);
+    std::vector<at::Tensor> items;
+    for (std::int64_t i = 0; i < options.size; ++i) {
+      items.push_back(at::randint(256, {kSteps, row_bytes}, c10::kByte));
+      batcher.add(tensor(items.back()), JoinMode::kStack);
+    }
+    EXPECT_TRUE(tensor_at(next(batcher)).equal(at::stack(items, 1))) << row_bytes;
+  }
 }
 
 TEST(Batcher, StackAgreesWithTorch) {
