@@ -52,6 +52,7 @@ at::Tensor pack(const at::Tensor& data, const RaggedLayout& layout, Packing pack
   at::Tensor packed = empty_to_fill(layout.packed_shape(packing), data.options());
   const Array source = Array::of(data);
   CopyPlan plan;
+  if (data.is_cpu()) plan.expect_runs(layout.rows(), static_cast<std::int64_t>(packed.nbytes()));
   plan_unpad(Array::of(packed), packing, source, layout, plan);
   plan.run();
   return with_pack_gradient(std::move(packed), data, layout, packing);

@@ -10,6 +10,16 @@ constexpr Pattern kTrue{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
 
 bool has_zero(c10::IntArrayRef sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
 
+void plan_unpad_sequences(const Array& packed, const Slots& slots, const RaggedLayout& layout,
+                          CopyPlan& plan) {
+  char* target = packed.data;
+  for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    const std::span<const char> item = slots.sequence(row, layout.sizes[row]);
+    plan.add_run(packed.device, target, item.data(), std::ssize(item));
+    target += item.size();
+  }
+}
+
 }  // namespace
 
 Slots::Slots(const Array& padded, const Raggedness& form)
@@ -81,6 +91,7 @@ void plan_unpad(const Array& packed, Packing packing, const Array& padded,
                 const RaggedLayout& layout, CopyPlan& plan) {
   if (packed.nbytes() == 0) return;
   const Slots slots(padded, layout.form);
+  if (slots.are_sequences()) return plan_unpad_sequences(packed, slots, layout, plan);
   Shape item = layout.slot_shape();
   Shape strides = packing == Packing::kJoined ? packed.strides : Shape(item.size());
   char* target = packed.data;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/batching/detail/array.h"
@@ -35,6 +36,12 @@ class Slots {
     const bool pads_left = side_ == Side::kLeft;
     plan.add_run(padded_.device, pads_left ? slot + spare : slot, source, used, real);
     plan.add_run(padded_.device, pads_left ? slot : slot + used, nullptr, spare, padding);
+  }
+  /// The bytes of the item of `length` in such a slot.
+  std::span<const char> sequence(std::int64_t row, std::int64_t length) const {
+    const std::int64_t skipped = side_ == Side::kLeft ? sizes_[0] - length : 0;
+    return {padded_.data + row * row_stride_ + skipped * strides_[0],
+            static_cast<std::size_t>(length * strides_[0])};
   }
 
  private:
