@@ -239,9 +239,10 @@ void Poller::on_tick() {
   if (is_leased()) tick_.ring_by(Clock::now() + kTick);
 }
 
+// A lone socket is read blindly: that costs what asking epoll does, and saves a system call.
 void Poller::try_pass(bool check_descriptors, TimePoint lately) {
   const std::unique_lock lock(pass_mutex_, std::try_to_lock);
-  if (lock) pass(check_descriptors || sockets_ > 0, lately);
+  if (lock) pass(check_descriptors || sockets_ > 1, lately);
 }
 
 // One busy link brings pass after pass, and must not keep the I/O thread from the others.
@@ -265,7 +266,9 @@ void Poller::pass(bool check_descriptors, TimePoint lately) {
       }
     }
   }
-  std::erase_if(sources_, [this, lately](const std::shared_ptr<Source>& source) {
+  const bool reads_blindly = !check_descriptors && sockets_ > 0;
+  std::erase_if(sources_, [this, lately, reads_blindly](const std::shared_ptr<Source>& source) {
+    if (reads_blindly && source->is_socket()) source->on_readable();
     if (source->pump(lately)) return false;
     control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
     sockets_ -= source->is_socket() ? 1 : 0;
