@@ -33,7 +33,7 @@ class Stream {
   /// and room after a short one shows as `fd()` being writable, not readable.
   virtual bool is_socket() const = 0;
 
-  /// Says that `fd()` was reported readable.
+  /// Says that `fd()` was reported readable. On a socket it may be a guess.
   virtual void on_readable() = 0;
   /// Whether `read` is worth calling. It makes no system call.
   virtual bool has_input() const = 0;
@@ -52,7 +52,7 @@ class Stream {
   virtual Arena* arena() { return nullptr; }
 };
 
-/// `transport` is "tcp" or "unix".
+/// `transport` is "tcp" or "unix". A read into no room loses nothing, and makes `has_input` exact.
 std::unique_ptr<Stream> make_socket_stream(Fd socket, std::string_view transport);
 
 /// `tls` has finished its handshake on `socket`.

@@ -24,6 +24,10 @@ class TlsStream final : public Stream {
   bool arm() override { return drained_ && socket_->arm(); }
 
   std::size_t read(std::span<char> into) override {
+    if (drained_) {  // A read that finds nothing must not wait for a writer to encrypt.
+      socket_->read({});
+      if (!socket_->has_input()) return 0;
+    }
     const std::scoped_lock lock(mutex_);
     const std::size_t count = tls_->read(into);
     drained_ = count == 0;
