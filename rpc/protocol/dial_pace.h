@@ -21,7 +21,8 @@ class DialPace {
 
   /// Links that end as soon as they are made are dialled again at a falling rate.
   void on_link_lost(bool may_resume, Duration lasted) {
-    if (may_resume || lasted > std::chrono::seconds(1)) backoff_ = kFirst;
+    const bool was_sound = may_resume || lasted > std::chrono::seconds(1);
+    backoff_ = was_sound ? kFirst : std::min(backoff_, kLongest);
   }
   /// A refusal costs both ends a handshake, and its cause does not pass at once. One that `took`
   /// long has queued behind others, so a crowd that is turned away slows itself down.

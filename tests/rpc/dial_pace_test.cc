@@ -26,5 +26,12 @@ TEST(DialPace, ASlowRefusalLengthensOnlyTheNextWait) {
   EXPECT_EQ(wait_after_refusal(pace, 5ms), 500ms);
 }
 
+TEST(DialPace, ALinkEndsTheRestAfterASlowRefusal) {
+  DialPace pace;
+  pace.on_refused(1min);
+  pace.on_link_lost(/*may_resume=*/false, /*lasted=*/10ms);
+  EXPECT_EQ(pace.next_wait(false), 500ms);
+}
+
 }  // namespace
 }  // namespace oxcart::rpc
