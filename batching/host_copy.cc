@@ -53,12 +53,13 @@ void copy_runs(const Copy& copy) {
   });
 }
 
-// Long runs far apart, such as one item's rows in a time-major batch, in a target that no core's
-// cache holds.
+// Runs that each fit a core's cache, in a target that does not, such as one item's rows in a large
+// time-major batch.
 bool is_scattered(const Copy& copy) {
-  constexpr std::int64_t kLongRun = 4 << 10;
+  constexpr std::int64_t kShortestRun = 4 << 10;
+  constexpr std::int64_t kLongestRun = 1 << 20;
   constexpr std::int64_t kPastTheCache = 8 << 20;
-  if (copy.run < kLongRun || copy.dims.empty()) return false;
+  if (copy.run < kShortestRun || copy.run > kLongestRun || copy.dims.empty()) return false;
   const Dim outer = copy.dims.back();
   return outer.size * outer.target_stride >= kPastTheCache;
 }
