@@ -104,16 +104,16 @@ def conversation(link, listener):
     return Conversation(hello, accept, said[: -len(EMPTY_ACK)], said[-len(EMPTY_ACK) :])
 
 
-def replay_calls(link, conversation, replay, calls):
+def replay_calls(link, conversation, replay, calls, ending):
     with dial(link.address) as connection, suppress(ConnectionError):
         connection.sendall(conversation.greeting(replay))
         read_record(connection)
         assert read_record(connection) == conversation.accept
         connection.recv(1)  # The link is up.
         connection.sendall(calls)
-        # A goodbye abandons the calls that have not started, so this one goes behind them first.
+        # An ending abandons the calls that have not started, so this one goes behind them first.
         link.server.arguments()
-        connection.sendall(conversation.goodbye)
+        connection.sendall(ending)
         await_hangup(connection, shut_down=True)
 
 
@@ -153,7 +153,7 @@ def test_a_conversation_cut_short_at_any_byte_does_no_harm(link, conversation):
         send_and_await_hangup(link.address, greeting[:length], then_shut_down=True)
     lengths = range(0, len(conversation.calls), 3)
     for length in lengths:
-        replay_calls(link, conversation, length, conversation.calls[:length])
+        replay_calls(link, conversation, length, conversation.calls[:length], ending=b"")
     assert_same(link.server.double(torch.ones(2)), torch.full((2,), 2.0))
     eventually(lambda: descriptor_count(link.process.pid) <= descriptors_before)
     assert echoes(link) - echoes_before > len(lengths), "the replays did not reach the handlers"
@@ -165,7 +165,8 @@ def test_a_conversation_with_any_byte_corrupted_does_no_harm(link, conversation)
     memory_before, echoes_before = resident_bytes(link.process.pid), echoes(link)
     replays = len(conversation.calls)
     for position in range(replays):
-        replay_calls(link, conversation, position, corrupted(conversation.calls, position, rng))
+        calls = corrupted(conversation.calls, position, rng)
+        replay_calls(link, conversation, position, calls, conversation.goodbye)
     for position in range(len(conversation.greeting(0))):
         greeting = corrupted(conversation.greeting(replays + position), position, rng)
         send_and_await_hangup(link.address, greeting + conversation.calls, then_shut_down=True)
