@@ -100,7 +100,8 @@ def _plot(all_curves: list[Curves], path: Path) -> None:
             axes.loglog(curves.points, figures, ".-", label=name)
         axes.set(xlabel=curves.across, ylabel=curves.up)
         axes.grid(alpha=0.3)
-        axes.legend()
+    # The first panel has every series, and each keeps its colour in the others.
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=90)
 
 
