@@ -1,6 +1,7 @@
 """Builds the extension with CMake. The package's metadata is in pyproject.toml."""
 
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ EXTENSION = "oxcart._core"
 class CMakeBuild(build_ext):
     def run(self) -> None:
         package_dir = Path(self.get_ext_fullpath(EXTENSION)).parent.resolve()
-        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+        cpu_count = runpy.run_path(str(SOURCE / "python/oxcart/_cpus.py"))["cpu_count"]
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(cpu_count())
         # A new folder each time, so that nothing found for an earlier environment lingers.
         # It lies beside build/dev, which lets ccache share objects with `make build`.
         (SOURCE / "build").mkdir(exist_ok=True)

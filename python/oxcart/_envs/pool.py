@@ -1,7 +1,6 @@
 """EnvPool: Gymnasium's vector interface, over a crew of worker processes."""
 
 import math
-import os
 import time
 import weakref
 from collections import Counter
@@ -16,6 +15,7 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from oxcart import _checks
+from oxcart._cpus import cpu_count
 from oxcart._envs.batch import Batch, Loose, Rows, Spaces, copy_of
 from oxcart._envs.crew import Crew, Failures, Order
 from oxcart._envs.worker import Extras, Info
@@ -51,7 +51,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     ) -> None:
         makers = _makers(make_env, num_envs)
         if num_workers is None:
-            num_workers = len(os.sched_getaffinity(0))
+            num_workers = cpu_count()
         workers = min(_checks.integer("num_workers", num_workers, 1), len(makers))
         if not isinstance(autoreset, AutoresetMode):
             autoreset = _MODES[_checks.choice("autoreset", autoreset, *_MODES)]
