@@ -9,12 +9,14 @@ endif()
 option(OXCART_RPC_ONLY "Build rpc/ alone, which needs neither torch nor Python" OFF)
 option(OXCART_PYTHON "Build the Python extension, and use that Python's torch" ${python_was_named})
 option(OXCART_TESTS "Add the GoogleTest executables, built by the target cpp_tests" OFF)
+option(OXCART_UNITY "Compile the files of a folder together, which takes half of the time" ON)
 option(OXCART_FUZZ "Instrument everything for libFuzzer, and add the targets fuzz_NAME" OFF)
 set(OXCART_KERNELS AUTO CACHE STRING "Build the CUDA kernels: AUTO, REQUIRED or OFF")
 set(OXCART_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as thread")
 
 # By path, since a host project's CMAKE_MODULE_PATH may have the same names.
 include(cmake/Helpers.cmake)
+include(cmake/Sources.cmake)
 include(cmake/Compiler.cmake)
 include(cmake/Libraries.cmake)
 

@@ -15,11 +15,6 @@ constexpr std::size_t kSmallestPooled = 64 << 10;  // malloc keeps smaller ones 
 constexpr std::size_t kMaxIdleBytes = 256 << 20;
 constexpr std::size_t kMaxIdleBuffers = 64;
 
-struct Buffer {
-  c10::DataPtr memory;
-  std::size_t capacity = 0;
-};
-
 // Four classes per doubling, so that batches of similar sizes share buffers.
 std::size_t size_class(std::size_t nbytes) {
   const std::size_t step = std::bit_floor(nbytes) / 4;
@@ -29,6 +24,11 @@ std::size_t size_class(std::size_t nbytes) {
 }  // namespace
 
 struct BufferPool::Shelf {
+  struct Buffer {
+    c10::DataPtr memory;
+    std::size_t capacity = 0;
+  };
+
   Buffer take(std::size_t capacity) {
     std::unique_lock lock(mutex);
     const auto found = std::ranges::find(idle, capacity, &Buffer::capacity);
@@ -64,7 +64,7 @@ struct BufferPool::Loan {
     if (const auto shelf = loan->shelf.lock()) shelf->put(std::move(loan->buffer));
   }
 
-  Buffer buffer;
+  Shelf::Buffer buffer;
   std::weak_ptr<Shelf> shelf;
 };
 

@@ -3,13 +3,6 @@ function(oxcart_stop line)
   message(FATAL_ERROR " oxcart: ${line}")
 endfunction()
 
-# Adds every .cc file under `folder` to `target`, but those in backends/, of which it picks one.
-function(oxcart_add_sources target folder)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cc")
-  list(FILTER sources EXCLUDE REGEX "/batching/backends/")
-  target_sources(${target} PRIVATE ${sources})
-endfunction()
-
 # Makes the current folder the static library `target`, with public headers in include/.
 # Its users, here or once installed, call it oxcart::`name`.
 function(oxcart_add_layer target name)
@@ -17,8 +10,7 @@ function(oxcart_add_layer target name)
   add_library(oxcart::${name} ALIAS ${target})
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   oxcart_add_sources(${target} "${CMAKE_CURRENT_SOURCE_DIR}")
-  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
-                                       PRIVATE .)
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
   # The project's own targets have the standard from Compiler.cmake.
   if(PROJECT_IS_TOP_LEVEL)
     target_compile_features(${target} INTERFACE $<INSTALL_INTERFACE:cxx_std_20>)

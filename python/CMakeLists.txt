@@ -13,7 +13,6 @@ oxcart_expose_headers(oxcart::_pybind11 "${PROJECT_BINARY_DIR}/include/pybind11"
 
 Python_add_library(_core MODULE WITH_SOABI)
 oxcart_add_sources(_core "${CMAKE_CURRENT_SOURCE_DIR}/bindings")
-target_include_directories(_core PRIVATE bindings)
 target_link_libraries(_core PRIVATE oxcart::oxcart oxcart::_fmt oxcart::_pybind11
                                     "${OXCART_TORCH_ROOT}/lib/libtorch_python.so")
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${OXCART_PACKAGE_DIR}")

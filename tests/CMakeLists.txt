@@ -5,6 +5,8 @@ if(NOT TARGET GTest::gmock_main)
 endif()
 
 add_custom_target(cpp_tests)
+# Optimising the tests' own code would take far longer than running it does.
+add_compile_options(-O0)
 
 # Builds tests/<name> as <name>_test, which may include the private headers of `layer`.
 function(oxcart_add_test name layer)

@@ -25,13 +25,13 @@ py::buffer_info batch_of(End& end) {
   return {batch.data(), std::ssize(batch)};
 }
 
-bool wait(EnvBoard& board, std::size_t count, double seconds) {
+bool wait_for_envs(EnvBoard& board, std::size_t count, double seconds) {
   const auto length = std::chrono::round<rpc::Duration>(std::chrono::duration<double>(seconds));
   return without_gil([&] { return board.wait(count, rpc::after(rpc::Clock::now(), length)); });
 }
 
 // Most steps have no note, and then cost no object.
-py::dict take(EnvBoard& board, const Envs& envs) {
+py::dict take_results(EnvBoard& board, const Envs& envs) {
   py::dict notes;
   for (const std::size_t env : envs) {
     if (const std::string note = board.take(env); !note.empty()) {
@@ -64,8 +64,8 @@ void bind_envs(py::module_& module) {
       .def("make_batch", &EnvBoard::make_batch)
       .def("order", [](EnvBoard& board, const Envs& envs,
                        const std::vector<std::string_view>& notes) { board.order(envs, notes); })
-      .def("wait", &wait)
-      .def("take", &take)
+      .def("wait", &wait_for_envs)
+      .def("take", &take_results)
       .def("busy", &EnvBoard::busy)
       .def("answered", &EnvBoard::answered)
       .def("failed", &EnvBoard::failed)

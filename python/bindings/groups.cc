@@ -83,7 +83,7 @@ py::object all_reduce(Group& group, py::object peer, py::str name, py::handle tr
       static_cast<ReduceOp>(std::ranges::find(kOps, op.cast<std::string>()) - kOps.begin()));
 }
 
-void wait(const Group& group, std::size_t size, py::handle timeout) {
+void wait_for_members(const Group& group, std::size_t size, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
   without_gil([&] { group.wait(size, {until, check_signals}); });
 }
@@ -125,7 +125,7 @@ void bind_groups(py::module_& module) {
       .def(py::init(&make_group))
       .def("members", &Group::members, released)
       .def("epoch", &Group::epoch, released)
-      .def("wait", &wait)
+      .def("wait", &wait_for_members)
       .def("leave", &Group::leave, released)
       .def("all_reduce", &all_reduce);
 }

@@ -31,7 +31,8 @@ py::object latest(const Subscription& subscription) {
   return value ? to_pair(*value) : py::none();
 }
 
-py::object wait(const Subscription& subscription, std::int64_t newer_than, py::handle timeout) {
+py::object wait_for_version(const Subscription& subscription, std::int64_t newer_than,
+                            py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
   return to_pair(
       without_gil([&] { return subscription.wait(newer_than, {until, check_signals}); }));
@@ -47,7 +48,7 @@ void bind_topics(py::module_& module) {
             peer.subscribe(std::move(publisher), std::move(topic)));
       }))
       .def("latest", &latest)
-      .def("wait", &wait)
+      .def("wait", &wait_for_version)
       .def("close", &Subscription::close, py::call_guard<NoGil>());
 }
 

@@ -11,14 +11,13 @@
 namespace oxcart::rpc {
 
 using Outcome = Greeter::Outcome;
-using Step = DialStatus::Step;
 
 namespace {
 
-Step step_that_failed(const Outcome& outcome) {
-  if (outcome.kind == Outcome::Kind::kAuthFailed) return Step::kAuthenticate;
+DialStatus::Step step_that_failed(const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::kAuthFailed) return DialStatus::Step::kAuthenticate;
   const bool has_greeted = outcome.kind == Outcome::Kind::kRefused || !outcome.peer.name.empty();
-  return has_greeted ? Step::kAdmit : Step::kGreet;
+  return has_greeted ? DialStatus::Step::kAdmit : DialStatus::Step::kGreet;
 }
 
 }  // namespace
@@ -34,7 +33,7 @@ Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string 
 void Dialler::dial() {
   if (const std::optional<std::string> lack = admission_.lack_of_room(); lack && !has_stream()) {
     note_refusal(*lack, Duration::zero());
-    progress_.fail(Step::kConnect, *lack);
+    progress_.fail(DialStatus::Step::kConnect, *lack);
     progress_.conclude();
     retry_later();
     return;
@@ -161,7 +160,7 @@ void Dialler::log_once(LogLevel level) {
 void Dialler::check_link() {
   if (!linked_since_ || !peer_ || admission_.is_linked(*peer_)) return;
   last_error_ = fmt::format("the link to '{}' was lost", peer_->name);
-  progress_.fail(Step::kConnect, last_error_);
+  progress_.fail(DialStatus::Step::kConnect, last_error_);
   progress_.conclude();
   pace_.on_link_lost(has_stream(), Clock::now() - *linked_since_);
   linked_since_.reset();

@@ -1,0 +1,38 @@
+# Gives targets their sources, as a unity build unless OXCART_UNITY is off.
+#
+# Most of a file's time goes into the headers of torch and the standard library, which a unity file
+# reads once. CMake's own UNITY_BUILD includes sources by absolute path, so ccache could share
+# nothing between checkouts, and the libraries would name the folder that they were built in.
+
+set(OXCART_FILES_PER_UNIT 16)
+
+# Adds every .cc file under `root` to `target`, but those in backends/, of which it picks one.
+function(oxcart_add_sources target root)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*.cc")
+  list(FILTER sources EXCLUDE REGEX "^backends/")
+  target_include_directories(${target} PRIVATE "${root}")
+  if(NOT OXCART_UNITY)
+    list(TRANSFORM sources PREPEND "${root}/")
+    target_sources(${target} PRIVATE ${sources})
+    return()
+  endif()
+
+  # A unit never spans folders, so file-local names need to differ only within a folder.
+  set(units "")
+  foreach(source IN LISTS sources)
+    get_filename_component(folder "${target}/${source}" DIRECTORY)
+    string(MAKE_C_IDENTIFIER "${folder}" folder)
+    list(LENGTH files_in_${folder} earlier)
+    list(APPEND files_in_${folder} "${source}")
+    math(EXPR part "${earlier} / ${OXCART_FILES_PER_UNIT} + 1")
+    list(APPEND units ${folder}_${part})
+    string(APPEND text_of_${folder}_${part}
+           "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
+  endforeach()
+  list(REMOVE_DUPLICATES units)
+  foreach(unit IN LISTS units)
+    set(path "${CMAKE_CURRENT_BINARY_DIR}/unity/${unit}.cc")
+    file(CONFIGURE OUTPUT "${path}" CONTENT "${text_of_${unit}}")
+    target_sources(${target} PRIVATE "${path}")
+  endforeach()
+endfunction()
