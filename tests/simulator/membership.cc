@@ -32,7 +32,7 @@ struct Stream {
   TimePoint member_notices = kNever;
 };
 
-struct Process {
+struct GroupProcess {
   Claim claim;
   std::optional<Stream> stream{};
   bool is_alive = true;
@@ -40,9 +40,9 @@ struct Process {
   TimePoint frozen_until{};
 };
 
-class Scenario {
+class GroupScenario {
  public:
-  Scenario(std::uint64_t seed, bool is_traced)
+  GroupScenario(std::uint64_t seed, bool is_traced)
       : world_{Random(~seed), is_traced}, min_size_(random().pick<std::uint64_t>({1, 1, 2, 3})) {}
 
   std::uint64_t run() {
@@ -52,7 +52,7 @@ class Scenario {
       pass(random().up_to(random().pick<Duration>({30ms, 300ms, 3s})));
     }
     if (!roster_) restart_broker();
-    if (std::ranges::none_of(processes_, &Process::is_alive)) join();
+    if (std::ranges::none_of(processes_, &GroupProcess::is_alive)) join();
     pass(4 * kDeadAfter);
     const View settled = require_agreement();
 
@@ -80,7 +80,7 @@ class Scenario {
     const std::uint64_t kind = random().below(8);
     if (kind < 3 || processes_.empty()) return join();
     if (kind == 3) return roster_ ? kill_broker() : restart_broker();
-    Process& process =
+    GroupProcess& process =
         *std::next(processes_.begin(), std::int64_t(random().below(processes_.size())));
     world_.trace("fault {} for {}", kind, process.claim.member.name);
     if (kind == 4) process.is_alive = false;
@@ -94,7 +94,7 @@ class Scenario {
   // It may bear the name of one that has died.
   void join() {
     const std::string name = fmt::format("m{}", random().below(6));
-    const bool is_taken = std::ranges::any_of(processes_, [&](const Process& each) {
+    const bool is_taken = std::ranges::any_of(processes_, [&](const GroupProcess& each) {
       return each.is_alive && each.claim.member.name == name;
     });
     const std::uint64_t id = ++last_id_;
@@ -105,7 +105,7 @@ class Scenario {
   void kill_broker() {
     world_.trace("the broker dies");
     roster_.reset();
-    for (Process& process : processes_) {
+    for (GroupProcess& process : processes_) {
       lose_stream(process, kLongestDelay);
       if (process.stream) process.stream->has_attended = false;
     }
@@ -116,18 +116,18 @@ class Scenario {
     roster_.emplace(world_.now, kDeadAfter, random().next());
   }
 
-  void lose_stream(Process& process, Duration noticed_within) {
+  void lose_stream(GroupProcess& process, Duration noticed_within) {
     if (!process.stream || std::exchange(process.stream->is_lost, true)) return;
     process.stream->broker_notices = after_up_to(noticed_within);
     process.stream->member_notices = after_up_to(noticed_within);
   }
 
-  void complain(Process& process) {
+  void complain(GroupProcess& process) {
     if (!process.claim.view.is_quorate || std::exchange(process.claim.is_broken, true)) return;
     ask(process);
   }
 
-  void ask(Process& process) {
+  void ask(GroupProcess& process) {
     if (!process.stream) return;
     process.stream->to_member.clear();  // The call before is cancelled.
     process.stream->to_broker.emplace_back(after_up_to(kLongestDelay), process.claim);
@@ -136,18 +136,18 @@ class Scenario {
   void pass(Duration length) {
     for (const TimePoint end = world_.now + length; world_.now < end;) {
       world_.now = after_up_to(kLongestStep);
-      for (Process& process : processes_) {
+      for (GroupProcess& process : processes_) {
         if (process.stream && roster_) step_broker(process, *process.stream);
         if (process.is_alive && world_.now >= process.frozen_until) step_member(process);
       }
       if (roster_) advance_roster();
-      processes_.remove_if([](const Process& each) {
+      processes_.remove_if([](const GroupProcess& each) {
         return !each.is_alive && !(each.stream && each.stream->has_attended);
       });
     }
   }
 
-  void step_member(Process& process) {
+  void step_member(GroupProcess& process) {
     std::optional<Stream>& stream = process.stream;
     // A link has one stream at a time, so the broker has ended the old one when it takes the new.
     if (stream && world_.now >= stream->member_notices && !stream->has_attended) {
@@ -169,10 +169,10 @@ class Scenario {
     if (random().one_in(8) && has_lost_a_fellow(process)) complain(process);
   }
 
-  bool has_lost_a_fellow(const Process& process) const {
+  bool has_lost_a_fellow(const GroupProcess& process) const {
     const View& view = process.claim.view;
     return std::cmp_less(std::ranges::count_if(processes_,
-                                               [&](const Process& each) {
+                                               [&](const GroupProcess& each) {
                                                  return each.is_alive &&
                                                         view.rank_of(each.claim.member) &&
                                                         each.claim.view.epoch <= view.epoch;
@@ -180,7 +180,7 @@ class Scenario {
                          view.members.size());
   }
 
-  void step_broker(const Process& process, Stream& stream) {
+  void step_broker(const GroupProcess& process, Stream& stream) {
     if (world_.now >= stream.broker_notices && std::exchange(stream.has_attended, false)) {
       roster_->leave(process.claim.member, world_.now);
     }
@@ -218,7 +218,7 @@ class Scenario {
     const View& view = roster_->view();
     require(view.members.size() == processes_.size(), "the view has {} of {} members",
             view.members.size(), processes_.size());
-    for (const Process& process : processes_) {
+    for (const GroupProcess& process : processes_) {
       require(process.claim.view.id == view.id && !process.claim.is_broken, "{} is left behind",
               process.claim.member.name);
     }
@@ -233,7 +233,7 @@ class Scenario {
   World world_;
   const std::uint64_t min_size_;
   std::optional<Roster> roster_;
-  std::list<Process> processes_;
+  std::list<GroupProcess> processes_;
   std::map<std::uint64_t, View> views_;
   std::uint64_t last_id_ = 0;
 };
@@ -241,7 +241,7 @@ class Scenario {
 }  // namespace
 
 std::uint64_t run_membership(std::uint64_t seed, bool is_traced) {
-  return Scenario(seed, is_traced).run();
+  return GroupScenario(seed, is_traced).run();
 }
 
 }  // namespace oxcart::rpc::simulator
