@@ -164,6 +164,7 @@ Agreement Handshake::agreement() const {
                        .max_queued_bytes = std::min(a.max_queued_bytes, b.max_queued_bytes),
                        .max_shared_bytes = std::min(a.max_shared_bytes, b.max_shared_bytes),
                        .dead_after = std::min(a.dead_after, b.dead_after)}};
+  agreement.features = own_.features & theirs_.features;
   if (own_bookmark_.stream != 0 && own_bookmark_.stream == their_bookmark_.stream) {
     agreement.resumes = their_bookmark_;
   }

@@ -12,6 +12,8 @@ namespace oxcart::rpc {
 
 inline constexpr std::uint16_t kProtocolVersion = 1;
 inline constexpr std::uint32_t kFeatureSharedMemory = 1;
+/// Grants of a server's total budget, and lists of functions.
+inline constexpr std::uint32_t kFeatureGrants = 2;
 
 /// What a peer says of itself.
 struct Hello {
@@ -42,6 +44,7 @@ struct Agreement {
   std::uint64_t attempt = 0;
   Limits limits{};
   std::optional<Bookmark> resumes{};  ///< The other end's, if both have the same stream.
+  std::uint32_t features = 0;         ///< Those that both have.
 };
 
 /// One end turned the link down.
