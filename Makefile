@@ -22,9 +22,6 @@ FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 CXX_FOLDERS := batching bench examples python/bindings rpc src tests
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
-# The CUDA backend needs a toolkit's headers, and the install tests' projects are no part of the build.
-TIDY_FILES = $(filter-out $(if $(wildcard build/dev/CMakeFiles/*/CMakeCUDACompiler.cmake),,batching/backends/cuda/%) \
-                          tests/install/%, $(filter %.cc,$(CXX_FILES)))
 
 # A torch that suits the machine's nvcc. PyPI has none of 2.11 or later for CUDA 12.
 NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
@@ -32,8 +29,8 @@ TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MA
 
 .PHONY: build demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
         gpu-kit cpp-example simulate chaos elastic launchers crowd soak limits \
-        fuzz lint lint-python lint-cpp format clean build-packages test-packages configure-tests \
-        lint-setup
+        fuzz lint lint-python lint-cpp format clean build-packages configure-tests \
+        build-sanitizers system-packages set-up compat
 .NOTPARALLEL:
 
 build: build/dev/build.ninja
@@ -64,27 +61,33 @@ clean:
 
 # Tests
 
-test: test-cpp test-sanitizers test-python cpp-example
+test:
+	@for phase in build test-cpp test-sanitizers test-python cpp-example; do \
+	  scripts/timed $$phase || exit; \
+	done
 
 test-cpp: configure-tests
 	cmake --build build/dev -j $(JOBS) --target cpp_tests
-	ctest --test-dir build/dev --output-on-failure
+	ctest --test-dir build/dev --output-on-failure -j $(JOBS)
 
-# $(call test_rpc_under,FOLDER,SANITIZERS)
-define test_rpc_under
+# $(call build_rpc_under,FOLDER,SANITIZERS)
+define build_rpc_under
 cmake -S . -B $1 -G Ninja -DOXCART_RPC_ONLY=ON -DOXCART_TESTS=ON -DOXCART_SANITIZE=$2
 cmake --build $1 -j $(JOBS) --target cpp_tests
-ctest --test-dir $1 --output-on-failure
 endef
 
-test-sanitizers: ADDRESS := address,undefined
-test-sanitizers: build-packages test-packages
-	$(call test_rpc_under,build/asan,$(ADDRESS))
-	$(call test_rpc_under,build/tsan,thread)
+build-sanitizers: ADDRESS := address,undefined
+build-sanitizers: system-packages
+	$(call build_rpc_under,build/asan,$(ADDRESS))
+	$(call build_rpc_under,build/tsan,thread)
+
+test-sanitizers: build-sanitizers
+	ctest --test-dir build/asan --output-on-failure
+	ctest --test-dir build/tsan --output-on-failure
 
 test-python: build $(VENV)/.group-test $(BIN)/promtool
 	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --durations 20
 
 cpp-example: build
 	scripts/cpp-example $(BIN)/python
@@ -134,10 +137,9 @@ lint-python: $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-lint-cpp: lint-setup
+lint-cpp: configure-tests $(VENV)/.group-lint
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	@echo clang-tidy; printf '%s\n' $(TIDY_FILES) | \
-	  xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/dev --quiet
+	@echo clang-tidy; scripts/tidy $(BIN)/clang-tidy $(JOBS) $(filter %.cc,$(CXX_FILES))
 
 format: $(VENV)/.group-lint
 	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
@@ -149,8 +151,8 @@ format: $(VENV)/.group-lint
 build-packages:
 	@scripts/apt-install $(BUILD_PACKAGES)
 
-test-packages:
-	@scripts/apt-install $(TEST_PACKAGES)
+system-packages:
+	@scripts/apt-install $(BUILD_PACKAGES) $(TEST_PACKAGES)
 
 $(BIN)/pip: | build-packages
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(sys.argv[1])' \
@@ -175,7 +177,7 @@ build/dev/build.ninja: | $(VENV)/.package
 	cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 	  -DOXCART_KERNELS=$(OXCART_KERNELS)
 
-configure-tests: test-packages build/dev/build.ninja
+configure-tests: system-packages build/dev/build.ninja
 	@grep -q '^OXCART_TESTS:BOOL=ON' build/dev/CMakeCache.txt || cmake -B build/dev -DOXCART_TESTS=ON
 
-lint-setup: configure-tests $(VENV)/.group-lint
+set-up: configure-tests $(VENV)/.group-lint $(VENV)/.group-test $(BIN)/promtool

@@ -82,7 +82,7 @@ def test_a_package_that_cannot_be_installed_gives_the_line_that_would(tmp_path):
 @pytest.fixture(scope="module")
 def compile_commands(tmp_path_factory):
     folder = tmp_path_factory.mktemp("build")
-    configure(folder)
+    configure(folder, "-DOXCART_UNITY=OFF")
     return json.loads((folder / "compile_commands.json").read_text())
 
 

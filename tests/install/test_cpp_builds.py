@@ -108,6 +108,7 @@ def test_subdirectory_builds_in_full_with_the_hosts_fmt_and_cuda(tmp_path):
     cuda = {"OTHER_LANGUAGE": "CUDA", "OXCART_KERNELS": "REQUIRED"} if has_kernels else {}
     parent = Project(PROJECTS / "parent", tmp_path)
     own = {"TORCH_FOLDER": TORCH, "FMT_FIRST": "ON", "CMAKE_CXX_STANDARD": 17}
-    parent.configure(prefixes=[TORCH], OXCART_FOLDER=CHECKOUT, **own, **cuda)
+    # Each file is compiled alone here, since a unity build hides a missing include.
+    parent.configure(prefixes=[TORCH], OXCART_FOLDER=CHECKOUT, OXCART_UNITY="OFF", **own, **cuda)
     assert parent.output_of("echo") == "hello\n"
     assert parent.output_of("whole_torch") == "8\n"
