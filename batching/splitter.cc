@@ -4,7 +4,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 
+#include "ambiguity.h"
 #include "oxcart/batching/batch_builder.h"
 #include "ragged/padded_node.h"
 
@@ -16,11 +19,68 @@ constexpr Join kRows{JoinMode::kCat, 0};
 // The leaves that go to every caller whole have none.
 std::optional<std::int64_t> rows_of(const Leaf& leaf) {
   if (const auto* array = std::get_if<Array>(&leaf); array != nullptr && array->rank() == 0) {
-    throw BatchError(describe(leaf) + " has no dim 0 to split along");
+    throw BatchError(
+        fmt::format("{} has no dim 0 to split along. {}", describe(leaf), kUseEachOrSame));
   }
   if (!joined_dim(leaf, kRows)) return std::nullopt;
   const Array* array = std::get_if<Array>(&leaf);
   return array != nullptr ? array->sizes[0] : std::get<Composite>(leaf).sizes[0];
+}
+
+// Copies the subtree at `node`, less the Same nodes in it.
+void add_whole(TreeBuilder& out, const Tree& tree, std::size_t node) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  out.rebuild(tree.structure, node, [&](std::size_t at) {
+    if (is_same_node(nodes[at])) {
+      add_whole(out, tree, at + 1);
+    } else if (nodes[at].kind == NodeKind::kLeaf) {
+      out.leaf(Leaf(tree.leaves[nodes[at].first_leaf]));
+    } else {
+      return false;
+    }
+    return true;
+  });
+}
+
+std::string digest_of(const Array& array) {
+  const Array dense = array.is_contiguous() ? array : array.clone();
+  return fmt::format("{:x}", std::hash<std::string_view>{}({dense.data, dense.nbytes()}));
+}
+
+// Each array from a Same becomes a text that stands for it, so that it is compared and not joined.
+Tree with_digests(const Share& share) {
+  Tree tree = share.tree;
+  for (std::size_t i = 0; i < share.dealt.size(); ++i) {
+    Leaf& leaf = tree.leaves[i];
+    if (share.dealt[i] != Dealt::kFromSame || std::holds_alternative<Value>(leaf)) continue;
+    std::string text = describe(leaf) + ", hash ";
+    if (const auto* composite = std::get_if<Composite>(&leaf)) {
+      for (const Array& part : composite->parts) text += digest_of(part);
+    } else {
+      text += digest_of(std::get<Array>(leaf));
+    }
+    leaf = Value(std::move(text));
+  }
+  return tree;
+}
+
+Tree join_rows(std::span<const Tree> parts, std::int64_t rows) {
+  const Tree& first = parts.front();
+  const std::vector<LeafRule> rules(first.leaves.size(), {ValueMode::kSame});
+  const bool has_rows = std::ranges::any_of(
+      first.leaves, [](const Leaf& leaf) { return joined_dim(leaf, kRows).has_value(); });
+  BufferPool pool;
+  BatchBuilder whole(first, kRows, rules, rows, pool);
+  CopyPlan plan;
+  for (const Tree& part : parts) {
+    const std::int64_t count = has_rows ? count_rows(part, kRows) : 0;
+    whole.check(part);
+    if (count > whole.room()) throw BatchError("they have more rows than the call");
+    whole.append(part, 0, count, plan);
+  }
+  if (has_rows && whole.room() > 0) throw BatchError("they have fewer rows than the call");
+  plan.run();
+  return whole.finish();
 }
 
 }  // namespace
@@ -33,7 +93,8 @@ const Failure* Share::failure() const {
   return nullptr;
 }
 
-Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls)
+Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls,
+                   IsFromCall is_from_call)
     : result_(result), mode_(mode) {
   check_leaves(result);
   const std::span<const Node> nodes = result.structure.nodes();
@@ -41,7 +102,10 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
   try {
     while (at < nodes.size()) {
       check(at, rows, calls);
-      at = items_.contains(at) || padded_.contains(at) ? nodes[at].end : at + 1;
+      const bool is_settled =
+          items_.contains(at) || padded_.contains(at) || is_same_node(nodes[at]);
+      if (!is_settled) check_unambiguous(result, at, rows, is_from_call);
+      at = is_settled ? nodes[at].end : at + 1;
     }
   } catch (const BatchError& error) {
     throw BatchError(fmt::format("cannot split the handler's result at {}: {}",
@@ -61,6 +125,8 @@ void Splitter::check(std::size_t index, std::int64_t rows, std::size_t calls) {
     std::vector<std::size_t>& items = items_[index];
     for (std::size_t item = index + 1; item < node.end; item = nodes[item].end)
       items.push_back(item);
+  } else if (is_same_node(node)) {
+    has_same_ = true;
   } else if (is_padded_node(node, result_.structure)) {
     auto layout = std::make_unique<const RaggedLayout>(layout_of_padded_node(node, result_));
     if (layout->rows() != rows) {
@@ -71,13 +137,14 @@ void Splitter::check(std::size_t index, std::int64_t rows, std::size_t calls) {
   } else if (node.kind == NodeKind::kLeaf) {
     const Leaf& leaf = result_.leaves[node.first_leaf];
     if (rows_of(leaf).value_or(rows) != rows) {
-      throw BatchError(fmt::format("expected {} rows on dim 0, but got {}", rows, describe(leaf)));
+      throw BatchError(fmt::format("expected {} rows on dim 0, but got {}. {}", rows,
+                                   describe(leaf), kUseEachOrSame));
     }
   }
 }
 
 Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t rows) const {
-  if (items_.empty() && padded_.empty()) {
+  if (items_.empty() && padded_.empty() && !has_same_) {
     Share share{{result_.structure, {}}, {}};
     share.tree.leaves.reserve(result_.leaves.size());
     for (const Leaf& leaf : result_.leaves) share.tree.leaves.push_back(cut(leaf, first_row, rows));
@@ -86,22 +153,22 @@ Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t row
 
   const std::span<const Node> nodes = result_.structure.nodes();
   TreeBuilder out;
-  std::vector<bool> dealt;
-  const auto copy_leaf = [&](std::size_t node) {
-    if (nodes[node].kind != NodeKind::kLeaf) return false;
-    out.leaf(Leaf(result_.leaves[nodes[node].first_leaf]));
-    dealt.push_back(true);
-    return true;
+  std::vector<Dealt> dealt;
+  const auto deal_whole = [&](std::size_t node, Dealt how) {
+    add_whole(out, result_, node);
+    dealt.insert(dealt.end(), leaves_under(result_, node).size(), how);
   };
   out.rebuild(result_.structure, 0, [&](std::size_t node) {
     if (nodes[node].kind == NodeKind::kEach) {
-      out.rebuild(result_.structure, items_.at(node)[call], copy_leaf);
+      deal_whole(items_.at(node)[call], Dealt::kFromEach);
+    } else if (is_same_node(nodes[node])) {
+      deal_whole(node, Dealt::kFromSame);
     } else if (padded_.contains(node)) {
       out.leaf(trim(node, first_row, rows));
-      dealt.push_back(false);
+      dealt.push_back(Dealt::kByRows);
     } else if (nodes[node].kind == NodeKind::kLeaf) {
       out.leaf(cut(result_.leaves[nodes[node].first_leaf], first_row, rows));
-      dealt.push_back(false);
+      dealt.push_back(Dealt::kByRows);
     } else {
       return false;
     }
@@ -143,23 +210,16 @@ Array Splitter::trim(std::size_t node, std::int64_t first_row, std::int64_t rows
 }
 
 Tree rejoin(std::span<const Share> shares, std::int64_t rows) {
-  const Share& first = shares.front();
-  const std::vector<LeafRule> rules(first.tree.leaves.size(), {ValueMode::kSame});
+  std::vector<Tree> parts;
+  parts.reserve(shares.size());
+  for (const Share& share : shares) parts.push_back(with_digests(share));
   try {
-    const bool has_rows = std::ranges::any_of(
-        first.tree.leaves, [](const Leaf& leaf) { return joined_dim(leaf, kRows).has_value(); });
-    BufferPool pool;
-    BatchBuilder whole(first.tree, kRows, rules, rows, pool);
-    CopyPlan plan;
-    for (const Share& share : shares) {
-      const std::int64_t count = has_rows ? count_rows(share.tree, kRows) : 0;
-      whole.check(share.tree);
-      if (count > whole.room()) throw BatchError("they have more rows than the call");
-      whole.append(share.tree, 0, count, plan);
+    Tree whole = join_rows(parts, rows);
+    const Share& first = shares.front();
+    for (std::size_t i = 0; i < first.dealt.size(); ++i) {
+      if (first.dealt[i] == Dealt::kFromSame) whole.leaves[i] = first.tree.leaves[i];
     }
-    if (has_rows && whole.room() > 0) throw BatchError("they have fewer rows than the call");
-    plan.run();
-    return whole.finish();
+    return whole;
   } catch (const BatchError& error) {
     throw BatchError(
         fmt::format("the call was split over {} batches, whose results cannot be "

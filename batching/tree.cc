@@ -14,6 +14,14 @@ void check_leaves(const Tree& tree) {
                                           tree.leaves.size(), tree.structure.leaf_count()));
 }
 
+std::span<const Leaf> leaves_under(const Tree& tree, std::size_t node) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::size_t first = nodes[node].first_leaf;
+  const std::size_t next = nodes[node].end;
+  const std::size_t end = next < nodes.size() ? nodes[next].first_leaf : tree.leaves.size();
+  return std::span(tree.leaves).subspan(first, end - first);
+}
+
 void TreeBuilder::tensor(const at::TensorBase& tensor) {
   struct Source {
     operator Array() const { return Array::of(tensor); }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <functional>
+#include <utility>
 
 #include "oxcart/batching/cases.h"
 
@@ -42,16 +43,39 @@ std::string describe_literal(ByteReader& in, int depth) {
   return text + ")";
 }
 
+// Whether the literal is a number, a text or None.
+bool is_scalar(std::string_view literal) {
+  return !literal.empty() && static_cast<Tag>(literal.front()) < Tag::kObject;
+}
+
+std::string describe_typed(const TypedValue& typed) {
+  const std::string type = excerpt(typed.type_name, /*raw=*/true);
+  if (!is_scalar(typed.literal)) return fmt::format("<{}>", type);
+  return fmt::format("<{} {}>", type, excerpt(describe_key(typed.literal)));
+}
+
+Value take_object(ByteReader& in) {
+  std::string type_name(in.take_string());
+  std::string bytes(in.take_string());
+  if (is_literal(bytes)) return TypedValue{std::move(type_name), std::move(bytes)};
+  return Pickled{std::move(type_name), std::move(bytes)};
+}
+
 }  // namespace
 
 void put_value(std::string& out, const Value& value) {
-  put(out, static_cast<Tag>(value.index()));
+  put(out,
+      std::holds_alternative<TypedValue>(value) ? Tag::kObject : static_cast<Tag>(value.index()));
   std::visit(Cases{[](std::monostate) {}, [&](const std::string& text) { put_string(out, text); },
                    [&](const BigInt& number) { put_string(out, number.bytes); },
                    [&](const Bytes& bytes) { put_string(out, bytes.bytes); },
                    [&](const Pickled& object) {
                      put_string(out, object.type_name);
                      put_string(out, object.bytes);
+                   },
+                   [&](const TypedValue& typed) {
+                     put_string(out, typed.type_name);
+                     put_string(out, typed.literal);
                    },
                    [&](const Failure& failure) {
                      put_string(out, failure.type_name);
@@ -81,8 +105,8 @@ Value take_value(Tag tag, ByteReader& in) {
       return text();
     case Tag::kBytes:
       return Bytes{text()};
-    case Tag::kPickled:
-      return Pickled{text(), text()};
+    case Tag::kObject:
+      return take_object(in);
     case Tag::kFailure:
       return Failure{text(), text(), text()};
     default:
@@ -113,6 +137,7 @@ std::string describe(const Value& value) {
             [](const std::string& text) { return "'" + excerpt(text) + "'"; },
             [](const Bytes& bytes) { return "b'" + excerpt(bytes.bytes, /*raw=*/true) + "'"; },
             [](const Pickled& object) { return "<pickled " + excerpt(object.type_name) + ">"; },
+            [](const TypedValue& typed) { return describe_typed(typed); },
             [](const Failure& failure) { return "<" + excerpt(failure.type_name) + ">"; }},
       value);
 }
@@ -129,6 +154,12 @@ std::string int_literal(std::int64_t number) { return encoded(number); }
 std::string describe_key(std::string_view literal) {
   try {
     ByteReader in(literal);
+    if (literal.starts_with(static_cast<char>(Tag::kObject))) {  // An enum goes by its value.
+      in.take<Tag>();
+      const std::string_view type_name = in.take_string();
+      const std::string_view plain = in.take_string();
+      return is_scalar(plain) ? describe_key(plain) : "<" + excerpt(type_name, /*raw=*/true) + ">";
+    }
     if (literal.starts_with(static_cast<char>(Tag::kString))) {
       in.take<Tag>();
       return std::string(in.take_string());

@@ -29,13 +29,30 @@ bool has_too_many_empty_rows(const Array& array) {
   return false;
 }
 
-void add_key(TreeBuilder& out, ByteReader& in, std::size_t depth) {
+void add_literal(TreeBuilder& out, ByteReader& in, std::size_t depth) {
   const auto tag = in.take<Tag>();
-  if (tag != Tag::kTuple) return out.leaf(take_value(tag, in));
-  if (depth == kMaxDepth) throw_malformed("a key is too deep");
+  if (tag < Tag::kTuple || tag > Tag::kDict) return out.leaf(take_value(tag, in));
+  if (depth == kMaxDepth) throw_malformed("a literal is too deep");
   const std::uint64_t length = in.take_length();
-  out.open(NodeKind::kTuple, length);
-  for (std::uint64_t i = 0; i < length; ++i) add_key(out, in, depth + 1);
+  out.open(tag == Tag::kDict   ? NodeKind::kDict
+           : tag == Tag::kList ? NodeKind::kList
+                               : NodeKind::kTuple,
+           length);
+  for (std::uint64_t i = 0; i < length; ++i) {
+    if (tag == Tag::kDict) {
+      std::string key;
+      put_value(key, take_value(in.take<Tag>(), in));
+      out.key(key);
+    }
+    add_literal(out, in, depth + 1);
+  }
+}
+
+Tree tree_of_literal(std::string_view literal) {
+  TreeBuilder out;
+  ByteReader in(literal);
+  add_literal(out, in, 0);
+  return std::move(out).finish();
 }
 
 }  // namespace
@@ -61,6 +78,28 @@ Tree Subtree::to_tree() const {
   return std::move(out).finish();
 }
 
+// One whose literal is a `TypedValue` in turn counts as none, so that reading never goes deep.
+const TypedValue* Subtree::typed() const {
+  const auto* typed = std::get_if<TypedValue>(std::get_if<Value>(leaf_));
+  const bool is_nested =
+      typed != nullptr && typed->literal.starts_with(static_cast<char>(Tag::kObject));
+  return is_nested ? nullptr : typed;
+}
+
+void Subtree::with_literal(Visit visit) const {
+  const Tree literal = tree_of_literal(typed()->literal);
+  Subtree root(literal, label_);
+  root.parent_ = parent_;
+  root.position_ = position_;
+  root.is_batch_ = is_batch_;
+  root.is_key_ = is_key_;
+  visit(root);
+}
+
+void Subtree::with_content(Visit visit) const {
+  is_same_node(node()) ? for_each_child(visit) : visit(*this);
+}
+
 bool Subtree::is_sequence() const {
   if (leaf_ != nullptr) return array() != nullptr && array()->rank() > 0;
   return !has_keys(node().kind) || node().kind == NodeKind::kNamedTuple;
@@ -78,6 +117,9 @@ void Subtree::expect_items(std::size_t count) const {
 }
 
 void Subtree::for_each_item(Visit visit) const {
+  if (typed() != nullptr) {
+    return with_literal([visit](const Subtree& literal) { literal.for_each_item(visit); });
+  }
   const std::size_t count = item_count();
   if (leaf_ == nullptr) return for_each_child(visit);
   for (std::size_t position = 0; position < count; ++position) {
@@ -89,6 +131,9 @@ void Subtree::for_each_item(Visit visit) const {
 }
 
 void Subtree::for_each_entry(Visit visit) const {
+  if (typed() != nullptr) {
+    return with_literal([visit](const Subtree& literal) { literal.for_each_entry(visit); });
+  }
   if (!has_keys(node().kind)) refuse("a dict");
   for_each_child([visit](const Subtree& entry) {
     const auto* array = std::get_if<Array>(entry.leaf_);
@@ -105,10 +150,7 @@ void Subtree::for_each_child(Visit visit) const {
 }
 
 void Subtree::with_key(Visit visit) const {
-  TreeBuilder out;
-  ByteReader in(label_);
-  add_key(out, in, 0);
-  const Tree key = std::move(out).finish();
+  const Tree key = tree_of_literal(label_);
   Subtree root(key);
   root.parent_ = parent_;
   root.is_key_ = true;
@@ -117,10 +159,11 @@ void Subtree::with_key(Visit visit) const {
 
 std::size_t Subtree::field_index(std::span<const std::string_view> names) const {
   ByteReader in(label_);
-  if (in.take<Tag>() == Tag::kString) {
-    const auto name = std::ranges::find(names, in.take_string());
-    if (name != names.end()) return name - names.begin();
-  }
+  const auto tag = in.take<Tag>();
+  auto name = names.end();
+  if (tag == Tag::kString) name = std::ranges::find(names, in.take_string());
+  if (tag == Tag::kObject) name = std::ranges::find(names, describe_key(label_));
+  if (name != names.end()) return name - names.begin();
   throw EncodeError(
       fmt::format("{} is none of the fields '{}'", quote_path(path()), fmt::join(names, "', '")));
 }

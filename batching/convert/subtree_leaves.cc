@@ -89,6 +89,11 @@ const Array* Subtree::array() const {
 
 Value Subtree::number() const {
   if (array() != nullptr && array()->rank() == 0) return element_of(*array());
+  if (typed() != nullptr) {
+    Value plain;
+    with_literal([&plain](const Subtree& literal) { plain = literal.number(); });
+    return plain;
+  }
   const auto* value = std::get_if<Value>(leaf_);
   const bool is_number =
       value != nullptr && holds<bool, std::int64_t, BigInt, double, std::complex<double>>(*value);
@@ -146,11 +151,35 @@ std::complex<double> Subtree::to_complex(long double most) const {
   return number;
 }
 
-const std::string& Subtree::to_text(std::string_view expected) const {
+std::string Subtree::to_text(std::string_view expected) const {
+  if (typed() != nullptr) {
+    std::string text;
+    with_literal([&](const Subtree& literal) { text = literal.to_text(expected); });
+    return text;
+  }
   const auto* value = std::get_if<Value>(leaf_);
   if (const auto* text = std::get_if<std::string>(value)) return *text;
   if (const auto* bytes = std::get_if<Bytes>(value)) return bytes->bytes;
   refuse(expected);
+}
+
+c10::ScalarType Subtree::to_dtype() const {
+  constexpr auto kCount = static_cast<int>(c10::ScalarType::Undefined);
+  if (typed() == nullptr) return static_cast<c10::ScalarType>(to_signed(0, kCount));
+  const std::string name = to_text("a torch.dtype");
+  const auto& dtypes = c10::getStringToDtypeMap();
+  const auto found = dtypes.find(name);
+  if (found == dtypes.end()) refuse("a torch.dtype");
+  return found->second;
+}
+
+c10::Device Subtree::to_device() const {
+  const std::string name = to_text("a torch.device");
+  try {
+    return {name};
+  } catch (const c10::Error&) {
+    refuse("a torch.device");
+  }
 }
 
 at::TensorBase Subtree::to_tensor() const {

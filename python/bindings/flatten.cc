@@ -52,7 +52,7 @@ class Flattener {
     } catch (const std::exception&) {
       throw EncodeError(fmt::format("cannot encode {}: {}", quote_path(path()), current_message()));
     }
-    return {std::move(out_).finish(), std::move(owners_)};
+    return {std::move(out_).finish(), std::move(owners_), std::move(kept_containers_)};
   }
 
   void add_arguments(const CallArguments& arguments) {
@@ -64,7 +64,10 @@ class Flattener {
       out_.key(int_literal(static_cast<std::int64_t>(i)));
       add_item(i, py::reinterpret_borrow<py::object>(positional[i]));
     }
-    for (std::size_t i = 0; i < named.size(); ++i) add_entry(names[i], named[i]);
+    for (std::size_t i = 0; i < named.size(); ++i) {
+      add_entry(checked(PyUnicode_FromObject(py::handle(names[i]).ptr())),
+                named[i]);  // It may be a StrEnum's member.
+    }
   }
 
   void add(py::handle object) {
@@ -78,9 +81,7 @@ class Flattener {
     if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
     if (is_failure(object)) return out_.leaf(Value(to_failure(object)));
     if (py::isinstance<Gift>(object)) return add_gift(object.cast<const Gift&>());
-    const py::object opened = call(package().open_container, object);
-    if (opened.is_none()) return add_pickled(object);
-    add_opened(object, opened);
+    add_other(object);
   }
 
  private:
@@ -106,8 +107,21 @@ class Flattener {
     return true;
   }
 
+  // Pickle keeps more of an object than any other way, but nothing in a pickle can be split.
+  void add_other(py::handle object) {
+    const bool prefers_pickle =
+        rules_.allow_pickle && (!rules_.allow_failures || is_inside(package().each_type) ||
+                                is_inside(package().same_type));
+    const py::object opened = call(package().open_container, object, prefers_pickle);
+    if (!opened.is_none()) return add_opened(object, opened);
+    if (prefers_pickle) return add_pickled(object);
+    std::optional<Value> typed = to_typed_value(object, rules_.max_depth);
+    typed ? out_.leaf(std::move(*typed)) : add_pickled(object);
+  }
+
   void add_or_keep(py::handle object) {
     const bool is_leaf = is_tensor(object) || is_exactly(object, package().each_type) ||
+                         is_exactly(object, package().same_type) ||
                          (rules_.leaves == Leaves::kKeptWithPlainLists && is_plain_list(object));
     if (!is_leaf) {
       if (add_built_in_container(object)) return;
@@ -208,6 +222,9 @@ class Flattener {
     const py::tuple children = opened[4];
     std::string context;
     put_literal(context, opened[2], rules_.max_depth);
+    if (rules_.leaves != Leaves::kConverted && has_type(kind)) {
+      kept_containers_.push_back(py::reinterpret_borrow<py::object>(container));
+    }
     enter(container);
     out_.open(kind, children.size(), opened[1].cast<std::string>(), context);
     for (std::size_t i = 0; i < children.size(); ++i) {
@@ -236,11 +253,14 @@ class Flattener {
     out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(c10::kByte), sizes, nullptr));
   }
 
+  bool is_inside(py::handle type) const {
+    return std::ranges::any_of(
+        steps_, [type](const Step& step) { return is_exactly(step.container, type); });
+  }
+
   bool is_failure(py::handle object) const {
     return rules_.allow_failures && PyExceptionInstance_Check(object.ptr()) &&
-           std::ranges::any_of(steps_, [](const Step& step) {
-             return is_exactly(step.container, package().each_type);
-           });
+           is_inside(package().each_type);
   }
 
   void add_pickled(py::handle object) {
@@ -261,6 +281,7 @@ class Flattener {
   FlattenRules rules_;
   TreeBuilder out_;
   std::vector<py::object> owners_;
+  std::vector<py::object> kept_containers_;
   c10::SmallVector<Step, 4> steps_;
   std::size_t objects_ = 0;
   std::size_t containers_ = 0;

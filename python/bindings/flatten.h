@@ -14,7 +14,8 @@ namespace py = pybind11;
 /// What becomes of the objects that are not containers.
 enum class Leaves : std::uint8_t {
   kConverted,
-  kKept,  ///< Any object, or an Each, is a leaf and goes to `owners`. The tree's leaves are None.
+  kKept,  ///< Any object, an Each or a Same is a leaf and goes to `owners`. The tree's leaves are
+          ///< None.
   kKeptWithPlainLists,  ///< So does a list of numbers, or of strings.
 };
 
@@ -22,7 +23,7 @@ struct FlattenRules {
   std::size_t max_depth = kMaxDepth;
   std::size_t max_leaves = kAnyLeaves;
   bool allow_pickle = false;
-  /// Whether an exception inside an Each is a leaf, as in the result of a batch.
+  /// For the result of a batch: an exception inside an Each is a leaf.
   bool allow_failures = false;
   bool allow_gifts = false;
   Leaves leaves = Leaves::kConverted;
@@ -33,6 +34,8 @@ struct Flattened {
   Tree tree;
   /// They keep NumPy's memory alive. Unless there are none, destroying this needs the GIL.
   std::vector<py::object> owners;
+  /// If the leaves were kept: the object of each node that has a type.
+  std::vector<py::object> containers{};
 };
 
 // All throw `EncodeError`, which names the path of what is at fault.

@@ -80,7 +80,8 @@ NumpyView view_numpy(py::handle object) {
               Shape(source.strides(), source.strides() + rank),
               static_cast<char*>(const_cast<void*>(source.data())),
               c10::kCPU,
-              {}};
+              {},
+              source.base().ptr()};
   return {std::move(array), std::move(source)};
 }
 

@@ -14,11 +14,15 @@ struct Package {
   py::handle describe_error;
   // oxcart._containers
   py::handle each_type;
+  py::handle same_type;
   py::handle batch_size_type;
   py::handle open_container;
   py::handle build_container;
   py::handle open_any_container;
   py::handle build_any_container;
+  // oxcart._values
+  py::handle open_value;
+  py::handle build_value;
   // oxcart._leaves
   py::handle describe_dtype;
   py::handle parse_dtype;

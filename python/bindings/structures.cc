@@ -1,5 +1,8 @@
 #include <pybind11/pybind11.h>
 
+#include <utility>
+#include <vector>
+
 #include "bindings.h"
 #include "flatten.h"
 #include "oxcart/batching/errors.h"
@@ -10,12 +13,18 @@
 namespace oxcart::python {
 namespace {
 
+// A structure, with the objects that its containers are rebuilt to be like.
+struct LocalStructure {
+  Structure structure;
+  std::vector<py::object> containers;
+};
+
 py::tuple take_apart(py::handle tree, bool keep_plain_lists) {
-  const Flattened flat =
+  Flattened flat =
       flatten(tree, {.leaves = keep_plain_lists ? Leaves::kKeptWithPlainLists : Leaves::kKept});
   py::list leaves;
   for (const py::object& leaf : flat.owners) leaves.append(leaf);
-  return py::make_tuple(flat.tree.structure, leaves);
+  return py::make_tuple(LocalStructure{flat.tree.structure, std::move(flat.containers)}, leaves);
 }
 
 // The leaves of a tree of the structure `theirs`, in the order of `ours`.
@@ -48,10 +57,15 @@ py::list leaf_paths(const Structure& structure) {
 }  // namespace
 
 void bind_structures(py::module_& module) {
-  py::class_<Structure>(module, "Structure")
-      .def("align", &align)
-      .def("paths", &leaf_paths)
-      .def("build", py::overload_cast<const Structure&, const py::list&>(&unflatten));
+  py::class_<LocalStructure>(module, "Structure")
+      .def("align",
+           [](const LocalStructure& ours, const LocalStructure& theirs, const py::list& leaves) {
+             return align(ours.structure, theirs.structure, leaves);
+           })
+      .def("paths", [](const LocalStructure& local) { return leaf_paths(local.structure); })
+      .def("build", [](const LocalStructure& local, const py::list& leaves) {
+        return unflatten(local.structure, local.containers, leaves);
+      });
   module.def("take_apart", &take_apart);
 }
 

@@ -40,11 +40,14 @@ class CollectorPause {
 
   // That would let other threads in, which must not find the collector off.
   static bool runs_python(const Tree& tree) {
-    const Cases is_native{
-        [](const Value& value) { return !std::holds_alternative<Pickled>(value); },
-        [](const Array& array) { return array.kind == ArrayKind::kTensor; },
-        [](const Composite&) { return false; }};
+    const Cases is_native{[](const Value& value) {
+                            return !std::holds_alternative<Pickled>(value) &&
+                                   !std::holds_alternative<TypedValue>(value);
+                          },
+                          [](const Array& array) { return array.kind == ArrayKind::kTensor; },
+                          [](const Composite&) { return false; }};
     return std::ranges::any_of(tree.structure.nodes(), [&](const Node& node) {
+      if (!node.key.empty() && static_cast<Tag>(node.key.front()) >= Tag::kObject) return true;
       if (node.kind == NodeKind::kLeaf) return !std::visit(is_native, tree.leaves[node.first_leaf]);
       return has_type(node.kind) || node.kind == NodeKind::kEach;
     });
@@ -55,9 +58,10 @@ class CollectorPause {
 
 class Unflattener {
  public:
-  /// `kept` stands in for the tree's leaves, unless it is null.
-  explicit Unflattener(const Tree& tree, py::handle kept = {})
-      : tree_(tree), kept_(kept), nodes_(tree.structure.nodes()) {}
+  /// `kept` stands in for the tree's leaves, unless it is null, and then has its `containers`.
+  explicit Unflattener(const Tree& tree, py::handle kept = {},
+                       std::span<const py::object> containers = {})
+      : tree_(tree), kept_(kept), containers_(containers), nodes_(tree.structure.nodes()) {}
 
   template <typename Result>
   Result run(Result (Unflattener::*build_root)(std::size_t)) {
@@ -137,15 +141,20 @@ class Unflattener {
 
   py::object build_typed(std::size_t index) {
     const Node& node = nodes_[index];
+    const py::handle original = kept_ ? containers_[typed_count_++].ptr() : nullptr;
     const py::object children = has_keys(node.kind) ? py::object(entries(index)) : items(index);
     // A C++ sender may leave the context out.
     const py::object context = node.context.empty() ? py::none() : from_literal(node.context);
-    return call(kept_ ? package().build_any_container : package().build_container,
-                static_cast<int>(node.kind), node.type_name, children, context);
+    const auto kind = static_cast<int>(node.kind);
+    return kept_ ? call(package().build_any_container, kind, node.type_name, children, context,
+                        original)
+                 : call(package().build_container, kind, node.type_name, children, context);
   }
 
   const Tree& tree_;
   const py::handle kept_;
+  const std::span<const py::object> containers_;
+  std::size_t typed_count_ = 0;
   const std::span<const Node> nodes_;
   std::size_t at_ = 0;  // The node being built, for errors.
 };
@@ -154,9 +163,10 @@ class Unflattener {
 
 py::object unflatten(const Tree& tree) { return Unflattener(tree).run(&Unflattener::build); }
 
-py::object unflatten(const Structure& structure, const py::list& leaves) {
+py::object unflatten(const Structure& structure, std::span<const py::object> containers,
+                     const py::list& leaves) {
   const Tree tree{structure, {}};
-  return Unflattener(tree, leaves).run(&Unflattener::build);
+  return Unflattener(tree, leaves, containers).run(&Unflattener::build);
 }
 
 Arguments unflatten_arguments(const Tree& tree) {

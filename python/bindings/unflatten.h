@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <span>
+
 #include "oxcart/batching/tree.h"
 
 namespace oxcart::python {
@@ -16,7 +18,8 @@ struct Arguments {
 // Both throw `EncodeError`, which names the path of what is at fault.
 py::object unflatten(const Tree& tree);
 Arguments unflatten_arguments(const Tree& tree);
-/// Undoes a `flatten` that kept its leaves.
-py::object unflatten(const Structure& structure, const py::list& leaves);
+/// Undoes a `flatten` that kept its leaves, and gave these `containers`.
+py::object unflatten(const Structure& structure, std::span<const py::object> containers,
+                     const py::list& leaves);
 
 }  // namespace oxcart::python

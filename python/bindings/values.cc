@@ -1,5 +1,9 @@
 #include "values.h"
 
+#include <algorithm>
+#include <utility>
+#include <vector>
+
 #include "gil.h"
 #include "oxcart/batching/cases.h"
 #include "oxcart/batching/detail/structure.h"
@@ -24,11 +28,39 @@ std::string to_string(py::handle text) {
   return py::bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass")));
 }
 
+py::object take_literal(ByteReader& in, std::size_t depth);
+
+py::object whole_literal(std::string_view literal, std::size_t depth) {
+  ByteReader in(literal);
+  py::object object = take_literal(in, depth);
+  if (in.left() != 0) throw_malformed("bytes follow a literal");
+  return object;
+}
+
+py::object build_typed_value(std::string_view type_name, std::string_view literal,
+                             std::size_t depth) {
+  return call(package().build_value, type_name, whole_literal(literal, depth));
+}
+
+// The items are sorted, so that equal sets have equal bytes.
+void put_set(std::string& out, py::handle set, std::size_t max_depth) {
+  std::vector<std::string> items;
+  for (const py::handle item : set) put_literal(items.emplace_back(), item, max_depth);
+  std::ranges::sort(items);
+  put(out, Tag::kList);
+  put_count(out, items.size());
+  for (const std::string& item : items) out += item;
+}
+
 py::object take_literal(ByteReader& in, std::size_t depth) {
   const auto tag = in.take<Tag>();
-  if (tag < Tag::kPickled) return from_value(take_value(tag, in));
+  if (tag < Tag::kObject) return from_value(take_value(tag, in));
+  if (depth > kMaxDepth) throw_malformed("a literal is too deep");
+  if (tag == Tag::kObject) {
+    const std::string_view type_name = in.take_string();
+    return build_typed_value(type_name, in.take_string(), depth + 1);
+  }
   if (tag < Tag::kTuple || tag > Tag::kDict) throw_malformed("a literal's tag is unknown");
-  if (depth == kMaxDepth) throw_malformed("a literal is too deep");
   std::uint64_t left = in.take_length();
   if (tag == Tag::kDict) {
     py::dict items;
@@ -59,6 +91,17 @@ std::optional<Value> to_value(py::handle object) {
   return std::nullopt;
 }
 
+std::optional<Value> to_typed_value(py::handle object, std::size_t max_depth) {
+  const py::object opened = call(package().open_value, object);
+  if (opened.is_none()) return std::nullopt;
+  if (max_depth == 0) throw EncodeError("a key or set is nested deeper than max_depth");
+  const py::tuple fields = opened;
+  const py::object plain = fields[1];
+  TypedValue typed{fields[0].cast<std::string>(), {}};
+  (typed.is_set() ? put_set : put_literal)(typed.literal, plain, max_depth - 1);
+  return typed;
+}
+
 py::object from_value(const Value& value) {
   return std::visit<py::object>(
       Cases{
@@ -78,6 +121,9 @@ py::object from_value(const Value& value) {
           [](const Pickled& object) {
             return call(package().pickle_loads, py::bytes(object.bytes));
           },
+          [](const TypedValue& typed) {
+            return build_typed_value(typed.type_name, typed.literal, 0);
+          },
           [](const Failure&) -> py::object { throw_malformed("an exception is not a leaf"); }},
       value);
 }
@@ -93,7 +139,8 @@ void put_literal(std::string& out, py::handle object, std::size_t max_depth) {
   PyObject* const raw = object.ptr();
   const bool is_dict = PyDict_CheckExact(raw);
   if (!is_dict && !PyTuple_CheckExact(raw) && !PyList_CheckExact(raw)) {
-    throw EncodeError("a key or context must be made of plain values, but one holds a " +
+    if (const auto typed = to_typed_value(object, max_depth)) return put_value(out, *typed);
+    throw EncodeError("a key, set or context must be made of plain values, but one holds a " +
                       type_name_of(object));
   }
   if (max_depth == 0) throw EncodeError("a key or context is nested deeper than max_depth");
@@ -107,12 +154,7 @@ void put_literal(std::string& out, py::handle object, std::size_t max_depth) {
   }
 }
 
-py::object from_literal(std::string_view literal) {
-  ByteReader in(literal);
-  py::object object = take_literal(in, 0);
-  if (in.left() != 0) throw_malformed("bytes follow a literal");
-  return object;
-}
+py::object from_literal(std::string_view literal) { return whole_literal(literal, 0); }
 
 std::string type_name_of(py::handle object) {
   const py::handle type = py::type::handle_of(object);

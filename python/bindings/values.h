@@ -23,13 +23,15 @@ inline std::optional<std::string_view> as_ascii(py::handle object) {
 
 /// Nothing unless the object's type is exactly a plain one, so that no subclass loses its type.
 std::optional<Value> to_value(py::handle object);
+/// Nothing unless the object is of one of the other types of value, such as an enum or a set.
+std::optional<Value> to_typed_value(py::handle object, std::size_t max_depth);
 py::object from_value(const Value& value);
 
 /// Throws `EncodeError` for what is no literal, or is nested more than `max_depth` deep.
 void put_literal(std::string& out, py::handle object, std::size_t max_depth);
 py::object from_literal(std::string_view literal);
 
-/// Like "collections.Counter", or "set" for a built-in type.
+/// Like "fractions.Fraction", or "object" for a built-in type.
 std::string type_name_of(py::handle object);
 
 }  // namespace oxcart::python

@@ -26,4 +26,14 @@ struct Each : std::vector<T> {
   using std::vector<T>::vector;
 };
 
+/// In a batched handler's result, a value that goes whole to every caller.
+template <typename T>
+struct Same {
+  bool operator==(const Same&) const = default;
+
+  T value;
+};
+template <typename T>
+Same(T) -> Same<T>;
+
 }  // namespace oxcart

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,6 +26,9 @@ struct Tree {
 
 /// Throws `std::invalid_argument` unless the tree has as many leaves as its structure holds.
 void check_leaves(const Tree& tree);
+
+/// The leaves of the subtree at `node`.
+std::span<const Leaf> leaves_under(const Tree& tree, std::size_t node);
 
 /// A copy that owns its memory.
 Leaf clone(const Leaf& leaf);

@@ -76,7 +76,8 @@ struct Array {
   Shape strides;  ///< In bytes. They may be zero or negative.
   char* data = nullptr;
   c10::Device device{c10::kCPU};
-  c10::Storage storage;  ///< Null for a view of memory that something else keeps alive.
+  c10::Storage storage;              ///< Null for a view of memory that something else keeps alive.
+  const void* numpy_base = nullptr;  ///< Of a NumPy view: equal for views of one array.
 };
 
 /// The bytes of a contiguous array. Throws `EncodeError` if the sizes overflow.

@@ -111,6 +111,12 @@ T read(const Subtree& in) {
     return {};
   } else if constexpr (std::same_as<T, bool>) {
     return in.to_bool();
+  } else if constexpr (std::same_as<T, c10::ScalarType>) {
+    return in.to_dtype();
+  } else if constexpr (std::same_as<T, c10::Device>) {
+    return in.to_device();
+  } else if constexpr (PathLike<T>) {
+    return T(in.to_text("a path"));
   } else if constexpr (std::is_enum_v<T>) {
     return static_cast<T>(detail::read<std::underlying_type_t<T>>(in));
   } else if constexpr (std::signed_integral<T>) {
@@ -136,6 +142,11 @@ T read(const Subtree& in) {
     return in.to_tree();
   } else if constexpr (kIsA<T, std::optional>) {
     return in.is_none() ? T() : T(detail::read<typename T::value_type>(in));
+  } else if constexpr (kIsA<T, Same>) {
+    std::optional<T> same;
+    in.with_content(
+        [&](const Subtree& content) { same = T{detail::read<decltype(T::value)>(content)}; });
+    return std::move(*same);
   } else if constexpr (kIsA<T, std::variant>) {
     return detail::read_variant<T>(in);
   } else if constexpr (MapLike<T>) {

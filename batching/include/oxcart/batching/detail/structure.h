@@ -29,6 +29,9 @@ constexpr bool has_type(NodeKind kind) {
   return kind == NodeKind::kCustomList || kind >= NodeKind::kNamedTuple;
 }
 
+/// The type of the `kCustomList` that is a Same. It has one child.
+inline constexpr std::string_view kSameTypeName = "oxcart:Same";
+
 /// Trees are walked by recursion, so no limit may be set above this.
 inline constexpr std::size_t kMaxDepth = 500;
 inline constexpr std::size_t kAnyLeaves = ~std::size_t{0} / 2;
@@ -45,6 +48,10 @@ struct Node {
   std::string_view type_name;  ///< "module:qualified.name".
   std::string_view context;    ///< A literal that a registered container needs to be rebuilt.
 };
+
+inline bool is_same_node(const Node& node) {
+  return node.kind == NodeKind::kCustomList && node.arity == 1 && node.type_name == kSameTypeName;
+}
 
 /// A tree without its leaves: its nodes in pre-order. It is immutable, and cheap to copy.
 class Structure {

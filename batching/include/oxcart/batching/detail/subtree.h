@@ -18,7 +18,8 @@ namespace oxcart::detail {
 /// A node of a tree, or a row of one of its arrays, as it is being read. A method that finds
 /// something else than it wants throws an `EncodeError` with the path.
 ///
-/// Arrays and lists of numbers stand for each other, and an array of no dims for a number.
+/// Arrays and lists of numbers stand for each other, and an array of no dims for a number. A
+/// `TypedValue` reads as its literal does.
 class Subtree {
  public:
   using Visit = c10::function_ref<void(const Subtree&)>;
@@ -37,17 +38,22 @@ class Subtree {
   double to_double(long double most) const;
   std::complex<double> to_complex(long double most) const;
   /// Of a str or bytes.
-  const std::string& to_text(std::string_view expected) const;
+  std::string to_text(std::string_view expected) const;
+  c10::ScalarType to_dtype() const;
+  c10::Device to_device() const;
   at::TensorBase to_tensor() const;
   void to_padded(Padded& padded) const;
   Tree to_tree() const;
 
-  /// Of a list, tuple, namedtuple or array.
+  /// What a Same holds, or else this itself.
+  void with_content(Visit visit) const;
+
+  /// Of a list, tuple, deque, set, namedtuple or array.
   std::size_t item_count() const;
   void expect_items(std::size_t count) const;
   void for_each_item(Visit visit) const;
 
-  /// Of a dict, namedtuple or dataclass.
+  /// Of a mapping, namedtuple or dataclass.
   void for_each_entry(Visit visit) const;
   /// Of an entry.
   void with_key(Visit visit) const;
@@ -62,6 +68,9 @@ class Subtree {
 
   const Node& node() const { return tree_.structure.nodes()[node_]; }
   const Array* array() const;
+  const TypedValue* typed() const;
+  /// Of a `TypedValue`: visits its literal, under the same path.
+  void with_literal(Visit visit) const;
   bool is_sequence() const;
   bool is_in_batch() const { return parent_ != nullptr ? parent_->is_in_batch() : is_batch_; }
   void check_range(double number, long double most) const;

@@ -36,6 +36,10 @@ concept HasFields = requires(T& value) { value.oxcart_fields(); };
 template <typename T>
 concept MapLike = std::ranges::sized_range<T> && requires { typename T::mapped_type; };
 
+/// `std::filesystem::path`, whose header is slow to compile.
+template <typename T>
+concept PathLike = requires(const T& path) { path.generic_string(); };
+
 template <typename T>
 concept TupleLike = requires { std::tuple_size<T>::value; };
 

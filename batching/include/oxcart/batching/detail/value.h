@@ -32,11 +32,20 @@ struct Failure {
   std::string traceback;
 };
 
+/// A value such as an enum's member, a path or a set: its type, and a literal that stands for it.
+struct TypedValue {
+  bool is_set() const { return type_name == "builtins:set" || type_name == "builtins:frozenset"; }
+
+  std::string type_name;  ///< "module:qualified.name", and ":NAME" after that for an enum's member.
+  std::string literal;
+};
+
 /// A plain leaf. `monostate` is None.
 using Value = std::variant<std::monostate, bool, std::int64_t, BigInt, double, std::complex<double>,
-                           std::string, Bytes, Pickled, Failure>;
+                           std::string, Bytes, Pickled, Failure, TypedValue>;
 
-/// The first byte of an encoded leaf or literal. Those of values follow the order of `Value`.
+/// The first byte of an encoded leaf or literal. Those of values follow the order of `Value`,
+/// except that a `TypedValue` is a `kObject`.
 enum class Tag : std::uint8_t {
   kNone,
   kBool,
@@ -46,7 +55,7 @@ enum class Tag : std::uint8_t {
   kComplex,
   kString,
   kBytes,
-  kPickled,
+  kObject,  ///< A pickle or a literal, after a type's name.
   kFailure,
   // In literals only.
   kTuple = 16,
@@ -71,6 +80,10 @@ std::string describe(const Value& value);
 
 std::string string_literal(std::string_view text);
 std::string int_literal(std::int64_t number);
+/// Whether the bytes of a `kObject` are a literal. No pickle starts as one does.
+inline bool is_literal(std::string_view bytes) {
+  return !bytes.empty() && static_cast<Tag>(bytes.front()) < Tag::kArray;
+}
 /// The key as it is written in a leaf's path.
 std::string describe_key(std::string_view literal);
 

@@ -69,6 +69,10 @@ void write(TreeBuilder& out, const T& value) {
     out.leaf(Value());
   } else if constexpr (OneOf<T, bool, Bytes, Failure>) {
     out.leaf(Value(value));
+  } else if constexpr (std::same_as<T, c10::Device>) {
+    out.leaf(Value(TypedValue{"torch:device", string_literal(value.str())}));
+  } else if constexpr (PathLike<T>) {
+    out.leaf(Value(TypedValue{"pathlib:Path", string_literal(value.generic_string())}));
   } else if constexpr (std::is_enum_v<T>) {
     detail::write(out, static_cast<std::underlying_type_t<T>>(value));
   } else if constexpr (std::signed_integral<T>) {
@@ -93,13 +97,16 @@ void write(TreeBuilder& out, const T& value) {
     write_tree(out, value);
   } else if constexpr (kIsA<T, std::optional>) {
     value ? detail::write(out, *value) : out.leaf(Value());
+  } else if constexpr (kIsA<T, Same>) {
+    out.open(NodeKind::kCustomList, 1, kSameTypeName);
+    detail::write(out, value.value);
   } else if constexpr (kIsA<T, std::variant>) {
     std::visit([&out](const auto& held) { detail::write(out, held); }, value);
   } else if constexpr (MapLike<T>) {
     detail::write_map(out, value);
   } else if constexpr (std::ranges::forward_range<const T>) {
     static_assert(!std::same_as<std::ranges::range_value_t<const T>, T>,
-                  "a range of itself, such as a path, cannot travel: send its string()");
+                  "a range of itself cannot travel: give it an oxcart::Registered");
     out.open(kIsA<T, Each> ? NodeKind::kEach : NodeKind::kList, std::ranges::distance(value));
     for (const auto& item : value) detail::write(out, item);
   } else if constexpr (TupleLike<T>) {

@@ -1,0 +1,118 @@
+#include "ambiguity.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <utility>
+
+namespace oxcart {
+namespace {
+
+[[noreturn]] void refuse_as_ambiguous(std::string_view what) {
+  throw BatchError(fmt::format("{} is ambiguous. {}", what, kUseEachOrSame));
+}
+
+bool is_not_plain(const Leaf& leaf) { return !std::holds_alternative<Value>(leaf); }
+
+bool holds_only_plain_values(const Tree& tree, std::size_t index) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  return std::ranges::none_of(leaves_under(tree, index), is_not_plain) &&
+         std::ranges::none_of(nodes.subspan(index, nodes[index].end - index), [](const Node& node) {
+           return node.kind == NodeKind::kEach || is_same_node(node);
+         });
+}
+
+// A str or an enum's member, as the fields of a record have.
+bool is_field_name(std::string_view key) {
+  ByteReader in(key);
+  const auto tag = in.take<Tag>();
+  return tag == Tag::kString ||
+         (tag == Tag::kObject && std::ranges::count(in.take_string(), ':') > 1);
+}
+
+// As `dict(enumerate(labels))` and `dict(zip(texts, labels))` are. A lone key that equals a call's
+// text is no sign: any caller may send the word "ok".
+bool is_keyed_by_call(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
+  const auto all_keys = [&](const auto& holds) {
+    for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
+      if (!holds(nodes[child].key)) return false;
+    }
+    return true;
+  };
+  return all_keys([](std::string_view key) { return !is_field_name(key); }) ||
+         (is_from_call && nodes[index].arity > 1 &&
+          all_keys([&](std::string_view key) { return is_from_call(describe_key(key)); }));
+}
+
+// Whether the children stand for each other, as items do and fields do not.
+bool is_collection(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
+  const Node& node = nodes[index];
+  if (node.kind == NodeKind::kList) return true;
+  if (node.kind == NodeKind::kCustomList) return node.type_name != "torch:Size";
+  if (node.arity == 0 || node.kind == NodeKind::kNamedTuple || node.kind == NodeKind::kDataclass) {
+    return false;
+  }
+  return !has_keys(node.kind) || is_keyed_by_call(nodes, index, is_from_call);
+}
+
+const Array* first_array_under(const Tree& tree, std::size_t node) {
+  const std::span<const Leaf> leaves = leaves_under(tree, node);
+  const auto found = std::ranges::find_if(leaves, is_not_plain);
+  return found != leaves.end() ? std::get_if<Array>(&*found) : nullptr;
+}
+
+// Whether `b` is a slice of the array that `a` is one of, along the dim that is outermost in
+// memory.
+bool is_later_row(const Array& a, const Array& b) {
+  const bool share_memory = a.storage ? b.storage && a.storage.is_alias_of(b.storage)
+                                      : a.numpy_base != nullptr && a.numpy_base == b.numpy_base;
+  if (!share_memory || a.sizes != b.sizes || a.nbytes() == 0) return false;
+  std::int64_t extent = a.dtype.itemsize;
+  for (std::int64_t dim = 0; dim < a.rank(); ++dim) {
+    extent += (a.sizes[dim] - 1) * std::abs(a.strides[dim]);
+  }
+  return b.data - a.data >= extent;
+}
+
+// `list(x)` has an array for each call. If `x` is square, they have the length to be split again.
+bool holds_rows_of_one_array(const Tree& tree, std::size_t index) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  const Array* previous = nullptr;
+  for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
+    if (nodes[child].kind == NodeKind::kEach || is_same_node(nodes[child])) return false;
+    const Array* array = first_array_under(tree, child);
+    if (array == nullptr || (previous != nullptr && !is_later_row(*previous, *array))) return false;
+    previous = array;
+  }
+  return true;
+}
+
+std::string collection_name(const Node& node) {
+  if (has_keys(node.kind)) return "a dict that may be keyed by call";
+  if (has_type(node.kind)) return fmt::format("a {}", node.type_name);
+  return node.kind == NodeKind::kList ? "a list" : "a tuple";
+}
+
+}  // namespace
+
+void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows,
+                       IsFromCall is_from_call) {
+  const std::span<const Node> nodes = result.structure.nodes();
+  if (nodes[node].kind == NodeKind::kLeaf) {
+    const auto* value = std::get_if<Value>(&result.leaves[nodes[node].first_leaf]);
+    const auto* typed = std::get_if<TypedValue>(value);
+    if (typed != nullptr && typed->is_set()) refuse_as_ambiguous("a set");
+    if (std::get_if<Pickled>(value) != nullptr) refuse_as_ambiguous(describe(*value));
+  } else if (holds_only_plain_values(result, node)) {
+    if (is_collection(nodes, node, is_from_call)) {
+      refuse_as_ambiguous(collection_name(nodes[node]) + ", with no arrays in it,");
+    }
+  } else if (rows > 1 && std::cmp_equal(nodes[node].arity, rows) &&
+             holds_rows_of_one_array(result, node) && is_collection(nodes, node, is_from_call)) {
+    refuse_as_ambiguous(collection_name(nodes[node]) + ", with the rows of one array in it,");
+  }
+}
+
+}  // namespace oxcart
