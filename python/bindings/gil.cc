@@ -37,6 +37,7 @@ PyGILState_STATE ensure() {
 class WorkerState {
  public:
   WorkerState() {
+    if (PyGILState_GetThisThreadState() != nullptr) return;  // It is one of Python's own.
     const Gil gil;
     PyGILState_Ensure();  // A second count, which outlasts `gil`.
     state_ = PyThreadState_Get();
@@ -50,7 +51,7 @@ class WorkerState {
   WorkerState& operator=(const WorkerState&) = delete;
 
   ~WorkerState() {
-    if (Py_IsInitialized() == 0) return;
+    if (state_ == nullptr || Py_IsInitialized() == 0) return;
     restore(state_);
     PyGILState_Release(PyGILState_UNLOCKED);
   }

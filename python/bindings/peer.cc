@@ -48,8 +48,8 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
   return OwnedPeer(new Peer(std::move(options)));
 }
 
-void define(const py::object& self, const py::list& definitions, std::size_t workers) {
-  auto& peer = self.cast<Peer&>();
+std::vector<Definition> read_definitions(const py::object& self, const py::list& definitions) {
+  const auto& peer = self.cast<const Peer&>();
   std::vector<Definition> converted;
   for (const py::handle definition : definitions) {
     FunctionOptions options = read_function_options(definition);
@@ -60,7 +60,24 @@ void define(const py::object& self, const py::list& definitions, std::size_t wor
     converted.push_back({definition.attr("name").cast<std::string>(),
                          make(definition.attr("function"), self, rules), std::move(options)});
   }
+  return converted;
+}
+
+void define(const py::object& self, const py::list& definitions, std::size_t workers) {
+  auto& peer = self.cast<Peer&>();
+  std::vector<Definition> converted = read_definitions(self, definitions);
   without_gil([&] { Untyped::define(peer, std::move(converted), workers); });
+}
+
+// With `borrows_thread`, it returns the function that serves them.
+py::object define_methods(const py::object& self, const py::list& methods, bool borrows_thread) {
+  auto& peer = self.cast<Peer&>();
+  std::vector<Definition> converted = read_definitions(self, methods);
+  auto work =
+      without_gil([&] { return Untyped::expose(peer, std::move(converted), borrows_thread); });
+  if (!work) return py::none();
+  return py::cpp_function([work = std::move(work)] { work(check_signals); },
+                          py::call_guard<NoGil>());
 }
 
 void collect(Peer& peer, std::string name, std::shared_ptr<Batcher> batcher, py::handle mode) {
@@ -185,6 +202,8 @@ void bind_peer(py::module_& module) {
       .def("_listen", &Peer::listen, released)
       .def("_connect", &Peer::connect, released)
       .def("_define", &define)
+      .def("_define_methods", &define_methods)
+      .def("_is_own_thread", &Untyped::is_own_thread)
       .def("_undefine", &Peer::undefine, released)
       .def("_collect", &collect)
       .def("_close", &close);

@@ -1,4 +1,6 @@
-#include <ATen/ThreadLocalState.h>
+#include "oxcart/torch_modes.h"
+
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 
 #include "bindings.h"
@@ -7,25 +9,16 @@
 namespace oxcart::python {
 namespace {
 
-// Torch keeps gradient mode, inference mode and autocast per thread. The tasks of an event loop
-// share one, so each keeps its own here between its steps.
-class TorchModes {
- public:
-  py::object run(py::handle step, py::handle argument) {
-    const at::ThreadLocalStateGuard guard(state_);
-    py::object result = call(step, argument);
-    state_ = at::ThreadLocalState();
-    return result;
-  }
-
- private:
-  at::ThreadLocalState state_;
-};
+py::object run_in_modes(TorchModes& modes, py::handle step, py::handle argument) {
+  modes.swap_with_thread();
+  const auto restore = c10::make_scope_exit([&modes] { modes.swap_with_thread(); });
+  return call(step, argument);
+}
 
 }  // namespace
 
 void bind_torch_modes(py::module_& module) {
-  py::class_<TorchModes>(module, "TorchModes").def(py::init()).def("run", &TorchModes::run);
+  py::class_<TorchModes>(module, "TorchModes").def(py::init()).def("run", &run_in_modes);
 }
 
 }  // namespace oxcart::python

@@ -1,10 +1,11 @@
 """Runs async handlers."""
 
 import asyncio
+import contextvars
+import inspect
 import threading
-import types
 import weakref
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,53 +23,64 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_task_factory(_task_with_own_modes)
+        self._context = contextvars.Context()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._awaiting: dict[asyncio.Task[Any], _core.Run] = {}
         self._sweep: asyncio.TimerHandle | None = None
-        self._stopped = stopped = asyncio.Event()
-        self.thread = _exit.start_thread("oxcart-async", partial(_run_until, self._loop, stopped))
-        self._finalizer = weakref.finalize(self, _set_from_outside, self._loop, stopped)
+        self._stopped = asyncio.Event()
+        self.thread = self._take_thread()
+        self._finalizer = weakref.finalize(self, _set_from_outside, self._loop, self._stopped)
         self._finalizer.atexit = False
 
     def stop(self) -> None:
         """Cancels the handlers that are still running."""
         self._finalizer()
 
-    def start(self, function: Callable[..., Any], run: _core.Run) -> None:
+    def start(self, function: Callable[..., Any], is_async: bool, run: _core.Run) -> None:
         """For a worker. Returns when the handler first awaits, or ends.
 
         Until then later calls stay in the core's queue, where they can be batched and cancelled.
         """
         yielded = threading.Event()
-        self._loop.call_soon_threadsafe(self._add_task, function, run, yielded)
-        while not yielded.wait(0.1) and self.thread.is_alive():
+        self._loop.call_soon_threadsafe(self._add_task, function, is_async, run, yielded)
+        while not yielded.wait(0.1) and not self._loop.is_closed():
             pass
 
+    def _take_thread(self) -> threading.Thread:
+        return _exit.start_thread("oxcart-async", partial(_run_until, self._loop, self._stopped))
+
     def _add_task(
-        self, function: Callable[..., Any], run: _core.Run, yielded: threading.Event
+        self, function: Callable[..., Any], is_async: bool, run: _core.Run, yielded: threading.Event
     ) -> None:
         if self._stopped.is_set():  # Its tasks may have been cancelled already.
             yielded.set()
             return
-        task = self._loop.create_task(_with_own_torch_modes(partial(self._serve, function, run)))
+        work = self._serve(function, is_async, run)
+        if is_async:
+            task = self._loop.create_task(work, context=self._context.copy())
+        else:  # The variables and modes that a plain method sets last, as on a worker.
+            task = asyncio.Task(work, context=self._context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         self._loop.call_soon(yielded.set)  # Behind the task's first step.
 
-    async def _serve(self, function: Callable[..., Any], run: _core.Run) -> None:
+    async def _serve(self, function: Callable[..., Any], is_async: bool, run: _core.Run) -> None:
         task_context.set(run.context())
+        torch.set_grad_enabled(False)
         if (arguments := run.start()) is None:
             return
         try:
             result = function(*arguments[0], **arguments[1])
             if asyncio.iscoroutine(result):
-                result = await self._while_wanted(result, run)
+                work = result if is_async else self._loop.create_task(result)
+                result = await self._while_wanted(work, run)
         except BaseException as error:
             run.fail(error)
         else:
             run.reply(result)
 
-    async def _while_wanted(self, work: Coroutine[Any, Any, Any], run: _core.Run) -> Any:
+    async def _while_wanted(self, work: Awaitable[Any], run: _core.Run) -> Any:
         task = asyncio.current_task()
         assert task is not None
         self._awaiting[task] = run
@@ -88,25 +100,72 @@ class EventLoop:
             self._sweep = self._loop.call_later(_SWEEP_EVERY, self._cancel_unwanted)
 
 
-async def _with_own_torch_modes(begin: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """A `with torch.enable_grad()` around an `await` then holds for this handler alone."""
-    modes, work = _core.TorchModes(), begin()
+class MainLoop(EventLoop):
+    """The current loop of the thread that makes it. It runs only when that thread runs it."""
 
-    @types.coroutine
-    def steps() -> Generator[Any, Any, None]:
-        step: Callable[[Any], Any] = work.send
-        argument: object = None
-        while True:
-            try:
-                awaited = modes.run(step, argument)
-            except StopIteration:
-                return
-            try:
-                step, argument = work.send, (yield awaited)
-            except BaseException as error:
-                step, argument = work.throw, error
+    is_needed = False  # By what `construct` has made.
 
-    await steps()
+    def construct(self, make: Callable[[], object], inside: bool) -> object:
+        """Calls `make`, in the running loop if `inside`. Handlers see the variables it sets."""
+
+        async def awaited(made: object) -> object:
+            made = make() if inside else made
+            return await made if asyncio.iscoroutine(made) else made
+
+        made = None if inside else make()
+        self._context = contextvars.copy_context()
+        if inside or asyncio.iscoroutine(made):
+            self.is_needed = True
+            task = asyncio.Task(awaited(made), loop=self._loop, context=self._context)
+            return self._loop.run_until_complete(task)
+        # An object whose tasks have started runs the loop itself, and cannot if it is running.
+        self.is_needed = any(map(_has_yet_to_start, asyncio.all_tasks(self._loop)))
+        return made
+
+    def run(self) -> None:
+        """Until `stop`, or until a signal handler or a task raises what would end a program."""
+        asyncio.set_event_loop(self._loop)  # `asyncio.run` in a constructor has unset it.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stopped.wait())
+
+    def _take_thread(self) -> threading.Thread:
+        asyncio.set_event_loop(self._loop)
+        return threading.current_thread()
+
+
+class _WithOwnModes(Coroutine[Any, Any, Any]):
+    """A `with torch.autocast(...)` around an `await` then holds for this coroutine alone.
+
+    It starts with the modes of the code that made it, as a task does with context variables.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._work = work
+        self._modes = _core.TorchModes()
+
+    def send(self, value: object) -> Any:
+        return self._modes.run(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._modes.run(lambda error: self._work.throw(*error), error)
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only its task runs this coroutine")
+
+    def __getattr__(self, name: str) -> Any:  # Debuggers and anyio look at a task's frame.
+        return getattr(self._work, name)
+
+
+def _task_with_own_modes(
+    loop: asyncio.AbstractEventLoop, work: Any, **options: Any
+) -> asyncio.Task[Any]:
+    wrapped = _WithOwnModes(work) if asyncio.iscoroutine(work) else work  # Task refuses the rest.
+    return asyncio.Task(wrapped, loop=loop, **options)
+
+
+def _has_yet_to_start(task: asyncio.Task[Any]) -> bool:
+    work: Any = task.get_coro()
+    return hasattr(work, "cr_frame") and inspect.getcoroutinestate(work) == inspect.CORO_CREATED
 
 
 def _run_until(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event) -> None:

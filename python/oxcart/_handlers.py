@@ -35,7 +35,7 @@ class Definition:
         return replace(self, devices=devices)
 
     def on(self, loop: EventLoop) -> "Definition":
-        function = partial(loop.start, self.function)
+        function = partial(loop.start, self.function, self.is_async)
         return replace(self, function=function, loop_thread=loop.thread.ident)
 
 
@@ -51,8 +51,7 @@ def batched(batching: Batching) -> Callable[[F], F]:
 
 
 def define_function(name: str, function: Callable[..., Any], batch: Batching | None) -> Definition:
-    layers = function, inspect.unwrap(function), type(function).__call__
-    is_async = any(map(inspect.iscoroutinefunction, layers))
+    is_async = _is_async(function)
     if batch is None and not isinstance(batch := getattr(function, _MARK, None), Batching):
         return Definition(name, function, is_async)
     signature = _signature_of(function)
@@ -72,18 +71,33 @@ def define_methods(obj: object) -> list[Definition]:
 
     A module's callers get its own methods and its state dict, but not the likes of `half`.
     """
-    definitions = []
-    for name in dir(type(obj)):
-        if name.startswith("_") or not _is_method(inspect.getattr_static(type(obj), name)):
-            continue
-        if not _is_from_torch(obj, name):
-            definitions.append(define_function(name, getattr(obj, name), None))
-    return definitions
+    return [define_function(name, getattr(obj, name), None) for name in _method_names(type(obj))]
 
 
-def _is_from_torch(obj: object, name: str) -> bool:
+def has_async_methods(cls: object) -> bool:
+    """Whether it is a class, and `define_methods` would find any."""
+    names = _method_names(cls) if isinstance(cls, type) else []
+    return any(_is_async(getattr(cls, name)) for name in names)
+
+
+def _method_names(cls: type) -> list[str]:
+    return [
+        name
+        for name in dir(cls)
+        if not name.startswith("_")
+        and _is_method(inspect.getattr_static(cls, name))
+        and not _is_from_torch(cls, name)
+    ]
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    layers = function, inspect.unwrap(function), type(function).__call__
+    return any(map(inspect.iscoroutinefunction, layers))
+
+
+def _is_from_torch(cls: type, name: str) -> bool:
     inherited = getattr(torch.nn.Module, name, None)
-    is_inherited = isinstance(obj, torch.nn.Module) and getattr(type(obj), name) is inherited
+    is_inherited = issubclass(cls, torch.nn.Module) and getattr(cls, name) is inherited
     return is_inherited and name not in ("state_dict", "load_state_dict")
 
 

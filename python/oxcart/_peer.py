@@ -1,5 +1,6 @@
 """Peer: checks its arguments, and owns its Python threads. Calls go straight to the core."""
 
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
@@ -133,7 +134,8 @@ class Peer(_core.Peer):
         if definition.is_async:
             if workers > 1:
                 raise ValueError("an async function takes no workers: its calls overlap at await")
-            self._shared_loop = self._shared_loop or self._new_loop()
+            self._shared_loop = self._shared_loop or EventLoop()
+            self._loops.add(self._shared_loop)
             definition = definition.on(self._shared_loop)
         self._serve([definition], workers)
         return fn
@@ -147,7 +149,13 @@ class Peer(_core.Peer):
 
         Async ones overlap at `await`, on an event loop of the object's own.
         """
-        self._expose(obj, may_be_empty=False)
+        if isinstance(obj, type):
+            raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
+        methods = define_methods(obj)
+        if not methods:
+            raise ValueError(f"a {type(obj).__name__} has no public methods to expose")
+        is_async = any(method.is_async for method in methods)
+        self._expose_on(EventLoop() if is_async else None, methods)
 
     def collect(self, name: str, batcher: Batcher, *, mode: Mode = "stack") -> None:
         """Defines a function that adds its one argument to `batcher`, without Python.
@@ -207,10 +215,10 @@ class Peer(_core.Peer):
     def close(self, drain: float = 0.0) -> None:
         """Lets accepted calls finish for up to `drain` seconds, then fails the rest.
 
-        One of this peer's own handlers is among them, so there it returns without waiting.
+        They may need the thread that runs a handler, so there it returns without waiting.
         """
         seconds = _checks.seconds("drain", drain)
-        if seconds and serving_peer() is self:
+        if seconds and self._is_serving_here():
             _exit.start_thread("oxcart-close", partial(self._end, seconds, None))
         else:
             self._end(seconds, None)
@@ -224,16 +232,23 @@ class Peer(_core.Peer):
     def __repr__(self) -> str:
         return f"<oxcart.Peer {self.name!r}>"
 
-    def _expose(self, obj: object, may_be_empty: bool) -> None:
-        if isinstance(obj, type):
-            raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
-        definitions = define_methods(obj)
-        if not definitions and not may_be_empty:
-            raise ValueError(f"a {type(obj).__name__} has no public methods to expose")
-        if any(definition.is_async for definition in definitions):
-            loop = self._new_loop()
-            definitions = [definition.on(loop) for definition in definitions]
-        self._serve(definitions, 1)
+    def _expose_on(self, loop: EventLoop | None, methods: list[Definition]) -> None:
+        if loop:
+            self._loops.add(loop)
+            methods = [method.on(loop) for method in methods]
+        self._define_methods(methods, False)
+        self._keep_open()
+
+    def _expose_here(self, methods: list[Definition]) -> Callable[[], None]:
+        """Returns what serves them on the thread that calls it, until this peer closes."""
+        serve = self._define_methods(methods, True)
+        assert serve is not None
+        self._keep_open()
+        return serve
+
+    def _is_serving_here(self) -> bool:
+        on_loop = any(loop.thread is threading.current_thread() for loop in list(self._loops))
+        return on_loop or serving_peer() is self or self._is_own_thread()
 
     def _serve(self, definitions: list[Definition], workers: int) -> None:
         self._define(definitions, workers)
@@ -241,11 +256,6 @@ class Peer(_core.Peer):
 
     def _keep_open(self) -> None:
         _serving.add(self)
-
-    def _new_loop(self) -> EventLoop:
-        loop = EventLoop()
-        self._loops.add(loop)
-        return loop
 
     def _end(self, drain: float, lost: str | None) -> None:
         try:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import shutil
 import subprocess
 import tempfile
@@ -12,17 +11,20 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any, Self
 
-import cloudpickle
-
 from oxcart import _checks, _token
 from oxcart._containers import registrations
-from oxcart._errors import EncodeError, PeerLost, RemoteError
+from oxcart._envs.registry import pickle_env_specs
+from oxcart._errors import PeerLost, RemoteError
+from oxcart._logs import logger
 from oxcart._peer import Peer
+from oxcart._pickling import dumps
 from oxcart._processes import describe_exit, start_python
 from oxcart._remote import Remote
 from oxcart._spawned import Order
 
-_GRACE = 5.0  # Seconds that an actor has to exit, before it is killed.
+# Seconds, after which an actor is killed.
+_GRACE = 5.0  # For its method and its threads to end.
+_CLEANUP_GRACE = 60.0  # For its finalizers and exit handlers, which may be saving its work.
 
 
 class _Process:
@@ -61,15 +63,26 @@ class _Process:
         with suppress(OSError):
             self._channel.send_bytes(b"")
 
-    def end(self, grace: float) -> None:
+    def end(self) -> None:
+        """Ctrl-C cuts the grace short."""
         try:
             self.ask_to_end()
-            with suppress(subprocess.TimeoutExpired):
-                self._popen.wait(grace)
+            if self._ends_within(_GRACE) or not self._channel.poll():  # It tells of its cleanup.
+                return
+            if not self._ends_within(_CLEANUP_GRACE):
+                logger.warning("an actor is killed, since its exit took over %g s", _CLEANUP_GRACE)
         finally:
-            self._popen.kill()
-            self.wait()
-            self._channel.close()
+            self.kill()
+
+    def kill(self) -> None:
+        self._popen.kill()
+        self.wait()
+        self._channel.close()
+
+    def _ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(seconds)
+        return self._popen.returncode is not None
 
 
 _running: set[_Process] = set()
@@ -82,7 +95,7 @@ def _end_all() -> None:
     for process in processes:
         process.ask_to_end()
     for process in processes:
-        process.end(_GRACE)
+        process.end()
 
 
 class Actor(Remote):
@@ -105,7 +118,7 @@ class Actor(Remote):
     def __exit__(self, *exception: object) -> None:
         if self._process in _running:  # It is not, in a forked child.
             self._peer.close()
-            self._process.end(_GRACE)
+            self._process.end()
 
 
 def spawn(
@@ -132,25 +145,19 @@ def spawn(
     process = _Process()
     try:
         address = process.private_address() if is_exposed else "127.0.0.1:0"
-        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, address, _classes())
-        answer = process.start(_pickle(order))
+        known = _classes(), pickle_env_specs()
+        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, address, *known)
+        answer = process.start(dumps("the actor's class or its arguments", order))
         if isinstance(answer, RemoteError):
-            process.end(_GRACE)
+            process.end()
             raise answer
         name, address = answer
         peer = Peer(**peer_options)
         peer.connect(address)
         return Actor(peer, name, process)
     except BaseException:
-        process.end(0.0)
+        process.kill()
         raise
-
-
-def _pickle(order: Order) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(order))
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise EncodeError(f"cannot pickle the actor's class or its arguments: {error}") from error
 
 
 def _classes() -> list[bytes]:
@@ -158,5 +165,5 @@ def _classes() -> list[bytes]:
     pickled = []
     for registration in registrations():
         with suppress(Exception):
-            pickled.append(cloudpickle.dumps((registration, registration.cls.__qualname__)))
+            pickled.append(dumps("a class", (registration, registration.cls.__qualname__)))
     return pickled

@@ -1,16 +1,27 @@
-"""The main function of a process that `spawn` has started."""
+"""The main function of a process that `spawn` has started. Its main thread runs the actor."""
 
+import atexit
 import os
 import pickle
+import signal
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from oxcart import _core
 from oxcart._containers import register
+from oxcart._envs.registry import register_env_specs
 from oxcart._errors import Error, RemoteError, describe_error
+from oxcart._event_loop import MainLoop
+from oxcart._handlers import define_methods, has_async_methods
 from oxcart._peer import Peer
+
+_METHOD_GRACE = 1.0  # Seconds that a running method has to return, once the actor is to end.
+_INTERRUPT = signal.SIGRTMAX  # The usual signals are the actor's to handle.
 
 
 class Order(NamedTuple):
@@ -21,9 +32,12 @@ class Order(NamedTuple):
     peer_options: dict[str, Any]
     address: str
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
+    env_specs: list[bytes]
 
 
 _peer: Peer | None = None
+_actor: object = None
+_is_serving = False
 
 
 def current_peer() -> Peer:
@@ -36,26 +50,76 @@ def current_peer() -> Peer:
 def main(parent: int, channel_fd: int) -> None:
     _core.exit_with_parent(parent)
     os.set_inheritable(channel_fd, False)
-    with Connection(channel_fd) as channel, suppress(EOFError, OSError):
-        order = channel.recv_bytes()
-        try:
-            answer: object = _start(pickle.loads(order))
-        except BaseException as error:
-            answer = RemoteError(*describe_error(error))
-        del order
-        channel.send(answer)
-        channel.recv_bytes()  # The parent asks it to end.
+    channel = Connection(channel_fd)
+    try:
+        address, serve = _start(pickle.loads(channel.recv_bytes()))
+    except BaseException as error:
+        with suppress(OSError):
+            channel.send(RemoteError(*describe_error(error)))
+        return
+    with suppress(OSError):
+        channel.send((current_peer().name, address))
+    try:
+        _serve_until_asked(serve, channel)
+    finally:
+        atexit.register(_begin_cleanup, channel)  # The last that is registered runs first.
 
 
-def _start(order: Order) -> tuple[str, str]:
-    global _peer
+def _start(order: Order) -> tuple[str, Callable[[], None]]:
+    """Returns the actor's address, and what serves its methods."""
+    global _peer, _actor
     for registration in order.registrations:
         with suppress(ImportError, AttributeError):  # The actor may never need it.
             (cls, *functions), name = pickle.loads(registration)
             if cls.__qualname__ != name:  # A class that was pickled by value has lost it.
                 cls.__qualname__ = name
             register(cls, *functions)
+    register_env_specs(order.env_specs)
     _peer = Peer(order.name, **order.peer_options)
-    actor = order.cls(*order.args, **order.kwargs)
-    _peer._expose(actor, may_be_empty=True)  # Its constructor may have defined functions.
-    return _peer.name, _peer.listen(order.address)
+    loop = MainLoop()
+    make = partial(order.cls, *order.args, **order.kwargs)
+    _actor = loop.construct(make, inside=has_async_methods(make.func))
+    methods = define_methods(_actor)  # There may be none: its constructor may define functions.
+    if loop.is_needed or any(method.is_async for method in methods):
+        _peer._expose_on(loop, methods)
+        serve = loop.run
+    else:
+        serve = _peer._expose_here(methods)
+    return _peer.listen(order.address), serve
+
+
+def _serve_until_asked(serve: Callable[[], None], channel: Connection) -> None:
+    global _is_serving
+    is_asked = threading.Event()
+
+    def end_when_asked() -> None:
+        with suppress(EOFError, OSError):
+            channel.recv_bytes()
+        current_peer().close()
+        is_asked.set()
+        time.sleep(_METHOD_GRACE)
+        if _is_serving:
+            signal.pthread_kill(main_thread, _INTERRUPT)
+
+    main_thread = threading.get_ident()
+    signal.signal(_INTERRUPT, _exit_method)
+    _is_serving = True
+    threading.Thread(target=end_when_asked, name="oxcart-parent", daemon=True).start()
+    try:
+        serve()
+    finally:
+        _is_serving = False
+    is_asked.wait()  # The actor may have closed its own peer.
+
+
+def _exit_method(*_: object) -> None:
+    if _is_serving:
+        raise SystemExit
+
+
+def _begin_cleanup(channel: Connection) -> None:
+    """Tells the parent, which allows more time for that. The actor's finalizers are part of it."""
+    global _actor
+    with suppress(OSError):
+        channel.send_bytes(b"")
+    _actor = None

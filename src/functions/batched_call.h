@@ -7,6 +7,7 @@
 
 #include "codec/encoder.h"
 #include "functions/binder.h"
+#include "functions/call_order.h"
 #include "functions/function.h"
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/splitter.h"
@@ -24,7 +25,8 @@ class BatchedCall {
     FairShare::Ticket ticket;
     std::uint64_t lane = 0;
     Extents extents;
-    bool is_taken = false;  ///< Some of its rows are.
+    bool is_taken = false;   ///< Some of its rows are.
+    CallOrder::Place place;  ///< Until all of them are.
   };
 
   /// `arguments` may point into the request's message.

@@ -12,6 +12,16 @@
 #include "oxcart/batching/ragged_items.h"
 
 namespace oxcart {
+namespace {
+
+// A batch that is still running may keep the call alive, and must not hold up later ones.
+bool leaves_queue(BatchedCall& call, rpc::TimePoint now) {
+  if (!call.is_over(now)) return false;
+  call.standing().place = nullptr;
+  return true;
+}
+
+}  // namespace
 
 void Batching::validate() const {
   if (max_size < 1) {
@@ -54,15 +64,19 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   meter().count_call();
   const rpc::Message& message = request->message();
   if (message.schema->size() + message.body.size() < kBulkyBytes) {
-    admit(std::move(request), binder_);
+    admit(std::move(request), binder_, nullptr);
   } else {
-    pool().enqueue([&] { bulky_.push_back(std::move(request)); });
+    pool().enqueue([&] {
+      CallOrder::Place place = pool().place(*request, *this, std::nullopt);
+      bulky_.push_back({std::move(request), std::move(place)});
+    });
   }
 }
 
 std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
   if (bulky_.empty()) return nullptr;
-  std::unique_ptr<rpc::Request> request = std::move(bulky_.front());
+  std::unique_ptr<rpc::Request> request = std::move(bulky_.front().request);
+  if (pool().is_actor()) bulky_place_ = std::move(bulky_.front().place);
   bulky_.pop_front();
   ++being_admitted_;
   return request;
@@ -70,11 +84,12 @@ std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
 
 void BatchedFunction::admit_bulky(std::unique_ptr<rpc::Request> request) {
   Binder binder(name(), options().signature, batching_);
-  admit(std::move(request), binder);
+  admit(std::move(request), binder, pool().is_actor() ? std::move(bulky_place_) : nullptr);
   pool().enqueue([this] { --being_admitted_; });
 }
 
-void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder) {
+void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder,
+                            CallOrder::Place place) {
   const Join join{batching_.mode, 0};
   std::shared_ptr<BatchedCall> call;
   std::int64_t rows = 0;
@@ -98,9 +113,30 @@ void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binde
   const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
   pool().enqueue([&] {
     splits_.observe(call, print, policy_.size() > 0);
-    call->standing() = {pool().admit(call->request(), rows), print.whole, std::move(extents)};
-    push(std::move(call));
+    if (place) {
+      place->lane = print.whole;
+    } else {
+      place = pool().place(call->request(), *this, print.whole);
+    }
+    const CallOrder::Run* const run = place.get();
+    call->standing() = {{}, print.whole, std::move(extents), false, std::move(place)};
+    if (run != nullptr && run->is_held) {
+      held_.add(*run, std::move(call));
+    } else {
+      enter(std::move(call));
+    }
   });
+}
+
+void BatchedFunction::release(const CallOrder::Run& run) {
+  held_.release(run, [this](std::shared_ptr<BatchedCall> call) { enter(std::move(call)); });
+}
+
+void BatchedFunction::enter(std::shared_ptr<BatchedCall> call) {
+  call->standing().ticket = pool().admit(call->request(), call->rows());
+  // Only a full batch will do, and the calls that fill it may come after any that waited for it.
+  if (batching_.max_wait == rpc::Duration::max()) call->standing().place = nullptr;
+  push(std::move(call));
 }
 
 void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
@@ -126,15 +162,16 @@ void BatchedFunction::check_cost(const Extents& extents) const {
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
   std::optional<CallPolicy::Batch> batch = policy_.take(now, [&](const auto& call) {
-    if (call->is_over(now)) return true;
+    if (leaves_queue(*call, now)) return true;
     if (call->standing().is_taken || !siding_.is_for(call->request())) return false;
-    siding_.add(call->request(), call);
+    siding_.add(call->request().flow(), call);
     return true;
   });
   if (!batch) return nullptr;
   for (const auto& slice : batch->slices) {
     slice.task->standing().ticket.redeem();
     slice.task->standing().is_taken = true;
+    if (slice.offset + slice.rows == slice.task->rows()) slice.task->standing().place = nullptr;
   }
   count(*batch, now);
   auto job = std::make_unique<BatchJob>(
@@ -154,12 +191,13 @@ void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) 
 }
 
 void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
-  const auto is_over = [now](const auto& call) { return call->is_over(now); };
+  const auto is_over = [now](const auto& call) { return leaves_queue(*call, now); };
   policy_.remove_if(is_over);
   siding_.remove_if(is_over);
-  std::erase_if(bulky_, [now](const auto& request) {
-    if (!request->wanted(now)) request->drop();
-    return request->answered();
+  held_.remove_if(is_over);
+  std::erase_if(bulky_, [now](const Bulky& call) {
+    if (!call.request->wanted(now)) call.request->drop();
+    return call.request->answered();
   });
 }
 
@@ -170,7 +208,8 @@ void BatchedFunction::fail_all(const rpc::Error& error) {
   };
   policy_.remove_if(fail);
   siding_.remove_if(fail);
-  for (const auto& request : std::exchange(bulky_, {})) reject(*request, error);
+  held_.remove_if(fail);
+  for (const Bulky& call : std::exchange(bulky_, {})) reject(*call.request, error);
 }
 
 }  // namespace oxcart

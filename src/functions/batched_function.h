@@ -12,7 +12,7 @@
 namespace oxcart {
 
 /// A function whose calls wait, as the bytes they came in, until the policy makes a batch of them.
-class BatchedFunction final : public Function {
+class BatchedFunction final : public Function, CallOrder::Queue {
  public:
   BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer);
 
@@ -31,11 +31,19 @@ class BatchedFunction final : public Function {
   void on_departed(const void* caller_key) override { policy_.on_departure(caller_key); }
   void drain() override { policy_.drain(); }
   std::size_t queued() const override {
-    return policy_.size() + siding_.size() + bulky_.size() + being_admitted_;
+    return policy_.size() + siding_.size() + held_.size() + bulky_.size() + being_admitted_;
   }
 
  private:
-  void admit(std::unique_ptr<rpc::Request> request, Binder& binder);
+  struct Bulky {
+    std::unique_ptr<rpc::Request> request;
+    CallOrder::Place place;
+  };
+
+  void release(const CallOrder::Run& run) override;
+
+  void admit(std::unique_ptr<rpc::Request> request, Binder& binder, CallOrder::Place place);
+  void enter(std::shared_ptr<BatchedCall> call);
   void check_cost(const Extents& extents) const;
   void count(const CallPolicy::Batch& batch, rpc::TimePoint now);
   void push(std::shared_ptr<BatchedCall> call);
@@ -45,10 +53,12 @@ class BatchedFunction final : public Function {
   BufferPool buffers_;
   Binder binder_;  // For the thread that reads the links.
   // Under the pool's lock.
-  std::deque<std::unique_ptr<rpc::Request>> bulky_;
+  std::deque<Bulky> bulky_;
+  CallOrder::Place bulky_place_;  // From `take_bulky` to `admit_bulky`. An actor has one worker.
   std::size_t being_admitted_ = 0;
   CallPolicy policy_;
   Siding<std::shared_ptr<BatchedCall>> siding_;
+  Siding<std::shared_ptr<BatchedCall>, CallOrder::Run> held_;
   SplitDetector splits_;
 };
 

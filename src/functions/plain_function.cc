@@ -95,13 +95,20 @@ class PlainJob final : public Job {
   bool are_arguments_taken_ = false;
 };
 
-class PlainFunction final : public Function {
+class PlainFunction final : public Function, CallOrder::Queue {
  public:
   using Function::Function;
 
   void accept(std::unique_ptr<rpc::Request> request) override {
     meter().count_call();
-    pool().enqueue([&] { push({pool().admit(*request, 1), std::move(request)}); });
+    pool().enqueue([&] {
+      Queued call{{}, pool().place(*request, *this, 0), std::move(request)};
+      if (const CallOrder::Run* run = call.place.get(); run != nullptr && run->is_held) {
+        held_.add(*run, std::move(call));
+      } else {
+        enter(std::move(call));
+      }
+    });
   }
 
   void requeue_resumed() override {
@@ -119,7 +126,7 @@ class PlainFunction final : public Function {
     rpc::Request& request = *call.request;
     if (drop_if_unwanted(request, now)) return nullptr;
     if (siding_.is_for(request)) {
-      siding_.add(request, std::move(call));
+      siding_.add(request.flow(), std::move(call));
       return nullptr;
     }
     call.ticket.redeem();
@@ -137,11 +144,12 @@ class PlainFunction final : public Function {
     });
   }
 
-  std::size_t queued() const override { return heap_.size() + siding_.size(); }
+  std::size_t queued() const override { return heap_.size() + siding_.size() + held_.size(); }
 
  private:
   struct Queued {
     FairShare::Ticket ticket;
+    CallOrder::Place place;
     std::unique_ptr<rpc::Request> request;
   };
 
@@ -155,6 +163,15 @@ class PlainFunction final : public Function {
     return true;
   }
 
+  void release(const CallOrder::Run& run) override {
+    held_.release(run, [this](Queued call) { enter(std::move(call)); });
+  }
+
+  void enter(Queued call) {
+    call.ticket = pool().admit(*call.request, 1);
+    push(std::move(call));
+  }
+
   void push(Queued call) {
     heap_.push_back(std::move(call));
     std::ranges::push_heap(heap_, goes_later);
@@ -163,11 +180,13 @@ class PlainFunction final : public Function {
   template <typename IsOver>
   void remove_if(const IsOver& is_over) {
     siding_.remove_if(is_over);
+    held_.remove_if(is_over);
     if (std::erase_if(heap_, is_over) > 0) std::ranges::make_heap(heap_, goes_later);
   }
 
   std::vector<Queued> heap_;
   Siding<Queued> siding_;
+  Siding<Queued, CallOrder::Run> held_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "functions/device_stage.h"
+#include "oxcart/torch_modes.h"
 #include "peer/waiting.h"
 
 namespace oxcart {
@@ -17,6 +18,8 @@ namespace {
 
 // Before a handler that took longer than this, the links are handed to the I/O thread at once.
 constexpr rpc::Duration kSlowHandler = std::chrono::microseconds(500);
+
+constexpr rpc::Duration kInterruptIdleWorkerEvery = std::chrono::milliseconds(50);
 
 thread_local const WorkerPool* current_pool = nullptr;
 
@@ -26,8 +29,8 @@ WorkerPool::StandIn::StandIn(const WorkerPool* pool) : outer_(std::exchange(curr
 
 WorkerPool::StandIn::~StandIn() { current_pool = outer_; }
 
-WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers)
-    : node_(std::move(node)), workers_(workers) {}
+WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, const PoolOptions& options)
+    : node_(std::move(node)), options_(options), workers_(options.workers) {}
 
 WorkerPool::~WorkerPool() {
   for (Worker& worker : workers_) {
@@ -42,19 +45,35 @@ void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) 
     batches_ |= function->options().batch.has_value();
   }
   for (Worker& worker : workers_) {
-    worker.thread = std::thread([self = shared_from_this(), &worker] { self->work(worker); });
+    if (!options_.borrows_thread) {
+      worker.thread = std::thread([self = shared_from_this(), &worker] {
+        current_pool = self.get();
+        pthread_setname_np(pthread_self(), "oxcart-worker");
+        at::init_num_threads();
+        self->work(worker, nullptr);
+      });
+    }
     ++running_;
   }
 }
 
-void WorkerPool::work(Worker& self) {
-  current_pool = this;
-  pthread_setname_np(pthread_self(), "oxcart-worker");
-  at::init_num_threads();
+void WorkerPool::work_here(rpc::Interrupt interrupt) {
+  const StandIn worker(this);
+  const c10::NoGradGuard restores_gradients;
+  try {
+    work(workers_.front(), interrupt);
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    --running_;
+    throw;
+  }
+}
+
+void WorkerPool::work(Worker& self, rpc::Interrupt interrupt) {
   WorkerStages stages(&self - workers_.data());
   for (;;) {
     Turn turn(turn_mutex_, std::defer_lock);
-    std::unique_ptr<Job> job = next_job(self, turn);
+    std::unique_ptr<Job> job = next_job(self, turn, interrupt);
     if (!job) break;
     run(std::move(job), std::move(turn), stages);
   }
@@ -63,7 +82,7 @@ void WorkerPool::work(Worker& self) {
 }
 
 // Null when the worker should end.
-std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
+std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt) {
   // A batch should hold all that has arrived, and the last one's replies should leave.
   if (batches_) node_->poll();
   for (;;) {
@@ -81,7 +100,10 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
       return job;
     }
     if (turn) turn.unlock();
-    if (abandonments_ > 0) drop_unwanted(rpc::Clock::now());
+    if (abandonments_ > 0) {
+      drop_unwanted(rpc::Clock::now());
+      continue;  // Calls may have been held behind those.
+    }
     removed = remove_retired();
     if (members_.empty()) {
       --running_;
@@ -89,8 +111,14 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn) {
     }
     const rpc::TimePoint due = next_due();
     lock.unlock();
-    if (removed.empty()) node_->wait(changed_, seen, due);
+    if (removed.empty()) wait_for_change(seen, due, interrupt);
   }
+}
+
+void WorkerPool::wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt) {
+  if (interrupt == nullptr) return node_->wait(changed_, seen, due);
+  node_->wait(changed_, seen, std::min(due, rpc::Clock::now() + kInterruptIdleWorkerEvery));
+  if (changed_.epoch() == seen) interrupt();
 }
 
 // False when the worker should end. A handler may keep its turn for good, and `join` must not wait
@@ -128,6 +156,7 @@ void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) 
   const std::shared_ptr<Function> function = job->function().shared_from_this();
   if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
   c10::GradMode::set_enabled(false);
+  forget_autocast_casts();
   if (!job->prepare(stages)) return;
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {
@@ -149,6 +178,7 @@ std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
     for (const Member& member : members_) member.function->requeue_resumed();
   }
   for (;;) {
+    if (is_actor()) order_.advance();
     Function* first = nullptr;
     std::optional<Rank> first_rank;
     for (const Member& member : members_) {
@@ -260,6 +290,7 @@ bool WorkerPool::has_ended() const {
 void WorkerPool::stop(const rpc::Error& error) {
   std::unique_lock lock(mutex_);
   stopped_ = true;
+  order_ = {};
   const std::vector<Member> members = std::exchange(members_, {});
   const std::deque<std::unique_ptr<Job>> retries = std::exchange(retries_, {});
   for (const Member& member : members) member.function->fail_all(error);

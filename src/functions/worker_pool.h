@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "functions/call_order.h"
 #include "functions/function.h"
 #include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/node.h"
@@ -30,13 +31,18 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     const WorkerPool* outer_;
   };
 
-  WorkerPool(std::shared_ptr<rpc::Node> node, std::size_t workers);
+  WorkerPool(std::shared_ptr<rpc::Node> node, const PoolOptions& options);
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
   std::size_t size() const { return workers_.size(); }
+  bool works_for(const rpc::Node& node) const { return node_.get() == &node; }
+  bool is_actor() const { return options_.is_actor; }
   void start(const std::vector<std::shared_ptr<Function>>& functions);
+  /// Makes this thread the worker of a pool that borrows one, until the pool ends. It runs
+  /// `interrupt` now and then while it is idle, and ends with what that throws.
+  void work_here(rpc::Interrupt interrupt);
 
   /// Runs `push` under the lock, and has a worker look at the queues.
   template <typename Push>
@@ -50,6 +56,11 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   /// For `push`. The functions of a pool share their callers' turns.
   FairShare::Ticket admit(const rpc::Request& request, std::int64_t rows) {
     return turns_.admit(request.caller_key(), request.priority(), rows);
+  }
+  /// For `push`. Null unless the pool is an actor's.
+  CallOrder::Place place(const rpc::Request& request, CallOrder::Queue& queue,
+                         std::optional<std::uint64_t> lane) {
+    return is_actor() ? order_.add(request, queue, lane) : nullptr;
   }
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
@@ -84,8 +95,9 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     bool busy = false;  // It runs a handler, or waits for the turn that one holds.
   };
 
-  void work(Worker& self);
-  std::unique_ptr<Job> next_job(Worker& self, Turn& turn);
+  void work(Worker& self, rpc::Interrupt interrupt);
+  std::unique_ptr<Job> next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt);
+  void wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt);
   bool take_turn(Worker& self, Turn& turn);
   bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<rpc::Mutex>& lock);
   void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
@@ -97,6 +109,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   rpc::TimePoint next_due() const;
 
   const std::shared_ptr<rpc::Node> node_;
+  const PoolOptions options_;
   rpc::Signal changed_;
   bool batches_ = false;  // Set before the workers start.
   std::mutex turn_mutex_;
@@ -105,6 +118,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::condition_variable_any worker_ended_;
   std::vector<Member> members_;
   FairShare turns_;
+  CallOrder order_;
   std::deque<std::unique_ptr<Job>> retries_;
   std::vector<Worker> workers_;
   std::size_t running_ = 0;

@@ -13,6 +13,7 @@ namespace {
 
 thread_local bool runs_callbacks = false;
 thread_local bool is_inside_callback = false;
+thread_local const Dispatcher* callback_owner = nullptr;
 
 // The errands that this thread is in. They nest if a handler runs the host's loop.
 class OnErrand {
@@ -102,12 +103,13 @@ void Dispatcher::work() {
     if (executor_) {
       run_callback(
           [&] {
-            executor_(
-                [callback = std::move(callback), log = log_] { run_callback(callback, log); });
+            executor_([callback = std::move(callback), self = shared_from_this()] {
+              run_callback(callback, self.get());
+            });
           },
-          log_);
+          this);
     } else {
-      run_callback(callback, log_);
+      run_callback(callback, this);
     }
     callback = nullptr;  // What it holds may use the peer as it goes.
     lock.lock();
@@ -115,13 +117,18 @@ void Dispatcher::work() {
   is_working_ = false;
 }
 
-void Dispatcher::run_callback(const Task& callback, const rpc::LogSink& log) {
+void Dispatcher::run_callback(const Task& callback, const Dispatcher* owner) {
   const auto restore = c10::make_scope_exit(
-      [outer = std::exchange(is_inside_callback, true)] { is_inside_callback = outer; });
+      [was_inside = std::exchange(is_inside_callback, true), outer = callback_owner] {
+        is_inside_callback = was_inside;
+        callback_owner = outer;
+      });
+  if (owner != nullptr) callback_owner = owner;
   try {
     callback();
   } catch (...) {
-    if (log) log(LogLevel::kError, fmt::format("a callback threw: {}", current_error(true).what()));
+    if (owner == nullptr || !owner->log_) return;
+    owner->log_(LogLevel::kError, fmt::format("a callback threw: {}", current_error(true).what()));
   }
 }
 
@@ -145,7 +152,7 @@ bool Dispatcher::run_on_executor(const Task& task) {
     executor_([this, &task, advance, unless_run = std::move(unless_run)] {
       if (!advance(State::kQueued, State::kRunning)) return;
       const OnErrand inside(this);
-      run_callback(task, log_);
+      run_callback(task, this);
       advance(State::kRunning, State::kDone);
     });
   } catch (...) {
@@ -190,5 +197,7 @@ bool Dispatcher::is_on_errand() const { return OnErrand::count_for(this) > 0; }
 bool Dispatcher::is_callback_thread() { return runs_callbacks; }
 
 bool Dispatcher::is_in_callback() { return is_inside_callback; }
+
+bool Dispatcher::is_in_own_callback() const { return callback_owner == this; }
 
 }  // namespace oxcart

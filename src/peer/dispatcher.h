@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "oxcart/options.h"
+#include "peer/coroutines.h"
 
 namespace oxcart {
 
@@ -26,8 +27,10 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   /// Returns what starts `callback`, which neither blocks nor throws.
   Task defer(Task callback);
-  /// Lets nothing that `callback` throws through.
-  static void run_callback(const Task& callback, const rpc::LogSink& log);
+  /// Lets nothing that `callback` throws through. `owner` logs that, unless it is null.
+  static void run_callback(const Task& callback, const Dispatcher* owner);
+
+  Coroutines& coroutines() const { return *coroutines_; }
 
   bool has_executor() const { return static_cast<bool>(executor_); }
   /// Runs `task` on the executor, and waits for its end. Returns false, and never runs it, if the
@@ -47,6 +50,8 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   static bool is_callback_thread();
   /// Whether it is in `run_callback`, as is a coroutine that has been resumed.
   static bool is_in_callback();
+  /// Whether it is in one of this dispatcher's.
+  bool is_in_own_callback() const;
 
  private:
   class Ticket;
@@ -56,6 +61,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   const Executor executor_;
   const rpc::LogSink log_;
+  const std::shared_ptr<Coroutines> coroutines_ = std::make_shared<Coroutines>();
 
   std::mutex mutex_;
   std::condition_variable has_work_;

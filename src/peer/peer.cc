@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <utility>
@@ -84,20 +85,25 @@ Peer::Peer(PeerOptions options)
 }
 
 Peer::~Peer() {
-  close();
-  if (node_->inherited() || !waits_for_handlers_) return;
-  // On an errand, one of the workers is waiting for this very thread.
-  if (dispatcher_->is_on_errand()) {
-    dispatcher_->join();
+  if (node_->inherited()) {
+    if (drainer_.joinable()) drainer_.detach();
     return;
   }
-  std::unique_lock lock(mutex_);
-  const auto pools = std::move(pools_);
-  lock.unlock();
-  for (const auto& known : pools) {
-    if (const auto pool = known.lock()) pool->join(rpc::kNever);
+  if (is_own_thread()) close();  // A drain may be waiting for this thread.
+  join_drainer();
+  close();
+  if (!waits_for_handlers_) return;
+  // On an errand, one of the workers is waiting for this very thread.
+  if (!dispatcher_->is_on_errand()) {
+    std::unique_lock lock(mutex_);
+    const auto pools = std::move(pools_);
+    lock.unlock();
+    for (const auto& known : pools) {
+      if (const auto pool = known.lock()) pool->join(rpc::kNever);
+    }
   }
   dispatcher_->join();
+  dispatcher_->coroutines().cancel_all();
 }
 
 const std::string& Peer::name() const { return node_->name(); }
@@ -111,16 +117,18 @@ void Peer::connect(std::string_view address) { node_->connect(address); }
 void Peer::serve(std::string name, detail::TypedHandler handler, DefineOptions options) {
   const std::size_t workers = options.workers;
   serve({make_definition(std::move(name), std::move(handler), std::move(options), dispatcher_)},
-        workers);
+        {.workers = workers});
 }
 
-void Peer::serve(std::vector<Definition> definitions, std::size_t workers) {
+std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definitions,
+                                                const PoolOptions& options) {
   node_->check_open();
+  const std::size_t workers = options.workers;
   if (workers < 1 || workers > kMaxWorkers) {
     throw std::invalid_argument(
         fmt::format("workers must be 1 to {}, not {}", kMaxWorkers, workers));
   }
-  const auto pool = std::make_shared<WorkerPool>(node_, workers);
+  const auto pool = std::make_shared<WorkerPool>(node_, options);
   std::vector<std::shared_ptr<Function>> functions;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
@@ -142,6 +150,8 @@ void Peer::serve(std::vector<Definition> definitions, std::size_t workers) {
   pools_.push_back(pool);
   lock.unlock();
   functions_->add(functions, pool);
+  if (!options.borrows_thread) return nullptr;
+  return [pool](rpc::Interrupt interrupt) { pool->work_here(interrupt); };
 }
 
 void Peer::undefine(std::string_view name) {
@@ -150,7 +160,7 @@ void Peer::undefine(std::string_view name) {
 }
 
 void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode) {
-  serve({{std::move(name), make_collector(std::move(batcher), mode), {}}}, 1);
+  serve({{std::move(name), make_collector(std::move(batcher), mode), {}}}, {});
 }
 
 Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree& arguments,
@@ -212,7 +222,31 @@ Subscription Peer::subscribe(std::string publisher, std::string topic) const {
 
 PeerStats Peer::stats() const { return {node_->stats(), functions_->stats()}; }
 
-void Peer::close(Duration drain) { end(drain, nullptr, std::nullopt); }
+void Peer::close(Duration drain) {
+  if (drain <= Duration::zero() || node_->inherited() || !is_own_thread()) {
+    return end(drain, nullptr, std::nullopt);
+  }
+  node_->drain(rpc::Clock::now());  // New calls are refused before this returns.
+  const std::scoped_lock lock(mutex_);
+  if (!may_start_drainer_) return;
+  may_start_drainer_ = false;
+  drainer_ = std::thread([this, drain] { end(drain, nullptr, std::nullopt); });
+}
+
+void Peer::join_drainer() {
+  std::unique_lock lock(mutex_);
+  may_start_drainer_ = false;
+  lock.unlock();
+  if (drainer_.joinable()) drainer_.join();
+}
+
+bool Peer::is_own_thread() const {
+  if (dispatcher_->is_in_own_callback() || Coroutines::current() == &dispatcher_->coroutines()) {
+    return true;
+  }
+  const WorkerPool* const current = WorkerPool::current();
+  return current != nullptr && current->works_for(*node_);
+}
 
 void Peer::end(Duration drain, rpc::Interrupt interrupt, const std::optional<rpc::Error>& reason) {
   if (node_->inherited()) return;

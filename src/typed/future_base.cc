@@ -1,5 +1,7 @@
 #include "oxcart/detail/future_base.h"
 
+#include "oxcart/torch_modes.h"
+#include "peer/coroutines.h"
 #include "peer/dispatcher.h"
 #include "peer/promise.h"
 
@@ -23,12 +25,47 @@ Tree FutureBase::tree(Deadline until) const {
 void FutureBase::when_done(std::function<void()> callback) const {
   if (done()) return callback();
   if (dispatcher_) return future_.on_done(dispatcher_->defer(std::move(callback)));
-  future_.on_done([callback = std::move(callback)] { Dispatcher::run_callback(callback, {}); });
+  future_.on_done(
+      [callback = std::move(callback)] { Dispatcher::run_callback(callback, nullptr); });
 }
 
-CoroutineBase::CoroutineBase() : promise_(std::make_shared<Promise>()) {}
+void FutureBase::resume_when_done(std::coroutine_handle<> waiter, Coroutines* owner) const {
+  // One that awaits a coroutine ends after it, since that may refer to its locals.
+  if (!dispatcher_) return when_done(waiter);
+  when_done((owner != nullptr ? *owner : dispatcher_->coroutines()).suspend(waiter));
+}
+
+struct CoroutineBase::ThreadState {
+  TorchModes modes;  // The thread's while the coroutine runs, and its own while it does not.
+  std::optional<Coroutines::Scope> scope;  // While it runs.
+};
+
+CoroutineBase::CoroutineBase()
+    : thread_(std::make_unique<ThreadState>()), promise_(std::make_shared<Promise>()) {
+  thread_->scope.emplace(Coroutines::current());
+  if (Coroutines::current() == nullptr) return;
+  owner_ = Coroutines::current()->shared_from_this();
+  owner_->enter();
+}
+
+void CoroutineBase::enter_thread() {
+  if (!thread_->scope) {
+    thread_->scope.emplace(owner_.get());
+    thread_->modes.swap_with_thread();
+    if (owner_) owner_->enter();
+  }
+  if (owner_) owner_->check_not_cancelled();
+}
+
+std::shared_ptr<void> CoroutineBase::leave_thread() {
+  thread_->modes.swap_with_thread();
+  thread_->scope.reset();
+  if (!owner_) return nullptr;
+  return {nullptr, [owner = owner_](void*) { owner->leave(); }};
+}
 
 CoroutineBase::~CoroutineBase() {
+  const std::shared_ptr<void> running = thread_->scope ? leave_thread() : nullptr;
   if (result_) {
     promise_->settle(std::move(*result_), thrown_);
   } else {

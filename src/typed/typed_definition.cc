@@ -55,7 +55,7 @@ class Runner {
       dispatcher_->warn(warning);
     }
     if (turn) turn.unlock();
-    if (!dispatcher_->has_executor()) return detail::Call(std::move(invocation), names_).run(body_);
+    if (!dispatcher_->has_executor()) return run(std::move(invocation));
 
     std::string why = "the peer was closed first, or its executor dropped the task";
     const auto errand = [&, pool = WorkerPool::current()] {
@@ -77,6 +77,11 @@ class Runner {
       return invocation->fail({ErrorKind::kTimeout, "the call timed out before it could start"});
     }
     const c10::NoGradGuard no_gradients;
+    run(std::move(invocation));
+  }
+
+  void run(std::unique_ptr<Invocation> invocation) const {
+    const Coroutines::Scope scope(&dispatcher_->coroutines());
     detail::Call(std::move(invocation), names_).run(body_);
   }
 

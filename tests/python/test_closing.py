@@ -1,5 +1,7 @@
 """close(), with and without draining."""
 
+import asyncio
+import contextvars
 import gc
 import math
 import queue
@@ -185,5 +187,17 @@ def test_a_peer_cannot_be_used_after_its_with_block(use, dead_address):
 
 def test_a_handler_that_drains_its_own_peer_is_answered(server, client, remote):
     server.define("shut_down", lambda: server.close(drain=PATIENCE) or "closing")
+    assert remote.shut_down.submit().result(PROMPT) == "closing"
+    eventually(lambda: not client.stats()["links"])
+
+
+def test_a_drain_on_the_handlers_loop_lets_them_finish(server, client, remote):
+    @server.define("shut_down")
+    async def shut_down():
+        # With no context, as for a signal handler or a task that a constructor has started.
+        contextvars.Context().run(server.close, drain=PATIENCE)
+        await asyncio.sleep(0)
+        return "closing"
+
     assert remote.shut_down.submit().result(PROMPT) == "closing"
     eventually(lambda: not client.stats()["links"])

@@ -1,6 +1,11 @@
 // Callbacks and coroutines.
 
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <coroutine>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "typed_peers.h"
@@ -112,6 +117,72 @@ TEST_F(Awaiting, BlockingOnACoroutineWhereItWouldResumeIsAnError) {
   const Future<int> future = outer();
   replies.take()(1);
   EXPECT_THAT(failure_of(future).what(), HasSubstr("Use co_await"));
+}
+
+TEST_F(Awaiting, ACoroutineKeepsItsTorchModesToItself) {
+  client.define("f", [this](bool infers) -> Future<bool> {
+    if (!infers) co_return c10::InferenceMode::is_enabled();
+    {
+      const c10::InferenceMode inference;
+      co_await later();
+      EXPECT_TRUE(c10::InferenceMode::is_enabled());
+    }
+    co_return c10::GradMode::is_enabled();
+  });
+  const auto inferring = server.submit<bool>("client", "f", true);
+  const Reply<int> reply = replies.take();
+  EXPECT_FALSE(server.call<bool>("client", "f", false));
+  reply(1);
+  EXPECT_FALSE(inferring.result());
+}
+
+TEST_F(Awaiting, AHandlersCoroutinesEndBeforeTheirPeerIsGone) {
+  auto peer = std::make_unique<Peer>(PeerOptions{.name = "peer"});
+  peer->connect(server.listen());
+  std::string events;
+  const auto inner = [this, &events]() -> Future<void> {
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      try {
+        co_await later();  // A call of another peer's, which closing this one does not end.
+      } catch (const Error& error) {
+        EXPECT_EQ(error.kind(), ErrorKind::kCancelled);
+        events += "inner ";
+      }
+    }
+  };
+  peer->define("f", [&inner, &events]() -> Future<void> {
+    const std::shared_ptr<void> local(nullptr, [&events](void*) { events += "outer"; });
+    co_await inner();
+    ADD_FAILURE();
+  });
+  const auto future = server.submit("peer", "f");
+  const Reply<int> reply = replies.take();
+  peer.reset();
+  EXPECT_EQ(events, "inner inner outer");
+  reply(1);
+  sync();
+  EXPECT_EQ(failure_of(future).kind(), ErrorKind::kPeerLost);
+}
+
+TEST_F(Awaiting, AnAwaitableOfTheHostsThrowsOnceThePeerIsGone) {
+  struct Timer {
+    struct Awaiter : std::suspend_always {
+      void await_suspend(std::coroutine_handle<> waiter) const { waiters->put(waiter); }
+      Channel<std::coroutine_handle<>>* waiters;
+    };
+    Awaiter operator co_await() { return {{}, &waiters}; }
+    Channel<std::coroutine_handle<>> waiters;
+  } timer;
+  auto peer = std::make_unique<Peer>();
+  int ticks = 0;
+  peer->define("f", [&timer, &ticks]() -> Future<void> {
+    for (;; ++ticks) co_await timer;
+  });
+  peer->submit(peer->name(), "f");
+  timer.waiters.take().resume();
+  peer.reset();
+  timer.waiters.take().resume();
+  EXPECT_EQ(ticks, 1);
 }
 
 }  // namespace

@@ -185,6 +185,58 @@ TEST_F(Guest, TheDestructorWaitsForHandlersAndCallbacksWhereCloseDoesNot) {
   EXPECT_EQ(finished, 2);
 }
 
+TEST_F(Guest, ACoroutineWhoseTaskIsUnrunEndsWithThePeer) {
+  start_on_loop();
+  const auto call_nobody = [peer = guest.get()]() -> Future<void> {
+    co_await peer->submit("nobody", "f");
+  };
+  const Future<void> future = call_nobody();
+  guest.reset();
+  ASSERT_TRUE(future.done());
+  loop.take()();
+  EXPECT_EQ(failure_of(future).kind(), ErrorKind::kCancelled);
+}
+
+TEST_F(Guest, AHandlerThatDrainsItsPeerIsAnsweredLikeTheCallsBehindIt) {
+  const Executor on_new_threads = [](auto task) { std::thread(std::move(task)).detach(); };
+  other.define("ping", [] {});
+  for (const Executor& executor : {Executor(), on_new_threads}) {
+    start(executor);
+    Channel<bool> go_on;
+    Channel<bool> closed;
+    guest->define("f", [&, peer = guest.get()](bool closes) {
+      if (!closes) return 2;
+      go_on.take();
+      peer->close(2 * kLongEnough);
+      closed.put(true);
+      return 1;
+    });
+    const auto first = other.submit<int>("guest", "f", true);
+    const auto second = other.submit<int>("guest", "f", false);
+    while (guest->stats().functions.at("f").calls < 2) std::this_thread::sleep_for(1ms);
+    go_on.put(true);
+    closed.take();
+    guest.reset();
+    EXPECT_EQ(first.result() + second.result(), 3);
+  }
+}
+
+TEST_F(Guest, ACoroutineOnTheLoopMayDrainItsPeer) {
+  start_on_loop();
+  Channel<Reply<>> replies;
+  other.define("later", [&replies](Reply<> reply) { replies.put(std::move(reply)); });
+  guest->define("f", [this]() -> Future<int> {
+    co_await guest->submit("other", "later");
+    guest->close(2 * kLongEnough);
+    co_return 1;
+  });
+  const auto future = other.submit<int>("guest", "f");
+  loop.take()();
+  replies.take()();
+  loop.take()();
+  EXPECT_EQ(future.result(), 1);
+}
+
 TEST_F(Guest, ManyThreadsMayCloseItWhileOthersCall) {
   start(nullptr);
   other.define("f", [] {});

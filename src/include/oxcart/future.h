@@ -37,8 +37,13 @@ class Future : public detail::FutureBase {
 
   // `co_await` gives the result, and resumes the coroutine where a callback would run.
   bool await_ready() const { return done(); }
-  void await_suspend(std::coroutine_handle<> waiter) const {
-    Future(*this).when_done(waiter);  // A copy, since resuming may destroy this one.
+  template <typename Promise>
+  void await_suspend(std::coroutine_handle<Promise> waiter) const {
+    Coroutines* owner = nullptr;
+    if constexpr (std::derived_from<Promise, detail::CoroutineBase>) {
+      owner = waiter.promise().owner();
+    }
+    Future(*this).resume_when_done(waiter, owner);  // A copy, since resuming may destroy this one.
   }
   T await_resume() const { return result(); }
 

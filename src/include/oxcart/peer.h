@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -30,6 +32,7 @@ class Remote;
 class Residence;
 class WorkerPool;
 struct Definition;
+struct PoolOptions;
 
 /// A named party that calls, and is called by, others. Any thread may call any method.
 ///
@@ -41,8 +44,8 @@ class Peer {
   Peer(const Peer&) = delete;
   Peer& operator=(const Peer&) = delete;
   /// Closes it, and waits for the running handlers and for the callbacks on its own thread, so
-  /// that what they refer to can go next. One of those may destroy it too. It does not wait for a
-  /// coroutine that is suspended.
+  /// that what they refer to can go next. One of those may destroy it too. Its suspended
+  /// coroutines are resumed here, with an error.
   ~Peer();
 
   const std::string& name() const;
@@ -96,7 +99,8 @@ class Peer {
   PeerStats stats() const;
 
   /// Lets accepted calls finish for up to `drain`, then fails the rest. A handler that is still
-  /// running is left to end by itself.
+  /// running is left to end by itself. In the peer's own handler or callback, it returns while the
+  /// drain goes on, and the destructor waits for that.
   void close(Duration drain = {});
 
  private:
@@ -106,7 +110,8 @@ class Peer {
   friend struct Untyped;
 
   void serve(std::string name, detail::TypedHandler handler, DefineOptions options);
-  void serve(std::vector<Definition> definitions, std::size_t workers);
+  std::function<void(rpc::Interrupt)> serve(std::vector<Definition> definitions,
+                                            const PoolOptions& options);
   Tree call_tree(std::string_view to, std::string_view function, const Tree& arguments,
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
@@ -116,6 +121,8 @@ class Peer {
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);
+  void join_drainer();
+  bool is_own_thread() const;
   std::shared_ptr<const Function> local_function(std::string_view to,
                                                  std::string_view function) const;
 
@@ -129,6 +136,8 @@ class Peer {
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<WorkerPool>> pools_;  // For the destructor, whoever has closed them.
+  std::thread drainer_;                           // For a drain that a handler has asked for.
+  bool may_start_drainer_ = true;
   bool waits_for_handlers_ = true;
 };
 

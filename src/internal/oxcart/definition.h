@@ -46,6 +46,15 @@ struct FunctionOptions {
   std::optional<pthread_t> runs_on;
 };
 
+/// How functions that are defined together are run.
+struct PoolOptions {
+  std::size_t workers = 1;
+  /// They are an actor's methods, so a caller's calls to them start in the order sent.
+  bool is_actor = false;
+  /// No thread is started. The one worker is whichever thread runs what `define` returns.
+  bool borrows_thread = false;
+};
+
 struct Definition {
   std::string name;
   Handler handler;

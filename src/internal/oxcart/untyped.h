@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,9 +19,14 @@ struct Untyped {
   static const PeerOptions& options(const Peer& peer) { return peer.options_; }
 
   /// Defines all of `definitions` or none. They share `workers` threads, and one queue.
-  /// So one function is a service, and several on one worker are an actor.
   static void define(Peer& peer, std::vector<Definition> definitions, std::size_t workers = 1) {
-    peer.serve(std::move(definitions), workers);
+    peer.serve(std::move(definitions), {.workers = workers});
+  }
+  /// Defines an actor's methods likewise. With `borrows_thread`, it returns the work of their
+  /// worker, which ends with them or with what its interrupt throws.
+  static std::function<void(rpc::Interrupt)> expose(Peer& peer, std::vector<Definition> methods,
+                                                    bool borrows_thread = false) {
+    return peer.serve(std::move(methods), {.is_actor = true, .borrows_thread = borrows_thread});
   }
 
   /// `arguments` has a root of `NodeKind::kArguments`.
@@ -45,6 +51,8 @@ struct Untyped {
                     const std::optional<Error>& reason) {
     peer.end(drain, interrupt, reason);
   }
+  /// Whether a drain on this thread could be waiting for the thread itself.
+  static bool is_own_thread(const Peer& peer) { return peer.is_own_thread(); }
   /// The peer's destructor then waits no longer than `close` does.
   static void leave_handlers_behind(Peer& peer) { peer.waits_for_handlers_ = false; }
 

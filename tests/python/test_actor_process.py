@@ -1,0 +1,201 @@
+"""A spawned actor is like a local object in a process of its own."""
+
+import asyncio
+import contextvars
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+import torch
+from support.processes import is_running
+from support.waiting import PATIENCE, eventually
+
+import oxcart
+
+label = contextvars.ContextVar("label", default="unset")
+
+
+class Plain:
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:")
+        self.local = threading.local()
+        self.local.value = "kept"
+        self.alarms = []
+        label.set("constructed")
+        torch.set_default_device("meta")
+
+    def look(self):
+        (answer,) = self.database.execute("select 42").fetchone()
+        is_main = threading.current_thread() is threading.main_thread()
+        modes = torch.empty(1).device.type, torch.is_grad_enabled()
+        return answer, is_main, self.local.value, label.get(), *modes
+
+    @oxcart.batched(oxcart.Batching(2))
+    def look_batched(self):
+        return oxcart.Each([self.look()])
+
+    def relabel(self, text):
+        label.set(text)
+
+    def give_up_on_alarm(self):
+        def give_up(*_):
+            raise TimeoutError("rang")
+
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        time.sleep(10 * PATIENCE)
+
+    def touch_on_alarm(self, path):
+        signal.signal(signal.SIGALRM, lambda *_: os.mkdir(path))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+    def exit_on_sigterm(self):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        return os.getpid()
+
+
+class RunsItsOwnLoops(Plain):
+    def __init__(self):
+        super().__init__()
+        self.loaded = asyncio.run(asyncio.sleep(0, "loaded"))
+
+    def run_a_loop(self):
+        return self.loaded, asyncio.run(asyncio.sleep(0, "ran"))
+
+
+class Async(Plain):
+    def __init__(self):
+        super().__init__()
+        self.loop = asyncio.get_running_loop()
+        self.questions, self.answers = asyncio.Queue(), asyncio.Queue()
+        self.task = asyncio.create_task(self._double())
+
+    async def _double(self):
+        while True:
+            self.answers.put_nowait(2 * await self.questions.get())
+
+    async def ask(self, number):
+        self.questions.put_nowait(number)
+        return await self.answers.get(), asyncio.get_running_loop() is self.loop, self.look()
+
+
+@pytest.mark.parametrize("cls", [RunsItsOwnLoops, Async])
+def test_the_constructor_and_the_methods_share_the_main_thread(cls, tmp_path):
+    with oxcart.spawn(cls, timeout=PATIENCE) as actor:
+        seen = 42, True, "kept", "constructed", "meta", False
+        assert actor.look() == actor.look_batched() == seen
+        if cls is Async:
+            assert actor.ask(4) == (8, True, seen)
+        else:
+            assert actor.run_a_loop() == ("loaded", "ran")
+        actor.relabel("changed")
+        assert actor.look()[3] == "changed"
+
+        with pytest.raises(oxcart.RemoteError, match="TimeoutError: rang"):
+            actor.give_up_on_alarm()
+        actor.touch_on_alarm(str(tmp_path / "rang"))  # While it is idle.
+        eventually((tmp_path / "rang").exists)
+
+        pid = actor.exit_on_sigterm()
+        os.kill(pid, signal.SIGTERM)
+        eventually(lambda: not is_running(pid))
+
+
+def test_a_task_that_the_constructor_leaves_runs_without_any_async_method():
+    class Ticker:
+        def __init__(self):
+            self.ticks = 0
+            self.task = asyncio.get_event_loop().create_task(self._tick())
+
+        async def _tick(self):
+            while True:
+                self.ticks += 1
+                await asyncio.sleep(0.01)
+
+        def count(self):
+            return self.ticks
+
+    with oxcart.spawn(Ticker) as ticker:
+        eventually(lambda: ticker.count() > 2)
+
+
+SCRIPT = """
+    import atexit, multiprocessing, os, sqlite3, sys, time, warnings
+    import oxcart, torch
+
+    def square(x):
+        return x * x
+
+    class Actor:
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")
+            atexit.register(self._save)
+
+        def _save(self):
+            self.database.execute("select 1")
+            time.sleep(4)  # With the method's grace, longer than the parent's.
+            print("saved")
+
+        def surroundings(self):
+            import settings
+
+            return settings.level, sys.flags.dont_write_bytecode, os.getcwd(), os.environ["COLOUR"]
+
+        def warn(self):
+            warnings.warn("careful")
+
+        def use_processes(self):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                squares = pool.map(square, [2, 3])
+            loader = torch.utils.data.DataLoader(squares, batch_size=2, num_workers=1)
+            return [batch.tolist() for batch in loader]
+
+        def fail(self):
+            raise KeyError("the source is shown")
+
+        def hang(self):
+            os.mkdir("hanging")
+            try:
+                time.sleep(1000)
+            finally:
+                print("unwound")
+
+    os.chdir(os.path.dirname(__file__))
+    os.environ["COLOUR"] = "green"
+    warnings.filterwarnings("error", "careful")
+    with oxcart.spawn(Actor) as actor:
+        assert actor.surroundings() == ("hard", 1, os.getcwd(), "green")
+        assert actor.warn.submit().exception().type_name == "UserWarning"
+        assert actor.use_processes() == [[4, 9]]
+        print(actor.fail.submit().exception().remote_traceback, flush=True)
+        actor.hang.submit()
+        while not os.path.exists("hanging"):
+            time.sleep(0.01)
+"""
+
+SETTINGS = """
+    import argparse
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--level", default="easy")
+    level = parser.parse_args().level
+"""
+
+
+def test_a_scripts_actor_sees_what_the_script_saw_and_ends_in_order(tmp_path):
+    script, source = tmp_path / "script.py", textwrap.dedent(SCRIPT)
+    script.write_text(source)
+    (tmp_path / "settings.py").write_text(textwrap.dedent(SETTINGS))
+    command = [sys.executable, "-B", script, "--level", "hard"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE)
+    assert (run.stderr, run.returncode) == ("", 0)
+    raising = 'raise KeyError("the source is shown")'
+    line = source[: source.index(raising)].count("\n") + 1
+    assert f'File "{script}", line {line}, in fail\n    {raising}\n' in run.stdout
+    assert run.stdout.split()[-2:] == ["unwound", "saved"]
