@@ -58,7 +58,7 @@ py::tuple next(EnvDesk& desk) {
 void bind_envs(py::module_& module) {
   py::class_<EnvBoard>(module, "EnvBoard", py::buffer_protocol())
       .def_buffer(&batch_of<EnvBoard>)
-      .def(py::init<std::size_t, std::size_t>())
+      .def(py::init<std::size_t, std::size_t, bool>())
       .def("fileno", &EnvBoard::fd)
       .def("envs_of", &EnvBoard::envs_of)
       .def("make_batch", &EnvBoard::make_batch)

@@ -31,14 +31,15 @@ T& one_of(std::span<T> items, std::size_t index, std::string_view what) {
 
 }  // namespace
 
-BoardMemory::BoardMemory(std::size_t envs, std::size_t workers) : file_("oxcart-envs") {
+BoardMemory::BoardMemory(std::size_t envs, std::size_t workers, bool may_spin)
+    : file_("oxcart-envs") {
   if (envs > kMaxEnvs || workers < 1 || workers > envs) {
     throw std::invalid_argument(
         fmt::format("a pool has 1 to {} envs, and 1 worker to one for each, not {} and {}",
                     kMaxEnvs, envs, workers));
   }
   const std::size_t size = lay_out({envs, workers});
-  new (header_) Header{.counts = {envs, workers}};
+  new (header_) Header{.counts = {envs, workers}, .may_spin = may_spin};
   std::uninitialized_default_construct(desks_.begin(), desks_.end());
   std::uninitialized_default_construct(slots_.begin(), slots_.end());
   allocate(size);

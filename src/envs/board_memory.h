@@ -37,10 +37,11 @@ class BoardMemory {
     alignas(64) std::atomic<int> core{-1};  ///< Where it began its last order, if that is known.
   };
 
-  BoardMemory(std::size_t envs, std::size_t workers);
+  BoardMemory(std::size_t envs, std::size_t workers, bool may_spin);
   explicit BoardMemory(int fd);
 
   int fd() const { return file_.fd(); }
+  bool may_spin() const { return header_->may_spin; }
   Tally& answers() const { return header_->answers; }
   std::span<Desk> desks() const { return desks_; }
   std::span<Slot> slots() const { return slots_; }
@@ -68,6 +69,7 @@ class BoardMemory {
 
   struct Header {
     Counts counts;
+    bool may_spin;
     std::atomic<std::uint64_t> end{0};
     std::uint64_t batch_offset = 0;
     std::atomic<std::uint64_t> batch_size{0};

@@ -47,8 +47,8 @@ bool any_share_a_core(std::span<const BoardMemory::Desk> desks) {
 
 }  // namespace
 
-EnvBoard::EnvBoard(std::size_t envs, std::size_t workers)
-    : memory_(std::make_shared<BoardMemory>(envs, workers)) {}
+EnvBoard::EnvBoard(std::size_t envs, std::size_t workers, bool may_spin)
+    : memory_(std::make_shared<BoardMemory>(envs, workers, may_spin)) {}
 
 int EnvBoard::fd() const { return memory_->fd(); }
 
@@ -103,7 +103,9 @@ bool EnvBoard::wait(std::size_t count, rpc::TimePoint until) {
     if (answered >= count) return true;
     const std::uint64_t target = seen + count - answered;
     // To the scheduler a spinner is load, so it would leave two workers on the other core for good.
-    if (!any_share_a_core(memory_->desks())) memory_->answers().spin(target, until, yields_);
+    if (memory_->may_spin() && !any_share_a_core(memory_->desks())) {
+      memory_->answers().spin(target, until, yields_);
+    }
     if (!memory_->answers().wait(target, until)) return false;
   }
 }

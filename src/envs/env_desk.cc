@@ -20,7 +20,7 @@ EnvDesk::Order EnvDesk::next() {
   if (current_) throw std::logic_error("the last order has not been answered");
   BoardMemory::Desk& desk = memory_->desk(worker_);
   if (desk.orders.count() == orders_taken_) {
-    desk.orders.spin(orders_taken_ + 1, rpc::kNever, yields_);
+    if (memory_->may_spin()) desk.orders.spin(orders_taken_ + 1, rpc::kNever, yields_);
     desk.orders.wait(orders_taken_ + 1, rpc::kNever);
   }
   if (const int core = sched_getcpu(); core != desk.core) desk.core = core;

@@ -79,10 +79,18 @@ def test_every_space_in_every_mode(make_both, space, mode):
     assert_in_step(pool, sync)
 
 
+class FloatInfos(gymnasium.Wrapper):
+    """FrozenLake's first "prob" is the integer 1, to whose type SyncVectorEnv casts the others."""
+
+    def reset(self, **arguments):
+        observation, info = super().reset(**arguments)
+        return observation, {key: float(value) for key, value in info.items()}
+
+
 @pytest.mark.parametrize("workers", [1, 3, 5, 50])
 @pytest.mark.parametrize("name", ["CartPole-v1", "Blackjack-v1", "FrozenLake-v1"])
 def test_real_envs_on_any_number_of_workers(make_both, name, workers):
-    assert_in_step(*make_both(partial(gymnasium.make, name), workers=workers))
+    assert_in_step(*make_both(lambda: FloatInfos(gymnasium.make(name)), workers=workers))
 
 
 @pytest.mark.parametrize(

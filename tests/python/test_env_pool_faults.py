@@ -7,6 +7,8 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 from gymnasium import spaces
 from support.envs import Counter, Faulty, Gated, fail
 from support.processes import descriptor_count, is_running
-from support.waiting import MOMENT, PROMPT, eventually
+from support.waiting import MOMENT, PATIENCE, PROMPT, eventually
 
 import oxcart
 
@@ -223,6 +225,79 @@ def test_closing_closes_each_env_and_leaves_nothing(make_pool, tmp_path):
     eventually(lambda: not any(map(is_running, pids)))
     del pool
     assert descriptor_count(os.getpid()) <= descriptors
+
+
+class Recording(Counter):
+    """Takes a while to close, as when it writes a video."""
+
+    def __init__(self, file, seconds):
+        super().__init__()
+        self.file, self.seconds = file, seconds
+
+    def close(self):
+        self.file.write_text("begun")
+        time.sleep(self.seconds)
+        self.file.write_text("whole")
+
+
+def recordings(folder, *seconds):
+    return [partial(Recording, folder / str(env), each) for env, each in enumerate(seconds)]
+
+
+def test_each_env_has_its_own_grace_to_close(tmp_path, caplog):
+    oxcart.EnvPool(recordings(tmp_path, *[0.75] * 8), num_workers=1).close()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["whole"] * 8
+    assert not caplog.text
+
+
+def test_an_env_that_is_stuck_does_not_keep_the_others_from_closing(tmp_path, caplog):
+    class Deaf(Counter):
+        def close(self):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            fail("hang")
+
+    in_a_step = partial(Faulty, "hang", at=1)
+    first, stuck, last = recordings(tmp_path, 0, 1000, 0)
+    pool = oxcart.EnvPool([in_a_step, first, stuck, last, Deaf], num_workers=1)
+    pool.reset()
+    pid = pool.call("pid")[0]
+    pool.step_async([0] * 5)
+    pool.close(timeout=1)
+    assert [(tmp_path / name).read_text() for name in "012"] == ["whole", "begun", "whole"]
+    assert "env 2 raised Interrupted" in caplog.text and "stuck for over 1 s" in caplog.text
+    assert not is_running(pid)
+
+
+def _close_slowly(parent, folder):
+    pool = oxcart.EnvPool(recordings(folder, 1000, 1000), num_workers=1)
+    pid = pool.call("pid")[0]
+    with pytest.raises(KeyboardInterrupt):
+        pool.close(timeout=None)
+    return is_running(pid)
+
+
+def test_ctrl_c_cuts_closing_short(start_child, tmp_path):
+    child = start_child(_close_slowly, tmp_path)
+    eventually((tmp_path / "0").exists)
+    child.signal(signal.SIGINT)
+    assert child.receive() is False
+
+
+def test_another_thread_may_close_a_pool_that_is_stepping(make_pool):
+    pool, has_stepped = make_pool(Counter, 4), threading.Event()
+
+    def step_on():
+        with pytest.raises(oxcart.Error, match="the EnvPool is closed"):
+            while True:
+                pool.reset()
+                pool.step(ZEROS)
+                has_stepped.set()
+
+    with ThreadPoolExecutor() as threads:
+        stepping = threads.submit(step_on)
+        assert has_stepped.wait(PATIENCE)
+        pool.close()
+        stepping.result(PATIENCE)
 
 
 def test_a_pool_that_is_dropped_ends_its_workers():

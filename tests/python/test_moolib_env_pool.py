@@ -3,11 +3,14 @@
 import os
 import random
 import signal
+import tempfile
 import threading
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from support.moolib import linked_pair
 from support.processes import is_running
@@ -125,6 +128,79 @@ def test_workers_ignore_ctrl_c_and_end_with_the_pool():
     del pool
     assert not is_running(worker)
     assert result["total"].tolist() == [2, 2, 2]
+
+
+class Reporter:
+    """Observes the item of `values` that its action names, and the first after a reset."""
+
+    def __init__(self, *values):
+        self.values = values
+
+    def reset(self):
+        return {"speed": self.values[0]}
+
+    def step(self, action):
+        return {"speed": self.values[action]}, 0, False
+
+
+def speeds(pool, *actions):
+    return pool.step(0, torch.tensor(actions)).result()["speed"]
+
+
+@in_child
+def test_a_field_widens_for_a_value_that_its_first_dtype_cannot_hold():
+    for narrow, wide, dtype in [
+        (0, 2.75, torch.float64),
+        (True, 2, torch.int64),
+        (np.uint8(1), -300, torch.int64),
+        (np.float32(0.5), 1800000060.25, torch.float64),
+    ]:
+        pool = moolib.EnvPool(lambda a=narrow, b=wide: Reporter(a, b), 2, 2, 1)
+        assert speeds(pool, 0, 0).dtype == torch.from_numpy(np.asarray(narrow)).dtype
+        assert speeds(pool, 0, 1).tolist() == [narrow, wide]
+        assert speeds(pool, 1, 0).tolist() == [wide, narrow]
+        assert speeds(pool, 0, 0).dtype == dtype
+
+    firsts = iter([0, 2.75])
+    pool = moolib.EnvPool(lambda: Reporter(next(firsts)), 1, 2, 1)
+    assert speeds(pool, 0, 0).tolist() == [0, 2.75]
+
+    pool = moolib.EnvPool(lambda: Reporter(np.float32(1), 3, 0.5, 2**53 + 1), 1, 2, 1)
+    speeds(pool, 0, 0)
+    assert speeds(pool, 1, 2).dtype == torch.float32
+    with pytest.raises(RuntimeError, match="'speed' has large integers"):
+        speeds(pool, 2, 3)
+
+
+@in_child
+def test_each_env_is_closed_with_its_pool():
+    class Recording(Counter):
+        def close(self):
+            os.close(tempfile.mkstemp(dir=folder)[0])
+
+    with tempfile.TemporaryDirectory() as folder:
+        pool = moolib.EnvPool(Recording, 2, 3, 2)
+        pool.step(0, ZEROS).result()
+        pool.step(1, ZEROS)
+        del pool
+        assert len(list(Path(folder).iterdir())) == 6
+
+
+@in_child
+def test_blas_has_one_thread_unless_a_variable_says_otherwise():
+    def blas_threads():
+        libraries = threadpoolctl.threadpool_info()
+        return max(each["num_threads"] for each in libraries if each["user_api"] == "blas")
+
+    def in_a_worker():
+        return speeds(moolib.EnvPool(lambda: Reporter(blas_threads()), 1, 1, 1), 0).item()
+
+    for name in [name for name in os.environ if name.endswith("_NUM_THREADS")]:
+        del os.environ[name]
+    threadpoolctl.threadpool_limits(3, "blas")
+    assert (in_a_worker(), blas_threads()) == (1, 3)
+    os.environ["OPENBLAS_NUM_THREADS"] = "3"
+    assert in_a_worker() == 3
 
 
 def hold_a_pool(parent):

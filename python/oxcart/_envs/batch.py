@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from numpy.typing import DTypeLike, NDArray
 
 from oxcart import _core
+from oxcart._envs.casts import changed_by_cast
 
 Path: TypeAlias = tuple[str | int, ...]
 Loose: TypeAlias = dict[Path, Any]  # Of one env.
@@ -21,6 +22,7 @@ Rows: TypeAlias = slice | list[int]
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _CACHE_LINE = 64
+_EXACT_INTEGERS = 2**53  # float64 holds all up to this.
 
 
 class Spaces(NamedTuple):
@@ -128,10 +130,10 @@ class Batch:
                 loose[leaf.path] = value
                 continue
             array = np.asarray(value)
-            if array.shape != leaf.shape or array.dtype != column.dtype:
+            if array.shape != leaf.shape:
                 leaf.check_shape(array, leaf.shape)
-                if not np.can_cast(array.dtype, column.dtype, "same_kind"):
-                    raise TypeError(f"{leaf.name} must be {column.dtype}, not {array.dtype}")
+            if array.dtype != column.dtype:
+                array = _as_observation(leaf.name, array, column.dtype)
             column[env] = array
         return loose
 
@@ -165,7 +167,7 @@ class Batch:
             elif array.dtype.kind == leaf.column.dtype.kind == "f":
                 loose[leaf.path] = list(array)  # Rounding them would change the env's results.
             else:
-                leaf.column[rows] = _cast_exactly(leaf.name, array, leaf.column.dtype)
+                leaf.column[rows] = _checked(leaf.name, array, leaf.column.dtype)
         return [dict(zip(loose, row, strict=True)) for row in zip(*loose.values(), strict=True)]
 
 
@@ -184,9 +186,35 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
-def _cast_exactly(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    with np.errstate(invalid="ignore"):
-        cast = array.astype(dtype)
-    if (changed := cast != array).any():
-        raise ValueError(f"{name} must be {dtype}, which cannot hold {array[changed][0]}")
-    return cast
+def as_reward(reward: Any) -> Any:
+    """NumPy would make a NaN of None, parse a text, and round a large integer."""
+    if isinstance(reward, int | np.integer):
+        if not -_EXACT_INTEGERS <= reward <= _EXACT_INTEGERS and float(reward) != int(reward):
+            raise ValueError(f"a reward must be float64, which cannot hold {reward}")
+    elif reward is None or isinstance(reward, str | bytes | np.complexfloating):
+        raise TypeError(f"a reward must be a real number, not {reward!r}")
+    return reward
+
+
+def _as_observation(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A space of floats has declared its precision. No other change is made to a value."""
+    if array.dtype.kind not in ("biuf" if dtype.kind == "f" else "biu"):
+        raise TypeError(f"{name} must be {dtype}, not {array.dtype}")
+    if dtype.kind != "f":
+        return array if np.can_cast(array.dtype, dtype) else _checked(name, array, dtype)
+    try:
+        return _round(array, dtype)
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise ValueError(f"{name} must be {dtype}, which cannot hold {largest}") from None
+
+
+@np.errstate(over="raise", under="ignore")
+def _round(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return array.astype(dtype)
+
+
+def _checked(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if (changed := changed_by_cast(array, dtype)).size:
+        raise ValueError(f"{name} must be {dtype}, which cannot hold {changed[0]}")
+    return array

@@ -3,31 +3,33 @@
 import math
 import os
 import pickle
+import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias
 
-import cloudpickle
-import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
 from oxcart._envs.batch import Spaces
-from oxcart._envs.process import Process
+from oxcart._envs.closing import GRACE, close_envs, raise_closed
+from oxcart._envs.process import Launcher, Process
+from oxcart._envs.registry import pickle_env_specs
+from oxcart._envs.threads import may_spin
 from oxcart._envs.worker import Setup
-from oxcart._errors import EncodeError, EnvError, EnvTimeout, Error, RemoteError, Timeout
-from oxcart._logs import logger
+from oxcart._errors import EnvError, EnvTimeout, Error, Timeout
+from oxcart._pickling import dumps
 
 Order: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
 # By env. The error's own index is the culprit's, which may be another env of the same worker.
 Failures: TypeAlias = dict[int, EnvError]
 
 _INSPECT_EVERY = 0.05  # Seconds.
-_GRACE = 5.0  # Seconds that envs have to close, before their workers are killed.
 
 
 class Crew:
+    """Its user holds `lock`, so that any thread may close it."""
+
     def __init__(
         self,
         makers: Sequence[Callable[[], object]],
@@ -35,36 +37,39 @@ class Crew:
         autoreset: AutoresetMode,
         step_timeout: float,
     ) -> None:
-        self.board = _core.EnvBoard(len(makers), workers)
+        self.board = _core.EnvBoard(len(makers), workers, may_spin(workers))
+        self.lock = threading.RLock()
         self.shares = [range(*self.board.envs_of(worker)) for worker in range(workers)]
         self.spaces: Spaces | None = None  # For the workers that start from now on.
         self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
-        registry = _registry()
+        registry = pickle_env_specs()
         self._setups = [
             Setup(worker, len(makers), pickled, registry, autoreset, None)
             for worker, share in enumerate(self.shares)
-            for pickled in [_pickle("make_env", {env: makers[env] for env in share})]
+            for pickled in [dumps("make_env", {env: makers[env] for env in share})]
         ]
         self._step_timeout = step_timeout
+        self._launcher = Launcher()
         self._processes: dict[int, Process] = {}  # By worker. The next order starts the missing.
         self._inspect_at = 0.0
         self._pid = os.getpid()
-        self._is_closed = False
+        self._is_closed = self._is_finalized = False
 
     def check_open(self) -> None:
         if self._is_closed:
-            raise Error("the EnvPool is closed")
+            raise_closed(self._is_finalized)
         if os.getpid() != self._pid:
             raise Error("this EnvPool was inherited through a fork; make a new one in the child")
 
     def order(self, envs: list[int], orders: Sequence[Order] = ()) -> None:
         """There is an order for each env, or none for plain steps."""
-        notes = [_pickle(f"the arguments of {order[0]}", order) for order in orders]
+        notes = [dumps(f"the arguments of {order[0]}", order) for order in orders]
         if len(self._processes) < len(self._setups):
+            self.check_open()
             for worker, setup in enumerate(self._setups):
                 if worker not in self._processes:
-                    pickled = _pickle("the spaces", setup._replace(spaces=self.spaces))
-                    self._processes[worker] = Process(self.board.fileno(), pickled)
+                    pickled = dumps("the spaces", setup._replace(spaces=self.spaces))
+                    self._processes[worker] = self._launcher.start(self.board.fileno(), pickled)
         self.board.order(envs, notes)
 
     def wait(self, count: int, deadline: float = math.inf) -> Failures:
@@ -107,52 +112,18 @@ class Crew:
             del self._processes[worker]
         return failures
 
-    def close(self) -> None:
-        if self._is_closed or os.getpid() != self._pid:
-            return
-        try:
-            self._close_envs(time.monotonic() + _GRACE)
-        except Timeout as error:
-            logger.warning("closing an EnvPool: %s after %g s, and are killed", error, _GRACE)
-        finally:
-            self._is_closed = True
-            while self._processes:
-                self._processes.popitem()[1].kill()
+    def finalize(self) -> None:
+        self._is_finalized = True
+        self.close(GRACE)
 
-    def _close_envs(self, deadline: float) -> None:
-        """Each closes once it is idle, so that a stuck one keeps only its own worker's from it."""
-        closing: set[int] = set()
-        note = pickle.dumps(("close",))
-        while True:
-            self.board.take(self.board.answered())
-            alive = {env for worker in self._processes for env in self.shares[worker]}
-            idle = sorted(alive - closing - set(self.board.busy()))
-            self.board.order(idle, [note] * len(idle))
-            closing.update(idle)
-            if not self.board.busy():
-                return
-            for env, error in self.wait(1, deadline).items():
-                if env in closing and env == error.index and env not in self.lost:
-                    logger.warning("closing an EnvPool: %s", error)
+    def close(self, grace: float) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._is_closed, self._inspect_at = True, 0.0  # A thread that is waiting lets go.
+        with self.lock:
+            processes, self._processes = self._processes, {}
+            close_envs(self.board, processes, [1] * len(self.shares), grace)
 
 
 def _raised(env: int, note: bytes) -> EnvError:
-    cause = RemoteError(*pickle.loads(note))
-    summary = f"env {env} raised {cause.type_name}: {cause.message}"
-    return EnvError(f"{summary}\n\nIn its worker:\n{cause.remote_traceback.rstrip()}", index=env)
-
-
-def _pickle(what: str, value: object) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise EncodeError(f"cannot pickle {what}: {error}") from error
-
-
-def _registry() -> list[bytes]:
-    """Gymnasium's, which this program may have added to. An env that is left out may be unused."""
-    pickled = []
-    for spec in gymnasium.registry.values():
-        with suppress(Exception):
-            pickled.append(cloudpickle.dumps(spec))
-    return pickled
+    return EnvError(f"env {env} {pickle.loads(note)}", index=env)

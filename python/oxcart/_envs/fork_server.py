@@ -1,7 +1,8 @@
 """The main function of a process that forks workers, and reports how each has ended.
 
 It runs no user's code, and so starts no thread that a fork would break. Each worker has a line to
-its pool. Hanging up kills it, which only its parent can do without the risk of a reused id.
+its pool. A byte on it interrupts the worker and hanging up kills it, which only its parent can do
+without the risk of a reused id.
 """
 
 import gc
@@ -10,13 +11,13 @@ import pickle
 import selectors
 import signal
 import socket
-import sys
 import traceback
 from contextlib import suppress
 from typing import NoReturn
 
 from oxcart import _core
 from oxcart._envs import worker
+from oxcart._envs.closing import INTERRUPT
 
 # Seconds. A fork of the parent holds its sockets open, so their closing is not enough to go by.
 _LOOK_FOR_PARENT_EVERY = 0.25
@@ -40,8 +41,7 @@ class _Server:
                 if key.fileobj is self._signals:
                     self._signals.recv(4096)
                 elif key.fileobj is not self._requests:
-                    self._selector.unregister(key.fileobj)
-                    _kill_group(key.data)
+                    self._heed(key.data)
                 elif fds := socket.recv_fds(self._requests, 1, 3)[1]:
                     self._start(*fds)
                 else:
@@ -51,6 +51,14 @@ class _Server:
     def kill_all(self) -> None:
         for pid in self._lines:
             _kill_group(pid)
+
+    def _heed(self, pid: int) -> None:
+        with suppress(ConnectionResetError):
+            if self._lines[pid].recv(1):
+                os.kill(pid, INTERRUPT)
+                return
+        self._selector.unregister(self._lines[pid])
+        _kill_group(pid)
 
     def _start(self, line_fd: int, board_fd: int, setup_fd: int) -> None:
         line, server = socket.socket(fileno=line_fd), os.getpid()
@@ -79,11 +87,8 @@ class _Server:
             for each in (self._requests, self._signals, self._signalled, *self._lines.values()):
                 each.close()
             with open(setup_fd, "rb") as file:
-                (variables, folder, sys.path[:], cores), setup = pickle.load(file)
-            os.environ.clear()
-            os.environ.update(variables)
-            os.chdir(folder)
-            os.sched_setaffinity(0, cores)
+                state, setup = pickle.load(file)
+            state.restore()
             worker.main(board_fd, setup)
         except BaseException:
             traceback.print_exc()

@@ -5,8 +5,8 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeAlias, TypeVar
 
 import gymnasium
 import numpy as np
@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from oxcart import _checks
 from oxcart._cpus import cpu_count
 from oxcart._envs.batch import Batch, Loose, Rows, Spaces, copy_of
+from oxcart._envs.closing import GRACE
 from oxcart._envs.crew import Crew, Failures, Order
-from oxcart._envs.worker import Extras, Info
+from oxcart._envs.infos import Info, join_infos
+from oxcart._envs.worker import Extras
 from oxcart._errors import Error
 from oxcart._logs import logger
 
@@ -29,12 +31,29 @@ Step: TypeAlias = tuple[Any, NDArray[np.float64], Flags, Flags, Info]
 _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 _MOST_ENVS = 1 << 20
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _exclusive(
+    method: Callable[Concatenate["EnvPool", P], T],
+) -> Callable[Concatenate["EnvPool", P], T]:
+    """Another thread may close the pool, as the main one does at exit."""
+
+    @wraps(method)
+    def locked(pool: "EnvPool", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        pool._crew.check_open()  # A fork may have inherited the lock taken.
+        with pool._crew.lock:
+            return method(pool, *args, **kwargs)
+
+    return locked
+
 
 class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     """Steps envs in worker processes, and gives what Gymnasium's SyncVectorEnv would.
 
     make_env: a function or an id for `gymnasium.make`, or a list with one for each env.
-    num_workers: by default, one for each core or env, whichever are fewer.
+    num_workers: by default, one for each env or each CPU of the quota, whichever are fewer.
     step_timeout: seconds that one env's step or reset may take, before its worker is killed.
     restart: an env that fails in a step is made anew, and its episode is truncated.
     """
@@ -68,13 +87,14 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._restarting: set[int] = set()
         self._abandoned: list[int] = []  # Envs whose answers an error or Ctrl-C has left unread.
         self._crew = Crew(makers, workers, autoreset, _seconds("step_timeout", step_timeout))
-        weakref.finalize(self, self._crew.close)
+        weakref.finalize(self, self._crew.finalize)
         try:
             self._learn_spaces()
         except BaseException:
             self.close()
             raise
 
+    @_exclusive
     def reset(
         self,
         *,
@@ -102,35 +122,26 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         infos = self._absorb(extras, self._all)
         return self._batch.gather_observations(slice(None), self._loose), infos
 
+    @_exclusive
     def step(self, actions: Any) -> Step:
-        self.step_async(actions)
+        self._start_steps(actions, self._all)
         self._await_steps(self.num_envs, math.inf)
         return self._take_steps(self._all)
 
+    @_exclusive
     def step_async(self, actions: Any, indices: Iterable[int] | None = None) -> None:
         """Starts a step of every env, or of those at `indices`, each with its row of `actions`."""
         envs = self._all if indices is None else _indices(indices, self.num_envs)
-        self._settle()
-        self._check_can_step(envs)
-        loose = self._batch.put_actions(self._rows(envs), len(envs), actions)
-        lost = self._crew.lost.keys() & envs if self._crew.lost else ()
-        if not loose and not lost:
-            self._crew.order(envs)
-            return
-        self._crew.order(
-            envs,
-            [
-                self._restart_order(env) if env in lost else ("step", loose[row] if loose else {})
-                for row, env in enumerate(envs)
-            ],
-        )
+        self._start_steps(actions, envs)
 
+    @_exclusive
     def step_wait(self, timeout: float | None = None) -> Step:
         """Returns the results of all steps in flight, by rising index."""
         envs = self._in_flight(1)
         self._await_steps(len(envs), _deadline(timeout))
         return self._take_steps(envs)
 
+    @_exclusive
     def step_ready(
         self, count: int | None = None, timeout: float | None = None
     ) -> tuple[NDArray[np.int64], *Step]:
@@ -172,8 +183,9 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 
-    def close_extras(self, **_: Any) -> None:
-        self._crew.close()
+    def close_extras(self, timeout: float | None = GRACE, **_: Any) -> None:
+        """`close(timeout=)` gives each env so many seconds to close."""
+        self._crew.close(_seconds("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -181,6 +193,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @_exclusive
     def _learn_spaces(self) -> None:
         descriptions = self._ask_all([("describe",)] * self.num_envs)
         spaces, metadata, self.render_mode = descriptions[0]
@@ -198,6 +211,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     # Orders other than steps.
 
+    @_exclusive
     def _ask_all(self, orders: list[Order]) -> dict[int, Any]:
         self._settle()
         self._check_idle(self._all)
@@ -230,6 +244,22 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._restarting -= dropped
 
     # Steps.
+
+    def _start_steps(self, actions: Any, envs: list[int]) -> None:
+        self._settle()
+        self._check_can_step(envs)
+        loose = self._batch.put_actions(self._rows(envs), len(envs), actions)
+        lost = self._crew.lost.keys() & envs if self._crew.lost else ()
+        if not loose and not lost:
+            self._crew.order(envs)
+            return
+        self._crew.order(
+            envs,
+            [
+                self._restart_order(env) if env in lost else ("step", loose[row] if loose else {})
+                for row, env in enumerate(envs)
+            ],
+        )
 
     def _check_idle(self, envs: list[int]) -> None:
         if (busy := self._crew.board.busy()) and (clashing := set(busy).intersection(envs)):
@@ -293,16 +323,13 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _absorb(self, extras: dict[int, Extras], envs: list[int]) -> Info:
         """Keeps the loose leaves, and returns infos with a row for each of `envs`."""
-        infos: Info = {}
-        if extras:
-            merger = VectorEnv[Any, Any, Any]()  # Gymnasium's rules, at this number of rows.
-            merger.num_envs = len(envs)
-            for row, env in enumerate(envs):
-                if found := extras.get(env):
-                    self._loose[env], parts = found
-                    for part in parts:
-                        infos = merger._add_info(infos, part, row)
-        return infos
+        if not extras:
+            return {}
+        infos = {}
+        for row, env in enumerate(envs):
+            if found := extras.get(env):
+                self._loose[env], infos[row] = found
+        return join_infos(infos, len(envs))
 
     def _rows(self, envs: list[int]) -> Rows:
         return slice(None) if envs == self._all else envs

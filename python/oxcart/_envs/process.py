@@ -1,63 +1,105 @@
 """A worker's process, as its pool sees it. `fork_server` is the other end."""
 
 import os
-import pickle
+import re
 import socket
-import sys
+import subprocess
 import threading
+import weakref
 from contextlib import suppress
+from pathlib import Path
 
-from oxcart._processes import describe_exit, start_python
+from oxcart._envs.threads import thread_variables
+from oxcart._processes import ProcessState, describe_exit, memory_file, start_python
+
+# The variables that the loader, the C library, Python, NumPy and torch read only as they start.
+_READ_AT_START = re.compile(
+    r"(LD|GLIBC|MALLOC|LC|NPY|NUMPY|OMP|GOMP|KMP|OPENBLAS|GOTO|MKL|BLIS|ATEN|DNNL|ONEDNN)_.*"
+    r"|(PYTHON|TORCH|PYTORCH).*|LANG|TMPDIR"
+)
 
 
 class _ForkServer:
-    """One for all pools, so that torch is imported once and a worker starts in milliseconds."""
+    """Pools share one, so that torch is imported once and a worker starts in milliseconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: ProcessState) -> None:
+        self.inheritance = _inheritance(state)
         self.requests, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, it outlives a signal to this one's, and so can clean up.
-            self.popen = start_python("oxcart._envs.fork_server", theirs.fileno(), own_group=True)
+            self.popen = start_python("oxcart._envs.fork_server", theirs.fileno(), True, state)
+        weakref.finalize(self, _end_server, self.requests, self.popen, os.getpid()).atexit = False
 
 
-_server: _ForkServer | None = None
+def _inheritance(state: ProcessState) -> object:
+    """What workers get from their server, and `ProcessState.restore` cannot change."""
+    return (
+        {name: text for name, text in state.variables.items() if _READ_AT_START.fullmatch(name)},
+        [os.path.realpath(f"/proc/self/fd/{output}") for output in (1, 2)],
+        re.findall("Umask:.*", Path("/proc/self/status").read_text(errors="replace")),
+        Path("/proc/self/limits").read_text(),
+    )
+
+
+def _end_server(requests: socket.socket, popen: subprocess.Popen[bytes], parent: int) -> None:
+    requests.close()
+    if os.getpid() == parent:
+        popen.kill()
+    popen.wait()
+
+
+_newest: _ForkServer | None = None  # Any other lasts as long as the pools that use it.
 _lock = threading.Lock()
 
 
 def _forget_server() -> None:
-    global _server, _lock
-    _server, _lock = None, threading.Lock()
+    global _newest, _lock
+    _newest, _lock = None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_server)
 
 
-def _request(fds: list[int]) -> None:
-    global _server
+def _server_for(state: ProcessState) -> _ForkServer:
+    global _newest
     with _lock:
-        if _server is None or _server.popen.poll() is not None:
-            _server = _ForkServer()
-        socket.send_fds(_server.requests, [b"w"], fds)
+        is_running = _newest and _newest.popen.poll() is None
+        if not (_newest and is_running and _newest.inheritance == _inheritance(state)):
+            _newest = _ForkServer(state)
+        return _newest
+
+
+class Launcher:
+    """Starts a pool's workers, which see this process as it was when the launcher was made."""
+
+    def __init__(self) -> None:
+        self._state = ProcessState({**os.environ, **thread_variables()})
+        self._server = _server_for(self._state)
+
+    def start(self, board_fd: int, setup: bytes) -> "Process":
+        if self._server.popen.poll() is not None:
+            self._server = _server_for(self._state)
+        line, theirs = socket.socketpair()
+        with theirs, memory_file((self._state, setup)) as file:
+            fds = theirs.fileno(), board_fd, file.fileno()
+            socket.send_fds(self._server.requests, [b"w"], fds)
+        return Process(line)
 
 
 class Process:
-    """Runs a worker on the board of `board_fd`, with this process's present surroundings."""
-
-    def __init__(self, board_fd: int, setup: bytes) -> None:
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
         self._end: str | None = None
-        surroundings = dict(os.environ), os.getcwd(), sys.path, os.sched_getaffinity(0)
-        self._line, theirs = socket.socketpair()
-        # A file, since a socket would make this wait for the reader.
-        with theirs, open(os.memfd_create("oxcart-setup"), "wb") as file:
-            pickle.dump((surroundings, setup), file)
-            file.seek(0)
-            _request([theirs.fileno(), board_fd, file.fileno()])
 
     def poll(self) -> str | None:
         """Says how the process ended, if it has."""
         with suppress(BlockingIOError):
             return self._await_end(0.0)
         return None
+
+    def interrupt(self) -> None:
+        with suppress(OSError):  # It has ended.
+            self._line.send(b"i", socket.MSG_NOSIGNAL)
 
     def kill(self) -> None:
         """Ends the process and its own children, and returns once it is gone."""
@@ -68,7 +110,9 @@ class Process:
     def _await_end(self, timeout: float | None) -> str:
         if self._end is None:
             self._line.settimeout(timeout)
-            report = self._line.recv(1024)
+            report = b""
+            with suppress(ConnectionResetError):  # The server has left an interruption unread.
+                report = self._line.recv(1024)
             self._end = _describe(report.decode())
             self._line.close()
         return self._end

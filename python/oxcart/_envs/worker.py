@@ -1,7 +1,7 @@
 """The main function of a worker: it carries out its envs' orders, one after another.
 
-An order with no note is a step. Any other note holds a method of `_Worker`, by name, and its
-arguments after the env's index.
+An order with no note is a step. Any other note but `CLOSE` holds a method of `_Worker`, by name,
+and its arguments after the env's index.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import os
 import pickle
 import random
 import sys
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
@@ -23,13 +22,14 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
-from oxcart._envs.batch import Batch, Loose, Spaces
-from oxcart._errors import describe_error
+from oxcart._envs.batch import Batch, Loose, Spaces, as_reward
+from oxcart._envs.closing import CLOSE, Interrupted, allow_interrupts, close_env, describe_failure
+from oxcart._envs.infos import Info
+from oxcart._envs.registry import register_env_specs
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
-Info: TypeAlias = dict[str, Any]
 # What a step or reset has beside its row of the batch. None, if that is nothing.
-Extras: TypeAlias = tuple[Loose, list[Info]] | None
+Extras: TypeAlias = tuple[Loose, Info] | None
 
 
 class Setup(NamedTuple):
@@ -59,6 +59,8 @@ class _Worker:
                     index, note, stepped = self._plain_steps.run(self._envs, self._over)
                 else:
                     (index, note), stepped = desk.next(), ()
+                if note == CLOSE:
+                    break
                 if note:
                     method, *arguments = pickle.loads(note)
                     result = getattr(self, method)(index, *arguments)
@@ -66,9 +68,18 @@ class _Worker:
                     result = self._finish_step(index, stepped[0])
                 else:
                     result = self.step(index, {})
-                desk.answer(b"" if result is None else cloudpickle.dumps(result))
+                desk.answer(b"" if result is None else _pickle_answer(result))
+            except Interrupted:
+                index, note = 0, b""
+                break
             except BaseException as error:  # An env's `sys.exit` need not take the others along.
-                desk.fail(pickle.dumps(describe_error(error)))
+                desk.fail(pickle.dumps(describe_failure(error)))
+        while True:
+            env = self._envs.pop(index, None) if note == CLOSE else None
+            answer = close_env(f"env {index}", env)
+            del env  # It may hold a file that is flushed only as it is freed.
+            desk.answer(answer)
+            index, note = desk.next()
 
     def describe(self, index: int) -> tuple[Spaces, dict[str, Any], str | None]:
         env = self._env(index)
@@ -98,7 +109,7 @@ class _Worker:
     def restart(self, index: int, last: Loose, was_over: bool) -> Extras:
         """Stands in for a step of an env that was lost."""
         with contextlib.suppress(Exception):
-            self.close(index)
+            self._envs.pop(index).close()
         self._desk.restart_clock()
         env, info = self._env(index), {"restarted": True}
         observation, first_info = env.reset()  # In every mode, to find one that is beyond repair.
@@ -107,8 +118,8 @@ class _Worker:
             return self._record(index, observation, 0.0, False, False, first_info | info)
         observation = self._batch.observations.of_env(index, last)
         extras = self._end_episode(index, observation, 0.0, False, True, {})
-        loose, infos = extras or ({}, [])
-        return loose, [*infos, info]
+        loose, others = extras or ({}, {})
+        return loose, others | info
 
     def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = self._untimed_env(index).get_wrapper_attr(name)
@@ -116,10 +127,6 @@ class _Worker:
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
         self._untimed_env(index).set_wrapper_attr(name, value)
-
-    def close(self, index: int) -> None:
-        if index in self._envs:
-            self._envs.pop(index).close()
 
     def _finish_step(self, index: int, outcome: Any) -> Extras:
         observation, reward, terminated, truncated, info = outcome
@@ -135,25 +142,23 @@ class _Worker:
             return self._record(index, observation, reward, terminated, truncated, info)
         final = deepcopy({"final_obs": observation, "final_info": info})  # `reset` may reuse them.
         observation, info = self._envs[index].reset()
-        loose = self._put(index, observation, reward, terminated, truncated)
-        return loose, [final, info]
+        loose, info = self._record(index, observation, reward, terminated, truncated, info) or (
+            {},
+            {},
+        )
+        return loose, final | info
 
     def _record(
         self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info
     ) -> Extras:
-        loose = self._put(index, observation, reward, terminated, truncated)
-        if not isinstance(info, dict):
-            raise TypeError(f"info must be a dict, not {type(info).__name__}")
-        return (loose, [info]) if loose or info else None
-
-    def _put(
-        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any
-    ) -> Loose:
         batch = self._batch
-        batch.rewards[index] = reward
+        batch.rewards[index] = reward if isinstance(reward, float) else as_reward(reward)
         batch.terminations[index] = terminated
         batch.truncations[index] = truncated
-        return batch.put_observation(index, observation)
+        loose = batch.put_observation(index, observation)
+        if not isinstance(info, dict):
+            raise TypeError(f"info must be a dict, not {type(info).__name__}")
+        return (loose, info) if loose or info else None
 
     def _env(self, index: int) -> Env:
         if index not in self._envs:
@@ -173,14 +178,17 @@ class _Worker:
     @cached_property
     def _makers(self) -> dict[int, Callable[[], object]]:
         """Loaded within an order, so that a failure has somewhere to go."""
-        # A package that `make_env` imports registers its envs a second time.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        for pickled in self._setup.registry:
-            with contextlib.suppress(ImportError, AttributeError):  # It may never be needed.
-                spec = pickle.loads(pickled)
-                gymnasium.registry[spec.id] = spec
+        register_env_specs(self._setup.registry)
         makers: dict[int, Callable[[], object]] = pickle.loads(self._setup.makers)
         return makers
+
+
+def _pickle_answer(result: object) -> bytes:
+    """By name where it can be. A class that came back by value would overwrite the parent's."""
+    try:
+        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(result))
 
 
 def _seed_globals(seed: int | None) -> None:
@@ -198,6 +206,6 @@ def main(board_fd: int, pickled_setup: bytes) -> NoReturn:
     os.close(board_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker ends by being killed.
-    torch.set_num_threads(1)
+    allow_interrupts()
     _seed_globals(None)  # Every fork starts with the same state.
     _Worker(desk, setup).serve()

@@ -1,5 +1,6 @@
 """moolib's EnvPool, on the shared board of the native one."""
 
+import os
 import pickle
 import threading
 import weakref
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from oxcart import _checks, _core
+from oxcart._envs.closing import GRACE, close_envs, raise_closed
+from oxcart._envs.threads import limit_loaded_libraries, may_spin
 from oxcart.moolib import _arguments
-from oxcart.moolib._env_rows import Layout, Row, write_row
+from oxcart.moolib._env_rows import Layout, Row, Widener, write_row
 from oxcart.moolib._env_runner import EnvRunner
 
 _INSPECT_EVERY = 0.05  # Seconds between looks for dead workers.
@@ -24,7 +27,7 @@ class EnvStepper:
         self, create_env: Callable[[], Any], workers: int, batch_size: int, num_batches: int
     ) -> None:
         self._batch_size, self._num_batches = batch_size, num_batches
-        self._board = _core.EnvBoard(workers * num_batches, workers)
+        self._board = _core.EnvBoard(workers * num_batches, workers, may_spin(workers))
         self._shares = [
             range(index * batch_size // workers, (index + 1) * batch_size // workers)
             for index in range(workers)
@@ -39,9 +42,13 @@ class EnvStepper:
         self._failures: dict[int, str] = {}  # By batch.
         self._arrays: Row = {}
         self._untold: Layout | None = None
-        weakref.finalize(self, _kill_all, self._runners)
-        for runner in self._runners:
-            runner.start()
+        self._widener = Widener()
+        self._closed = threading.Event()
+        parts = self._board, self._runners, self._shares, self._lock, self._closed
+        weakref.finalize(self, _close, os.getpid(), *parts)
+        with limit_loaded_libraries():
+            for runner in self._runners:
+                runner.start()
 
     def step(self, batch_index: int, action: Tensor) -> "EnvStepperFuture":
         batch = _arguments.integer("batch_index", batch_index)
@@ -49,6 +56,7 @@ class EnvStepper:
             raise RuntimeError(f"batch_index must be 0 to {self._num_batches - 1}, not {batch}")
         actions = self._listed(action)
         with self._lock:
+            self._check_open()
             if batch in self._failures:
                 raise RuntimeError(f"batch {batch} cannot go on, since {self._failures[batch]}")
             if batch in self._uncollected:
@@ -81,40 +89,57 @@ class EnvStepper:
     def _collect(self, batch: int) -> dict[str, Tensor]:
         while batch not in self._failures:
             with self._lock:
+                self._check_open()
                 try:
-                    if self._try_to_collect(batch):
-                        return {key: torch.from_numpy(a[batch]) for key, a in self._arrays.items()}
+                    if columns := self._try_to_collect(batch):
+                        return {key: torch.from_numpy(array) for key, array in columns.items()}
                 except (RuntimeError, ValueError, OSError) as error:
                     self._failures[batch] = str(error)
         raise RuntimeError(self._failures[batch])
 
-    def _try_to_collect(self, batch: int) -> bool:
+    def _try_to_collect(self, batch: int) -> Row | None:
         slots, answered = self._slots(batch), set(self._board.answered())
         if missing := [index for index, slot in enumerate(slots) if slot not in answered]:
             if not self._board.wait(len(answered) + len(missing), _INSPECT_EVERY):
                 for index in missing:
-                    if not (runner := self._runners[index]).running():
-                        raise RuntimeError(f"the worker {index} of an EnvPool {runner._end}")
-            return False
+                    if end := self._runners[index].poll():
+                        raise RuntimeError(f"the worker {index} of an EnvPool {end}")
+            return None
+        wider: dict[int, Row] = {}
         for answer in map(pickle.loads, self._board.take(slots).values()):
             if isinstance(answer, str):
                 raise RuntimeError(answer)
-            for env, row in answer.items():
-                self._place(batch, env, row)
+            unplaced, fields = answer
+            wider |= fields | {env: self._place(batch, env, row) for env, row in unplaced.items()}
+        columns = {key: array[batch] for key, array in self._arrays.items()}
+        self._widener.widen(columns, wider)
         self._uncollected.remove(batch)
-        return True
+        return columns
 
-    def _place(self, batch: int, env: int, row: Row) -> None:
+    def _place(self, batch: int, env: int, row: Row) -> Row:
         if not self._arrays:
             layout = Layout(row, self._batch_size, self._num_batches)
             self._board.make_batch(layout.size)
             self._arrays, self._untold = layout.arrays_in(self._board), layout
-        write_row(self._arrays, batch, env, row)
+        return write_row(self._arrays, batch, env, row)
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise_closed(by_finalizer=True)
 
 
-def _kill_all(runners: list[EnvRunner]) -> None:
-    for runner in runners:
-        runner._kill()
+def _close(
+    parent: int,
+    board: _core.EnvBoard,
+    runners: list[EnvRunner],
+    shares: list[range],
+    lock: threading.Lock,
+    closed: threading.Event,
+) -> None:
+    if os.getpid() == parent:
+        closed.set()
+        with lock:
+            close_envs(board, dict(enumerate(runners)), list(map(len, shares)), GRACE)
 
 
 class EnvStepperFuture:

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from oxcart._envs.casts import changed_by_cast, common_dtype
+
 Row: TypeAlias = dict[str, NDArray[Any]]  # One env's observation, reward and done.
 
 _ALIGNMENT = 64
@@ -43,10 +45,37 @@ class Layout:
         }
 
 
-def write_row(arrays: Row, batch: int, env: int, row: Row) -> None:
+def write_row(arrays: Row, batch: int, env: int, row: Row) -> Row:
+    """Returns the fields whose values the arrays cannot hold, and writes zeros for those."""
     if row.keys() != arrays.keys():
         raise ValueError(f"a result has the keys {sorted(row)}, but the first had {list(arrays)}")
+    wider = {}
     for key, array in arrays.items():
-        if row[key].shape != array.shape[2:]:
-            raise ValueError(f"{key!r} has the shape {row[key].shape}, but had {array.shape[2:]}")
-        array[batch, env] = row[key]
+        value = row[key]
+        if value.shape != array.shape[2:]:
+            raise ValueError(f"{key!r} has the shape {value.shape}, but had {array.shape[2:]}")
+        if value.dtype == array.dtype or not changed_by_cast(value, array.dtype).size:
+            array[batch, env] = value
+        else:
+            array[batch, env], wider[key] = 0, value.copy()
+    return wider
+
+
+class Widener:
+    """Gives a field a wider dtype, and memory of its own, from the first value that needs that."""
+
+    def __init__(self) -> None:
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+
+    def widen(self, columns: Row, wider: dict[int, Row]) -> None:
+        """`wider` has what `write_row` returned, by env."""
+        for key in set(self._dtypes).union(*wider.values()):
+            values = {env: row[key] for env, row in wider.items() if key in row}
+            so_far = np.empty(0, self._dtypes.get(key, columns[key].dtype))
+            if (dtype := common_dtype([so_far, columns[key], *values.values()])) is None:
+                raise ValueError(
+                    f"{key!r} has large integers and other numbers, which no dtype holds"
+                )
+            self._dtypes[key], columns[key] = dtype, columns[key].astype(dtype)
+            for env, value in values.items():
+                columns[key][env] = value

@@ -2,6 +2,7 @@
 
 It has one slot of the board for each batch. An order is the actions of its envs, with the layout
 if the pool has one that the worker has not been told. Without any, it answers with its rows.
+An order may also be `CLOSE`.
 """
 
 import os
@@ -17,6 +18,8 @@ from typing import Any, NoReturn
 import torch
 
 from oxcart import _core
+from oxcart._envs.closing import CLOSE, INTERRUPT, allow_interrupts, close_env, describe_failure
+from oxcart._envs.threads import limit_later_libraries
 from oxcart._processes import describe_exit
 from oxcart.moolib._env_rows import Row, make_row, write_row
 
@@ -44,6 +47,8 @@ class EnvRunner:
             signal.set_wakeup_fd(-1)
             _core.exit_with_parent(self._parent)
             torch.set_num_threads(1)  # OpenMP's threads did not come along.
+            limit_later_libraries()
+            allow_interrupts()
             random.setstate(state)
             desk = _core.EnvDesk(self._board.fileno(), self._index)
             _Worker(
@@ -58,8 +63,15 @@ class EnvRunner:
         self._reap(os.WNOHANG)
         return self._pid is not None
 
-    def _kill(self) -> None:
-        if os.getpid() == self._parent and self.running() and self._pid:
+    def poll(self) -> str | None:
+        return None if self.running() else self._end
+
+    def interrupt(self) -> None:
+        if self.running() and self._pid:
+            os.kill(self._pid, INTERRUPT)
+
+    def kill(self) -> None:
+        if self.running() and self._pid:
             os.kill(self._pid, signal.SIGKILL)
             self._reap(0)
 
@@ -83,27 +95,33 @@ class _Worker:
     def serve(self) -> NoReturn:
         while True:
             slot, order = self._desk.next()
-            actions, layout = pickle.loads(order)
-            if layout:
-                self._arrays = layout.arrays_in(self._desk)
-            answer = self._step_all(slot - self._first_slot, actions)
+            batch = slot - self._first_slot
+            answer = self._close_one(batch) if order == CLOSE else self._step_all(batch, order)
             _flush_output()  # It ends by being killed.
-            self._desk.answer(pickle.dumps(answer) if answer else b"")
+            self._desk.answer(answer)
 
-    def _step_all(self, batch: int, actions: list[int]) -> dict[int, Row] | str:
-        """The rows that have no place yet, or what went wrong."""
-        unplaced = {}
+    def _step_all(self, batch: int, order: bytes) -> bytes:
+        """The rows with no place yet and the fields too wide for theirs, or what went wrong."""
+        actions, layout = pickle.loads(order)
+        if layout:
+            self._arrays = layout.arrays_in(self._desk)
+        unplaced, wider = {}, {}
         for env, action in zip(self._share, actions, strict=True):
             try:
                 row = self._step(batch, env, action)
-                if self._arrays:
-                    write_row(self._arrays, batch, env, row)
-                else:
+                if not self._arrays:
                     unplaced[env] = {key: array.copy() for key, array in row.items()}
+                elif fields := write_row(self._arrays, batch, env, row):
+                    wider[env] = fields
             except BaseException as error:
-                summary = f"env {env} of batch {batch} raised {type(error).__name__}: {error}"
-                return f"{summary}\n\nIn its worker:\n{traceback.format_exc().rstrip()}"
-        return unplaced
+                return pickle.dumps(f"env {env} of batch {batch} {describe_failure(error)}")
+        return pickle.dumps((unplaced, wider)) if unplaced or wider else b""
+
+    def _close_one(self, batch: int) -> bytes:
+        env = next((env for env in self._share if (batch, env) in self._envs), None)
+        if env is None:
+            return b""
+        return close_env(f"env {env} of batch {batch}", self._envs.pop((batch, env)))
 
     def _step(self, batch: int, index: int, action: int) -> Row:
         if (batch, index) not in self._envs:

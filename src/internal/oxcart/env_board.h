@@ -33,8 +33,9 @@ class EnvBoard {
     rpc::Duration length;
   };
 
-  /// Throws `std::system_error` if there is no memory for it, as does all that allocates.
-  EnvBoard(std::size_t envs, std::size_t workers);
+  /// Throws `std::system_error` if there is no memory for it, as does all that allocates. Unless
+  /// `may_spin`, both ends sleep as soon as they have to wait.
+  EnvBoard(std::size_t envs, std::size_t workers, bool may_spin = true);
 
   /// What a worker makes its `EnvDesk` from. It is closed on exec.
   int fd() const;

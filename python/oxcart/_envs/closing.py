@@ -1,0 +1,117 @@
+"""Closes a pool's envs, each within a time of its own, and then ends the workers."""
+
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+from oxcart import _core
+from oxcart._errors import Error, describe_error
+from oxcart._logs import logger
+
+GRACE = 5.0  # Seconds for each env to close, and before that for the orders in flight.
+INTERRUPT = signal.SIGRTMIN + 3  # One that neither launchers nor envs have a use for.
+CLOSE = b"close"  # The order to close one env, which `close_env` answers.
+
+_TIME_TO_YIELD = 1.0  # Seconds that an env has to give way, before its worker is killed.
+_INSPECT_EVERY = 0.05
+
+
+class Worker(Protocol):
+    def poll(self) -> str | None: ...
+    def interrupt(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+class Interrupted(BaseException):
+    """Raised in an env that is out of time. Its worker then heeds no order but `CLOSE`."""
+
+
+def allow_interrupts() -> None:
+    def interrupt(*_: object) -> NoReturn:
+        raise Interrupted("its pool is closing, and it is out of time")
+
+    signal.signal(INTERRUPT, interrupt)
+
+
+def close_env(name: str, env: Any) -> bytes:
+    """Returns what went wrong, if anything did."""
+    try:
+        if hasattr(env, "close"):
+            env.close()
+    except BaseException as error:
+        return f"{name} {describe_failure(error)}".encode(errors="backslashreplace")
+    return b""
+
+
+def describe_failure(error: BaseException) -> str:
+    type_name, message, trace = describe_error(error)
+    return f"raised {type_name}: {message}\n\nIn its worker:\n{trace.rstrip()}"
+
+
+def raise_closed(by_finalizer: bool) -> NoReturn:
+    """A pool that is in use is finalized only at exit, when other threads are to end in silence."""
+    if by_finalizer and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+    raise Error("the EnvPool is closed")
+
+
+def close_envs(
+    board: _core.EnvBoard, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
+) -> None:
+    """However it ends, as by Ctrl-C, the workers are gone afterwards."""
+    try:
+        closings = [
+            _Closing(board, *each, envs_in_slot[each[0]], grace) for each in workers.items()
+        ]
+        while closings := [closing for closing in closings if closing.advance()]:
+            board.wait(1, _INSPECT_EVERY)
+    finally:
+        for worker in workers.values():
+            worker.kill()
+
+
+class _Closing:
+    """Of one worker. It is given one order at a time, after those that it has already."""
+
+    def __init__(
+        self, board: _core.EnvBoard, index: int, worker: Worker, envs_in_slot: int, grace: float
+    ) -> None:
+        self._board, self._index, self._worker, self._grace = board, index, worker, grace
+        self._slots = range(*board.envs_of(index))
+        self._unclosed = list(reversed(self._slots)) * envs_in_slot
+        self._has_ordered = self._has_interrupted = False
+        self._deadline = time.monotonic() + grace
+
+    def advance(self) -> bool:
+        """Returns whether the worker has more to do."""
+        board = self._board
+        notes = board.take(self._own(board.failed() + board.answered()))
+        if self._has_ordered:
+            for note in notes.values():
+                logger.warning("closing an EnvPool: %s", note.decode(errors="replace"))
+        if not self._own(board.busy()):
+            if not self._unclosed:
+                return False
+            board.order([self._unclosed.pop()], [CLOSE])
+            self._has_ordered, self._has_interrupted = True, False
+            self._deadline = time.monotonic() + self._grace
+        if end := self._worker.poll():
+            return self._give_up(end)
+        if time.monotonic() > self._deadline:
+            if self._has_interrupted:
+                return self._give_up(f"was stuck for over {self._grace:g} s, and is killed")
+            self._worker.interrupt()
+            self._has_interrupted, self._deadline = True, time.monotonic() + _TIME_TO_YIELD
+        return True
+
+    def _give_up(self, reason: str) -> bool:
+        logger.warning("closing an EnvPool: its worker %d %s", self._index, reason)
+        self._worker.kill()
+        self._board.dismiss(self._index)
+        self._board.take(self._own(self._board.failed() + self._board.answered()))
+        return False
+
+    def _own(self, slots: list[int]) -> list[int]:
+        return [slot for slot in slots if slot in self._slots]
