@@ -62,8 +62,10 @@ void Connection::read_frames(TimePoint lately) {
       if (frame->header.kind == FrameKind::kRequest) {
         link_->receive_request(*this, *frame);
       } else {
-        // A socket's send window is worked out from the times of its acknowledgements.
-        link_->receive(*this, *frame, is_socket() ? Clock::now() : lately);
+        // A socket's send window is worked out from the times of its acknowledgements, and a long
+        // request's deadline from that of its head.
+        const bool is_timed = is_socket() || frame->header.kind == FrameKind::kLongRequest;
+        link_->receive(*this, *frame, is_timed ? Clock::now() : lately);
       }
       if (dropped_.load()) return;
     }

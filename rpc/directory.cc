@@ -12,24 +12,30 @@ using namespace std::chrono_literals;
 // Replicas that come or go are followed for so long after the last call to their glob.
 constexpr Duration kGlobKeptFor = 10min;
 // Calls that waited for a first match wait so much longer, or that one would get them all.
+// Those that are early are looked at again as often.
 constexpr Duration kMoreMatchesWithin = 20ms;
+
+// An early call keeps at least half of its time for the replica.
+bool can_wait(const CallTerms& terms, TimePoint now) {
+  return now + kMoreMatchesWithin - terms.start < (terms.deadline - terms.start) / 2;
+}
 
 }  // namespace
 
-std::shared_ptr<Link> Directory::get(std::string_view name) {
+std::shared_ptr<Link> Directory::get(std::string_view name, const CallTerms& terms) {
   const std::scoped_lock lock(mutex_);
   if (closed_) throw Error(*closed_);
   if (const auto* found = links_.find(name)) return found->second;
-  if (is_glob(name)) return route(name);
+  if (is_glob(name)) return route(name, terms);
   check_peer_name(name);
   auto link = std::make_shared<Link>(hub_, std::string(name));
   for (auto& [pattern, glob] : globs_) {
-    if (name != hub_->options.name && matches(pattern, link->name())) glob.matches.push_back(link);
+    if (name != hub_->options.name && matches(pattern, link->name())) glob.router.add(link);
   }
   return links_.find_or_add(name).second = link;
 }
 
-std::shared_ptr<Link> Directory::route(std::string_view pattern) {
+std::shared_ptr<Link> Directory::route(std::string_view pattern, const CallTerms& terms) {
   auto* found = globs_.find(pattern);
   if (found == nullptr) {
     check_pattern(pattern);
@@ -38,7 +44,7 @@ std::shared_ptr<Link> Directory::route(std::string_view pattern) {
     found->second.waiting = std::move(waiting);
     for (const auto& [name, link] : links_) {
       if (name != hub_->options.name && matches(found->first, name)) {
-        found->second.matches.push_back(link);
+        found->second.router.add(link);
       }
     }
     hub_->sweep_soon();
@@ -46,21 +52,16 @@ std::shared_ptr<Link> Directory::route(std::string_view pattern) {
   Glob& glob = found->second;
   glob.last_used = Clock::now();
   if (glob.waiting->has_backlog()) return glob.waiting;
-  if (std::shared_ptr<Link> match = least_loaded(glob, glob.last_used)) return match;
+  GlobRouter::Pick pick = glob.router.pick(terms.function, glob.last_used);
+  if (pick.link && !(pick.is_early && can_wait(terms, glob.last_used))) return std::move(pick.link);
   glob.waiting->divert(false);
   return glob.waiting;
 }
 
-std::shared_ptr<Link> Directory::least_loaded(Glob& glob, TimePoint now) {
-  std::optional<std::pair<std::uint64_t, std::size_t>> best;  // A load, and whose it is.
-  for (std::size_t i = 0; i < glob.matches.size() && !(best && best->first == 0); ++i) {
-    const std::size_t index = (glob.next + i) % glob.matches.size();
-    const std::optional<std::uint64_t> load = glob.matches[index]->load(now);
-    if (load && (!best || *load < best->first)) best = {*load, index};
-  }
-  if (!best) return nullptr;
-  glob.next = best->second + 1;
-  return glob.matches[best->second];
+bool Directory::is_best(const Link& link, std::string_view pattern, std::string_view function) {
+  const std::scoped_lock lock(mutex_);
+  auto* const found = globs_.find(pattern);
+  return found != nullptr && found->second.router.is_best(link, function, Clock::now());
 }
 
 std::shared_ptr<Link> Directory::find(std::string_view name) const {
@@ -81,7 +82,11 @@ std::vector<std::shared_ptr<Link>> Directory::all() const {
 NodeStats Directory::stats() const {
   const std::scoped_lock lock(mutex_);
   NodeStats stats = retired_;
-  for (const auto& [name, link] : links_) link->report(stats);
+  for (const auto& [pattern, glob] : globs_) glob.waiting->report_calls(stats);
+  for (const auto& [name, link] : links_) {
+    link->report(stats);
+    link->report_calls(stats);
+  }
   return stats;
 }
 
@@ -104,20 +109,21 @@ Link::Report Directory::sweep_glob(const std::shared_ptr<Link>& waiting,
   const TimePoint now = circumstances.now;
   std::unique_lock lock(mutex_);
   Glob& glob = globs_.find(waiting->name())->second;  // Only this thread removes it.
-  while (!closed_ && waiting->has_backlog()) {
-    const std::shared_ptr<Link> target = least_loaded(glob, now);
-    if (!target) {
-      waiting->divert(false);
-      break;
-    }
-    glob.hand_over_at = std::min(glob.hand_over_at, now + kMoreMatchesWithin);
-    if (now < glob.hand_over_at) break;
+  bool is_early = false;
+  while (const auto first = closed_ ? std::nullopt : waiting->peek_unsent()) {
+    if (glob.hand_over_at != kNever && now < glob.hand_over_at) break;
+    const GlobRouter::Pick pick = glob.router.pick(first->function, now);
+    is_early = (pick.is_early && can_wait(first->terms, now)) ||
+               (pick.link && glob.hand_over_at == kNever);
+    if (!pick.link) waiting->divert(false);
+    if (!pick.link || is_early) break;
     waiting->divert(true);
     lock.unlock();
-    waiting->hand_over(target);
+    waiting->hand_over(pick.link);
     lock.lock();
   }
   if (now >= glob.hand_over_at) glob.hand_over_at = kNever;
+  if (is_early) glob.hand_over_at = now + kMoreMatchesWithin;
   const TimePoint hand_over_at = glob.hand_over_at;
   const bool is_in_use = now - glob.last_used < kGlobKeptFor;
   lock.unlock();
@@ -130,9 +136,10 @@ Link::Report Directory::sweep_glob(const std::shared_ptr<Link>& waiting,
 
 void Directory::forget(const std::shared_ptr<Link>& link) {
   link->report(retired_);
+  link->report_calls(retired_);
   links_.erase(link->name());
   globs_.erase(link->name());
-  for (auto& [pattern, glob] : globs_) std::erase(glob.matches, link);
+  for (auto& [pattern, glob] : globs_) glob.router.remove(link);
 }
 
 bool Directory::close(const Error& reason) {

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "glob_router.h"
 #include "hub.h"
 #include "link.h"
 #include "oxcart/rpc/mutex.h"
@@ -23,9 +24,11 @@ class Directory {
 
   explicit Directory(std::shared_ptr<Hub> hub) : hub_(std::move(hub)) {}
 
-  /// Adds the link if there is none. For a glob it is the least loaded match that is up or, for
+  /// Adds the link if there is none. For a glob it is the best match for the call or, for
   /// want of one, a link where calls wait. Throws for a bad name, or the reason for closing.
-  std::shared_ptr<Link> get(std::string_view name);
+  std::shared_ptr<Link> get(std::string_view name, const CallTerms& terms = {});
+  /// See `GlobRouter::is_best`.
+  bool is_best(const Link& link, std::string_view pattern, std::string_view function);
   /// Null if there is none.
   std::shared_ptr<Link> find(std::string_view name) const;
   std::vector<std::shared_ptr<Link>> all() const;
@@ -42,15 +45,13 @@ class Directory {
  private:
   struct Glob {
     std::shared_ptr<Link> waiting;
-    std::vector<std::shared_ptr<Link>> matches{};
-    std::size_t next = 0;  // Where the search starts, so that equals take turns.
+    GlobRouter router;
     TimePoint last_used{};
     TimePoint hand_over_at = kNever;
   };
 
   // These need the lock.
-  std::shared_ptr<Link> route(std::string_view pattern);
-  static std::shared_ptr<Link> least_loaded(Glob& glob, TimePoint now);
+  std::shared_ptr<Link> route(std::string_view pattern, const CallTerms& terms);
   void forget(const std::shared_ptr<Link>& link);
 
   Link::Report sweep_glob(const std::shared_ptr<Link>& waiting,

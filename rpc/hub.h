@@ -3,9 +3,12 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "budget_driver.h"
 #include "observer_slot.h"
 #include "os/events.h"
 #include "os/fd.h"
@@ -13,6 +16,7 @@
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"
 #include "poller.h"
+#include "protocol/function_list.h"
 #include "transport/tls.h"
 
 namespace oxcart::rpc {
@@ -36,6 +40,10 @@ struct Hub {
   void log(LogLevel level, std::string_view message) const {
     if (options.log) options.log(level, options.name + ": " + std::string(message));
   }
+  std::vector<FunctionList::Change> listed_functions() const {
+    const std::scoped_lock lock(functions_mutex);
+    return options.lists_functions ? functions.all() : std::vector<FunctionList::Change>();
+  }
   void sweep_soon() { sweep.ring_by(sweep_not_before.load()); }
 
   const NodeOptions options;
@@ -44,6 +52,9 @@ struct Hub {
   const std::uint32_t generation = fork_generation();
   const TimePoint born = Clock::now();
 
+  mutable std::mutex functions_mutex;  ///< No other lock is taken under it.
+  FunctionList functions;
+  BudgetDriver budget{options.limits.max_total_queued_bytes};
   ObserverSlot observer;
   Poller poller{options.spin};
   /// Has the I/O thread go round the links: see `Switchboard::sweep`.
@@ -52,6 +63,7 @@ struct Hub {
   std::atomic<bool> draining{false};
   std::atomic<std::int64_t> streams{0};      ///< With other peers.
   std::atomic<std::uint32_t> unanswered{0};  ///< Incoming calls.
+  std::atomic<std::uint64_t> refused{0};     ///< Likewise.
 };
 
 }  // namespace oxcart::rpc

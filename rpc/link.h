@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,7 +33,8 @@ class Link : public std::enable_shared_from_this<Link> {
     const Payload& payload;
     Blocks blocks;
     Interrupt interrupt;
-    bool only_if_open = false;  ///< Another link would do as well.
+    /// Set if another link would do as well. It says whether this one is still worth waiting for.
+    std::function<bool(const Link&)> is_best{};
   };
 
   /// The IP addresses of a connection's ends. One on loopback is empty.
@@ -72,10 +74,13 @@ class Link : public std::enable_shared_from_this<Link> {
   void end_loan(CallId id);
   bool cancel(CallId id);
   /// Nothing unless it is up, and its peer takes new calls.
-  std::optional<std::uint64_t> load(TimePoint now) const;
+  std::optional<Replica> as_replica(std::string_view function, TimePoint now);
 
   void reply(const Request& request, const Payload& payload, TimePoint now);
   void fail(const Request& request, const Error& error);
+  Request::Status why_abandoned(const Request& request);
+  void list_functions(std::span<const FunctionList::Change> changes);
+  void deliver(const Budget::Order& order);
 
   // For the connection.
   void receive_request(const Connection& from, Frame& frame);
@@ -92,7 +97,8 @@ class Link : public std::enable_shared_from_this<Link> {
   void forgo(std::uint64_t attempt);
   void attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Hosts hosts);
   void on_redial(std::uint64_t instance, Vigil::Redial redial);
-  bool has_stream() const;
+  std::uint64_t stream() const;
+  bool has_stream() const { return stream() != 0; }
   bool is_with(std::uint64_t instance) const;
   bool is_sound(std::uint64_t instance) const;
   void send_notice(std::uint64_t stream, const Notice& notice);
@@ -102,6 +108,7 @@ class Link : public std::enable_shared_from_this<Link> {
   Report sweep(const Circumstances& circumstances, bool keep);
   bool is_retired() const;
   bool has_backlog() const;
+  std::optional<OutgoingCalls::Unsent> peek_unsent();
   /// While a glob's link diverts, a new call waits for the backlog to go, and then looks again.
   /// So it neither overtakes that, nor gets past the flow control of the matches.
   void divert(bool diverts);
@@ -115,8 +122,9 @@ class Link : public std::enable_shared_from_this<Link> {
   bool should_linger() const;
   void disconnect(std::string_view reason);
 
-  /// Adds to `stats`.
+  // These add to `stats`.
   void report(NodeStats& stats) const;
+  void report_calls(NodeStats& stats) const;
 
  private:
   using Lock = std::unique_lock<PoliteMutex>;
@@ -131,6 +139,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock);
   /// Returns the load that is left.
   std::uint32_t count_answer(const Request& request) const;
+  void tell_budget(std::uint64_t stream, const Frame& frame);
   std::string describe_trouble(const Circumstances& circumstances) const;
   /// Applies `change` to the session, and carries out what comes of it.
   template <typename Change>
@@ -160,5 +169,22 @@ class Link : public std::enable_shared_from_this<Link> {
   bool diverts_ = false;
   bool retired_ = false;
 };
+
+template <typename Change>
+void Link::update(Lock& lock, const Change& change) {
+  Effects effects;
+  update(lock, change, effects);
+}
+
+template <typename Change>
+void Link::update(Lock& lock, const Change& change, Effects& effects) {
+  try {
+    change(effects);
+  } catch (...) {
+    settle(lock, effects);
+    throw;
+  }
+  settle(lock, effects);
+}
 
 }  // namespace oxcart::rpc

@@ -19,7 +19,7 @@ class LinkJournal {
   bool is_behind(const Session& session) const {
     return state_ != session.state() || stream_ != session.stream();
   }
-  bool has_stream() const { return stream_ != 0; }
+  std::uint64_t stream() const { return stream_; }
   /// `transport` is that of the present connection.
   Entries catch_up(const Session& session, std::string_view peer, std::string_view transport);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -29,8 +30,9 @@ void check_limits(const Limits& limits) {
   constexpr std::uint64_t kLargest = std::uint64_t{1} << 44;
   constexpr std::uint64_t kFewestHandshakeBytes = 4096;
   if (limits.max_message_bytes == 0 || limits.max_queued_bytes == 0 ||
-      std::max({limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes}) >
-          kLargest) {
+      limits.max_total_queued_bytes == 0 ||
+      std::max({limits.max_message_bytes, limits.max_queued_bytes, limits.max_shared_bytes,
+                limits.max_total_queued_bytes}) > kLargest) {
     throw std::invalid_argument("a limit in bytes must be positive, and at most 2**44");
   }
   if (std::min(limits.dead_after, limits.handshake_timeout) < Limits::kShortestDeadAfter) {
@@ -60,7 +62,7 @@ Link::Submission submission_of(std::string_view function, const Payload& payload
                                Interrupt interrupt, std::int32_t priority, Link::Blocks blocks) {
   const TimePoint now = Clock::now();
   return {now,
-          {function, message_bytes(payload), after(now, timeout), priority},
+          {function, message_bytes(payload), after(now, timeout), priority, now},
           payload,
           blocks,
           interrupt};
@@ -94,15 +96,28 @@ class Node::Impl {
   std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(std::string_view to,
                                                                  Link::Submission submission) {
     hub->check_not_inherited();
-    check_function_name(submission.terms.function);
+    const std::string_view function = submission.terms.function;
+    check_function_name(function);
+    const auto is_best = [&](const Link& link) { return directory.is_best(link, to, function); };
     for (;;) {
-      std::shared_ptr<Link> link = directory.get(to);
+      std::shared_ptr<Link> link = directory.get(to, submission.terms);
       if (to == hub->options.name && !link->has_stream()) {
         on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
       }
-      submission.only_if_open = link->name() != to;
+      submission.is_best = nullptr;
+      if (link->name() != to) submission.is_best = std::cref(is_best);
       if (auto call = link->submit(submission)) return {std::move(link), std::move(call)};
     }
+  }
+
+  template <typename Change>
+  void change_functions(const Change& change) {
+    hub->check_not_inherited();
+    if (!hub->options.lists_functions) throw std::logic_error("the node lists no functions");
+    std::unique_lock lock(hub->functions_mutex);
+    const std::vector<FunctionList::Change> changes = change(hub->functions);
+    lock.unlock();
+    for (const auto& link : directory.all()) link->list_functions(changes);
   }
 
   // Closing is rare enough to poll for.
@@ -190,6 +205,16 @@ DialStatus Node::dial_status(std::string_view address) const {
   return status;
 }
 
+void Node::add_functions(std::span<const std::string> functions, std::uint32_t min_calls) {
+  for (const std::string& function : functions) check_function_name(function);
+  impl_->change_functions([&](FunctionList& list) { return list.add(functions, min_calls); });
+}
+
+void Node::remove_function(std::string_view function) {
+  check_function_name(function);
+  impl_->change_functions([&](FunctionList& list) { return list.remove(function); });
+}
+
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
   auto [link, call] = impl_->submit(
@@ -226,6 +251,8 @@ NodeStats Node::stats() const {
   impl_->hub->check_not_inherited();
   NodeStats stats = impl_->directory.stats();
   stats.uptime = Clock::now() - impl_->hub->born;
+  stats.calls_refused = impl_->hub->refused.load();
+  stats.calls_waiting = impl_->hub->budget.waiting();
   return stats;
 }
 

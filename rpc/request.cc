@@ -17,6 +17,10 @@ void Request::operator delete(void* memory, std::size_t size) { recycle(memory, 
 
 const std::string& Request::caller() const { return link_->name(); }
 
+Request::Status Request::why_unwanted() const {
+  return abandoned_.load() ? link_->why_abandoned(*this) : Status::kExpired;
+}
+
 void Request::reply(const Payload& payload, TimePoint now) {
   if (answered_) return;
   link_->reply(*this, payload, now);

@@ -150,7 +150,8 @@ void read_limits(py::handle source, PeerOptions& options) {
                     .max_connections = count("max_connections"),
                     .max_handshakes = count("max_handshakes"),
                     .handshake_timeout = time("handshake_timeout"),
-                    .max_handshake_bytes = count("max_handshake_bytes")};
+                    .max_handshake_bytes = count("max_handshake_bytes"),
+                    .max_total_queued_bytes = count("max_total_queued_bytes")};
 }
 
 FlattenRules rules_of(const Peer& peer) {

@@ -12,6 +12,7 @@ _SHORTEST = 0.01
 _LEAST_COUNTS = {
     "max_message_bytes": 1,
     "max_queued_bytes": 1,
+    "max_total_queued_bytes": 1,
     "max_shared_bytes": 0,
     "max_leaves": 1,
     "max_connections": 1,
@@ -37,6 +38,7 @@ class Limits:
     max_connections: links to other peers.
     max_handshakes: accepted connections that have yet to authenticate.
     handshake_timeout, max_handshake_bytes: the seconds and bytes that each of those may take.
+    max_total_queued_bytes: of unanswered calls from all other peers together. Callers then wait.
     """
 
     max_message_bytes: int = 16 << 30
@@ -50,6 +52,7 @@ class Limits:
     max_handshakes: int = 1024
     handshake_timeout: float = 10.0
     max_handshake_bytes: int = 16 << 10
+    max_total_queued_bytes: int = 512 << 20
 
     def __post_init__(self) -> None:
         _settle(self, max_depth=_checks.integer("max_depth", self.max_depth, 1, _DEEPEST))

@@ -23,6 +23,7 @@ void ContentReader::start(const FrameHeader& header, std::uint64_t allowance,
     throw ProtocolError(fmt::format("a message announces {} blocks", header.block_count));
   }
   blocks_ = blocks;
+  announced_ = 0;
   allowance_ = allowance;
   stream_allowance_ = stream_allowance;
   const std::uint64_t table_bytes = std::uint64_t{header.block_count} * sizeof(BlockEntry);
@@ -80,6 +81,7 @@ Frame&& ContentReader::finish(const Adopt& adopt) {
 inline void ContentReader::charge(std::uint64_t bytes, bool streamed) {
   const std::uint64_t left = streamed ? std::min(allowance_, stream_allowance_) : allowance_;
   if (bytes > left) throw_past_limit(bytes, left);
+  announced_ += bytes;
   allowance_ -= bytes;
   if (streamed) stream_allowance_ -= bytes;
 }

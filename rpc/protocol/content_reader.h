@@ -25,6 +25,8 @@ class ContentReader {
   bool done() const { return room_.empty(); }
   std::span<char> room() const { return room_; }
   void advance(std::size_t count);
+  /// The message's size, as far as it is known: blocks count once their table has come.
+  std::uint64_t announced() const { return announced_; }
   /// Only now are blocks adopted, so a message that is aborted leaves them with their sender.
   Frame&& finish(const Adopt& adopt);
 
@@ -38,6 +40,7 @@ class ContentReader {
   bool has_table_ = false;
   std::string_view table_;
   std::string_view entries_left_;
+  std::uint64_t announced_ = 0;
   std::uint64_t allowance_ = 0;
   std::uint64_t stream_allowance_ = 0;
 };

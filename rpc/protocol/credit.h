@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "oxcart/rpc/options.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
@@ -20,6 +22,12 @@ inline std::uint64_t message_bytes(const Message& message) {
 /// The most calls that may hold credit in one direction of a link, whatever their functions.
 inline constexpr std::size_t kMaxCallsInFlight = 1 << 20;
 
+/// What a caller's calls to one function may hold with no grant from the server's `Budget`.
+inline constexpr std::uint64_t kMaxUngrantedBytes = 64 << 10;
+inline std::uint64_t ungranted_bytes(const Limits& agreed) {
+  return std::min(kMaxUngrantedBytes, agreed.max_queued_bytes / 4);
+}
+
 /// The bytes that unanswered calls to one function hold. The answer returns a call's credit, so
 /// credits need no frames of their own.
 class Credit {
@@ -37,6 +45,9 @@ class Credit {
   }
   void take(std::uint64_t bytes) { held_ += bytes + kCallOverhead; }
   void give_back(std::uint64_t bytes) { held_ -= bytes + kCallOverhead; }
+  std::uint64_t held() const { return held_; }
+  /// What it would hold with one more call.
+  std::uint64_t held_with(std::uint64_t bytes) const { return held_ + bytes + kCallOverhead; }
   bool unused() const { return held_ == 0; }
 
  private:

@@ -37,9 +37,21 @@ enum class FrameKind : std::uint8_t {
   kPiece = 9,
   kAbort = 10,
   kNotice = 11,
+  // The rest need `kFeatureGrants`. The last four name a function, and have bytes in place of a
+  // call.
+  kFunctions = 12,
+  kAsk = 13,
+  kGrant = 14,
+  kRecall = 15,
+  kRelease = 16,
 };
 
 using CallId = std::uint64_t;
+
+/// Calls to the functions of one queue keep their order.
+using QueueId = std::uint64_t;
+inline constexpr QueueId kOwnQueue = 0;  ///< Of a function that shares none.
+inline constexpr QueueId kUnknownQueue = ~QueueId{0};
 
 inline constexpr std::size_t kMaxNameBytes = 255;
 inline constexpr std::uint16_t kNoSlot = 0xffff;
@@ -64,7 +76,8 @@ struct FrameHeader {
   CallId call = 0;
   std::uint64_t timeout_ns = 0;
   std::int32_t priority = 0;
-  std::uint32_t load = 0;  ///< In an answer: the calls that its sender has yet to answer.
+  /// In an answer: the calls that its sender has yet to answer. In a cancel: 1 for a timeout.
+  std::uint32_t load = 0;
 };
 static_assert(sizeof(FrameHeader) == 56);
 
@@ -107,9 +120,10 @@ struct Frame {
   std::string_view name;
   std::string_view schema;
   Message message;
-  std::uint64_t end = 0;           ///< The stream's position after it.
-  std::uint64_t placed_bytes = 0;  ///< Of its blocks in the arena.
-  bool was_long = false;           ///< It stands for the last piece of a long message.
+  std::uint64_t end = 0;            ///< The stream's position after it.
+  std::uint64_t placed_bytes = 0;   ///< Of its blocks in the arena.
+  bool was_long = false;            ///< It stands for the last piece of a long message.
+  std::uint16_t transfer_slot = 0;  ///< That the long message had.
 };
 
 template <typename T>

@@ -54,6 +54,11 @@ void FrameDecoder::start_frame() {
     case FrameKind::kAck:
     case FrameKind::kGoodbye:
     case FrameKind::kNotice:
+    case FrameKind::kFunctions:
+    case FrameKind::kAsk:
+    case FrameKind::kGrant:
+    case FrameKind::kRecall:
+    case FrameKind::kRelease:
       if (header_.block_count != 0) throw ProtocolError("blocks came with a frame that has none");
       content_.start(header_, kMaxContentBytes, kMaxContentBytes);
       return;
@@ -96,6 +101,7 @@ Frame FrameDecoder::finish_piece() {
   Frame whole = transfer_->finish(adopt_);
   whole.header.ack = header_.ack;
   whole.was_long = true;
+  whole.transfer_slot = header_.slot;
   transfers_.erase(header_.slot);
   return whole;
 }

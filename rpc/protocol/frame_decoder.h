@@ -28,6 +28,8 @@ class FrameDecoder {
 
   /// Makes room for the message that `head` announces, which may have up to `allowance` bytes.
   void open_transfer(const Frame& head, std::uint64_t allowance);
+  /// See `ContentReader::announced`. The slot must be in use.
+  std::uint64_t announced(std::uint16_t slot) const { return transfers_.at(slot).announced(); }
 
  private:
   enum class Stage : std::uint8_t { kHeader, kContent, kPiece };

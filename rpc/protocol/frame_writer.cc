@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <iterator>
 
 #include "os/memory.h"
@@ -17,12 +18,8 @@ using Backlog = ByteSink::Backlog;
 
 bool is_request(const FrameHeader& header) { return header.kind == FrameKind::kRequest; }
 
-FrameHeader with_time_left(FrameHeader header, TimePoint deadline, TimePoint now) {
-  if (is_request(header)) {
-    header.timeout_ns =
-        deadline == kNever ? kNoTimeout : std::max(deadline - now, Duration::zero()).count();
-  }
-  return header;
+std::uint64_t time_left(TimePoint deadline, TimePoint now) {
+  return deadline == kNever ? kNoTimeout : std::max(deadline - now, Duration::zero()).count();
 }
 
 void describe(FrameHeader& header, std::string_view name, std::string_view schema,
@@ -37,6 +34,9 @@ void describe(FrameHeader& header, std::string_view name, std::string_view schem
 
 void FrameWriter::attach(ByteSink& sink, std::uint64_t position, TimePoint now) {
   outbox_.rewind(position);
+  for (const auto& [at, deadline] : timeouts_) {
+    if (at >= position) outbox_.overwrite(at, bytes_of(time_left(deadline, now)));
+  }
   sink_ = &sink;
   window_ = {};                          // The route may have changed.
   emit_bare({.kind = FrameKind::kAck});  // It tells the other end that the handshake has ended.
@@ -57,33 +57,75 @@ void FrameWriter::send(const Envelope& envelope, Parcel& parcel, bool more_soon,
   }
   const bool deferred =
       more_soon && bytes <= kMaxDeferredBytes && sink_ != nullptr && sink_->defer();
-  emit_whole(with_time_left(envelope.header, envelope.deadline, now), envelope.function, parcel,
+  emit_whole(stamp(envelope.header, envelope.deadline, now), envelope.function, parcel,
              deferred ? nullptr : sink_);
   window_.on_sent(outbox_.end(), outbox_.held(), now);
   if (!deferred) write_out(Backlog::kNone);
 }
 
+// A request's header must be the next thing to be emitted.
+FrameHeader FrameWriter::stamp(FrameHeader header, TimePoint deadline, TimePoint now) {
+  if (!is_request(header)) return header;
+  header.timeout_ns = time_left(deadline, now);
+  if (outbox_.is_resumable() && deadline != kNever) {
+    timeouts_.push_back({outbox_.end() + offsetof(FrameHeader, timeout_ns), deadline});
+  }
+  return header;
+}
+
 void FrameWriter::send_now(FrameKind kind, CallId call, std::string_view body) {
+  send_now({.kind = kind, .body_bytes = body.size(), .call = call}, body);
+}
+
+void FrameWriter::send_now(const FrameHeader& header, std::string_view rest) {
   if (end_ == End::kFinished) return;
-  emit_bare({.kind = kind, .body_bytes = body.size(), .call = call}, body);
+  emit_bare(header, rest);
   write_out(has_waiting() ? Backlog::kPaused : Backlog::kNone);
+}
+
+void FrameWriter::send_about(std::string_view function, FrameKind kind, std::uint64_t bytes,
+                             std::int32_t priority) {
+  const auto name_bytes = static_cast<std::uint8_t>(function.size());
+  send_now({.kind = kind, .name_bytes = name_bytes, .call = bytes, .priority = priority}, function);
 }
 
 void FrameWriter::wait_in_lane(const Envelope& envelope, Parcel& parcel) {
   const FrameHeader& header = envelope.header;
-  const Traffic traffic = is_request(header)                          ? Traffic::kRequests
-                          : parcel.content_bytes() > kMaxContentBytes ? Traffic::kLongAnswers
-                                                                      : Traffic::kShortAnswers;
   parcel.keep();
-  const auto [lane, is_new] =
-      lanes_.try_emplace({header.priority, traffic, std::string(envelope.function)});
-  const std::int64_t rank = -std::int64_t{header.priority};
+  Letter letter{header, std::string(envelope.function), envelope.deadline, std::move(parcel)};
+  Lane& lane = lane_for(letter, envelope.queue);
+  lane.push_back(std::move(letter));
+  if (is_request(header)) waiting_requests_.try_emplace(header.call, &lane, std::prev(lane.end()));
+}
+
+FrameWriter::Lane& FrameWriter::lane_for(const Letter& letter, QueueId queue) {
+  const Traffic traffic = is_request(letter.header) ? Traffic::kRequests
+                          : letter.parcel.content_bytes() > kMaxContentBytes
+                              ? Traffic::kLongAnswers
+                              : Traffic::kShortAnswers;
+  const auto [lane, is_new] = lanes_.try_emplace(
+      {letter.header.priority, traffic, queue, queue == kOwnQueue ? letter.function : ""});
+  const std::int64_t rank = -std::int64_t{letter.header.priority};
   if (is_new) order_.emplace(Place{rank, clocks_[rank]}, lane);
-  std::list<Letter>& letters = lane->second.letters;
-  letters.push_back({header, envelope.deadline, std::move(parcel)});
-  if (is_request(header)) {
-    waiting_requests_.try_emplace(header.call, &lane->second, std::prev(letters.end()));
+  return lane->second;
+}
+
+// The lanes that this leaves empty go when their turn comes.
+void FrameWriter::regroup(const std::function<QueueId(std::string_view)>& queue_of) {
+  if (waiting_requests_.empty()) return;
+  Lane all;
+  for (auto& [key, lane] : lanes_) {
+    if (std::get<Traffic>(key) == Traffic::kRequests) all.splice(all.end(), lane);
   }
+  all.sort([](const Letter& a, const Letter& b) { return a.header.call < b.header.call; });
+  while (!all.empty()) {
+    Letter& letter = all.front();
+    Lane& lane = lane_for(letter, queue_of(letter.function));
+    if (!lane.empty()) abort_transfer(letter);
+    waiting_requests_.at(letter.header.call).first = &lane;
+    lane.splice(lane.end(), all, all.begin());
+  }
+  write_out(Backlog::kPaused);
 }
 
 bool FrameWriter::withdraw(CallId call) {
@@ -91,11 +133,8 @@ bool FrameWriter::withdraw(CallId call) {
   const auto found = waiting_requests_.extract(call);
   if (!found) return false;
   const auto [lane, letter] = found.mapped();
-  if (lane->transfer && letter == lane->letters.begin()) {
-    emit_bare({.kind = FrameKind::kAbort, .slot = lane->transfer->slot});
-    end_transfer(*lane);
-  }
-  lane->letters.erase(letter);
+  abort_transfer(*letter);
+  lane->erase(letter);
   write_out(Backlog::kPaused);
   return true;
 }
@@ -134,20 +173,20 @@ void FrameWriter::write_out(Backlog otherwise) {
 bool FrameWriter::emit_next(TimePoint now) {
   const auto first = std::ranges::find_if(order_, [this](const auto& entry) {
     const Lane& lane = entry.second->second;
-    return !slots_.all() || lane.transfer || lane.letters.empty() ||
-           lane.letters.front().parcel.content_bytes() <= kMaxContentBytes;
+    return !slots_.all() || lane.empty() || lane.front().transfer ||
+           lane.front().parcel.content_bytes() <= kMaxContentBytes;
   });
   if (first == order_.end()) return false;
   auto entry = order_.extract(first);
   auto& [rank, had] = entry.key();
-  auto& [key, lane] = *entry.mapped();
+  Lane& lane = entry.mapped()->second;
   clocks_[rank] = had = std::max(clocks_[rank], had);
 
   const std::uint64_t before = outbox_.end();
-  if (!lane.letters.empty()) emit_from(lane, std::get<std::string>(key), now);
+  if (!lane.empty()) emit_from(lane, now);
   if (outbox_.end() > before) window_.on_sent(outbox_.end(), outbox_.held(), now);
   had += outbox_.end() - before;
-  if (!lane.letters.empty()) {
+  if (!lane.empty()) {
     order_.insert(std::move(entry));
     return true;
   }
@@ -157,20 +196,20 @@ bool FrameWriter::emit_next(TimePoint now) {
   return true;
 }
 
-void FrameWriter::emit_from(Lane& lane, std::string_view function, TimePoint now) {
-  Letter& letter = lane.letters.front();
-  const FrameHeader header = with_time_left(letter.header, letter.deadline, now);
-  if (!lane.transfer && letter.parcel.content_bytes() <= kMaxContentBytes) {
-    emit_whole(header, function, letter.parcel, nullptr);
+void FrameWriter::emit_from(Lane& lane, TimePoint now) {
+  Letter& letter = lane.front();
+  const FrameHeader& header = letter.header;
+  if (!letter.transfer && letter.parcel.content_bytes() <= kMaxContentBytes) {
+    emit_whole(stamp(header, letter.deadline, now), letter.function, letter.parcel, nullptr);
   } else {
-    if (!lane.transfer) start_transfer(lane, header, function);
-    emit_piece(*lane.transfer, header.call);
-    if (lane.transfer->left > 0) return;
-    end_transfer(lane);
+    if (!letter.transfer) start_transfer(letter, stamp(header, letter.deadline, now));
+    emit_piece(*letter.transfer, header.call);
+    if (letter.transfer->left > 0) return;
+    end_transfer(letter);
     record(header, letter.parcel);
   }
   if (is_request(header)) waiting_requests_.erase(header.call);
-  lane.letters.pop_front();
+  lane.pop_front();
 }
 
 void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parcel& parcel,
@@ -189,8 +228,8 @@ void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parc
 }
 
 // The schema goes in full: other frames change the table of schemas before this one is whole.
-void FrameWriter::start_transfer(Lane& lane, FrameHeader header, std::string_view function) {
-  const Parcel& parcel = lane.letters.front().parcel;
+void FrameWriter::start_transfer(Letter& letter, FrameHeader header) {
+  const Parcel& parcel = letter.parcel;
   const Block table = copy_to_block(table_of(parcel));
   Transfer transfer{0,
                     {{parcel.schema, parcel.copy, nullptr},
@@ -202,12 +241,12 @@ void FrameWriter::start_transfer(Lane& lane, FrameHeader header, std::string_vie
   while (slots_[transfer.slot]) ++transfer.slot;
   slots_[transfer.slot] = true;
 
-  const std::string_view name = is_request(header) ? function : std::string_view();
+  const std::string_view name = is_request(header) ? letter.function : std::string_view();
   describe(header, name, parcel.schema, parcel);
   header.kind = is_request(header) ? FrameKind::kLongRequest : FrameKind::kLongReply;
   header.slot = transfer.slot;
   emit_bare(header, name);
-  lane.transfer = std::move(transfer);
+  letter.transfer = std::make_unique<Transfer>(std::move(transfer));
 }
 
 void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
@@ -224,9 +263,15 @@ void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
   }
 }
 
-void FrameWriter::end_transfer(Lane& lane) {
-  slots_[lane.transfer.value().slot] = false;
-  lane.transfer.reset();
+void FrameWriter::end_transfer(Letter& letter) {
+  slots_[letter.transfer->slot] = false;
+  letter.transfer.reset();
+}
+
+void FrameWriter::abort_transfer(Letter& letter) {
+  if (!letter.transfer) return;
+  emit_bare({.kind = FrameKind::kAbort, .slot = letter.transfer->slot});
+  end_transfer(letter);
 }
 
 void FrameWriter::emit_bare(FrameHeader header, std::string_view rest) {

@@ -3,9 +3,10 @@
 #include <bitset>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <list>
 #include <map>
-#include <optional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -24,8 +25,9 @@ namespace oxcart::rpc {
 /// Turns messages into frames, and decides their order.
 ///
 /// Little is put into the outbox ahead of the sink, since nothing overtakes what is there. The rest
-/// waits in lanes, by function and priority. The lanes of the highest priority share the link byte
-/// for byte, and a long message goes in pieces, so it delays another lane by one piece at most.
+/// waits in lanes, by function or queue and by priority. Those of the highest priority share the
+/// link byte for byte, and a long message goes in pieces, so it delays another lane by one piece at
+/// most.
 class FrameWriter {
  public:
   /// What goes on a request, a reply or an error.
@@ -33,6 +35,7 @@ class FrameWriter {
     FrameHeader header;  ///< Its kind, call, priority and load.
     std::string_view function;
     TimePoint deadline = kNever;
+    QueueId queue = kOwnQueue;
   };
 
   /// A message that is wholly in the stream.
@@ -55,6 +58,13 @@ class FrameWriter {
   void send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now);
   /// For the frames that carry no message. They wait in no lane.
   void send_now(FrameKind kind, CallId call = 0, std::string_view body = {});
+  /// `rest` is the name or the body that `header` announces.
+  void send_now(const FrameHeader& header, std::string_view rest);
+  /// For the four frames that are about a function's grant.
+  void send_about(std::string_view function, FrameKind kind, std::uint64_t bytes = 0,
+                  std::int32_t priority = 0);
+  /// Sorts the waiting requests into lanes anew, because their functions' queues have changed.
+  void regroup(const std::function<QueueId(std::string_view function)>& queue_of);
   /// Takes back a request, unless all of it is in the stream. The other end then never acts on it.
   bool withdraw(CallId call);
   /// Ends the stream with a goodbye, after the waiting messages or in their place.
@@ -75,6 +85,7 @@ class FrameWriter {
     outbox_.acknowledge(position);
     window_.on_acknowledged(position, now);
     if (was_held_up) sink_->on_flushed(ByteSink::Backlog::kPaused);
+    while (!timeouts_.empty() && timeouts_.front().position < position) timeouts_.pop_front();
     for (; !receipts_.empty() && receipts_.front().end <= position; receipts_.pop_front()) {
       on_read(receipts_.front());
     }
@@ -88,41 +99,49 @@ class FrameWriter {
   bool has_unwritten() const { return has_waiting() || outbox_.unwritten() > 0; }
 
  private:
-  struct Letter {
-    FrameHeader header;
-    TimePoint deadline;
-    Parcel parcel;
-  };
-
-  // The requests of a lane keep their order. Answers have none, so short ones need not wait.
-  enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers };
-  using LaneKey = std::tuple<std::int32_t, Traffic, std::string>;
-
-  // The long message at the front of a lane.
+  // A long message that is under way.
   struct Transfer {
     std::uint16_t slot;
     std::deque<Cargo> parts;
     std::uint64_t left;
   };
 
-  struct Lane {
-    std::list<Letter> letters;
-    std::optional<Transfer> transfer;
+  struct Letter {
+    FrameHeader header;
+    std::string function;
+    TimePoint deadline;
+    Parcel parcel;
+    std::unique_ptr<Transfer> transfer{};  // Only at the front of a lane.
   };
+
+  // The requests of a lane keep their order. Answers have none, so short ones need not wait.
+  enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers };
+  // The name is empty unless the function is a queue of its own.
+  using LaneKey = std::tuple<std::int32_t, Traffic, QueueId, std::string>;
+  using Lane = std::list<Letter>;
   using Lanes = std::map<LaneKey, Lane>;
+
+  // Where in the stream a request says how much time it has left.
+  struct Timeout {
+    std::uint64_t position;
+    TimePoint deadline;
+  };
 
   // Falling priority, then the bytes that the lane has had, on a clock that all lanes share.
   using Place = std::pair<std::int64_t, std::uint64_t>;
 
   bool has_room() const;
   void wait_in_lane(const Envelope& envelope, Parcel& parcel);
+  Lane& lane_for(const Letter& letter, QueueId queue);
   bool emit_next(TimePoint now);
-  void emit_from(Lane& lane, std::string_view function, TimePoint now);
+  void emit_from(Lane& lane, TimePoint now);
+  FrameHeader stamp(FrameHeader header, TimePoint deadline, TimePoint now);
   void emit_whole(FrameHeader header, std::string_view function, Parcel& parcel, ByteSink* sink);
-  void start_transfer(Lane& lane, FrameHeader header, std::string_view function);
+  void start_transfer(Letter& letter, FrameHeader header);
   void emit_piece(Transfer& transfer, CallId call);
   void emit_bare(FrameHeader header, std::string_view rest = {});
-  void end_transfer(Lane& lane);
+  void end_transfer(Letter& letter);
+  void abort_transfer(Letter& letter);
   std::string_view table_of(const Parcel& parcel);
   void record(const FrameHeader& header, const Parcel& parcel);
   void write_out(ByteSink::Backlog otherwise);
@@ -133,6 +152,7 @@ class FrameWriter {
   SchemaTable schemas_;
   std::vector<BlockEntry> table_;
   std::deque<Receipt> receipts_;
+  std::deque<Timeout> timeouts_;  // That may have to be sent again.
   std::uint64_t placed_bytes_ = 0;
   std::uint64_t received_ = 0;
   std::uint64_t reported_ = 0;
@@ -140,7 +160,7 @@ class FrameWriter {
   Lanes lanes_;
   std::multimap<Place, Lanes::iterator> order_;
   std::map<std::int64_t, std::uint64_t> clocks_;  // By falling priority, while it has lanes.
-  std::unordered_map<CallId, std::pair<Lane*, std::list<Letter>::iterator>> waiting_requests_;
+  std::unordered_map<CallId, std::pair<Lane*, Lane::iterator>> waiting_requests_;
   std::bitset<kTransferSlots> slots_;
   enum class End : std::uint8_t { kOpen, kFinishing, kFinished } end_ = End::kOpen;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace oxcart::rpc {
 namespace {
@@ -13,40 +14,105 @@ namespace {
 
 }  // namespace
 
+std::uint64_t IncomingCalls::limit_of(std::string_view name, std::uint64_t granted) const {
+  return ungranted_ && !is_reserved(name) ? *ungranted_ + granted : ~std::uint64_t{0};
+}
+
 std::uint64_t IncomingCalls::room_for(std::string_view function) const {
   const auto* found = functions_.find(function);
   const Credit credit = found != nullptr ? found->second.credit : Credit();
-  if (!credit.allows(0, window_)) throw_without_credit(function);
-  return credit.room(window_);
+  const std::uint64_t limit = limit_of(function, found != nullptr ? found->second.granted : 0);
+  if (!credit.allows(0, window_) || credit.held_with(0) > limit) throw_without_credit(function);
+  return std::min(credit.room(window_), limit - credit.held_with(0));
+}
+
+void IncomingCalls::take_credit(Entry& entry, std::uint64_t bytes) {
+  auto& [name, function] = entry;
+  if (!function.credit.allows(bytes, window_) ||
+      function.credit.held_with(bytes) > limit_of(name, function.granted)) {
+    throw_without_credit(name);
+  }
+  function.credit.take(bytes);
+}
+
+void IncomingCalls::open_transfer(const Frame& head, std::uint64_t bytes, TimePoint deadline) {
+  Entry& entry = functions_.find_or_add(head.name);
+  take_credit(entry, bytes);
+  transfers_[head.header.slot] = {&entry, bytes, deadline};
+}
+
+void IncomingCalls::update_transfer(std::uint16_t slot, std::uint64_t bytes) {
+  const auto found = transfers_.find(slot);
+  if (found == transfers_.end()) return;
+  Transfer& transfer = found->second;
+  transfer.function->second.credit.give_back(std::exchange(transfer.bytes, bytes));
+  take_credit(*transfer.function, bytes);
+}
+
+TimePoint IncomingCalls::close_transfer(std::uint16_t slot) {
+  const auto found = transfers_.extract(slot);
+  if (!found) return kNever;
+  const Transfer& transfer = found.mapped();
+  transfer.function->second.credit.give_back(transfer.bytes);
+  drop_if_idle(*transfer.function);
+  return transfer.deadline;
 }
 
 std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic<bool>& abandoned) {
   const std::uint64_t bytes = message_bytes(request.message);
-  auto& entry = functions_.find_or_add(request.name);
+  Entry& entry = functions_.find_or_add(request.name);
   Function& function = entry.second;
-  if (!function.credit.allows(bytes, window_) || calls_.size() >= kMaxCallsInFlight) {
-    throw_without_credit(request.name);
-  }
+  if (calls_.size() >= kMaxCallsInFlight) throw_without_credit(request.name);
+  take_credit(entry, bytes);
   const FrameHeader& header = request.header;
   if (!calls_.add(header.call, {&entry, bytes, header.priority, &abandoned})) {
     throw ProtocolError(fmt::format("call {} came twice", header.call));
   }
-  function.credit.take(bytes);
   if (!is_reserved(request.name)) ++unanswered_;
   return function.flow;
 }
 
-void IncomingCalls::abandon(CallId call, Effects& effects) {
+void IncomingCalls::abandon(CallId call, Request::Status why, Effects& effects) {
   const auto found = calls_.find(call);
   if (found == calls_.end() || found->second.abandoned == nullptr) return;
-  if (!found->second.abandoned->exchange(true)) ++effects.calls_abandoned;
+  if (found->second.abandoned->exchange(true)) return;
+  found->second.status = why;
+  ++effects.calls_abandoned;
 }
 
 void IncomingCalls::abandon_all(Effects& effects) {
-  for (const auto& [call, incoming] : calls_) abandon(call, effects);
+  for (const auto& [call, incoming] : calls_) abandon(call, Request::Status::kCallerLost, effects);
   calls_.clear();
+  transfers_.clear();
   functions_.clear();
   unanswered_ = 0;
+}
+
+Request::Status IncomingCalls::why_abandoned(CallId call) {
+  const auto found = calls_.find(call);
+  return found != calls_.end() ? found->second.status : Request::Status::kCallerLost;
+}
+
+void IncomingCalls::grant(std::string_view function, std::uint64_t bytes) {
+  functions_.find_or_add(function).second.granted += bytes;
+  writer_.send_about(function, FrameKind::kGrant, bytes);
+}
+
+void IncomingCalls::on_released(std::string_view function, std::uint64_t bytes) {
+  Entry* const entry = functions_.find(function);
+  if (entry == nullptr || bytes > entry->second.granted) {
+    throw ProtocolError(
+        fmt::format("it releases more for '{}' than it was granted", printable(function)));
+  }
+  entry->second.granted -= bytes;
+  drop_if_idle(*entry);
+}
+
+void IncomingCalls::drop_if_idle(const Entry& entry) {
+  const auto& [name, function] = entry;
+  if (functions_.size() > kIdleFunctionsKept && function.credit.unused() && function.granted == 0) {
+    functions_.erase(name);
+  }
 }
 
 void IncomingCalls::answer(FrameHeader header, Parcel& parcel, TimePoint now) {
@@ -69,13 +135,11 @@ void IncomingCalls::on_answer_read(CallId call, Effects& effects) {
   if (found == calls_.end()) return;
   const Incoming incoming = found->second;
   calls_.erase(found);
-  auto& [name, function] = *incoming.function;
+  Function& function = incoming.function->second;
   function.credit.give_back(incoming.bytes);
   function.answer_bytes -= incoming.answer_bytes;
   update_flow(function, effects);
-  if (function.credit.unused() && functions_.size() > kIdleFunctionsKept) {
-    functions_.erase(name);
-  }
+  drop_if_idle(*incoming.function);
 }
 
 void IncomingCalls::set_cut(bool is_cut, Effects& effects) {

@@ -2,12 +2,15 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/flow.h"
 #include "oxcart/rpc/name_map.h"
+#include "oxcart/rpc/request.h"
 #include "protocol/call_map.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
@@ -23,17 +26,31 @@ namespace oxcart::rpc {
 /// on their way fill the window too.
 class IncomingCalls {
  public:
-  IncomingCalls(FrameWriter& writer, std::uint64_t window) : writer_(writer), window_(window) {}
+  /// With `ungranted`, a function's calls need a grant to hold more than that.
+  IncomingCalls(FrameWriter& writer, std::uint64_t window, std::optional<std::uint64_t> ungranted)
+      : writer_(writer), window_(window), ungranted_(ungranted) {}
   IncomingCalls(const IncomingCalls&) = delete;
   IncomingCalls& operator=(const IncomingCalls&) = delete;
 
-  /// The largest call that `function` has credit for. Like `add`, it throws `ProtocolError`.
+  // What takes in a frame throws `ProtocolError` if that has no credit.
+
+  /// The largest call that `function` has credit for.
   std::uint64_t room_for(std::string_view function) const;
+  /// A long request holds credit from its head on, for the `bytes` that it has announced so far.
+  void open_transfer(const Frame& head, std::uint64_t bytes, TimePoint deadline);
+  /// These two ignore the slots of answers. The second returns the request's deadline.
+  void update_transfer(std::uint16_t slot, std::uint64_t bytes);
+  TimePoint close_transfer(std::uint16_t slot);
   /// `abandoned` is set if the caller gives up, and must live until the answer.
   std::shared_ptr<const Flow> add(const Frame& request, std::atomic<bool>& abandoned);
+
   /// An unknown call is one whose answer has crossed its cancellation.
-  void abandon(CallId call, Effects& effects);
+  void abandon(CallId call, Request::Status why, Effects& effects);
   void abandon_all(Effects& effects);
+  Request::Status why_abandoned(CallId call);
+
+  void grant(std::string_view function, std::uint64_t bytes);
+  void on_released(std::string_view function, std::uint64_t bytes);
 
   /// `header` gives the kind, call and load.
   void answer(FrameHeader header, Parcel& parcel, TimePoint now);
@@ -47,18 +64,31 @@ class IncomingCalls {
  private:
   struct Function {
     Credit credit;
+    std::uint64_t granted = 0;
     std::uint64_t answer_bytes = 0;
     std::shared_ptr<Flow> flow = std::make_shared<Flow>();
   };
 
+  using Entry = NameMap<Function>::Entry;
+
+  struct Transfer {
+    Entry* function;
+    std::uint64_t bytes;
+    TimePoint deadline;
+  };
+
   struct Incoming {
-    NameMap<Function>::Entry* function;
+    Entry* function;
     std::uint64_t bytes;
     std::int32_t priority;
     std::atomic<bool>* abandoned;  // Null once it is answered.
     std::uint64_t answer_bytes = 0;
+    Request::Status status = Request::Status::kWanted;
   };
 
+  std::uint64_t limit_of(std::string_view name, std::uint64_t granted) const;
+  void take_credit(Entry& entry, std::uint64_t bytes);
+  void drop_if_idle(const Entry& entry);
   bool should_pause(const Function& function) const {
     return is_cut_ || function.answer_bytes > window_;
   }
@@ -66,7 +96,9 @@ class IncomingCalls {
 
   FrameWriter& writer_;
   const std::uint64_t window_;
+  const std::optional<std::uint64_t> ungranted_;
   NameMap<Function> functions_;
+  std::map<std::uint16_t, Transfer> transfers_;
   CallMap<Incoming> calls_;
   std::size_t unanswered_ = 0;
   bool is_cut_ = false;

@@ -46,6 +46,11 @@ void Outbox::end_loan(CallId lender) {
   }
 }
 
+void Outbox::overwrite(std::uint64_t position, std::string_view bytes) {
+  Chunk& chunk = *std::ranges::upper_bound(chunks_, position, {}, &Chunk::end);
+  chunk.copied.replace(position - chunk.start, bytes.size(), bytes);
+}
+
 bool Outbox::flush(ByteSink& sink) {
   while (written_ < end_) {
     std::array<std::string_view, 32> pieces;

@@ -35,6 +35,7 @@ class Outbox {
  public:
   explicit Outbox(bool resumable) : resumable_(resumable) {}
 
+  bool is_resumable() const { return resumable_; }
   std::uint64_t end() const { return end_; }
   std::uint64_t written() const { return written_; }
   std::uint64_t acknowledged() const { return acknowledged_; }
@@ -47,6 +48,9 @@ class Outbox {
   void add(std::string_view bytes, std::shared_ptr<char> owner, CallId lender);
   /// Copies what that call's caller lent, so that it may return.
   void end_loan(CallId lender);
+
+  /// Changes bytes that one `add_copy` added, and that are not written yet.
+  void overwrite(std::uint64_t position, std::string_view bytes);
 
   /// Returns false if `sink` did not take everything.
   bool flush(ByteSink& sink);

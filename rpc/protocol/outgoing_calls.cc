@@ -6,6 +6,12 @@
 #include <unordered_set>
 
 namespace oxcart::rpc {
+namespace {
+
+constexpr std::string_view kBudgetWasFull =
+    "until its deadline, unanswered calls filled that peer's max_total_queued_bytes";
+
+}  // namespace
 
 Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run) {
   return {ErrorKind::kEncode,
@@ -33,8 +39,10 @@ void OutgoingCalls::give_up(Calls::Iterator entry, ErrorKind kind, const What& w
   effects.ended.push_back(
       {std::move(outgoing.call),
        Error(kind, fmt::format("{} {}", describe(outgoing), what(has_left)), has_left)});
+  if (CallStats* const stats = outgoing.route->second.stats) count_error(*stats, kind);
   if (has_left) {
-    writer_->send_now(FrameKind::kCancel, entry->first);
+    const std::uint32_t timed_out = kind == ErrorKind::kTimeout ? 1 : 0;
+    writer_->send_now({.kind = FrameKind::kCancel, .call = entry->first, .load = timed_out}, {});
   } else {
     forget(entry);
     effects.credit_returned = true;
@@ -49,17 +57,19 @@ OutgoingCalls::Route* OutgoingCalls::first_in_backlog(const Filter& is_eligible)
   for (auto& [function, route] : routes_) {
     if (route.backlog.empty()) continue;
     const Place& place = route.backlog.begin()->first;
-    if ((first == nullptr || place < first->backlog.begin()->first) &&
-        is_eligible(calls_.find(place.second)->second)) {
+    if ((first == nullptr || place < first->backlog.begin()->first) && is_eligible(route)) {
       first = &route;
     }
   }
   return first;
 }
 
-void OutgoingCalls::open(FrameWriter& writer, const Limits& agreed, TimePoint now,
-                         Effects& effects) {
-  writer_ = &writer;
+void OutgoingCalls::open(FrameWriter& writer, const Limits& agreed,
+                         std::optional<std::uint64_t> ungranted, TimePoint now, Effects& effects) {
+  ungranted_ = ungranted;
+  if (std::exchange(writer_, &writer) == nullptr) {
+    for (auto& route : routes_) restart(route);
+  }
   limits_ = agreed;
   sending_ = true;
   send_backlog(now, effects);
@@ -73,6 +83,9 @@ void OutgoingCalls::give_up_sent(std::string_view reason, Effects& effects) {
 }
 
 void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects) {
+  ungranted_.reset();
+  functions_.reset();
+  for (auto& route : routes_) restart(route);
   if (writer_ == nullptr) return;
   std::unordered_set<CallId> unread;
   for (const FrameWriter::Receipt& receipt : writer_->unacknowledged()) {
@@ -88,6 +101,7 @@ void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog,
           {std::move(outgoing.call),
            Error(ErrorKind::kPeerLost, fmt::format("{} was lost: {}", describe(outgoing), reason),
                  may_have_run)});
+      if (CallStats* const stats = outgoing.route->second.stats) ++stats->lost;
     }
     forget(entry);
   }
@@ -105,27 +119,47 @@ OutgoingCalls::Calls::Iterator OutgoingCalls::in_flight(CallId id) {
   return entry;
 }
 
-std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, Effects& effects) {
+std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, std::optional<ErrorKind> error,
+                                               TimePoint now, Effects& effects) {
   const auto entry = in_flight(id);
   std::shared_ptr<Call> call = std::move(entry->second.call);
+  if (call) count(entry->second, error, now);
   forget(entry);
   effects.credit_returned |= waiters_ > 0;
   return call;
 }
 
+void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> error, TimePoint now) {
+  Route& route = outgoing.route->second;
+  route.last_progress = now;
+  error ? route.health.on_failure(now) : route.health.on_success();
+  if (route.stats == nullptr) return;
+  route.stats->latency.add(now - outgoing.start);
+  if (error) return count_error(*route.stats, *error);
+  ++route.stats->succeeded;
+}
+
 // Waiters are served in order, or a flood of small calls would starve a large or urgent one.
 std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_ptr<Call> call,
                                            Turn& turn) {
-  if (terms.bytes > limits_.max_message_bytes) throw too_large(terms.bytes, limits_, false);
-  auto& entry = routes_.find_or_add(terms.function);
+  if (terms.bytes > limits_.max_message_bytes) {
+    if (CallStats* const stats = tally_.of(terms.function)) ++stats->failed;
+    throw too_large(terms.bytes, limits_, false);
+  }
+  auto& entry = route_to(terms.function);
   Route& route = entry.second;
   const Place place = place_of(terms.priority, turn != 0 ? turn : last_turn_ + 1);
-  if ((!route.waiters.empty() && *route.waiters.begin() < place) ||
-      !route.admitted.allows(terms.bytes, limits_.max_queued_bytes)) {
-    route.ran_short = true;
+  const bool is_first = route.waiters.empty() || !(*route.waiters.begin() < place);
+  const bool has_room = route.admitted.allows(terms.bytes, limits_.max_queued_bytes);
+  if (!is_first || !has_room || must_wait_for_grant(entry, terms)) {
+    route.ran_short |= !has_room;
     if (route.waiters.insert(place).second) {
       turn = ++last_turn_;
       ++waiters_;
+    }
+    if (is_first) {
+      route.grant.end_promise();
+      release_surplus(entry);
     }
     return std::nullopt;
   }
@@ -134,49 +168,99 @@ std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_p
 }
 
 void OutgoingCalls::leave(const CallTerms& terms, Turn turn) {
-  auto& route = routes_.find_or_add(terms.function);
+  auto& route = route_to(terms.function);
   waiters_ -= route.second.waiters.erase(place_of(terms.priority, turn));
+  route.second.grant.end_promise();
+  release_surplus(route);
   drop_if_idle(route);
 }
 
+Error OutgoingCalls::overloaded(const CallTerms& terms) {
+  const Route& route = route_to(terms.function).second;
+  if (route.stats != nullptr) ++route.stats->refused;
+  return {ErrorKind::kOverloaded,
+          fmt::format("the call to '{}' on '{}' was not sent: {}", terms.function, peer_,
+                      route.grant.has_asked()
+                          ? kBudgetWasFull
+                          : "until its deadline, "
+                            "earlier calls to that function filled max_queued_bytes")};
+}
+
 CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<Call> call) {
-  return admit(routes_.find_or_add(terms.function), terms, std::move(call));
+  return admit(route_to(terms.function), terms, std::move(call));
 }
 
 CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms,
                             std::shared_ptr<Call> call) {
-  calls_.add(++last_call_,
-             Outgoing{std::move(call), &route, terms.bytes, terms.deadline, terms.priority});
+  calls_.add(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
+                                    terms.deadline, terms.priority});
   route.second.admitted.take(terms.bytes);
+  ++route.second.calls;
   if (is_reserved(route.first)) ++reserved_;
   return last_call_;
 }
 
-bool OutgoingCalls::can_send(const Outgoing& outgoing) const {
+bool OutgoingCalls::has_credit(const Outgoing& outgoing) const {
   return sending_ && sent_count_ < kMaxCallsInFlight &&
          outgoing.route->second.sent.allows(outgoing.bytes, limits_.max_queued_bytes);
+}
+
+bool OutgoingCalls::can_send(const Outgoing& outgoing) const {
+  const Route& route = outgoing.route->second;
+  // One that is too large for the other end goes on to fail, and needs no grant for that.
+  return has_credit(outgoing) && (route.grant.covers(route.sent.held_with(outgoing.bytes)) ||
+                                  outgoing.bytes > limits_.max_message_bytes);
+}
+
+const OutgoingCalls::Outgoing& OutgoingCalls::first_of(const Route& route) {
+  return calls_.find(route.backlog.begin()->first.second)->second;
+}
+
+bool OutgoingCalls::is_next_in_queue(const Route& route) const {
+  return route.listed.queue == kOwnQueue || std::ranges::none_of(routes_, [&](const auto& entry) {
+           const Route& other = entry.second;
+           return other.listed.queue == route.listed.queue && !other.backlog.empty() &&
+                  other.backlog.begin()->first < route.backlog.begin()->first;
+         });
 }
 
 void OutgoingCalls::send(CallId id, Parcel& parcel, TimePoint now, Effects& effects) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end()) return;
-  Route& route = entry->second.route->second;
-  if (route.backlog.empty() && can_send(entry->second)) {
+  Routes::Entry& named = *entry->second.route;
+  Route& route = named.second;
+  const bool is_first = route.listed.queue == kOwnQueue ? route.backlog.empty() : !has_backlog();
+  if (is_first && can_send(entry->second)) {
     transmit(entry, parcel, now, effects);
     return;
   }
   parcel.keep();
   route.backlog.emplace(place_of(entry->second.priority, id), std::move(parcel));
+  route.backlogged.take(entry->second.bytes);
   ++backlog_size_;
+  release_surplus(named);
   send_backlog(now, effects);
 }
 
 void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
   if (!sending_) return;
-  while (Route* route = first_in_backlog([this](const Outgoing& call) { return can_send(call); })) {
+  const auto can_go = [this](const Route& route) {
+    return can_send(first_of(route)) && is_next_in_queue(route);
+  };
+  while (Route* route = first_in_backlog(can_go)) {
     auto held = route->backlog.extract(route->backlog.begin());
+    const auto entry = calls_.find(held.key().second);
+    route->backlogged.give_back(entry->second.bytes);
     --backlog_size_;
-    transmit(calls_.find(held.key().second), held.mapped(), now, effects);
+    transmit(entry, held.mapped(), now, effects);
+  }
+  if (!has_backlog() || !ungranted_) return;
+  for (auto& entry : routes_) {
+    if (entry.second.backlog.empty()) continue;
+    const Outgoing& first = first_of(entry.second);
+    if (has_credit(first) && is_next_in_queue(entry.second)) {
+      ask(entry, first.bytes, first.priority);
+    }
   }
 }
 
@@ -192,15 +276,18 @@ void OutgoingCalls::transmit(Calls::Iterator entry, Parcel& parcel, TimePoint no
   }
   auto& [function, route] = *outgoing.route;
   outgoing.sent = true;
+  if (route.sent.unused()) route.last_progress = now;
   route.sent.take(outgoing.bytes);
   ++sent_count_;
   const FrameHeader header{.kind = FrameKind::kRequest, .call = id, .priority = outgoing.priority};
-  writer_->send({header, function, outgoing.deadline}, parcel, load() > 1, now);
+  writer_->send({header, function, outgoing.deadline, route.listed.queue}, parcel, load() > 1, now);
 }
 
 void OutgoingCalls::cancel(CallId id, TimePoint now, Effects& effects) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end() || !entry->second.call) return;
+  // A caller that keeps its own time limits gives up on a stuck replica in this way.
+  if (entry->second.sent) entry->second.route->second.health.on_failure(now);
   give_up(entry, ErrorKind::kCancelled, [](bool) { return "was cancelled"; }, effects);
   send_backlog(now, effects);
 }
@@ -216,6 +303,13 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
       return;
     }
     if (!note) note = trouble();
+    Route& route = outgoing.route->second;
+    if (!outgoing.sent && route.grant.is_refused()) {
+      const auto what = [](bool) { return fmt::format("was not sent: {}", kBudgetWasFull); };
+      return give_up(entry, ErrorKind::kOverloaded, what, effects);
+    }
+    if (outgoing.sent) route.health.on_failure(now);
+    if (route.stats != nullptr) route.stats->latency.add(outgoing.deadline - outgoing.start);
     const auto what = [&](bool has_left) {
       return fmt::format("timed out waiting for {}{}{}",
                          has_left   ? "its reply"
@@ -223,9 +317,10 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
                                     : fmt::format("a link to '{}'", peer_),
                          note->empty() ? "" : fmt::format(" ({})", *note),
                          // That can be why its batch never filled.
-                         outgoing.route->second.ran_short
-                             ? "; max_queued_bytes was holding later calls back"
-                             : "");
+                         route.grant.is_refused()
+                             ? "; max_total_queued_bytes was holding later calls back"
+                         : route.ran_short ? "; max_queued_bytes was holding later calls back"
+                                           : "");
     };
     give_up(entry, ErrorKind::kTimeout, what, effects);
   });
@@ -246,16 +341,21 @@ void OutgoingCalls::fail_all(ErrorKind kind, std::string_view reason, Effects& e
   effects.credit_returned = true;
 }
 
-std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {
-  Route* route = first_in_backlog([](const Outgoing&) { return true; });
+std::optional<OutgoingCalls::Unsent> OutgoingCalls::peek_unsent() {
+  const Route* route = first_in_backlog([](const Route&) { return true; });
   if (route == nullptr) return std::nullopt;
-  auto& [place, parcel] = *route->backlog.begin();
+  const Outgoing& first = first_of(*route);
+  return Unsent{
+      nullptr, first.route->first, {{}, first.bytes, first.deadline, first.priority, first.start}};
+}
+
+std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {
+  std::optional<Unsent> unsent = peek_unsent();
+  if (!unsent) return unsent;
+  auto& [place, parcel] = *routes_.find(unsent->function)->second.backlog.begin();
   const auto entry = calls_.find(place.second);
-  Outgoing& outgoing = entry->second;
-  Unsent unsent{std::move(outgoing.call),
-                outgoing.route->first,
-                {{}, outgoing.bytes, outgoing.deadline, outgoing.priority},
-                std::move(parcel)};
+  unsent->call = std::move(entry->second.call);
+  unsent->parcel = std::move(parcel);
   forget(entry);
   return unsent;
 }
@@ -268,18 +368,14 @@ void OutgoingCalls::forget(Calls::Iterator entry) {
   if (outgoing.sent) {
     route.sent.give_back(outgoing.bytes);
     --sent_count_;
-  } else {
-    backlog_size_ -= route.backlog.erase(place_of(outgoing.priority, entry->first));
+  } else if (route.backlog.erase(place_of(outgoing.priority, entry->first)) > 0) {
+    route.backlogged.give_back(outgoing.bytes);
+    --backlog_size_;
   }
+  --route.calls;
+  release_surplus(*outgoing.route);
   drop_if_idle(*outgoing.route);
   calls_.erase(entry);
-}
-
-void OutgoingCalls::drop_if_idle(Routes::Entry& route) {
-  if (routes_.size() > kIdleFunctionsKept && route.second.admitted.unused() &&
-      route.second.waiters.empty()) {
-    routes_.erase(route.first);
-  }
 }
 
 bool OutgoingCalls::is_awaited() const {

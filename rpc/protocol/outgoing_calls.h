@@ -15,10 +15,15 @@
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/options.h"
 #include "protocol/call_map.h"
+#include "protocol/call_tally.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
+#include "protocol/function_list.h"
+#include "protocol/grant.h"
+#include "protocol/health.h"
 #include "protocol/names.h"
+#include "protocol/replica_choice.h"
 
 namespace oxcart::rpc {
 
@@ -27,6 +32,7 @@ struct CallTerms {
   std::uint64_t bytes = 0;
   TimePoint deadline = kNever;
   std::int32_t priority = 0;
+  TimePoint start{};
 };
 
 /// For a message that is past `max_message_bytes`.
@@ -35,7 +41,8 @@ Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run);
 /// The calls that a peer has made to one other name, and their credit.
 ///
 /// A call waits in a backlog until the link is up and has credit for it. It is then sent, once:
-/// it belongs to that session, and fails with it. The backlog outlives sessions.
+/// it belongs to that session, and fails with it. The backlog outlives sessions. Calls to functions
+/// that share a queue at the server leave it in order.
 class OutgoingCalls {
  public:
   /// A caller's place among those that wait for credit. Zero before it has one.
@@ -46,15 +53,16 @@ class OutgoingCalls {
     std::shared_ptr<Call> call;
     std::string function;
     CallTerms terms;
-    Parcel parcel;
+    Parcel parcel{};
   };
 
   OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call);
 
   // The session's side.
 
-  /// Calls are sent from now on.
-  void open(FrameWriter& writer, const Limits& agreed, TimePoint now, Effects& effects);
+  /// Calls are sent from now on. With `ungranted`, they need a grant to hold more than that.
+  void open(FrameWriter& writer, const Limits& agreed, std::optional<std::uint64_t> ungranted,
+            TimePoint now, Effects& effects);
   /// New calls wait in the backlog until the next `open`.
   void pause() { sending_ = false; }
   /// Ends the calls that were sent as lost. They keep their credit, since the session may go on.
@@ -68,9 +76,13 @@ class OutgoingCalls {
   /// Throws `ProtocolError` unless an answer to `id` is due.
   void expect_answer(CallId id) { in_flight(id); }
   /// Returns the call that the answer ends, or null if it has ended here already.
-  std::shared_ptr<Call> on_answer(CallId id, Effects& effects);
+  std::shared_ptr<Call> on_answer(CallId id, std::optional<ErrorKind> error, TimePoint now,
+                                  Effects& effects);
   /// Uses the credit that an answer gave back. It may throw, so that call's end is recorded first.
   void send_backlog(TimePoint now, Effects& effects);
+  void on_listed(const FunctionList::Change& change, TimePoint now, Effects& effects);
+  void on_granted(std::string_view function, std::uint64_t bytes, TimePoint now, Effects& effects);
+  void on_recalled(std::string_view function);
 
   // The caller's side. Credit is taken first and the bytes follow, so that large ones are copied
   // with no lock held.
@@ -79,6 +91,11 @@ class OutgoingCalls {
   /// must come back or `leave`. Throws if the message is past the limit.
   std::optional<CallId> begin(const CallTerms& terms, std::shared_ptr<Call> call, Turn& turn);
   void leave(const CallTerms& terms, Turn turn);
+  /// Callers wait for the answer to an ask, so as not to copy what the server has no room for. This
+  /// says that it is slow to come, and lets their calls into the backlog meanwhile.
+  void stop_expecting_grant(const CallTerms& terms);
+  /// The error of a caller whose deadline has passed while it had a turn. It is counted.
+  Error overloaded(const CallTerms& terms);
   /// Sends the call, or keeps it until it can. Does nothing if the call has ended since.
   void send(CallId id, Parcel& parcel, TimePoint now, Effects& effects);
   void cancel(CallId id, TimePoint now, Effects& effects);
@@ -88,6 +105,8 @@ class OutgoingCalls {
   void fail_backlog(ErrorKind kind, std::string_view reason, Effects& effects);
   void fail_all(ErrorKind kind, std::string_view reason, Effects& effects);
 
+  /// The first call of the backlog, without the call itself and its parcel.
+  std::optional<Unsent> peek_unsent();
   /// Takes the first call out of the backlog.
   std::optional<Unsent> take_unsent();
   /// Like `begin` for such a call, which has had its wait for credit.
@@ -98,6 +117,9 @@ class OutgoingCalls {
   bool has_backlog() const { return backlog_size_ > 0; }
   bool is_idle() const { return calls_.empty() && waiters_ == 0; }
   bool is_awaited() const;
+  /// All but its load.
+  Replica as_replica(std::string_view function, TimePoint now);
+  const CallTally& tally() const { return tally_; }
 
  private:
   // Falling priority, then age.
@@ -106,9 +128,19 @@ class OutgoingCalls {
   struct Route {
     Credit admitted;  // Sent or not: it bounds this end's memory.
     Credit sent;      // It bounds the other end's, whose window may turn out smaller.
+    Credit backlogged;
     std::map<Place, Parcel> backlog;
     std::set<Place> waiters;
+    std::uint64_t calls = 0;
     bool ran_short = false;  // Of credit, since it was last idle.
+    bool is_new = true;
+    CallStats* stats = nullptr;
+
+    // These are of the present session.
+    FunctionList::Entry listed;
+    Grant grant;
+    Health health;
+    TimePoint last_progress;  // An answer or a grant came, or a call went after a rest.
   };
   using Routes = NameMap<Route>;
 
@@ -116,6 +148,7 @@ class OutgoingCalls {
     std::shared_ptr<Call> call;  // Null once it has ended here. The credit waits for the answer.
     Routes::Entry* route;
     std::uint64_t bytes;
+    TimePoint start;
     TimePoint deadline;
     std::int32_t priority;
     bool sent = false;
@@ -125,15 +158,25 @@ class OutgoingCalls {
   static Place place_of(std::int32_t priority, std::uint64_t age) {
     return {-std::int64_t{priority}, age};
   }
+  Routes::Entry& route_to(std::string_view function);
+  void restart(Routes::Entry& route);
+  FunctionList::Entry look_up(std::string_view function) const;
+  bool must_wait_for_grant(Routes::Entry& route, const CallTerms& terms);
+  void ask(Routes::Entry& route, std::uint64_t bytes, std::int32_t priority);
+  void release_surplus(Routes::Entry& route);
   CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<Call> call);
   Calls::Iterator in_flight(CallId id);
+  bool has_credit(const Outgoing& outgoing) const;
   bool can_send(const Outgoing& outgoing) const;
+  bool is_next_in_queue(const Route& route) const;
+  const Outgoing& first_of(const Route& route);
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
   void transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
   void give_up(Calls::Iterator entry, ErrorKind kind, const What& what, Effects& effects);
+  static void count(const Outgoing& outgoing, std::optional<ErrorKind> error, TimePoint now);
   template <typename Visit>
   void for_each_awaited(const Visit& visit);
   void forget(Calls::Iterator entry);
@@ -145,6 +188,9 @@ class OutgoingCalls {
   Limits limits_;
   FrameWriter* writer_ = nullptr;
   bool sending_ = false;
+  std::optional<std::uint64_t> ungranted_;
+  std::optional<FunctionList> functions_;  // The other end's, if it lists them.
+  CallTally tally_;
 
   Routes routes_;
   Calls calls_;

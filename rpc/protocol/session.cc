@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstddef>
 
 namespace oxcart::rpc {
 namespace {
@@ -16,6 +17,15 @@ TimePoint to_deadline(std::uint64_t timeout_ns, TimePoint now) {
   return after(now, Duration(std::min<std::uint64_t>(timeout_ns, Duration::max().count())));
 }
 
+Request::Status cause_of_cancel(const FrameHeader& header) {
+  return header.load == 1 ? Request::Status::kExpired : Request::Status::kCancelled;
+}
+
+// Notices cannot wait for credit, and are soon read, so only a flood comes near this.
+std::uint64_t most_notice_bytes(const Limits& own) {
+  return std::clamp<std::uint64_t>(own.max_total_queued_bytes, 4 << 20, 32 << 20);
+}
+
 }  // namespace
 
 Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
@@ -23,10 +33,12 @@ Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
       instance(agreement.instance),
       limits(agreement.limits),
       resumable(!adopt),
+      ungranted((agreement.features & kFeatureGrants) != 0 ? std::optional(ungranted_bytes(limits))
+                                                           : std::nullopt),
       attempt(agreement.attempt),
       writer(resumable),
       decoder(std::make_shared<FrameDecoder>(limits.max_message_bytes, std::move(adopt))),
-      incoming(writer, limits.max_queued_bytes),
+      incoming(writer, limits.max_queued_bytes, ungranted),
       vigil(limits.dead_after, now) {}
 
 Session::Session(std::string peer, const Limits& own_limits, CallId last_call)
@@ -72,7 +84,8 @@ void Session::forgo(std::uint64_t attempt) {
 }
 
 std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& agreement,
-                                              Adopt adopt, TimePoint now, Effects& effects) {
+                                              Adopt adopt, TimePoint now, Effects& effects,
+                                              std::span<const FunctionList::Change> functions) {
   if (!claim_ || claim_->attempt != agreement.attempt) {
     throw Overtaken("a later connection has taken its place");
   }
@@ -85,6 +98,7 @@ std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& a
     }
     stream_ = std::make_unique<Stream>(agreement, std::move(adopt), now);
     ++stream_count_;
+    list_functions(functions);
   } else if (!is_with(agreement.instance) || stream_->id != agreement.resumes->stream) {
     throw Overtaken("the link ended during the handshake");
   }
@@ -113,6 +127,7 @@ void Session::cut(std::string_view reason, TimePoint now, Effects& effects) {
   was_orderly_ = false;
   outgoing_.pause();
   stream_->incoming.set_cut(true, effects);
+  note_header_heard(now);
   stream_->vigil.on_cut(now);
 }
 
@@ -186,10 +201,20 @@ void Session::flush(TimePoint now) {
 }
 
 void Session::on_heard(TimePoint now) {
-  if (stream_) stream_->vigil.on_heard(now);
+  if (!stream_) return;
+  stream_->vigil.on_heard(now);
+  note_header_heard(now);
 }
 
-void Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
+// On resuming, the other end brings up to date each time left that this one has not begun to read.
+void Session::note_header_heard(TimePoint now) {
+  const std::uint64_t timeout_at = stream_->writer.received() + offsetof(FrameHeader, timeout_ns);
+  if (stream_->decoder->position() > timeout_at) {
+    stream_->header_heard_at = std::min(stream_->header_heard_at, now);
+  }
+}
+
+TimePoint Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
   FrameWriter& writer = stream_->writer;
   stream_->vigil.on_heard(now);
   stream_->placed_bytes += frame.placed_bytes;
@@ -201,11 +226,13 @@ void Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
   if (writer.outbox().held() > 2 * SendWindow::kLargest) {
     throw ProtocolError("it goes on sending, and acknowledges nothing");
   }
-  if (state_ == State::kOpening && frame.header.kind != FrameKind::kGoodbye) {
+  if (state_ == State::kOpening && frame.header.kind != FrameKind::kGoodbye &&
+      frame.header.kind != FrameKind::kFunctions) {
     state_ = State::kUp;
     stream_->incoming.set_cut(false, effects);
-    outgoing_.open(writer, stream_->limits, now, effects);
+    outgoing_.open(writer, stream_->limits, stream_->ungranted, now, effects);
   }
+  return std::min(now, std::exchange(stream_->header_heard_at, kNever));
 }
 
 // The other end pauses a flow when a window of answers is unacknowledged, so no more may be.
@@ -219,17 +246,19 @@ void Session::end_frame(const Frame& frame) {
 
 std::optional<Session::Arrival> Session::receive_request(Frame& frame, std::atomic<bool>& abandoned,
                                                          TimePoint now, Effects& effects) {
-  begin_frame(frame, now, effects);
+  const TimePoint heard_at = begin_frame(frame, now, effects);
   if (state_ == State::kClosing) return std::nullopt;
   frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
   end_frame(frame);
-  return Arrival{{stream_count_, frame.header.call},
-                 to_deadline(frame.header.timeout_ns, now),
-                 stream_->incoming.add(frame, abandoned)};
+  const TimePoint deadline = frame.was_long ? stream_->incoming.close_transfer(frame.transfer_slot)
+                                            : to_deadline(frame.header.timeout_ns, heard_at);
+  return Arrival{
+      {stream_count_, frame.header.call}, deadline, stream_->incoming.add(frame, abandoned)};
 }
 
 void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
-  begin_frame(frame, now, effects);
+  const TimePoint heard_at = begin_frame(frame, now, effects);
+  const std::uint16_t slot = frame.header.slot;
   switch (frame.header.kind) {
     case FrameKind::kReply:
     case FrameKind::kError:
@@ -237,13 +266,26 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
       break;
     case FrameKind::kLongRequest:
     case FrameKind::kLongReply:
-      open_transfer(frame);
+      open_transfer(frame, heard_at);
+      break;
+    case FrameKind::kPiece:
+      stream_->incoming.update_transfer(slot, stream_->decoder->announced(slot));
+      break;
+    case FrameKind::kAbort:
+      stream_->incoming.close_transfer(slot);
       break;
     case FrameKind::kCancel:
-      stream_->incoming.abandon(frame.header.call, effects);
+      stream_->incoming.abandon(frame.header.call, cause_of_cancel(frame.header), effects);
       break;
     case FrameKind::kNotice:
-      receive_notice(Notice::decode(frame.message.body), effects);
+      receive_notice(frame, effects);
+      break;
+    case FrameKind::kFunctions:
+    case FrameKind::kAsk:
+    case FrameKind::kGrant:
+    case FrameKind::kRecall:
+    case FrameKind::kRelease:
+      if (state_ != State::kClosing) receive_about_grants(frame, now, effects);
       break;
     case FrameKind::kGoodbye: {
       const std::string_view why = frame.message.body.substr(0, kMaxReasonBytes);
@@ -255,40 +297,72 @@ void Session::receive(Frame& frame, TimePoint now, Effects& effects) {
     }
     case FrameKind::kRequest:
     case FrameKind::kAck:
-    case FrameKind::kPiece:
-    case FrameKind::kAbort:
       break;
   }
   end_frame(frame);
 }
 
-void Session::receive_notice(Notice notice, Effects& effects) {
+void Session::receive_notice(const Frame& frame, Effects& effects) {
+  Notice notice = Notice::decode(frame.message.body);
   if (notice.kind == Notice::Kind::kDraining) {
     stream_->other_end_drains = true;
     effects.credit_returned = true;  // Those who wait for it may have another peer to turn to.
-  } else {
-    stream_->notices.push_back(std::move(notice));
+    return;
   }
+  stream_->notice_bytes +=
+      sizeof notice + notice.addresses.size() * sizeof(Address) + frame.message.body.size();
+  if (stream_->notice_bytes > most_notice_bytes(own_limits_)) {
+    throw ProtocolError("it sends notices faster than they can be read");
+  }
+  stream_->notices.push_back(std::move(notice));
 }
 
-void Session::open_transfer(const Frame& head) {
-  const bool is_request = head.header.kind == FrameKind::kLongRequest;
-  if (!is_request) outgoing_.expect_answer(head.header.call);
-  stream_->decoder->open_transfer(
-      head, is_request ? stream_->incoming.room_for(head.name) : limits().max_message_bytes);
+void Session::receive_about_grants(const Frame& frame, TimePoint now, Effects& effects) {
+  constexpr std::uint64_t kLargestGrant = std::uint64_t{1} << 45;
+  const FrameKind kind = frame.header.kind;
+  const std::uint64_t bytes = frame.header.call;
+  if (!stream_->ungranted) {
+    throw ProtocolError(fmt::format("frame kind {} was not agreed on", static_cast<int>(kind)));
+  }
+  if (kind == FrameKind::kFunctions) {
+    return outgoing_.on_listed(FunctionList::Change::decode(frame), now, effects);
+  }
+  if (kind == FrameKind::kRecall) return outgoing_.on_recalled(frame.name);
+  if (kind == FrameKind::kRelease) return stream_->incoming.on_released(frame.name, bytes);
+  const bool is_ask = kind == FrameKind::kAsk;
+  if (bytes == 0 ||
+      bytes > (is_ask ? Credit().held_with(limits().max_message_bytes) : kLargestGrant)) {
+    throw ProtocolError(fmt::format("it {} {} bytes", is_ask ? "asks for" : "grants", bytes));
+  }
+  if (!is_ask) outgoing_.on_granted(frame.name, bytes, now, effects);
+}
+
+void Session::open_transfer(const Frame& head, TimePoint heard_at) {
+  FrameDecoder& decoder = *stream_->decoder;
+  if (head.header.kind == FrameKind::kLongReply) {
+    outgoing_.expect_answer(head.header.call);
+    return decoder.open_transfer(head, limits().max_message_bytes);
+  }
+  IncomingCalls& incoming = stream_->incoming;
+  // A peer that is closing has forgotten its grants, and ignores the request once it has come.
+  if (state_ == State::kClosing) return decoder.open_transfer(head, limits().max_message_bytes);
+  decoder.open_transfer(head, incoming.room_for(head.name));
+  incoming.open_transfer(head, decoder.announced(head.header.slot),
+                         to_deadline(head.header.timeout_ns, heard_at));
 }
 
 void Session::receive_answer(Frame& frame, TimePoint now, Effects& effects) {
-  const auto end_with = [&](auto&& outcome) {
-    if (std::shared_ptr<Call> call = outgoing_.on_answer(frame.header.call, effects)) {
+  const auto end_with = [&](std::optional<ErrorKind> kind, auto&& outcome) {
+    if (std::shared_ptr<Call> call = outgoing_.on_answer(frame.header.call, kind, now, effects)) {
       effects.ended.emplace_back(std::move(call), std::forward<decltype(outcome)>(outcome));
     }
   };
   if (frame.header.kind == FrameKind::kError) {
-    end_with(decode_error(frame.message.body));
+    const Error error = decode_error(frame.message.body);
+    end_with(error.kind(), error);
   } else {
     frame.message.schema = stream_->schemas.resolve({frame.header.slot, frame.schema});
-    end_with(std::move(frame.message));
+    end_with(std::nullopt, std::move(frame.message));
   }
   if (outgoing_.has_backlog()) outgoing_.send_backlog(now, effects);
   const std::uint64_t load = frame.header.load;
@@ -315,6 +389,24 @@ void Session::answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoin
   if (stream_ && ticket.stream == stream_count_) stream_->incoming.answer(header, parcel, now);
 }
 
+Request::Status Session::why_abandoned(Ticket ticket) {
+  return stream_ && ticket.stream == stream_count_ ? stream_->incoming.why_abandoned(ticket.call)
+                                                   : Request::Status::kCallerLost;
+}
+
+void Session::list_functions(std::span<const FunctionList::Change> changes) {
+  if (!stream_ || !stream_->ungranted) return;
+  for (const FunctionList::Change& change : changes) {
+    stream_->writer.send_now(change.header(), change.names);
+  }
+}
+
+void Session::carry_out(const Budget::Order& order) {
+  if (order.caller.stream != stream() || state_ == State::kClosing) return;
+  if (order.bytes > 0) return stream_->incoming.grant(order.function, order.bytes);
+  stream_->writer.send_about(order.function, FrameKind::kRecall);
+}
+
 void Session::send_notice(const Notice& notice) {
   // A third peer can cause notices, and must not be able to overfill this link with them.
   if (!stream_ || stream_->writer.outbox().held() > SendWindow::kLargest / 2 * 3) return;
@@ -328,11 +420,20 @@ void Session::announce_drain() {
 }
 
 std::vector<Notice> Session::take_notices() {
-  return stream_ ? std::exchange(stream_->notices, {}) : std::vector<Notice>();
+  if (!stream_) return {};
+  stream_->notice_bytes = 0;
+  return std::exchange(stream_->notices, {});
 }
 
 std::uint64_t Session::load(TimePoint now) const {
   return outgoing_.load() + (stream_ && now < stream_->load_expiry ? stream_->others_load : 0);
+}
+
+std::optional<Replica> Session::as_replica(std::string_view function, TimePoint now) {
+  if (!takes_calls()) return std::nullopt;
+  Replica replica = outgoing_.as_replica(function, now);
+  replica.load = load(now);
+  return replica;
 }
 
 bool Session::is_busy() const {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,9 +13,11 @@
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/stats.h"
+#include "protocol/budget.h"
 #include "protocol/effects.h"
 #include "protocol/frame_decoder.h"
 #include "protocol/frame_writer.h"
+#include "protocol/function_list.h"
 #include "protocol/handshake.h"
 #include "protocol/incoming_calls.h"
 #include "protocol/notice.h"
@@ -71,9 +74,11 @@ class Session {
   /// and returns how far it has read. Then `attach` or `forgo` must follow.
   Bookmark accept(const Offer& offer, TimePoint now, Effects& effects);
   /// `sink` must last until the state is next `kCut` or `kDown`. Throws `Refused` if a later
-  /// handshake has overtaken this one. Returns the decoder for the connection's input.
+  /// handshake has overtaken this one. Returns the decoder for the connection's input. A new stream
+  /// opens with `functions`, so that the other end sends no call before it knows them.
   std::shared_ptr<FrameDecoder> attach(ByteSink& sink, const Agreement& agreement, Adopt adopt,
-                                       TimePoint now, Effects& effects);
+                                       TimePoint now, Effects& effects,
+                                       std::span<const FunctionList::Change> functions = {});
   void cut(std::string_view reason, TimePoint now, Effects& effects);
   void forgo(std::uint64_t attempt);
   void on_redial(Vigil::Redial redial);
@@ -91,7 +96,7 @@ class Session {
   /// Nothing if the request is to be ignored. `abandoned` must live until the answer.
   std::optional<Arrival> receive_request(Frame& frame, std::atomic<bool>& abandoned, TimePoint now,
                                          Effects& effects);
-  /// Takes any other frame.
+  /// Takes any other frame. An ask or a release must then be passed on to the `Budget`.
   void receive(Frame& frame, TimePoint now, Effects& effects);
   /// Part of a frame has come.
   void on_heard(TimePoint now);
@@ -104,6 +109,10 @@ class Session {
   const Limits& limits() const { return stream_ ? stream_->limits : own_limits_; }
   void reply(Ticket ticket, Parcel& parcel, std::uint32_t load, TimePoint now);
   void fail(Ticket ticket, const Error& error, std::uint32_t load, TimePoint now);
+  Request::Status why_abandoned(Ticket ticket);
+  void list_functions(std::span<const FunctionList::Change> changes);
+  /// It is ignored unless it is for the present stream.
+  void carry_out(const Budget::Order& order);
 
   void send_notice(const Notice& notice);
   /// Those of the present stream.
@@ -115,6 +124,8 @@ class Session {
 
   /// The other peer's unanswered calls: this one's, and those of others as it lately reported.
   std::uint64_t load(TimePoint now) const;
+  /// For a glob, which it counts a turn of. Nothing unless it `takes_calls`.
+  std::optional<Replica> as_replica(std::string_view function, TimePoint now);
   /// Whether a call in either direction is still awaited, or its answer is not written.
   bool is_busy() const;
   bool has_unwritten() const { return stream_ && stream_->writer.has_unwritten(); }
@@ -132,14 +143,17 @@ class Session {
     const std::uint64_t instance;
     const Limits limits;
     const bool resumable;
-    std::uint64_t attempt;  // The handshake of its latest connection.
+    const std::optional<std::uint64_t> ungranted;  // Set if both ends have `kFeatureGrants`.
+    std::uint64_t attempt;                         // The handshake of its latest connection.
     FrameWriter writer;
     const std::shared_ptr<FrameDecoder> decoder;
     SchemaTable schemas;
     IncomingCalls incoming;
     Vigil vigil;
     std::vector<Notice> notices;
-    std::uint64_t placed_bytes = 0;  // That it has received.
+    std::uint64_t notice_bytes = 0;
+    TimePoint header_heard_at = kNever;  // Of a frame that has come in part.
+    std::uint64_t placed_bytes = 0;      // That it has received.
     std::uint64_t others_load = 0;
     TimePoint load_expiry;
     bool has_announced_drain = false;
@@ -154,11 +168,14 @@ class Session {
 
   void check_offer(const Offer& offer, TimePoint now) const;
   void drop_stream(std::string_view reason, OutgoingCalls::Loss loss, Effects& effects);
-  void begin_frame(const Frame& frame, TimePoint now, Effects& effects);
+  /// Returns when the frame's time left began to count.
+  TimePoint begin_frame(const Frame& frame, TimePoint now, Effects& effects);
+  void note_header_heard(TimePoint now);
   void end_frame(const Frame& frame);
   void receive_answer(Frame& frame, TimePoint now, Effects& effects);
-  void receive_notice(Notice notice, Effects& effects);
-  void open_transfer(const Frame& head);
+  void receive_notice(const Frame& frame, Effects& effects);
+  void receive_about_grants(const Frame& frame, TimePoint now, Effects& effects);
+  void open_transfer(const Frame& head, TimePoint heard_at);
   void answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now);
 
   const std::string peer_;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -41,6 +42,12 @@ class Node {
   void connect(std::string_view address);
   /// Throws `std::invalid_argument` unless `address` was given to `connect`.
   DialStatus dial_status(std::string_view address) const;
+
+  /// With `lists_functions`, tells other nodes of functions that share one queue. Calls to those
+  /// keep their order, and globs prefer the nodes that have them. If the queue waits for
+  /// `min_calls` before it serves any, `max_total_queued_bytes` always lets in so many.
+  void add_functions(std::span<const std::string> functions, std::uint32_t min_calls = 1);
+  void remove_function(std::string_view function);
 
   /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`. `to` is a
   /// name, or a glob that stands for its least loaded match. A higher priority goes first.

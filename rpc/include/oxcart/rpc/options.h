@@ -29,6 +29,9 @@ struct Limits {
   /// What a connection may take, in time and in bytes read, to become a link.
   Duration handshake_timeout = std::chrono::seconds(10);
   std::uint64_t max_handshake_bytes = 16 << 10;
+
+  /// Unanswered calls from all other peers together. Past it, callers wait.
+  std::uint64_t max_total_queued_bytes = std::uint64_t{512} << 20;
 };
 
 enum class LogLevel : std::uint8_t {
@@ -49,6 +52,8 @@ struct NodeOptions {
   bool spin = true;       ///< A waiting thread may spin briefly before it sleeps.
   Limits limits{};
   LogSink log{};  ///< Without one, nothing is logged.
+  /// Its service has only the functions that are given to `Node::add_functions`.
+  bool lists_functions = false;
 };
 
 }  // namespace oxcart::rpc

@@ -20,6 +20,8 @@ class Link;
 /// and the destructor fails a request that has had neither. One thread uses it at a time.
 class Request {
  public:
+  enum class Status : std::uint8_t { kWanted, kExpired, kCancelled, kCallerLost };
+
   explicit Request(std::shared_ptr<Link> link) : link_(std::move(link)) {}
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
@@ -42,6 +44,8 @@ class Request {
 
   /// False once the caller has cancelled, run out of time or gone. The call must not start then.
   bool wanted(TimePoint now) const { return !abandoned_.load() && now < deadline_; }
+  /// Why it is not `wanted`, in which case an answer reaches nobody. Ask before answering.
+  Status status(TimePoint now) const { return wanted(now) ? Status::kWanted : why_unwanted(); }
   bool answered() const { return answered_; }
 
   /// A payload past the link's message limit reaches the caller as an error. Whoever has just
@@ -53,6 +57,8 @@ class Request {
 
  private:
   friend class Link;
+
+  Status why_unwanted() const;
 
   std::shared_ptr<Link> link_;
   std::shared_ptr<const Flow> flow_;  // Null until the session has admitted the request.
@@ -68,7 +74,8 @@ class Request {
 };
 
 /// Takes a node's requests. Its methods run on whichever thread is reading the links, so they must
-/// not block. Requests come one at a time, in the order of arrival.
+/// not block. Requests come one at a time, in the order of arrival. One caller's requests of one
+/// priority arrive in the order sent if their functions are the same, or share a queue.
 class Service {
  public:
   virtual ~Service() = default;

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "oxcart/rpc/clock.h"
+#include "oxcart/rpc/timing.h"
 
 namespace oxcart::rpc {
 
@@ -29,10 +32,31 @@ struct LinkStats {
   std::uint64_t calls_received = 0;
 };
 
+/// How the calls that a node made to one function have ended. Each is in one of the counts.
+struct CallStats {
+  std::uint64_t succeeded = 0;
+  std::uint64_t failed = 0;  ///< The handler raised, or a value could not be encoded or batched.
+  std::uint64_t timed_out = 0;
+  std::uint64_t cancelled = 0;
+  std::uint64_t lost = 0;
+  std::uint64_t refused = 0;  ///< With `kNoSuchFunction`, `kOverloaded` or `kAuth`.
+  Timing latency;             ///< From the start of each that was answered or timed out.
+};
+
 struct NodeStats {
+  /// `calls` has so many functions at most. It counts the rest together, under `kOtherFunctions`.
+  static constexpr std::size_t kMaxFunctions = 256;
+  static constexpr std::string_view kOtherFunctions = "oxcart/other";
+
   Traffic traffic;                         ///< Over all links, past ones included.
   std::map<std::string, LinkStats> links;  ///< The live ones.
   Duration uptime{};
+  /// Those that it made, by function, over all links. Reserved functions are left out.
+  std::map<std::string, CallStats> calls{};
+
+  // Of the calls that came to it.
+  std::uint64_t calls_refused = 0;  ///< For want of their function, or because it was closing.
+  std::uint64_t calls_waiting = 0;  ///< Callers that `max_total_queued_bytes` holds back now.
 };
 
 /// What has come of dialling an address.

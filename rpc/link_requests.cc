@@ -1,0 +1,97 @@
+// The serving side of a `Link`.
+
+#include <fmt/format.h>
+
+#include <array>
+#include <utility>
+
+#include "link.h"
+
+namespace oxcart::rpc {
+
+void Link::receive_request(const Connection& from, Frame& frame) {
+  auto request = std::make_unique<Request>(shared_from_this());
+  request->arrival_ = Clock::now();
+  std::optional<Session::Arrival> arrival;
+  Lock lock(mutex_);
+  if (&from != connection_.get()) return;
+  update(lock, [&](Effects& effects) {
+    arrival = session_.receive_request(frame, request->abandoned_, request->arrival_, effects);
+    ++calls_received_;
+  });
+  if (!arrival) return;
+  request->is_load_ = !is_reserved(frame.name);
+  if (request->is_load_) ++hub_->unanswered;
+  request->stream_ = arrival->ticket.stream;
+  request->call_ = arrival->ticket.call;
+  request->deadline_ = arrival->deadline;
+  request->flow_ = std::move(arrival->flow);
+  request->priority_ = frame.header.priority;
+  request->message_ = std::move(frame.message);
+  // The handlers that are finishing may need this peer's own functions.
+  if (hub_->draining.load() && !is_own()) {
+    request->fail(
+        Error(ErrorKind::kPeerLost, fmt::format("the peer '{}' is closing", hub_->options.name)));
+    return;
+  }
+  // The name lies in the request's storage, which the service may free while it still needs it.
+  std::array<char, kMaxNameBytes> name;
+  hub_->service->on_request({name.data(), frame.name.copy(name.data(), name.size())},
+                            std::move(request));
+}
+
+std::uint32_t Link::count_answer(const Request& request) const {
+  return request.is_load_ ? --hub_->unanswered : hub_->unanswered.load();
+}
+
+void Link::reply(const Request& request, const Payload& payload, TimePoint now) {
+  if (hub_->inherited()) return;
+  const Session::Ticket ticket{request.stream_, request.call_};
+  Lock lock(mutex_);
+  if (const auto bytes = message_bytes(payload); bytes > session_.limits().max_message_bytes) {
+    session_.fail(ticket, too_large(bytes, session_.limits(), true), count_answer(request), now);
+    return;
+  }
+  // A socket's send window times its round trips from `now`, which is from before the encoding.
+  if (connection_ && connection_->is_socket()) now = Clock::now();
+  Parcel parcel = prepare(payload, Blocks::kCopied, now, lock);
+  session_.reply(ticket, parcel, count_answer(request), now);
+}
+
+void Link::fail(const Request& request, const Error& error) {
+  if (hub_->inherited()) return;
+  const bool is_refusal = error.kind() == ErrorKind::kNoSuchFunction ||
+                          (error.kind() == ErrorKind::kPeerLost && !error.may_have_run());
+  if (is_refusal && request.is_load_) ++hub_->refused;
+  const Lock lock(mutex_);
+  session_.fail({request.stream_, request.call_}, error, count_answer(request), Clock::now());
+}
+
+Request::Status Link::why_abandoned(const Request& request) {
+  if (hub_->inherited()) return Request::Status::kCallerLost;
+  const Lock lock(mutex_);
+  return session_.why_abandoned({request.stream_, request.call_});
+}
+
+void Link::list_functions(std::span<const FunctionList::Change> changes) {
+  const Lock lock(mutex_);
+  session_.list_functions(changes);
+}
+
+void Link::tell_budget(std::uint64_t stream, const Frame& frame) {
+  const std::uint64_t bytes = frame.header.call;
+  if (frame.header.kind == FrameKind::kRelease) {
+    return hub_->budget.release(*this, stream, frame.name, bytes);
+  }
+  std::unique_lock lock(hub_->functions_mutex);
+  const std::uint32_t min_calls = hub_->functions.find(frame.name).min_calls;
+  lock.unlock();
+  hub_->budget.ask(*this, stream, frame.name, {bytes, frame.header.priority, min_calls});
+}
+
+void Link::deliver(const Budget::Order& order) {
+  const Lock lock(mutex_);
+  session_.carry_out(order);
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,111 @@
+#include "protocol/budget.h"
+
+#include <algorithm>
+
+#include "protocol/credit.h"
+
+namespace oxcart::rpc {
+namespace {
+
+// A part of what is left that is too small to matter.
+constexpr std::uint64_t kNegligiblePart = 16;
+
+}  // namespace
+
+void Budget::ask(Caller caller, std::string_view function, const Ask& ask) {
+  auto& entry = *functions_.try_emplace(std::string(function)).first;
+  std::vector<Waiter>& waiters = entry.second.waiters;
+  if (const auto earlier = std::ranges::find(waiters, caller, &Waiter::caller);
+      earlier != waiters.end()) {
+    earlier->ask = ask;
+  } else {
+    waiters.push_back({caller, ask});
+    ++waiting_;
+  }
+  serve(entry);
+  const bool waits = std::ranges::find(waiters, caller, &Waiter::caller) != waiters.end();
+  if (waits || left() == 0) recall_all();
+  if (waits) orders_.push_back({caller, entry.first});  // It tells the caller that it must wait.
+}
+
+void Budget::release(Caller caller, std::string_view function, std::uint64_t bytes) {
+  const auto found = functions_.find(function);
+  if (found == functions_.end()) return;
+  take_back(found->second, caller, bytes);
+  serve_all();
+}
+
+void Budget::forget(Caller caller) {
+  for (auto& [name, function] : functions_) {
+    take_back(function, caller, function.granted);
+    waiting_ -= std::erase_if(function.waiters,
+                              [caller](const Waiter& waiter) { return waiter.caller == caller; });
+  }
+  serve_all();
+}
+
+bool Budget::fits(const Function& function, const Waiter& waiter) const {
+  const Ask& ask = waiter.ask;
+  if (function.granted == 0) return true;
+  if (ask.min_calls > 1 && function.granted / ask.bytes < ask.min_calls) return true;
+  // So a function stops at half of the budget, or at three quarters for callers that hold nothing.
+  const std::uint64_t most = function.accounts.contains(waiter.caller) ? left() : 3 * left();
+  return function.granted <= (ask.bytes <= left() ? most : left() / kNegligiblePart);
+}
+
+// Nobody passes the first, or small calls would starve a large one.
+void Budget::serve(Functions::value_type& entry) {
+  Function& function = entry.second;
+  const auto place = [&function](const Waiter& waiter) {
+    return std::pair(-std::int64_t{waiter.ask.priority}, function.accounts.contains(waiter.caller));
+  };
+  while (!function.waiters.empty()) {
+    const auto first = std::ranges::min_element(function.waiters, {}, place);
+    if (!fits(function, *first)) return;
+    const Waiter waiter = *first;
+    function.waiters.erase(first);
+    --waiting_;
+    grant(entry, waiter);
+  }
+}
+
+void Budget::serve_all() {
+  for (auto& entry : functions_) serve(entry);
+  std::erase_if(functions_, [](const auto& entry) { return entry.second.granted == 0; });
+}
+
+void Budget::grant(Functions::value_type& entry, const Waiter& waiter) {
+  auto& [name, function] = entry;
+  Account& account = function.accounts[waiter.caller];
+  account.is_recalled = !function.waiters.empty();
+  // Doubling spares a caller that keeps many calls in flight a round trip for each.
+  const std::uint64_t plenty =
+      std::min(std::max(account.granted, kMaxUngrantedBytes), left() / kNegligiblePart);
+  const bool is_exact = account.is_recalled || waiter.ask.min_calls > 1;
+  const std::uint64_t bytes = std::max(waiter.ask.bytes, is_exact ? 0 : plenty);
+  account.granted += bytes;
+  function.granted += bytes;
+  granted_ += bytes;
+  orders_.push_back({waiter.caller, name, bytes});
+  if (account.is_recalled) orders_.push_back({waiter.caller, name});
+}
+
+void Budget::take_back(Function& function, Caller caller, std::uint64_t bytes) {
+  const auto found = function.accounts.find(caller);
+  if (found == function.accounts.end()) return;
+  bytes = std::min(bytes, found->second.granted);
+  found->second.granted -= bytes;
+  function.granted -= bytes;
+  granted_ -= bytes;
+  if (found->second.granted == 0) function.accounts.erase(found);
+}
+
+void Budget::recall_all() {
+  for (auto& [name, function] : functions_) {
+    for (auto& [caller, account] : function.accounts) {
+      if (!std::exchange(account.is_recalled, true)) orders_.push_back({caller, name});
+    }
+  }
+}
+
+}  // namespace oxcart::rpc

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "oxcart/rpc/clock.h"
+
+namespace oxcart::rpc {
+
+/// What a caller knows of one match of a glob, for one function.
+struct Replica {
+  /// No other can be better, so the search may end here.
+  bool is_ideal() const;
+
+  std::uint64_t load = 0;       ///< See `Session::load`.
+  std::uint64_t in_flight = 0;  ///< This caller's calls to the function.
+  bool lacks_function = false;
+  bool is_on_trial = false;  ///< It has calls enough to answer, and none has ended yet.
+  double failure_rate = 0;
+  bool may_be_retried = true;
+  /// Set while callers wait for credit: the time since a call last got through.
+  std::optional<Duration> blocked_for{};
+};
+
+struct ReplicaChoice {
+  std::size_t index = 0;
+  /// A short wait may show a better one: all are failing, or first calls are still out.
+  bool is_doubtful = false;
+};
+
+/// Of equals, the first is chosen. `replicas` must not be empty.
+ReplicaChoice choose_replica(std::span<const Replica> replicas);
+
+}  // namespace oxcart::rpc
