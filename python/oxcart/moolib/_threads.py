@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from oxcart import _exit
+from oxcart._cpus import cpu_count
 from oxcart.moolib import _arguments, _log
 
 
@@ -57,7 +58,7 @@ class _Pool:
             return None
 
 
-_pool = _Pool(min(max(len(os.sched_getaffinity(0)) - 1, 1), 64))
+_pool = _Pool(min(max(cpu_count() - 1, 1), 64))
 
 
 def set_max_threads(count: int, /) -> None:
