@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -46,15 +47,42 @@ bool is_keyed_by_call(std::span<const Node> nodes, std::size_t index, IsFromCall
           all_keys([&](std::string_view key) { return is_from_call(describe_key(key)); }));
 }
 
-// Whether the children stand for each other, as items do and fields do not.
-bool is_collection(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
+bool is_list(const Node& node) {
+  return node.kind == NodeKind::kList || node.type_name == "collections:deque";
+}
+
+// As a tuple is: it may hold items, or the fields of a record.
+bool may_be_record(const Node& node) { return !has_keys(node.kind) && !is_list(node); }
+
+bool may_hold_items(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
   const Node& node = nodes[index];
-  if (node.kind == NodeKind::kList) return true;
-  if (node.kind == NodeKind::kCustomList) return node.type_name != "torch:Size";
-  if (node.arity == 0 || node.kind == NodeKind::kNamedTuple || node.kind == NodeKind::kDataclass) {
-    return false;
+  if (!has_keys(node.kind)) return node.type_name != "torch:Size";
+  return node.arity > 0 && node.kind != NodeKind::kNamedTuple &&
+         node.kind != NodeKind::kDataclass && is_keyed_by_call(nodes, index, is_from_call);
+}
+
+// Equal for the subtrees that one expression might give. Nothing for None, which any might.
+std::optional<std::size_t> sort_of(const Tree& tree, const Node& node) {
+  if (node.kind != NodeKind::kLeaf)
+    return std::variant_size_v<Value> + static_cast<std::size_t>(node.kind);
+  const auto& value = std::get<Value>(tree.leaves[node.first_leaf]);
+  if (std::holds_alternative<std::monostate>(value)) return std::nullopt;
+  return number_type(value) || std::holds_alternative<BigInt>(value) ? 0 : value.index();
+}
+
+// Of a tuple of plain values: `("ok", 3)` is a record, and `(0, 0)` gives nothing away.
+bool holds_like_items(const Tree& tree, std::size_t index) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  std::optional<std::size_t> common;
+  for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
+    const std::optional<std::size_t> sort = sort_of(tree, nodes[child]);
+    if (sort && common && sort != common) return false;
+    if (sort) common = sort;
   }
-  return !has_keys(node.kind) || is_keyed_by_call(nodes, index, is_from_call);
+  const std::span<const Leaf> leaves = leaves_under(tree, index);
+  return nodes[index].arity == 1 || std::ranges::any_of(leaves, [&](const Leaf& leaf) {
+           return !identical(std::get<Value>(leaf), std::get<Value>(leaves.front()));
+         });
 }
 
 const Array* first_array_under(const Tree& tree, std::size_t node) {
@@ -97,7 +125,7 @@ std::string collection_name(const Node& node) {
 
 }  // namespace
 
-void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows,
+void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,
                        IsFromCall is_from_call) {
   const std::span<const Node> nodes = result.structure.nodes();
   if (nodes[node].kind == NodeKind::kLeaf) {
@@ -106,11 +134,16 @@ void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows,
     if (typed != nullptr && typed->is_set()) refuse_as_ambiguous("a set");
     if (std::get_if<Pickled>(value) != nullptr) refuse_as_ambiguous(describe(*value));
   } else if (holds_only_plain_values(result, node)) {
-    if (is_collection(nodes, node, is_from_call)) {
+    if (!may_hold_items(nodes, node, is_from_call)) return;
+    const std::size_t length = nodes[node].arity;
+    if (!may_be_record(nodes[node])) {
       refuse_as_ambiguous(collection_name(nodes[node]) + ", with no arrays in it,");
     }
+    if ((length == calls || std::cmp_equal(length, rows)) && holds_like_items(result, node)) {
+      refuse_as_ambiguous(collection_name(nodes[node]) + ", with a value for each call or row,");
+    }
   } else if (rows > 1 && std::cmp_equal(nodes[node].arity, rows) &&
-             holds_rows_of_one_array(result, node) && is_collection(nodes, node, is_from_call)) {
+             holds_rows_of_one_array(result, node) && may_hold_items(nodes, node, is_from_call)) {
     refuse_as_ambiguous(collection_name(nodes[node]) + ", with the rows of one array in it,");
   }
 }

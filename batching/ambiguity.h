@@ -17,7 +17,7 @@ inline constexpr std::string_view kUseEachOrSame =
     "caller";
 
 /// Throws `BatchError`, without a path, if `node` is such a part. It is in no Each or Same.
-void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows,
+void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,
                        IsFromCall is_from_call);
 
 }  // namespace oxcart

@@ -104,7 +104,7 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
       check(at, rows, calls);
       const bool is_settled =
           items_.contains(at) || padded_.contains(at) || is_same_node(nodes[at]);
-      if (!is_settled) check_unambiguous(result, at, rows, is_from_call);
+      if (!is_settled) check_unambiguous(result, at, rows, calls, is_from_call);
       at = is_settled ? nodes[at].end : at + 1;
     }
   } catch (const BatchError& error) {

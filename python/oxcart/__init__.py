@@ -11,7 +11,7 @@ from oxcart._batcher import Batcher
 from oxcart._chunked import chunked
 from oxcart._cmake import cmake_prefix_path
 from oxcart._collate import PadCollate
-from oxcart._containers import Each, register
+from oxcart._containers import Each, Same, register
 from oxcart._context import Context, context
 from oxcart._core import Future, Gift, RemoteFunction
 from oxcart._errors import (
@@ -89,6 +89,7 @@ __all__ = [
     "Remote",
     "RemoteError",
     "RemoteFunction",
+    "Same",
     "Subscription",
     "Timeout",
     "batched",
@@ -108,7 +109,7 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then name these by the path that will last.
-_OPTIONS = Each, Batching, Limits, Pad, PadCollate, Placement
+_OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement
 for _class in (Error, *Error.__subclasses__(), EnvTimeout, *_OPTIONS):
     _class.__module__ = __name__
 

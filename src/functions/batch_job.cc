@@ -8,6 +8,19 @@
 #include "oxcart/batching/splitter.h"
 
 namespace oxcart {
+namespace {
+
+// Whether `text` is the caller's name, or one of the call's items of an Each.
+bool has_brought(const BatchedCall& call, std::string_view text) {
+  const std::vector<Leaf>& leaves = call.arguments().leaves;
+  for (std::size_t i = 0; i < leaves.size(); ++i) {
+    const auto* item = std::get_if<std::string>(std::get_if<Value>(&leaves[i]));
+    if (item != nullptr && *item == text && call.rules()[i].values == ValueMode::kEach) return true;
+  }
+  return call.request().caller() == text;
+}
+
+}  // namespace
 
 BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
                    const BatchLimits& limits, std::vector<CallPolicy::Slice> slices,
@@ -135,7 +148,11 @@ void BatchJob::deliver(const Tree& result) {
   run_.finish(now);
   end_run(true);
   trace_.enter(Phase::kReply);
-  const Splitter splitter(result, options_.mode, rows_, slices_.size());
+  const auto is_from_call = [this](std::string_view text) {
+    return std::ranges::any_of(
+        slices_, [text](const auto& slice) { return has_brought(*slice.task, text); });
+  };
+  const Splitter splitter(result, options_.mode, rows_, slices_.size(), is_from_call);
   Encoder encoder(function_->max_message_bytes());
   std::int64_t row = 0;
   for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {

@@ -18,12 +18,12 @@ def errors(futures):
 
 def test_arrays_are_split_an_each_is_dealt_and_the_rest_goes_to_everyone(serve_model):
     def answer(x):
-        return {"row": x, "array": np.eye(2), "each": Each("ab"), "all": [1, 2], "none": None}
+        return {"row": x, "array": np.eye(2), "each": Each("ab"), "all": 1, "none": None}
 
     assert_same(
         results(serve_model(answer).submit_together(t(0), t(1))),
         [
-            {"row": t(row), "array": np.eye(2)[row], "each": each, "all": [1, 2], "none": None}
+            {"row": t(row), "array": np.eye(2)[row], "each": each, "all": 1, "none": None}
             for row, each in enumerate("ab")
         ],
     )

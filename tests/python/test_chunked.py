@@ -4,7 +4,7 @@ import random
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -132,7 +132,7 @@ def test_inputs_of_unequal_rows_are_named():
         (lambda x: {"y": x if len(x) == 4 else None}, r"'y'.*NoneType"),
         (lambda x: {"y": None if len(x) == 4 else x}, r"'y'.*None"),
         (lambda x: {"count": len(x)}, r"'count'.*4.*3"),
-        (lambda x: {"box": SimpleNamespace(y=x[:2])}, r"'box'.*namespace"),
+        (lambda x: {"box": partial(print, x[:2])}, r"'box'.*partial"),
         (lambda x: {len(x): x}, "structure"),
     ],
 )

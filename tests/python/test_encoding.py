@@ -62,7 +62,7 @@ def echo_between(make_peer):
 
 @pytest.mark.parametrize(
     "leaf",
-    [object(), {1}, range(3), Fraction(1, 2), threading.Lock(), len, bytearray(2)],
+    [object(), Fraction(1, 2), threading.Lock(), len, iter([1]), memoryview(b"")],
     ids=lambda leaf: type(leaf).__name__,
 )
 def test_an_unsupported_leaf_is_named_by_path_and_type(server, echo, leaf):
@@ -94,8 +94,10 @@ def test_an_array_without_plain_data_is_refused(echo, leaf):
 
 
 def test_an_unsupported_dict_key_is_refused(echo):
-    with pytest.raises(oxcart.EncodeError, match="frozenset"):
-        echo({frozenset(): 1})
+    with pytest.raises(oxcart.EncodeError, match="Fraction"):
+        echo({Fraction(1, 2): 1})
+    with pytest.raises(oxcart.EncodeError, match=r"0\.seen.*Tensor"):
+        echo({"seen": {torch.ones(1)}})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,10 @@
 
 import dataclasses
 import struct
+from argparse import Namespace
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -37,8 +41,12 @@ def _open(node):
             return (node.dtype, node.shape, data), {}
         case TensorDict():
             return (node.batch_size, node.names), dict(node.items())
-        case dict():
-            return repr(list(node)), node  # The repr tells 1 from 1.0 and True.
+        case Mapping():  # The repr tells 1 from 1.0 and True.
+            return (repr(list(node)), isinstance(node, defaultdict) and node.default_factory), node
+        case deque():
+            return node.maxlen, dict(enumerate(node))
+        case SimpleNamespace() | Namespace():
+            return None, vars(node)
         case list() | tuple():
             return len(node), dict(enumerate(node))
         case float() | complex():
