@@ -5,12 +5,14 @@
 #include <array>
 #include <chrono>
 #include <deque>
+#include <filesystem>
 #include <list>
 #include <map>
 #include <set>
 #include <span>
 #include <unordered_map>
 
+#include "oxcart/batching/splitter.h"
 #include "trees.h"
 
 template <>
@@ -71,6 +73,43 @@ TEST(Convert, EachTypeHasItsPlaceInATree) {
   EXPECT_TRUE(same(to_tree(Each<Tree>{number(1), list({})}), each({number(1), list({})})));
   EXPECT_TRUE(same(to_tree(Branch{Colour::kGreen, std::chrono::seconds(3)}),
                    dict({{"colour", number(1)}, {"age", number(3)}, {"twigs", list({})}})));
+}
+
+Tree typed(std::string type_name, std::string literal) {
+  return leaf(Value(TypedValue{std::move(type_name), std::move(literal)}));
+}
+
+TEST(Convert, PathsDevicesAndSameComeBackAsTheyWere) {
+  expect_round_trips(std::filesystem::path("a/b"), c10::Device("cuda:1"), c10::kHalf,
+                     std::map<std::filesystem::path, int>{{"a", 1}}, Same{std::vector{1, 2}});
+}
+
+TEST(Convert, ATypedValueReadsAsItsPlainForm) {
+  EXPECT_EQ(from_tree<Colour>(typed("m:Colour:GREEN", int_literal(1))), Colour::kGreen);
+  EXPECT_EQ(from_tree<std::string>(typed("uuid:UUID", string_literal("ab"))), "ab");
+  EXPECT_EQ(from_tree<c10::ScalarType>(typed("torch:dtype", string_literal("bfloat16"))),
+            c10::kBFloat16);
+  const Tree set = typed("builtins:set", "\x11\x02" + int_literal(4) + int_literal(5));
+  EXPECT_EQ(from_tree<std::set<int>>(set), (std::set{4, 5}));
+  EXPECT_THAT([&] { (from_tree<std::map<std::string, std::vector<bool>>>(dict({{"s", set}}))); },
+              ThrowsMessage<EncodeError>(StrEq("'s.0' must be a bool, not 4")));
+  EXPECT_THAT([&] { from_tree<int>(typed("pathlib:Path", string_literal("a"))); },
+              ThrowsMessage<EncodeError>(StrEq("the root must be an int, not <pathlib:Path a>")));
+  EXPECT_THROW(from_tree<c10::Device>(text("abacus")), EncodeError);
+}
+
+TEST(Convert, AVectorIsSplitOnlyAsAnEachOrASame) {
+  const auto second_share = [](const auto& result) {
+    const Tree tree = to_tree(result);
+    return Splitter(tree, JoinMode::kStack, 2, 2).share(1, 1, 1).tree;
+  };
+  EXPECT_TRUE(same(second_share(Each<int>{4, 5}), number(5)));
+  EXPECT_TRUE(same(second_share(Same{std::vector{4, 5}}), list({number(4), number(5)})));
+  EXPECT_THAT([&] { second_share(std::vector{4, 5}); },
+              ThrowsMessage<BatchError>(testing::HasSubstr("ambiguous")));
+  EXPECT_THROW(second_share(std::set{4, 5}), BatchError);
+  EXPECT_THROW(second_share(std::map<int, int>{{0, 4}, {1, 5}}), BatchError);
+  EXPECT_THROW(second_share(counting({2, 2}).unbind()), BatchError);
 }
 
 TEST(Convert, TensorsAreSharedAndRowsAreOwned) {

@@ -8,13 +8,17 @@
 #include <ATen/ops/arange.h>
 
 #include <array>
+#include <map>
 #include <new>
+#include <variant>
 #include <vector>
 
 #include "codec/decoder.h"
 #include "codec/encoder.h"
 #include "functions/binder.h"
+#include "oxcart/batching/convert.h"
 #include "oxcart/batching/ragged_items.h"
+#include "oxcart/batching/splitter.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/recycling.h"
 #include "support.h"
@@ -170,9 +174,22 @@ void open_leaf(const Leaf& leaf) {
               "a tensor fits its storage");
     } else if (const auto* composite = std::get_if<Composite>(&leaf)) {
       composite->tensor();
+    } else if (std::holds_alternative<TypedValue>(std::get<Value>(leaf))) {
+      from_tree<std::variant<double, std::string, std::vector<int>, std::map<std::string, int>>>(
+          {{}, {leaf}});
     }
   } catch (const EncodeError& error) {
     note_refusal(error.what());
+  }
+}
+
+// A handler may return what it was sent, as one that forwards another peer's answer does.
+void split(const Tree& result) {
+  try {
+    const Splitter splitter(result, JoinMode::kCat, 2, 2, [](std::string_view) { return true; });
+    check_leaves(splitter.share(1, 1, 1).tree);
+  } catch (const std::exception&) {
+    return;  // It fails the batch's calls.
   }
 }
 
@@ -217,6 +234,7 @@ void run(Input in) {
   check_round_trip(tree, message, chosen(1) ? SmallArrays::kCopied : SmallArrays::kBorrowed);
   check_structure(tree.structure);
   for (const Leaf& leaf : tree.leaves) open_leaf(leaf);
+  split(tree);
   if (tree.structure.nodes().front().kind != NodeKind::kArguments) return;
   constexpr std::array kValueModes{ValueMode::kMatch, ValueMode::kEach, ValueMode::kStack};
   admit(std::move(tree), chosen(2) ? JoinMode::kCat : JoinMode::kStack,
@@ -236,6 +254,9 @@ std::vector<Leaf> seed_leaves() {
           Value(std::string("h\xc3\xa9")),
           Value(Bytes{"\xff"}),
           Value(Pickled{"T", "p"}),
+          Value(TypedValue{"m:E:A", int_literal(1)}),
+          Value(TypedValue{"builtins:set", "\x11\1" + int_literal(1)}),
+          Value(TypedValue{"builtins:slice", "\x12\1" + string_literal("stop") + int_literal(1)}),
           Array::of(matrix),
           Array::of(counting(2048)),
           Array::over(ArrayKind::kNumpy, {c10::ScalarType::Undefined, 2, "|S2"}, {2}, "abcd"),
@@ -246,6 +267,10 @@ std::vector<Leaf> seed_leaves() {
           Composite::of(matrix.mul(0).to_sparse()),
           Composite::of(matrix.to_sparse_csr()),
           Composite::of(matrix.expand({2, 2, 4}).to_sparse_csr()),
+          Composite{CompositeKind::kCsr,
+                    false,
+                    {1, 2},
+                    {Array::of(counting(2).mul(2)), Array::of(counting(2).flip(0)), offsets}},
           Composite::of(matrix.to_sparse_csc()),
           Composite::of(matrix.to_sparse_bsr({2, 2})),
           Composite::of(matrix.to_sparse_bsc({2, 2})),
@@ -253,14 +278,18 @@ std::vector<Leaf> seed_leaves() {
           Composite{CompositeKind::kJagged, false, {1}, {Array::of(counting(1)), offsets}}};
 }
 
-// A call whose argument is `leaf`, or a container that holds it twice.
+// A call whose argument is `leaf`, a Same of it, or a container that holds it twice.
 Tree seed_call(const Leaf& leaf, NodeKind container) {
   TreeBuilder out;
   out.open(NodeKind::kArguments, 1);
   out.key(container == NodeKind::kLeaf ? int_literal(0) : string_literal("x"));
-  if (container != NodeKind::kLeaf) {
+  if (container == NodeKind::kCustomList) {
+    out.open(container, 1, kSameTypeName);
+  } else if (container != NodeKind::kLeaf) {
+    std::string member;
+    put_value(member, TypedValue{"m:E:Y", string_literal("y")});
     out.open(container, 2, "m:C", int_literal(1));
-    if (has_keys(container)) out.key(string_literal("y"));
+    if (has_keys(container)) out.key(container == NodeKind::kDict ? member : string_literal("y"));
     out.leaf(Leaf(leaf));
     if (has_keys(container)) out.key(string_literal("x"));
   }
@@ -272,8 +301,8 @@ std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
   Encoder encoder(kMaxMessageBytes);
   for (const Leaf& leaf : seed_leaves()) {
-    for (const NodeKind container :
-         {NodeKind::kLeaf, NodeKind::kList, NodeKind::kDict, NodeKind::kDataclass}) {
+    for (const NodeKind container : {NodeKind::kLeaf, NodeKind::kList, NodeKind::kCustomList,
+                                     NodeKind::kDict, NodeKind::kDataclass}) {
       const Tree tree = seed_call(leaf, container);
       const rpc::Payload payload = encoder.encode(tree);
       // Any choices but strict rules.
