@@ -114,6 +114,7 @@ class Node::Impl {
   void change_functions(const Change& change) {
     hub->check_not_inherited();
     if (!hub->options.lists_functions) throw std::logic_error("the node lists no functions");
+    const std::scoped_lock in_order(listing_mutex_);
     std::unique_lock lock(hub->functions_mutex);
     const std::vector<FunctionList::Change> changes = change(hub->functions);
     lock.unlock();
@@ -148,6 +149,7 @@ class Node::Impl {
   std::atomic<bool> is_listening{false};
 
  private:
+  std::mutex listing_mutex_;  // Links must hear of changes in the order that they were made.
   std::optional<Switchboard> switchboard_;
 };
 
@@ -205,9 +207,9 @@ DialStatus Node::dial_status(std::string_view address) const {
   return status;
 }
 
-void Node::add_functions(std::span<const std::string> functions, std::uint32_t min_calls) {
-  for (const std::string& function : functions) check_function_name(function);
-  impl_->change_functions([&](FunctionList& list) { return list.add(functions, min_calls); });
+void Node::add_functions(std::span<const ListedFunction> functions) {
+  for (const ListedFunction& function : functions) check_function_name(function.name);
+  impl_->change_functions([&](FunctionList& list) { return list.add(functions); });
 }
 
 void Node::remove_function(std::string_view function) {

@@ -38,7 +38,7 @@ class Limits:
     max_connections: links to other peers.
     max_handshakes: accepted connections that have yet to authenticate.
     handshake_timeout, max_handshake_bytes: the seconds and bytes that each of those may take.
-    max_total_queued_bytes: of unanswered calls from all other peers together. Callers then wait.
+    max_total_queued_bytes: of unanswered calls from all peers together. Callers then wait.
     """
 
     max_message_bytes: int = 16 << 30

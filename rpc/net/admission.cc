@@ -7,7 +7,8 @@ namespace oxcart::rpc {
 Admission::Admission(Hub& hub, Directory& directory, std::uint64_t instance)
     : hub_(hub),
       directory_(directory),
-      own_{hub.options.name, instance, hub.options.shared_memory ? kFeatureSharedMemory : 0,
+      own_{hub.options.name, instance,
+           kFeatureGrants | (hub.options.shared_memory ? kFeatureSharedMemory : 0),
            hub.options.limits} {}
 
 std::optional<std::string> Admission::lack_of_room() const {
@@ -44,7 +45,8 @@ void Admission::connect_to_self() {
   if (link->has_stream()) return;
   std::unique_ptr<Stream> stream = make_self_stream(own_.limits.max_shared_bytes);
   link->accept({own_.instance, ++last_attempt_});
-  link->attach(std::move(stream), {own_.instance, last_attempt_, own_.limits}, {});
+  link->attach(std::move(stream), {own_.instance, last_attempt_, own_.limits, {}, own_.features},
+               {});
 }
 
 bool Admission::is_linked(const Hello& peer) const {

@@ -34,11 +34,12 @@ FrameHeader FunctionList::Change::header() const {
           .load = entry.min_calls};
 }
 
-std::vector<FunctionList::Change> FunctionList::add(std::span<const std::string> functions,
-                                                    std::uint32_t min_calls) {
-  const Entry entry{functions.size() > 1 ? ++last_queue_ : kOwnQueue, std::max(min_calls, 1U)};
+std::vector<FunctionList::Change> FunctionList::add(std::span<const ListedFunction> functions) {
+  const QueueId queue = functions.size() > 1 ? ++last_queue_ : kOwnQueue;
   std::vector<Change> changes;
-  for (const std::string& function : functions) append_change(changes, function, entry);
+  for (const auto& [name, min_calls] : functions) {
+    append_change(changes, name, {queue, std::max(min_calls, 1U)});
+  }
   for (const Change& change : changes) apply(change);
   return changes;
 }

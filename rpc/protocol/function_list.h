@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "oxcart/rpc/options.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
@@ -17,12 +18,11 @@ class FunctionList {
  public:
   struct Entry {
     QueueId queue = kOwnQueue;
-    std::uint32_t min_calls = 0;  ///< See `Node::add_functions`. Zero if there is no such function.
+    std::uint32_t min_calls = 0;  ///< See `ListedFunction`. Zero if there is no such function.
   };
 
   /// What one frame says: each of these functions has this entry from now on.
   struct Change {
-    /// Throws `ProtocolError`.
     static Change decode(const Frame& frame);
     FrameHeader header() const;
 
@@ -31,7 +31,7 @@ class FunctionList {
   };
 
   /// These two return what callers must be told.
-  std::vector<Change> add(std::span<const std::string> functions, std::uint32_t min_calls);
+  std::vector<Change> add(std::span<const ListedFunction> functions);
   std::vector<Change> remove(std::string_view function);
   /// The whole list. Even an empty one takes a change, which shows that there is a list.
   std::vector<Change> all() const;

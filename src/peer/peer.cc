@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 #include <stdexcept>
 #include <utility>
 
@@ -56,7 +57,14 @@ rpc::NodeOptions node_options(const PeerOptions& options) {
           .insecure = options.insecure,
           .spin = options.spin,
           .limits = options.limits,
-          .log = options.log};
+          .log = options.log,
+          .lists_functions = true};
+}
+
+// A function that waits for ever for its batches to fill must be able to get that many calls.
+std::uint32_t min_calls(const std::optional<Batching>& batch) {
+  if (!batch || batch->max_wait != Duration::max()) return 1;
+  return std::min<std::int64_t>(batch->max_size, std::numeric_limits<std::uint32_t>::max());
 }
 
 // A call that the node would refuse at once must not cost its gifts.
@@ -130,6 +138,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
   }
   const auto pool = std::make_shared<WorkerPool>(node_, options);
   std::vector<std::shared_ptr<Function>> functions;
+  std::vector<rpc::ListedFunction> listed;
   for (Definition& definition : definitions) {
     rpc::check_function_name(definition.name);
     if (rpc::is_reserved(definition.name)) {
@@ -140,6 +149,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
     if (!definition.handler) {
       throw std::invalid_argument(fmt::format("'{}' has no handler", definition.name));
     }
+    listed.push_back({definition.name, min_calls(definition.options.batch)});
     functions.push_back(
         definition.options.batch
             ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
@@ -150,6 +160,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
   pools_.push_back(pool);
   lock.unlock();
   functions_->add(functions, pool);
+  node_->add_functions(listed);
   if (!options.borrows_thread) return nullptr;
   return [pool](rpc::Interrupt interrupt) { pool->work_here(interrupt); };
 }
@@ -157,6 +168,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
 void Peer::undefine(std::string_view name) {
   node_->check_open();
   functions_->remove(name);
+  node_->remove_function(name);
 }
 
 void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode) {

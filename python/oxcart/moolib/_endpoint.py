@@ -24,7 +24,7 @@ Receiver: TypeAlias = Callable[[Request], object]
 Transport: TypeAlias = Literal["auto", "tcp"]
 
 # moolib's calls never wait for flow control, and outlast a peer that is stopped for a while.
-_LIMITS = oxcart.Limits(max_queued_bytes=1 << 44, dead_after=60.0)
+_LIMITS = oxcart.Limits(max_queued_bytes=1 << 44, max_total_queued_bytes=1 << 44, dead_after=60.0)
 _SERVICES = "moolib/services"  # No program's function has a slash in its native name.
 _TEND_EVERY = 0.25  # Seconds.
 

@@ -44,9 +44,8 @@ class Node {
   DialStatus dial_status(std::string_view address) const;
 
   /// With `lists_functions`, tells other nodes of functions that share one queue. Calls to those
-  /// keep their order, and globs prefer the nodes that have them. If the queue waits for
-  /// `min_calls` before it serves any, `max_total_queued_bytes` always lets in so many.
-  void add_functions(std::span<const std::string> functions, std::uint32_t min_calls = 1);
+  /// keep their order, and globs prefer the nodes that have them.
+  void add_functions(std::span<const ListedFunction> functions);
   void remove_function(std::string_view function);
 
   /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`. `to` is a

@@ -30,7 +30,7 @@ struct Limits {
   Duration handshake_timeout = std::chrono::seconds(10);
   std::uint64_t max_handshake_bytes = 16 << 10;
 
-  /// Unanswered calls from all other peers together. Past it, callers wait.
+  /// Unanswered calls from all peers together. Past it, callers wait.
   std::uint64_t max_total_queued_bytes = std::uint64_t{512} << 20;
 };
 
@@ -42,6 +42,13 @@ enum class LogLevel : std::uint8_t {
 
 /// Any thread may call it, one that reads links too, so it must neither block nor use the node.
 using LogSink = std::function<void(LogLevel level, std::string_view message)>;
+
+/// See `Node::add_functions`.
+struct ListedFunction {
+  std::string name;
+  /// If it waits for so many calls before it serves any, `max_total_queued_bytes` lets them in.
+  std::uint32_t min_calls = 1;
+};
 
 struct NodeOptions {
   std::string name{};         ///< Empty asks for a random one.
