@@ -8,6 +8,8 @@ export OXCART_KERNELS ?= AUTO
 FUZZ_SECONDS ?= 3600
 FUZZ_TARGETS ?=
 SEEDS ?= 100000
+# The commit that `make compat` links to.
+RELEASE := 8fc6d674b37de5b6665c301c7256c1ec98272e3c
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -117,6 +119,16 @@ launchers: build $(VENV)/.group-ray
 	@scripts/apt-install iproute2 nftables munge slurmctld slurmd slurm-client
 	$(if $(filter 0,$(shell id -u)),,sudo) unshare --fork --kill-child --pid --mount-proc --uts \
 	  $(CURDIR)/$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
+
+build/release/CMakeLists.txt:
+	mkdir -p $(@D)
+	git archive $(RELEASE) | tar -x -C $(@D)
+
+compat: build $(VENV)/.group-test build/release/CMakeLists.txt
+	cmake -S build/release -B build/release/build/dev -G Ninja -DOXCART_KERNELS=OFF \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	cmake --build build/release/build/dev -j $(JOBS)
+	$(BIN)/python -m pytest -m 'compat or not compat' tests/python/test_compat.py
 
 install-matrix: build $(VENV)/.group-test
 	scripts/apt-install git

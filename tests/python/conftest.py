@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("compat", "support")
 
 from support.groups import Club  # noqa: E402
 from support.links import TRANSPORTS, Link  # noqa: E402

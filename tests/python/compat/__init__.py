@@ -1,0 +1,1 @@
+"""What holds today's code to the formats of earlier releases."""

@@ -1,0 +1,114 @@
+"""What the first release stored still opens, and its peers are still understood."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from compat.exchanges import EXCHANGES, LIVE_EXCHANGES
+from compat.recording import ERROR, GUEST, HOST, Player
+from compat.training import CHECKPOINT, LATER_MODEL, Run
+from support.waiting import PATIENCE, in_background
+
+RELEASE = Path(__file__).parents[2] / "build/release/python"
+
+
+def assert_holds(state, stored):
+    """A later release may add entries to a state, but must keep each of the stored ones."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(state[key], value)
+    elif isinstance(stored, torch.Tensor):
+        torch.testing.assert_close(state, stored, rtol=0, atol=0)
+    else:
+        assert state == stored
+
+
+def test_a_checkpoint_opens_whole_and_the_run_goes_on_as_it_did(club):
+    (group,) = club.found(1)
+    with torch.random.fork_rng([]):
+        run = Run(group, seed=1)
+    run.accumulator.load_state_dict(torch.load(CHECKPOINT, weights_only=True))
+    stored = torch.load(CHECKPOINT, weights_only=True)
+    assert (stored.pop("format"), run.accumulator.version) == (1, 3)
+    assert_holds(run.accumulator.state_dict(), stored)
+    run.train_to(6)
+    later = torch.load(LATER_MODEL, weights_only=True)
+    torch.testing.assert_close(run.model.state_dict(), later, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def replay(cleanup):
+    def replay(name, side, peer, live_part):
+        player = Player(name, side, peer.listen(), PATIENCE)
+        cleanup.callback(player.close)
+        live = in_background(live_part)
+        player.play()
+        cleanup.callback(lambda kept: None, live.result(PATIENCE))
+        assert player.pairs
+        for recorded, sent in player.pairs:
+            assert sent.kind == recorded.kind, sent
+            if name in ("calls", "batches"):  # The others hold random ids and times.
+                texts_begin = 2 if recorded.kind == ERROR else None
+                assert sent.content[:texts_begin] == recorded.content[:texts_begin]
+
+    return replay
+
+
+@pytest.mark.parametrize("name", EXCHANGES)
+def test_a_recorded_guest_is_served(name, make_peer, replay):
+    peer = make_peer("broker", transport="tcp")
+    prepared = EXCHANGES[name].prepare(peer)
+    replay(name, GUEST, peer, lambda: EXCHANGES[name].host(prepared))
+
+
+@pytest.mark.parametrize("name", EXCHANGES)
+def test_a_recorded_host_is_understood(name, make_peer, replay):
+    peer = make_peer("guest", transport="tcp")
+    replay(name, HOST, peer, lambda: EXCHANGES[name].guest(peer))
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("name", LIVE_EXCHANGES)
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("token", ["", secrets.token_hex()], ids=["no token", "token"])
+@pytest.mark.parametrize("release_is", ["host", "guest"])
+def test_a_live_peer_of_the_release(name, transport, token, release_is, make_peer, cleanup):
+    exchange = LIVE_EXCHANGES[name]
+    options = {"transport": transport, "token": token, "timeout": PATIENCE}
+
+    def start_release(address):
+        order = json.dumps({"name": name, "address": address, "options": options})
+        paths = os.pathsep.join(map(str, [RELEASE, Path(__file__).parent]))
+        process = subprocess.Popen(
+            [sys.executable, "-m", "compat.release_peer", order],
+            env=os.environ | {"PYTHONPATH": paths},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        assert process.stdout.readline().startswith(str(RELEASE))
+        return process
+
+    if release_is == "host":
+        release = start_release(None)
+        peer = make_peer("guest", **options)
+        peer.connect(release.stdout.readline())
+        kept = exchange.guest(peer)
+    else:
+        peer = make_peer("broker", **options)
+        kept = exchange.prepare(peer)
+        release = start_release(peer.listen())
+        exchange.host(kept)
+    assert release.stdout.readline() == "finished\n"
+    (link,) = peer.stats()["links"].values()
+    assert link["transport"] == ("shm" if transport == "auto" else "tcp")
+    assert link["authenticated"] == bool(token)
+    release.communicate("\n", PATIENCE)
+    assert release.returncode == 0
