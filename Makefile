@@ -1,7 +1,8 @@
 # Every target sets up what it needs: system packages, .venv, torch and the build.
 
 PYTHON ?= python3
-JOBS ?= $(shell nproc)
+# The CPUs that a container's quota allows, which nproc does not know.
+JOBS ?= $(shell $(PYTHON) -I python/oxcart/_cpus.py)
 # AUTO, REQUIRED or OFF. It is read when build/dev is first configured.
 export OXCART_KERNELS ?= AUTO
 # For each of FUZZ_TARGETS, which are files of tests/fuzz without their .cc. None means all.
