@@ -8,6 +8,7 @@
 
 #include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/ragged_items.h"
+#include "oxcart/batching/rule_paths.h"
 #include "oxcart/batching/staging.h"
 
 namespace oxcart {
@@ -21,6 +22,8 @@ bool wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
   return true;
 }
 
+BatchLimits limits_of(const BatcherOptions& options) { return {options.size, options.max_cost}; }
+
 }  // namespace
 
 Batcher::Batcher(BatcherOptions options)
@@ -28,12 +31,17 @@ Batcher::Batcher(BatcherOptions options)
       uploader_(options_.device.is_cpu()
                     ? nullptr
                     : std::make_unique<Uploader>(options_.accelerator, options_.device)),
-      host_buffers_(std::make_unique<BufferPool>()) {
+      host_buffers_(std::make_unique<BufferPool>()),
+      open_rows_(std::make_unique<PaddedRows>()) {
   if (options_.size < 1) {
     throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
   }
   if (options_.capacity == 0U) throw std::invalid_argument("capacity must be at least 1, not 0");
   for (const auto& [path, pad] : options_.pad) pad.validate();
+  if (options_.max_cost && (*options_.max_cost < 1 || options_.pad.empty())) {
+    throw std::invalid_argument(
+        "max_cost counts padded positions, so it needs pad, and to be at least 1");
+  }
 }
 
 // The open batch's memory must not be reused while another stream is still writing to it.
@@ -48,29 +56,27 @@ Batcher::~Batcher() {
 bool Batcher::add(const Tree& item, JoinMode mode, TimePoint until) {
   const bool has_rules = !options_.pad.empty() || !options_.values.by_path.empty() ||
                          options_.values.fallback == ValueMode::kStack;
-  if (!has_rules) return add_as_it_is(item, mode, until);
+  if (!has_rules) return add_as_it_is(item, mode, {}, until);
   check_leaves(item);
-  check_pad_paths(item.structure, options_.pad);
-  std::vector<LeafRule> rules = rules_for(item);
-  Tree clean = item;
-  make_numbers_plain(clean, rules);
-  if (std::optional<Tree> converted = with_lists_as_tensors(clean, rules, options_.pad)) {
-    clean = std::move(*converted);
-    rules = rules_for(clean);
-  }
-  count_rows(clean, {mode, options_.dim});
-  measure(clean, {mode, options_.dim}, rules);
-  return add_as_it_is(clean, mode, until);
+  refuse_missing_paths(item, missing_paths(item.structure, options_.values, options_.pad));
+  const std::vector<LeafRule> rules = rules_for(item);
+  const std::optional<Tree> converted = with_lists_as_tensors(item, rules, options_.pad);
+  return converted ? add_as_it_is(*converted, mode, rules_for(*converted), until)
+                   : add_as_it_is(item, mode, rules, until);
 }
 
 std::vector<LeafRule> Batcher::rules_for(const Tree& item) const {
   return resolve_rules(item.structure, options_.values, options_.pad);
 }
 
-bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, TimePoint until) {
+// With no `rules`, no number is stacked and no leaf is padded.
+bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, std::span<const LeafRule> rules,
+                           TimePoint until) {
   const Join join{mode, options_.dim};
-  const std::int64_t rows = count_rows(item, join);
-  check_spread(item, rows, options_.size);
+  const std::int64_t rows = count_rows(item, join, rules);
+  const Extents extents = measure(item, join, rules);
+  limits_of(options_).check_cost(extents);
+  check_spread(item, rows, limits_of(options_).rows_allowed(extents));
 
   std::unique_lock lock(mutex_);
   if (!wait(room_made_, lock, until, [this] { return has_room(); })) return false;
@@ -86,7 +92,7 @@ bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, TimePoint until) {
 
   const std::size_t finished_before = finished_.size();
   try {
-    copy_in(item, join, rows);
+    copy_in(item, join, rows, extents);
   } catch (...) {
     if (open_ && open_->rows() == 0) open_.reset();  // The item that shaped it was refused.
     if (finished_.size() > finished_before) announce(lock);
@@ -96,7 +102,7 @@ bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, TimePoint until) {
   return true;
 }
 
-void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows) {
+void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents) {
   follow_last_write();
   const bool writes_on_device = uploader_ && (last_write_ || !is_on_host(item));
   CopyPlan plan;
@@ -104,17 +110,34 @@ void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows) {
     if (!open_) {
       open_ = std::make_unique<BatchBuilder>(item, join, rules_for(item), options_.size,
                                              uploader_ ? uploader_->buffers() : *host_buffers_);
+      *open_rows_ = {};
     }
-    const std::int64_t count = std::min(rows - offset, open_->room());
-    open_->append(item, offset, count, plan);
-    plan.run();
-    offset += count;
-    if (open_->room() == 0) finish_batch();
+    const std::int64_t count = rows_that_fit(rows - offset, extents);
+    if (count > 0) {
+      open_->append(item, offset, count, plan);
+      plan.run();
+      offset += count;
+      if (!extents.empty()) open_rows_->add(extents, count);
+    }
+    if (count == 0 || open_->rows() == limits_of(options_).rows_allowed(open_rows_->extents()))
+      finish_batch();
   }
   if (writes_on_device && open_) {
     last_write_ =
         uploader_->accelerator().record(Accelerator::Stream::kCurrent, uploader_->device());
   }
+}
+
+// In the open batch. It is none only if that has rows already.
+std::int64_t Batcher::rows_that_fit(std::int64_t rows, const Extents& extents) const {
+  if (extents.empty()) return std::min(rows, open_->room());
+  PaddedRows padded = *open_rows_;
+  padded.add(extents, 0);
+  const std::int64_t count =
+      std::min(rows, limits_of(options_).rows_allowed(padded.extents()) - padded.count());
+  if (count <= 0) return 0;
+  padded.add(extents, count);
+  return limits_of(options_).has_excess_padding(padded) ? 0 : count;
 }
 
 // Each thread writes on its own stream, so the writes to one batch are chained.
@@ -143,7 +166,7 @@ void Batcher::announce(std::unique_lock<std::mutex>& lock) {
   const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();
   has_batch_.notify_all();
-  for (const auto& callback : callbacks) callback();
+  for (const auto& [number, callback] : callbacks) callback();
 }
 
 std::optional<Tree> Batcher::get(TimePoint until) {
@@ -165,10 +188,19 @@ void Batcher::flush() {
   announce(lock);
 }
 
-void Batcher::close() {
+void Batcher::close(bool drop_last) {
   std::unique_lock lock(mutex_);
   closed_ = true;
   room_made_.notify_all();
+  try {
+    if (drop_last && last_write_) last_write_->wait();  // As in the destructor.
+    if (drop_last) open_.reset();
+    if (open_) follow_last_write();
+    if (open_) finish_batch();
+  } catch (...) {
+    announce(lock);
+    throw;
+  }
   announce(lock);
 }
 
@@ -182,11 +214,19 @@ bool Batcher::exhausted() const {
   return closed_ && finished_.empty();
 }
 
-void Batcher::when_ready(std::function<void()> callback) {
+std::uint64_t Batcher::when_ready(std::function<void()> callback) {
   if (!callback) throw std::invalid_argument("when_ready needs a callback");
   std::unique_lock lock(mutex_);
-  callbacks_.push_back(std::move(callback));
+  const std::uint64_t number = next_callback_++;
+  callbacks_.emplace(number, std::move(callback));
   if (closed_ || !finished_.empty()) announce(lock);
+  return number;
+}
+
+void Batcher::remove_callback(std::uint64_t number) {
+  std::unique_lock lock(mutex_);
+  const auto removed = callbacks_.extract(number);  // Destroyed with no lock held.
+  lock.unlock();
 }
 
 }  // namespace oxcart

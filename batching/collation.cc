@@ -1,6 +1,5 @@
 #include "oxcart/batching/collation.h"
 
-#include <c10/core/DefaultDtype.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -80,17 +79,6 @@ std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules
   return rules;
 }
 
-std::optional<c10::ScalarType> number_type(const Value& value) {
-  if (std::holds_alternative<bool>(value)) return c10::kBool;
-  if (std::holds_alternative<std::int64_t>(value)) return c10::kLong;
-  const bool wide = c10::get_default_dtype_as_scalartype() == c10::kDouble;
-  if (std::holds_alternative<double>(value)) return wide ? c10::kDouble : c10::kFloat;
-  if (std::holds_alternative<std::complex<double>>(value)) {
-    return wide ? c10::kComplexDouble : c10::kComplexFloat;
-  }
-  return std::nullopt;
-}
-
 std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join) {
   if (std::holds_alternative<Value>(leaf)) return std::nullopt;
   if (const auto* composite = std::get_if<Composite>(&leaf);
@@ -114,7 +102,7 @@ std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join) {
   return join.dim < 0 ? join.dim + rank : join.dim;
 }
 
-std::int64_t count_rows(const Tree& item, Join join) {
+std::int64_t count_rows(const Tree& item, Join join, std::span<const LeafRule> rules) {
   check_leaves(item);
   const auto path = [&item](std::size_t leaf) {
     return quote_path(item.structure.leaf_path(leaf));
@@ -125,6 +113,7 @@ std::int64_t count_rows(const Tree& item, Join join) {
     const Leaf& leaf = item.leaves[i];
     const bool always_fits = join.mode == JoinMode::kStack && join.dim == 0;
     if (always_fits && !std::holds_alternative<Composite>(leaf)) continue;
+    if (!rules.empty() && is_stacked_number(leaf, rules[i])) continue;
     std::optional<std::int64_t> dim;
     try {
       dim = joined_dim(leaf, join);
@@ -177,14 +166,17 @@ Fingerprint fingerprint(const Tree& item, Join join, std::span<const LeafRule> r
   std::uint64_t values = 0;
   for (const std::size_t i : item.structure.sorted_leaves()) {
     const Leaf& leaf = item.leaves[i];
+    if (is_stacked_number(leaf, rules[i])) {
+      // One caller's float64 must not turn another's int or float32 into one.
+      mix(form, std::variant_size_v<Leaf> + static_cast<std::uint64_t>(number_type(leaf).value()));
+      continue;
+    }
     mix(form, leaf.index());
     const Value* value = std::get_if<Value>(&leaf);
     if (value == nullptr) {
       mix_form(form, leaf, rules[i], join);
     } else if (must_match(*value, rules[i].values)) {
       mix(values, hash_value(*value));
-    } else if (rules[i].values == ValueMode::kStack) {
-      mix(form, value->index());  // One caller's float must not turn another's int into one.
     }
   }
   mix(values, form);

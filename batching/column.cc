@@ -140,6 +140,7 @@ bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free
 
 std::unique_ptr<Column> Column::like(const Leaf& first, const LeafRule& rule,
                                      const ColumnOptions& options) {
+  if (is_stacked_number(first, rule)) return make_number_column();
   if (const std::optional<std::int64_t> dim = joined_dim(first, options.join)) {
     if (ragged_dims(first, rule, options.join)) {
       return make_padded_column(std::get<Array>(first), *rule.pad, *dim, options);
@@ -150,7 +151,6 @@ std::unique_ptr<Column> Column::like(const Leaf& first, const LeafRule& rule,
   }
   if (const Value* value = std::get_if<Value>(&first)) {
     if (rule.values == ValueMode::kEach) return std::make_unique<EachColumn>();
-    if (rule.values == ValueMode::kStack && number_type(*value)) return make_number_column();
     if (rule.values == ValueMode::kStack && std::holds_alternative<BigInt>(*value)) {
       throw BatchError("only a number of at most 64 bits can be stacked");
     }

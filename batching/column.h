@@ -48,8 +48,8 @@ class Column {
 /// Whether two shapes agree, but for `free_dim`.
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
 
-/// Like `torch.tensor`, it has the widest of the numbers' types.
-Array to_array(std::span<const Value> numbers);
+/// A tensor of the numbers' common dtype. Nothing unless all are numbers, which it holds exactly.
+std::optional<Array> to_array(std::span<const Leaf> leaves);
 
 std::unique_ptr<Column> make_number_column();
 std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,

@@ -36,12 +36,16 @@ std::vector<std::int64_t> read_integers(const Array& array) {
   return integers;
 }
 
+// A float may be rounded, as by `torch.full`, but not to zero or infinity. An int, such as a token,
+// must stay as it is.
 bool keeps(const c10::Scalar& value, const c10::Scalar& stored, bool is_float) {
   const c10::complex<double> before = value.toComplexDouble();
   const c10::complex<double> after = stored.toComplexDouble();
   if (!is_float) return before == after;
+  if (value.isIntegral(true)) return static_cast<long double>(value.toLong()) == after.real();
   const auto alike = [](double a, double b) {
-    return std::isfinite(a) ? std::isfinite(b) : std::isnan(a) ? std::isnan(b) : a == b;
+    if (std::isnan(a)) return std::isnan(b);
+    return std::isfinite(a) ? std::isfinite(b) && (a == 0) == (b == 0) : a == b;
   };
   return alike(before.real(), after.real()) && alike(before.imag(), after.imag());
 }

@@ -18,7 +18,8 @@ bool has_dims(const Pad& pad, std::int64_t rank) {
                              [rank](std::int64_t dim) { return dim >= -rank && dim < rank; });
 }
 
-Shape padded_sizes(const Array& array, const Shape& dims, const Pad& pad, Join join) {
+void add_extents(Extents& extents, const Array& array, const Shape& dims, const Pad& pad,
+                 Join join) {
   pattern_of(pad.value, array.dtype);
   Shape row = array.sizes;
   if (join.mode == JoinMode::kCat) row.erase(row.begin() + joined_dim(array, join).value());
@@ -30,8 +31,11 @@ Shape padded_sizes(const Array& array, const Shape& dims, const Pad& pad, Join j
                                    dims[i], pad.length_of(i).value_or(0)));
     }
     sizes.push_back(*size);
+    row[dims[i]] = 1;
   }
-  return sizes;
+  auto position_bytes = static_cast<double>(array.dtype.itemsize);
+  for (const std::int64_t size : row) position_bytes *= static_cast<double>(size);
+  extents.add_leaf(std::move(sizes), position_bytes + sizeof(bool));  // The mask's.
 }
 
 // The nodes that the paths lead to, by path.
@@ -53,47 +57,80 @@ std::map<std::string_view, std::size_t> find_nodes(const Structure& structure,
   return found;
 }
 
+bool is_number_of_any_size(const Leaf& leaf) {
+  return number_type(leaf) || std::get_if<BigInt>(std::get_if<Value>(&leaf)) != nullptr;
+}
+
 // Nothing unless the node is a list or tuple of numbers alone.
-std::optional<std::vector<Value>> numbers_at(const Tree& item, std::size_t index) {
+std::optional<Array> numbers_at(const Tree& item, std::size_t index) {
   const std::span<const Node> nodes = item.structure.nodes();
   const Node& node = nodes[index];
   if (node.kind != NodeKind::kList && node.kind != NodeKind::kTuple) return std::nullopt;
-  std::vector<Value> numbers;
-  for (const Node& child : nodes.subspan(index + 1, node.end - index - 1)) {
-    if (child.kind != NodeKind::kLeaf) return std::nullopt;
-    const Value* value = std::get_if<Value>(&item.leaves[child.first_leaf]);
-    if (value == nullptr || !number_type(*value)) return std::nullopt;
-    numbers.push_back(*value);
+  const auto is_leaf = [](const Node& child) { return child.kind == NodeKind::kLeaf; };
+  if (!std::ranges::all_of(nodes.subspan(index + 1, node.arity), is_leaf)) return std::nullopt;
+  const auto leaves = std::span(item.leaves).subspan(node.first_leaf, node.arity);
+  std::optional<Array> array = to_array(leaves);
+  if (array || !std::ranges::all_of(leaves, is_number_of_any_size)) return array;
+  throw BatchError(fmt::format("at {}: no dtype of at most 64 bits holds all its numbers exactly",
+                               quote_path(item.structure.node_path(index))));
+}
+
+std::int64_t row_rank(const Array& array, Join join) {
+  return array.rank() - (join.mode == JoinMode::kStack ? 0 : 1);
+}
+
+std::string describe_lack_of_dims(const Leaf& leaf, const Pad& pad, Join join) {
+  return fmt::format(
+      "{} lacks the dims {} to be padded on{}", describe(leaf), pad.dims ? describe(*pad.dims) : "",
+      join.mode == JoinMode::kStack ? "" : ", which are counted without the joined dim");
+}
+
+// Whether one of the arrays that `pad` covers has its dims. If none does, they are a mistake.
+bool pads_some_leaf(const Pad& pad, const Tree& item, Join join, std::span<const LeafRule> rules) {
+  for (std::size_t i = 0; i < rules.size(); ++i) {
+    const Array* array = std::get_if<Array>(&item.leaves[i]);
+    if (rules[i].pad == &pad && array != nullptr && has_dims(pad, row_rank(*array, join))) {
+      return true;
+    }
   }
-  return numbers;
+  return false;
 }
 
 }  // namespace
 
 std::optional<Shape> ragged_dims(const Leaf& leaf, const LeafRule& rule, Join join) {
-  if (rule.pad == nullptr || std::holds_alternative<Value>(leaf)) return std::nullopt;
+  if (rule.pad == nullptr || std::holds_alternative<Value>(leaf) || is_stacked_number(leaf, rule)) {
+    return std::nullopt;
+  }
   const Array* array = std::get_if<Array>(&leaf);
   if (array == nullptr)
     throw BatchError("only a dense array can be padded here, not " + describe(leaf));
   if (array->kind == ArrayKind::kBatchSize) {
     throw BatchError("a container with a batch size cannot hold padded leaves");
   }
-  const bool stacks = join.mode == JoinMode::kStack;
-  const std::int64_t rank = array->rank() - (stacks ? 0 : 1);
+  const std::int64_t rank = row_rank(*array, join);
   if (has_dims(*rule.pad, rank)) return rule.pad->dims_for(rank);
   if (!rule.is_named) return std::nullopt;
-  throw BatchError(fmt::format("{} lacks the dims {} to be padded on{}", describe(leaf),
-                               rule.pad->dims ? describe(*rule.pad->dims) : "",
-                               stacks ? "" : ", which are counted without the joined dim"));
+  throw BatchError(describe_lack_of_dims(leaf, *rule.pad, join));
 }
 
 Extents measure(const Tree& item, Join join, std::span<const LeafRule> rules) {
   Extents extents;
   if (std::ranges::none_of(rules, &LeafRule::pad)) return extents;
+  const Pad* checked = nullptr;
   for (const std::size_t i : item.structure.sorted_leaves()) {
+    const Leaf& leaf = item.leaves[i];
+    const Pad* const pad = rules[i].pad;
     try {
-      if (const std::optional<Shape> dims = ragged_dims(item.leaves[i], rules[i], join)) {
-        extents.add_leaf(padded_sizes(std::get<Array>(item.leaves[i]), *dims, *rules[i].pad, join));
+      if (const std::optional<Shape> dims = ragged_dims(leaf, rules[i], join)) {
+        add_extents(extents, std::get<Array>(leaf), *dims, *pad, join);
+      } else if (const Array* array = std::get_if<Array>(&leaf); pad != nullptr && pad != checked &&
+                                                                 array != nullptr &&
+                                                                 row_rank(*array, join) > 0) {
+        if (!pads_some_leaf(*pad, item, join, rules)) {
+          throw BatchError(describe_lack_of_dims(leaf, *pad, join));
+        }
+        checked = pad;
       }
     } catch (const BatchError& error) {
       throw BatchError(
@@ -115,7 +152,7 @@ std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const Leaf
     for (std::size_t node = named; node < nodes[named].end; ++node) {
       // Below a path, a tuple is more likely a record than a sequence.
       if (node != named && nodes[node].kind != NodeKind::kList) continue;
-      if (const auto numbers = numbers_at(item, node)) tensors.emplace(node, to_array(*numbers));
+      if (auto numbers = numbers_at(item, node)) tensors.emplace(node, std::move(*numbers));
     }
   }
   if (tensors.empty()) return std::nullopt;
@@ -129,14 +166,6 @@ std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const Leaf
     return nodes[node].kind == NodeKind::kLeaf;
   });
   return std::move(out).finish();
-}
-
-void check_pad_paths(const Structure& structure, const PadRules& pads) {
-  const auto found = find_nodes(structure, pads);
-  for (const auto& [path, pad] : pads) {
-    if (!found.contains(path))
-      throw BatchError(fmt::format("pad names '{}', which the item lacks", path));
-  }
 }
 
 }  // namespace oxcart

@@ -36,9 +36,14 @@ void retry_until(rpc::TimePoint deadline, const Attempt& attempt) {
 
 std::shared_ptr<Batcher> make_batcher(std::int64_t size, std::int64_t dim, py::handle values,
                                       std::optional<std::size_t> capacity, py::handle pad,
-                                      py::handle device) {
-  return std::make_shared<Batcher>(BatcherOptions{size, dim, read_values(values), capacity,
-                                                  read_pads(pad), read_device(device).value()});
+                                      py::handle device, std::optional<std::int64_t> max_cost) {
+  return std::make_shared<Batcher>(BatcherOptions{.size = size,
+                                                  .dim = dim,
+                                                  .values = read_values(values),
+                                                  .capacity = capacity,
+                                                  .pad = read_pads(pad),
+                                                  .device = read_device(device).value(),
+                                                  .max_cost = max_cost});
 }
 
 template <JoinMode Mode>
@@ -61,11 +66,8 @@ py::tuple take(Batcher& batcher, py::handle timeout) {
   return batch ? py::tuple(py::make_tuple(unflatten(*batch))) : py::tuple();
 }
 
-// A wait that is given up stays registered until the next batch, so it must hold no descriptor.
-void notify(Batcher& batcher, const std::shared_ptr<Mailbox>& mailbox, std::uint64_t ticket) {
-  batcher.when_ready([weak = std::weak_ptr(mailbox), ticket] {
-    if (const auto alive = weak.lock()) alive->post(ticket);
-  });
+std::uint64_t notify(Batcher& batcher, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {
+  return batcher.when_ready([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
 }
 
 }  // namespace
@@ -83,13 +85,13 @@ void bind_batcher(py::module_& module) {
       "cat($self, /, tree)\n--\n\nCopies an item's rows in. What overflows starts the next batch.");
   batcher.def(py::init(&make_batcher))
       .def("flush", &Batcher::flush, released, "Finishes a partial batch, if there is one.")
-      .def("close", &Batcher::close, released,
-           "Refuses further items, and ends iteration after the finished batches.")
+      .def("_close", &Batcher::close, released)
       .def("empty", &Batcher::empty, released, "Whether no finished batch is unread.")
       .def("__len__", &Batcher::size, released)
       .def("_exhausted", &Batcher::exhausted, released)
       .def("_take", &take)
-      .def("_notify", &notify, released);
+      .def("_notify", &notify, released)
+      .def("_forget", &Batcher::remove_callback, released);
 }
 
 }  // namespace oxcart::python

@@ -7,13 +7,14 @@ from oxcart import _checks, _core
 from oxcart._checks import Device, Values
 from oxcart._errors import BatchError, Error, Timeout
 from oxcart._options import Pads, clean_pads
-from oxcart._waiting import ready
+from oxcart._waiting import batch_ready
 
 
 class Batcher(_core.Batcher):
-    """Joins trees into batches of exactly `size` along `dim`. Any threads may add and get.
+    """Joins trees into batches of `size` along `dim`. Any threads may add and get.
 
-    `values` and `pad` are as in `Batching`. Batches are on `device`, wherever their items were.
+    `values`, `pad` and `max_cost` are as in `Batching`: a padded batch ends early rather than pass
+    `max_cost` or, with none, be mostly padding. Batches are on `device`, wherever their items were.
     Adding waits while `capacity` finished batches are unread.
     """
 
@@ -26,6 +27,7 @@ class Batcher(_core.Batcher):
         values: Values = "match",
         capacity: int | None = None,
         pad: Pads | None = None,
+        max_cost: int | None = None,
     ) -> None:
         super().__init__(
             _checks.integer("size", size, 1),
@@ -34,6 +36,7 @@ class Batcher(_core.Batcher):
             None if capacity is None else _checks.integer("capacity", capacity, 1),
             clean_pads(pad),
             _checks.device(device),
+            None if max_cost is None else _checks.integer("max_cost", max_cost, 1),
         )
 
     def get(self, timeout: float | None = None) -> Any:
@@ -43,6 +46,13 @@ class Batcher(_core.Batcher):
         if self._exhausted():
             raise _closed()
         raise Timeout(f"no batch was finished within {timeout} s")
+
+    def close(self, *, drop_last: bool = False) -> None:
+        """Refuses further items, and ends iteration once all batches are read.
+
+        A partial batch is finished, or with `drop_last` discarded.
+        """
+        self._close(_checks.flag("drop_last", drop_last))
 
     def __bool__(self) -> bool:
         """True even with no batch ready, so that `if batcher:` tells a batcher from None."""
@@ -57,13 +67,18 @@ class Batcher(_core.Batcher):
             return taken[0]
         raise _closed()
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        while taken := await self._take_later():
-            yield taken[0]
+    # Not a generator, which one wait that is cancelled would end for good.
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self
+
+    async def __anext__(self) -> Any:
+        if taken := await self._take_later():
+            return taken[0]
+        raise StopAsyncIteration
 
     async def _take_later(self) -> tuple[Any, ...]:
         while not (taken := self._take(0)) and not self._exhausted():
-            await ready(self)
+            await batch_ready(self)
         return taken
 
 

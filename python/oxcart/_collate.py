@@ -9,7 +9,7 @@ import torch
 from oxcart import _checks, _core
 from oxcart._checks import Dims
 from oxcart._containers import BatchSize
-from oxcart._conversion import as_tensors
+from oxcart._conversion import as_promoted_tensors
 from oxcart._errors import BatchError
 from oxcart._options import Pad
 
@@ -20,7 +20,8 @@ class PadCollate:
     """A picklable `collate_fn`: takes samples that are trees, and returns one such tree.
 
     Arrays and lists of numbers are padded and stacked, numbers become a tensor, and other leaves
-    a list. Sparse stays sparse, dtypes are kept, and the samples are left as they are.
+    a list. Dtypes are those of torch's `default_collate`, but no value is rounded to fit one.
+    Sparse stays sparse, and the samples are left as they are.
 
     dims, value: as in `pad`, or dicts of these by path. An array ignores dims that it lacks.
     batch_first: if false, the batch dim is 1, except for leaves without dims.
@@ -74,7 +75,7 @@ class PadCollate:
         are_empty = all(type(leaf) is list and not leaf for leaf in column)
         if not (any(map(_is_array, column)) or all(map(_is_number, column)) or are_empty):
             return column
-        tensors = as_tensors(column)
+        tensors = as_promoted_tensors(column)
         rank, dims = tensors[0].dim(), _lookup(self._dims, path, (0,))
         is_ragged = any(tensor.shape != tensors[0].shape for tensor in tensors)
         how = Pad(
@@ -107,7 +108,7 @@ def _is_array(leaf: object) -> bool:
         return leaf.dtype.kind in "biufc"
     if type(leaf) is list:
         return _is_number(_first_in(leaf))
-    return isinstance(leaf, torch.Tensor)
+    return isinstance(leaf, torch.Tensor | range)
 
 
 def _first_in(items: object) -> object:

@@ -119,7 +119,8 @@ class Batching:
     values: what becomes of plain leaves: "match", "each" or "stack", or a dict of these by path.
     device: where batches arrive, or a list with one for each worker.
     pad: by path, the leaves that may differ in size. Each arrives as a Padded.
-    max_cost: the most positions, padding included, that a padded leaf of a batch may have.
+    max_cost: the most positions, padding included, that a padded leaf of a batch may have. With
+        None, a batch is parted rather than take over eight times the memory of its rows.
     sizes: filler rows round each batch up to one of these.
     isolate_errors: when the handler raises, rerun halves until the guilty calls fail alone.
     """

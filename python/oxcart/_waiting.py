@@ -9,7 +9,7 @@ import selectors
 import threading
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from oxcart import _core
 from oxcart._exit import start_thread
@@ -24,10 +24,9 @@ class _Inbox:
         self.actions: dict[int, Callable[[], object]] = {}
         self._tickets = itertools.count(1)
 
-    def expect(self, source: _core.Future | _core.Batcher, action: Callable[[], object]) -> int:
+    def expect(self, action: Callable[[], object]) -> int:
         ticket = next(self._tickets)
         self.actions[ticket] = action
-        source._notify(self.mailbox, ticket)
         return ticket
 
     def deliver(self) -> None:
@@ -36,20 +35,40 @@ class _Inbox:
                 action()
 
 
-_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakKeyDictionary()
+# A loop's reader holds its inbox. Waits that were never cancelled hold their loop through it, so
+# a strong reference here would keep both for good.
+_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, ref[_Inbox]] = WeakKeyDictionary()
 
 
-async def ready(source: _core.Future | _core.Batcher) -> None:
+def _loop_inbox() -> _Inbox:
     loop = asyncio.get_running_loop()
-    if loop not in _inboxes:
-        _inboxes[loop] = _Inbox()
-        loop.add_reader(_inboxes[loop].mailbox.fileno(), _inboxes[loop].deliver)
-    inbox, event = _inboxes[loop], asyncio.Event()
-    ticket = inbox.expect(source, event.set)
+    if loop in _inboxes and (inbox := _inboxes[loop]()):
+        return inbox
+    inbox = _Inbox()
+    loop.add_reader(inbox.mailbox.fileno(), inbox.deliver)
+    _inboxes[loop] = ref(inbox)
+    return inbox
+
+
+async def ready(future: _core.Future) -> None:
+    inbox, event = _loop_inbox(), asyncio.Event()
+    ticket = inbox.expect(event.set)
+    try:
+        future._notify(inbox.mailbox, ticket)
+        await event.wait()
+    finally:
+        inbox.actions.pop(ticket, None)
+
+
+async def batch_ready(batcher: _core.Batcher) -> None:
+    inbox, event = _loop_inbox(), asyncio.Event()
+    ticket = inbox.expect(event.set)
+    callback = batcher._notify(inbox.mailbox, ticket)
     try:
         await event.wait()
     finally:
         inbox.actions.pop(ticket, None)
+        batcher._forget(callback)
 
 
 async def result_of(future: _core.Future) -> Any:
@@ -80,7 +99,8 @@ class CallbackThread:
                 inbox = _Inbox()
                 start_thread("oxcart-callbacks", lambda: self._serve(inbox))
                 self._inbox = inbox
-            self._inbox.expect(future, lambda: _run_callback(callback, future, BaseException))
+            ticket = self._inbox.expect(lambda: _run_callback(callback, future, BaseException))
+            future._notify(self._inbox.mailbox, ticket)
 
     def stop(self) -> None:
         """The thread ends once every callback has run."""

@@ -35,6 +35,7 @@ BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
 
 // Other batches may hold the rest of a call, so its request's destructor would come too late.
 BatchJob::~BatchJob() {
+  end_run(false);  // It may have taken over a run whose download then could not start.
   if (settled_) return;
   fail_all({rpc::ErrorKind::kOther, "the server dropped the call without an answer"});
 }

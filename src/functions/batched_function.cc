@@ -56,6 +56,7 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
       policy_(limits_, batching_.max_wait, options().runs_on ? SIZE_MAX : this->pool().size()),
       splits_(name()) {
   batching_.validate();
+  if (this->pool().is_actor()) policy_.keep_callers_order();
 }
 
 void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
@@ -97,9 +98,9 @@ void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binde
   try {
     Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
     std::shared_ptr<const Binding> binding = binder.bind(arguments);
-    rows = count_rows(arguments, join);
+    rows = count_rows(arguments, join, binding->rules);
     extents = measure(arguments, join, binding->rules);
-    check_cost(extents);
+    limits_.check_cost(extents);
     check_spread(arguments, rows, limits_.rows_allowed(extents));
     call = rpc::make_recycled<BatchedCall>(std::move(request), std::move(arguments),
                                            std::move(binding), rows);
@@ -149,15 +150,6 @@ void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
 
 void BatchedFunction::requeue_resumed() {
   siding_.release([this](std::shared_ptr<BatchedCall> call) { push(std::move(call)); });
-}
-
-void BatchedFunction::check_cost(const Extents& extents) const {
-  if (limits_.rows_allowed(extents) > 0) return;
-  const std::int64_t least = limits_.rounded_up(1);
-  throw BatchError(fmt::format(
-      "one row of this call has {} padded positions{}, and max_cost is {}", extents.positions(),
-      least > 1 ? fmt::format(", the smallest of sizes is {} rows", least) : "",
-      limits_.max_cost.value()));
 }
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {

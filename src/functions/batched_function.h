@@ -41,10 +41,10 @@ class BatchedFunction final : public Function, CallOrder::Queue {
   };
 
   void release(const CallOrder::Run& run) override;
+  void set_hurried(bool is_hurried) override { policy_.set_hurried(is_hurried); }
 
   void admit(std::unique_ptr<rpc::Request> request, Binder& binder, CallOrder::Place place);
   void enter(std::shared_ptr<BatchedCall> call);
-  void check_cost(const Extents& extents) const;
   void count(const CallPolicy::Batch& batch, rpc::TimePoint now);
   void push(std::shared_ptr<BatchedCall> call);
 

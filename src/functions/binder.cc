@@ -42,7 +42,7 @@ Structure bound_structure(const Structure& source, const std::vector<Slot>& slot
 
 std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
   std::shared_ptr<const Binding> binding = name_arguments(arguments);
-  make_numbers_plain(arguments, binding->rules);
+  if (!binding->missing_paths.empty()) refuse_missing_paths(arguments, binding->missing_paths);
   std::optional<Tree> converted = with_lists_as_tensors(arguments, binding->rules, batching_.pad);
   if (converted) arguments = std::move(*converted);
   if (!(takes_tensors_ && make_tensors(arguments)) && !converted) return binding;
@@ -147,8 +147,19 @@ Binding Binder::work_out(const Structure& source) const {
     }
   }
   const Structure bound = bound_structure(source, slots);
+  std::vector<RulePath> missing = missing_paths(bound, batching_.values, batching_.pad);
+  std::erase_if(missing, [&](const RulePath& rule) { return is_left_out(rule.path, given); });
   return {source, bound, std::move(fallbacks),
-          resolve_rules(bound, batching_.values, batching_.pad)};
+          resolve_rules(bound, batching_.values, batching_.pad), std::move(missing)};
+}
+
+// Whether `path` starts with an optional parameter that the call does not pass.
+bool Binder::is_left_out(std::string_view path, const std::set<std::string>& given) const {
+  const std::string name(path.substr(0, path.find('.')));
+  const auto& parameters = signature_.parameters;
+  return !given.contains(name) &&
+         (name == signature_.rest ||
+          std::ranges::find(parameters, name, &Parameter::name) != parameters.end());
 }
 
 std::string Binder::keyword_name(std::string_view key) const {

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "oxcart/batching/collation.h"
+#include "oxcart/batching/rule_paths.h"
 #include "oxcart/batching/tree.h"
 #include "oxcart/definition.h"
 
@@ -18,6 +20,7 @@ struct Binding {
   Structure bound;
   std::vector<Value> fallbacks;  ///< They follow the caller's leaves, whose order is unchanged.
   std::vector<LeafRule> rules;   ///< For each leaf of `bound`.
+  std::vector<RulePath> missing_paths{};
 };
 
 /// Names the arguments of calls by a signature. One thread uses it at a time.
@@ -28,7 +31,8 @@ class Binder {
       : function_(function), signature_(signature), batching_(batching) {}
 
   /// Rewrites `arguments` in place, with tensors for the lists of numbers that are to be padded, or
-  /// are given for a tensor. Throws a remote `TypeError` if they do not suit the signature.
+  /// are given for a tensor. Throws a remote `TypeError` if they do not suit the signature, and
+  /// `BatchError` if they lack a path of the rules.
   std::shared_ptr<const Binding> bind(Tree& arguments);
 
  private:
@@ -36,6 +40,7 @@ class Binder {
   bool make_tensors(Tree& arguments) const;
   bool wants_tensor(const Tree& arguments, std::size_t child) const;
   Binding work_out(const Structure& source) const;
+  bool is_left_out(std::string_view path, const std::set<std::string>& given) const;
   std::string keyword_name(std::string_view key) const;
   [[noreturn]] void refuse(std::string_view why) const;
 

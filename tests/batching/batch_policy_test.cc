@@ -193,6 +193,41 @@ TEST(LengthGroups, MaxCostClosesABatchBeforeItsDeadline) {
   EXPECT_EQ(take(policy, at_ms(11)), "c0+1 max_wait");
 }
 
+constexpr std::int64_t kOutlierLength = 1 << 20;
+
+TEST(LengthGroups, AFullBatchThatIsMostlyPaddingRunsInPartsAtOnce) {
+  Policy policy({10}, kOnlyFull);
+  add_lengths(policy, {kOutlierLength, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1});
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 e0+1 f0+1 g0+1 h0+1 i0+1 j0+1 k0+1 max_cost");
+  EXPECT_EQ(take(policy, at_ms(0)), "b0+1 c0+1 max_cost");
+  EXPECT_EQ(take(policy, at_ms(0)), "nothing");
+}
+
+TEST(LengthGroups, AnOutlierIsLeftForABatchOfItsOwn) {
+  Policy policy({10}, std::nullopt);
+  policy.add('a', 0, 9, at_ms(0), length(1));
+  policy.add('b', 0, 1, at_ms(0), length(kOutlierLength));
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+9 max_cost");
+  EXPECT_EQ(take(policy, at_ms(0)), "b0+1 idle");
+}
+
+TEST(LengthGroups, ACallersTasksCanBeKeptInOrder) {
+  Policy policy({2}, std::nullopt);
+  policy.keep_callers_order();
+  add_lengths(policy, {50, 5, 50});
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 b0+1 full");
+}
+
+TEST(BatchPolicy, NothingWaitsWhileItIsHurried) {
+  Policy policy({8}, kOnlyFull);
+  policy.set_hurried(true);
+  policy.add('a', 0, 1, at_ms(0));
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 idle");
+  policy.set_hurried(false);
+  policy.add('b', 0, 1, at_ms(0));
+  EXPECT_EQ(take(policy, at_ms(0)), "nothing");
+}
+
 TEST(LengthGroups, FillerRowsCountTowardsTheCost) {
   const BatchLimits limits{8, 100, {2, 4, 8}};
   EXPECT_EQ(limits.rows_allowed(length(12)), 8);

@@ -155,6 +155,15 @@ TEST(Batcher, ChecksItsCapacityOnEntryOnly) {
   EXPECT_FALSE(batcher.get());
 }
 
+TEST(Batcher, LetsGoOfACallbackThatIsRemoved) {
+  Batcher batcher(of_size(1));
+  const auto runs = std::make_shared<int>(0);
+  batcher.remove_callback(batcher.when_ready([runs] { ++*runs; }));
+  EXPECT_EQ(runs.use_count(), 1);
+  batcher.close();
+  EXPECT_EQ(*runs, 0);
+}
+
 TEST(Batcher, LosesNothingBetweenThreads) {
   BatcherOptions options = of_size(5);
   options.capacity = 2;

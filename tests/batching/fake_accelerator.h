@@ -53,6 +53,7 @@ class FakeAccelerator final : public Accelerator {
   }
 
   void fail_uploads(bool fail) { uploads_fail_ = fail; }
+  void fail_downloads(bool fail) { downloads_fail_ = fail; }
   void fail_waits(bool fail) { waits_fail_ = fail; }
 
   /// The device that the calling thread has made its own.
@@ -115,6 +116,7 @@ class FakeAccelerator final : public Accelerator {
   }
 
   Array download(const Array& source) override {
+    if (downloads_fail_) throw std::runtime_error("no pinned memory is left");
     Array target =
         Array::in(source.kind, source.dtype, source.sizes, allocate_pinned(source.nbytes()));
     enqueue(Stream::kCurrent, source.device,
@@ -212,6 +214,7 @@ class FakeAccelerator final : public Accelerator {
   }
 
   std::atomic<bool> uploads_fail_ = false;
+  std::atomic<bool> downloads_fail_ = false;
   std::atomic<bool> waits_fail_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

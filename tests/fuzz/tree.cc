@@ -204,7 +204,7 @@ void admit(Tree arguments, JoinMode mode, ValueMode values, bool pads) {
   std::shared_ptr<const Binding> binding;
   try {
     binding = Binder(name, signature, batching).bind(arguments);
-    const std::int64_t rows = count_rows(arguments, join);
+    const std::int64_t rows = count_rows(arguments, join, binding->rules);
     measure(arguments, join, binding->rules).positions();
     check_spread(arguments, rows, 8);
   } catch (const rpc::Error&) {

@@ -163,10 +163,10 @@ def test_dicts_are_matched_by_key():
     ("values", "expected"),
     [
         ("each", {"id": Each([1, 2]), "info": Point(Each([0.5, 1.5]), Each(["pong", "pong"]))}),
-        ("stack", {"id": t([1, 2]), "info": Point(t([0.5, 1.5]), "pong")}),
+        ("stack", {"id": t([1, 2]), "info": Point(t([0.5, 1.5]).double(), "pong")}),
         (
             {"id": "each", "info.x": "stack"},
-            {"id": Each([1, 2]), "info": Point(t([0.5, 1.5]), "pong")},
+            {"id": Each([1, 2]), "info": Point(t([0.5, 1.5]).double(), "pong")},
         ),
     ],
     ids=["each", "stack", "by-path"],

@@ -1,9 +1,11 @@
 """Getting from a Batcher, its capacity, closing it, and sharing it among threads."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import time
+import weakref
 
 import pytest
 import torch
@@ -38,13 +40,14 @@ def test_get_gives_up_at_its_timeout(timeout):
     assert timeout <= time.monotonic() - start < PROMPT
 
 
-def test_iteration_ends_on_close_after_the_finished_batches():
+@pytest.mark.parametrize(("options", "last"), [({}, [t([4])]), ({"drop_last": True}, [])])
+def test_iteration_ends_on_close_after_the_last_batch(options, last):
     batcher = Batcher(2)
     reader = in_background(list, iter(batcher))
     batcher.cat(torch.arange(5))
     assert is_blocked(reader)
-    batcher.close()
-    assert_same(reader.result(PROMPT), [t([0, 1]), t([2, 3])])
+    batcher.close(**options)
+    assert_same(reader.result(PROMPT), [t([0, 1]), t([2, 3]), *last])
 
 
 def test_a_closed_batcher_gives_what_it_has_and_takes_no_more():
@@ -172,3 +175,61 @@ def test_abandoned_awaits_hold_no_descriptors():
         return descriptor_count(os.getpid())
 
     assert count_after(1) >= count_after(20)
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
+
+
+def allocated_bytes():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    info = mallinfo2()
+    return info.field4 + info.field7  # Mapped blocks, and those in the heap.
+
+
+def bytes_left_by_cancelled_awaits(parent, count):
+    batcher = Batcher(1)
+
+    async def cancel(count):
+        for _ in range(count):
+            task = asyncio.ensure_future(batcher)
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+        return allocated_bytes()
+
+    async def main():
+        before = await cancel(100)
+        return await cancel(count) - before
+
+    return asyncio.run(main())
+
+
+def test_abandoned_awaits_hold_no_memory(start_child):
+    assert start_child(bytes_left_by_cancelled_awaits, 3000).receive() < 3000 * 16
+
+
+def test_a_loop_that_is_closed_during_an_await_is_let_go():
+    batcher, loop = Batcher(1), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)  # It reports the pending task.
+    asyncio.ensure_future(batcher, loop=loop)  # noqa: RUF006
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    closed = weakref.ref(loop)
+    del loop
+    gc.collect()
+    assert closed() is None
+
+
+def test_async_iteration_goes_on_after_a_wait_has_timed_out():
+    batcher = Batcher(1)
+
+    async def main():
+        batches = aiter(batcher)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(batches), 0.001)
+        batcher.stack(t(1))
+        return await anext(batches)
+
+    assert_same(run(main()), t([1]))

@@ -48,7 +48,7 @@ def test_the_first_item_fixes_structure_dtypes_and_other_leaves():
     batcher, source = moolib.Batcher(2), torch.tensor([1.0, 2.0])
     batcher.stack({"x": source, "tag": "first", "none": (), "more": [torch.tensor(1)]})
     source.zero_()
-    later = {"more": [torch.tensor(2.5)], "none": (), "tag": [], "x": torch.tensor(7), "extra": 1}
+    later = {"more": [torch.tensor(2.0)], "none": (), "tag": [], "x": torch.tensor(7), "extra": 1}
     batcher.stack(later)
     batch = take(batcher)
     assert list(batch) == ["x", "tag", "none", "more"]
@@ -59,7 +59,7 @@ def test_the_first_item_fixes_structure_dtypes_and_other_leaves():
 def test_what_overflows_a_cat_is_the_first_item_of_the_next_batch():
     batcher = moolib.Batcher(2)
     batcher.cat((torch.tensor([1]), "a"))
-    batcher.cat((torch.tensor([2.5, 3.5, 4.5]), "b"))
+    batcher.cat((torch.tensor([2.0, 3.5, 4.5]), "b"))
     batches = [batcher.get(), batcher.get()]
     assert [(x.tolist(), tag) for x, tag in batches] == [([1, 2], "a"), ([3.5, 4.5], "b")]
 
@@ -83,6 +83,25 @@ def test_an_item_that_does_not_fit_raises_and_changes_nothing(method, item, erro
         getattr(batcher, method)(item)
     batcher.cat(good)
     assert batcher.get()["a"].equal(torch.zeros(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(torch.int64, 2.75), (torch.uint8, -1), (torch.bool, 2), (torch.half, 1e6)]
+)
+def test_a_cast_that_would_truncate_or_overflow_is_refused(dtype, value):
+    batcher = moolib.Batcher(2)
+    batcher.stack(torch.tensor(0, dtype=dtype))
+    with pytest.raises(RuntimeError, match="cannot hold"):
+        batcher.stack(torch.tensor(value))
+    batcher.stack(torch.tensor(1.0, dtype=torch.float64))
+    assert batcher.get().tolist() == [0, 1]
+
+
+def test_a_cast_that_would_wrap_around_is_refused():
+    batcher = moolib.Batcher(2)
+    batcher.stack(torch.tensor(0, dtype=torch.int8))
+    with pytest.raises(RuntimeError, match="cannot hold"):
+        batcher.stack(torch.tensor(200, dtype=torch.uint8))
 
 
 def test_a_batcher_checks_its_arguments():

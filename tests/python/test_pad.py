@@ -161,7 +161,15 @@ def test_lists_and_arrays_work_like_tensors(items):
 
 
 def test_lists_of_ints_and_floats_go_together():
-    assert_same(pad([[1], [0.5, 2]]).data, t([[1, 0], [0.5, 2]]))
+    assert_same(pad([[1], [0.5, 2]]).data, t([[1, 0], [0.5, 2]]).double())
+
+
+def test_pythons_floats_are_not_narrowed():
+    assert pad([[1800000060.25, 1e300], [2**24 + 1]]).data.tolist() == [
+        [1800000060.25, 1e300],
+        [2**24 + 1, 0],
+    ]
+    assert_same(pad([[np.float32(1)]]).data, t([[1.0]]))
 
 
 def test_results_share_no_memory_with_their_inputs():
@@ -234,6 +242,9 @@ def test_a_misfit_is_named_with_its_values(odd, options, message):
         (torch.bool, 2),
         (torch.int32, math.nan),
         (torch.float8_e4m3fn, -math.inf),
+        (torch.float16, 50257),
+        (torch.float64, 2**53 + 1),
+        (torch.float32, 1e-60),
     ],
 )
 def test_a_value_is_never_cast_to_something_else(dtype, value):
@@ -274,7 +285,7 @@ def test_an_item_that_is_no_array_is_named():
         ([1, 4], "item 1 has size 4.*0 to 3"),
         ([1, 2, 3], r"\(3,\).*\(2, 1\)"),
         ([[1, 2], [1, 2]], r"\(2, 2\).*\(2, 1\)"),
-        ([1.0, 2.5], "integers, not float32"),
+        ([1.0, 2.5], "integers, not float64"),
         ([True, False], "integers, not bool"),
     ],
 )
@@ -308,11 +319,22 @@ def test_asking_for_cuda_where_there_is_none_fails_at_once(server, device):
 
 def test_plain_numbers_take_the_dtype_of_the_arrays_beside_them():
     assert_same(pad([np.zeros(1), [0.1]]).data, t([[0], [0.1]], dtype=torch.float64))
+    assert_same(pad([t([1.0]), [0.1]]).data, t([[1], [0.1]]))
     assert_same(pad([[255], np.zeros(1, "u1")]).data, t([[255], [0]], dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(
-    "items", [[[0.5], [2**24 + 1]], [[0.5], [1e300]], [t([1]), [0.5]], [np.zeros(1, "u1"), [-1]]]
+    "items",
+    [
+        [[0.5], [2**53 + 1]],
+        [[0.5], [0.5, 2**53 + 1]],
+        [t([0.5]), [2**24 + 1]],
+        [t([0.5]), [1e300]],
+        [t([0.5]), [1800000060.25]],
+        [t([1]), [0.5]],
+        [np.zeros(1, "u1"), [-1]],
+        [np.zeros(1, "u8"), [-1]],
+    ],
 )
 def test_plain_numbers_that_the_dtype_would_change_are_refused(items):
     with pytest.raises(BatchError, match=r"item 1 .*cannot hold"):

@@ -2,7 +2,10 @@
 
 import copy
 import random
-from collections import UserDict
+from collections import OrderedDict, UserDict, defaultdict
+from enum import IntEnum
+from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from support.corpus import Point, Sample
 from support.processes import FRESH
 from tensordict import TensorDict
 from tonic.collation import PadTensors
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from oxcart import BatchError, PadCollate
 
@@ -25,11 +28,84 @@ def test_any_tree_is_collated_by_key():
         {"y": Sample(np.float16(2), 2), "x": Point(np.array([3], "u1"), 2)},
     ]
     x = Point(t([[1, 2], [3, 0]], dtype=torch.uint8), t([1, 2]))
-    assert_same(PadCollate()(samples), {"x": x, "y": Sample(t([1, 2]).half(), t([0.5, 2]))})
+    assert_same(
+        PadCollate()(samples), {"x": x, "y": Sample(t([1, 2]).half(), t([0.5, 2]).double())}
+    )
+
+
+Label = IntEnum("Label", ["CAT", "DOG"])
+TIME = 1800000060.25  # In float32 it is 1800000000.
+
+COLUMNS = {
+    "ints": [1, 2**62 + 1],
+    "floats": [TIME, 0.1],
+    "bools": [True, False],
+    "bool-and-int": [True, 2],
+    "float-and-int": [TIME, 2**24 + 1],
+    "float-and-float32": [TIME, np.float32(1)],
+    "int-enums": list(Label),
+    "strings": ["a", "bc"],
+    "bytes": [b"a", b"bc"],
+    **{f"numpy-{code}": list(np.array([1, 0], code)) for code in "?bBhilefdFD"},
+    "float64-scalars": [np.float64(TIME), np.float64(0.1)],
+    "mixed-scalars": [np.float16(1), np.float32(0.1)],
+    "arrays": [np.full((2, 3), TIME), np.zeros((2, 3))],
+    "arrays-without-dims": [np.array(1, "i2"), np.array(2, "i2")],
+    "tensor-and-array": [t([1, 2]), t([3, 4]).numpy()][::-1],
+    "mixed-floats": [t([0.1]), t([TIME], dtype=torch.float64)],
+    "mixed-ints": [t([255], dtype=torch.uint8), t([-1], dtype=torch.int8)],
+    "int-and-float": [t([1]), t([0.5])],
+    "halves": [t([0.1]).half(), t([0.1]).bfloat16()],
+    "namedtuples": [Point(TIME, t(1)), Point(0.5, t(2))],
+}
+
+
+@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
+def test_samples_that_need_no_padding_are_collated_as_by_torch(column):
+    samples = [{"x": leaf} for leaf in column]
+    assert_same(PadCollate()(samples), default_collate(samples))
+
+
+class Record(UserDict):
+    def __init__(self, source, **fields):
+        super().__init__(fields)
+        self.source = source
 
 
 @pytest.mark.parametrize(
-    "labels", [("one", "two"), (b"a", b"b"), (None, None), (1, None), (len, {1})]
+    "make",
+    [OrderedDict, MappingProxyType, lambda x: defaultdict(list, x), lambda x: Record("disk", **x)],
+)
+def test_mappings_are_rebuilt_as_by_torch(make):
+    samples = [make({"x": n, "y": t([n])}) for n in (1, 2)]
+    ours, torchs = PadCollate()(samples), default_collate(samples)
+    assert type(ours) is type(torchs)
+    assert_same(dict(ours), dict(torchs))
+    for name in ("source", "default_factory"):
+        assert getattr(ours, name, None) == getattr(torchs, name, None)
+
+
+@pytest.mark.parametrize(
+    ("column", "dtype"),
+    [
+        ([0, TIME], torch.float64),
+        ([np.float32(1), TIME], torch.float64),
+        ([np.uint8(1), 300], torch.int64),
+        ([[1, 2], [TIME, 0.1]], torch.float64),
+        ([range(2), [3, 4]], torch.int64),
+    ],
+)
+def test_no_number_is_narrowed_to_suit_the_first_sample(column, dtype):
+    assert_same(PadCollate()(column), t(column, dtype=dtype))
+
+
+def test_an_empty_sample_does_not_decide_the_dtype():
+    assert_same(PadCollate()([t([]), t([1, 2])]), t([[0, 0], [1, 2]]))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [("one", "two"), (b"a", b"b"), (None, None), (1, None), (len, {1}), (Path("a"), Path("b"))],
 )
 def test_other_leaves_come_back_as_lists(labels):
     events, kept = PadCollate()([(torch.zeros(2, 1), labels[0]), (torch.zeros(3, 1), labels[1])])
@@ -108,7 +184,7 @@ def test_it_agrees_with_tonic(seed):
     frame = [rng.randrange(1, 4) for _ in range(rng.randrange(4))]
     form = rng.choice([torch.Tensor.numpy, torch.Tensor.to_sparse, torch.clone])
     is_grid = rng.random() < 0.4
-    label = rng.choice([int, float, np.int32, t])
+    label = rng.choice([int, np.float32, np.int32, t])
 
     def sample():
         events = torch.randint(2, (rng.randrange(1, 6), *frame), generator=generator).float()
@@ -144,7 +220,7 @@ def test_it_works_in_a_data_loaders_workers(start_child, start_method):
     ("odd", "message"),
     [
         ({"obs": {"x": torch.zeros(3, 4)}}, r"'obs.x'.*item 1.*\(3, 4\).*\(3, 2\)"),
-        ({"obs": {"x": torch.zeros(3, 2).long()}}, r"'obs.x'.*item 1 is int64.*float32"),
+        ({"obs": {"x": torch.full((3, 2), 2**24 + 1)}}, r"'obs.x'.*item 1 .*float32, cannot hold"),
         ({"obs": {"x": None}}, r"'obs.x'.*item 1, a NoneType"),
         ({"obs": {"y": torch.zeros(3, 2)}}, r"item 1 .*'obs.x'"),
         ({"obs": {"x": [torch.zeros(3, 2)]}}, r"item 1 .*'obs.x'"),

@@ -247,3 +247,102 @@ def test_lists_below_a_path_are_padded_too(serve_model, pad):
     )
     assert_same(replies, [{"ids": t([1, 2]), "at": (0, 0)}, {"ids": t([3]), "at": (0, 0)}])
     assert len(model.batches) == 1
+
+
+def test_a_misspelt_path_is_named_with_the_leaves_that_there_are(server, remote):
+    def define(name, path):
+        batching = oxcart.Batching(2, pad={path: Pad()})
+        server.define(name, lambda obs=None, **others: 1, batch=batching)
+
+    define("nested", "obs.tokns")
+    define("keyword", "tokns")
+    obs = {"tokens": list(range(100)), "mask": t([1])}
+    with pytest.raises(
+        BatchError, match=r"'obs\.tokns'.* has 'obs\.tokens', 'obs\.mask'$"
+    ) as error:
+        remote.nested(obs)
+    assert error.value.may_have_run is False
+    with pytest.raises(BatchError, match=r"'tokns'.* has 'tokens', 'mask', 'obs'$"):
+        remote.keyword(**obs)
+    with pytest.raises(BatchError, match=r"'tokns'.* has 'tokens', 'mask'$"):
+        Batcher(2, pad={"tokns": Pad()}).stack(obs)
+
+
+def test_a_path_may_lead_into_none_or_a_parameter_that_is_left_out(server, remote):
+    pads = {"obs.tokens": Pad(), "extra.ids": Pad(), "rest.0": Pad(), "obs.a.b": Pad()}
+    server.define("f", lambda obs, extra=(), *rest: 1, batch=oxcart.Batching(2, pad=pads))
+    assert remote.f(None) == remote.f({"tokens": None, "a.b": t([1])}) == 1
+
+
+@pytest.mark.parametrize("pad", [Pad(dims=1), {"x": Pad(dims=1)}])
+def test_dims_that_no_covered_array_has_are_refused(serve_model, pad):
+    model = serve_model(mode="cat", pad=pad)
+    with pytest.raises(BatchError, match=r"'x\.ids'.*lacks the dims.*without the joined dim"):
+        model.remote({"ids": torch.ones(2, 5), "label": torch.ones(2)})
+    assert model.remote({"ids": torch.ones(2, 5), "image": torch.ones(2, 3, 4)})
+
+
+def test_lists_keep_their_numbers(serve_model):
+    model = serve_model(pad=Pad())
+    assert model.remote([1800000060.25, 1]).tolist() == [1800000060.25, 1]
+    assert_same(model.remote(list(np.arange(2, dtype="f4"))), t([0.0, 1.0]))
+    for numbers in ([2**53 + 1, 0.5], [1, 2**64]):
+        with pytest.raises(BatchError, match=r"'x'.*exactly"):
+            model.remote(numbers)
+
+
+def test_a_handler_may_return_its_unpadded_items(serve_model):
+    calls = [t([1, 2]), t([3, 4])]  # As many as each is long.
+    model = serve_model(lambda x: oxcart.Each(x.unpad()), pad=Pad())
+    assert_same(results(model.submit_together(*calls)), calls)
+
+
+def skewed(place):
+    return tokens(*[10] * place, 100_000, *[10] * (31 - place))
+
+
+def assert_mostly_real(batches):
+    assert sum(len(batch.data) for batch in batches) == 32
+    assert len(batches) <= 3
+    for batch in batches:
+        assert batch.data.numel() <= 8 * batch.lengths.sum()
+
+
+@pytest.mark.parametrize("place", [0, 12, 31])
+@pytest.mark.parametrize("max_wait", [None, math.inf])
+def test_one_long_call_does_not_blow_up_a_batch(serve_model, place, max_wait):
+    model, calls = serve_model(max_size=32, max_wait=max_wait, pad=Pad()), skewed(place)
+    futures = list(map(model.remote.submit, calls)) if max_wait else model.submit_together(*calls)
+    assert_same(results(futures), calls)
+    assert_mostly_real(model.batches)
+
+
+@pytest.mark.parametrize("place", [0, 12, 31])
+def test_one_long_item_does_not_blow_up_a_batchers_batch(place):
+    batcher = Batcher(32, pad=Pad())
+    for item in skewed(place):
+        batcher.stack(item)
+    batcher.close()
+    batches = list(batcher)
+    assert_same([item for batch in batches for item in batch.unpad()], skewed(place))
+    assert_mostly_real(batches)
+
+
+def test_max_cost_takes_the_place_of_that_bound(serve_model):
+    options = {"pad": Pad(), "max_cost": 32 * 100_000}
+    model, batcher = serve_model(max_size=32, **options), Batcher(32, **options)
+    results(model.submit_together(*skewed(0)))
+    for item in skewed(0):
+        batcher.stack(item)
+    assert shapes(model) == [batcher.get(0).data.shape] == [(32, 100_000)]
+
+
+def test_max_cost_ends_a_batchers_batch_early():
+    batcher = Batcher(4, pad=Pad(), max_cost=12)
+    for shape in (3, 2), (3, 6), (1, 3):
+        batcher.cat(torch.ones(shape))
+    with pytest.raises(BatchError, match=r"13 padded positions.*max_cost is 12"):
+        batcher.cat(torch.ones(1, 13))
+    assert [batcher.get(0).lengths.tolist() for _ in range(3)] == [[2, 2, 2], [6, 6], [6, 3]]
+    with pytest.raises(ValueError, match="needs pad"):
+        Batcher(4, max_cost=12)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.compare import assert_same
 from support.waiting import results
+from torch.utils.data import DataLoader
 
 import oxcart
 
@@ -66,3 +67,38 @@ def test_a_processors_output_is_batched(serve_model, transformers):
     replies = results(model.submit_together(features(1), features(2)))
     assert_same(replies, [features(x).to(torch.float64) for x in (1, 2)])
     assert len(model.batches) == 1
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_batcher_pads_as_the_tokenizer_does(tokenizer, side):
+    batcher = oxcart.Batcher(len(TEXTS), pad=oxcart.Pad(side=side))
+    for text in TEXTS:
+        batcher.stack(tokenizer(text))
+    expected = tokenizer(TEXTS, padding=True, padding_side=side, return_tensors="pt")
+    assert_same({key: padded.data for key, padded in batcher.get(0).items()}, dict(expected))
+
+
+def test_a_misspelt_key_of_a_tokenizers_output_is_refused(serve_model, tokenizer):
+    model = serve_model(pad={"x.inputs_ids": oxcart.Pad()})
+    with pytest.raises(oxcart.BatchError, match=r"'x\.inputs_ids'.* has 'x\.input_ids', "):
+        model.remote(tokenizer(TEXTS[0]))
+
+
+def test_a_loader_collates_as_hugging_faces_collator_does(transformers, tokenizer):
+    samples = [tokenizer(text) for text in TEXTS]
+    for sample in samples:
+        sample.update(labels=sample.input_ids[::-1], time=1800000060.25)
+    [batch] = DataLoader(samples, len(TEXTS), collate_fn=oxcart.PadCollate(value={"labels": -100}))
+    assert type(batch) is type(samples[0])
+    assert batch.pop("time").tolist() == [sample.pop("time") for sample in samples]
+    assert_same(
+        dict(batch), dict(transformers.DataCollatorForTokenClassification(tokenizer)(samples))
+    )
+
+
+def test_a_model_runs_in_chunks(tokenizer, bert):
+    inputs = tokenizer(TEXTS * 2, padding=True, return_tensors="pt")
+    result = oxcart.chunked(bert, 3)(**inputs, output_hidden_states=True)
+    expected = bert(**inputs, output_hidden_states=True)
+    assert type(result) is type(expected)
+    torch.testing.assert_close(result.to_tuple(), expected.to_tuple())

@@ -4,6 +4,7 @@
 
 #include "../batching/fake_accelerator.h"
 #include "../batching/trees.h"
+#include "functions/batch_job.h"
 #include "handlers.h"
 #include "oxcart/peer.h"
 
@@ -119,6 +120,23 @@ TEST_F(DeviceWorker, ADeviceFailureFailsTheCallsOfItsBatch) {
   }
   fake->fail_waits(false);
   for (const TreeFuture& future : {submit(5), submit(5)}) EXPECT_TRUE(answers(future, 5));
+}
+
+TEST_F(DeviceWorker, ADownloadThatCannotStartEndsItsRun) {
+  FunctionOptions options;
+  options.batch.emplace();
+  options.devices = {gpu(1)};
+  options.accelerator = fake;
+  const auto outcomes = std::make_shared<std::vector<bool>>();
+  Handler echo = [outcomes](std::unique_ptr<Invocation> job, Turn /*turn*/) {
+    dynamic_cast<BatchJob&>(*job).before_answering(
+        [outcomes](bool succeeded) { outcomes->push_back(succeeded); });
+    job->reply(job->take_arguments());
+  };
+  Untyped::define(server, {{"f", std::move(echo), std::move(options)}});
+  fake->fail_downloads(true);
+  EXPECT_THAT(error_of(submit(0)), HasSubstr("no pinned memory"));
+  EXPECT_THAT(*outcomes, testing::ElementsAre(false));
 }
 
 TEST_F(DeviceWorker, DrainingWaitsForABatchOnTheDevice) {

@@ -12,7 +12,7 @@ class Batcher:
     """Joins nested dicts, lists and tuples of tensors into batches of `size` along `dim`.
 
     A batch's first item fixes its structure, dtypes and other leaves. Later tensors are cast and
-    broadcast to fit. Data is copied on entry.
+    broadcast to fit, but one that a cast would truncate is refused. Data is copied on entry.
     """
 
     def __init__(self, size: int, device: str = "cpu", dim: int = 0) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import oxcart
 from oxcart._checks import Mode
+from oxcart._conversion import is_unchanged
 from oxcart.moolib import _arguments
 from oxcart.moolib._trees import map_leaves, map_tensors
 
@@ -83,7 +85,7 @@ class Joiner:
         shape = list(model.shape)
         if rows is not None:
             shape[self._dim] = rows
-        return tensor.detach().to(model.dtype).expand(shape)
+        return _cast(tensor.detach(), model.dtype).expand(shape)
 
     def _advance(self, rows: int) -> list[Any]:
         self._filled = (self._filled + rows) % self._size
@@ -91,3 +93,19 @@ class Joiner:
             return []
         tensors = iter(self._batcher.get())
         return [map_tensors(lambda _: next(tensors), self._model)]
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Floats are rounded, as moolib's programs expect. No number is truncated or overflows."""
+    if tensor.dtype == dtype:
+        return tensor
+    cast = tensor.to(dtype)
+    if tensor.is_floating_point() and cast.is_floating_point():
+        is_kept = cast.isfinite().equal(tensor.isfinite())
+    else:
+        is_kept = is_unchanged(tensor, cast)
+    if not is_kept:
+        raise RuntimeError(
+            f"the batch's first item has {dtype}, which cannot hold the {tensor.dtype} that came"
+        )
+    return cast

@@ -22,7 +22,7 @@ class Model:
     def submit_together(self, *inputs):
         """Submits one call per input, all of which are queued before the worker takes any."""
         self._gate = Gate()
-        self.remote.submit({"plug": torch.zeros(1, 1)})
+        self.remote.submit(None, plug=torch.zeros(1, 1, 1, 1))
         try:
             eventually(lambda: self._gate.started)
             futures = [self.remote.submit(x) for x in inputs]
@@ -35,8 +35,8 @@ class Model:
     def stats(self):
         return self._server.stats()["functions"]["model"]
 
-    def _run(self, x):
-        if type(x) is dict and "plug" in x:
+    def _run(self, x, **others):
+        if "plug" in others:
             return self._gate.hold()
         self.batches.append(x)
         self.contexts.append(oxcart.context())

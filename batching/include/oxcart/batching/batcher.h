@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "oxcart/batching/detail/accelerator.h"
@@ -18,6 +20,8 @@ namespace oxcart {
 
 class BatchBuilder;
 class BufferPool;
+class Extents;
+class PaddedRows;
 class Uploader;
 struct Join;
 struct LeafRule;
@@ -33,9 +37,12 @@ struct BatcherOptions {
   /// Where the batches are. Items may be anywhere.
   c10::Device device{c10::kCPU};
   std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
+  /// Caps a batch's rows times the padded positions of a row of any one leaf.
+  std::optional<std::int64_t> max_cost{};
 };
 
-/// Joins trees into batches of exactly one size. Any number of threads may add and get.
+/// Joins trees into batches of one size. A padded batch ends early rather than pass `max_cost` or,
+/// with none, be mostly padding. Any number of threads may add and get.
 class Batcher {
  public:
   using TimePoint = std::chrono::steady_clock::time_point;
@@ -62,8 +69,9 @@ class Batcher {
 
   /// Finishes a partial batch, if there is one.
   void flush();
-  /// Refuses further items, and wakes all who wait. A partial batch can still be flushed.
-  void close();
+  /// Refuses further items, and wakes all who wait. It finishes a partial batch, or with
+  /// `drop_last` discards it.
+  void close(bool drop_last = false);
 
   /// The finished batches that are unread.
   std::size_t size() const;
@@ -72,15 +80,19 @@ class Batcher {
   bool exhausted() const;
 
   /// Runs `callback` once `get` would not have to wait, which may be now. It runs with no lock
-  /// held, and must neither block nor throw.
-  void when_ready(std::function<void()> callback);
+  /// held, and must neither block nor throw. Returns a number for `remove_callback`.
+  std::uint64_t when_ready(std::function<void()> callback);
+  /// Gives up a wait. It does nothing if the callback has run, or is about to.
+  void remove_callback(std::uint64_t number);
 
  private:
-  bool add_as_it_is(const Tree& item, JoinMode mode, TimePoint until);
+  bool add_as_it_is(const Tree& item, JoinMode mode, std::span<const LeafRule> rules,
+                    TimePoint until);
   std::vector<LeafRule> rules_for(const Tree& item) const;
   bool has_room() const;
   void follow_last_write() const;
-  void copy_in(const Tree& item, Join join, std::int64_t rows);
+  void copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents);
+  std::int64_t rows_that_fit(std::int64_t rows, const Extents& extents) const;
   void finish_batch();
   void announce(std::unique_lock<std::mutex>& lock);
 
@@ -92,9 +104,11 @@ class Batcher {
   std::condition_variable has_batch_;
   std::condition_variable room_made_;
   std::unique_ptr<BatchBuilder> open_;
-  std::shared_ptr<Event> last_write_;  // To the open batch's columns on the device.
+  const std::unique_ptr<PaddedRows> open_rows_;  // Kept only if the open batch is padded.
+  std::shared_ptr<Event> last_write_;            // To the open batch's columns on the device.
   std::list<Transfer> finished_;
-  std::vector<std::function<void()>> callbacks_;
+  std::map<std::uint64_t, std::function<void()>> callbacks_;
+  std::uint64_t next_callback_ = 0;
   bool closed_ = false;
 };
 

@@ -83,6 +83,10 @@ class BatchPolicy {
 
   /// From now on nothing waits for a batch to fill.
   void drain() { draining_ = true; }
+  /// While it is set, nothing waits for a batch to fill.
+  void set_hurried(bool is_hurried) { is_hurried_ = is_hurried; }
+  /// From now on, grouping by length never lets a task pass an earlier one of its caller.
+  void keep_callers_order() { keeps_callers_order_ = true; }
 
   /// The rank of the first task of the batch that `take` would give.
   std::optional<Rank> ready_rank(TimePoint now) const {
@@ -141,6 +145,8 @@ class BatchPolicy {
     std::uint64_t key = 0;
     Entries entries;
     std::int64_t rows = 0;
+    // Of a full batch that was parted to save padding. They must not wait for another to fill.
+    std::int64_t rows_owed = 0;
     // These three cover the tasks of the first `max_size` rows at least.
     Extents extents;
     TimePoint oldest = TimePoint::max();
@@ -150,7 +156,9 @@ class BatchPolicy {
   // Grouping by length chooses among the first tasks of so many batches.
   static constexpr std::int64_t kBatchesConsidered = 8;
 
-  bool is_full(const Lane& lane) const { return lane.rows >= limits_.rows_allowed(lane.extents); }
+  bool is_full(const Lane& lane) const {
+    return lane.rows_owed > 0 || lane.rows >= limits_.rows_allowed(lane.extents);
+  }
 
   std::int64_t rows_considered(const Lane& lane) const {
     if (lane.extents.empty()) return limits_.max_size;
@@ -172,7 +180,7 @@ class BatchPolicy {
   }
 
   TimePoint due(const Lane& lane) const {
-    if (draining_) return lane.oldest;
+    if (draining_ || is_hurried_) return lane.oldest;
     if (!max_wait_) {
       // With several lanes, each fills while the others run.
       if (lanes_.size() > 1 || is_full(lane)) return lane.oldest;
@@ -242,6 +250,14 @@ class BatchPolicy {
     }
   }
 
+  static bool repeats_a_caller(const std::vector<typename Entries::iterator>& entries) {
+    std::vector<Patience::CallerKey> callers;
+    callers.reserve(entries.size());
+    for (const auto entry : entries) callers.push_back(entry->second.origin.caller);
+    std::ranges::sort(callers);
+    return std::ranges::adjacent_find(callers) != callers.end();
+  }
+
   void fill_by_length(Batch& batch, Lane& lane) {
     std::vector<typename Entries::iterator> considered;
     std::vector<Candidate> candidates;
@@ -252,7 +268,10 @@ class BatchPolicy {
       candidates.push_back({entry.rest.rows, &entry.extents, entry.may_split});
       rows -= entry.rest.rows;
     }
-    LengthGroup group = group_by_length(candidates, limits_);
+    const std::int64_t most_rows = lane.rows_owed > 0 ? lane.rows_owed : limits_.max_size;
+    LengthGroup group = keeps_callers_order_ && repeats_a_caller(considered)
+                            ? group_in_order(candidates, limits_, most_rows)
+                            : group_by_length(candidates, limits_, most_rows);
     // Rows are in the order of the queue, unless the last task must come last to be cut short.
     rows = 0;
     for (const std::size_t i : group.members) rows += candidates[i].rows;
@@ -260,21 +279,22 @@ class BatchPolicy {
     for (const std::size_t i : group.members) {
       if (!move_into(batch, group.rows_allowed, lane, considered[i])) break;
     }
+    if (batch.reason != CloseReason::kFull || batch.rows == limits_.max_size) return;
+    const bool is_parted = group.avoids_padding || lane.rows_owed > 0;
+    if (is_parted || limits_.max_cost) batch.reason = CloseReason::kMaxCost;
+    if (is_parted && max_wait_ == Duration::max()) lane.rows_owed = most_rows - batch.rows;
   }
 
   Batch cut(Lane& lane, TimePoint now) {
     Batch batch;
-    batch.reason = is_full(lane) ? CloseReason::kFull
-                   : draining_   ? CloseReason::kDrain
-                   : max_wait_   ? CloseReason::kMaxWait
-                                 : CloseReason::kIdle;
+    batch.reason = is_full(lane)               ? CloseReason::kFull
+                   : draining_                 ? CloseReason::kDrain
+                   : max_wait_ && !is_hurried_ ? CloseReason::kMaxWait
+                                               : CloseReason::kIdle;
     if (lane.extents.empty()) {
       fill_in_order(batch, lane);
     } else {
       fill_by_length(batch, lane);
-    }
-    if (batch.reason == CloseReason::kFull && limits_.max_cost && batch.rows < limits_.max_size) {
-      batch.reason = CloseReason::kMaxCost;
     }
     lane.rows -= batch.rows;
     batch.run.start = now;
@@ -305,6 +325,8 @@ class BatchPolicy {
   std::optional<Duration> max_wait_;
   Patience patience_;  // Unused with a `max_wait`.
   bool draining_ = false;
+  bool is_hurried_ = false;
+  bool keeps_callers_order_ = false;
   std::size_t size_ = 0;
   std::uint64_t next_order_ = 0;
   std::unordered_map<std::uint64_t, Lane> lanes_;

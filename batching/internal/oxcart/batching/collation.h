@@ -27,12 +27,15 @@ struct LeafRule {
 std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules& values,
                                     const PadRules& pads);
 
-/// The dtype that a number is stacked as. Nothing for any other value.
+/// The dtype that a number is stacked as, which is that of torch's `default_collate`: 64 bits for a
+/// plain number, and its own for a NumPy scalar. Nothing for what is no number.
 std::optional<c10::ScalarType> number_type(const Value& value);
+std::optional<c10::ScalarType> number_type(const Leaf& leaf);
 
-/// Turns NumPy's scalars into plain numbers where numbers are stacked, since environments mix the
-/// two.
-void make_numbers_plain(Tree& item, std::span<const LeafRule> rules);
+/// Whether `leaf` gives each of its item's rows one entry of a tensor, whichever dim is joined.
+inline bool is_stacked_number(const Leaf& leaf, const LeafRule& rule) {
+  return rule.values == ValueMode::kStack && number_type(leaf);
+}
 
 /// Whether items that differ in this value cannot share a batch.
 inline bool must_match(const Value& value, ValueMode mode) {
@@ -43,8 +46,9 @@ inline bool must_match(const Value& value, ValueMode mode) {
 /// Throws `BatchError`, without a path, for a leaf that cannot be joined so.
 std::optional<std::int64_t> joined_dim(const Leaf& leaf, Join join);
 
-/// The rows that `item` brings. Throws `BatchError` if it cannot be batched at all.
-std::int64_t count_rows(const Tree& item, Join join);
+/// The rows that `item` brings. Throws `BatchError` if it cannot be batched at all. With no
+/// `rules`, NumPy's scalars count as arrays.
+std::int64_t count_rows(const Tree& item, Join join, std::span<const LeafRule> rules = {});
 
 /// Throws `BatchError` if the `rows` of `item` are out of all proportion to its data. An array with
 /// no elements can claim any number, and making their batches would never end.

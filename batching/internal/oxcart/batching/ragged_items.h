@@ -21,11 +21,8 @@ std::optional<Shape> ragged_dims(const Leaf& leaf, const LeafRule& rule, Join jo
 Extents measure(const Tree& item, Join join, std::span<const LeafRule> rules);
 
 /// `item` with a tensor in place of each list of numbers that `pads` covers. Nothing if it has
-/// none.
+/// none. Throws `BatchError` if no dtype holds one exactly.
 std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const LeafRule> rules,
                                           const PadRules& pads);
-
-/// Throws `BatchError` if a path of `pads` leads nowhere in `structure`.
-void check_pad_paths(const Structure& structure, const PadRules& pads);
 
 }  // namespace oxcart
