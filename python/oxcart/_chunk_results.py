@@ -1,6 +1,7 @@
 """Joins the results of the chunks of one call."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oxcart import _checks, _core
-from oxcart._containers import BatchSize, Each
+from oxcart._containers import BatchSize, Each, Same
 from oxcart._errors import BatchError
 from oxcart._options import Pad
 from oxcart._padding import Padded
@@ -32,6 +33,8 @@ class ChunkResults:
         self._rows, self._dim, self._device = rows, dim, device
         self._structure: _core.Structure | None = None
         self._joiners: list[_Joiner] = []
+        self._input_rows: list[int] = []
+        self._row_list: str | None = None
 
     def add(self, tree: object, input_rows: int) -> None:
         if tree is None:
@@ -39,6 +42,8 @@ class ChunkResults:
         structure, leaves = _core.take_apart(tree, False)
         if self._structure is None:
             self._structure, self._joiners = structure, list(map(self._joiner_for, leaves))
+            self._row_list = _find_row_list(tree, input_rows, self._dim)
+        self._input_rows.append(input_rows)
         try:
             leaves = self._structure.align(structure, leaves)
         except BatchError as error:
@@ -53,6 +58,12 @@ class ChunkResults:
     def finish(self) -> object:
         if self._structure is None:
             return None
+        # Its rows' values would come back as one chunk's if equal, and its rows' arrays mixed up.
+        if self._row_list and len(self._input_rows) > 1 and len(set(self._input_rows)) == 1:
+            raise BatchError(
+                f"every chunk of {self._input_rows[0]} rows gave the list {self._row_list}. Return "
+                "an oxcart.Each if it has an item for each row, and otherwise a tuple"
+            )
         return self._structure.build([joiner.finish() for joiner in self._joiners])
 
     def _joiner_for(self, leaf: object) -> _Joiner:
@@ -67,6 +78,28 @@ class ChunkResults:
         if isinstance(leaf, Padded):
             return _PaddedJoiner(leaf, self._device)
         return _SameValue(leaf)
+
+
+def _has_rows(leaf: object, rows: int, dim: int) -> bool:
+    if isinstance(leaf, Tensor | np.ndarray):
+        return -leaf.ndim <= dim < leaf.ndim and leaf.shape[dim] == rows
+    return isinstance(leaf, Each | Padded)
+
+
+def _find_row_list(tree: Any, rows: int, dim: int) -> str | None:
+    """Describes a list of `rows` items, none of which has the chunk's rows, if the tree has one."""
+    if type(tree) is list and len(tree) == rows:
+        leaves = _core.take_apart(tree, False)[1]
+        if not any(_has_rows(leaf, rows, dim) for leaf in leaves):
+            return f"{tree!r:.60}"
+    children: Iterable[object] = ()
+    if isinstance(tree, Mapping):
+        children = tree.values()
+    elif isinstance(tree, list | tuple) and not isinstance(tree, Each):
+        children = tree
+    elif is_dataclass(tree) and not isinstance(tree, Same):
+        children = getattr(tree, "__dict__", {}).values()
+    return next(filter(None, (_find_row_list(child, rows, dim) for child in children)), None)
 
 
 class _ArrayJoiner:
@@ -118,19 +151,43 @@ class _EachJoiner:
 
 
 class _PaddedJoiner:
-    """Each chunk may be padded to a size of its own, so the items are padded anew, with zeros."""
+    """Each chunk may be padded to a size of its own. All are widened to the largest."""
 
     def __init__(self, first: Padded, device: torch.device | None) -> None:
-        self._how, self._batch_dim = Pad(first.dims, side=first.side), first.batch_dim
-        self._device = device
-        self._items: list[Tensor] = []
+        self._form = first.dims, first.batch_dim, first.side
+        self._value, self._device = first._value, device
+        self._chunks: list[Padded] = []
 
     def add(self, output: Any, input_rows: int, /) -> None:
-        padded = _checks.instance("a later chunk's result", output, Padded)
-        self._items += moved(padded, self._device).unpad()
+        padded = moved(_checks.instance("a later chunk's result", output, Padded), self._device)
+        if (form := (padded.dims, padded.batch_dim, padded.side)) != self._form:
+            raise BatchError(
+                f"one chunk gave the dims, batch_dim and side {self._form}, and a later one {form}"
+            )
+        if padded.data.layout != torch.strided:
+            raise BatchError("only a Padded of dense data can be joined")
+        # The function may reuse its buffers.
+        data, mask, sizes = (part.clone() for part in (padded.data, padded.mask, padded.sizes))
+        self._chunks.append(replace(padded, data=data, mask=mask, sizes=sizes))
 
     def finish(self) -> object:
-        return Padded(*_core.pad(self._items, self._how, self._batch_dim, None), self._how.side)
+        chunks = self._chunks
+        # Only one that is straight from `pad` knows its value, but any padding shows it.
+        paddings = (chunk.data.detach()[~chunk.mask].flatten() for chunk in chunks)
+        value = next((padding[0].item() for padding in paddings if len(padding)), self._value)
+        return Padded(
+            self._join([chunk.data for chunk in chunks], value),
+            self._join([chunk.mask for chunk in chunks], False),
+            torch.cat([chunk.sizes for chunk in chunks]),
+            *self._form,
+        )
+
+    def _join(self, parts: list[Tensor], value: complex) -> Tensor:
+        dims, batch_dim, side = self._form
+        rows = [row for part in parts for row in part.unbind(batch_dim)]
+        if not rows:
+            return parts[0]
+        return _core.pad_without_mask(rows, Pad(dims, value, side=side), batch_dim)
 
 
 class _SameValue:

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
+from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -14,12 +14,13 @@ from torch import Tensor
 from oxcart import _checks, _core
 from oxcart._checks import Device
 from oxcart._chunk_results import ChunkResults, moved
-from oxcart._containers import BatchSize
+from oxcart._containers import BatchSize, Each
 from oxcart._errors import BatchError
 from oxcart._padding import Padded
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Key = str | int
 
 
 def chunked(
@@ -30,7 +31,7 @@ def chunked(
     out_device: Device | None = None,
     static: Iterable[str | int] | str | int = (),
 ) -> Callable[P, R]:
-    """`fn`, run on slices of `chunk_size` rows of every array that has `dim`.
+    """`fn`, run on slices of `chunk_size` rows of every array that has `dim`, and of every Each.
 
     Its results, which may be any trees, are joined along `dim`, on `out_device` if that is given.
     A chunk that returns None is skipped. Other objects, and the arguments that `static` names or
@@ -40,13 +41,15 @@ def chunked(
     size = _checks.integer("chunk_size", chunk_size, -(2**63))
     dim = _checks.dim("dim", dim)
     device = None if out_device is None else _checks.device(out_device, "out_device")
-    whole = _by_name_and_position(fn, static)
+    whole, undeclared = _by_name_and_position(fn, static)
 
     @wraps(fn, updated=())  # The attributes of a module are not the function's to take.
     def run(*args: Any, **kwargs: Any) -> Any:
-        given: dict[str | int, Any] = dict([*enumerate(args), *kwargs.items()])
+        given: dict[_Key, Any] = dict([*enumerate(args), *kwargs.items()])
+        for key in undeclared.difference(given):
+            raise ValueError(f"static names {key!r}, but the call's arguments are {list(given)}")
         inputs = [_Input(key, given[key], dim) for key in given if size > 0 and key not in whole]
-        inputs = [each for each in inputs if each.arrays]
+        inputs = [each for each in inputs if each.rows]
         rows = _common_rows(inputs, dim)
         if rows <= max(size, 0):
             return _moved(fn(*args, **kwargs), device)
@@ -64,36 +67,49 @@ def chunked(
     return run
 
 
-def _by_name_and_position(fn: Callable[..., Any], static: Any) -> set[str | int]:
-    """A static argument stays static however it is passed."""
+def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key], set[_Key]]:
+    """The keys of the static arguments, however they are passed, and those that name no parameter.
+
+    Only a call can tell whether the latter are misspelt.
+    """
     keys = {
         key if isinstance(key, str) else _checks.integer("a position in static", key, 0)
         for key in _checks.several(static)
     }
-    parameters: Sequence[inspect.Parameter] | None = None
-    with suppress(ValueError):  # Most built-in functions have no signature.
+    try:
         target = fn.forward if isinstance(fn, torch.nn.Module) else fn
         parameters = list(inspect.signature(target).parameters.values())
-    if parameters is None:
-        return keys
+    except ValueError:  # Most built-in functions have no signature.
+        return keys, keys
     names = [parameter.name for parameter in parameters]
-    unknown = [key for key in keys if isinstance(key, str) and key not in names]
-    if unknown and all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
-        raise ValueError(f"static names {unknown[0]!r}, but the function's parameters are {names}")
+    unknown = set(keys)
     for position, parameter in enumerate(parameters):
         if parameter.kind < parameter.VAR_POSITIONAL and keys & {position, parameter.name}:
             keys |= {position, parameter.name}
-    return keys
+            unknown -= {position, parameter.name}
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            unknown.discard(parameter.name)
+    kinds = {parameter.kind for parameter in parameters}
+    for key in unknown:
+        if (
+            Parameter.VAR_KEYWORD if isinstance(key, str) else Parameter.VAR_POSITIONAL
+        ) not in kinds:
+            raise ValueError(f"static names {key!r}, but the function's parameters are {names}")
+    return keys, unknown
 
 
-def _shape(leaf: object) -> Sequence[int]:
+def _rows(leaf: object, dim: int) -> int | None:
+    """None for a leaf that is not sliced."""
     if isinstance(leaf, Tensor) and leaf.is_nested:
         raise BatchError("a nested tensor cannot be cut into chunks; pad it, or make it static")
-    if isinstance(leaf, BatchSize):
-        return leaf
+    if isinstance(leaf, Each):
+        return len(leaf)
     if isinstance(leaf, Padded):
-        return leaf.data.shape
-    return leaf.shape if isinstance(leaf, Tensor | np.ndarray) else ()
+        leaf = leaf.data
+    shape: Sequence[int] = leaf if isinstance(leaf, BatchSize) else ()
+    if isinstance(leaf, Tensor | np.ndarray):
+        shape = leaf.shape
+    return shape[dim] if -len(shape) <= dim < len(shape) else None
 
 
 def _split_in_tree(tensor: Tensor, size: int, dim: int) -> Sequence[Tensor]:
@@ -108,25 +124,27 @@ def _split_in_tree(tensor: Tensor, size: int, dim: int) -> Sequence[Tensor]:
 class _Input:
     """One argument, and which of its leaves are sliced."""
 
-    def __init__(self, key: str | int, tree: object, dim: int) -> None:
+    def __init__(self, key: _Key, tree: object, dim: int) -> None:
         self.key, self.dim = key, dim
         self.structure, self.leaves = _core.take_apart(tree, False)
-        ranks = map(len, map(_shape, self.leaves))
-        self.arrays = [index for index, rank in enumerate(ranks) if -rank <= dim < rank]
+        counts = enumerate(_rows(leaf, dim) for leaf in self.leaves)
+        self.rows = {index: rows for index, rows in counts if rows is not None}
 
     def path(self, leaf: int) -> str:
         return f"{self.key}.{self.structure.paths()[leaf]}".removesuffix(".")
 
     def slices(self, size: int) -> Iterator[object]:
         leaves = list(self.leaves)
-        for parts in zip(*(self._split(leaves[index], size) for index in self.arrays), strict=True):
-            for index, part in zip(self.arrays, parts, strict=True):
+        splits = (self._split(leaves[index], rows, size) for index, rows in self.rows.items())
+        for parts in zip(*splits, strict=True):
+            for index, part in zip(self.rows, parts, strict=True):
                 leaves[index] = part
             yield self.structure.build(leaves)
 
-    def _split(self, leaf: Any, size: int) -> Iterable[object]:
-        rows = _shape(leaf)[self.dim]
+    def _split(self, leaf: Any, rows: int, size: int) -> Iterable[object]:
         spans = [(start, min(size, rows - start)) for start in range(0, rows, size)]
+        if isinstance(leaf, Each):
+            return [Each(leaf[start : start + count]) for start, count in spans]
         if isinstance(leaf, BatchSize):
             return [leaf.resized(self.dim, count) for _, count in spans]
         if isinstance(leaf, Padded):
@@ -156,9 +174,7 @@ class _Input:
 
 
 def _common_rows(inputs: list[_Input], dim: int) -> int:
-    found = [
-        (_shape(each.leaves[leaf])[dim], each, leaf) for each in inputs for leaf in each.arrays
-    ]
+    found = [(rows, each, leaf) for each in inputs for leaf, rows in each.rows.items()]
     for rows, each, leaf in found:
         first_rows, first, first_leaf = found[0]
         if rows != first_rows:

@@ -200,8 +200,11 @@ def build_container(kind: int, name: str, children: Any, context: Any) -> object
 
 
 def open_any_container(obj: Any) -> Opened | None:
-    """For trees that stay in this process, where any mapping will do. A Padded stays whole."""
-    if (name := name_of(type(obj))) == "oxcart:Padded":
+    """For trees that stay in this process, where any mapping will do.
+
+    A Padded and a Same stay whole.
+    """
+    if (name := name_of(type(obj))) == "oxcart:Padded" or type(obj) is Same:
         return None
     opened = open_container(obj)
     if opened and (opened.kind == _DICT or opened.type_name.startswith(_MAPPING)):

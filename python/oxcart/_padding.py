@@ -33,6 +33,7 @@ class Padded:
     """
 
     __module__ = "oxcart"  # The core knows it by this name.
+    _value = 0  # What `pad` was given. It is no field, since it does not travel.
 
     data: Tensor
     mask: Tensor
@@ -101,7 +102,9 @@ def pad(
         dims, value, multiple_of, side=side, length=length
     )
     target = None if device is None else _checks.device(device)
-    return Padded(*_core.pad(tensors, how, 0 if is_first else 1, target), side)
+    padded = Padded(*_core.pad(tensors, how, 0 if is_first else 1, target), side)
+    object.__setattr__(padded, "_value", how.value)
+    return padded
 
 
 @overload

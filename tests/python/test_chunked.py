@@ -21,7 +21,8 @@ t = torch.tensor
 ROWS = torch.arange(14.0).view(7, 2)
 
 
-@pytest.mark.parametrize("seed", range(60))
+# Seed 23 gives `[[]]` for chunks of one row, which could be a list of per-row items.
+@pytest.mark.parametrize("seed", [*range(23), *range(24, 61)])
 def test_any_tree_goes_in_and_comes_out(seed):
     rng = random.Random(seed)
     rows, size, dim = rng.randrange(9), rng.randrange(1, 5), rng.choice([0, 1, -1])
@@ -37,9 +38,9 @@ def test_any_tree_goes_in_and_comes_out(seed):
         return map_leaves(lambda leaf: None if leaf is None else leaf + leaf, tree)
 
     seen, tree, witness = [], random_tree(rng, make_leaf), torch.zeros(rows, rows)
-    result = chunked(double, size, dim=dim)([tree], witness=witness)
+    result = chunked(double, size, dim=dim)((tree,), witness=witness)
     assert seen == [len(part) for part in torch.zeros(rows).split(size)]
-    assert_same(result, double([tree], witness))
+    assert_same(result, double((tree,), witness))
 
 
 @pytest.mark.parametrize("size", [0, -1, 7, 100])
@@ -192,3 +193,50 @@ def test_the_gradient_of_many_chunks_has_no_node_with_many_outputs():
     y.sum().backward()
     assert torch.equal(x.grad, 2 * x.detach())
     assert max(map(splits.count, set(splits))) == 256
+
+
+def test_a_static_key_that_names_no_argument_is_refused():
+    with pytest.raises(ValueError, match=r"2.*\['x', 'weight'\]"):
+        chunked(lambda x, weight: x, 2, static=2)
+    with pytest.raises(ValueError, match=r"'wieght'.*\[0, 'weight'\]"):
+        chunked(lambda x, **options: x, 2, static="wieght")(ROWS, weight=ROWS)
+    run = chunked(
+        lambda x, *, unused=None, **options: x + len(options["w"]), 2, static=["w", "unused"]
+    )
+    assert_same(run(ROWS, w=ROWS), ROWS + 7)
+
+
+@pytest.mark.parametrize(
+    "per_row",
+    [
+        torch.Tensor.tolist,
+        lambda x: [[] for _ in x],
+        lambda x: [{"ok": True} for _ in x],
+        lambda x: [r.repeat(3) for r in x],
+    ],
+)
+def test_a_list_of_per_row_items_is_never_taken_for_a_container(per_row):
+    with pytest.raises(BatchError, match="Each"):
+        chunked(lambda x: {"labels": per_row(x)}, 2)(torch.zeros(6))
+    assert chunked(lambda x: ["a", "b", "c"], 2)(torch.zeros(6)) == ["a", "b", "c"]
+    assert_same(chunked(lambda x: [x, -x], 2)(ROWS[:6]), [ROWS[:6], -ROWS[:6]])
+
+
+def test_a_same_comes_back_once():
+    constant = oxcart.Same([ROWS, "name"])
+    assert chunked(lambda x: (x, constant), 2)(torch.zeros(6))[1] is constant
+
+
+def test_an_each_is_sliced_with_the_rows():
+    run = chunked(lambda x, names: oxcart.Each(zip(x.tolist(), names, strict=True)), 2)
+    assert run(torch.arange(3), oxcart.Each("abc")) == [(0, "a"), (1, "b"), (2, "c")]
+
+
+@pytest.mark.parametrize("options", [{}, {"length": 9}, {"multiple_of": 4}, {"side": "left"}])
+def test_padded_results_keep_their_padding(options):
+    def labels(lengths):
+        return oxcart.pad([torch.arange(n) for n in lengths], value=-100, **options)
+
+    lengths = t([2, 2, 1, 5, 3])
+    for size in 1, 2:
+        assert_same(chunked(labels, size)(lengths), labels(lengths))
