@@ -275,7 +275,7 @@ TEST(Splitter, SharesAreJoinedAgain) {
   const auto share = [](std::int64_t start, std::int64_t rows, std::int64_t plain,
                         std::int64_t dealt) {
     return Share{list({tensor(counting({rows}, start)), number(plain), number(dealt)}),
-                 {false, false, true}};
+                 {Dealt::kByRows, Dealt::kByRows, Dealt::kFromEach}};
   };
   const std::vector shares{share(0, 2, 1, 7), share(2, 3, 1, 7)};
   EXPECT_TRUE(same(rejoin(shares, 5), list({tensor(counting({5})), number(1), number(7)})));
