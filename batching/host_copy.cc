@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "oxcart/rpc/cores.h"
+
 namespace oxcart {
 namespace {
 
@@ -142,7 +144,8 @@ void execute_on_threads(std::span<const Copy> copies, std::int64_t threads) {
 
 std::int64_t threads_for(std::int64_t bytes) {
   const std::int64_t wanted = std::min(bytes / kBytesPerThread, kMaxThreads);
-  return wanted > 1 ? std::min<std::int64_t>(wanted, at::get_num_threads()) : 1;
+  if (wanted <= 1) return 1;
+  return std::min<std::int64_t>({wanted, at::get_num_threads(), rpc::usable_cores()});
 }
 
 void fill_on_host(char* target, std::int64_t bytes, const Pattern& pattern) {

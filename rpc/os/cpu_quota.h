@@ -17,8 +17,6 @@ class CpuQuota {
   std::uint64_t times_exhausted() const;
 
  private:
-  void add_if_limited(const std::filesystem::path& group);
-
   std::vector<std::filesystem::path> statistics_;
 };
 

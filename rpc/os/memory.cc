@@ -1,6 +1,5 @@
 #include "os/memory.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -9,6 +8,7 @@
 #include <system_error>
 #include <thread>
 
+#include "oxcart/rpc/cores.h"
 #include "oxcart/rpc/recycling.h"
 
 namespace oxcart::rpc {
@@ -47,10 +47,8 @@ Block allocate_block(std::size_t size) {
 
 void copy_bytes(std::string_view bytes, char* target) {
   constexpr std::size_t kWorthAThread = 4 << 20;
-  cpu_set_t cores;
   std::jthread helper;
-  if (bytes.size() >= kWorthAThread && sched_getaffinity(0, sizeof cores, &cores) == 0 &&
-      CPU_COUNT(&cores) > 1) {
+  if (bytes.size() >= kWorthAThread && usable_cores() > 1) {
     const std::size_t half = bytes.size() / 2;
     try {
       helper = std::jthread([=] { bytes.copy(target + half, bytes.size() - half, half); });

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "os/cpu_quota.h"
+#include "oxcart/rpc/cores.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -77,6 +78,20 @@ TEST_F(CpuQuotas, ThoseOfTheGroupsAboveCountToo) {
   write("sys/fs/cgroup/pod/cpu.max", "50000 100000\n");
   write("sys/fs/cgroup/pod/cpu.stat", "usage_usec 99\nnr_throttled 7\nthrottled_usec 99\n");
   EXPECT_EQ(CpuQuota(root).times_exhausted(), 7);
+}
+
+TEST_F(CpuQuotas, TheLeastOneLimitsTheCores) {
+  const auto cores = [&] { return usable_cores(limited_groups(root)); };
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  write("proc/self/cgroup", "2:cpu:/old\n0::/pod/job\n");
+  write("sys/fs/cgroup/pod/job/cpu.max", "999999000 1000\n");
+  EXPECT_EQ(cores(), CPU_COUNT(&allowed));
+  write("sys/fs/cgroup/pod/cpu.max", "15000 10000\n");
+  EXPECT_EQ(cores(), std::min(2, CPU_COUNT(&allowed)));
+  write("sys/fs/cgroup/cpu/old/cpu.cfs_quota_us", "400000\n");
+  write("sys/fs/cgroup/cpu/old/cpu.cfs_period_us", "500000\n");
+  EXPECT_EQ(cores(), 1);
 }
 
 TEST_F(CpuQuotas, AVersion1ContainerSeesItsGroupAsTheRoot) {

@@ -13,6 +13,7 @@ import torch
 
 import oxcart
 from oxcart import _core, _token, _torch_check
+from oxcart._cpus import cpu_count
 from oxcart._inspect.findings import Finding
 
 _FEW_DESCRIPTORS = 1024
@@ -23,7 +24,7 @@ def check_host(timeout: float) -> Iterator[Finding]:
     protocol = build["protocol_version"]
     yield Finding("ok", "oxcart", f"{oxcart.__version__}, protocol {protocol}")
     yield Finding("ok", "location", str(Path(oxcart.__file__).parent))
-    cores = len(os.sched_getaffinity(0))
+    cores = cpu_count()
     system = f"{platform.system()} {platform.release()} on {platform.machine()}, {cores} cores"
     yield Finding("ok", "python", f"{platform.python_version()}, {system}")
     libraries = f"libuv {build['libuv_version']}, OpenSSL {build['openssl_version']}"
@@ -81,13 +82,13 @@ def _memory_limits() -> Iterator[Finding]:
     if not found:
         yield Finding("ok", "memory limits", "none on address space or file size")
     for flag, value in found.items():
-        advice = f"A link maps two files of max_shared_bytes, {arena >> 20} MiB by default."
+        advice = f"A link maps max_shared_bytes up to three times, {arena >> 20} MiB by default."
         yield Finding("warn", "memory limits", f"ulimit {flag} is {value >> 20} MiB", advice)
 
 
 def _descriptors() -> Finding:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    text = f"{soft}, which can be raised to {hard}; a link takes one or two"
+    text = f"{soft}, which can be raised to {hard}; a link takes one to three"
     if soft > _FEW_DESCRIPTORS:
         return Finding("ok", "descriptors", text)
     return Finding("warn", "descriptors", text, "For hundreds of links, raise `ulimit -n`.")

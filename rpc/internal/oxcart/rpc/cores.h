@@ -1,0 +1,67 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <vector>
+
+// All inline, so that `batching/` can count cores without linking this layer.
+
+namespace oxcart::rpc {
+
+/// A control group, of either version, that has a CPU quota.
+struct LimitedGroup {
+  std::filesystem::path folder;
+  std::int64_t cores;  ///< Rounded up.
+};
+
+/// Among this process's groups and those above them.
+inline std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root = "/") {
+  std::vector<LimitedGroup> limited;
+  const auto add_if_limited = [&limited](const std::filesystem::path& folder) {
+    std::int64_t quota = 0;  // With none, the file says "max" or -1.
+    std::int64_t period = 100'000;
+    std::ifstream(folder / "cpu.max") >> quota >> period;
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+    if (quota > 0 && period > 0) limited.push_back({folder, (quota + period - 1) / period});
+  };
+  // A line is "ID:CONTROLLERS:PATH", and version 2 names no controllers. A container may see its
+  // own group as the root, whatever the path says, so every level is tried.
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
+      continue;
+    }
+    std::filesystem::path folder = root / "sys/fs/cgroup" / controllers;
+    add_if_limited(folder);
+    for (const auto& name : std::filesystem::path(path).relative_path()) {
+      add_if_limited(folder /= name);
+    }
+  }
+  return limited;
+}
+
+/// How many threads can run at once: the cores that this one may use, or the least of the quotas.
+inline std::int64_t usable_cores(const std::vector<LimitedGroup>& groups) {
+  std::array<cpu_set_t, 8> allowed{};  // The kernel refuses a set that is smaller than its own.
+  sched_getaffinity(0, sizeof allowed, allowed.data());
+  std::int64_t cores = std::max(CPU_COUNT_S(sizeof allowed, allowed.data()), 1);
+  for (const LimitedGroup& group : groups) cores = std::min(cores, group.cores);
+  return cores;
+}
+
+/// Under the quotas that the process had when it first asked.
+inline std::int64_t usable_cores() {
+  static const auto* const groups = new auto(limited_groups());  // Threads may outlive `main`.
+  return usable_cores(*groups);
+}
+
+}  // namespace oxcart::rpc
