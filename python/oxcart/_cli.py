@@ -64,7 +64,7 @@ def _add_broker(add_parser: _AddParser) -> None:
     broker.add_argument("address", nargs="?", default="127.0.0.1:4411", help="to listen on")
     broker.add_argument("--name", default="broker", help="of its peer")
     broker.add_argument("--dead-after", type=_seconds, default=10, help="seconds of silence")
-    broker.add_argument("--insecure", action="store_true", help="listen widely with no token")
+    broker.add_argument("--insecure", action="store_true", help="admit anyone, with no token")
     broker.set_defaults(run=_broker)
 
 

@@ -33,7 +33,7 @@ class Peer(_core.Peer):
     transport: "auto" moves links within a host to shared memory; "tcp" keeps them on their socket.
     token: a secret that all peers share, or by default OXCART_TOKEN. It authenticates every link,
         and encrypts those on a socket.
-    insecure: allows listening beyond loopback with no token, where anyone who can connect can call.
+    insecure: with no token, admits other users and hosts, and allows listening beyond loopback.
     allow_pickle: lets any object travel, if the other peer allows it too. Unpickling runs code.
     spin: lets a waiting thread spin briefly before it sleeps, which spends CPU to save latency.
     """

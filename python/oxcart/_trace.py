@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from oxcart import _checks, _core, _logs
@@ -34,5 +35,8 @@ def trace(
     try:
         yield
     finally:
-        file.write_bytes(recording.finish())
+        events = recording.finish()
+        # It holds the error messages of everyone's calls.
+        with open(file, "wb", opener=partial(os.open, mode=0o600)) as out:
+            out.write(events)
         _logs.flush()

@@ -27,6 +27,8 @@ class Admission {
   Hub& hub() const { return hub_; }
   const Hello& own() const { return own_; }
 
+  /// With no token to tell friends from strangers, it goes by their user, unless it is insecure.
+  bool is_for_one_user() const { return hub_.tls == nullptr && !hub_.options.insecure; }
   /// Why there is no room for another link, if there is none.
   std::optional<std::string> lack_of_room() const;
   /// Gives this end's verdict: it throws `Refused` unless that is to accept.

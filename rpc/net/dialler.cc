@@ -22,11 +22,11 @@ DialStatus::Step step_that_failed(const Outcome& outcome) {
 
 }  // namespace
 
-Dialler::Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name)
+Dialler::Dialler(Loop& loop, Admission& admission, Address address, Expectation expected)
     : loop_(loop),
       admission_(admission),
       address_(std::move(address)),
-      expected_name_(std::move(expected_name)) {
+      expected_(std::move(expected)) {
   dial();
 }
 
@@ -107,7 +107,7 @@ void Dialler::on_connect_finished() {
     connected_at_ = Clock::now();
     greeter_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
-        [this](const Outcome& outcome) { on_greeted(outcome); }, expected_name_);
+        [this](const Outcome& outcome) { on_greeted(outcome); }, expected_);
     if (peer_ && has_stream()) {
       give_up_after(DialPace::resume_within(
                         std::min(peer_->limits.dead_after, admission_.own().limits.dead_after)),
@@ -123,7 +123,7 @@ void Dialler::on_greeted(const Outcome& outcome) {
   const Hello& peer = outcome.peer;
   failed_auth_ = outcome.kind == Outcome::Kind::kAuthFailed;
   // A refusal is as good as success when the two are linked by another connection.
-  const bool is_expected = expected_name_.empty() || peer.name == expected_name_;
+  const bool is_expected = expected_.name.empty() || peer.name == expected_.name;
   if (outcome.kind == Outcome::Kind::kLinked || (is_expected && admission_.is_linked(peer))) {
     if (peer_ && peer_->instance != peer.instance) tell_link(Vigil::Redial::kRefused);
     end_attempt();

@@ -16,8 +16,7 @@ namespace oxcart::rpc {
 /// Keeps a link to one address, on the I/O thread.
 class Dialler {
  public:
-  /// With an `expected_name`, no other peer will do.
-  Dialler(Loop& loop, Admission& admission, Address address, std::string expected_name = {});
+  Dialler(Loop& loop, Admission& admission, Address address, Expectation expected = {});
   Dialler(const Dialler&) = delete;
   Dialler& operator=(const Dialler&) = delete;
 
@@ -47,7 +46,7 @@ class Dialler {
   Loop& loop_;
   Admission& admission_;
   const Address address_;
-  const std::string expected_name_;
+  const Expectation expected_;
   DialPace pace_;
   TimePoint connected_at_;
   DialProgress progress_;

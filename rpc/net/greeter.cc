@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "net/ownership.h"
 #include "net/socket.h"
 #include "transport/stream.h"
 
@@ -22,12 +23,12 @@ std::string host_of(const Endpoint& endpoint) {
 }  // namespace
 
 Greeter::Greeter(Loop& loop, Admission& admission, Fd socket, Role role, Done done,
-                 std::string expected_name)
+                 Expectation expected)
     : loop_(loop),
       admission_(admission),
       limits_(admission.own().limits),
       done_(std::move(done)),
-      expected_name_(std::move(expected_name)),
+      expected_(std::move(expected)),
       socket_(std::move(socket)),
       is_unix_(Endpoint::of_socket(socket_.get()).family() == AF_UNIX),
       own_host_(host_of(Endpoint::of_socket(socket_.get()))),
@@ -111,15 +112,32 @@ bool Greeter::secure() {
 }
 
 void Greeter::greet() {
+  if (admission_.is_for_one_user()) check_user();
   if (handshake_.role() == Role::kDialler) {
     const Hello& peer = handshake_.theirs();
-    if (!expected_name_.empty() && peer.name != expected_name_) {
+    if (!expected_.name.empty() && peer.name != expected_.name) {
       throw Refused(fmt::format("the peer there is '{}'", peer.name));
     }
     if (admission_.is_linked(peer)) throw Overtaken("the two peers are linked already");
     if (move_to_local_socket()) return;
   }
   send(handshake_.greet());
+}
+
+// Either end of a link may call the other, so both check, before they say who they are.
+void Greeter::check_user() {
+  const bool is_listener = handshake_.role() == Role::kListener;
+  const Owner owner = owner_of_other_end(socket_);
+  if (owner == Owner::kThisUser) return;
+  if (owner == Owner::kOtherHost && !is_listener && expected_.may_be_remote) return;
+  const std::string reason = fmt::format(
+      "without a token, a peer admits only its own user, and {}. Give both peers the same token, "
+      "as with OXCART_TOKEN, or pass insecure=True to admit anyone",
+      owner == Owner::kOtherUser   ? "these two belong to different users"
+      : owner == Owner::kOtherHost ? "these two are on different hosts"
+                                   : "the system cannot tell whether these two have the same one");
+  if (is_listener) send(Handshake::refuse(reason));
+  throw AuthFailed(reason);
 }
 
 // Only a Unix socket can carry shared memory. Reaching the listener's proves that it shares this
@@ -141,9 +159,11 @@ bool Greeter::move_to_local_socket() {
 }
 
 // TLS does not cover a descriptor, so one who relayed the socket could keep the memory. A process
-// of this user could read the token itself, and gains nothing by that.
+// of this user could read the token itself, and gains nothing by that. And anyone may bind the name
+// of a local socket whose listener is on another host.
 bool Greeter::may_share_memory_over(const Fd& socket) const {
-  return admission_.hub().tls == nullptr || is_same_user(socket);
+  const bool admits_anyone = admission_.hub().tls == nullptr && admission_.hub().options.insecure;
+  return admits_anyone || owner_of_other_end(socket) == Owner::kThisUser;
 }
 
 void Greeter::decide() {

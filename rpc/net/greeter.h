@@ -15,6 +15,16 @@
 
 namespace oxcart::rpc {
 
+/// Whom a dialler hopes to reach. It hangs up on any other.
+struct Expectation {
+  auto operator<=>(const Expectation&) const = default;
+
+  std::string name{};  ///< Empty for any.
+  /// For a peer that admits only its own user: whether it trusts another host, where it cannot
+  /// check that.
+  bool may_be_remote = true;
+};
+
 /// Takes a new socket through the handshake and hands it to its link, on the I/O thread.
 class Greeter {
  public:
@@ -28,9 +38,8 @@ class Greeter {
   /// It is not run from the constructor, and may destroy the greeter.
   using Done = std::function<void(const Outcome&)>;
 
-  /// A dialler that has an `expected_name` hangs up on any other.
   Greeter(Loop& loop, Admission& admission, Fd socket, Handshake::Role role, Done done,
-          std::string expected_name = {});
+          Expectation expected = {});
   Greeter(const Greeter&) = delete;
   Greeter& operator=(const Greeter&) = delete;
 
@@ -41,6 +50,7 @@ class Greeter {
   bool advance();
   bool secure();
   void greet();
+  void check_user();
   bool move_to_local_socket();
   bool may_share_memory_over(const Fd& socket) const;
   void decide();
@@ -56,7 +66,7 @@ class Greeter {
   Admission& admission_;
   const Limits& limits_;
   Done done_;
-  const std::string expected_name_;
+  const Expectation expected_;
 
   Fd socket_;
   bool is_unix_;

@@ -30,12 +30,14 @@ void Scout::update_diallers(const Directory::Reports& reports) {
   for (const auto& [link, report] : reports) {
     if (report.is_up) linked.insert(link->name());
   }
-  std::set<std::pair<std::string, std::string>> pursued;
+  std::set<std::pair<Expectation, std::string>> pursued;
   for (const auto& [name, address] : leads) {
     if (linked.contains(name) || pursued.size() >= admission_.own().limits.max_connections)
       continue;
-    const auto& key = *pursued.emplace(name, address.to_string()).first;
-    diallers_.try_emplace(key, loop_, admission_, address, name);
+    // Or an insecure neighbour would open this peer to every host that can reach that one.
+    const Expectation expected{name, !discovery_.is_only_invited_from_this_host(name)};
+    const auto& key = *pursued.emplace(expected, address.to_string()).first;
+    diallers_.try_emplace(key, loop_, admission_, address, expected);
   }
   std::erase_if(diallers_, [&pursued](const auto& entry) {
     return !pursued.contains(entry.first) && !entry.second.has_stream();
@@ -62,8 +64,8 @@ void Scout::send_notices() {
 std::string Scout::account(const std::string& pattern) const {
   std::string text = discovery_.account(pattern);
   for (const auto& [key, dialler] : diallers_) {
-    if (!matches(pattern, key.first)) continue;
-    text += fmt::format("{}'{}' was found at {}", text.empty() ? "" : "; ", key.first,
+    if (!matches(pattern, key.first.name)) continue;
+    text += fmt::format("{}'{}' was found at {}", text.empty() ? "" : "; ", key.first.name,
                         dialler.status());
   }
   return text;

@@ -40,7 +40,7 @@ class Scout {
   Directory& directory_;
   Discovery discovery_;
   std::map<std::string, std::uint64_t> streams_;                     // By neighbour.
-  std::map<std::pair<std::string, std::string>, Dialler> diallers_;  // By name and address.
+  std::map<std::pair<Expectation, std::string>, Dialler> diallers_;  // By peer and address.
 };
 
 }  // namespace oxcart::rpc

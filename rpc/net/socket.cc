@@ -39,13 +39,6 @@ Fd open_socket(int family) {
   return fd;
 }
 
-ucred credentials_of(const Fd& socket) {
-  ucred credentials{.pid = 0, .uid = static_cast<uid_t>(-1), .gid = 0};
-  socklen_t size = sizeof credentials;
-  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
-  return credentials;
-}
-
 [[noreturn]] void throw_hung_up(int code) {
   throw StreamEnded("handshake: " + std::generic_category().message(code));
 }
@@ -127,7 +120,12 @@ std::string describe_other_end(const Fd& socket) {
   }
 }
 
-bool is_same_user(const Fd& socket) { return credentials_of(socket).uid == geteuid(); }
+ucred credentials_of(const Fd& socket) {
+  ucred credentials{.pid = 0, .uid = static_cast<uid_t>(-1), .gid = 0};
+  socklen_t size = sizeof credentials;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  return credentials;
+}
 
 void send_record(const Fd& socket, std::string_view bytes, const Fd* attachment) {
   while (!bytes.empty()) {

@@ -25,8 +25,8 @@ void finish_connect(const Fd& socket);
 Endpoint other_end(const Fd& socket);
 /// For the log: an IP address, or a process on this host.
 std::string describe_other_end(const Fd& socket);
-/// For a Unix socket: whether its other end was opened by this user.
-bool is_same_user(const Fd& socket);
+/// For a Unix socket: who opened its other end.
+ucred credentials_of(const Fd& socket);
 
 // These two throw `StreamEnded` instead.
 

@@ -160,6 +160,12 @@ std::vector<Discovery::Lead> Discovery::leads() const {
   return leads;
 }
 
+bool Discovery::is_only_invited_from_this_host(const std::string& name) const {
+  return !is_wanted(name) && std::ranges::none_of(neighbours_, [&name](const auto& entry) {
+    return !entry.second.host.empty() && entry.second.tips.contains(name);
+  });
+}
+
 std::string Discovery::account(const std::string& pattern) const {
   bool is_known = false;
   for (const auto& [teller, neighbour] : neighbours_) {

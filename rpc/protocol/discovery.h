@@ -47,6 +47,8 @@ class Discovery {
   /// The notices to send, each after its neighbour's name.
   Dispatches take_dispatches() { return std::exchange(dispatches_, {}); }
   std::vector<Lead> leads() const;
+  /// Whether this peer does not want that one itself, and no other host has asked it to dial it.
+  bool is_only_invited_from_this_host(const std::string& name) const;
   /// What the neighbours have said about `pattern`, apart from addresses. It may be empty.
   std::string account(const std::string& pattern) const;
 

@@ -87,6 +87,7 @@ void Handshake::feed(std::string_view bytes) {
   } else if (awaits_tls_) {
     throw AuthFailed("it has no token, and this peer needs one");
   } else if (header.kind == RecordKind::kRefuse) {
+    if (!greeted) throw AuthFailed("refused: " + printable(content));
     throw Refused("refused: " + printable(content));
   } else if (header.kind == RecordKind::kHello && !greeted) {
     on_hello(content);

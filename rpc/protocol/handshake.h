@@ -59,7 +59,7 @@ class Overtaken : public Refused {
   using Refused::Refused;
 };
 
-/// The two ends do not share a token.
+/// The two ends do not share a token or, with none, a user.
 class AuthFailed : public Refused {
  public:
   using Refused::Refused;

@@ -20,7 +20,7 @@ _STEPS = {
     Step.GREET: ("greet", "Is another program on this port? Is the peer frozen?"),
     Step.AUTHENTICATE: (
         "authenticate",
-        "OXCART_TOKEN must be the peer's, or unset if it has none.",
+        "OXCART_TOKEN must be the peer's, or unset if it has none. Then be the peer's user.",
     ),
     Step.ADMIT: ("link", "The peer's log may say more."),
 }

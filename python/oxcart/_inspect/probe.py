@@ -49,7 +49,8 @@ class Probe:
         self.address = address.strip()
         self.timeout = timeout
         name = f"oxcart-{command}-{secrets.token_hex(4)}"
-        self.peer = Peer(name, timeout=timeout, transport=transport)
+        # It serves nothing, so it may ask any peer that admits it.
+        self.peer = Peer(name, timeout=timeout, transport=transport, insecure=True)
         logging.getLogger("oxcart").addFilter(self._is_news)
         try:
             self.peer.connect(address)

@@ -10,7 +10,9 @@ from oxcart.moolib import _log
 from oxcart.moolib._addresses import ip_of, is_tcp
 
 _OPT_OUT = "OXCART_MOOLIB_INSECURE"
-OPT_OUT_HELP = "listen beyond loopback with no OXCART_TOKEN: whoever connects can run code here"
+OPT_OUT_HELP = (
+    "admit other hosts and users with no OXCART_TOKEN: whoever connects can run code here"
+)
 
 
 def opt_out() -> None:

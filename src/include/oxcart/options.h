@@ -27,7 +27,7 @@ struct PeerOptions {
   Duration timeout = std::chrono::seconds(60);
   /// The secret that all peers share, or by default OXCART_TOKEN. Empty means none.
   std::optional<std::string> token{};
-  bool insecure = false;      ///< Allow listening beyond loopback without a token.
+  bool insecure = false;      ///< Without a token, admit other users and hosts.
   bool shared_memory = true;  ///< Move links within one host to shared memory.
   /// Accept pickled objects. C++ cannot open one, but can pass it on in a `Tree`.
   bool allow_pickle = false;

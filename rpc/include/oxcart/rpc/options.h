@@ -55,7 +55,7 @@ struct NodeOptions {
   bool shared_memory = true;  ///< Move links within one host to shared memory.
   /// A secret of 16 bytes or more that every peer must share, or empty for none.
   std::string token{};
-  bool insecure = false;  ///< Allow listening beyond loopback without a token.
+  bool insecure = false;  ///< Without a token, admit other users and hosts.
   bool spin = true;       ///< A waiting thread may spin briefly before it sleeps.
   Limits limits{};
   LogSink log{};  ///< Without one, nothing is logged.
