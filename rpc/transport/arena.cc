@@ -16,20 +16,41 @@ constexpr std::uint64_t kUnit = 4096;
 // Reserving or freeing memory holds up all other placements, so it is done in steps.
 constexpr std::uint64_t kStepBytes = 4 << 20;
 
+}  // namespace
+
 // The deleter of a reserved block.
-struct Reservation {
+struct Arena::Reservation {
   void operator()(const char* /*data*/) {
-    if (fork_generation() == generation) return placement.reset();
-    // In a forked child, the arena's lock may be held by a thread that is not there.
-    std::ignore = new std::shared_ptr<Placement>(std::move(placement));
+    if (arena->is_inherited()) {
+      // In a forked child, the arena's lock may be held by a thread that is not there.
+      std::ignore = new std::shared_ptr<Placement>(std::move(placement));
+      return;
+    }
+    std::unique_lock lock(arena->reserved_mutex_);
+    arena->reserved_.erase(entry);
+    lock.unlock();
+    placement.reset();
   }
 
-  const Arena* arena;
+  Arena* arena;  // The placement keeps it alive.
   std::shared_ptr<Placement> placement;
-  std::uint32_t generation;
+  decltype(reserved_)::const_iterator entry;
 };
 
-}  // namespace
+Arena::Arena(std::shared_ptr<Segment> segment)
+    : segment_(std::move(segment)),
+      fork_hook_(reserved_mutex_, {.before = [this] { copy_reserved_for_child(); },
+                                   .in_parent = [this] { child_copy_.drop_in_parent(); },
+                                   .in_child = [this] { child_copy_.use_in_child(); }}) {}
+
+// They must stay shared here, since that is how they reach the reader.
+void Arena::copy_reserved_for_child() {
+  if (reserved_.empty() || is_inherited()) return;
+  const std::size_t first = page_below(reserved_.begin()->first);
+  const std::size_t last = page_above(reserved_.rbegin()->first + reserved_.rbegin()->second);
+  if (!child_copy_.begin({segment_->data() + first, last - first})) return;
+  for (const auto& [offset, size] : reserved_) child_copy_.add({segment_->data() + offset, size});
+}
 
 std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
   std::shared_ptr<Placement> placement = make_room(bytes.size());
@@ -47,7 +68,10 @@ Block Arena::reserve(std::size_t size) {
   std::shared_ptr<Placement> placement = make_room(size);
   if (!placement) return {};
   char* const data = segment_->data() + placement->offset;
-  return {{data, Reservation{this, std::move(placement), fork_generation()}}, size};
+  std::unique_lock lock(reserved_mutex_);
+  const auto entry = reserved_.emplace(placement->offset, size);
+  lock.unlock();
+  return {{data, Reservation{this, std::move(placement), entry}}, size};
 }
 
 std::shared_ptr<Placement> Arena::placement_of(const std::shared_ptr<char>& data) const {

@@ -9,6 +9,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "os/child_copy.h"
+#include "os/fork_hook.h"
 #include "oxcart/rpc/clock.h"
 #include "protocol/frame.h"
 #include "transport/segment.h"
@@ -22,12 +24,13 @@ class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr Duration kTrimEvery = std::chrono::seconds(5);
 
-  explicit Arena(std::shared_ptr<Segment> segment) : segment_(std::move(segment)) {}
+  explicit Arena(std::shared_ptr<Segment> segment);
 
   /// Copies `bytes` in. Null when there is no room, or no memory to back it.
   std::shared_ptr<Placement> place(std::string_view bytes);
 
-  /// A place for the caller to fill, which outlives the link. Null likewise.
+  /// A place for the caller to fill, which outlives the link. Null likewise. A forked child gets a
+  /// private copy.
   Block reserve(std::size_t size);
   /// Null unless `data` is from this arena's `reserve`.
   std::shared_ptr<Placement> placement_of(const std::shared_ptr<char>& data) const;
@@ -37,6 +40,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
   Duration trim();
 
  private:
+  struct Reservation;
+
+  bool is_inherited() const { return generation_ != fork_generation(); }
+  void copy_reserved_for_child();
   std::shared_ptr<Placement> make_room(std::size_t bytes);
   std::uint64_t allocate(std::uint64_t bytes);
   bool back(std::uint64_t start, std::uint64_t end);
@@ -46,6 +53,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void add_gap(std::uint64_t start, std::uint64_t bytes);
 
   const std::shared_ptr<Segment> segment_;
+  const std::uint32_t generation_ = fork_generation();
 
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::uint64_t> live_;  // Start to size.
@@ -55,6 +63,11 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::uint64_t recent_top_ = Segment::kArenaOffset;
   std::uint64_t touched_ = Segment::kArenaOffset;  // No memory is reserved from here on.
   std::uint64_t backed_ = Segment::kArenaOffset;   // All of it is, up to here.
+
+  std::mutex reserved_mutex_;
+  std::multimap<std::uint64_t, std::uint64_t> reserved_;  // Offset to size.
+  ChildCopy child_copy_;
+  ForkHook fork_hook_;
 };
 
 }  // namespace oxcart::rpc

@@ -1,77 +1,34 @@
 #include "transport/held_blocks.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <iterator>
 #include <string_view>
-#include <unordered_set>
 #include <utility>
 
 #include "os/memory.h"
 
 namespace oxcart::rpc {
-namespace {
 
-std::size_t page_below(std::size_t offset) { return offset - offset % getpagesize(); }
-std::size_t page_above(std::size_t offset) { return round_up(offset, getpagesize()); }
-
-}  // namespace
-
-// Process-wide, as fork handlers are. Never destroyed, because threads may outlive `main`.
-class HeldBlocks::Registry {
- public:
-  static Registry& get() {
-    static auto* const instance = new Registry;
-    return *instance;
-  }
-
-  void add(HeldBlocks* blocks) {
-    const std::scoped_lock lock(mutex_);
-    all_.insert(blocks);
-  }
-
-  void remove(HeldBlocks* blocks) {
-    const std::scoped_lock lock(mutex_);
-    all_.erase(blocks);
-  }
-
- private:
-  Registry() {
-    pthread_atfork([] { get().before_fork(); },
-                   [] { get().after_fork(&HeldBlocks::drop_copy_in_parent); },
-                   [] { get().after_fork(&HeldBlocks::use_copy_in_child); });
-  }
-
-  void before_fork() {
-    mutex_.lock();
-    for (HeldBlocks* blocks : all_) {
-      blocks->mutex_.lock();
-      blocks->copy_before_fork();
-    }
-  }
-
-  void after_fork(void (HeldBlocks::*finish)()) {
-    for (HeldBlocks* blocks : all_) {
-      (blocks->*finish)();
-      blocks->mutex_.unlock();
-    }
-    mutex_.unlock();
-  }
-
-  std::mutex mutex_;
-  std::unordered_set<HeldBlocks*> all_;
-};
-
-HeldBlocks::HeldBlocks(std::shared_ptr<Segment> segment) : segment_(std::move(segment)) {
-  Registry::get().add(this);
+std::span<char> HeldBlocks::View::at(Range range) const {
+  const std::size_t start = std::max(range.start, offset);
+  const std::size_t end = std::min(range.end, offset + mapping.pages().size());
+  return start < end ? mapping.pages().subspan(start - offset, end - start) : std::span<char>();
 }
 
-HeldBlocks::~HeldBlocks() { Registry::get().remove(this); }
+void HeldBlocks::View::shrink_to(Range pages) {
+  mapping.shrink_to(at(pages));
+  offset = pages.start;
+}
+
+HeldBlocks::HeldBlocks(std::shared_ptr<Segment> segment)
+    : segment_(std::move(segment)),
+      fork_hook_(mutex_, {.before = [this] { before_fork(); },
+                          .in_parent = [this] { child_copy_.drop_in_parent(); },
+                          .in_child = [this] { after_fork_in_child(); }}) {}
 
 Block HeldBlocks::adopt(const BlockEntry& entry) {
   constexpr std::uint64_t kPrefix = Segment::kPrefixBytes;
@@ -81,26 +38,47 @@ Block HeldBlocks::adopt(const BlockEntry& entry) {
     throw ProtocolError("a block lies outside the arena");
   }
   std::unique_lock lock(mutex_);
-  const auto block = held_.emplace(offset - kPrefix, offset + entry.size);
+  if (!view_ && segment_->fd()) {
+    Mapping mapping = Mapping::shared(segment_->fd(), segment_->size());
+    if (mapping) view_ = std::make_shared<View>(View{std::move(mapping)});
+  }
+  if (!view_) {
+    lock.unlock();
+    Block copy = copy_to_block({segment_->data() + offset, entry.size});
+    return_to_writer(offset - kPrefix);
+    return copy;
+  }
+  const auto block = held_.emplace(offset - kPrefix, Held{offset + entry.size, view_});
+  char* const data = view_->mapping.pages().data() + offset;
   lock.unlock();
   auto give_back = [self = shared_from_this(), block](const char*) { self->release(block); };
-  return {std::shared_ptr<char>(segment_->data() + offset, std::move(give_back)), entry.size};
+  return {std::shared_ptr<char>(data, std::move(give_back)), entry.size};
 }
 
-void HeldBlocks::release(Spans::const_iterator block) {
+void HeldBlocks::release(Blocks::const_iterator block) {
   std::unique_lock lock(mutex_);
-  const auto [start, end] = *block;
+  const std::shared_ptr<View> view = block->second.view;
+  if (view->kind == View::Kind::kSharedWithChild) return;
+  const bool is_private = view->kind == View::Kind::kPrivate;
+  const Range range{block->first, block->second.end};
   const auto next = held_.erase(block);
-  if (state_ == State::kLinked) {
-    // Under the lock, or it could touch a page that `end_link` has given back.
-    return_to_writer(start);
-    return;
+  const State state = state_;
+  if (state == State::kLinked) {
+    // Under the lock, or it could touch a page that `end_link` has given back. And the writer
+    // counts on the memory that it once reserved.
+    if (!is_private || segment_->reserve(range.start, range.end - range.start)) {
+      return_to_writer(range.start);
+    }
+    if (!is_private) return;
   }
-  const Pages gap = state_ == State::kEndedButKept ? pages_within(start, end) : gap_before(next);
-  // A child drops only its own pages: the parent may still be using the shared ones.
-  const int advice = state_ == State::kInherited ? MADV_DONTNEED : MADV_REMOVE;
+  const Range gap = gap_before(next);
   lock.unlock();
-  if (gap.size > 0) madvise(gap.data, gap.size, advice);
+  if (const std::span<char> own = view->at(gap); is_private && !own.empty()) {
+    madvise(own.data(), own.size(), MADV_DONTNEED);
+  }
+  // A child leaves the shared pages alone: the parent may still be using them.
+  if (state == State::kEnded) give_to_system(gap);
+  if (state == State::kEndedButKept) give_to_system(pages_within(range));
 }
 
 void HeldBlocks::return_to_writer(std::uint64_t start) const {
@@ -111,66 +89,105 @@ void HeldBlocks::return_to_writer(std::uint64_t start) const {
   } while (!top.compare_exchange_weak(next, start));
 }
 
+// The copies that a private mapping has made of these pages stay.
+void HeldBlocks::give_to_system(Range pages) const {
+  if (pages.start >= pages.end) return;
+  madvise(segment_->data() + pages.start, pages.end - pages.start, MADV_REMOVE);
+}
+
 void HeldBlocks::end_link() {
   const std::scoped_lock lock(mutex_);
   if (state_ != State::kLinked) return;
+  if (const auto [start, end] = pages_in_view(); start < end) {
+    replacement_ = {Mapping::copy_on_write(segment_->fd(), start, end - start), start};
+  }
   state_ = segment_->decide(Remains::kFreedByReader) ? State::kEnded : State::kEndedButKept;
   if (state_ != State::kEnded) return;
   for (auto block = held_.begin();; ++block) {
-    if (const Pages gap = gap_before(block); gap.size > 0) madvise(gap.data, gap.size, MADV_REMOVE);
+    give_to_system(gap_before(block));
     if (block == held_.end()) return;
   }
 }
 
 // The whole pages between `block` and the one before it, or the arena's edges.
-HeldBlocks::Pages HeldBlocks::gap_before(Spans::const_iterator block) const {
-  return pages_within(block == held_.begin() ? Segment::kArenaOffset : std::prev(block)->second,
-                      block == held_.end() ? page_above(segment_->size()) : block->first);
+HeldBlocks::Range HeldBlocks::gap_before(Blocks::const_iterator block) const {
+  return pages_within(
+      {block == held_.begin() ? Segment::kArenaOffset : std::prev(block)->second.end,
+       block == held_.end() ? page_above(segment_->size()) : block->first});
 }
 
-HeldBlocks::Pages HeldBlocks::pages_within(std::size_t start, std::size_t end) const {
-  start = page_above(start);
-  end = page_below(end);
-  return start < end ? Pages{segment_->data() + start, end - start} : Pages{};
+HeldBlocks::Range HeldBlocks::pages_within(Range range) {
+  return {page_above(range.start), page_below(range.end)};
 }
 
-// The child cannot make the copy: by the time it runs, the parent may have changed or released a
-// block. One sparse mapping serves all the blocks, since a process may have only so many.
-void HeldBlocks::copy_before_fork() {
-  original_ = {};
-  copy_ = nullptr;
-  if (held_.empty() || state_ == State::kInherited) return;
-  const std::size_t first = page_below(held_.begin()->first);
-  std::uint64_t last = 0;
-  for (const auto& [start, end] : held_) last = std::max(last, end);
-  original_ = {segment_->data() + first, page_above(last) - first};
-  void* const copy = mmap(nullptr, original_.size, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (copy == MAP_FAILED) return;
-  copy_ = copy;
-  for (const auto& [start, end] : held_) {
-    std::memcpy(static_cast<char*>(copy) + (start - first), segment_->data() + start, end - start);
+template <typename Visit>
+void HeldBlocks::for_each_in_view(const Visit& visit) const {
+  for (const auto& [start, held] : held_) {
+    if (held.view == view_) visit(Range{start, held.end});
   }
 }
 
-void HeldBlocks::drop_copy_in_parent() {
-  if (copy_ != nullptr) munmap(copy_, original_.size);
+// From the first block of `view_` to its last.
+HeldBlocks::Range HeldBlocks::pages_in_view() const {
+  Range pages{segment_->size(), 0};
+  for_each_in_view([&pages](Range block) {
+    pages = {std::min(pages.start, page_below(block.start)),
+             std::max(pages.end, page_above(block.end))};
+  });
+  return pages;
 }
 
-void HeldBlocks::use_copy_in_child() {
-  state_ = State::kInherited;
-  const auto [data, size] = original_;
-  if (size == 0) return;
-  if (copy_ != nullptr && mremap(copy_, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, data) == data) {
+void HeldBlocks::before_fork() {
+  if (state_ == State::kInherited) return;
+  const Range pages = pages_in_view();
+  if (pages.start >= pages.end) return;
+  std::size_t bytes = 0;
+  for_each_in_view([&bytes](Range block) { bytes += block.end - block.start; });
+  const bool is_little = bytes <= kMostCopiedForChild;
+  if ((is_little && copy_for_child(pages)) || make_view_private(pages) || copy_for_child(pages)) {
     return;
   }
-  // A handler cannot fail the fork, and the child may never look. If it does, a fault is better
-  // than wrong values in either process.
-  mprotect(data, size, PROT_NONE);
+  // A handler cannot fail the fork. The blocks keep their values, since they are never released.
+  std::exchange(view_, nullptr)->kind = View::Kind::kSharedWithChild;
   constexpr std::string_view kWarning =
-      "oxcart: there was no memory to copy received tensors for a forked child, which will crash "
-      "if it touches them\n";
+      "oxcart: there was no memory to give a forked child received tensors of its own, so it and "
+      "its parent will see each other's writes to them\n";
   [[maybe_unused]] const ssize_t ignored = write(STDERR_FILENO, kWarning.data(), kWarning.size());
+}
+
+bool HeldBlocks::copy_for_child(Range pages) {
+  if (!child_copy_.begin(view_->at(pages))) return false;
+  for_each_in_view([this](Range block) { child_copy_.add(view_->at(block)); });
+  return true;
+}
+
+// Other threads may be using the blocks. A copy that then took their place could lose a write, so
+// the mapping changes first, and the kernel makes the copies.
+bool HeldBlocks::make_view_private(Range pages) {
+  if (replacement_.mapping) replacement_.shrink_to(pages);
+  const bool is_private =
+      state_ == State::kLinked
+          ? make_copy_on_write(view_->at(pages), segment_->fd(), pages.start)
+          : replacement_.mapping && replacement_.mapping.move_over(view_->at(pages).data());
+  if (!is_private) return false;
+  view_->shrink_to(pages);
+  for_each_in_view([this](Range block) {
+    constexpr std::size_t kStep = 16 << 20;  // No more than this exists twice.
+    for (std::size_t start = block.start; start < block.end;) {
+      const std::size_t end = std::min(page_below(start + kStep), block.end);
+      detach_from_file(view_->at({page_below(start), page_above(end)}));
+      give_to_system(pages_within({start, end}));
+      start = end;
+    }
+  });
+  std::exchange(view_, nullptr)->kind = View::Kind::kPrivate;
+  return true;
+}
+
+void HeldBlocks::after_fork_in_child() {
+  state_ = State::kInherited;
+  child_copy_.use_in_child();
+  if (view_) view_->kind = View::Kind::kPrivate;
 }
 
 }  // namespace oxcart::rpc

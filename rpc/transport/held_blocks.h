@@ -4,57 +4,91 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 
+#include "os/child_copy.h"
+#include "os/fork_hook.h"
+#include "os/mapping.h"
 #include "protocol/frame.h"
 #include "transport/segment.h"
 
 namespace oxcart::rpc {
 
-/// The reader's side of an arena: the blocks that this process holds views of. They keep it alive.
-/// A forked child gets private copies of them, at the same addresses. Any thread may call it.
+/// The reader's side of an arena: the blocks that this process holds. They keep it alive. Any
+/// thread may call it.
+///
+/// A fork would leave them shared with the child. So it first turns them into private memory at the
+/// same addresses, which it and later forks treat like any other. Later blocks get a new mapping.
 class HeldBlocks : public std::enable_shared_from_this<HeldBlocks> {
  public:
-  explicit HeldBlocks(std::shared_ptr<Segment> segment);
-  HeldBlocks(const HeldBlocks&) = delete;
-  HeldBlocks& operator=(const HeldBlocks&) = delete;
-  ~HeldBlocks();
+  /// Up to this much is copied for each child instead, which is cheaper than a new mapping.
+  static constexpr std::size_t kMostCopiedForChild = 256 << 10;
 
-  /// A view of a block, which goes back to the writer with its last reference.
-  /// Throws `ProtocolError` unless the entry lies within the arena.
+  explicit HeldBlocks(std::shared_ptr<Segment> segment);
+
+  /// A view of a block, which goes back to the writer with its last reference. It is a copy if the
+  /// segment has no descriptor or cannot be mapped again. Throws `ProtocolError` unless the entry
+  /// lies within the arena.
   Block adopt(const BlockEntry& entry);
 
-  /// Says that nothing more will be adopted. The arena's memory goes back to the system: at once
-  /// where no block is held, and the rest as the blocks are released. If the writer keeps blocks
-  /// of its own there, only the released ones go before both ends have let go of the segment.
+  /// Says that nothing more will be adopted, and that the segment's descriptor is about to close.
+  /// The arena's memory goes back to the system: at once where no block is held, and the rest as
+  /// the blocks are released. If the writer keeps blocks of its own there, only the released ones
+  /// go before both ends have let go of the segment.
   void end_link();
 
  private:
   enum class State : std::uint8_t { kLinked, kEnded, kEndedButKept, kInherited };
-  /// Start to end, as offsets in the segment. Only a broken writer makes them overlap.
-  using Spans = std::multimap<std::uint64_t, std::uint64_t>;
-  struct Pages {
-    char* data = nullptr;
-    std::size_t size = 0;
-  };
-  class Registry;
 
-  void release(Spans::const_iterator block);
+  /// Offsets in the segment.
+  struct Range {
+    std::size_t start = 0;
+    std::size_t end = 0;
+  };
+
+  /// A mapping of the segment, from `offset` on.
+  struct View {
+    enum class Kind : std::uint8_t { kShared, kPrivate, kSharedWithChild };
+
+    /// The part of `range` that is mapped.
+    std::span<char> at(Range range) const;
+    void shrink_to(Range pages);
+
+    Mapping mapping{};
+    std::size_t offset = 0;
+    Kind kind = Kind::kShared;
+  };
+
+  struct Held {
+    std::uint64_t end;
+    std::shared_ptr<View> view;
+  };
+  /// By start. Only a broken writer makes them overlap.
+  using Blocks = std::multimap<std::uint64_t, Held>;
+
+  void release(Blocks::const_iterator block);
   void return_to_writer(std::uint64_t start) const;
-  Pages pages_within(std::size_t start, std::size_t end) const;
+  void give_to_system(Range pages) const;
+  static Range pages_within(Range range);
   // These need `mutex_`.
-  Pages gap_before(Spans::const_iterator block) const;
-  void copy_before_fork();
-  void drop_copy_in_parent();
-  void use_copy_in_child();
+  Range gap_before(Blocks::const_iterator block) const;
+  template <typename Visit>
+  void for_each_in_view(const Visit& visit) const;
+  Range pages_in_view() const;
+  void before_fork();
+  bool copy_for_child(Range pages);
+  bool make_view_private(Range pages);
+  void after_fork_in_child();
 
   const std::shared_ptr<Segment> segment_;
 
-  std::mutex mutex_;  // A fork holds it throughout.
-  Spans held_;
+  std::mutex mutex_;
+  Blocks held_;
   State state_ = State::kLinked;
-  // During a fork: the pages from the first held block to the last, and their copy if there is one.
-  Pages original_;
-  void* copy_ = nullptr;
+  std::shared_ptr<View> view_;  // The one that new blocks get, if there is one.
+  View replacement_;            // For that one, mapped while there was still a descriptor.
+  ChildCopy child_copy_;
+  ForkHook fork_hook_;
 };
 
 }  // namespace oxcart::rpc

@@ -43,7 +43,13 @@ std::shared_ptr<Segment> Segment::map(const Fd& fd, std::uint64_t max_arena_byte
   if (size < kArenaOffset || size - kArenaOffset > max_arena_bytes) {
     throw ProtocolError("the shared memory on offer has the wrong size");
   }
-  return std::make_shared<Segment>(fd, size);
+  auto segment = std::make_shared<Segment>(fd, size);
+  // A reader can do without it, at the cost of a copy, and further links cannot.
+  if (std::cmp_less(fd.get(), descriptor_limit() / 2)) {
+    const int own = fcntl(fd.get(), F_DUPFD_CLOEXEC, 0);
+    if (own >= 0) segment->fd_ = Fd(own, "fcntl");
+  }
+  return segment;
 }
 
 Segment::Segment(const Fd& fd, std::size_t size)

@@ -58,8 +58,11 @@ class Segment {
     return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data_ + start));
   }
 
-  // For the writer only.
+  /// A reader has none when descriptors are short.
   const Fd& fd() const { return fd_; }
+  /// For the end of the link, which blocks may outlive.
+  void close_fd() { fd_ = {}; }
+  // These need it.
   /// Backs a range with memory. Writing to a range without it could end in SIGBUS.
   bool reserve(std::size_t offset, std::size_t bytes) const;
   void discard(std::size_t offset, std::size_t bytes) const;

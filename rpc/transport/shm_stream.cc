@@ -16,13 +16,19 @@ class ShmStream final : public Stream {
  public:
   ShmStream(Fd socket, std::shared_ptr<Segment> outbound, std::shared_ptr<Segment> inbound)
       : socket_(std::move(socket)),
-        reader_(*inbound),
-        held_(std::make_shared<HeldBlocks>(std::move(inbound))),
-        writer_(*outbound),
-        arena_(std::make_shared<Arena>(std::move(outbound))) {}
+        inbound_(std::move(inbound)),
+        outbound_(std::move(outbound)),
+        reader_(*inbound_),
+        held_(std::make_shared<HeldBlocks>(inbound_)),
+        writer_(*outbound_),
+        arena_(std::make_shared<Arena>(outbound_)) {}
   ShmStream(const ShmStream&) = delete;
   ShmStream& operator=(const ShmStream&) = delete;
-  ~ShmStream() override { held_->end_link(); }
+  ~ShmStream() override {
+    held_->end_link();
+    inbound_->close_fd();
+    outbound_->close_fd();
+  }
 
   std::string_view transport() const override { return "shm"; }
   int fd() const override { return socket_.get(); }
@@ -61,6 +67,8 @@ class ShmStream final : public Stream {
   void wake_other_end() const { send(fd(), "", 1, MSG_NOSIGNAL); }
 
   Fd socket_;
+  std::shared_ptr<Segment> inbound_;
+  std::shared_ptr<Segment> outbound_;
   RingReader reader_;
   std::shared_ptr<HeldBlocks> held_;
   bool ended_ = false;

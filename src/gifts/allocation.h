@@ -20,7 +20,7 @@ struct Allocation {
   /// Null for any other storage.
   static Allocation* of(const c10::Storage& storage);
 
-  /// In a forked child the memory is still the parent's, which may have reused it.
+  /// A forked child has a copy, which no link of its own can hand over.
   bool is_inherited() const { return process != getpid(); }
 
   const rpc::Block block;

@@ -256,7 +256,7 @@ void blocks_against_nonsense(Input& in, const SegmentPtr& segment) {
       entry.size = take_word(in, action / 4 % 2 == 0 ? 0 : segment->size() - entry.arena_offset);
       const rpc::Block& block = blocks.emplace_back(held->adopt(entry));
       require(block.size == entry.size, "a block has the size of its entry");
-      require_in_arena(*segment, block.data.get() - segment->data(), block.size);
+      require_in_arena(*segment, entry.arena_offset, block.size);
       if (block.size > 0) block.data.get()[0] = block.data.get()[block.size - 1] = 1;
     }
   });

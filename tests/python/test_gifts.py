@@ -274,6 +274,17 @@ def test_a_forked_child_that_drops_it_leaves_it_to_the_parent(client):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_writes_to_it_has_its_own(client):
+    tensor = counting(client)
+    if (child := os.fork()) == 0:
+        was_second = tensor.view(-1)[1].item()
+        tensor.view(-1)[1] = 0
+        os._exit(int(was_second))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    assert is_counting(client.call("server", "echo", oxcart.give(tensor)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_neither_give_nor_send_it(client):
     tensor, gift = counting(client), oxcart.give(counting(client))
     if (child := os.fork()) == 0:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,6 +125,38 @@ def fork_with_received_tensors(_parent):
 
 def test_a_forked_child_has_its_own_copies_of_received_tensors(start_child):
     assert start_child(fork_with_received_tensors).receive() == (1, 1)
+
+
+def private_bytes():
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) * 1024
+
+
+def fork_loaders(_parent, closes_first):
+    """Returns the MiB of each child that no other process shares."""
+    torch.set_num_threads(1)
+    with oxcart.Peer("server") as server, oxcart.Peer() as client:
+        server.define("full", lambda value: filled(4 * MIB, value))
+        client.connect(server.listen())
+        kept = [client.call("server", "full", value) for value in range(16)]
+        if closes_first:
+            client.close()
+        costs = []
+        for _ in range(2):
+            if (pid := os.fork()) == 0:
+                is_intact = all(int(x.min()) == int(x.max()) == i for i, x in enumerate(kept))
+                cost = private_bytes() // MIB
+                kept[0].add_(1)
+                os._exit(cost if is_intact else 255)
+            costs.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        assert_same(kept, [filled(4 * MIB, value) for value in range(16)])
+        assert closes_first or is_in_shared_memory(client.call("server", "full", 1))
+        return costs
+
+
+@pytest.mark.parametrize("closes_first", [False, True])
+def test_forked_children_share_the_pages_of_tensors_that_are_kept(start_child, closes_first):
+    assert all(0 <= cost < 24 for cost in start_child(fork_loaders, closes_first).receive())
 
 
 def stream_tensors(parent, address):

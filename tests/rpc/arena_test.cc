@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <fstream>
 
@@ -86,7 +87,7 @@ TEST_F(Arenas, GiveIdleMemoryBack) {
 TEST_F(Arenas, SurviveNonsenseFromTheReader) {
   const Block kept = hand_over("kept");
   const Block looped = hand_over("looped");
-  const std::uint64_t start = looped.data.get() - segment->data() - 64;
+  const std::uint64_t start = Segment::kArenaOffset + (looped.data.get() - kept.data.get());
   std::memcpy(segment->data() + start, &start, sizeof start);
   for (const std::uint64_t top : {std::uint64_t{1}, ~std::uint64_t{0}, start}) {
     segment->control().released = top;
@@ -225,21 +226,99 @@ TEST_F(Arenas, CanBeForkedWhileOtherThreadsAdoptAndRelease) {
   }
 }
 
-TEST(HeldBlocks, AreOutOfAForkedChildsReachWhenThereIsNoMemoryToCopyThem) {
+TEST_F(Arenas, GiveAForkedChildItsOwnCopyOfWhatTheWriterHasReserved) {
+  const Block reserved = arena->reserve(6);
+  std::string_view("parent").copy(reserved.data.get(), 6);
+  EXPECT_TRUE(holds_in_child(
+      [&] {
+        *reserved.data = 'P';
+        return view(reserved) == "Parent";
+      },
+      [&] { reserved.data.get()[5] = 'T'; }));
+  EXPECT_EQ(view(reserved), "parenT");
+}
+
+/// The parameter says whether the link has ended before the fork.
+class LargeHoldings : public Arenas, public testing::WithParamInterface<bool> {
+ protected:
+  static constexpr std::size_t kLarge = HeldBlocks::kMostCopiedForChild + 5000;
+
+  void end_link_if_asked() {
+    if (GetParam()) held->end_link();
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, LargeHoldings, testing::Bool());
+
+TEST_P(LargeHoldings, LeaveSharedMemoryAtAForkAndKeepTheirValuesOnBothSides) {
+  Block released = hand_over(noise(kLarge, 1));
+  const Block changed = hand_over(noise(kLarge, 2));
+  const auto are_intact = [&] {
+    return view(released) == noise(kLarge, 1) && view(changed) == noise(kLarge, 2);
+  };
+  end_link_if_asked();
+  EXPECT_TRUE(holds_in_child([&] { return ++*changed.data, true; }));
+  EXPECT_TRUE(are_intact());
+  EXPECT_LE(bytes_backed() - Segment::kArenaOffset, 2 * 4096);
+  EXPECT_TRUE(holds_in_child([&] { return are_intact() && holds_in_child(are_intact); },
+                             [&] {
+                               released = {};
+                               ++*changed.data;
+                             }));
+  EXPECT_TRUE(view(changed).substr(1) == noise(kLarge, 2).substr(1));
+}
+
+TEST_P(LargeHoldings, LoseNoWriteThatAnotherThreadMakesDuringTheFork) {
+  const Block counters = hand_over(std::string(kLarge, '\0'));
+  end_link_if_asked();
+  const std::span words(reinterpret_cast<volatile std::uint32_t*>(counters.data.get()), kLarge / 4);
+  std::atomic<std::uint32_t> rounds = 0;
+  {
+    const std::jthread writer([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); ++rounds) {
+        for (std::size_t i = 0; i < words.size(); i += 1024) words[i] = words[i] + 1;
+      }
+    });
+    ASSERT_TRUE(eventually([&] { return rounds > 0; }));
+    EXPECT_TRUE(holds_in_child([] { return true; }));
+  }
+  for (std::size_t i = 0; i < words.size(); i += 1024) ASSERT_EQ(+words[i], rounds);
+}
+
+TEST_F(Arenas, ReuseThePlaceOfABlockThatAForkHasMadePrivate) {
+  constexpr std::size_t kMost = kBytes - 64;
+  for (unsigned round = 1; round <= 3; ++round) {
+    const Block block = hand_over(noise(kMost, round));
+    EXPECT_TRUE(holds_in_child([&] { return view(block) == noise(kMost, round); }));
+    EXPECT_TRUE(view(block) == noise(kMost, round));
+  }
+  EXPECT_EQ(bytes_backed(), Segment::kArenaOffset + kBytes);
+}
+
+TEST_F(Arenas, HandOverCopiesToAReaderThatHasNoDescriptor) {
+  const auto mapped = Segment::map(segment->fd(), kBytes);
+  mapped->close_fd();
+  const auto placement = arena->place("copied");
+  placement->sent = true;
+  const Block block = std::make_shared<HeldBlocks>(mapped)->adopt({6, placement->offset});
+  EXPECT_TRUE(is_all_free());
+  EXPECT_EQ(view(block), "copied");
+}
+
+TEST(HeldBlocks, ReachAForkedChildWhenThereIsNoAddressSpaceToCopyThem) {
   constexpr std::size_t kHuge = 1 << 30;
-  testing::internal::CaptureStderr();
   EXPECT_TRUE(holds_in_child([&] {
     const auto own = std::make_shared<HeldBlocks>(Segment::create(kHuge));
     const Block first = own->adopt({1, Segment::kArenaOffset + 64});
     const Block last = own->adopt({1, kHuge});
-    const auto is_readable = [&] { return access(last.data.get(), F_OK) != 0 && errno != EFAULT; };
+    *last.data = 'a';
     rlim_t pages = 0;
     std::ifstream("/proc/self/statm") >> pages;
     const rlimit limit{pages * getpagesize() + kHuge / 2, RLIM_INFINITY};
-    return setrlimit(RLIMIT_AS, &limit) == 0 && holds_in_child([&] { return !is_readable(); }) &&
-           is_readable();
+    return setrlimit(RLIMIT_AS, &limit) == 0 &&
+           holds_in_child([&] { return std::exchange(*last.data, 'c') == 'a'; },
+                          [&] { *last.data = 'b'; }) &&
+           *last.data == 'b';
   }));
-  EXPECT_CONTAINS(testing::internal::GetCapturedStderr(), "no memory to copy received tensors");
 }
 
 }  // namespace

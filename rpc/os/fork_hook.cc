@@ -1,0 +1,64 @@
+#include "os/fork_hook.h"
+
+#include <pthread.h>
+
+#include <unordered_set>
+
+#include "os/fd.h"
+
+namespace oxcart::rpc {
+
+// Process-wide, as fork handlers are. Never destroyed, because threads may outlive `main`.
+class ForkHook::Registry {
+ public:
+  static Registry& get() {
+    static auto* const instance = new Registry;
+    return *instance;
+  }
+
+  void add(ForkHook* hook) {
+    const std::scoped_lock lock(mutex_);
+    hooks_.insert(hook);
+  }
+
+  void remove(ForkHook* hook) {
+    const std::scoped_lock lock(mutex_);
+    hooks_.erase(hook);
+  }
+
+ private:
+  Registry() {
+    // An owner may close an `Fd` under its lock, so a fork must come here first: later handlers
+    // run earlier.
+    fork_generation();
+    pthread_atfork([] { get().before_fork(); }, [] { get().after_fork(&Steps::in_parent); },
+                   [] { get().after_fork(&Steps::in_child); });
+  }
+
+  void before_fork() {
+    mutex_.lock();
+    for (ForkHook* hook : hooks_) {
+      hook->mutex_.lock();
+      hook->steps_.before();
+    }
+  }
+
+  void after_fork(std::function<void()> Steps::* step) {
+    for (ForkHook* hook : hooks_) {
+      (hook->steps_.*step)();
+      hook->mutex_.unlock();
+    }
+    mutex_.unlock();
+  }
+
+  std::mutex mutex_;
+  std::unordered_set<ForkHook*> hooks_;
+};
+
+ForkHook::ForkHook(std::mutex& mutex, Steps steps) : mutex_(mutex), steps_(std::move(steps)) {
+  Registry::get().add(this);
+}
+
+ForkHook::~ForkHook() { Registry::get().remove(this); }
+
+}  // namespace oxcart::rpc
