@@ -17,7 +17,10 @@ class Subscription:
         self._source = f"{topic!r} on {publisher!r}"
 
     def latest(self) -> tuple[int, Any] | None:
-        """The version and the tree, or None if none has come yet. It never waits."""
+        """The version and the tree, or None if none has come yet.
+
+        It waits only if it has skipped values while nobody read, and then for a second at most.
+        """
         return self._core.latest()
 
     def wait(self, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <new>
 #include <string>
 #include <utility>
 
@@ -15,6 +16,13 @@ namespace {
 std::string file_name(std::uint64_t nonce) { return fmt::format("oxcart-topic-{:016x}", nonce); }
 
 std::uint64_t aligned(std::uint64_t offset) { return (offset + 63) / 64 * 64; }
+
+rpc::Block copy_of(std::string_view bytes) {
+  constexpr std::align_val_t kAlignment{64};
+  const std::shared_ptr<char> data(static_cast<char*>(operator new(bytes.size(), kAlignment)),
+                                   [](char* start) { operator delete(start, kAlignment); });
+  return {data, bytes.copy(data.get(), bytes.size())};
+}
 
 template <typename Write>
 std::shared_ptr<const Image> make_image(const Write& write) {
@@ -55,6 +63,12 @@ std::shared_ptr<const Image> Image::open(const Locator& locator) {
 Image::Image(std::unique_ptr<SharedFile> file, std::uint64_t nonce)
     : file_(std::move(file)), nonce_(nonce), shared_(file_->map_privately()) {}
 
+// A large one stays mapped: the subscribers of a host share its pages, and may all close at once.
+std::shared_ptr<const Image> Image::without_file() const {
+  constexpr std::size_t kLargestCopied = 64 << 20;
+  return std::make_shared<Image>(shared_.size <= kLargestCopied ? copy_of(bytes()) : shared_);
+}
+
 Image::Locator Image::locator() const {
   return {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_->fd()), nonce_};
 }
@@ -69,7 +83,7 @@ rpc::Message Image::message() const {
   }
   if (message.blocks.empty()) return message;
 
-  const rpc::Block own = file_->map_privately();
+  const rpc::Block own = file_ ? file_->map_privately() : copy_of(bytes());
   std::uint64_t end = own.size - in.left();
   for (rpc::Block& block : message.blocks) {
     const std::uint64_t start = aligned(end);

@@ -26,7 +26,13 @@ class Image {
   static std::shared_ptr<const Image> open(const Locator& locator);
 
   Image(std::unique_ptr<SharedFile> file, std::uint64_t nonce);
+  /// With no file, each message copies the bytes.
+  explicit Image(rpc::Block bytes) : shared_(std::move(bytes)) {}
 
+  /// One that holds nothing of the system's but memory, for keeping after a subscription's end.
+  std::shared_ptr<const Image> without_file() const;
+
+  /// It needs the file.
   Locator locator() const;
   std::string_view bytes() const { return {shared_.data.get(), shared_.size}; }
   /// Its blocks are the caller's own. Its body lasts as long as the image. Throws `EncodeError`.
@@ -34,7 +40,7 @@ class Image {
 
  private:
   const std::unique_ptr<SharedFile> file_;
-  const std::uint64_t nonce_;
+  const std::uint64_t nonce_ = 0;
   const rpc::Block shared_;
 };
 

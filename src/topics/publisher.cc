@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <stdexcept>
@@ -10,6 +11,7 @@
 #include "oxcart/batching/detail/bytes.h"
 #include "peer/site.h"
 #include "peer/trouble.h"
+#include "topics/demand.h"
 
 namespace oxcart {
 
@@ -62,10 +64,11 @@ void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& req
 
   const std::scoped_lock lock(mutex_);
   const auto found = topics_.find(name);
-  const Topic* topic = found != topics_.end() && found->second.image ? &found->second : nullptr;
+  Topic* topic = found != topics_.end() && found->second.image ? &found->second : nullptr;
   if (verb == "fetch" && topic != nullptr) {
-    const std::array blocks{topic->image->bytes()};
-    request->reply({{}, topic->notice, blocks, topic->image});
+    const rpc::Duration last_fetch =
+        in.left() > 0 ? rpc::Duration(in.take<std::int64_t>()) : rpc::Duration::max();
+    send_value(*topic, known.life == life_ ? known.serial : 0, last_fetch, *request);
   } else if (verb != "poll") {
     request->fail({rpc::ErrorKind::kNoSuchFunction, fmt::format("cannot {} '{}'", verb, name)});
   } else if (topic != nullptr && (known.life != life_ || known.serial != topic->stamp.serial)) {
@@ -73,6 +76,31 @@ void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& req
   } else {
     topics_[name].polls.push_back(std::move(request));
   }
+}
+
+// Subscribers share two transfers, however many they are. Two more are for those that are much
+// quicker than the ones that hold these up.
+void Publisher::send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
+                           rpc::Request& request) {
+  const auto send = [&request](const std::shared_ptr<const Image>& image, std::string_view notice) {
+    const std::array blocks{image->bytes()};
+    request.reply({{}, notice, blocks, image});
+  };
+  if (topic.image->bytes().size() <= kSmallValueBytes) return send(topic.image, topic.notice);
+
+  const rpc::TimePoint now = rpc::Clock::now();
+  std::vector<Transfer>& transfers = topic.transfers;
+  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.image.expired(); });
+  const bool is_quick = transfers.size() >= 2 && last_fetch < (now - transfers[1].began) / 2;
+  const std::size_t places = is_quick ? 4 : 2;
+  if (transfers.size() < places &&
+      (transfers.empty() || transfers.back().serial != topic.stamp.serial)) {
+    transfers.push_back({topic.stamp.serial, topic.image, topic.notice, now});
+  }
+  const Transfer& best = transfers[std::min(places, transfers.size()) - 1];
+  const bool is_news = best.serial > known_serial || best.serial == topic.stamp.serial;
+  if (const auto image = best.image.lock(); image && is_news) return send(image, best.notice);
+  request.fail({rpc::ErrorKind::kOverloaded, "earlier values are still on their way to others"});
 }
 
 void Publisher::on_abandoned() {

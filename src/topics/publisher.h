@@ -16,6 +16,8 @@ namespace oxcart {
 
 /// Tells one value of a topic from all others.
 struct Stamp {
+  bool operator==(const Stamp&) const = default;
+
   std::uint64_t life = 0;  ///< Of the publisher.
   std::uint64_t serial = 0;
   std::int64_t version = 0;
@@ -26,6 +28,7 @@ void check_topic(std::string_view topic);
 
 /// A peer's topics. Subscribers ask, so a slow one costs nothing: "poll" is answered once there is
 /// a value that the caller lacks, and "fetch" gives its bytes to one that cannot open the image.
+/// A link holds a value until it has sent it, so only a few of a topic's may be on their way.
 class Publisher final : public Resident {
  public:
   static constexpr std::string_view kName = "topics";
@@ -41,14 +44,24 @@ class Publisher final : public Resident {
   void stop(const rpc::Error& reason) override;
 
  private:
+  struct Transfer {
+    std::uint64_t serial;
+    std::weak_ptr<const Image> image;
+    std::string notice;
+    rpc::TimePoint began;
+  };
+
   struct Topic {
     Stamp stamp;
     std::shared_ptr<const Image> image;
     std::string notice;
     std::vector<std::unique_ptr<rpc::Request>> polls;
+    std::vector<Transfer> transfers;  // Oldest first.
   };
 
   void answer(std::string_view verb, std::unique_ptr<rpc::Request>& request);
+  static void send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
+                         rpc::Request& request);
 
   const std::uint64_t life_;
   std::mutex mutex_;

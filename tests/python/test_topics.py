@@ -1,8 +1,10 @@
 import gc
 import os
+import re
 import signal
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from support.compare import assert_same
 from support.corpus import CORPUS
 from support.processes import MIB, descriptor_count, resident_bytes, thread_count
+from support.relay import Relay
 from support.waiting import MOMENT, PATIENCE, PROMPT, eventually, in_background, is_blocked
 
 import oxcart
@@ -125,6 +128,66 @@ def test_a_frozen_subscriber_costs_the_publisher_nothing(server, address, start_
     child.signal(signal.SIGCONT)
     child.send(version)
     assert child.receive() == 100
+
+
+def _versions_alive():
+    return len(set(re.findall(r"oxcart-topic-\w+", Path("/proc/self/maps").read_text())))
+
+
+def _fetch_and_stall(parent, address, count):
+    """Asks for a value over each of `count` links, which then carry nothing more."""
+    with ExitStack() as stack:
+        links = []
+        for _ in range(count):
+            relay = stack.enter_context(Relay(address))
+            peer = stack.enter_context(oxcart.Peer(transport="tcp"))
+            peer.connect(relay.address)
+            peer.call("server", "ping")
+            links.append((relay, peer))
+        parent.send(None)
+        for relay, peer in links:
+            parent.recv()
+            relay.stall_after(100_000)
+            stack.enter_context(peer.subscribe("server", "weights"))
+            parent.send(None)
+        parent.recv()
+
+
+def test_slow_subscribers_hold_few_versions_and_let_a_quick_one_pass(
+    make_peer, server, address, start_child
+):
+    def sent():
+        return sum(link["calls_received"] for link in server.stats()["links"].values())
+
+    server.define("ping", lambda: None)
+    gc.collect()
+    others = _versions_alive()
+    child = start_child(_fetch_and_stall, address, 8)
+    child.receive()
+    for step in range(8):
+        server.publish("weights", torch.full((2 * MIB,), step))
+        calls = sent()
+        child.send(None)
+        child.receive()
+        eventually(lambda calls=calls: sent() >= calls + 2)  # A poll and a fetch.
+    assert _versions_alive() - others <= 3
+
+    quick = make_peer(transport="tcp")
+    quick.connect(address)
+    assert quick.subscribe("server", "weights").wait(7, PATIENCE)[1][0] == 7
+
+
+def test_a_subscription_that_is_not_read_is_not_sent_every_value(make_peer, server, address):
+    peer = make_peer(transport="tcp")
+    peer.connect(address)
+    subscription = peer.subscribe("server", "weights")
+    for step in range(1, 41):
+        server.publish("weights", torch.full((MIB,), step, dtype=torch.uint8))
+        time.sleep(0.02)
+    assert peer.stats()["bytes_received"] < 6 * MIB
+    version, value = subscription.latest()
+    assert version == value[0] > 20
+    assert subscription.wait(39, PATIENCE)[0] == 40
 
 
 @pytest.mark.parametrize("is_waiting", [True, False])

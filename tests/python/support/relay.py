@@ -1,5 +1,6 @@
 """A TCP relay on loopback, which cuts, stalls and records what passes."""
 
+import math
 import socket
 import threading
 from contextlib import suppress
@@ -18,6 +19,7 @@ class Relay:
         self.connections = 0
         self._flowing = threading.Event()
         self._flowing.set()
+        self._until_stall = math.inf
         self._sockets = set()
         self._abandoned = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -30,7 +32,12 @@ class Relay:
     def stall(self):
         self._flowing.clear()
 
+    def stall_after(self, count):
+        """Stalls once so many more bytes have passed."""
+        self._until_stall = count
+
     def flow(self):
+        self._until_stall = math.inf
         self._flowing.set()
 
     def swallow(self):
@@ -76,6 +83,9 @@ class Relay:
         left = self.budget() if self.budget else 1 << 62
         with suppress(OSError):
             while left and (data := source.recv(min(left, 1 << 16))):
+                self._until_stall -= len(data)
+                if self._until_stall < 0:
+                    self.stall()
                 self._flowing.wait()
                 if self.recorded is not None:
                     self.recorded += data
