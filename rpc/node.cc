@@ -141,6 +141,8 @@ class Node::Impl {
       switchboard_.reset();
     });
     loop.stop();
+    hub->poller.close();
+    hub->sweep.close();
   }
 
   const std::shared_ptr<Hub> hub;

@@ -28,9 +28,12 @@ constexpr int kPassesPerClock = 4;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
-bool control(const Fd& epoll, int operation, int fd, std::uint32_t events, void* tag = nullptr) {
+bool control(const SharedFd& epoll, int operation, int fd, std::uint32_t events,
+             void* tag = nullptr) {
   epoll_event event{.events = events, .data = {.ptr = tag}};
-  return epoll_ctl(epoll.get(), operation, fd, &event) == 0;
+  bool is_done = false;
+  epoll.use([&](int own) { is_done = epoll_ctl(own, operation, fd, &event) == 0; });
+  return is_done;
 }
 
 void relax() {
@@ -144,7 +147,7 @@ bool Poller::yield(Duration spun) {
 
 void Poller::sleep(Signal& signal, std::uint32_t seen, TimePoint until) {
   std::unique_lock lock(duty_mutex_);
-  if (spinners_.load() == 0 && !has_sleeper_) {
+  if (spinners_.load() == 0 && !has_sleeper_ && !is_closed_) {
     has_sleeper_ = true;
     assign(Duty::kSleeper);
     lock.unlock();
@@ -176,7 +179,9 @@ void Poller::sleep_on_duty(Signal& signal, std::uint32_t seen, TimePoint until) 
     if (has_ended()) return;
     sleeper_bell_.clear();
     sleeper_signal_ = &signal;
-    if (!has_ended()) wait_readable(sources_epoll_.get(), sleeper_bell_.fd(), until);
+    sources_epoll_.use([&](int epoll) {
+      if (!has_ended()) wait_readable(epoll, sleeper_bell_.fd(), until);
+    });
     sleeper_signal_ = nullptr;
   }
 }
@@ -222,6 +227,7 @@ void Poller::step_away() {
 // Needs `duty_mutex_`.
 void Poller::assign(Duty duty) {
   const Duty previous = duty_.exchange(duty);
+  if (is_closed_) return;
   if ((previous == Duty::kIoThread) != (duty == Duty::kIoThread)) {
     control(gate_, EPOLL_CTL_MOD, sources_epoll_.get(), duty == Duty::kIoThread ? +EPOLLIN : 0);
   }
@@ -257,7 +263,9 @@ void Poller::full_pass() {
 void Poller::pass(bool check_descriptors, TimePoint lately) {
   if (check_descriptors) {
     std::array<epoll_event, 128> events;
-    const int count = epoll_wait(sources_epoll_.get(), events.data(), events.size(), 0);
+    int count = 0;
+    sources_epoll_.use(
+        [&](int epoll) { count = epoll_wait(epoll, events.data(), events.size(), 0); });
     for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
       if (event.data.ptr == nullptr) {
         again_.clear();
@@ -311,6 +319,19 @@ void Poller::clear() {
   for (const auto& source : sources_) control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
   sources_.clear();
   sockets_ = 0;
+}
+
+void Poller::close() {
+  std::unique_lock lock(duty_mutex_);
+  is_closed_ = true;
+  assign(Duty::kIoThread);
+  lock.unlock();
+  sleeper_bell_.ring();
+  sources_epoll_.close();  // It waits for the sleeper, which uses the bell meanwhile.
+  sleeper_bell_.close();
+  gate_.close();
+  again_.close();
+  tick_.close();
 }
 
 }  // namespace oxcart::rpc

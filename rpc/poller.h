@@ -82,6 +82,10 @@ class Poller {
   void on_gate();
   void on_tick();
 
+  /// Closes its descriptors, after `clear` and once the I/O thread has ended. Threads may go on
+  /// waiting for signals.
+  void close();
+
  private:
   enum class Duty : std::uint8_t { kLease, kSleeper, kIoThread };
   class TickPause;
@@ -97,8 +101,8 @@ class Poller {
   void full_pass();
   void pass(bool check_descriptors, TimePoint lately);
 
-  Fd sources_epoll_;
-  Fd gate_;  // An epoll that shows `sources_epoll_` to the I/O thread only while it is on duty.
+  SharedFd sources_epoll_;
+  SharedFd gate_;  // An epoll that shows that one to the I/O thread only while it is on duty.
   Bell again_;
   Bell sleeper_bell_;
   Alarm tick_;
@@ -107,9 +111,10 @@ class Poller {
   std::vector<std::shared_ptr<Source>> sources_;
   std::size_t sockets_ = 0;
 
-  std::mutex duty_mutex_;  // Held to change the next two.
+  std::mutex duty_mutex_;  // Held to change the next three.
   std::atomic<Duty> duty_{Duty::kIoThread};
   bool has_sleeper_ = false;  // It stays set until a relieved sleeper has woken.
+  bool is_closed_ = false;
 
   std::atomic<Signal*> sleeper_signal_{nullptr};
   std::atomic<std::uint32_t> spinners_{0};

@@ -39,13 +39,20 @@ void wait_readable(int first, int second, TimePoint until) {
   ppoll(fds.data(), fds.size(), until == kNever ? nullptr : &left, nullptr);
 }
 
+void SharedFd::close() {
+  const std::scoped_lock lock(mutex_);
+  fd_ = {};
+}
+
 Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
 
-void Bell::ring() const { eventfd_write(fd(), 1); }
+void Bell::ring() const {
+  fd_.use([](int fd) { eventfd_write(fd, 1); });
+}
 
 void Bell::clear() const {
   eventfd_t count = 0;
-  eventfd_read(fd(), &count);
+  fd_.use([&count](int fd) { eventfd_read(fd, &count); });
 }
 
 Alarm::Alarm()
@@ -69,21 +76,23 @@ bool Alarm::postpone(TimePoint soon, TimePoint later) {
 void Alarm::set(TimePoint when) {
   when_ = when;
   const itimerspec spec{.it_interval = {}, .it_value = to_timespec(when.time_since_epoch())};
-  timerfd_settime(fd(), TFD_TIMER_ABSTIME, &spec, nullptr);
+  fd_.use([&spec](int fd) { timerfd_settime(fd, TFD_TIMER_ABSTIME, &spec, nullptr); });
 }
 
 void Alarm::cancel() {
   const std::scoped_lock lock(mutex_);
   if (when_.exchange(kNever) == kNever) return;
   const itimerspec never{};
-  timerfd_settime(fd(), 0, &never, nullptr);
+  fd_.use([&never](int fd) { timerfd_settime(fd, 0, &never, nullptr); });
 }
 
 void Alarm::clear() {
   const std::scoped_lock lock(mutex_);
   when_ = kNever;
-  std::uint64_t expirations = 0;
-  [[maybe_unused]] const ssize_t ignored = read(fd(), &expirations, sizeof expirations);
+  fd_.use([](int fd) {
+    std::uint64_t expirations = 0;
+    [[maybe_unused]] const ssize_t ignored = read(fd, &expirations, sizeof expirations);
+  });
 }
 
 }  // namespace oxcart::rpc

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <shared_mutex>
+#include <string_view>
 
 #include "os/fd.h"
 #include "oxcart/rpc/clock.h"
@@ -16,6 +18,27 @@ void futex_wake(std::atomic<std::uint32_t>& word, int count);
 /// Sleeps until either descriptor is readable. It may return early.
 void wait_readable(int first, int second, TimePoint until);
 
+/// A descriptor that one thread may close while others use it.
+class SharedFd {
+ public:
+  SharedFd(int fd, std::string_view action) : fd_(fd, action) {}
+
+  /// Only where it cannot be closed meanwhile.
+  int get() const { return fd_.get(); }
+  /// Calls `action` with the descriptor, unless that is closed.
+  template <typename Action>
+  void use(const Action& action) const {
+    const std::shared_lock lock(mutex_);
+    if (fd_) action(fd_.get());
+  }
+  /// Waits for the uses under way.
+  void close();
+
+ private:
+  mutable std::shared_mutex mutex_;
+  Fd fd_;
+};
+
 /// A descriptor that is readable from `ring` to `clear`.
 class Bell {
  public:
@@ -23,9 +46,11 @@ class Bell {
   int fd() const { return fd_.get(); }
   void ring() const;
   void clear() const;
+  /// After it, the bell does nothing.
+  void close() { fd_.close(); }
 
  private:
-  Fd fd_;
+  SharedFd fd_;
 };
 
 /// A descriptor that turns readable at a time which, unlike a libuv timer's, any thread may set.
@@ -41,11 +66,13 @@ class Alarm {
   void clear();
   /// Keeps it from ringing, until the next `ring_by`.
   void cancel();
+  /// After it, the alarm does nothing.
+  void close() { fd_.close(); }
 
  private:
   void set(TimePoint when);
 
-  Fd fd_;
+  SharedFd fd_;
   std::mutex mutex_;
   std::atomic<TimePoint> when_{kNever};
 };

@@ -1,9 +1,13 @@
 """Memory, descriptors and threads stay flat, and an idle peer rests."""
 
+import asyncio
 import gc
 import os
 import time
+from contextlib import suppress
+from pathlib import Path
 
+import pytest
 import torch
 from support.links import transport_option
 from support.processes import (
@@ -85,6 +89,63 @@ def test_peers_that_come_and_go_leave_nothing_at_either_end(link, transport):
     for _ in range(30):
         visit()
     eventually(lambda: all(is_within(handles(pid), before[pid]) for pid in before))
+
+
+def use_and_close(_parent, transport):
+    """Returns the handles of its process before and after, with every object still referenced."""
+
+    def use():
+        hub = oxcart.Peer("hub")
+        peer = oxcart.Peer("peer", transport=transport)
+        broker = oxcart.Broker(hub)
+        hub.define("echo", lambda x: x)
+        hub.define("nap", asyncio.sleep)
+        hub.publish("weights", torch.ones(MIB))
+        peer.connect(hub.listen())
+        assert peer.call("hub", "echo", torch.ones(MIB)).all()
+        assert hub.call("hub", "echo", torch.ones(MIB)).all()
+        peer.call("hub", "nap", 0)
+        subscriptions = [peer.subscribe("hub", "weights") for _ in range(2)]
+        assert all(each.wait(timeout=PATIENCE)[1].all() for each in subscriptions)
+        group = oxcart.Group(peer, "group", broker="hub")
+        pending = peer.submit("hub", "nap", PATIENCE)
+        pending.add_done_callback(lambda _: None)
+        subscriptions[0].close()
+        peer.close()
+        hub.close()
+        assert all(each.latest()[1].all() for each in subscriptions)
+        return hub, peer, broker, subscriptions, group, pending
+
+    def count():
+        mappings = Path("/proc/self/maps").read_text().count("memfd:")
+        return descriptor_count(os.getpid()), thread_count(os.getpid()), mappings
+
+    torch.set_num_threads(1)
+    gc.disable()
+    oxcart.Peer().close()  # What a process has once: the log's thread, and libuv's pipe.
+    before = count()
+    kept = use()
+    with suppress(AssertionError):
+        eventually(lambda: count() == before)
+    return before, count(), len(kept)
+
+
+@pytest.mark.parametrize("option", ["auto", "tcp"])
+def test_what_is_closed_holds_nothing_while_it_is_still_referenced(start_child, option):
+    before, after, _ = start_child(use_and_close, option).receive(2 * PATIENCE)
+    assert after == before
+
+
+def test_a_tensor_that_outlives_its_link_holds_no_descriptor(make_peer):
+    gc.collect()
+    make_peer().close()
+    before = descriptor_count(os.getpid())
+    with make_peer("server") as server, make_peer() as client:
+        server.define("echo", lambda x: x)
+        client.connect(server.listen())
+        kept = client.call("server", "echo", torch.ones(MIB)), client.allocate("server", MIB)
+    eventually(lambda: descriptor_count(os.getpid()) <= before)
+    assert kept[0].all()
 
 
 def test_a_peer_that_is_dropped_without_close_lets_go_of_its_link(link, transport):
