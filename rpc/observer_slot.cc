@@ -13,7 +13,9 @@ void ObserverSlot::set(std::shared_ptr<CallObserver> observer) {
   is_set_ = observer_ != nullptr;
 }
 
-std::unique_ptr<const Call::Observation> ObserverSlot::observe(std::string_view function) const {
+// Not inlined, so that `make counters` can weigh it by its name.
+[[gnu::noinline]] std::unique_ptr<const Call::Observation> ObserverSlot::observe(
+    std::string_view function) const {
   if (!is_set_.load(std::memory_order_relaxed) || is_reserved(function)) return nullptr;
   const std::scoped_lock lock(mutex_);
   if (!observer_) return nullptr;

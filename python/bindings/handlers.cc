@@ -50,7 +50,14 @@ class Run {
     }
   }
 
-  void fail(py::handle exception) { outcome_ = to_error(exception); }
+  void fail(py::handle exception) {
+    // CancelledError and SystemExit are how a handler is told that nobody waits for it.
+    if (!py::isinstance(exception, PyExc_Exception) && !wanted()) {
+      outcome_ = rpc::Error(rpc::ErrorKind::kCancelled, "the handler was cancelled", true);
+    } else {
+      outcome_ = to_error(exception);
+    }
+  }
 
   py::tuple context() const {
     const Context context = invocation_->context();

@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from oxcart._errors import Error
+from oxcart._inspect.interval import OUTCOMES
 from oxcart._inspect.probe import STATS, Stats
 from oxcart._inspect.text import printable
 from oxcart._peer import Peer
@@ -29,6 +30,8 @@ _OF_PEERS = {
     "uptime_seconds": ("oxcart_uptime_seconds", "The age of the peer."),
     "bytes_sent": ("oxcart_sent_bytes_total", "Bytes sent over all links, past ones included."),
     "bytes_received": ("oxcart_received_bytes_total", "Bytes received over all links."),
+    "calls_refused": ("oxcart_unrouted_calls_total", "Calls that found no function to take them."),
+    "callers_waiting": ("oxcart_waiting_callers", "Callers that the total budget holds back."),
 }
 _OF_LINKS = {
     "bytes_sent": ("oxcart_link_sent_bytes_total", "Bytes sent over a link."),
@@ -41,6 +44,9 @@ _OF_LINKS = {
 _OF_FUNCTIONS = {
     "calls": ("oxcart_calls_total", "Calls that have arrived."),
     "errors": ("oxcart_call_errors_total", "Calls that were answered with an error."),
+    "refused": ("oxcart_refused_calls_total", "Errors for which the handler never started."),
+    "expired": ("oxcart_expired_calls_total", "Calls whose time ran out before their answer."),
+    "cancelled": ("oxcart_cancelled_calls_total", "Calls whose caller cancelled or was lost."),
     "queued": ("oxcart_queued_calls", "Calls that wait for a worker or a batch."),
     "running": ("oxcart_running_handlers", "Runs of the handler that have yet to answer."),
     "running_seconds": ("oxcart_oldest_run_seconds", "The age of the oldest such run."),
@@ -49,6 +55,9 @@ _OF_FUNCTIONS = {
 _TIMES = {
     "queue_seconds": ("oxcart_queue_duration_seconds", "How long calls waited to start."),
     "run_seconds": ("oxcart_run_duration_seconds", "How long the handler took."),
+}
+_OUTGOING_TIMES = {
+    "latency_seconds": ("oxcart_outgoing_duration_seconds", "How long this peer's calls took."),
 }
 
 _Labelled = Sequence[tuple[list[str], Stats]]
@@ -99,16 +108,22 @@ def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
         for labels, stats in peers
         for other, link in stats["links"].items()
     ]
-    functions = [
-        ([*labels, printable(name)], function)
-        for labels, stats in peers
-        for name, function in stats["functions"].items()
-    ]
+    functions, outgoing = _by_function(peers, "functions"), _by_function(peers, "outgoing")
     yield from _numbers(_OF_PEERS, ["peer"], peers)
     yield from _numbers(_OF_LINKS, ["peer", "other_peer", "transport"], links)
     yield from _numbers(_OF_FUNCTIONS, ["peer", "function"], functions)
-    yield from _times(functions)
+    yield from _times(_TIMES, functions)
     yield from _batches([(labels, stats) for labels, stats in functions if stats["batches"]])
+    yield _outcomes(outgoing)
+    yield from _times(_OUTGOING_TIMES, outgoing)
+
+
+def _by_function(peers: _Labelled, key: str) -> _Labelled:
+    return [
+        ([*labels, printable(name)], function)
+        for labels, stats in peers
+        for name, function in stats.get(key, {}).items()
+    ]
 
 
 def _numbers(
@@ -118,12 +133,25 @@ def _numbers(
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family: Any = kind(name, help_text, labels=label_names)
         for labels, stats in sources:
-            family.add_metric(labels, stats[key])
+            if key in stats:  # A peer of an earlier release counts less.
+                family.add_metric(labels, stats[key])
         yield family
 
 
-def _times(functions: _Labelled) -> Iterator[Metric]:
-    for key, (name, help_text) in _TIMES.items():
+def _outcomes(outgoing: _Labelled) -> Metric:
+    family = CounterMetricFamily(
+        "oxcart_outgoing_calls_total",
+        "Calls that this peer has made, by how they ended.",
+        labels=["peer", "function", "outcome"],
+    )
+    for labels, stats in outgoing:
+        for outcome in OUTCOMES:
+            family.add_metric([*labels, outcome], stats[outcome])
+    return family
+
+
+def _times(table: dict[str, tuple[str, str]], functions: _Labelled) -> Iterator[Metric]:
+    for key, (name, help_text) in table.items():
         family = HistogramMetricFamily(name, help_text, labels=["peer", "function"])
         for labels, stats in functions:
             times = stats[key]

@@ -185,7 +185,7 @@ void BatchJob::fail(const rpc::Error& error) {
 void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error) {
   std::vector<CallPolicy::Slice> half(slices.begin(), slices.end());
   const rpc::TimePoint now = rpc::Clock::now();
-  std::erase_if(half, [now](const auto& slice) { return slice.task->is_over(now); });
+  std::erase_if(half, [&](const auto& slice) { return slice.task->is_over(*function_, now); });
   if (half.empty()) return;
   function_->pool().retry(
       std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), "retry"), error);

@@ -5,15 +5,13 @@
 
 namespace oxcart {
 
-bool BatchedCall::is_over(rpc::TimePoint now) {
+bool BatchedCall::is_over(Function& function, rpc::TimePoint now) {
   const std::scoped_lock lock(mutex_);
-  if (request_->wanted(now)) return request_->answered();
-  if (started_) {
-    request_->fail({rpc::ErrorKind::kTimeout, "the call timed out between two batches", true});
-  } else {
-    request_->drop();
+  if (started_ && !request_->wanted(now)) {
+    function.reject(*request_,
+                    {rpc::ErrorKind::kTimeout, "the call timed out between two batches", true});
   }
-  return true;
+  return function.drop_if_unwanted(*request_, now);
 }
 
 void BatchedCall::mark_started() {
@@ -30,14 +28,14 @@ void BatchedCall::deliver(Function& function, const Share& share, std::int64_t o
   const std::scoped_lock lock(mutex_);
   if (request_->answered()) return;
   if (rows == rows_) {
-    request_->reply(encoder.encode(share.tree), now);
+    function.reply(*request_, encoder.encode(share.tree), now);
   } else {
-    reply_to_part(share, offset, rows, encoder);
+    reply_to_part(function, share, offset, rows, encoder);
   }
 }
 
-void BatchedCall::reply_to_part(const Share& share, std::int64_t offset, std::int64_t rows,
-                                Encoder& encoder) {
+void BatchedCall::reply_to_part(Function& function, const Share& share, std::int64_t offset,
+                                std::int64_t rows, Encoder& encoder) {
   // A copy, since the handler may write its next result over this one.
   Share copy{{share.tree.structure, {}}, share.dealt};
   for (const Leaf& leaf : share.tree.leaves) copy.tree.leaves.push_back(clone(leaf));
@@ -49,7 +47,7 @@ void BatchedCall::reply_to_part(const Share& share, std::int64_t offset, std::in
   in_order.reserve(parts_.size());
   for (auto& [start, part] : parts_) in_order.push_back(std::move(part));
   const Tree whole = rejoin(in_order, rows_);
-  request_->reply(encoder.encode(whole));
+  function.reply(*request_, encoder.encode(whole), rpc::Clock::now());
 }
 
 void BatchedCall::fail(Function& function, const rpc::Error& error) {

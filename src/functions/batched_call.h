@@ -44,7 +44,7 @@ class BatchedCall {
   Standing& standing() { return standing_; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
-  bool is_over(rpc::TimePoint now);
+  bool is_over(Function& function, rpc::TimePoint now);
   void mark_started();
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
@@ -53,7 +53,8 @@ class BatchedCall {
   void fail(Function& function, const rpc::Error& error);
 
  private:
-  void reply_to_part(const Share& share, std::int64_t offset, std::int64_t rows, Encoder& encoder);
+  void reply_to_part(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
+                     Encoder& encoder);
 
   const std::unique_ptr<rpc::Request> request_;
   const Tree arguments_;

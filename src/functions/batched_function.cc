@@ -15,8 +15,8 @@ namespace oxcart {
 namespace {
 
 // A batch that is still running may keep the call alive, and must not hold up later ones.
-bool leaves_queue(BatchedCall& call, rpc::TimePoint now) {
-  if (!call.is_over(now)) return false;
+bool leaves_queue(BatchedCall& call, Function& function, rpc::TimePoint now) {
+  if (!call.is_over(function, now)) return false;
   call.standing().place = nullptr;
   return true;
 }
@@ -154,7 +154,7 @@ void BatchedFunction::requeue_resumed() {
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
   std::optional<CallPolicy::Batch> batch = policy_.take(now, [&](const auto& call) {
-    if (leaves_queue(*call, now)) return true;
+    if (leaves_queue(*call, *this, now)) return true;
     if (call->standing().is_taken || !siding_.is_for(call->request())) return false;
     siding_.add(call->request().flow(), call);
     return true;
@@ -183,14 +183,11 @@ void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) 
 }
 
 void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
-  const auto is_over = [now](const auto& call) { return leaves_queue(*call, now); };
+  const auto is_over = [&](const auto& call) { return leaves_queue(*call, *this, now); };
   policy_.remove_if(is_over);
   siding_.remove_if(is_over);
   held_.remove_if(is_over);
-  std::erase_if(bulky_, [now](const Bulky& call) {
-    if (!call.request->wanted(now)) call.request->drop();
-    return call.request->answered();
-  });
+  std::erase_if(bulky_, [&](const Bulky& call) { return drop_if_unwanted(*call.request, now); });
 }
 
 void BatchedFunction::fail_all(const rpc::Error& error) {

@@ -23,10 +23,36 @@ void Function::check_can_wait() const {
   }
 }
 
-void Function::reject(rpc::Request& request, const rpc::Error& error) {
+void Function::reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now) {
   if (request.answered()) return;
-  meter_.count_error();
+  count_if_unwanted(request, now);
+  request.reply(result, now);
+}
+
+void Function::reject(rpc::Request& request, const rpc::Error& error) {
+  using enum rpc::ErrorKind;
+  if (request.answered()) return;
+  const rpc::TimePoint now = rpc::Clock::now();
+  if (!count_if_unwanted(request, now)) {
+    meter_.count_error(error.may_have_run());
+  } else if (error.kind() == kRemote || error.kind() == kEncode || error.kind() == kBatch) {
+    // The other kinds only restate that the caller has given up.
+    meter_.count_error(error.may_have_run());
+    error_log_->log_late(name(), request.caller(), error, now);
+  }
   request.fail(error);
+}
+
+bool Function::drop_if_unwanted(rpc::Request& request, rpc::TimePoint now) {
+  if (!request.answered() && count_if_unwanted(request, now)) request.drop();
+  return request.answered();
+}
+
+bool Function::count_if_unwanted(const rpc::Request& request, rpc::TimePoint now) {
+  const rpc::Request::Status status = request.status(now);
+  if (status == rpc::Request::Status::kWanted) return false;
+  meter_.count_unwanted(status);
+  return true;
 }
 
 FunctionStats Function::stats() const {

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "functions/error_log.h"
 #include "functions/meter.h"
 #include "inspect/recorder.h"
 #include "oxcart/batching/fair_share.h"
@@ -68,15 +69,25 @@ class Function : public std::enable_shared_from_this<Function> {
   virtual std::size_t queued() const = 0;
 
   Meter& meter() { return meter_; }
-  /// It must be given one before it accepts a call.
+  /// It must be given a recorder and a log before it accepts a call.
   void set_recorder(std::shared_ptr<Recorder> recorder) { recorder_ = std::move(recorder); }
   Recorder& recorder() const { return *recorder_; }
-  /// Fails a request, and counts that.
+  void set_error_log(std::shared_ptr<ErrorLog> log) { error_log_ = std::move(log); }
+
+  // The three ends of a request. Each counts it, and leaves one that is answered alone.
+
+  void reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now);
+  /// Logs the handler's error, if the caller has given up.
   void reject(rpc::Request& request, const rpc::Error& error);
+  /// Returns whether the request has been answered, now or before.
+  bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now);
+
   FunctionStats stats() const;
   rpc::Duration last_run_time() const { return meter_.last_run_time(); }
 
  private:
+  bool count_if_unwanted(const rpc::Request& request, rpc::TimePoint now);
+
   const Definition definition_;
   const std::shared_ptr<WorkerPool> pool_;
   const DecodeRules rules_;
@@ -84,6 +95,7 @@ class Function : public std::enable_shared_from_this<Function> {
 
   Meter meter_;
   std::shared_ptr<Recorder> recorder_;
+  std::shared_ptr<ErrorLog> error_log_;
 };
 
 std::shared_ptr<Function> make_plain_function(Definition definition,

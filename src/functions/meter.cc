@@ -4,7 +4,10 @@
 
 namespace oxcart {
 
-Meter::Run::Run(Meter& meter, rpc::TimePoint start, std::optional<rpc::Duration> wait)
+// What runs for each call is not inlined, so that `make counters` can weigh it by its name.
+
+[[gnu::noinline]] Meter::Run::Run(Meter& meter, rpc::TimePoint start,
+                                  std::optional<rpc::Duration> wait)
     : meter_(&meter) {
   const std::scoped_lock lock(meter.mutex_);
   if (meter.spare_.empty()) meter.spare_.emplace_back();
@@ -22,13 +25,13 @@ Meter::Run& Meter::Run::operator=(Run&& other) noexcept {
   return *this;
 }
 
-Meter::Run::~Run() {
+[[gnu::noinline]] Meter::Run::~Run() {
   if (meter_ == nullptr) return;
   const std::scoped_lock lock(meter_->mutex_);
   meter_->spare_.splice(meter_->spare_.begin(), meter_->running_, start_);
 }
 
-void Meter::Run::finish(rpc::TimePoint now) {
+[[gnu::noinline]] void Meter::Run::finish(rpc::TimePoint now) {
   if (meter_ == nullptr) return;
   Meter& meter = *std::exchange(meter_, nullptr);
   const rpc::Duration took = now - *start_;
@@ -38,21 +41,27 @@ void Meter::Run::finish(rpc::TimePoint now) {
   meter.stats_.run_time.add(took);
 }
 
-Meter::Batch::Batch(Meter& meter, std::int64_t rows, CloseReason reason)
+[[gnu::noinline]] Meter::Batch::Batch(Meter& meter, std::int64_t rows, CloseReason reason)
     : lock_(meter.mutex_), stats_(meter.stats_) {
   ++stats_.batch_sizes[rows];
   ++stats_.closed_by.at(static_cast<std::size_t>(reason));
 }
 
-Meter::Batch::~Batch() = default;
+[[gnu::noinline]] Meter::Batch::~Batch() = default;
 
-void Meter::Batch::count_wait(rpc::Duration wait) { stats_.queue_time.add(wait); }
+[[gnu::noinline]] void Meter::Batch::count_wait(rpc::Duration wait) { stats_.queue_time.add(wait); }
 
-void Meter::count_call() { ++calls_; }
+[[gnu::noinline]] void Meter::count_call() { ++calls_; }
 
-void Meter::count_error() {
+void Meter::count_error(bool may_have_run) {
   const std::scoped_lock lock(mutex_);
   ++stats_.errors;
+  if (!may_have_run) ++stats_.refused;
+}
+
+void Meter::count_unwanted(rpc::Request::Status status) {
+  const std::scoped_lock lock(mutex_);
+  ++(status == rpc::Request::Status::kExpired ? stats_.expired : stats_.cancelled);
 }
 
 void Meter::count_padding(Positions positions) {

@@ -9,6 +9,7 @@
 #include "oxcart/batching/measures.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/mutex.h"
+#include "oxcart/rpc/request.h"
 #include "oxcart/stats.h"
 
 namespace oxcart {
@@ -51,7 +52,8 @@ class Meter {
   };
 
   void count_call();
-  void count_error();
+  void count_error(bool may_have_run);
+  void count_unwanted(rpc::Request::Status status);
   void count_padding(Positions positions);
 
   /// All but `queued`.

@@ -64,8 +64,8 @@ class PlainJob final : public Job {
     run_.finish(now);
     trace_.enter(Phase::kReply);
     try {
-      request_->reply(Encoder(function_->max_message_bytes()).encode(result, request_->caller()),
-                      now);
+      Encoder encoder(function_->max_message_bytes());
+      function_->reply(*request_, encoder.encode(result, request_->caller()), now);
       trace_.end();
     } catch (...) {
       reject(current_error(true));
@@ -134,7 +134,7 @@ class PlainFunction final : public Function, CallOrder::Queue {
   }
 
   void drop_unwanted(rpc::TimePoint now) override {
-    remove_if([now](const Queued& call) { return drop_if_unwanted(*call.request, now); });
+    remove_if([&](const Queued& call) { return drop_if_unwanted(*call.request, now); });
   }
 
   void fail_all(const rpc::Error& error) override {
@@ -155,12 +155,6 @@ class PlainFunction final : public Function, CallOrder::Queue {
 
   static bool goes_later(const Queued& a, const Queued& b) {
     return a.ticket.rank() > b.ticket.rank();
-  }
-
-  static bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now) {
-    if (request.wanted(now)) return false;
-    request.drop();
-    return true;
   }
 
   void release(const CallOrder::Run& run) override {

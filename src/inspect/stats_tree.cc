@@ -21,7 +21,9 @@ class StatsWriter {
     dict("name", as_text(peer), "uptime_seconds", stats.node.uptime,  //
          "bytes_sent", stats.node.traffic.bytes_sent,                 //
          "bytes_received", stats.node.traffic.bytes_received,         //
-         "links", stats.node.links, "functions", stats.functions);
+         "calls_refused", stats.node.calls_refused,                   //
+         "callers_waiting", stats.node.calls_waiting,                 //
+         "links", stats.node.links, "functions", stats.functions, "outgoing", stats.node.calls);
   }
 
  private:
@@ -34,6 +36,12 @@ class StatsWriter {
          "calls_in_flight", link.calls_in_flight, "resumes", link.resumes);
   }
 
+  void write(const rpc::CallStats& calls) {
+    dict("succeeded", calls.succeeded, "failed", calls.failed, "timed_out", calls.timed_out,  //
+         "cancelled", calls.cancelled, "lost", calls.lost, "refused", calls.refused,          //
+         "latency_seconds", calls.latency);
+  }
+
   void write(const FunctionStats& function) {
     std::uint64_t batches = 0;
     double rows = 0;
@@ -42,11 +50,13 @@ class StatsWriter {
       rows += static_cast<double>(size) * static_cast<double>(count);
     }
     const auto [real, all] = function.positions;
-    dict("calls", function.calls, "errors", function.errors, "queued", function.queued,  //
-         "running", function.running, "running_seconds", function.running_for,           //
-         "batches", batches, "batch_sizes", function.batch_sizes,                        //
-         "mean_batch_size", ratio(rows, batches), "closed_by", function.closed_by,       //
-         "padding_share", ratio(static_cast<double>(all - real), all),                   //
+    dict("calls", function.calls, "errors", function.errors, "refused", function.refused,  //
+         "expired", function.expired, "cancelled", function.cancelled,                     //
+         "queued", function.queued,                                                        //
+         "running", function.running, "running_seconds", function.running_for,             //
+         "batches", batches, "batch_sizes", function.batch_sizes,                          //
+         "mean_batch_size", ratio(rows, batches), "closed_by", function.closed_by,         //
+         "padding_share", ratio(static_cast<double>(all - real), all),                     //
          "queue_seconds", function.queue_time, "run_seconds", function.run_time);
   }
 

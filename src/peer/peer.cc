@@ -14,6 +14,7 @@
 #include "functions/batched_function.h"
 #include "functions/collect.h"
 #include "functions/device_stage.h"
+#include "functions/error_log.h"
 #include "functions/function_table.h"
 #include "gifts/allocation.h"
 #include "inspect/inspector.h"
@@ -85,7 +86,8 @@ Peer::Peer(PeerOptions options)
       publisher_(std::make_shared<Publisher>()),
       residence_(std::make_shared<Residence>(functions_)),
       node_(std::make_shared<rpc::Node>(node_options(options_), residence_)),
-      dispatcher_(std::make_shared<Dispatcher>(options_.executor, options_.log)) {
+      dispatcher_(std::make_shared<Dispatcher>(options_.executor, options_.log)),
+      error_log_(std::make_shared<ErrorLog>(node_->name(), options_.log)) {
   residence_->add(std::string(Publisher::kName), publisher_);
   residence_->add(std::string(Inspector::kName),
                   std::make_shared<Inspector>(*node_, options_.limits, functions_->recorder(),
@@ -154,6 +156,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
         definition.options.batch
             ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
             : make_plain_function(std::move(definition), pool, options_));
+    functions.back()->set_error_log(error_log_);
   }
   std::unique_lock lock(mutex_);
   std::erase_if(pools_, [](const auto& known) { return known.expired(); });
@@ -190,7 +193,7 @@ TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, con
   Encoder encoder(options_.limits.max_message_bytes);
   return {node_->submit(to, function, encode_call(encoder, *node_, to, function, arguments),
                         options.timeout.value_or(options_.timeout), interrupt, options.priority),
-          rules_, local_function(to, function)};
+          rules_, local_function(to, function), function, error_log_};
 }
 
 at::Tensor Peer::allocate(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype) {
@@ -274,6 +277,7 @@ void Peer::end(Duration drain, rpc::Interrupt interrupt, const std::optional<rpc
       interrupted = std::current_exception();  // It ends the drain, not the closing.
     }
   }
+  error_log_->stop_logging_late();
   const auto pools = functions_->stop({rpc::ErrorKind::kPeerLost, closed});
   node_->close(refusal);
   dispatcher_->stop();

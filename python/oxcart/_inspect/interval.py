@@ -10,6 +10,9 @@ from oxcart._inspect.probe import Stats
 
 K = TypeVar("K")
 
+# How an outgoing call can end.
+OUTCOMES = "succeeded", "failed", "timed_out", "cancelled", "lost", "refused"
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -26,15 +29,15 @@ class Interval:
         return cls(before, now, now["uptime_seconds"] - before.get("uptime_seconds", 0))
 
     def parts(self, key: str) -> dict[str, "Interval"]:
-        """Those of its "links" or "functions"."""
+        """Those of its "links", "functions" or "outgoing"."""
         parts = {}
-        for name, now in self.now[key].items():
+        for name, now in self.now.get(key, {}).items():
             before = self.before.get(key, {}).get(name, {})
             parts[name] = Interval({} if _has_restarted(before, now) else before, now, self.seconds)
         return parts
 
     def rate(self, key: str) -> float:
-        gain: int = max(self.now[key] - self.before.get(key, 0), 0)
+        gain: int = max(self.now.get(key, 0) - self.before.get(key, 0), 0)
         return gain / self.seconds if self.seconds > 0 else 0.0
 
     def closed_by(self) -> Counter[str]:
@@ -44,7 +47,7 @@ class Interval:
         return _gain(self.before.get("batch_sizes", {}), self.now["batch_sizes"])
 
     def seconds_within(self, key: str, percent: float) -> float | None:
-        """A percentile of "queue_seconds" or "run_seconds", or None if nothing was timed."""
+        """A percentile of a time such as "run_seconds", or None if nothing was timed."""
         before = dict(self.before[key]["histogram"]) if self.before else {}
         gain: Counter[float] = _gain(before, dict(self.now[key]["histogram"]))
         return min(percentile(gain, percent), self.now[key]["max"]) if gain else None

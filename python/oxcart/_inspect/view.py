@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from oxcart._inspect import text
-from oxcart._inspect.interval import Interval, percentile
+from oxcart._inspect.interval import OUTCOMES, Interval, percentile
 
 _NOTHING = "-"
 _NARROWEST_NAME = 8
@@ -44,7 +44,8 @@ class _Table:
 
 def draw(peer: Interval, address: str, trouble: str, width: int, height: int) -> list[Text]:
     """`trouble` says why the interval is not the latest, if it is not."""
-    tables = [table for table in (_functions(peer), _batches(peer), _links(peer)) if table.rows]
+    kinds = _functions, _not_served, _batches, _outgoing, _links
+    tables = [table for kind in kinds if (table := kind(peer)).rows]
     lines = _summary(peer, address, trouble)
     left = height - len(lines) - 2 * len(tables)
     shares = {}
@@ -94,7 +95,7 @@ def _functions(peer: Interval) -> _Table:
             f"{running} {text.duration(age)}" if is_slow else running,
             _times(function, "queue_seconds"),
             _times(function, "run_seconds"),
-            style="red" if function.rate("errors") else "yellow" if is_slow else "",
+            style="red" if _is_failing(function) else "yellow" if is_slow else "",
         )
     return table
 
@@ -105,7 +106,11 @@ def _urgency(function: Interval) -> tuple[bool, ...]:
     has_started = function.seconds_within("queue_seconds", 50) is not None
     is_stalled = now["queued"] and not now["running"] and not has_started
     is_busy = function.rate("calls") or now["queued"] or now["running"]
-    return _is_slow(function) or bool(is_stalled), bool(function.rate("errors")), bool(is_busy)
+    return _is_slow(function) or bool(is_stalled), _is_failing(function), bool(is_busy)
+
+
+def _is_failing(function: Interval) -> bool:
+    return bool(function.rate("errors") or function.rate("expired"))
 
 
 def _is_slow(function: Interval) -> bool:
@@ -115,6 +120,33 @@ def _is_slow(function: Interval) -> bool:
 def _times(function: Interval, key: str) -> str:
     times = [function.seconds_within(key, percent) for percent in (50, 99)]
     return "/".join(text.duration(time) for time in times if time is not None) or _NOTHING
+
+
+def _not_served(peer: Interval) -> _Table:
+    table = _Table(
+        "NOT SERVED BY", ("EXPIRED/S", 9), ("EXPIRED", 7), ("CANCELLED", 9), ("REFUSED", 7)
+    )
+    for name, function in peer.parts("functions").items():
+        counts = [function.now.get(key, 0) for key in ("expired", "cancelled", "refused")]
+        if any(counts):
+            table.add(name, *map(text.count, (function.rate("expired"), *counts)))
+    return table
+
+
+def _outgoing(peer: Interval) -> _Table:
+    table = _Table(
+        "CALLS TO",
+        *(("OK/S", 6), ("FAILED", 6), ("TIMED OUT", 9), ("CANCELLED", 9), ("LOST", 5)),
+        *(("REFUSED", 7), ("TIME p50/p99", 13)),
+    )
+    for name, calls in peer.parts("outgoing").items():
+        table.add(
+            name,
+            text.count(calls.rate("succeeded")),
+            *(text.count(calls.now[outcome]) for outcome in OUTCOMES[1:]),
+            _times(calls, "latency_seconds"),
+        )
+    return table
 
 
 def _batches(peer: Interval) -> _Table:

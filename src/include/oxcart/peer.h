@@ -26,6 +26,7 @@ namespace rpc {
 class Node;
 }
 
+class ErrorLog;
 class FunctionTable;
 class Publisher;
 class Remote;
@@ -133,6 +134,7 @@ class Peer {
   const std::shared_ptr<Residence> residence_;
   const std::shared_ptr<rpc::Node> node_;
   const std::shared_ptr<Dispatcher> dispatcher_;
+  const std::shared_ptr<ErrorLog> error_log_;
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<WorkerPool>> pools_;  // For the destructor, whoever has closed them.

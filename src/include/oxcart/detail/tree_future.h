@@ -2,7 +2,7 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
+#include <string_view>
 #include <utility>
 
 #include "oxcart/batching/tree.h"
@@ -10,6 +10,7 @@
 
 namespace oxcart {
 
+class ErrorLog;
 class Function;
 class Promise;
 
@@ -23,16 +24,17 @@ struct DecodeRules {
 /// A call in flight, or the work of a group or a coroutine. Any thread may use it.
 class TreeFuture {
  public:
-  /// `local` is the function that was called, if it belongs to the calling peer.
-  TreeFuture(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local)
-      : call_(std::move(call)), rules_(rules), local_(std::move(local)) {}
+  /// `local` is the function that was called, if it belongs to the calling peer. The call's error
+  /// goes to `log` if no copy of this future is ever asked for its result.
+  TreeFuture(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local,
+             std::string_view function, std::shared_ptr<ErrorLog> log);
   explicit TreeFuture(std::shared_ptr<Promise> promise) : promise_(std::move(promise)) {}
 
   bool done() const;
   /// Returns `done()`. Throws if only the calling thread could run the call.
   bool wait(rpc::TimePoint until = rpc::kNever, rpc::Interrupt interrupt = nullptr) const;
   /// The work of a group cannot be cancelled, since the other members count on it.
-  bool cancel() const { return call_ && call_->cancel(); }
+  bool cancel() const;
   bool cancelled() const;
   /// See `rpc::Future::on_done`.
   void on_done(std::function<void()> callback) const;
@@ -41,9 +43,9 @@ class TreeFuture {
   Tree result() const;
 
  private:
-  std::optional<rpc::Future> call_;
-  DecodeRules rules_;
-  std::shared_ptr<const Function> local_;
+  struct Call;
+
+  std::shared_ptr<Call> call_;
   std::shared_ptr<Promise> promise_;  // If there is no call.
 };
 
