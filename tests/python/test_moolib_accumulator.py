@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from support.moolib import Cluster
+from support.processes import is_in_shared_memory
 from support.waiting import eventually
 
 from oxcart import moolib
@@ -208,3 +209,39 @@ def test_a_model_that_differs_from_the_leaders_is_an_error():
     cluster.others = [odd, leader]
     with pytest.raises(RuntimeError, match=r"parameters has the shape \[2\]"):
         cluster.poll_until(odd.connected)
+
+
+def test_a_joiners_optimizer_state_is_its_own_and_keeps_its_layout():
+    cluster = Cluster()
+    groups = [cluster.join(name) for name in "ab"]
+    cluster.settle()
+    cluster.others = joiner, leader = [Learner(group) for group in groups]
+    moment = torch.randn(64, 64, 4, 4)
+    leader.state = [moment, moment.to(memory_format=torch.channels_last)]
+    wait_for(cluster, "connected")
+    for got, sent in zip(joiner.state, leader.state, strict=True):
+        assert got.equal(sent) and got.stride() == sent.stride() and not is_in_shared_memory(got)
+
+
+@pytest.mark.parametrize(("dtype", "gradient"), [(torch.half, 2.0**15), (torch.bfloat16, 1.0)])
+def test_narrow_gradients_are_summed_in_float32(dtype, gradient):
+    cluster, weight = Cluster(), torch.nn.Parameter(torch.zeros((), dtype=dtype))
+    accumulator = moolib.Accumulator("model", [weight], [], cluster.join("alone"))
+    accumulator.set_virtual_batch_size(512)
+    cluster.others = [accumulator]
+    cluster.poll_until(accumulator.wants_gradients)
+    for _ in range(512):
+        weight.grad.fill_(gradient)
+        accumulator.reduce_gradients(1)
+    cluster.poll_until(accumulator.has_gradients)
+    assert weight.grad == gradient
+
+
+def test_gradients_may_be_reduced_under_inference_mode():
+    cluster, *pair = learners("ab")
+    for each, gradient in zip(pair, [1.0, 3.0], strict=True):
+        each.weight.grad = torch.tensor(gradient)
+        with torch.inference_mode():
+            each.accumulator.reduce_gradients(1)
+    wait_for(cluster, "has_gradients")
+    assert [each.take() for each in pair] == [2, 2]

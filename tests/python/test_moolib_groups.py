@@ -154,3 +154,10 @@ def test_a_member_that_restarts_under_its_name_gets_a_new_epoch():
     group = cluster.join("a")
     cluster.poll_until(group.active)
     assert group.sync_id() != before
+
+
+def test_an_op_may_change_tensors_that_were_made_under_inference_mode(five):
+    with torch.inference_mode():
+        groups = five.groups.values()
+        futures = [group.all_reduce("add", torch.ones(()), operator.iadd) for group in groups]
+    assert results(futures) == [5] * 5

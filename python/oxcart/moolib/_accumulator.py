@@ -181,6 +181,8 @@ class Accumulator:
 
     def _adopt_model(self) -> bool:
         if snapshot := self._leadership.follow(self._version):
-            self._version, self._state = snapshot.version, (snapshot.state,)
+            # A copy, since an optimizer keeps the tensors that it loads, and these may be shared.
+            self._state = (map_tensors(copy_to_cpu, snapshot.state),)
+            self._version = snapshot.version
             self._has_new_state = True
         return snapshot is not None

@@ -22,13 +22,18 @@ class Tally:
     num_gradients: int = 0
     num_skipped: int = 0
     batch_size: int = 0
-    sums: list[Tensor] = field(default_factory=list)  # On the CPU. Empty until a gradient comes.
+    # On the CPU, in float32 at least. Empty until a gradient comes.
+    sums: list[Tensor] = field(default_factory=list)
 
+    @torch.inference_mode(False)  # Another thread is to add to the sums.
     def add(self, parameters: list[Tensor], batch_size: int) -> None:
         if not batch_size:
             self.num_skipped += 1
             return
-        self.sums = self.sums or [torch.zeros_like(each, device="cpu") for each in parameters]
+        self.sums = self.sums or [
+            torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float), device="cpu")
+            for each in parameters
+        ]
         for total, parameter in zip(self.sums, parameters, strict=True):
             if parameter.grad is not None:
                 total.add_(parameter.grad.detach().cpu())

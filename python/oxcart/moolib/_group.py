@@ -1,5 +1,6 @@
 """moolib's Group."""
 
+import torch
 from torch import Tensor
 
 from oxcart import _checks
@@ -61,6 +62,8 @@ class Group:
         epoch, reductions = self._membership.epoch, self._membership.reductions
         if op is not None:
             _checks.function("op", op)
+            if torch.is_inference_mode_enabled():  # Or it could not change what was made here.
+                op = torch.inference_mode()(op)
         elif not isinstance(data, Tensor):
             raise RuntimeError(f"all_reduce needs an op for a {type(data).__name__}")
         if self._rpc.get_name() not in epoch.members:

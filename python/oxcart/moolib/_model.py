@@ -27,10 +27,14 @@ class Model:
             return
         gradients = [_dense_gradient(parameter) for parameter in self.trainable]
         overwrite("gradients", gradients, sums)
-        for gradient in gradients:
+        for gradient, total in zip(gradients, sums, strict=True):
             gradient.div_(count)
+            # Members of every release round as above. Only a sum that overflowed is divided first.
+            if gradient.dtype != total.dtype and gradient.isinf().any():
+                gradient.copy_(total / count)
 
 
+@torch.inference_mode(False)
 def copy_to_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
@@ -49,6 +53,7 @@ def overwrite(kind: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
         target.detach().copy_(source)
 
 
+@torch.inference_mode(False)
 def _dense_gradient(parameter: Tensor) -> Tensor:
     """Optimizers set it to None."""
     if parameter.grad is None or parameter.grad.layout != torch.strided:
