@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -19,27 +20,20 @@
 namespace oxcart::python {
 namespace {
 
-// Over an `oxcart._accumulator._Learner`. It is used on the thread that calls `step`.
+// Over an `oxcart._learner.Learner`. It is used on the thread that calls `step`.
 class PythonLearner final : public Learner {
  public:
   PythonLearner(py::object learner, const FlattenRules& rules)
       : learner_(share(std::move(learner))), rules_(rules) {}
 
-  NamedParameters parameters() override {
-    const Gil gil;
-    NamedParameters parameters;
-    for (const auto& [name, parameter] : py::dict(call(learner_->attr("parameters")))) {
-      parameters.emplace_back(name.cast<std::string>(), unpack(parameter));
-    }
-    return parameters;
-  }
-
+  NamedParameters parameters() override { return tensors_from("parameters"); }
+  NamedParameters buffers() override { return tensors_from("buffers"); }
   Tree outline() override { return tree_from("outline"); }
-  Tree state() override { return tree_from("portable_state"); }
+  Tree state() override { return tree_from("portable_state", rules_.allow_pickle); }
 
   void load(const Tree& state) override {
     const Gil gil;
-    call(learner_->attr("load"), unflatten(state));
+    call(learner_->attr("load_portable"), unflatten(state));
   }
 
   void apply() override {
@@ -47,10 +41,25 @@ class PythonLearner final : public Learner {
     call(learner_->attr("apply"));
   }
 
- private:
-  Tree tree_from(const char* method) const {
+  void skip() override {
     const Gil gil;
-    return flatten_to_keep(call(learner_->attr(method)), rules_);
+    call(learner_->attr("skip"));
+  }
+
+ private:
+  NamedParameters tensors_from(const char* method) const {
+    const Gil gil;
+    NamedParameters tensors;
+    for (const auto& [name, tensor] : py::dict(call(learner_->attr(method)))) {
+      tensors.emplace_back(name.cast<std::string>(), unpack(tensor));
+    }
+    return tensors;
+  }
+
+  template <typename... Args>
+  Tree tree_from(const char* method, Args... args) const {
+    const Gil gil;
+    return flatten_to_keep(call(learner_->attr(method), args...), rules_);
   }
 
   const std::shared_ptr<const py::object> learner_;
@@ -59,10 +68,16 @@ class PythonLearner final : public Learner {
 
 std::unique_ptr<Accumulator> make(const Peer& peer, const Group& group, py::object learner,
                                   std::optional<std::int64_t> batch_size, bool overlap,
-                                  std::string key) {
+                                  std::string key, std::set<std::string> sparse) {
   return std::make_unique<Accumulator>(
       group, std::make_shared<PythonLearner>(std::move(learner), rules_of(peer)),
-      AccumulatorOptions{batch_size, overlap, std::move(key)});
+      AccumulatorOptions{batch_size, overlap, std::move(key), std::move(sparse)});
+}
+
+bool take_step(Accumulator& self, std::int64_t samples, py::handle metrics, double loss_scale) {
+  StepOptions options{.loss_scale = loss_scale};
+  if (!metrics.is_none()) options.metrics = flatten_to_keep(metrics, {});
+  return without_gil([&] { return self.step(samples, options, check_signals); });
 }
 
 }  // namespace
@@ -71,15 +86,17 @@ void bind_accumulator(py::module_& module) {
   const py::call_guard<NoGil> released;
   py::class_<Accumulator>(module, "Accumulator")
       .def(py::init(&make))
-      .def(
-          "step",
-          [](Accumulator& self, std::int64_t samples) { return self.step(samples, check_signals); },
-          released)
+      .def("step", &take_step)
       .def(
           "flush", [](Accumulator& self) { return self.flush(check_signals); }, released)
       .def("restore", &Accumulator::restore, released)
       .def("version", &Accumulator::version)
-      .def("samples", &Accumulator::samples);
+      .def("samples", &Accumulator::samples)
+      .def("metrics",
+           [](const Accumulator& self) {
+             return unflatten(without_gil([&] { return self.metrics(); }));
+           })
+      .def("skipped", &Accumulator::skipped);
 }
 
 }  // namespace oxcart::python

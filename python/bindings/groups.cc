@@ -41,9 +41,14 @@ class PythonBackend final : public Backend {
   explicit PythonBackend(py::object reduce) : reduce_(share(std::move(reduce))) {}
 
   bool reduce(const at::TensorBase& flat, ReduceOp op) override {
-    return in_python([&] {
-      return call(*reduce_, wrap(flat), kOps.at(static_cast<std::size_t>(op))).cast<bool>();
-    });
+    try {
+      return in_python([&] {
+        return call(*reduce_, wrap(flat), kOps.at(static_cast<std::size_t>(op))).cast<bool>();
+      });
+    } catch (const rpc::Error& error) {
+      if (error.type_name() != "GroupChanged") throw;
+      throw rpc::Error(rpc::ErrorKind::kGroupChanged, error.what());
+    }
   }
 
  private:
@@ -55,7 +60,10 @@ std::unique_ptr<Group> make_group(const Peer& peer, const std::string& name, std
   GroupSetup options{std::move(broker), min_size, std::move(backend)};
   if (!make.is_none()) {
     options.make_backend = [make = share(std::move(make))](const std::shared_ptr<Cohort>& cohort) {
-      return in_python([&] { return std::make_unique<PythonBackend>(call(*make, cohort)); });
+      return in_python([&] {
+        py::object reduce = call(*make, cohort);
+        return reduce.is_none() ? nullptr : std::make_unique<PythonBackend>(std::move(reduce));
+      });
     };
   }
   return without_gil(
@@ -118,6 +126,7 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("size", &Cohort::size)
       .def("host", &Cohort::host, released)
       .def("is_over", &Cohort::is_over)
+      .def("defaults_to_gloo", &Cohort::defaults_to_gloo)
       .def("tell_others", &tell_others, released)
       .def("hear", &hear);
 

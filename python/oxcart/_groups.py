@@ -36,8 +36,9 @@ class Group:
 
     broker: the name of the broker's peer.
     min_size: with fewer than so many, the group has no members and its work waits.
-    backend: what carries reductions. "oxcart" is the peers' own links. "auto" is that if there is a
-        token, which Gloo's and NCCL's sockets would not honour, and otherwise those two.
+    backend: what carries reductions. "oxcart" is the peers' own links. "auto" is that, except
+        without a token: then CUDA tensors go by NCCL, and the others by Gloo if the members are on
+        several hosts and all have `insecure=True`. The sockets of those two take anyone.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Group:
             _checks.instance("broker", broker, str),
             _checks.integer("min_size", min_size, 1),
             backend,
-            partial(_make_backend, kinds, peer._timeout()) if kinds else None,
+            partial(_make_backend, backend, kinds, peer._timeout()) if kinds else None,
         )
         peer._keep_open()
 
@@ -128,7 +129,11 @@ def _kinds_by_device(backend: str) -> dict[str, str]:
     return {device: kind for device, kind in kinds.items() if has[kind]}
 
 
-def _make_backend(kinds: dict[str, str], timeout: float, cohort: _core.Cohort) -> Any:
+def _make_backend(backend: str, kinds: dict[str, str], timeout: float, cohort: _core.Cohort) -> Any:
+    if backend == "auto" and not cohort.defaults_to_gloo():
+        kinds = {device: kind for device, kind in kinds.items() if kind != "gloo"}
+    if not kinds:
+        return None
     from oxcart._process_groups import Backend  # Some builds of torch lack what it imports.
 
     return Backend(kinds, timeout, cohort)

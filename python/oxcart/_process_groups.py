@@ -106,4 +106,11 @@ class Backend:
             else:
                 time.sleep(0.25)  # Gloo cannot be stopped, but gives up by its timeout.
         _busy.discard(group)
-        work.wait()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            if time.monotonic() - start >= self._timeout:
+                raise
+            raise GroupChanged(
+                str(error)
+            ) from error  # A new epoch replaces a connection that is cut.

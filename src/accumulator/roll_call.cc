@@ -23,10 +23,13 @@ std::uint64_t digest(const Tree& tree) {
   return total | 1;
 }
 
-Tree tree_of(const NamedParameters& parameters) {
+// A skipped step changes the scale and nothing else, so the scale shows who has missed one.
+Tree weights_of(const NamedParameters& parameters, double loss_scale) {
+  const bool is_scaled = loss_scale != 1;
   TreeBuilder tree;
-  tree.open(NodeKind::kList, parameters.size());
+  tree.open(NodeKind::kList, parameters.size() + (is_scaled ? 1 : 0));
   for (const auto& [name, parameter] : parameters) tree.leaf(Array::of(parameter));
+  if (is_scaled) tree.leaf(Value(loss_scale));
   return std::move(tree).finish();
 }
 
@@ -49,12 +52,12 @@ TreeFuture gather(Epoch& epoch, const std::string& key, const Standing& own, Tre
 }  // namespace
 
 RollCall::RollCall(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner,
-                   std::int64_t version, std::int64_t samples, bool is_new)
+                   std::int64_t version, std::int64_t samples, double loss_scale, bool is_new)
     : epoch_(std::move(epoch)),
       key_(std::move(key)),
       learner_(learner),
       standings_(gather(*epoch_, key_,
-                        {version, samples, digest(tree_of(learner.parameters())),
+                        {version, samples, digest(weights_of(learner.parameters(), loss_scale)),
                          is_new ? digest(learner.state()) : 0},
                         learner.outline())) {}
 
@@ -69,7 +72,7 @@ std::optional<RollCall::Result> RollCall::advance(rpc::TimePoint until, rpc::Int
   }
   if (state_) {
     if (!state_->wait(until, interrupt)) return std::nullopt;
-    learner_.load(state_->result());
+    result_->state = state_->result();
   }
   return result_;
 }

@@ -29,12 +29,13 @@ class RollCall {
     std::int64_t version;
     /// By rank, for the members whose gradients are of the source's weights. The rest drop theirs.
     std::map<std::size_t, std::int64_t> samples;
+    std::optional<Tree> state{};  ///< For this member to load.
   };
 
   RollCall(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner, std::int64_t version,
-           std::int64_t samples, bool is_new);
+           std::int64_t samples, double loss_scale, bool is_new);
 
-  /// Sends or loads the state when it is time to. Nothing if that has not come by `until`.
+  /// Sends or receives the state when it is time to. Nothing if that has not come by `until`.
   std::optional<Result> advance(rpc::TimePoint until, rpc::Interrupt interrupt);
 
  private:

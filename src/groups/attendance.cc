@@ -43,6 +43,18 @@ void Attendance::hang_up() {
   for (auto* slot : {&greeting_, &attending_, &asking_}) cancel(*slot);
 }
 
+void Attendance::suspend() {
+  hang_up();
+  greet_at_ = rpc::kNever;
+  is_suspended_ = true;
+}
+
+void Attendance::resume() {
+  if (!std::exchange(is_suspended_, false)) return;
+  claim_.member.id = random_id();
+  strand_.ring_by(greet_at_ = rpc::Clock::now());
+}
+
 void Attendance::attend() {
   listen_if_needed();
   events_.on_trouble(std::nullopt);

@@ -35,6 +35,9 @@ class Attendance {
   /// Asks for a new view in the place of this one.
   void complain();
   void hang_up();
+  /// Gives up this member's place, until `resume` joins again as a new member.
+  void suspend();
+  void resume();
 
  private:
   void attend();
@@ -54,6 +57,7 @@ class Attendance {
   std::optional<rpc::Future> attending_;
   std::optional<rpc::Future> asking_;
   rpc::TimePoint greet_at_{};
+  bool is_suspended_ = false;
 };
 
 }  // namespace oxcart

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
@@ -44,6 +45,7 @@ std::shared_ptr<Membership> Membership::join(Site site, std::string name, GroupS
 Membership::Membership(Site site, std::string name, GroupSetup options)
     : site_(std::move(site)),
       resident_(fmt::format("group '{}'", name)),
+      min_size_(options.min_size),
       options_(std::move(options)),
       attendance_(site_, *strand_, options_.broker,
                   {std::move(name), {site_.node->name(), random_id()}, options_.min_size},
@@ -63,37 +65,44 @@ void Membership::check_not_inherited() const {
 View Membership::view() const {
   check_not_inherited();
   const std::scoped_lock lock(mutex_);
-  return view_;
+  View view = view_;
+  if (is_dismissed_) view.is_quorate = false;
+  return view;
+}
+
+std::size_t Membership::expected_size() const {
+  return std::max({view().members.size(), min_size_, std::size_t{1}});
 }
 
 bool Membership::has_epoch(std::size_t size) const {
   return epoch_ && !epoch_->is_over() && epoch_->size() >= size;
 }
 
-std::shared_ptr<Epoch> Membership::find_epoch(std::size_t size) const {
+std::shared_ptr<Epoch> Membership::find_epoch(std::size_t size) {
   check_not_inherited();
   const std::scoped_lock lock(mutex_);
   if (closed_) throw rpc::Error(*closed_);
   if (has_epoch(size)) return epoch_;
+  if (is_dismissed_) strand_->post([this] { attendance_.resume(); });
   if (trouble_ && trouble_->is_lasting) std::rethrow_exception(trouble_->exception);
   return nullptr;
 }
 
 std::shared_ptr<Epoch> Membership::await_epoch(std::size_t size, rpc::TimePoint until,
-                                               rpc::Interrupt interrupt) const {
-  while (true) {
+                                               rpc::Interrupt interrupt) {
+  for (bool was_dismissed = false;;) {
     if (auto epoch = find_epoch(size)) return epoch;
     std::unique_lock lock(mutex_);
     if (!wait_until(changed_, lock, until, interrupt, [&] {
-          return has_epoch(size) || closed_ || (trouble_ && trouble_->is_lasting);
+          return std::exchange(was_dismissed, is_dismissed_) != is_dismissed_ || has_epoch(size) ||
+                 closed_ || (trouble_ && trouble_->is_lasting);
         })) {
       throw lack_of_members(size);
     }
   }
 }
 
-void Membership::await_seat(std::size_t size, rpc::TimePoint until,
-                            rpc::Interrupt interrupt) const {
+void Membership::await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) {
   while (true) {
     const std::shared_ptr<Epoch> epoch = await_epoch(size, until, interrupt);
     if (!epoch->seating().wait(until, interrupt)) {
@@ -189,12 +198,14 @@ void Membership::enter(const View& view) {
     const auto ended = [this](const Epoch& epoch, Epoch::Remains remains) {
       on_end(epoch, std::move(remains));
     };
-    next = std::make_shared<Epoch>(Epoch::Setting{site_, strand_, resident_, options_, ended}, view,
-                                   view.rank_of(attendance_.claim().member).value());
+    next = std::make_shared<Epoch>(
+        Epoch::Setting{site_, strand_, resident_, options_, ended, [this] { on_dismissal(); }},
+        view, view.rank_of(attendance_.claim().member).value());
   }
   {
     const std::scoped_lock lock(mutex_);
     view_ = view;
+    is_dismissed_ = false;
     std::swap(epoch_, next);
     changed_.notify_all();
   }
@@ -212,7 +223,22 @@ void Membership::on_end(const Epoch& epoch, Epoch::Remains remains) {
   doubts_.add(epoch.view(), std::move(remains));
 }
 
+void Membership::on_dismissal() {
+  const std::string reason =
+      fmt::format("the others go on without '{}', which has missed two reductions in a row",
+                  site_.node->name());
+  site_.log(rpc::LogLevel::kError, "in the {}, {}. Its next call joins again", resident_, reason);
+  attendance_.suspend();
+  {
+    const std::scoped_lock lock(mutex_);
+    is_dismissed_ = true;
+  }
+  epoch_->end_now(reason);
+  changed_.notify_all();
+}
+
 void Membership::start_waiting() {
+  if (!waiting_.empty()) attendance_.resume();
   for (; !waiting_.empty(); waiting_.pop_front()) {
     const std::shared_ptr<Reduction>& reduction = waiting_.front();
     if (epoch_ && !epoch_->is_over()) {

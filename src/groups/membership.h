@@ -27,12 +27,15 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
 
   const Site& site() const { return site_; }
   View view() const;
-  /// Null if there is none of `size` members or more. Throws once none is to be expected.
-  std::shared_ptr<Epoch> find_epoch(std::size_t size) const;
+  /// How many members the next epoch is likely to have.
+  std::size_t expected_size() const;
+  /// Null if there is none of `size` members or more. Throws once none is to be expected. A member
+  /// that the others have dismissed joins again.
+  std::shared_ptr<Epoch> find_epoch(std::size_t size);
   std::shared_ptr<Epoch> await_epoch(std::size_t size, rpc::TimePoint until,
-                                     rpc::Interrupt interrupt) const;
+                                     rpc::Interrupt interrupt);
   /// As `await_epoch`, and until this member has its seat in it.
-  void await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) const;
+  void await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt);
   /// In the present epoch or, for want of one, the next.
   TreeFuture reduce(const std::shared_ptr<Reduction>& reduction);
   void leave();
@@ -60,12 +63,14 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   void advance();
   void enter(const View& view);
   void on_end(const Epoch& epoch, Epoch::Remains remains);
+  void on_dismissal();
   void start_waiting();
   void route(const std::string& verb, const std::shared_ptr<rpc::Request>& request);
   void shut_down(const rpc::Error& reason);
 
   const Site site_;
   const std::string resident_;
+  const std::size_t min_size_;
   const std::shared_ptr<Strand> strand_ = std::make_shared<Strand>();
 
   // The strand's.
@@ -75,13 +80,14 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   std::deque<std::shared_ptr<Reduction>> waiting_;  // For an epoch.
   std::list<Early> early_;                          // Calls for a view that has yet to come.
 
-  // Only the strand writes the first four.
+  // Only the strand writes the first five.
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   View view_;
   std::shared_ptr<Epoch> epoch_;  // The latest, which may be over.
   std::optional<Trouble> trouble_;
   std::optional<rpc::Error> closed_;
+  bool is_dismissed_ = false;  // Until the next view.
   std::map<std::string, std::uint64_t> owners_;
 };
 

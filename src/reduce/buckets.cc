@@ -1,8 +1,12 @@
 #include "reduce/buckets.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/bitwise_right_shift.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
@@ -49,6 +53,8 @@ Type travelling_type(Type type, ReduceOp op) {
   }
 }
 
+at::Tensor high_half(const at::Tensor& longs) { return at::bitwise_right_shift(longs, 32); }
+
 // `part`'s place in `flat`. It moves `offset` on, in bytes.
 Array next_slice(const Array& flat, const Array& part, std::size_t& offset) {
   Array slice = Array::over(part.kind, flat.dtype, part.sizes, flat.data + offset, flat.storage);
@@ -65,6 +71,7 @@ bool Buckets::can_reduce(const Array& array, ReduceOp op) {
 }
 
 Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
+  const c10::InferenceMode normal(false);  // Another thread is to update them.
   for (const std::size_t leaf : tree.structure.sorted_leaves()) {
     const auto* array = std::get_if<Array>(&tree.leaves[leaf]);
     if (array == nullptr || array->kind == ArrayKind::kBatchSize) continue;
@@ -94,6 +101,44 @@ Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
   }
 }
 
+void Buckets::widen(std::size_t members) {
+  if (op_ != ReduceOp::kSum || members == 1) return;
+  for (Bucket& bucket : buckets_) {
+    const at::Tensor flat(bucket.flat);
+    if (bucket.dtype == Type::Byte || bucket.dtype == Type::Char) {
+      bucket.flat = flat.to(Type::Int);
+    } else if (bucket.dtype == Type::Int) {
+      bucket.flat = flat.to(Type::Long);
+    } else if (bucket.dtype == Type::Long) {
+      bucket.flat = at::cat({flat, high_half(flat)});  // Whose sum shows an overflow.
+    } else if ((bucket.dtype == Type::Half || bucket.dtype == Type::BFloat16) && members > 2) {
+      bucket.flat = flat.to(Type::Float);  // So that it is rounded once.
+    }
+  }
+}
+
+at::TensorBase Buckets::narrowed_sum(const Bucket& bucket, std::size_t members) const {
+  const at::Tensor flat(bucket.flat);
+  const at::Tensor wide = flat.slice(0, 0, bucket.size);
+  at::Tensor sum = wide.to(result_type(bucket.dtype, op_));
+  at::Tensor is_wrong;
+  if (flat.numel() > bucket.size) {
+    const at::Tensor carry = high_half(sum).sub(flat.slice(0, bucket.size));
+    is_wrong = carry.abs().gt(static_cast<std::int64_t>(members));
+  } else if (sum.dtype() != wide.dtype() && c10::isIntegralType(sum.scalar_type(), false)) {
+    is_wrong = sum.to(wide.scalar_type()).ne(wide);
+  }
+  if (!is_wrong.defined() || !is_wrong.any().item<bool>()) return sum;
+  auto index = is_wrong.nonzero()[0].item<std::int64_t>();
+  const auto leaf = std::ranges::find_if(bucket.leaves, [&](std::size_t each) {
+    index -= c10::multiply_integers(std::get<Array>(tree_.leaves[each]).sizes);
+    return index < 0;
+  });
+  throw BatchError(fmt::format("the sum at {} does not fit {}",
+                               quote_path(tree_.structure.leaf_path(*leaf)),
+                               DType::of(bucket.dtype).name()));
+}
+
 std::vector<at::TensorBase> Buckets::flats() const {
   std::vector<at::TensorBase> flats;
   for (const Bucket& bucket : buckets_) {
@@ -112,9 +157,8 @@ Tree Buckets::finish(const Tree& outline, std::size_t members) && {
     }
   }
   for (const Bucket& bucket : buckets_) {
-    const at::Tensor sum(bucket.flat);
-    if (op_ == ReduceOp::kMean) sum.div_(static_cast<double>(members));
-    const Array flat = Array::of(sum.to(result_type(bucket.dtype, op_)));
+    if (op_ == ReduceOp::kMean) at::Tensor(bucket.flat).div_(static_cast<double>(members));
+    const Array flat = Array::of(narrowed_sum(bucket, members));
     finish_queued_work(bucket.device);
     std::size_t offset = 0;
     for (const std::size_t leaf : bucket.leaves) {

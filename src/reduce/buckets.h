@@ -19,9 +19,12 @@ class Buckets {
 
   Buckets(const Tree& tree, ReduceOp op);
 
+  /// Makes sums exact, or as exact as torch's own, for a group of `members` that all call it.
+  void widen(std::size_t members);
   /// To be reduced in place. Their dtypes are ones that every backend has.
   std::vector<at::TensorBase> flats() const;
   /// The result, whose arrays are views of the buckets. Its numbers come from the merged `outline`.
+  /// Throws `BatchError` for a sum of integers that does not fit their dtype.
   Tree finish(const Tree& outline, std::size_t members) &&;
 
  private:
@@ -32,6 +35,8 @@ class Buckets {
     std::vector<std::size_t> leaves{};
     at::TensorBase flat{};
   };
+
+  at::TensorBase narrowed_sum(const Bucket& bucket, std::size_t members) const;
 
   const ReduceOp op_;
   Tree tree_;  // Its arrays hold no memory.

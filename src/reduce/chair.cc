@@ -18,6 +18,7 @@ namespace oxcart {
 namespace {
 
 constexpr std::uint8_t kFunctionOp = 255;
+constexpr int kMissesToDismiss = 2;
 constexpr std::int64_t kMostSamples = std::numeric_limits<std::int64_t>::max();
 
 Proposal take_proposal(rpc::Message& message) {
@@ -66,13 +67,21 @@ void put_proposal(std::string& out, const Proposal& proposal) {
   put_count(out, std::max(proposal.patience, rpc::Duration::zero()).count());
 }
 
+void Chair::on_watch(std::size_t rank, Call call, GroupFeatures features, rpc::TimePoint now) {
+  seats_[rank].watch = std::move(call);
+  seats_[rank].features = features;
+  for (const Call& early : std::exchange(seats_[rank].early, {})) on_propose(rank, early, now);
+}
+
 void Chair::on_propose(std::size_t rank, const Call& call, rpc::TimePoint now) {
+  if (!seats_[rank].features) return seats_[rank].early.push_back(call);
+  seats_[rank].misses = 0;
   const Proposal proposal = take_proposal(call->message());
   const std::size_t size = names_.size();
   auto& [meetings, attended] = agendas_[proposal.key];
   attended.resize(size);
   if (attended[rank] == meetings.size()) {
-    meetings.push_back({std::vector<Call>(size), std::vector<Proposal>(size)});
+    meetings.push_back({std::vector<Call>(size), std::vector<Proposal>(size), now});
   }
   Meeting& meeting = meetings[attended[rank]++];
   meeting.calls[rank] = call;
@@ -92,7 +101,13 @@ void Chair::decide(Meeting& meeting) {
     const Tree outline = merge(meeting);
     Encoder encoder(0);
     const rpc::Payload payload = encoder.encode(outline);
+    GroupFeatures features = ~GroupFeatures{0};
+    for (const Seat& seat : seats_) features &= seat.features.value();
     std::string body;
+    if ((features & kExtendedGroup) != 0) {
+      put(body, kFeaturesFollow);
+      put_count(body, features);
+    }
     put(body, Verdict::kOther);
     put_count(body, next_ticket_++);
     answer_all(meeting.calls, {payload.schema, body.append(payload.body), {}});
@@ -126,7 +141,8 @@ void Chair::on_hold(std::size_t rank, const Call& call) {
   holders_.erase(ticket);
 }
 
-void Chair::on_count(const Call& call) {
+void Chair::on_count(std::size_t rank, const Call& call) {
+  seats_[rank].misses = 0;
   ByteReader in(call->message().body);
   Count& count = counts_[std::string(in.take_string())];
   const std::uint64_t round = in.take_count();
@@ -143,6 +159,16 @@ void Chair::on_count(const Call& call) {
   call->reply(note(body));
 }
 
+void Chair::on_share(std::size_t rank, const Call& call) {
+  seats_[rank].misses = 0;
+  ByteReader in(call->message().body);
+  BatchCount& batch =
+      batches_.try_emplace(std::string(in.take_string()), names_.size()).first->second;
+  std::string body;
+  put_count(body, batch.take(rank, take_share_report(in)) ? 1 : 0);
+  call->reply(note(body));
+}
+
 rpc::TimePoint Chair::expire(rpc::TimePoint now) {
   rpc::TimePoint next = rpc::kNever;
   for (auto& [key, agenda] : agendas_) {
@@ -150,31 +176,49 @@ rpc::TimePoint Chair::expire(rpc::TimePoint now) {
       if (!meeting.failure.empty()) continue;
       if (now < meeting.deadline) {
         next = std::min(next, meeting.deadline);
-        continue;
+      } else {
+        time_out(key, meeting, now);
       }
-      std::vector<std::string_view> late;
-      for (std::size_t rank = 0; rank < names_.size(); ++rank) {
-        if (!meeting.calls[rank]) late.emplace_back(names_[rank]);
-      }
-      meeting.failure =
-          refusal(Verdict::kTimeout,
-                  fmt::format("'{}' did not take part in time{}", fmt::join(late, "', '"),
-                              key.empty() ? "" : fmt::format(", for the key '{}'", key)));
-      answer_all(meeting.calls, note(meeting.failure));
     }
   }
   return next;
 }
 
+void Chair::time_out(const std::string& key, Meeting& meeting, rpc::TimePoint now) {
+  std::vector<std::string_view> late;
+  std::vector<std::string_view> dismissed;
+  for (std::size_t rank = 0; rank < names_.size(); ++rank) {
+    if (meeting.calls[rank]) continue;
+    late.emplace_back(names_[rank]);
+    Seat& seat = seats_[rank];
+    if (meeting.began < seat.missed_at) continue;  // Those that waited side by side are one miss.
+    seat.missed_at = now;
+    if (++seat.misses == kMissesToDismiss && (seat.features.value_or(0) & kExtendedGroup) != 0) {
+      absentees_.push_back(rank);
+      dismissed.emplace_back(names_[rank]);
+    }
+  }
+  std::string message = fmt::format("'{}' did not take part in time", fmt::join(late, "', '"));
+  if (!key.empty()) message += fmt::format(", for the key '{}'", key);
+  if (!dismissed.empty()) {
+    message += fmt::format("; the group goes on without '{}'", fmt::join(dismissed, "', '"));
+  }
+  meeting.failure = refusal(Verdict::kTimeout, message);
+  answer_all(meeting.calls, note(meeting.failure));
+}
+
 std::optional<std::string> Chair::deserter(rpc::TimePoint now) const {
   for (std::size_t rank = 0; rank < names_.size(); ++rank) {
-    if (watches_[rank] && !watches_[rank]->wanted(now)) return names_[rank];
+    if (seats_[rank].watch && !seats_[rank].watch->wanted(now)) return names_[rank];
   }
   return std::nullopt;
 }
 
 void Chair::adjourn(const rpc::Error& error) {
-  fail_all(watches_, error);
+  for (const Seat& seat : seats_) {
+    fail_all({seat.watch}, error);
+    fail_all(seat.early, error);
+  }
   for (const auto& [ticket, calls] : holders_) fail_all(calls, error);
   for (const auto& [key, agenda] : agendas_) {
     for (const Meeting& meeting : agenda.meetings) fail_all(meeting.calls, error);

@@ -9,6 +9,25 @@
 #include "peer/trouble.h"
 
 namespace oxcart {
+namespace {
+
+// The label of a letter that holds `Epoch::fail`'s error. The sender's rank follows.
+constexpr std::string_view kFailureLabel = "failure/";
+
+std::string head_of(const rpc::Error& error) {
+  std::string head(1, '\1');
+  put(head, error.kind());
+  for (const std::string& text : {error.type_name(), {error.what()}, error.traceback()}) {
+    put_string(head, text);
+  }
+  return head;
+}
+
+Tree count_in(const rpc::Message& reply) {
+  return {{}, {static_cast<std::int64_t>(ByteReader(reply.body).take_count())}};
+}
+
+}  // namespace
 
 Epoch::Epoch(Setting setting, View view, std::size_t rank)
     : setting_(std::move(setting)), view_(std::move(view)), rank_(rank) {}
@@ -38,6 +57,54 @@ void Epoch::end(std::string reason) {
       [self = shared_from_this(), reason = std::move(reason)] { self->end_now(reason); });
 }
 
+bool Epoch::defaults_to_gloo() const {
+  return !is_extended() ||
+         (features_.load() & (kInsecureGroup | kGroupOnOneHost)) == kInsecureGroup;
+}
+
+GroupFeatures Epoch::own_features() const {
+  return kExtendedGroup | (site().options.insecure ? kInsecureGroup : 0);
+}
+
+GroupFeatures Epoch::features_of(rpc::Request& watch) const {
+  ByteReader in(watch.message().body);
+  if (in.left() == 0) return 0;
+  const GroupFeatures features = in.take_count();
+  const rpc::LinkStats link = site().node->link(watch.caller()).value_or(rpc::LinkStats{});
+  const bool is_local =
+      link.transport != "tcp" || link.own_host.empty() || link.own_host == in.take_string();
+  return features | (is_local ? kGroupOnOneHost : 0);
+}
+
+void Epoch::fail(rpc::Error error) {
+  on_strand(nullptr, [this, error = std::move(error)] { fail_now(error); });
+}
+
+void Epoch::fail_now(const rpc::Error& error) {
+  if (ended_ || error.kind() == rpc::ErrorKind::kGroupChanged) return end_now(error.what());
+  if (std::exchange(has_failed_, true)) return;
+  const std::string text =
+      fmt::format("a reduction failed on '{}': {}", site().node->name(), error.what());
+  const rpc::Error failure = error.kind() == rpc::ErrorKind::kRemote
+                                 ? rpc::Error::remote(error.type_name(), text, error.traceback())
+                                 : rpc::Error(error.kind(), text);
+  const auto announce = [this, failure] {
+    if (ended_) return;
+    failure_ = failure;
+    post_to(others(), fmt::format("{}{}", kFailureLabel, rank_), head_of(failure), {},
+            [this, failure] { end_now(failure.what()); });
+  };
+  post_to(others(), fmt::format("probe/{}", rank_), head_of(failure), {}, announce);
+}
+
+void Epoch::end_over(const rpc::Error& error, const std::string& reason) {
+  using enum rpc::ErrorKind;
+  const rpc::ErrorKind kind = error.kind();
+  if (kind == kEncode && !has_failed_) return fail_now(error);
+  if (kind == kTimeout || kind == kAuth || kind == kEncode) failure_.emplace(kind, reason);
+  end_now(reason);
+}
+
 void Epoch::begin() {
   track(seating_);
   try {
@@ -53,14 +120,20 @@ void Epoch::take_chair() {
   std::vector<std::string> names;
   names.reserve(size());
   for (const Member& member : view_.members) names.push_back(member.name);
-  chair_.emplace(std::move(names), site().rules);
+  chair_.emplace(std::move(names), site().rules, own_features() | kGroupOnOneHost);
   seating_->settle(Tree{});
 }
 
 void Epoch::take_seat() {
-  call_chair("watch", {}, rpc::Duration::max(), [](rpc::Message&) {});
-  call_chair("greet", {}, rpc::Duration::max(),
-             [this](rpc::Message&) { seating_->settle(Tree{}); });
+  std::string body;
+  put_count(body, own_features());
+  put_string(body, host());
+  call_chair("watch", note(body), rpc::Duration::max(),
+             [](const rpc::Future& call) { call.reply(); });
+  call_chair("greet", {}, rpc::Duration::max(), [this](const rpc::Future& call) {
+    call.reply();
+    seating_->settle(Tree{});
+  });
 }
 
 void Epoch::end_now(const std::string& reason) {
@@ -74,8 +147,9 @@ void Epoch::end_now(const std::string& reason) {
   for (const rpc::Future& call : calls_) call.cancel();
   // First, so that whoever learns of the end finds the group without this epoch.
   std::exchange(setting_.on_end, nullptr)(*this, {*ended_, tickets_held_, held_});
-  inbox_.close(*ended_);
-  for (const auto& promise : std::exchange(pending_, {})) promise->settle(*ended_);
+  const rpc::Error error = failure_.value_or(*ended_);
+  inbox_.close(error);
+  for (const auto& promise : std::exchange(pending_, {})) promise->settle(error);
   ticketed_.clear();
   reducer_.stop();
 }
@@ -86,6 +160,17 @@ void Epoch::advance(rpc::TimePoint now) {
     return end_now(fmt::format("'{}' has left it, or was lost", *name));
   }
   setting_.strand->ring_by(chair_->expire(now));
+  for (const std::size_t rank : chair_->take_absentees()) dismiss(rank);
+}
+
+// The member gives up its place at the broker itself, which ends the epoch.
+void Epoch::dismiss(std::size_t rank) {
+  const std::string& name = view_.members[rank].name;
+  site().log(rpc::LogLevel::kWarning,
+             "the {} goes on without '{}', which has missed two reductions in a row",
+             setting_.resident, name);
+  site().node->submit(name, Residence::function("dismiss", setting_.resident), note(header()),
+                      site().options.timeout);
 }
 
 void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request>& request) {
@@ -97,11 +182,16 @@ void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request
   }
   const rpc::TimePoint now = rpc::Clock::now();
   if (verb == "post") return on_letter(*request);
+  if (rank == 0 && verb == "dismiss") {
+    request->reply({});
+    return setting_.on_dismissal();
+  }
   if (chair_ && verb == "greet") return request->reply({});
   if (chair_ && verb == "hold") return chair_->on_hold(rank, request);
-  if (chair_ && verb == "count") return chair_->on_count(request);
+  if (chair_ && verb == "count") return chair_->on_count(rank, request);
+  if (chair_ && verb == "share") return chair_->on_share(rank, request);
   if (chair_ && verb == "watch") {
-    chair_->on_watch(rank, request);
+    chair_->on_watch(rank, request, features_of(*request), now);
   } else if (chair_ && verb == "propose") {
     chair_->on_propose(rank, request, now);
   } else {
@@ -129,12 +219,16 @@ void Epoch::propose(const std::shared_ptr<Reduction>& reduction) {
   const rpc::Duration timeout =
       rpc::after(reduction->deadline, site().options.limits.dead_after) - now;
   call_chair("propose", {outline.schema, body.append(outline.body), {}}, timeout,
-             [this, reduction](rpc::Message& verdict) { on_verdict(reduction, verdict); });
+             [this, reduction](const rpc::Future& call) { on_verdict(reduction, call.reply()); });
 }
 
 void Epoch::on_verdict(const std::shared_ptr<Reduction>& reduction, rpc::Message& verdict) {
   if (ended_) return;
   ByteReader in(verdict.body);
+  if (verdict.body.starts_with(kFeaturesFollow)) {
+    in.take<char>();
+    features_ = in.take_count();
+  }
   if (const auto kind = in.take<Verdict>(); kind != Verdict::kOther) {
     pending_.erase(reduction->promise);
     return reduction->promise->settle(rpc::Error(kind, std::string(in.take_string())));
@@ -159,7 +253,8 @@ void Epoch::hold(std::uint64_t ticket, Promise::Outcome outcome) {
     tickets_held_ = ticket + 1;
     std::string body;
     put_count(body, ticket);
-    call_chair("hold", note(body), rpc::Duration::max(), [this, ticket](rpc::Message&) {
+    call_chair("hold", note(body), rpc::Duration::max(), [this, ticket](const rpc::Future& call) {
+      call.reply();
       Held held = std::move(held_.extract(ticket).mapped());
       held.promise->settle(std::move(held.outcome));
     });
@@ -175,11 +270,25 @@ TreeFuture Epoch::count(std::string_view key, std::uint64_t round,
     put_count(body, rank);
     put_count(body, count);
   }
+  return ask_chair("count", std::move(body));
+}
+
+TreeFuture Epoch::report_share(std::string_view key, const ShareReport& report) {
+  std::string body;
+  put_string(body, key);
+  put_share_report(body, report);
+  return ask_chair("share", std::move(body));
+}
+
+// A chair of the first release does not know "share". Its answer counts as 0.
+TreeFuture Epoch::ask_chair(std::string verb, std::string body) {
   const auto promise = std::make_shared<Promise>();
-  on_strand(promise, [this, promise, body] {
+  on_strand(promise, [this, promise, verb = std::move(verb), body = std::move(body)] {
     if (!track(promise)) return;
-    call_chair("count", note(body), site().options.timeout, [this, promise](rpc::Message& reply) {
-      promise->settle(Tree{{}, {static_cast<std::int64_t>(ByteReader(reply.body).take_count())}});
+    call_chair(verb, note(body), site().options.timeout, [this, promise](const rpc::Future& call) {
+      const bool is_unknown =
+          call.error() != nullptr && call.error()->kind() == rpc::ErrorKind::kNoSuchFunction;
+      promise->settle(is_unknown ? Tree{{}, {std::int64_t{0}}} : count_in(call.reply()));
       pending_.erase(promise);
     });
   });
@@ -201,12 +310,7 @@ std::optional<Promise::Outcome> Epoch::send_outcome(std::span<const std::size_t>
                                                     std::string_view label,
                                                     const Promise::Outcome& outcome) {
   if (const auto* error = std::get_if<rpc::Error>(&outcome)) {
-    std::string head(1, '\1');
-    put(head, error->kind());
-    for (const std::string& text : {error->type_name(), {error->what()}, error->traceback()}) {
-      put_string(head, text);
-    }
-    post_to(ranks, label, head, {});
+    post_to(ranks, label, head_of(*error), {});
     return std::nullopt;
   }
   try {
@@ -220,7 +324,10 @@ std::optional<Promise::Outcome> Epoch::send_outcome(std::span<const std::size_t>
 }
 
 void Epoch::post_to(std::span<const std::size_t> ranks, std::string_view label,
-                    std::string_view head, rpc::Payload payload) {
+                    std::string_view head, rpc::Payload payload,
+                    const std::function<void()>& then) {
+  if (then && ranks.empty()) return then();
+  const auto unanswered = std::make_shared<std::size_t>(ranks.size());
   std::string body = header();
   put_string(body, label);
   payload.body = body.append(head).append(payload.body);
@@ -229,9 +336,12 @@ void Epoch::post_to(std::span<const std::size_t> ranks, std::string_view label,
     const std::string& name = view_.members.at(rank).name;
     setting_.strand->when_done(
         site().node->submit(name, function, payload, site().options.timeout),
-        [self = shared_from_this(), name](const rpc::Future& call) {
-          if (call.error() == nullptr) return;
-          self->end_now(fmt::format("sending to '{}' failed: {}", name, call.error()->what()));
+        [self = shared_from_this(), name, unanswered, then](const rpc::Future& call) {
+          if (const rpc::Error* error = call.error()) {
+            self->end_over(*error, fmt::format("sending to '{}' failed: {}", name, error->what()));
+          } else if (--*unanswered == 0 && then) {
+            then();
+          }
         });
   }
 }
@@ -239,7 +349,8 @@ void Epoch::post_to(std::span<const std::size_t> ranks, std::string_view label,
 void Epoch::on_letter(rpc::Request& request) {
   rpc::Message& message = request.message();
   ByteReader in(message.body);
-  const std::shared_ptr<Promise> promise = inbox_.meet(in.take_string());
+  const std::string_view label = in.take_string();
+  const std::shared_ptr<Promise> promise = inbox_.meet(label);
   try {
     if (in.take<std::uint8_t>() == 0) {
       message.body = in.take_bytes(in.left());
@@ -251,6 +362,7 @@ void Epoch::on_letter(rpc::Request& request) {
       promise->settle(kind == rpc::ErrorKind::kRemote
                           ? rpc::Error::remote(type_name, text, std::string(in.take_string()))
                           : rpc::Error(kind, text));
+      if (label.starts_with(kFailureLabel)) failure_ = std::get<rpc::Error>(promise->outcome());
     }
   } catch (const EncodeError&) {
     promise->settle(Trouble::current().error);
@@ -279,7 +391,7 @@ std::string Epoch::header() const {
 }
 
 void Epoch::call_chair(std::string_view verb, const rpc::Payload& payload, rpc::Duration timeout,
-                       std::function<void(rpc::Message&)> then) {
+                       std::function<void(const rpc::Future&)> then) {
   const std::string body = header().append(payload.body);
   const std::string& chair = view_.members.front().name;
   const auto call = calls_.insert(
@@ -289,9 +401,9 @@ void Epoch::call_chair(std::string_view verb, const rpc::Payload& payload, rpc::
       *call, [self = shared_from_this(), call, then = std::move(then)](const rpc::Future& ended) {
         self->calls_.erase(call);
         try {
-          then(ended.reply());
+          then(ended);
         } catch (const std::exception& error) {
-          self->end_now(error.what());
+          self->end_over(Trouble::current().error, error.what());
         }
       });
 }
@@ -310,7 +422,7 @@ void Epoch::on_strand(const std::shared_ptr<Promise>& promise, std::function<voi
     try {
       task();
     } catch (const std::exception& error) {
-      self->end_now(error.what());
+      self->end_over(Trouble::current().error, error.what());
     }
   });
   if (!is_posted && promise) {

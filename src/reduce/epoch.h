@@ -51,6 +51,7 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
     std::string resident;  ///< The group's name on every member's peer.
     GroupSetup options;
     std::function<void(const Epoch&, Remains)> on_end;  ///< Runs on the strand.
+    std::function<void()> on_dismissal;  ///< Likewise, when the others go on without this member.
   };
 
   Epoch(Setting setting, View view, std::size_t rank);
@@ -64,7 +65,13 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   std::vector<std::size_t> others() const;
   std::string host() const override;
   bool is_over() const override { return is_over_.load(); }
+  /// These two hold once this member has had a ticket.
+  bool is_extended() const { return (features_.load() & kExtendedGroup) != 0; }
+  bool defaults_to_gloo() const override;
   void end(std::string reason);
+  /// Ends the epoch over an error of this member's. If all the others still answer, the error is
+  /// not of a loss, and a retry would meet it again. They then all get it, and not `kGroupChanged`.
+  void fail(rpc::Error error);
   /// Settles once the chair has heard from this member, or the epoch has ended. Members that have a
   /// link to the chair can find each other through it, and so do without the broker.
   Promise& seating() const { return *seating_; }
@@ -82,6 +89,8 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   /// Reports members' samples, by rank. The future gives the total that the chair knows of.
   TreeFuture count(std::string_view key, std::uint64_t round,
                    const std::map<std::size_t, std::int64_t>& samples);
+  /// The future gives 1 if this member is to join the round, and otherwise 0.
+  TreeFuture report_share(std::string_view key, const ShareReport& report);
   void hold(std::uint64_t ticket, Promise::Outcome outcome);
   void await_reducer(rpc::TimePoint until) { reducer_.await_end(until); }
 
@@ -97,15 +106,23 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
  private:
   void take_seat();
   void take_chair();
+  GroupFeatures own_features() const;
+  GroupFeatures features_of(rpc::Request& watch) const;
+  void dismiss(std::size_t rank);
+  void fail_now(const rpc::Error& error);
+  /// Ends the epoch over a call that has failed.
+  void end_over(const rpc::Error& error, const std::string& reason);
   std::string header() const;
-  /// A call that fails, or a `then` that throws, ends the epoch.
+  TreeFuture ask_chair(std::string verb, std::string body);
+  /// `then` gets the call when it has ended. If it throws, that ends the epoch.
   void call_chair(std::string_view verb, const rpc::Payload& payload, rpc::Duration timeout,
-                  std::function<void(rpc::Message&)> then);
+                  std::function<void(const rpc::Future&)> then);
   /// Has the promise fail if the epoch ends first. False if it has ended already.
   bool track(const std::shared_ptr<Promise>& promise);
   void on_verdict(const std::shared_ptr<Reduction>& reduction, rpc::Message& verdict);
+  /// `then` runs on the strand once all have the letter.
   void post_to(std::span<const std::size_t> ranks, std::string_view label, std::string_view head,
-               rpc::Payload payload);
+               rpc::Payload payload, const std::function<void()>& then = nullptr);
   void on_letter(rpc::Request& request);
   /// Runs `task` on the strand, which ends the epoch if it throws. If the group has been left,
   /// `promise` fails.
@@ -115,6 +132,7 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   const View view_;
   const std::size_t rank_;
   std::atomic<bool> is_over_{false};
+  std::atomic<GroupFeatures> features_{0};
   const std::shared_ptr<Promise> seating_ = std::make_shared<Promise>();
   Inbox inbox_;
   Reducer reducer_;
@@ -122,6 +140,8 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
   // The strand's.
   std::optional<Chair> chair_;
   std::optional<rpc::Error> ended_;
+  bool has_failed_ = false;            // This member has begun to tell the others.
+  std::optional<rpc::Error> failure_;  // For the work in flight to get at the end.
   std::list<rpc::Future> calls_;
   std::set<std::shared_ptr<Promise>> pending_;
   std::map<std::uint64_t, std::shared_ptr<Promise>> ticketed_;

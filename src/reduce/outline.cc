@@ -19,12 +19,6 @@ std::optional<std::int64_t> as_integer(const Value& value) {
   return integer != nullptr ? std::optional(*integer) : std::nullopt;
 }
 
-std::optional<double> as_real(const Value& value) {
-  if (const auto integer = as_integer(value)) return static_cast<double>(*integer);
-  const auto* real = std::get_if<double>(&value);
-  return real != nullptr ? std::optional(*real) : std::nullopt;
-}
-
 // Nothing if an integer overflows.
 std::optional<Value> combine(const Value& a, const Value& b, ReduceOp op) {
   const auto i = as_integer(a);
@@ -52,6 +46,12 @@ std::string said(const Value& value) {
 }
 
 }  // namespace
+
+std::optional<double> as_real(const Value& value) {
+  if (const auto integer = as_integer(value)) return static_cast<double>(*integer);
+  const auto* real = std::get_if<double>(&value);
+  return real != nullptr ? std::optional(*real) : std::nullopt;
+}
 
 std::string_view name_of(ReduceOp op) {
   constexpr std::array kNames{"sum", "mean", "min", "max"};

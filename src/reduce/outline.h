@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,6 +14,8 @@
 namespace oxcart {
 
 std::string_view name_of(ReduceOp op);
+/// Nothing unless it is a bool, an integer or a float.
+std::optional<double> as_real(const Value& value);
 
 /// Throws `BatchError` for a leaf that cannot be reduced.
 Tree outline_of(const Tree& tree, ReduceOp op);

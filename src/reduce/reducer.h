@@ -28,7 +28,7 @@ class Reducer {
   void await_end(rpc::TimePoint until);
 
  private:
-  void run(const std::shared_ptr<Epoch>& epoch, const MakeBackend& make_backend);
+  void run(const std::shared_ptr<Epoch>& epoch, MakeBackend make_backend);
   /// Null after `stop`.
   std::shared_ptr<Reduction> next(std::uint64_t ticket);
 

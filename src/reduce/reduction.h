@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +26,11 @@ struct Reduction {
   std::optional<Buckets> buckets{};
   Tree input{};
   detail::Fold fold{};
+  // In an extended epoch, a reduction with an `op` may have a `fold` too, which must not hang. Its
+  // result replaces `input`.
+
+  /// If it says no to the merged outline, no data moves, and that outline is the result.
+  std::function<bool(const Tree&)> is_wanted{};
 
   rpc::TimePoint deadline = rpc::kNever;  ///< For all members to have called.
   std::shared_ptr<Promise> promise = std::make_shared<Promise>();

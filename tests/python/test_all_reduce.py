@@ -1,7 +1,11 @@
 """One suite for every backend."""
 
 import asyncio
+import ctypes
 import operator
+import os
+import shutil
+import subprocess
 import threading
 
 import numpy as np
@@ -9,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.compare import assert_same
-from support.groups import BACKENDS
+from support.groups import BACKENDS, await_members
 from support.processes import MIB
 from support.waiting import PATIENCE, results
 
@@ -89,6 +93,78 @@ def test_plain_numbers_mix(trio):
 def test_the_mean_of_halves_does_not_overflow(trio):
     large = torch.tensor([60_000.0], dtype=torch.float16)
     assert_same(reduce_all(trio, [large] * 3, op="mean")[0], large)
+
+
+@pytest.mark.parametrize("op", ["min", "max"])
+def test_a_nan_wins_whichever_member_has_it(trio, op):
+    floats = [dtype for dtype in DTYPES if dtype.is_floating_point]
+    rows = torch.ones(3, 4).fill_diagonal_(torch.nan)
+    trees = [[row.numpy(), *(row.to(dtype) for dtype in floats)] for row in rows]
+    for result in reduce_all(trio, trees, op=op):
+        for leaf in map(torch.as_tensor, result):
+            assert leaf.isnan().tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+def test_a_sum_of_integers_is_exact_or_refused(club, backend, dtype):
+    trio, limits = club.found(3, backend=backend), torch.iinfo(dtype)
+
+    def trees(*columns):
+        rows = torch.tensor(columns, dtype=dtype).t()
+        return [{"a": torch.ones(2, dtype=dtype), "b": row} for row in rows]
+
+    fitting = [limits.max - 2, 1, 1], [limits.min, 0, 0], [limits.max, -limits.min // 2, limits.min]
+    assert reduce_all(trio, trees(*fitting))[1]["b"].tolist() == list(map(sum, fitting))
+    for column in [limits.max, 0, 1], [limits.min or limits.max] * 3:
+        for error in errors_of([g.all_reduce(t) for g, t in zip(trio, trees(column), strict=True)]):
+            assert isinstance(error, oxcart.BatchError)
+            assert f"the sum at 'b' does not fit {str(dtype).removeprefix('torch.')}" in str(error)
+
+
+def test_a_sum_of_halves_is_rounded_once(trio):
+    large = torch.tensor([[6e4, 6e4, -6e4], [6e4, -6e4, 6e4], [-6e4, 6e4, 6e4]]).half()
+    uneven = torch.ones(3, 3).fill_diagonal_(256).bfloat16()
+    for rows in large, uneven:
+        assert_same(reduce_all(trio, list(rows))[0], rows.sum(0))
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", lambda a, b: a.add_(b)])
+def test_it_works_under_inference_mode(trio, op):
+    with torch.inference_mode():
+        totals = reduce_all(trio, [torch.ones(2) for _ in trio], op=op)
+    assert totals[0].tolist() == [1 if op == "mean" else 3] * 2
+
+
+def test_an_error_that_a_retry_would_meet_again_is_no_change_of_group(club, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-card")
+    groups = club.found(3, backend="gloo")
+    for error in errors_of([group.all_reduce(torch.ones(1)) for group in groups]):
+        assert not isinstance(error, oxcart.GroupChanged) and "no-such-card" in str(error)
+
+
+def test_one_members_error_reaches_the_others(club):
+    small = oxcart.Limits(max_message_bytes=1 << 16)
+    groups = [club.join("small", limits=small), club.join("m1"), club.join("m2")]
+    await_members(groups, 3)
+    for error in errors_of([group.all_reduce(torch.ones(MIB)) for group in groups]):
+        assert isinstance(error, oxcart.EncodeError) and "a reduction failed on" in str(error)
+
+
+def test_a_function_that_hangs_times_out_on_every_member(club, cleanup):
+    groups, release = club.found(2, timeout=1), threading.Event()
+    cleanup.callback(release.set)
+    for error in errors_of(
+        [group.all_reduce(0, op=lambda a, b: release.wait()) for group in groups]
+    ):
+        assert isinstance(error, oxcart.Timeout) and "did not return in time" in str(error)
+    assert reduce_all(groups, [2, 3], op=operator.mul) == [6, 6]
+
+
+def test_reductions_that_time_out_side_by_side_dismiss_nobody(club):
+    groups = club.found(2, timeout=1)
+    for error in errors_of([groups[0].all_reduce(1, key=key) for key in "abc"]):
+        assert isinstance(error, oxcart.Timeout) and "goes on without" not in str(error)
+    assert reduce_all(groups, [2, 3]) == [5, 5]
 
 
 def test_a_large_tree_has_the_same_bits_everywhere(trio):
@@ -212,11 +288,60 @@ def test_the_future_is_an_ordinary_one(club):
     assert called.wait(PATIENCE)
 
 
-@pytest.mark.parametrize("token", [None, "a secret of some length"])
-def test_auto_stays_on_the_links_if_there_is_a_token(make_peer, token):
-    peers = [make_peer(name, token=token) for name in ("broker", "other")]
+@pytest.mark.parametrize("options", [{}, {"insecure": True}, {"token": "a secret of some length"}])
+def test_auto_stays_on_the_links_within_a_host(make_peer, options):
+    peers = [make_peer(name, transport="tcp", **options) for name in ("broker", "other")]
     oxcart.Broker(peers[0])
     peers[1].connect(peers[0].listen())
     groups = [oxcart.Group(peer, "auto", min_size=2) for peer in peers]
     assert reduce_all(groups, [torch.ones(MIB)] * 2)[0][0] == 2
-    assert (peers[1].stats()["bytes_sent"] > MIB) == bool(token)
+    assert peers[1].stats()["bytes_sent"] > MIB
+
+
+def _reduce_between_hosts(parent):
+    """Returns, for each case, whether the links carried the tensor."""
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+
+    def ip(*commands):
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+
+    # A peer's threads, and its groups', stay in the network namespace that they were made in.
+    hosts = []
+    for _ in range(2):
+        if libc.unshare(new_network) != 0:
+            return None
+        hosts.append(os.open("/proc/thread-self/ns/net", os.O_RDONLY))
+    ip(f"link add eth0 type veth peer name eth0 netns /proc/{os.getpid()}/fd/{hosts[0]}")
+    for number, host in enumerate(hosts, 1):
+        libc.setns(host, new_network)
+        ip("link set lo up", f"address add 10.9.0.{number}/24 dev eth0", "link set eth0 up")
+
+    def uses_links(second_host, **options):
+        libc.setns(hosts[0], new_network)
+        with oxcart.Peer("broker", transport="tcp", **options) as first:
+            oxcart.Broker(first)
+            address = first.listen("10.9.0.1:0")
+            groups = [oxcart.Group(first, "auto")]
+            groups[0].wait(1, PATIENCE)
+            libc.setns(hosts[second_host], new_network)
+            with oxcart.Peer(transport="tcp", **options) as second:
+                second.connect(address)
+                groups.append(oxcart.Group(second, "auto"))
+                await_members(groups, 2)
+                assert reduce_all(groups, [torch.ones(MIB)] * 2)[0][0] == 2
+                return second.stats()["bytes_sent"] > MIB
+
+    return {
+        "two hosts": uses_links(1, insecure=True),
+        "one host": uses_links(0, insecure=True),
+        "a token": uses_links(1, token="a secret of some length"),
+    }
+
+
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
+def test_auto_takes_gloo_only_between_insecure_hosts(start_child):
+    uses_links = start_child(_reduce_between_hosts).receive()
+    if uses_links is None:
+        pytest.skip("needs network namespaces")
+    assert uses_links == {"two hosts": False, "one host": True, "a token": True}

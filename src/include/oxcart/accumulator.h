@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,7 +16,7 @@ namespace oxcart {
 
 using NamedParameters = std::vector<std::pair<std::string, at::TensorBase>>;
 
-/// A model and its optimizer. An `Accumulator` uses it only inside `step` and `flush`.
+/// A model and its optimizer. An `Accumulator` uses it only inside its own calls.
 class Learner {
  public:
   virtual ~Learner() = default;
@@ -28,6 +29,10 @@ class Learner {
   virtual void load(const Tree& state) = 0;
   /// Updates the parameters from their gradients, in the same way on every member.
   virtual void apply() = 0;
+  /// Tensors that a forward pass may change. Each step makes them alike on all members.
+  virtual NamedParameters buffers() { return {}; }
+  /// Runs in the place of `apply` when the group's gradient is not finite.
+  virtual void skip() {}
 };
 
 struct AccumulatorOptions {
@@ -37,6 +42,15 @@ struct AccumulatorOptions {
   bool overlap = false;
   /// Tells apart the accumulators of one group.
   std::string key{};
+  /// The parameters whose gradients stay sparse. All others become dense.
+  std::set<std::string> sparse{};
+};
+
+struct StepOptions {
+  /// Numbers and dense arrays, each a mean over the step's samples. See `Accumulator::metrics`.
+  std::optional<Tree> metrics{};
+  /// What the loss was multiplied by. The gradients are divided by it.
+  double loss_scale = 1;
 };
 
 /// Keeps the members of a group on the same weights, by applying the sample-weighted mean of their
@@ -51,6 +65,7 @@ class Accumulator {
   /// it has applied a step. After an exception, what it took is kept for the next call, unless
   /// that came from the learner's `apply`.
   bool step(std::int64_t samples, rpc::Interrupt interrupt = nullptr);
+  bool step(std::int64_t samples, const StepOptions& options, rpc::Interrupt interrupt = nullptr);
   /// Applies the round that is under way, if there is one.
   bool flush(rpc::Interrupt interrupt = nullptr);
   /// Says that the learner was loaded from a checkpoint of that version.
@@ -59,6 +74,10 @@ class Accumulator {
   std::int64_t version() const;
   /// Of all members, in the last step that was applied here.
   std::int64_t samples() const;
+  /// The sample-weighted mean of the metrics that went into that step, or None.
+  Tree metrics() const;
+  /// The steps that were skipped here, because the group's gradient was not finite.
+  std::int64_t skipped() const;
 
  private:
   class Impl;

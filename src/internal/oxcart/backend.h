@@ -22,6 +22,9 @@ class Cohort {
   /// The IP address at which the others reach this host.
   virtual std::string host() const = 0;
   virtual bool is_over() const = 0;
+  /// Whether the backend "auto" means Gloo. It does across hosts if every peer is `insecure`, and
+  /// beside a member of the first release, for which it always does. All members agree on it.
+  virtual bool defaults_to_gloo() const = 0;
 
   /// A member takes each `label` once.
   virtual void send(std::span<const std::size_t> ranks, std::string_view label,
@@ -36,7 +39,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
   /// Reduces `flat` in place, or returns false to leave it to the peers' links. `op` is never
-  /// `kMean`. An exception ends the epoch.
+  /// `kMean`. An exception ends the epoch. Unless it is `kGroupChanged`, or a member has been lost,
+  /// the members get it as their error.
   virtual bool reduce(const at::TensorBase& flat, ReduceOp op) = 0;
 };
 
@@ -46,6 +50,7 @@ struct GroupSetup {
   std::size_t min_size = 1;
   /// Members must agree on it.
   std::string backend_name = "oxcart";
+  /// It may give null.
   std::function<std::unique_ptr<Backend>(std::shared_ptr<Cohort>)> make_backend{};
 };
 

@@ -1,0 +1,158 @@
+#include "accumulator/metric_means.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <fmt/format.h>
+
+#include <map>
+#include <string_view>
+#include <utility>
+
+#include "reduce/outline.h"
+#include "reduce/reduction.h"
+
+namespace oxcart {
+namespace {
+
+bool is_none(const Leaf& leaf) {
+  const auto* value = std::get_if<Value>(&leaf);
+  return value != nullptr && std::holds_alternative<std::monostate>(*value);
+}
+
+std::optional<at::Tensor> number_in(const Leaf& leaf) {
+  if (const auto* array = std::get_if<Array>(&leaf)) {
+    if (array->dtype.scalar == c10::ScalarType::Undefined) return std::nullopt;
+    return widest(array->tensor());
+  }
+  const auto* value = std::get_if<Value>(&leaf);
+  const std::optional<double> real = value != nullptr ? as_real(*value) : std::nullopt;
+  if (!real) return std::nullopt;
+  return at::scalar_tensor(*real, c10::kDouble);
+}
+
+std::int64_t width_of(const Leaf& leaf) {
+  const auto* array = std::get_if<Array>(&leaf);
+  return array != nullptr ? array->dtype.itemsize : 0;
+}
+
+// A node of one of the trees that are being merged.
+struct MetricNode {
+  const Node& node() const { return metrics->like.structure.nodes()[index]; }
+  const Leaf& leaf() const { return metrics->like.leaves.at(node().first_leaf); }
+  const WeightedMean& mean() const { return metrics->means.at(node().first_leaf); }
+  bool is_absent() const { return node().kind == NodeKind::kLeaf && is_none(leaf()); }
+
+  /// By key, or by position.
+  std::vector<std::pair<std::string, MetricNode>> children() const {
+    std::vector<std::pair<std::string, MetricNode>> found;
+    for (MetricNode child{metrics, index + 1}; child.index < node().end;
+         child.index = child.node().end) {
+      found.emplace_back(
+          has_keys(node().kind) ? std::string(child.node().key) : std::to_string(found.size()),
+          child);
+    }
+    return found;
+  }
+
+  const MetricMeans* metrics;
+  std::size_t index;
+};
+
+class MetricMerger {
+ public:
+  void merge(const MetricNode& ours, const MetricNode& theirs) {
+    if (theirs.is_absent()) return copy(ours);
+    if (ours.is_absent()) return copy(theirs);
+    const Node& a = ours.node();
+    const Node& b = theirs.node();
+    if (a.kind != b.kind || a.type_name != b.type_name ||
+        (!has_keys(a.kind) && a.arity != b.arity)) {
+      refuse(ours, "containers");
+    }
+    if (a.kind != NodeKind::kLeaf) return merge_children(ours, theirs);
+    if (!means_.emplace_back(ours.mean()).add(theirs.mean())) refuse(ours, "shapes");
+    like_.leaf(Leaf(width_of(theirs.leaf()) > width_of(ours.leaf()) ? theirs.leaf() : ours.leaf()));
+  }
+
+  MetricMeans finish() && { return {std::move(like_).finish(), std::move(means_)}; }
+
+ private:
+  void merge_children(const MetricNode& ours, const MetricNode& theirs) {
+    auto children = ours.children();
+    const std::map<std::string, MetricNode> own(children.begin(), children.end());
+    std::map<std::string, MetricNode> shared;
+    for (const auto& child : theirs.children()) {
+      if (own.contains(child.first)) {
+        shared.insert(child);
+      } else {
+        children.push_back(child);
+      }
+    }
+    const Node& node = ours.node();
+    like_.open(node.kind, children.size(), node.type_name, node.context);
+    for (const auto& [key, child] : children) {
+      if (has_keys(node.kind)) like_.key(key);
+      const auto other = shared.find(key);
+      other != shared.end() ? merge(child, other->second) : copy(child);
+    }
+  }
+
+  void copy(const MetricNode& source) {
+    like_.copy(source.metrics->like, source.index);
+    for (MetricNode each = source; each.index < source.node().end; ++each.index) {
+      if (each.node().kind == NodeKind::kLeaf) means_.push_back(each.mean());
+    }
+  }
+
+  [[noreturn]] static void refuse(const MetricNode& where, std::string_view what) {
+    throw BatchError(fmt::format("the metrics of one step have different {} at {}", what,
+                                 quote_path(where.metrics->like.structure.node_path(where.index))));
+  }
+
+  TreeBuilder like_;
+  std::vector<WeightedMean> means_;
+};
+
+}  // namespace
+
+MetricMeans MetricMeans::of(const Tree& tree, std::int64_t samples) {
+  check_leaves(tree);
+  if (samples == 0) return {};
+  MetricMeans metrics{capture(tree), {}};
+  for (const Leaf& leaf : metrics.like.leaves) {
+    std::optional<at::Tensor> number = number_in(leaf);
+    if (!number && !is_none(leaf)) {
+      throw BatchError(fmt::format("metrics must be numbers or dense arrays, but {} is {}",
+                                   quote_path(tree.structure.leaf_path(metrics.means.size())),
+                                   describe(leaf)));
+    }
+    metrics.means.push_back({samples, std::move(number)});
+  }
+  return metrics;
+}
+
+MetricMeans MetricMeans::merged(const MetricMeans& other) const {
+  MetricMerger merger;
+  merger.merge({this, 0}, {&other, 0});
+  return std::move(merger).finish();
+}
+
+Tree MetricMeans::result() const {
+  Tree tree = like;
+  for (std::size_t i = 0; i < tree.leaves.size(); ++i) {
+    const std::optional<at::Tensor>& mean = means.at(i).value;
+    auto* array = std::get_if<Array>(&tree.leaves[i]);
+    if (!mean || (array != nullptr && array->kind == ArrayKind::kBatchSize)) continue;
+    if (array == nullptr) {
+      tree.leaves[i] = Value(mean->item<double>());
+      continue;
+    }
+    const ArrayKind kind = array->kind;
+    const c10::ScalarType type = array->dtype.scalar;
+    const bool is_integer = c10::isIntegralType(type, /*includeBool=*/true);
+    *array = Array::of(is_integer ? *mean : mean->to(type)).clone();
+    array->kind = kind;
+  }
+  return tree;
+}
+
+}  // namespace oxcart

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "accumulator/gradient_sum.h"
+#include "accumulator/metric_means.h"
+#include "accumulator/shared_buffers.h"
+#include "reduce/epoch.h"
+
+namespace oxcart {
+
+/// What a member has gathered for a step.
+struct Contribution {
+  GradientSum gradients{};
+  MetricMeans metrics{};
+};
+
+/// The part of a round that may differ in shape between members, which the chair therefore folds.
+struct Attachment {
+  TensorsByName sparse{};
+  BufferMeans buffers{};
+  MetricMeans metrics{};
+  OXCART_FIELDS(sparse, buffers, metrics)
+};
+
+/// One reduction of the members' contributions.
+class Round {
+ public:
+  struct Total {
+    Tree gradients;
+    Attachment attachment;
+  };
+
+  /// `dense` is the tree of `own`'s gradients. If the members have under `least` samples in all,
+  /// no data moves. With a member of the first release, only `dense` is reduced.
+  Round(Epoch& epoch, const std::string& key, const Tree& dense, const Contribution& own,
+        TensorsByName buffers, std::int64_t least);
+
+  const TreeFuture& future() const { return future_; }
+  const TensorsByName& buffers() const { return buffers_; }
+  /// Needs `future().done()`, and throws its error. Nothing if the round was short of samples.
+  std::optional<Total> total() const;
+
+ private:
+  TensorsByName buffers_;
+  std::int64_t least_;
+  std::shared_ptr<Reduction> reduction_;
+  TreeFuture future_;
+};
+
+}  // namespace oxcart
