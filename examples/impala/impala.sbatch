@@ -6,14 +6,15 @@
 #SBATCH --no-kill
 set -euo pipefail
 
-port=$((20000 + SLURM_JOB_ID % 10000))
 OXCART_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
-OXCART_BROKER=$(hostname):$port
-export OXCART_TOKEN OXCART_BROKER
+export OXCART_TOKEN
 
-# Apart from the ranks, so that the run outlives any of them.
-python -m oxcart broker "0.0.0.0:$port" &
+# Apart from the ranks, so that the run outlives any of them. It picks a free port.
+exec {broker}< <(exec python -m oxcart broker 0.0.0.0:0)
 trap 'kill $!' EXIT
+read -r -u "$broker" listening
+OXCART_BROKER=$(hostname):${listening##*:}
+export OXCART_BROKER
 
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --no-kill --kill-on-bad-exit=0 --wait=0 \
   python -m examples.impala "$@"
