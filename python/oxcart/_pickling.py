@@ -1,11 +1,12 @@
 """Pickles a user's code and data for a process that this one starts. `pickle.loads` reads it."""
 
+import importlib
 import io
 import linecache
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -44,9 +45,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, arguments = self.dispatch_table[CodeType](value)  # It drops the file's name.
             name = value.co_filename
             return _locate, (_Call(make, *arguments), name, _source_in_memory(name))
+        if _is_module_of_its_own_class(value):  # As `torch.backends.cudnn` is. It would be refused.
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, type | FunctionType) and _is_named_in_main(value):
             self.main_names[value.__name__] = value
         return super().reducer_override(value)
+
+
+def _is_module_of_its_own_class(value: object) -> bool:
+    if type(value) is ModuleType or not isinstance(value, ModuleType):
+        return False
+    return sys.modules.get(value.__name__) is value
 
 
 def _is_named_in_main(value: type | FunctionType) -> bool:

@@ -20,10 +20,11 @@ from oxcart._peer import Peer
 from oxcart._pickling import dumps
 from oxcart._processes import describe_exit, start_python
 from oxcart._remote import Remote
-from oxcart._spawned import Order
+from oxcart._settings import Settings
+from oxcart._spawned import THREAD_GRACE, Order
 
 # Seconds, after which an actor is killed.
-_GRACE = 5.0  # For its method and its threads to end.
+_GRACE = THREAD_GRACE + 2.0  # For its method and its threads to end.
 _CLEANUP_GRACE = 60.0  # For its finalizers and exit handlers, which may be saving its work.
 
 
@@ -145,7 +146,7 @@ def spawn(
     process = _Process()
     try:
         address = process.private_address() if is_exposed else "127.0.0.1:0"
-        known = _classes(), pickle_env_specs()
+        known = _classes(), pickle_env_specs(), Settings(with_threads=True)
         order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, address, *known)
         answer = process.start(dumps("the actor's class or its arguments", order))
         if isinstance(answer, RemoteError):

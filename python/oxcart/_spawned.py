@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,9 +20,14 @@ from oxcart._errors import Error, RemoteError, describe_error
 from oxcart._event_loop import MainLoop
 from oxcart._handlers import define_methods, has_async_methods
 from oxcart._peer import Peer
+from oxcart._settings import Settings
 
-_METHOD_GRACE = 1.0  # Seconds that a running method has to return, once the actor is to end.
-_INTERRUPT = signal.SIGRTMAX  # The usual signals are the actor's to handle.
+# Seconds from when the actor is to end.
+_METHOD_GRACE = 1.0  # For a running method to return.
+THREAD_GRACE = 5.0  # For its threads to end.
+# The usual signals are the actor's to handle.
+_END_METHOD = signal.SIGRTMAX
+_LEAVE_THREADS = signal.SIGRTMAX - 1
 
 
 class Order(NamedTuple):
@@ -33,11 +39,12 @@ class Order(NamedTuple):
     address: str
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
     env_specs: list[bytes]
+    settings: Settings
 
 
 _peer: Peer | None = None
 _actor: object = None
-_is_serving = False
+_is_serving = _is_joining_threads = False
 
 
 def current_peer() -> Peer:
@@ -48,6 +55,7 @@ def current_peer() -> Peer:
 
 
 def main(parent: int, channel_fd: int) -> None:
+    global _is_joining_threads
     _core.exit_with_parent(parent)
     os.set_inheritable(channel_fd, False)
     channel = Connection(channel_fd)
@@ -63,11 +71,13 @@ def main(parent: int, channel_fd: int) -> None:
         _serve_until_asked(serve, channel)
     finally:
         atexit.register(_begin_cleanup, channel)  # The last that is registered runs first.
+        _is_joining_threads = True
 
 
 def _start(order: Order) -> tuple[str, Callable[[], None]]:
     """Returns the actor's address, and what serves its methods."""
     global _peer, _actor
+    order.settings.restore()
     for registration in order.registrations:
         with suppress(ImportError, AttributeError):  # The actor may never need it.
             (cls, *functions), name = pickle.loads(registration)
@@ -99,10 +109,14 @@ def _serve_until_asked(serve: Callable[[], None], channel: Connection) -> None:
         is_asked.set()
         time.sleep(_METHOD_GRACE)
         if _is_serving:
-            signal.pthread_kill(main_thread, _INTERRUPT)
+            signal.pthread_kill(main_thread, _END_METHOD)
+        time.sleep(THREAD_GRACE - _METHOD_GRACE)
+        if _is_joining_threads:
+            signal.pthread_kill(main_thread, _LEAVE_THREADS)
 
     main_thread = threading.get_ident()
-    signal.signal(_INTERRUPT, _exit_method)
+    signal.signal(_END_METHOD, _exit_method)
+    signal.signal(_LEAVE_THREADS, _exit_without_threads)
     _is_serving = True
     threading.Thread(target=end_when_asked, name="oxcart-parent", daemon=True).start()
     try:
@@ -117,9 +131,20 @@ def _exit_method(*_: object) -> None:
         raise SystemExit
 
 
+def _exit_without_threads(*_: object) -> None:
+    """Python runs the exit handlers only once every thread but the daemons has ended."""
+    if _is_joining_threads:
+        atexit._run_exitfuncs()
+        for output in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                output.flush()
+        os._exit(0)
+
+
 def _begin_cleanup(channel: Connection) -> None:
     """Tells the parent, which allows more time for that. The actor's finalizers are part of it."""
-    global _actor
+    global _actor, _is_joining_threads
+    _is_joining_threads = False
     with suppress(OSError):
         channel.send_bytes(b"")
     _actor = None

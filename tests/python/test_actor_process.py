@@ -1,18 +1,21 @@
 """A spawned actor is like a local object in a process of its own."""
 
 import asyncio
+import atexit
 import contextvars
 import os
 import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
 
 import pytest
 import torch
+from support.envs import Counter
 from support.processes import is_running
 from support.waiting import PATIENCE, eventually
 
@@ -126,7 +129,7 @@ def test_a_task_that_the_constructor_leaves_runs_without_any_async_method():
 
 
 SCRIPT = """
-    import atexit, multiprocessing, os, sqlite3, sys, time, warnings
+    import atexit, logging, multiprocessing, os, sqlite3, sys, time, warnings
     import oxcart, torch
 
     def square(x):
@@ -139,13 +142,20 @@ SCRIPT = """
 
         def _save(self):
             self.database.execute("select 1")
-            time.sleep(4)  # With the method's grace, longer than the parent's.
+            time.sleep(6.5)  # With the method's grace, longer than the parent's.
             print("saved")
 
         def surroundings(self):
             import settings
 
             return settings.level, sys.flags.dont_write_bytecode, os.getcwd(), os.environ["COLOUR"]
+
+        def torch_settings(self):
+            logging.getLogger("game").debug("hidden")
+            logging.getLogger("game").info("looked")
+            flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+            numbers = torch.ones(1).element_size(), torch.get_num_threads()
+            return *flags, *numbers, torch.get_float32_matmul_precision()
 
         def warn(self):
             warnings.warn("careful")
@@ -169,7 +179,14 @@ SCRIPT = """
     os.chdir(os.path.dirname(__file__))
     os.environ["COLOUR"] = "green"
     warnings.filterwarnings("error", "careful")
+    logging.basicConfig(filename="log", level=logging.INFO, format="%(name)s: %(message)s")
+    torch.set_default_dtype(torch.float64)
+    torch.set_deterministic_debug_mode("error")
+    torch.set_float32_matmul_precision("high")
+    torch.set_num_threads(3)
+    torch.backends.cudnn.benchmark = True
     with oxcart.spawn(Actor) as actor:
+        assert actor.torch_settings() == (True, True, 8, 3, "high")
         assert actor.surroundings() == ("hard", 1, os.getcwd(), "green")
         assert actor.warn.submit().exception().type_name == "UserWarning"
         assert actor.use_processes() == [[4, 9]]
@@ -199,3 +216,31 @@ def test_a_scripts_actor_sees_what_the_script_saw_and_ends_in_order(tmp_path):
     line = source[: source.index(raising)].count("\n") + 1
     assert f'File "{script}", line {line}, in fail\n    {raising}\n' in run.stdout
     assert run.stdout.split()[-2:] == ["unwound", "saved"]
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert [line for line in lines if line.startswith("game")] == ["game: looked"]
+
+
+def test_an_actor_whose_threads_step_pools_ends_in_silence_and_closes_their_envs(capfd, tmp_path):
+    class Recording(Counter):
+        def close(self):
+            tempfile.mkdtemp(dir=tmp_path)
+
+    class Player:
+        def __init__(self):
+            atexit.register(print, "saved")
+            for is_daemon in True, False:
+                playing = threading.Event()
+                threading.Thread(target=self._play, args=(playing,), daemon=is_daemon).start()
+                playing.wait()
+
+        def _play(self, playing):
+            with oxcart.EnvPool(Recording, 2, num_workers=1) as pool:
+                while True:
+                    pool.reset()
+                    playing.set()
+                    time.sleep(0.01)
+
+    with oxcart.spawn(Player):
+        pass
+    assert tuple(capfd.readouterr()) == ("saved\n", "")
+    assert len(list(tmp_path.iterdir())) == 4

@@ -2,12 +2,15 @@
 
 import json
 import linecache
+import logging
 import os
 import subprocess
 import sys
 import warnings
+from contextlib import ExitStack, closing
 
 import pytest
+import torch
 from support.envs import Counter, fail
 from support.waiting import PATIENCE
 
@@ -176,6 +179,25 @@ def test_workers_have_the_filters_of_warnings(make_pool):
         pool = make_pool(Nosy, 1)
     with pytest.raises(oxcart.EnvError, match="raised Slippery: ice"):
         pool.call("run", lambda: warnings.warn("ice", Slippery, stacklevel=1))
+
+
+def test_workers_have_torchs_settings_and_the_log(make_pool, tmp_path):
+    def look():
+        logging.getLogger("maze").info("a %s", "wall")
+        return torch.ones(1).dtype
+
+    with ExitStack() as changes:
+        handler = changes.enter_context(closing(logging.FileHandler(tmp_path / "log")))
+        handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+        logging.root.addHandler(handler)
+        changes.callback(logging.root.removeHandler, handler)
+        logging.getLogger("maze").setLevel(logging.INFO)
+        torch.set_default_dtype(torch.float64)
+        changes.callback(torch.set_default_dtype, torch.float32)
+        pool = make_pool(Nosy, 1)
+    assert pool.call("run", look) == (torch.float64,)
+    assert make_pool(Nosy, 1).call("run", look) == (torch.float32,)
+    assert (tmp_path / "log").read_text() == "INFO a wall\n"
 
 
 V1 = "cpu,cpuacct/pod/cpu.cfs_"

@@ -19,6 +19,7 @@ from oxcart._envs.threads import may_spin
 from oxcart._envs.worker import Setup
 from oxcart._errors import EnvError, EnvTimeout, Error, Timeout
 from oxcart._pickling import dumps
+from oxcart._settings import Settings
 
 Order: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
 # By env. The error's own index is the culprit's, which may be another env of the same worker.
@@ -42,9 +43,9 @@ class Crew:
         self.shares = [range(*self.board.envs_of(worker)) for worker in range(workers)]
         self.spaces: Spaces | None = None  # For the workers that start from now on.
         self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
-        registry = pickle_env_specs()
+        registry, settings = pickle_env_specs(), Settings(with_threads=False)
         self._setups = [
-            Setup(worker, len(makers), pickled, registry, autoreset, None)
+            Setup(worker, len(makers), pickled, registry, settings, autoreset, None)
             for worker, share in enumerate(self.shares)
             for pickled in [dumps("make_env", {env: makers[env] for env in share})]
         ]

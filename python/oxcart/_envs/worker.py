@@ -26,6 +26,7 @@ from oxcart._envs.batch import Batch, Loose, Spaces, as_reward
 from oxcart._envs.closing import CLOSE, Interrupted, allow_interrupts, close_env, describe_failure
 from oxcart._envs.infos import Info
 from oxcart._envs.registry import register_env_specs
+from oxcart._settings import Settings
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 # What a step or reset has beside its row of the batch. None, if that is nothing.
@@ -37,6 +38,7 @@ class Setup(NamedTuple):
     num_envs: int
     makers: bytes  # A pickled dict, by env.
     registry: list[bytes]  # Gymnasium's specs, each pickled.
+    settings: Settings
     autoreset: AutoresetMode
     spaces: Spaces | None  # Not known when the pool's first workers start.
 
@@ -180,6 +182,7 @@ class _Worker:
         """Loaded within an order, so that a failure has somewhere to go."""
         register_env_specs(self._setup.registry)
         makers: dict[int, Callable[[], object]] = pickle.loads(self._setup.makers)
+        self._setup.settings.restore()  # After the imports, as in the parent.
         return makers
 
 
