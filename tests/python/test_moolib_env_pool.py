@@ -153,13 +153,18 @@ def test_a_field_widens_for_a_value_that_its_first_dtype_cannot_hold():
         (0, 2.75, torch.float64),
         (True, 2, torch.int64),
         (np.uint8(1), -300, torch.int64),
-        (np.float32(0.5), 1800000060.25, torch.float64),
+        (np.float16(0.5), 1800000060.25, torch.float64),
     ]:
         pool = moolib.EnvPool(lambda a=narrow, b=wide: Reporter(a, b), 2, 2, 1)
         assert speeds(pool, 0, 0).dtype == torch.from_numpy(np.asarray(narrow)).dtype
         assert speeds(pool, 0, 1).tolist() == [narrow, wide]
         assert speeds(pool, 1, 0).tolist() == [wide, narrow]
         assert speeds(pool, 0, 0).dtype == dtype
+
+    pool = moolib.EnvPool(lambda: Reporter(np.float32(0), 0.1), 1, 2, 1)
+    speeds(pool, 0, 0)
+    assert (rounded := speeds(pool, 0, 1)).dtype == torch.float32
+    assert rounded.equal(torch.tensor([0, 0.1]))
 
     firsts = iter([0, 2.75])
     pool = moolib.EnvPool(lambda: Reporter(next(firsts)), 1, 2, 1)

@@ -54,11 +54,18 @@ def write_row(arrays: Row, batch: int, env: int, row: Row) -> Row:
         value = row[key]
         if value.shape != array.shape[2:]:
             raise ValueError(f"{key!r} has the shape {value.shape}, but had {array.shape[2:]}")
-        if value.dtype == array.dtype or not changed_by_cast(value, array.dtype).size:
+        if value.dtype == array.dtype or _fits(value, array.dtype):
             array[batch, env] = value
         else:
             array[batch, env], wider[key] = 0, value.copy()
     return wider
+
+
+def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Floats are rounded, since a program's model takes the precision that its envs began with."""
+    if value.dtype.kind == dtype.kind == "f":
+        return bool(np.abs(value[np.isfinite(value)]).max(initial=0) <= np.finfo(dtype).max)
+    return not changed_by_cast(value, dtype).size
 
 
 class Widener:
