@@ -37,8 +37,9 @@ class ProcessState:
         self._cores = os.sched_getaffinity(0)
         self._recursion_limit = sys.getrecursionlimit()
         self._filters = [
-            (action, message, (category.__module__, category.__name__), *place)
-            for action, message, category, *place in warnings.filters
+            (action, message, (category.__module__, category.__name__), module, line)
+            for action, message, categories, module, line in warnings.filters
+            for category in (categories if isinstance(categories, tuple) else [categories])
         ]
         self._folder = _present_folder()
 
@@ -54,8 +55,8 @@ class ProcessState:
         sys.setrecursionlimit(self._recursion_limit)
         warnings.resetwarnings()
         warnings.filters[:] = [  # type: ignore[index]
-            (action, message, _category(*name), *place)
-            for action, message, name, *place in self._filters
+            (action, message, _category(*name), module, line)
+            for action, message, name, module, line in self._filters
         ]
 
 

@@ -175,7 +175,7 @@ def test_workers_have_the_filters_of_warnings(make_pool):
         pass
 
     with warnings.catch_warnings():
-        warnings.simplefilter("error", Slippery)
+        warnings.simplefilter("error", (BytesWarning, Slippery))
         pool = make_pool(Nosy, 1)
     with pytest.raises(oxcart.EnvError, match="raised Slippery: ice"):
         pool.call("run", lambda: warnings.warn("ice", Slippery, stacklevel=1))
