@@ -149,6 +149,9 @@ class _WithOwnModes(Coroutine[Any, Any, Any]):
     def throw(self, *error: Any) -> Any:
         return self._modes.run(lambda error: self._work.throw(*error), error)
 
+    def close(self) -> None:
+        self._modes.run(lambda _: self._work.close(), None)
+
     def __await__(self) -> Generator[Any, Any, Any]:
         raise TypeError("only its task runs this coroutine")
 
