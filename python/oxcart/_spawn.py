@@ -2,16 +2,14 @@
 
 import atexit
 import os
-import shutil
 import subprocess
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any, Self
 
-from oxcart import _checks, _token
+from oxcart import _checks
 from oxcart._containers import registrations
 from oxcart._envs.registry import pickle_env_specs
 from oxcart._errors import PeerLost, RemoteError
@@ -33,13 +31,7 @@ class _Process:
         self._channel, theirs = Pipe()
         with theirs:
             self._popen = start_python("oxcart._spawned", theirs.fileno())
-        self._folder: str | None = None
         _running.add(self)
-
-    def private_address(self) -> str:
-        """One that only this user can dial."""
-        self._folder = tempfile.mkdtemp(prefix="oxcart-")
-        return f"unix://{self._folder}/actor"
 
     def start(self, order: bytes) -> tuple[str, str] | RemoteError:
         """The actor's name and address, or what its constructor raised."""
@@ -55,8 +47,6 @@ class _Process:
     def wait(self) -> str:
         """Says how the process ended."""
         status = self._popen.wait()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
         _running.discard(self)
         return describe_exit(status)
 
@@ -140,14 +130,11 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
     Peer(name, **peer_options).close()  # A bad name or option is refused here.
-    # Any user of this host can reach loopback, and must not have the actor unpickle things.
-    is_exposed = peer_options.get("allow_pickle") and not _token.resolve(peer_options.get("token"))
 
     process = _Process()
     try:
-        address = process.private_address() if is_exposed else "127.0.0.1:0"
         known = _classes(), pickle_env_specs(), Settings(with_threads=True)
-        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, address, *known)
+        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, *known)
         answer = process.start(dumps("the actor's class or its arguments", order))
         if isinstance(answer, RemoteError):
             process.end()

@@ -36,7 +36,6 @@ class Order(NamedTuple):
     kwargs: dict[str, Any]
     name: str | None
     peer_options: dict[str, Any]
-    address: str
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
     env_specs: list[bytes]
     settings: Settings
@@ -95,7 +94,7 @@ def _start(order: Order) -> tuple[str, Callable[[], None]]:
         serve = loop.run
     else:
         serve = _peer._expose_here(methods)
-    return _peer.listen(order.address), serve
+    return _peer.listen(), serve
 
 
 def _serve_until_asked(serve: Callable[[], None], channel: Connection) -> None:

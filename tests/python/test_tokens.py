@@ -167,15 +167,3 @@ def test_memory_is_not_shared_with_another_user(make_peer, start_child):
     server = make_peer("server", token=TOKEN)
     server.define("f", lambda: 1)
     assert start_child(call_as_another_user, server.listen()).receive() == (1, "tcp")
-
-
-def test_an_actor_that_unpickles_without_a_token_is_closed_to_other_users():
-    with oxcart.spawn(Spawned, allow_pickle=True) as actor:
-        descriptors = Path(f"/proc/{actor.pid()}/fd").iterdir()
-        inodes = {os.readlink(path).removeprefix("socket:[").rstrip("]") for path in descriptors}
-        tcp = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
-        assert not [row for row in tcp if row[9] in inodes]
-        unix = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
-        (path,) = {Path(row[7]) for row in unix if row[6] in inodes and len(row) > 7}
-        assert path.parent.stat().st_mode & 0o777 == 0o700
-    assert not path.parent.exists()

@@ -6,6 +6,7 @@ import shutil
 import socket
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.waiting import PATIENCE, eventually
@@ -117,6 +118,21 @@ def test_a_moolib_rpc_refuses_another_user(start_child):
     rpc.set_name("server")
     rpc.listen(address)
     assert_refused(start_child(dial_as_other, address).receive())
+
+
+@needs_root
+def test_a_spawned_actor_refuses_another_user(start_child):
+    class Actor:
+        def ping(self):
+            return os.getpid()
+
+    with oxcart.spawn(Actor, name="server", allow_pickle=True) as actor:
+        sockets = {os.readlink(path) for path in Path(f"/proc/{actor.ping()}/fd").iterdir()}
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+        (listener,) = [row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+        address = f"127.0.0.1:{int(listener[1].partition(':')[2], 16)}"
+        assert_refused(start_child(dial_as_other, address).receive())
+        assert outcome(address) == actor.ping()
 
 
 def unshare(flags):
