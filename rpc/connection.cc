@@ -53,7 +53,7 @@ bool Connection::pump(TimePoint lately) {
 void Connection::read_frames(TimePoint lately) {
   std::size_t bytes = 0;
   std::size_t frames = 0;
-  while (bytes < kBytesPerTurn && frames < kFramesPerTurn) {
+  while (bytes < kBytesPerTurn && frames < kFramesPerTurn && !is_input_paused_.load()) {
     const std::size_t count = stream_->read(decoder_->room());
     if (count == 0) break;
     bytes += count;
@@ -118,6 +118,8 @@ void Connection::fail(std::string_view reason) {
   needs_flush_ = is_paused_ = false;
   shutdown(fd(), SHUT_RDWR);
 }
+
+void Connection::pause_input(bool is_paused) { set(is_input_paused_, is_paused); }
 
 void Connection::drop() {
   dropped_ = true;

@@ -23,6 +23,8 @@ class Connection final : public Poller::Source, public ByteSink {
   void decode_with(std::shared_ptr<FrameDecoder> decoder) { decoder_ = std::move(decoder); }
   /// Ends it at both ends. It reads nothing more from the next `pump` on.
   void drop();
+  /// It reads no further frame meanwhile. The poller keeps trying, so the pause must be brief.
+  void pause_input(bool is_paused);
   Stream& stream() const { return *stream_; }
   bool has_unsent() const { return needs_flush_.load(); }
 
@@ -55,6 +57,7 @@ class Connection final : public Poller::Source, public ByteSink {
 
   std::atomic<bool> needs_flush_{false};
   std::atomic<bool> is_paused_{false};
+  std::atomic<bool> is_input_paused_{false};
   std::atomic<bool> failed_{false};
   std::atomic<bool> dropped_{false};
 };

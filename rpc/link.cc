@@ -19,6 +19,14 @@ void tell_observer(const Call& call, std::string_view peer) {
   observer->on_ended({call.id, peer, function, start, std::get_if<Error>(&call.outcome)});
 }
 
+// Notices hold no credit, so a link that has more than this is not read until a sweep takes them.
+std::uint64_t notice_share(const Hub& hub) {
+  constexpr std::uint64_t kPartOfBudget = 16;
+  const std::uint64_t streams = std::max<std::int64_t>(hub.streams.load(), 1);
+  return std::max(kMaxUngrantedBytes,
+                  hub.options.limits.max_total_queued_bytes / kPartOfBudget / streams);
+}
+
 }  // namespace
 
 // Ids count up from a random number, so that one tells its call from all others in a trace.
@@ -86,12 +94,16 @@ void Link::receive(const Connection& from, Frame& frame, TimePoint now) {
   if (&from != connection_.get()) return;
   const std::uint64_t stream = session_.stream();
   Effects reused{.ended = std::move(spare_endings_)};
-  update(lock, [&](Effects& effects) { session_.receive(frame, now, effects); }, reused);
+  const bool is_notice = frame.header.kind == FrameKind::kNotice;
+  const auto take_in = [&](Effects& effects) {
+    session_.receive(frame, now, effects);
+    if (is_notice) connection_->pause_input(session_.notice_bytes() > notice_share(*hub_));
+  };
+  update(lock, take_in, reused);
   reused.ended.clear();
   spare_endings_ = std::move(reused.ended);
-  const FrameKind kind = frame.header.kind;
-  if (kind == FrameKind::kNotice) hub_->sweep_soon();
-  if (kind == FrameKind::kAsk || kind == FrameKind::kRelease) tell_budget(stream, frame);
+  if (is_notice) hub_->sweep_soon();
+  if (reused.is_for_budget) tell_budget(stream, frame);
 }
 
 void Link::on_heard(const Connection& from) {
@@ -198,6 +210,7 @@ Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
       next_trim_ = kNever;
       to_trim = connection_;
     }
+    if (connection_) connection_->pause_input(false);
     retired_ = !keep && session_.is_idle();
     const bool is_up = session_.state() == State::kUp;
     report = {std::min({next_tick, next_deadline, next_trim_}),

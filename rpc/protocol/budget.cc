@@ -14,13 +14,13 @@ constexpr std::uint64_t kNegligiblePart = 16;
 
 void Budget::ask(Caller caller, std::string_view function, const Ask& ask) {
   auto& entry = *functions_.try_emplace(std::string(function)).first;
+  entry.second.largest_ask = std::max(entry.second.largest_ask, ask.bytes);
   std::vector<Waiter>& waiters = entry.second.waiters;
   if (const auto earlier = std::ranges::find(waiters, caller, &Waiter::caller);
       earlier != waiters.end()) {
     earlier->ask = ask;
   } else {
     waiters.push_back({caller, ask});
-    ++waiting_;
   }
   serve(entry);
   const bool waits = std::ranges::find(waiters, caller, &Waiter::caller) != waiters.end();
@@ -38,16 +38,25 @@ void Budget::release(Caller caller, std::string_view function, std::uint64_t byt
 void Budget::forget(Caller caller) {
   for (auto& [name, function] : functions_) {
     take_back(function, caller, function.granted);
-    waiting_ -= std::erase_if(function.waiters,
-                              [caller](const Waiter& waiter) { return waiter.caller == caller; });
+    std::erase_if(function.waiters,
+                  [caller](const Waiter& waiter) { return waiter.caller == caller; });
   }
   serve_all();
+}
+
+std::size_t Budget::waiting() const {
+  std::size_t count = 0;
+  for (const auto& [name, function] : functions_) {
+    count += std::ranges::count_if(function.waiters,
+                                   [](const Waiter& waiter) { return waiter.ask.bytes > 0; });
+  }
+  return count;
 }
 
 bool Budget::fits(const Function& function, const Waiter& waiter) const {
   const Ask& ask = waiter.ask;
   if (function.granted == 0) return true;
-  if (ask.min_calls > 1 && function.granted / ask.bytes < ask.min_calls) return true;
+  if (ask.min_calls > 1 && function.granted / ask.min_calls < function.largest_ask) return true;
   // So a function stops at half of the budget, or at three quarters for callers that hold nothing.
   const std::uint64_t most = function.accounts.contains(waiter.caller) ? left() : 3 * left();
   return function.granted <= (ask.bytes <= left() ? most : left() / kNegligiblePart);
@@ -64,7 +73,6 @@ void Budget::serve(Functions::value_type& entry) {
     if (!fits(function, *first)) return;
     const Waiter waiter = *first;
     function.waiters.erase(first);
-    --waiting_;
     grant(entry, waiter);
   }
 }
@@ -82,7 +90,7 @@ void Budget::grant(Functions::value_type& entry, const Waiter& waiter) {
   const std::uint64_t plenty =
       std::min(std::max(account.granted, kMaxUngrantedBytes), left() / kNegligiblePart);
   const bool is_exact = account.is_recalled || waiter.ask.min_calls > 1;
-  const std::uint64_t bytes = std::max(waiter.ask.bytes, is_exact ? 0 : plenty);
+  const std::uint64_t bytes = std::max({waiter.ask.bytes, is_exact ? 0 : plenty, std::uint64_t{1}});
   account.granted += bytes;
   function.granted += bytes;
   granted_ += bytes;

@@ -30,9 +30,9 @@ class Budget {
   };
 
   struct Ask {
-    std::uint64_t bytes = 0;  ///< For one call.
+    std::uint64_t bytes = 0;  ///< For one call. Zero if none waits any longer.
     std::int32_t priority = 0;
-    std::uint32_t min_calls = 1;  ///< The function may always hold so many calls of that size.
+    std::uint32_t min_calls = 1;  ///< The function may always hold so many of its largest calls.
   };
 
   /// What a caller is to be told.
@@ -52,7 +52,8 @@ class Budget {
   /// They must reach each caller in this order.
   std::vector<Order> take_orders() { return std::exchange(orders_, {}); }
   std::uint64_t granted() const { return granted_; }
-  std::size_t waiting() const { return waiting_; }
+  /// The asks that wait on behalf of a call.
+  std::size_t waiting() const;
 
  private:
   struct Account {
@@ -67,6 +68,7 @@ class Budget {
 
   struct Function {
     std::uint64_t granted = 0;
+    std::uint64_t largest_ask = 0;
     std::map<Caller, Account> accounts;  // Those that hold something.
     std::vector<Waiter> waiters;         // The oldest first.
   };
@@ -82,7 +84,6 @@ class Budget {
 
   const std::uint64_t total_;
   std::uint64_t granted_ = 0;
-  std::size_t waiting_ = 0;
   Functions functions_;
   std::vector<Order> orders_;
 };

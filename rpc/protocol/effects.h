@@ -29,6 +29,8 @@ struct Effects {
   std::size_t calls_abandoned = 0;
   bool credit_returned = false;
   bool flows_resumed = false;
+  /// The frame is a sound ask or release, which must be passed on to the `Budget`.
+  bool is_for_budget = false;
 };
 
 }  // namespace oxcart::rpc

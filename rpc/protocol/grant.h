@@ -21,10 +21,11 @@ class Grant {
   bool has_asked() const { return ask_ != Ask::kNone; }
   bool is_recalled() const { return is_recalled_; }
 
-  /// Returns whether an ask is to be sent: there is none yet, or only a less urgent one.
-  bool ask(std::int32_t priority) {
-    if (has_asked() && priority <= priority_) return false;
+  /// Returns whether an ask is to be sent: there is none yet, or only another.
+  bool ask(std::uint64_t bytes, std::int32_t priority) {
+    if (has_asked() && bytes == asked_ && priority == priority_) return false;
     if (!has_asked()) ask_ = Ask::kPending;
+    asked_ = bytes;
     priority_ = priority;
     return true;
   }
@@ -60,6 +61,7 @@ class Grant {
   std::uint64_t ungranted_ = std::uint64_t{1} << 62;
   std::uint64_t granted_ = 0;
   std::uint64_t promised_ = 0;
+  std::uint64_t asked_ = 0;
   std::int32_t priority_ = 0;
   Ask ask_ = Ask::kNone;
   bool is_recalled_ = false;

@@ -104,7 +104,12 @@ void IncomingCalls::on_released(std::string_view function, std::uint64_t bytes) 
     throw ProtocolError(
         fmt::format("it releases more for '{}' than it was granted", printable(function)));
   }
-  entry->second.granted -= bytes;
+  Function& state = entry->second;
+  state.granted -= bytes;
+  if (state.credit.held() > limit_of(function, state.granted)) {
+    throw ProtocolError(
+        fmt::format("it releases what its calls to '{}' hold", printable(function)));
+  }
   drop_if_idle(*entry);
 }
 

@@ -41,6 +41,7 @@ void OutgoingCalls::give_up(Calls::Iterator entry, ErrorKind kind, const What& w
        Error(kind, fmt::format("{} {}", describe(outgoing), what(has_left)), has_left)});
   if (CallStats* const stats = outgoing.route->second.stats) count_error(*stats, kind);
   if (has_left) {
+    ++outgoing.route->second.given_up;
     const std::uint32_t timed_out = kind == ErrorKind::kTimeout ? 1 : 0;
     writer_->send_now({.kind = FrameKind::kCancel, .call = entry->first, .load = timed_out}, {});
   } else {
@@ -123,7 +124,11 @@ std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, std::optional<ErrorKin
                                                TimePoint now, Effects& effects) {
   const auto entry = in_flight(id);
   std::shared_ptr<Call> call = std::move(entry->second.call);
-  if (call) count(entry->second, error, now);
+  if (call) {
+    count(entry->second, error, now);
+  } else {
+    --entry->second.route->second.given_up;
+  }
   forget(entry);
   effects.credit_returned |= waiters_ > 0;
   return call;
@@ -178,9 +183,10 @@ void OutgoingCalls::leave(const CallTerms& terms, Turn turn) {
 Error OutgoingCalls::overloaded(const CallTerms& terms) {
   const Route& route = route_to(terms.function).second;
   if (route.stats != nullptr) ++route.stats->refused;
+  const bool had_room = route.admitted.allows(terms.bytes, limits_.max_queued_bytes);
   return {ErrorKind::kOverloaded,
           fmt::format("the call to '{}' on '{}' was not sent: {}", terms.function, peer_,
-                      route.grant.has_asked()
+                      had_room && route.grant.has_asked()
                           ? kBudgetWasFull
                           : "until its deadline, "
                             "earlier calls to that function filled max_queued_bytes")};
@@ -259,7 +265,7 @@ void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
     if (entry.second.backlog.empty()) continue;
     const Outgoing& first = first_of(entry.second);
     if (has_credit(first) && is_next_in_queue(entry.second)) {
-      ask(entry, first.bytes, first.priority);
+      ask(entry, Credit().held_with(first.bytes), first.priority);
     }
   }
 }

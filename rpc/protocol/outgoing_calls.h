@@ -140,7 +140,8 @@ class OutgoingCalls {
     FunctionList::Entry listed;
     Grant grant;
     Health health;
-    TimePoint last_progress;  // An answer or a grant came, or a call went after a rest.
+    std::uint64_t given_up = 0;  // Calls that have ended here, and that have yet to be answered.
+    TimePoint last_progress;     // An answer or a grant came, or a call went after a rest.
   };
   using Routes = NameMap<Route>;
 

@@ -1,11 +1,23 @@
 // What `OutgoingCalls` knows of each of the other end's functions: its queue, grant and health.
 
 #include <algorithm>
+#include <chrono>
+#include <limits>
 #include <utility>
 
 #include "protocol/outgoing_calls.h"
 
 namespace oxcart::rpc {
+namespace {
+
+// How long a function that has calls may answer none before it looks stuck.
+Duration usual_silence(const Timing& latency) {
+  constexpr Duration kShortest = std::chrono::milliseconds(100);
+  const auto count = std::max<Duration::rep>(static_cast<Duration::rep>(latency.count), 1);
+  return std::max(kShortest, latency.total / count * 4);
+}
+
+}  // namespace
 
 OutgoingCalls::Routes::Entry& OutgoingCalls::route_to(std::string_view function) {
   Routes::Entry& entry = routes_.find_or_add(function);
@@ -22,6 +34,7 @@ void OutgoingCalls::restart(Routes::Entry& route) {
   // Groups and topics wait for each other's calls, which a budget could deadlock.
   state.grant = ungranted_ && !is_reserved(function) ? Grant(*ungranted_) : Grant();
   state.health = {};
+  state.given_up = 0;
 }
 
 void OutgoingCalls::drop_if_idle(Routes::Entry& route) {
@@ -55,7 +68,8 @@ bool OutgoingCalls::must_wait_for_grant(Routes::Entry& route, const CallTerms& t
   if (state.grant.covers(state.admitted.held_with(terms.bytes))) return false;
   // A more urgent call waits in the backlog, where it passes the others.
   if (!state.backlog.empty() && terms.priority > first_of(state).priority) return false;
-  if (sending_ && state.backlog.empty()) ask(route, terms.bytes, terms.priority);
+  if (sending_ && state.backlog.empty())
+    ask(route, Credit().held_with(terms.bytes), terms.priority);
   return state.grant.is_refused() || (sending_ && state.grant.is_pending());
 }
 
@@ -64,8 +78,8 @@ void OutgoingCalls::stop_expecting_grant(const CallTerms& terms) {
 }
 
 void OutgoingCalls::ask(Routes::Entry& route, std::uint64_t bytes, std::int32_t priority) {
-  if (route.second.grant.ask(priority)) {
-    writer_->send_about(route.first, FrameKind::kAsk, Credit().held_with(bytes), priority);
+  if (route.second.grant.ask(bytes, priority)) {
+    writer_->send_about(route.first, FrameKind::kAsk, bytes, priority);
   }
 }
 
@@ -93,6 +107,12 @@ void OutgoingCalls::release_surplus(Routes::Entry& route) {
   if (!state.grant.is_recalled()) return;
   const std::uint64_t bytes = state.grant.release(state.admitted.held() - state.backlogged.held());
   if (bytes > 0) writer_->send_about(function, FrameKind::kRelease, bytes);
+  // An ask whose call has gone must hold up nobody. An empty one stays, since its grant is how a
+  // glob learns that the function has room again.
+  if (state.grant.is_refused() && state.waiters.empty() &&
+      state.admitted.held() == state.sent.held()) {
+    ask(route, 0, std::numeric_limits<std::int32_t>::min());
+  }
 }
 
 Replica OutgoingCalls::as_replica(std::string_view function, TimePoint now) {
@@ -100,12 +120,14 @@ Replica OutgoingCalls::as_replica(std::string_view function, TimePoint now) {
   Routes::Entry* const found = routes_.find(function);
   if (found == nullptr) return {.lacks_function = look_up(function).min_calls == 0};
   Route& route = found->second;
-  const bool has_work = route.calls >= std::max(route.listed.min_calls, 1U);
+  const std::uint64_t awaited = route.calls - route.given_up;
+  const bool has_work = awaited >= std::max(route.listed.min_calls, 1U);
   const bool is_blocked =
       route.grant.is_refused() || (!route.waiters.empty() && !route.grant.is_pending());
-  return {.in_flight = route.calls,
+  return {.in_flight = awaited,
           .lacks_function = route.listed.min_calls == 0,
           .is_on_trial = has_work && !route.health.is_known(),
+          .is_overdue = has_work && now - route.last_progress > usual_silence(route.stats->latency),
           .failure_rate = route.health.failure_rate(),
           .may_be_retried = route.health.take_turn(now) && !has_work,
           .blocked_for = is_blocked ? std::optional(now - route.last_progress) : std::nullopt};

@@ -10,8 +10,10 @@ namespace {
 
 // Two failures in a row pass it.
 constexpr double kTolerableFailureRate = 0.15;
-// A replica that has yet to answer may be stuck, so it gets few calls while others do answer.
-constexpr std::uint64_t kWeightOnTrial = 16;
+// A replica that is on trial or overdue may be stuck, so it gets few calls while others answer.
+constexpr std::uint64_t kWeightInDoubt = 16;
+// Nor does its clean record make the others look bad, unless they fail most of their calls.
+constexpr double kFailureRateWhenOverdue = 0.25;
 
 enum class Preference : std::uint8_t { kReady, kBlocked, kFailing, kLacking };
 
@@ -27,8 +29,9 @@ std::pair<Preference, std::uint64_t> rank_of(const Replica& replica, double lowe
     const auto seconds = std::max<std::int64_t>(*replica.blocked_for / std::chrono::seconds(1), 0);
     return {Preference::kBlocked, std::bit_width(static_cast<std::uint64_t>(seconds))};
   }
+  const bool is_in_doubt = replica.is_on_trial || replica.is_overdue;
   return {Preference::kReady,
-          replica.load + (replica.is_on_trial ? (kWeightOnTrial - 1) * replica.in_flight : 0)};
+          replica.load + (is_in_doubt ? (kWeightInDoubt - 1) * replica.in_flight : 0)};
 }
 
 }  // namespace
@@ -42,7 +45,8 @@ ReplicaChoice choose_replica(std::span<const Replica> replicas) {
   bool has_trial = false;
   for (const Replica& replica : replicas) {
     if (replica.lacks_function) continue;
-    lowest = std::min(lowest, replica.failure_rate);
+    lowest = std::min(
+        lowest, std::max(replica.failure_rate, replica.is_overdue ? kFailureRateWhenOverdue : 0));
     has_trial |= replica.is_on_trial;
   }
   const auto best = std::ranges::min_element(

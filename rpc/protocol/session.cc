@@ -21,11 +21,6 @@ Request::Status cause_of_cancel(const FrameHeader& header) {
   return header.load == 1 ? Request::Status::kExpired : Request::Status::kCancelled;
 }
 
-// Notices cannot wait for credit, and are soon read, so only a flood comes near this.
-std::uint64_t most_notice_bytes(const Limits& own) {
-  return std::clamp<std::uint64_t>(own.max_total_queued_bytes, 4 << 20, 32 << 20);
-}
-
 }  // namespace
 
 Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
@@ -311,9 +306,6 @@ void Session::receive_notice(const Frame& frame, Effects& effects) {
   }
   stream_->notice_bytes +=
       sizeof notice + notice.addresses.size() * sizeof(Address) + frame.message.body.size();
-  if (stream_->notice_bytes > most_notice_bytes(own_limits_)) {
-    throw ProtocolError("it sends notices faster than they can be read");
-  }
   stream_->notices.push_back(std::move(notice));
 }
 
@@ -328,13 +320,18 @@ void Session::receive_about_grants(const Frame& frame, TimePoint now, Effects& e
     return outgoing_.on_listed(FunctionList::Change::decode(frame), now, effects);
   }
   if (kind == FrameKind::kRecall) return outgoing_.on_recalled(frame.name);
-  if (kind == FrameKind::kRelease) return stream_->incoming.on_released(frame.name, bytes);
-  const bool is_ask = kind == FrameKind::kAsk;
-  if (bytes == 0 ||
-      bytes > (is_ask ? Credit().held_with(limits().max_message_bytes) : kLargestGrant)) {
-    throw ProtocolError(fmt::format("it {} {} bytes", is_ask ? "asks for" : "grants", bytes));
+  if (kind == FrameKind::kGrant) {
+    if (bytes == 0 || bytes > kLargestGrant) {
+      throw ProtocolError(fmt::format("it grants {} bytes", bytes));
+    }
+    return outgoing_.on_granted(frame.name, bytes, now, effects);
   }
-  if (!is_ask) outgoing_.on_granted(frame.name, bytes, now, effects);
+  if (kind == FrameKind::kRelease) {
+    stream_->incoming.on_released(frame.name, bytes);
+  } else if (bytes > Credit().held_with(limits().max_message_bytes)) {
+    throw ProtocolError(fmt::format("it asks for {} bytes", bytes));
+  }
+  effects.is_for_budget = true;
 }
 
 void Session::open_transfer(const Frame& head, TimePoint heard_at) {

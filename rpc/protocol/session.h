@@ -96,7 +96,7 @@ class Session {
   /// Nothing if the request is to be ignored. `abandoned` must live until the answer.
   std::optional<Arrival> receive_request(Frame& frame, std::atomic<bool>& abandoned, TimePoint now,
                                          Effects& effects);
-  /// Takes any other frame. An ask or a release must then be passed on to the `Budget`.
+  /// Takes any other frame.
   void receive(Frame& frame, TimePoint now, Effects& effects);
   /// Part of a frame has come.
   void on_heard(TimePoint now);
@@ -117,6 +117,8 @@ class Session {
   void send_notice(const Notice& notice);
   /// Those of the present stream.
   std::vector<Notice> take_notices();
+  /// The memory of those that have yet to be taken.
+  std::uint64_t notice_bytes() const { return stream_ ? stream_->notice_bytes : 0; }
   /// Tells the other end, once in each stream, that this peer refuses new calls.
   void announce_drain();
   /// Whether it is up, and the other end has not announced that.

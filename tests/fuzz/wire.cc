@@ -1,5 +1,5 @@
-// The handshake and the frame decoder, with a session and discovery behind them. An input is a
-// script: bytes from the other end, between the things that this end and its network do.
+// The handshake and the frame decoder, with a session, a budget and discovery behind them. An input
+// is a script: bytes from the other end, between the things that this end and its network do.
 
 #include <array>
 #include <list>
@@ -30,6 +30,7 @@ using rpc::Notice;
 using State = rpc::Session::State;
 
 constexpr int kMostSteps = 64;
+constexpr rpc::TimePoint kStart{1h};
 constexpr std::size_t kMaxContent = rpc::kMaxContentBytes;
 
 // The largest allocation that the other end's bytes may cause. It is 0 while they cause none.
@@ -103,9 +104,12 @@ class Peer {
   explicit Peer(std::uint8_t options)
       : limits_{.max_message_bytes = (options & 1) != 0 ? kMaxContent + 4096 : 2048,
                 .max_queued_bytes = (options & 2) != 0 ? 1U << 20 : 4096,
-                .dead_after = 1s},
+                .dead_after = 1s,
+                .max_total_queued_bytes = (options & 8) != 0 ? 4096 : 1U << 20},
         host_((options & 4) != 0 ? "192.0.2.1" : ""),
-        session_("them", limits_) {
+        session_("them", limits_),
+        budget_(limits_.max_total_queued_bytes) {
+    functions_.add(std::array{rpc::ListedFunction{"f"}, rpc::ListedFunction{"g", 2}});
     discovery_.announce(rpc::Address::parse("0.0.0.0:1"));
     discovery_.want({"w*", "x"});
     discovery_.meet("third", "192.0.2.3");
@@ -133,6 +137,7 @@ class Peer {
     for (const auto& call : calls_) require(call->done, "every call ends");
     for (const Held& held : held_) require(held.abandoned, "requests go with their stream");
     require(session_.is_idle(), "nothing outlasts the stream and its calls");
+    require(budget_.granted() == 0 && budget_.waiting() == 0, "grants go with their stream");
   }
 
  private:
@@ -188,9 +193,10 @@ class Peer {
     drop_handshake();
     if (is_closed_) return;
     needs_tls_ = (options & 2) != 0;
-    handshake_.emplace((options & 1) != 0 ? Handshake::Role::kDialler : Handshake::Role::kListener,
-                       rpc::Hello{"own", kOwnInstance, rpc::kFeatureSharedMemory, limits_},
-                       needs_tls_);
+    handshake_.emplace(
+        (options & 1) != 0 ? Handshake::Role::kDialler : Handshake::Role::kListener,
+        rpc::Hello{"own", kOwnInstance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants, limits_},
+        needs_tls_);
     advance_handshake();
   }
 
@@ -238,6 +244,7 @@ class Peer {
     if (is_closed_) return;
     const std::uint8_t options = in.byte();
     rpc::Agreement agreement{kOwnInstance + 1 + options % 2, ++last_attempt_, limits_};
+    if ((options & 8) != 0) agreement.features = rpc::kFeatureGrants;
     const rpc::Bookmark own = accept({agreement.instance, agreement.attempt});
     if (own.stream != 0 && (options & 2) == 0) {
       agreement.resumes = {own.stream, wire_.position() - in.byte()};
@@ -257,7 +264,8 @@ class Peer {
     } else {
       wire_.restart();
     }
-    decoder_ = session_.attach(wire_, agreement, has_arena ? adopt : rpc::Adopt(), now_, effects_);
+    decoder_ = session_.attach(wire_, agreement, has_arena ? adopt : rpc::Adopt(), now_, effects_,
+                               functions_.all());
     if (!agreement.resumes) discovery_.meet("them", host_);
   }
 
@@ -279,8 +287,26 @@ class Peer {
     } else {
       if (frame->header.kind == FrameKind::kGoodbye) cap.reset();  // Its text is escaped.
       session_.receive(*frame, now_, effects_);
+      if (std::exchange(effects_.is_for_budget, false)) tell_budget(*frame);
     }
     return count;
+  }
+
+  void tell_budget(const rpc::Frame& frame) {
+    follow_stream();
+    const std::uint64_t bytes = frame.header.call;
+    if (frame.header.kind == FrameKind::kRelease) {
+      budget_.release({this, stream_}, frame.name, bytes);
+    } else {
+      const std::uint32_t min_calls = functions_.find(frame.name).min_calls;
+      budget_.ask({this, stream_}, frame.name, {bytes, frame.header.priority, min_calls});
+    }
+    for (const rpc::Budget::Order& order : budget_.take_orders()) session_.carry_out(order);
+  }
+
+  void follow_stream() {
+    if (stream_ != session_.stream())
+      budget_.forget({this, std::exchange(stream_, session_.stream())});
   }
 
   void receive_request(rpc::Frame& frame) {
@@ -290,7 +316,7 @@ class Peer {
     require(rpc::message_bytes(frame.message) <= session_.limits().max_message_bytes ||
                 frame.schema.empty(),
             "a request is within the limit");
-    require(arrival->deadline >= now_, "a deadline does not wrap");
+    require(arrival->deadline >= kStart, "a deadline does not wrap");
     held.front().ticket = arrival->ticket;
     for (const Held& other : held_) {
       require(other.ticket.stream != arrival->ticket.stream ||
@@ -322,7 +348,12 @@ class Peer {
       require(error.kind() == rpc::ErrorKind::kEncode, "only its size keeps a call out");
       return;
     }
-    if (!id) return session_.outgoing().leave(terms, turn);
+    if (!id && (options & 4) != 0) {
+      session_.outgoing().stop_expecting_grant(terms);
+      id = session_.outgoing().begin(terms, call, turn);
+    }
+    if (turn != 0) session_.outgoing().leave(terms, turn);
+    if (!id) return;
     calls_.push_back(call);
     session_.outgoing().send(*id, parcel, now_, effects_);
   }
@@ -346,12 +377,14 @@ class Peer {
     const auto trouble = [this] { return discovery_.account("w*"); };
     require(session_.outgoing().expire(now_, trouble, effects_) > now_, "no call is overdue");
     session_.flush(now_);
+    session_.as_replica("f", now_);
   }
 
   void settle() {
     for (const auto& [call, outcome] : std::exchange(effects_, {}).ended) {
       require(call && !call->done.exchange(true), "a call ends once");
     }
+    follow_stream();
     if (session_.stream() == 0) discovery_.part("them");
     std::vector<Notice> notices = session_.take_notices();
     for (Notice& notice : notices) discovery_.hear("them", std::move(notice));
@@ -368,10 +401,13 @@ class Peer {
 
   const rpc::Limits limits_;
   const std::string host_;
-  rpc::TimePoint now_{1h};
+  rpc::TimePoint now_ = kStart;
   Wire wire_;
   std::list<Held> held_;
   rpc::Session session_;
+  rpc::Budget budget_;
+  std::uint64_t stream_ = 0;  // That the budget knows of.
+  rpc::FunctionList functions_;
   rpc::Discovery discovery_{"own"};
   rpc::Effects effects_;
   std::vector<std::shared_ptr<rpc::Call>> calls_;

@@ -59,7 +59,8 @@ inline std::string handshake_seed(std::uint8_t options, std::uint64_t instance,
                                   rpc::Bookmark bookmark) {
   const bool listens = (options & 1) != 0;
   Handshake other(listens ? Handshake::Role::kListener : Handshake::Role::kDialler,
-                  {"them", instance, rpc::kFeatureSharedMemory}, (options & 2) != 0);
+                  {"them", instance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants},
+                  (options & 2) != 0);
   std::string script = step(kHandshake, {options});
   if (options == 3) script += arrive(other.challenge());
   script += arrive(other.greet());
@@ -104,7 +105,21 @@ inline std::vector<std::string> seeds() {
   };
   const std::string resume = step(kCut) + step(kTick, {50}) + step(kLink, {0, 3});
   const std::string up = step(kLink) + opening;
+  const auto about = [](FrameKind kind, std::uint64_t bytes = 0) {
+    return frame({.kind = kind, .name_bytes = 1, .call = bytes}, "f");
+  };
+  const std::string listing =
+      frame({.kind = FrameKind::kFunctions, .body_bytes = 4, .call = 1, .load = 1}, "\1f\1g");
+  const std::string up_with_grants = step(kLink, {8}) + listing + opening;
+  const std::string long_call = step(kCall, {5, 0, 255, 200});
   std::vector<std::string> scripts{
+      up_with_grants + about(FrameKind::kAsk, 200'000) + about(FrameKind::kAsk, 260'000) +
+          about(FrameKind::kAsk, 260'000) + about(FrameKind::kAsk, 260'000) + requests +
+          about(FrameKind::kAsk) + resume + about(FrameKind::kRelease, 200'000) + step(kClose) +
+          about(FrameKind::kAsk),
+      up_with_grants + step(kRoom, {0, 9}) + long_call + calls + about(FrameKind::kRecall) +
+          about(FrameKind::kGrant, 300'000) + listing + about(FrameKind::kRecall) +
+          step(kCancel, {1}) + step(kRoom) + answers,
       up + calls + requests + resume + answers + notices + goodbye,
       up + notices + step(kTick, {200}) + step(kTick, {200}),
       up + head(FrameKind::kLongRequest) + piece + resume + piece + step(kAnswer, {0, 0, 255, 200}),

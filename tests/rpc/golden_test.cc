@@ -162,6 +162,54 @@ TEST_F(GoldenFrames, GoodbyeWithAReason) {
                              "776879"));
 }
 
+TEST_F(GoldenFrames, CancelForATimeout) {
+  call({}, now + 1s);
+  sink.take();
+  session.outgoing().expire(now + 1s, [] { return ""; }, effects);
+  EXPECT_EQ(sink.take(),
+            hex("04 00 ffff 00000000 0000000000000000 0000000000000000"
+                "3900000000000000 0100000000000000 0000000000000000 00000000 01000000"));
+}
+
+TEST(GoldenGrants, OfEveryKind) {
+  const TimePoint now{1h};
+  StringSink sink;
+  Effects effects;
+  Session session{"other", {}};
+  FunctionList functions;
+  functions.add(std::array{ListedFunction{"a", 7}, ListedFunction{"bc", 7}});
+  session.accept({2, 1}, now, effects);
+  session.attach(sink, {2, 1, {}, {}, 0x2}, nullptr, now, effects, functions.all());
+  EXPECT_EQ(sink.take(),
+            hex("0c 00 ffff 00000000 0000000000000000 0500000000000000"
+                "0000000000000000 0100000000000000 0000000000000000 00000000 07000000"
+                "01 61 02 6263"
+                "05 00 ffff 00000000 0000000000000000 0000000000000000"
+                "0000000000000000 0000000000000000 0000000000000000 0000000000000000"));
+  const auto hear = [&](FrameKind kind, std::uint64_t bytes) {
+    Frame frame{.header = {.kind = kind, .call = bytes}, .name = "f", .schema = {}, .message = {}};
+    session.receive(frame, now, effects);
+  };
+  const auto about_f = [](const std::string& kind, const std::string& bytes,
+                          const std::string& priority = "00000000") {
+    return hex(kind + "01 ffff 00000000 0000000000000000 0000000000000000 0000000000000000" +
+               bytes + "0000000000000000" + priority + "00000000 66");
+  };
+  hear(FrameKind::kAck, 0);
+  const CallTerms terms{"f", 0x10000, kNever, -2};
+  OutgoingCalls::Turn turn = 0;
+  EXPECT_FALSE(session.outgoing().begin(terms, std::make_shared<Call>(), turn));
+  EXPECT_EQ(sink.take(), about_f("0d", "0004010000000000", "feffffff"));
+  session.outgoing().leave(terms, turn);
+  session.carry_out({{nullptr, 1}, "f", 0x0102});
+  EXPECT_EQ(sink.take(), about_f("0e", "0201000000000000"));
+  session.carry_out({{nullptr, 1}, "f"});
+  EXPECT_EQ(sink.take(), about_f("0f", "0000000000000000"));
+  hear(FrameKind::kGrant, 0x0304);
+  hear(FrameKind::kRecall, 0);
+  EXPECT_EQ(sink.take(), about_f("10", "0403000000000000"));
+}
+
 TEST(GoldenNotices, OfEveryKind) {
   using enum Notice::Kind;
   const Address tcp = Address::parse("h:1");

@@ -25,7 +25,9 @@ struct SessionEnd final : ByteSink {
   };
 
   SessionEnd(std::string peer, std::uint64_t instance, const Limits& limits)
-      : instance(instance), session(std::move(peer), limits) {}
+      : instance(instance),
+        session(std::move(peer), limits),
+        budget(limits.max_total_queued_bytes) {}
 
   std::size_t write(std::span<const std::string_view> pieces) override {
     const std::size_t before = wire.size();
@@ -46,13 +48,32 @@ struct SessionEnd final : ByteSink {
 
   void receive(Frame& frame, TimePoint now) {
     heard.push_back(frame.header);
-    if (frame.header.kind != FrameKind::kRequest) return session.receive(frame, now, effects);
+    if (frame.header.kind != FrameKind::kRequest) {
+      session.receive(frame, now, effects);
+      if (std::exchange(effects.is_for_budget, false)) tell_budget(frame);
+      return;
+    }
     Served& request = served.emplace_back();
     const auto arrival = session.receive_request(frame, request.abandoned, now, effects);
     if (!arrival) return served.pop_back();
     request.arrival = *arrival;
     request.function = frame.name;
     request.message = std::move(frame.message);
+  }
+
+  void tell_budget(const Frame& frame) {
+    const Budget::Caller caller{this, session.stream()};
+    frame.header.kind == FrameKind::kAsk
+        ? budget.ask(caller, frame.name, {frame.header.call, frame.header.priority})
+        : budget.release(caller, frame.name, frame.header.call);
+    deliver_orders();
+  }
+
+  /// A test may stand for other callers of the budget, whose orders go nowhere.
+  void deliver_orders() {
+    for (const Budget::Order& order : budget.take_orders()) {
+      if (order.caller.link == this) session.carry_out(order);
+    }
   }
 
   std::size_t count_heard(FrameKind kind) const {
@@ -68,6 +89,8 @@ struct SessionEnd final : ByteSink {
   const std::uint64_t instance;
   std::deque<Served> served;
   Session session;
+  Budget budget;
+  FunctionList functions;
   Effects effects;
   std::shared_ptr<FrameDecoder> decoder;
   std::vector<FrameHeader> heard;
@@ -100,8 +123,9 @@ class SessionPair {
     const auto attach_one = [&](SessionEnd& end, const SessionEnd& other, Bookmark others) {
       end.wire.clear();
       const Agreement agreement{other.instance, attempt, agreed,
-                                resumes ? std::optional(others) : std::nullopt};
-      end.decoder = end.session.attach(end, agreement, adopt, now, end.effects);
+                                resumes ? std::optional(others) : std::nullopt, features};
+      end.decoder =
+          end.session.attach(end, agreement, adopt, now, end.effects, end.functions.all());
     };
     attach_one(leader, follower, second);
     attach_one(follower, leader, first);
@@ -142,7 +166,7 @@ class SessionPair {
   CallId call(std::string_view function, std::string_view body, const Extras& extras) {
     Parcel parcel{extras.schema, body};
     if (!extras.lent.empty()) parcel.blocks.push_back({extras.lent, nullptr, nullptr});
-    const CallTerms terms{function, parcel.content_bytes(), extras.deadline, extras.priority};
+    const CallTerms terms{function, parcel.content_bytes(), extras.deadline, extras.priority, now};
     OutgoingCalls::Turn turn = 0;
     const std::optional<CallId> id = calls().begin(terms, std::make_shared<Call>(), turn);
     id ? calls().send(*id, parcel, now, client.effects) : calls().leave(terms, turn);
@@ -172,6 +196,7 @@ class SessionPair {
   const std::string payload = std::string(976, 'x');
   TimePoint now{1000s};
   Limits agreed;
+  std::uint32_t features = 0;
   std::uint64_t attempt = 0;
   SessionEnd client;
   SessionEnd server;

@@ -50,6 +50,7 @@ struct Record : Plan {
   Content request{};
   Content reply{};
 
+  std::uint64_t admission = 0;  ///< Counts the calls that had their credit before it did.
   TimePoint due = kNever;
   std::uint64_t server = 0;
   std::int64_t rows_started = 0;

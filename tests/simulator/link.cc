@@ -62,7 +62,8 @@ std::shared_ptr<Link> Link::to(Process& process, const std::string& name) {
 
 void Link::settle(Effects& effects) {
   const State state = session_.state();
-  const bool is_new_stream = std::exchange(last_stream_, session_.stream()) != session_.stream();
+  const std::uint64_t earlier_stream = std::exchange(last_stream_, session_.stream());
+  const bool is_new_stream = earlier_stream != last_stream_;
   const bool has_changed = std::exchange(last_state_, state) != state || is_new_stream;
   if (has_changed) {
     world_.trace("{} has stream {} to {} in State {}; last error: {}", process_.own.name,
@@ -70,7 +71,12 @@ void Link::settle(Effects& effects) {
     if (state == State::kDown || state == State::kCut) connection_.reset();
     process_.sweep_soon();
   }
-  if (is_new_stream) unanswered_.clear();
+  if (is_new_stream) {
+    unanswered_.clear();
+    last_in_queue_.clear();
+    process_.budget.forget({this, earlier_stream});
+    deliver_orders();
+  }
   for (Effects::Ending& ending : effects.ended) finish(ending);
   process_.service.on_effects(effects);
   process_.has_credit_news |= effects.credit_returned || has_changed;
@@ -111,8 +117,11 @@ Parcel Link::prepare(const Content& content, std::vector<std::string>* lent) {
 std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::Turn& turn) {
   auto call = std::make_shared<Pending>();
   call->record = &record;
+  std::uint64_t& largest = process_.stage.largest_call;
+  largest = std::max(largest, terms_of(record).bytes + Credit::kCallOverhead);
   const std::optional<CallId> id = session_.outgoing().begin(terms_of(record), call, turn);
   if (!id) return nullptr;
+  record.admission = process_.stage.admissions++;
   leave(record, turn);
   Parcel parcel = prepare(record.request, record.lends ? &call->lent : nullptr);
   send(*call, *id, parcel);
@@ -123,6 +132,10 @@ void Link::leave(const Record& record, OutgoingCalls::Turn turn) {
   if (turn == 0) return;
   session_.outgoing().leave(terms_of(record), turn);
   process_.has_credit_news = true;
+}
+
+void Link::stop_expecting_grant(const Record& record) {
+  session_.outgoing().stop_expecting_grant(terms_of(record));
 }
 
 void Link::send(Pending& call, CallId id, Parcel& parcel) {
@@ -167,10 +180,11 @@ void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory)
   const auto connection = std::make_shared<Connection>(process_, std::move(socket), shares_memory);
   update([&](Effects& effects) {
     connection->decoder = session_.attach(*connection, agreement, shares_memory ? adopt : nullptr,
-                                          world_.now, effects);
+                                          world_.now, effects, process_.functions.all());
     connection_ = connection;
   });
   host_ = connection->socket.other_end().address.host;
+  has_grants_ = (agreement.features & kFeatureGrants) != 0;
   last_heard_ = world_.now;
   process_.stage.resumes += agreement.resumes ? 1 : 0;
   process_.host.wake_by(world_.now);
@@ -205,8 +219,39 @@ void Link::receive(Frame& frame) {
   if (kind == FrameKind::kCancel && unanswered_.contains(frame.header.call)) {
     unanswered_[frame.header.call]->server_saw_cancel = true;
   }
-  update([&](Effects& effects) { session_.receive(frame, world_.now, effects); });
+  bool is_for_budget = false;
+  update([&](Effects& effects) {
+    session_.receive(frame, world_.now, effects);
+    is_for_budget = effects.is_for_budget;
+  });
   if (kind == FrameKind::kNotice) process_.sweep_soon();
+  if (is_for_budget) tell_budget(frame);
+}
+
+void Link::tell_budget(const Frame& frame) {
+  const FrameHeader& header = frame.header;
+  const bool is_ask = header.kind == FrameKind::kAsk;
+  world_.trace("{} hears {} {} {} bytes for {}", process_.own.name, name_,
+               is_ask ? "ask" : "release", header.call, frame.name);
+  if (is_ask) {
+    process_.budget.ask({this, last_stream_}, frame.name, {header.call, header.priority});
+  } else {
+    process_.budget.release({this, last_stream_}, frame.name, header.call);
+  }
+  deliver_orders();
+}
+
+// The budget goes through its callers by their addresses, which a replay does not repeat.
+void Link::deliver_orders() {
+  std::multimap<std::string_view, Budget::Order> by_name;
+  for (const Budget::Order& order : process_.budget.take_orders()) {
+    by_name.emplace(static_cast<Link*>(order.caller.link)->name_, order);
+  }
+  for (const auto& [name, order] : by_name) {
+    world_.trace("{} grants {} {} bytes for {}", process_.own.name, name, order.bytes,
+                 order.function);
+    static_cast<Link*>(order.caller.link)->session_.carry_out(order);
+  }
 }
 
 void Link::receive_request(Frame& frame) {
@@ -221,20 +266,48 @@ void Link::receive_request(Frame& frame) {
   request->record = &process_.stage.ledger.on_arrival(frame, arrival->deadline, process_.own);
   unanswered_[frame.header.call] = request->record;
   check_credit(frame.name);
+  check_budget();
+  const Record& record = *request->record;
+  if (has_grants_ && !is_glob(record.to) &&
+      process_.functions.find(frame.name).queue != kOwnQueue) {
+    const std::uint64_t last = std::exchange(last_in_queue_[record.priority], record.admission);
+    require(last <= record.admission, "call {} was overtaken in its queue", record.number);
+  }
   ++process_.unanswered;
   process_.service.on_request(std::move(request));
 }
 
-void Link::check_credit(std::string_view function) const {
-  std::uint64_t calls = 0;
-  std::uint64_t bytes = 0;
+Link::Held Link::held_by(std::string_view function) const {
+  Held held;
   for (const auto& [id, record] : unanswered_) {
     if (record->function != function) continue;
-    ++calls;
-    bytes += terms_of(*record).bytes + Credit::kCallOverhead;
+    ++held.calls;
+    held.bytes += terms_of(*record).bytes + Credit::kCallOverhead;
   }
+  return held;
+}
+
+void Link::check_credit(std::string_view function) const {
+  const auto [calls, bytes] = held_by(function);
   require(calls == 1 || bytes <= process_.own.limits.max_queued_bytes,
           "{} holds {} bytes of calls to {} from {}", process_.own.name, bytes, function, name_);
+}
+
+// The budget may be passed by one call for each function.
+void Link::check_budget() const {
+  std::uint64_t bytes = 0;
+  for (const auto& [name, link] : process_.links) {
+    if (!link->has_grants_) continue;
+    const std::uint64_t ungranted = ungranted_bytes(link->session_.limits());
+    for (const std::string_view function : kFunctions) {
+      bytes += std::max(link->held_by(function).bytes, ungranted) - ungranted;
+    }
+  }
+  const std::uint64_t granted = process_.budget.granted();
+  const std::uint64_t most =
+      process_.own.limits.max_total_queued_bytes + kFunctions.size() * process_.stage.largest_call;
+  require(bytes <= granted && granted <= most, "{} holds {} bytes on {} granted, past its budget",
+          process_.own.name, bytes, granted);
 }
 
 void Link::check_vigilance() const {

@@ -35,6 +35,7 @@ class Link : public std::enable_shared_from_this<Link> {
   /// Null while there is no credit.
   std::shared_ptr<Pending> submit(Record& record, OutgoingCalls::Turn& turn);
   void leave(const Record& record, OutgoingCalls::Turn turn);
+  void stop_expecting_grant(const Record& record);
   void hand_over(Link& target);
   void reply(Request& request);
   void fail(Request& request, const Error& error);
@@ -60,12 +61,21 @@ class Link : public std::enable_shared_from_this<Link> {
 
  private:
   struct Connection;
+  // By the unanswered calls to one function.
+  struct Held {
+    std::uint64_t calls = 0;
+    std::uint64_t bytes = 0;
+  };
 
   Parcel prepare(const Content& content, std::vector<std::string>* lent);
   void send(Pending& call, CallId id, Parcel& parcel);
   void receive(Frame& frame);
   void receive_request(Frame& frame);
+  Held held_by(std::string_view function) const;
   void check_credit(std::string_view function) const;
+  void check_budget() const;
+  void tell_budget(const Frame& frame);
+  void deliver_orders();
   void mark_answered(Request& request);
   void settle(Effects& effects);
   void finish(Effects::Ending& ending);
@@ -79,7 +89,10 @@ class Link : public std::enable_shared_from_this<Link> {
   Session::State last_state_ = Session::State::kDown;
   std::uint64_t last_stream_ = 0;
   TimePoint last_heard_;
-  std::map<CallId, Record*> unanswered_;  // Of the present stream.
+  // Of the present stream.
+  std::map<CallId, Record*> unanswered_;
+  bool has_grants_ = false;
+  std::map<std::int32_t, std::uint64_t> last_in_queue_;  // A call's admission, by priority.
 };
 
 }  // namespace oxcart::rpc::simulator

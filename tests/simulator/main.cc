@@ -1,5 +1,5 @@
-// Runs the production session, handshake, discovery, batch policy and group membership over a fake
-// clock and network.
+// Runs the production session, budget, handshake, discovery, batch policy and group membership over
+// a fake clock and network.
 
 #include <fmt/core.h>
 

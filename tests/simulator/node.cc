@@ -10,7 +10,13 @@ Node::Node(Stage& stage, Host& host, Hello own)
     : world_(stage.world),
       service_(Service::make(stage.world, stage.ledger)),
       process_{stage, stage.world, host, std::move(own), *service_},
-      discovery_(process_.own.name) {}
+      discovery_(process_.own.name) {
+  const std::vector<ListedFunction> all{{"quick"}, {"slow"}, {"batched"}};
+  const std::size_t sharing = world_.random.pick({1, 2, 3});  // So many have the first one's queue.
+  process_.functions.add(std::span(all).first(sharing));
+  for (const ListedFunction& one : std::span(all).subspan(sharing))
+    process_.functions.add({&one, 1});
+}
 
 Node::~Node() { stop_listening(); }
 
@@ -42,6 +48,7 @@ bool Node::try_submit(Waiter& waiter) {
     waiter = {&record};
   }
   if (!link) waiter.link = route(record.to);
+  if (waiter.turn != 0 && world_.random.one_in(4)) link->stop_expecting_grant(record);
   if (!is_closing_ && world_.now < record.deadline) {
     std::shared_ptr<Pending> call = link->submit(record, waiter.turn);
     if (!call) return false;
@@ -213,6 +220,7 @@ void Node::follow_leads() {
 void Node::check_at_rest() const {
   const std::string& own = process_.own.name;
   require(process_.unanswered == 0, "{} has requests left", own);
+  require(process_.budget.waiting() == 0, "{} has asks left", own);
   for (const auto& [name, link] : process_.links) {
     const Session& session = link->session();
     require(session.outgoing().is_idle() && !session.is_busy(), "{} has calls left for {}", own,

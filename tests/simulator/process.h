@@ -7,6 +7,8 @@
 
 #include "ledger.h"
 #include "network.h"
+#include "protocol/budget.h"
+#include "protocol/function_list.h"
 #include "protocol/handshake.h"
 #include "world.h"
 
@@ -24,6 +26,8 @@ struct Stage {
   std::map<std::uint64_t, Block> arena{};
   std::uint64_t last_offset = 0;
   std::uint64_t resumes = 0;
+  std::uint64_t admissions = 0;
+  std::uint64_t largest_call = 0;  ///< In credit.
 };
 
 /// What the parts of one node share.
@@ -41,6 +45,8 @@ struct Process {
   const Hello own;
   Service& service;
   std::map<std::string, std::shared_ptr<Link>> links{};
+  Budget budget{own.limits.max_total_queued_bytes};
+  FunctionList functions{};
   TimePoint sweep_at = kNever;
   std::uint64_t last_attempt = 0;
   std::uint32_t unanswered = 0;

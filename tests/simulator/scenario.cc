@@ -126,6 +126,8 @@ class Scenario {
     if (setting_.climate != Climate::kBriefCuts && random_.one_in(3)) {
       hello.features = kFeatureSharedMemory;
     }
+    if (!random_.one_in(6)) hello.features |= kFeatureGrants;
+    hello.limits.max_total_queued_bytes = setting_.window * random_.pick({1, 2, 8, 400}) / 4;
     world_.trace("{} starts as {:x}, with features {}", hello.name, hello.instance, hello.features);
     member.node = std::make_unique<Node>(stage_, *member.host, std::move(hello));
     if (member.listens) member.node->listen();

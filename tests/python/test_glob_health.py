@@ -1,0 +1,135 @@
+"""One bad replica of four costs a glob few of its calls."""
+
+import itertools
+import time
+
+import pytest
+from support.service import Gate
+from support.waiting import PATIENCE, eventually, in_background, in_threads
+
+import oxcart
+
+CALLS = 240
+FEW = CALLS // 20
+
+
+def work():
+    time.sleep(0.002)
+    return oxcart.context().peer.name
+
+
+def broken():
+    raise RuntimeError("out of memory")
+
+
+@pytest.fixture
+def caller(make_peer):
+    return make_peer("caller")
+
+
+@pytest.fixture
+def bad(make_peer, caller):
+    """The first of four replicas, which has yet to define "work"."""
+    replicas = [make_peer(f"model-{index}") for index in range(4)]
+    for replica in replicas[1:]:
+        replica.define("work", work)
+    for replica in replicas:
+        replica.define("ping", lambda: None)
+        caller.connect(replica.listen())
+        caller.call(replica.name, "ping")
+    return replicas[0]
+
+
+def outcome(future):
+    return future.exception() or future.result()
+
+
+def call_from(threads, caller, timeout=PATIENCE):
+    models = caller.remote("model-*", timeout=timeout)
+
+    def call(_):
+        return [outcome(models.work.submit()) for _ in range(CALLS // threads)]
+
+    return list(itertools.chain(*in_threads(threads, call)))
+
+
+def failures(outcomes):
+    return sum(isinstance(one, oxcart.Error) for one in outcomes)
+
+
+def test_one_that_lacks_the_function_is_passed_over_until_it_has_it(caller, bad):
+    assert set(call_from(8, caller)) == {"model-1", "model-2", "model-3"}
+    bad.define("work", work)
+    eventually(lambda: caller.call("model-*", "work") == "model-0")
+    bad.undefine("work")
+    caller.call("model-0", "ping")
+    assert failures(call_from(8, caller)) == 0
+
+
+def test_a_function_that_none_has_is_an_error(caller, bad):
+    with pytest.raises(oxcart.NoSuchFunction):
+        caller.call("model-*", "missing")
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_one_that_raises_at_once_gets_few_calls(caller, bad, threads):
+    bad.define("work", broken)
+    assert failures(call_from(threads, caller)) < FEW
+
+
+def test_one_that_raises_gets_little_of_a_burst(caller, bad):
+    bad.define("work", broken)
+    futures = [caller.submit("model-*", "work") for _ in range(CALLS)]
+    assert failures(map(outcome, futures)) < FEW
+
+
+def test_one_that_recovers_gets_calls_again(caller, bad):
+    behaviour = [broken]
+    bad.define("work", lambda: behaviour[0]())
+    assert failures(call_from(8, caller)) > 0
+    behaviour[0] = work
+    eventually(lambda: call_from(8, caller).count("model-0") > CALLS // 8)
+
+
+def test_one_that_hangs_gets_few_calls(caller, bad, cleanup):
+    gate = Gate()
+    cleanup.callback(gate.open)
+    bad.define("work", gate.hold, workers=8)
+    models = caller.remote("model-*")
+    for _ in range(CALLS // 8):
+        futures = [models.work.submit() for _ in range(8)]
+        eventually(lambda futures=futures: sum(not f.done() for f in futures) <= len(gate.started))
+        for future in futures:
+            future.cancel()
+    assert len(gate.started) < FEW
+
+
+def test_one_that_drains_gets_no_more(caller, bad, cleanup):
+    gate = Gate()
+    cleanup.callback(gate.open)
+    bad.define("work", work)
+    bad.define("hold", gate.hold)
+    held = caller.submit("model-0", "hold", "done")
+    eventually(lambda: gate.started)
+    closing = in_background(bad.close, PATIENCE)
+    eventually(lambda: caller.submit("model-0", "ping").exception())
+    assert failures(call_from(8, caller)) < FEW
+    gate.open()
+    assert held.result() == "done"
+    closing.result()
+
+
+def test_a_failure_of_one_function_counts_against_no_other(caller, bad):
+    bad.define("work", broken)
+    call_from(8, caller)
+    for _ in range(40):
+        caller.call("model-*", "ping")
+    assert bad.stats()["functions"]["ping"]["calls"] > 5
+
+
+def test_calls_that_fail_everywhere_are_still_answered(caller, bad):
+    bad.define("work", work)
+    for _ in range(40):
+        with pytest.raises(oxcart.RemoteError):
+            caller.call("model-*", "work", "an argument too many")
+    eventually(lambda: len(set(call_from(8, caller))) == 4)
