@@ -54,20 +54,9 @@ class Settings:
                 set_to(value)
         for name, level in self._levels.items():
             logging.getLogger(name).setLevel(level)
-        if self._outputs:
-            # Handlers on the root would make this process's own `basicConfig` do nothing.
-            logging.lastResort = _Outputs([_rebuild(output) for output in self._outputs])
-
-
-class _Outputs(logging.Handler):
-    def __init__(self, handlers: list[logging.Handler]) -> None:
-        super().__init__()
-        self._handlers = handlers
-
-    def emit(self, record: logging.LogRecord) -> None:
-        for handler in self._handlers:
-            if record.levelno >= handler.level:
-                handler.handle(record)
+        if not logging.root.handlers:  # A module that is imported here too may have added them.
+            for output in self._outputs:
+                logging.root.addHandler(_rebuild(output))
 
 
 def _describe(handler: logging.Handler) -> bytes | None:

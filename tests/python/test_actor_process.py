@@ -151,6 +151,7 @@ SCRIPT = """
             return settings.level, sys.flags.dont_write_bytecode, os.getcwd(), os.environ["COLOUR"]
 
         def torch_settings(self):
+            logging.info("called")
             logging.getLogger("game").debug("hidden")
             logging.getLogger("game").info("looked")
             flags = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
@@ -217,7 +218,7 @@ def test_a_scripts_actor_sees_what_the_script_saw_and_ends_in_order(tmp_path):
     assert f'File "{script}", line {line}, in fail\n    {raising}\n' in run.stdout
     assert run.stdout.split()[-2:] == ["unwound", "saved"]
     lines = (tmp_path / "log").read_text().splitlines()
-    assert [line for line in lines if line.startswith("game")] == ["game: looked"]
+    assert [line for line in lines if "oxcart" not in line] == ["root: called", "game: looked"]
 
 
 def test_an_actor_whose_threads_step_pools_ends_in_silence_and_closes_their_envs(capfd, tmp_path):
