@@ -49,13 +49,12 @@ def chunked(
         for key in undeclared.difference(given):
             raise ValueError(f"static names {key!r}, but the call's arguments are {list(given)}")
         inputs = [_Input(key, given[key], dim) for key in given if size > 0 and key not in whole]
-        inputs = [each for each in inputs if each.rows]
         rows = _common_rows(inputs, dim)
         if rows <= max(size, 0):
             return _moved(fn(*args, **kwargs), device)
 
         output = ChunkResults(rows, dim, device)
-        slices = {each.key: each.slices(size) for each in inputs}
+        slices = {each.key: each.slices(size) for each in inputs if each.rows}
         for start in range(0, rows, size):
             given.update({key: next(chunks) for key, chunks in slices.items()})
             positional: Any = [given[position] for position in range(len(args))]
@@ -175,6 +174,8 @@ class _Input:
 
 def _common_rows(inputs: list[_Input], dim: int) -> int:
     found = [(rows, each, leaf) for each in inputs for leaf, rows in each.rows.items()]
+    if not found and any(_rows(leaf, 0) for each in inputs for leaf in each.leaves):
+        raise BatchError(f"none of the call's arrays has a dim {dim} to be cut along")
     for rows, each, leaf in found:
         first_rows, first, first_leaf = found[0]
         if rows != first_rows:

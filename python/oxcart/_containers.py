@@ -240,7 +240,12 @@ def _build_tensordict(children: dict[str | None, Any], names: list[str | None]) 
 
 
 def _register_tuple(cls: type[Any]) -> None:
-    register(cls, lambda items: (items, None), lambda items, _: cls(items))
+    def build(items: list[object], _: None) -> object:
+        # A batch of shapes has a tensor or an Each for each dim, which a Size cannot hold.
+        is_batch = cls is torch.Size and not all(isinstance(item, int) for item in items)
+        return tuple(items) if is_batch else cls(items)
+
+    register(cls, lambda items: (items, None), build)
 
 
 # A shape, and the results of the likes of `max` and `topk`.

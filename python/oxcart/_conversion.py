@@ -38,7 +38,7 @@ def _from_numbers(name: str, numbers: Any) -> Tensor:
     tensor = torch.as_tensor(numbers)
     if not _has_fractions(tensor.dtype) or not isinstance(numbers, Sequence | float | complex):
         return tensor
-    flat = [numbers]
+    flat: list[Any] = [numbers]
     for _ in range(tensor.dim()):
         flat = list(chain.from_iterable(flat))
     kinds = set(map(type, flat))

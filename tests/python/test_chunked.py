@@ -222,6 +222,12 @@ def test_a_list_of_per_row_items_is_never_taken_for_a_container(per_row):
     assert_same(chunked(lambda x: [x, -x], 2)(ROWS[:6]), [ROWS[:6], -ROWS[:6]])
 
 
+def test_a_dim_that_no_array_has_is_refused():
+    with pytest.raises(BatchError, match=r"none .* has a dim 2"):
+        chunked(torch.neg, 2, dim=2)(ROWS)
+    assert chunked(torch.neg, 2)(t(1)) == -1
+
+
 def test_a_same_comes_back_once():
     constant = oxcart.Same([ROWS, "name"])
     assert chunked(lambda x: (x, constant), 2)(torch.zeros(6))[1] is constant

@@ -99,6 +99,12 @@ def test_no_number_is_narrowed_to_suit_the_first_sample(column, dtype):
     assert_same(PadCollate()(column), t(column, dtype=dtype))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_shapes_are_collated_as_by_torch(count):
+    shapes = [torch.Size([n, 3]) for n in range(count)]
+    assert_same(PadCollate()(shapes), tuple(default_collate(shapes)))
+
+
 def test_an_empty_sample_does_not_decide_the_dtype():
     assert_same(PadCollate()([t([]), t([1, 2])]), t([[0, 0], [1, 2]]))
 
