@@ -63,8 +63,9 @@ bool may_hold_items(std::span<const Node> nodes, std::size_t index, IsFromCall i
 
 // Equal for the subtrees that one expression might give. Nothing for None, which any might.
 std::optional<std::size_t> sort_of(const Tree& tree, const Node& node) {
-  if (node.kind != NodeKind::kLeaf)
+  if (node.kind != NodeKind::kLeaf) {
     return std::variant_size_v<Value> + static_cast<std::size_t>(node.kind);
+  }
   const auto& value = std::get<Value>(tree.leaves[node.first_leaf]);
   if (std::holds_alternative<std::monostate>(value)) return std::nullopt;
   return number_type(value) || std::holds_alternative<BigInt>(value) ? 0 : value.index();
@@ -139,6 +140,8 @@ void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, 
     if (!may_be_record(nodes[node])) {
       refuse_as_ambiguous(collection_name(nodes[node]) + ", with no arrays in it,");
     }
+    // `return loss, accuracy` is too common to refuse at any length. A tuple that is built by call
+    // is still found at once, since a batch of one gives it a length of one.
     if ((length == calls || std::cmp_equal(length, rows)) && holds_like_items(result, node)) {
       refuse_as_ambiguous(collection_name(nodes[node]) + ", with a value for each call or row,");
     }

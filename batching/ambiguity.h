@@ -13,8 +13,7 @@ namespace oxcart {
 
 inline constexpr std::string_view kUseEachOrSame =
     "Return an oxcart.Each to give each call one item, or an oxcart.Same to give all of it to "
-    "every "
-    "caller";
+    "every caller";
 
 /// Throws `BatchError`, without a path, if `node` is such a part. It is in no Each or Same.
 void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,

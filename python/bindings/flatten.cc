@@ -65,8 +65,8 @@ class Flattener {
       add_item(i, py::reinterpret_borrow<py::object>(positional[i]));
     }
     for (std::size_t i = 0; i < named.size(); ++i) {
-      add_entry(checked(PyUnicode_FromObject(py::handle(names[i]).ptr())),
-                named[i]);  // It may be a StrEnum's member.
+      // The name may be a StrEnum's member.
+      add_entry(checked(PyUnicode_FromObject(py::handle(names[i]).ptr())), named[i]);
     }
   }
 

@@ -14,8 +14,8 @@ namespace py = pybind11;
 /// What becomes of the objects that are not containers.
 enum class Leaves : std::uint8_t {
   kConverted,
-  kKept,  ///< Any object, an Each or a Same is a leaf and goes to `owners`. The tree's leaves are
-          ///< None.
+  /// Any object, an Each or a Same is a leaf and goes to `owners`. The tree's leaves are None.
+  kKept,
   kKeptWithPlainLists,  ///< So does a list of numbers, or of strings.
 };
 
