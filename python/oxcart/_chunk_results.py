@@ -207,6 +207,13 @@ class _SameValue:
 
 def _are_equal(a: object, b: object) -> bool:
     try:
+        if isinstance(a, Same) and isinstance(b, Same):
+            ours, leaves = _core.take_apart(a.value, False)
+            others = ours.align(*_core.take_apart(b.value, False))
+            return all(x is y or _are_equal(x, y) for x, y in zip(leaves, others, strict=True))
+        if isinstance(a, Tensor | np.ndarray) and isinstance(b, type(a)):
+            is_alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+            return is_alike and bool(((a == b) | ((a != a) & (b != b))).all())
         return type(a) is type(b) and bool(a == b or (a != a and b != b))
-    except (RuntimeError, ValueError):  # Objects that hold arrays.
+    except (BatchError, RuntimeError, ValueError):  # Unlike trees, or objects that hold arrays.
         return False

@@ -144,6 +144,17 @@ def test_a_call_that_is_split_gets_a_same_once(server, remote):
     assert_refused([remote.listed.submit(x)])
 
 
+def test_the_chunks_of_a_batch_may_each_compute_a_same(ask):
+    def table():
+        return {"table": ROWS + 1, "gaps": np.array([np.nan, 1]), "names": list(TEXTS)}
+
+    run = oxcart.chunked(lambda x, text: (x, oxcart.Same(table())), 2)
+    assert_same(results(ask(run)), [(x, table()) for x in ROWS])
+    for differs in lambda x: x.sum(), lambda x: x.numpy(), lambda x: [0] * len(x):
+        with pytest.raises(oxcart.BatchError, match="one chunk gave"):
+            oxcart.chunked(lambda x, differs=differs: oxcart.Same(differs(x)), 2)(ROWS)
+
+
 def test_pickle_hides_no_answers(make_peer):
     peer = make_peer("peer", allow_pickle=True)
     remote, batch = peer.remote("peer"), oxcart.Batching(2, max_wait=math.inf)
