@@ -5,6 +5,8 @@ import os
 import secrets
 import subprocess
 import sys
+from collections import Counter, deque
+from http import HTTPStatus
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,10 @@ import torch
 from compat.exchanges import EXCHANGES, LIVE_EXCHANGES
 from compat.recording import ERROR, GUEST, HOST, Player
 from compat.training import CHECKPOINT, LATER_MODEL, Run
+from support.compare import assert_same
 from support.waiting import PATIENCE, in_background
+
+import oxcart
 
 RELEASE = Path(__file__).parents[2] / "build/release/python"
 
@@ -112,3 +117,37 @@ def test_a_live_peer_of_the_release(name, transport, token, release_is, make_pee
     assert link["authenticated"] == bool(token)
     release.communicate("\n", PATIENCE)
     assert release.returncode == 0
+
+
+ECHO_SERVER = """
+import oxcart, sys
+with oxcart.Peer("release", allow_pickle=sys.argv[1] == "True") as peer:
+    peer.define("echo", lambda tree: tree)
+    print(oxcart.__file__, peer.listen(), sep="\\n", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("allow_pickle", [False, True])
+def test_a_type_that_the_release_lacks_is_pickled_or_fails_alone(allow_pickle, make_peer, cleanup):
+    release = subprocess.Popen(
+        [sys.executable, "-c", ECHO_SERVER, str(allow_pickle)],
+        env=os.environ | {"PYTHONPATH": str(RELEASE)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    cleanup.enter_context(release)
+    assert release.stdout.readline().startswith(str(RELEASE))
+    peer = make_peer(allow_pickle=allow_pickle)
+    peer.connect(release.stdout.readline())
+    for value in {1}, HTTPStatus.OK, Path("a"), torch.float16, Counter(a=1), deque([1]):
+        if allow_pickle:
+            assert_same(peer.call("release", "echo", value), value)
+        else:
+            with pytest.raises(
+                oxcart.EncodeError, match=type(value).__name__.removeprefix("Posix")
+            ):
+                peer.call("release", "echo", value)
+    assert peer.call("release", "echo", 1) == 1

@@ -275,6 +275,17 @@ def test_a_sparse_tensor_with_unsorted_indices_arrives_equal(echo, make):
     assert_same(arrived.to_dense(), make().to_dense())
 
 
+def test_an_unsorted_product_is_published_chunked_and_batched(server, client, serve_model):
+    sent = product(torch.Tensor.to_sparse_csr)
+    server.publish("topic", sent)
+    copies = [
+        client.subscribe("server", "topic").wait(timeout=PATIENCE)[1],
+        oxcart.chunked(torch.Tensor.to_dense, 7)(sent),
+        *results(serve_model().submit_together(sent.to_sparse_coo(), sent.to_sparse_coo())),
+    ]
+    assert_same([copy.to_dense() for copy in copies], [sent.to_dense()] * 4)
+
+
 def test_unsorted_indices_are_still_checked(echo):
     for indices in [3, 0, 1], [0, -1, 1]:
         with pytest.raises(oxcart.EncodeError, match="invalid sparse CSR"):

@@ -1,10 +1,10 @@
-"""Hugging Face's inputs and outputs, through batched calls."""
+"""Hugging Face's inputs and outputs, in calls, batches and topics."""
 
 import numpy as np
 import pytest
 import torch
 from support.compare import assert_same
-from support.waiting import results
+from support.waiting import PATIENCE, results
 from torch.utils.data import DataLoader
 
 import oxcart
@@ -43,6 +43,20 @@ def test_a_model_is_served_from_its_tokenizers_output_to_its_own(serve_model, to
         torch.testing.assert_close(reply.to_tuple(), expected.to_tuple())
     [batch] = model.batches
     assert (type(batch), batch.input_ids.shape, batch.encodings) == (type(calls[0]), (3, 8), None)
+
+
+def test_inputs_and_outputs_are_chunked_batched_and_published(server, client, tokenizer, bert):
+    inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
+    output = bert(**inputs)
+    chunked = oxcart.chunked(lambda x: bert(**x.to("cpu")), 2)(inputs)
+    assert type(chunked) is type(output)
+    torch.testing.assert_close(chunked.to_tuple(), output.to_tuple())
+    assert_same(oxcart.PadCollate()([tokenizer(text) for text in TEXTS]), inputs)
+
+    batcher = oxcart.Batcher(len(TEXTS))
+    batcher.cat((inputs, output))
+    server.publish("topic", batcher.get())
+    assert_same(client.subscribe("server", "topic").wait(timeout=PATIENCE)[1], (inputs, output))
 
 
 def test_a_tokenizers_lists_are_padded(serve_model, tokenizer):
