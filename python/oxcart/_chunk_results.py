@@ -213,7 +213,8 @@ def _are_equal(a: object, b: object) -> bool:
             return all(x is y or _are_equal(x, y) for x, y in zip(leaves, others, strict=True))
         if isinstance(a, Tensor | np.ndarray) and isinstance(b, type(a)):
             is_alike = (a.shape, a.dtype) == (b.shape, b.dtype)
-            return is_alike and bool(((a == b) | ((a != a) & (b != b))).all())
+            matches: Any = is_alike and (a == b) | ((a != a) & (b != b))
+            return is_alike and bool(matches.all())
         return type(a) is type(b) and bool(a == b or (a != a and b != b))
     except (BatchError, RuntimeError, ValueError):  # Unlike trees, or objects that hold arrays.
         return False

@@ -62,7 +62,8 @@ def build(cls: type, items: dict[Any, object], state: State) -> object:
         return items
     factory_name, mirrors, others = state
     attributes = {**others, **{name: items[name] for name in mirrors or ()}}
-    mapping = base.__new__(cls)
+    allocate: Any = base.__new__
+    mapping = allocate(cls)
     if base is UserDict:
         attributes["data"] = items
     else:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
+from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import EllipsisType
 from typing import Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from oxcart._classes import NOT_IMPORTED, announce, build_record, classes_named,
 from oxcart._errors import EncodeError
 
 _SCALARS = {bool, int, float, complex, str, bytes}
+_zone_names = cache(available_timezones)
 
 
 class _Kind(NamedTuple):
@@ -57,6 +60,23 @@ def _checked(plain: Any, cls: type) -> Any:
     return plain
 
 
+def _format_datetime(value: datetime) -> str:
+    zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+    return f"{value.isoformat()}[{zone}]" if zone else value.isoformat()
+
+
+def _parse_datetime(text: str) -> datetime:
+    stamp, _, zone = text.removesuffix("]").partition("[")
+    value = datetime.fromisoformat(stamp)
+    if not zone:
+        return value
+    if zone not in _zone_names():  # The name is a file's, so the sender may not choose it freely.
+        raise EncodeError(f"the receiver has no time zone {zone!r:.60}; install tzdata there")
+    # Converting instead would move a time that the clocks skip, and overflow near `datetime.max`.
+    local = value.replace(tzinfo=ZoneInfo(zone))
+    return local if local.utcoffset() == value.utcoffset() else local.replace(fold=1)
+
+
 def _open_dtype(dtype: np.dtype[Any]) -> object:
     description = np.lib.format.dtype_to_descr(dtype)
     if np.lib.format.descr_to_dtype(description) != dtype:
@@ -75,7 +95,7 @@ _KINDS = {
     "pathlib:Path": _in_text(type(Path())),
     "pathlib:PurePosixPath": _in_text(PurePosixPath),
     "pathlib:PureWindowsPath": _in_text(PureWindowsPath),
-    "datetime:datetime": _in_text(datetime, datetime.isoformat, datetime.fromisoformat),
+    "datetime:datetime": _in_text(datetime, _format_datetime, _parse_datetime),
     "datetime:date": _in_text(date, date.isoformat, date.fromisoformat),
     "datetime:time": _in_text(time, time.isoformat, time.fromisoformat),
     "datetime:timedelta": _in_fields(timedelta, "days", "seconds", "microseconds"),

@@ -13,6 +13,7 @@ from http import HTTPStatus
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import MappingProxyType, SimpleNamespace
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -76,6 +77,10 @@ class Doubling(dict):
         return [(key, 2 * item) for key, item in super().items()]
 
 
+class Renamed(ZoneInfo):
+    key = "Europe/Nowhere"
+
+
 CONTAINERS = {
     "defaultdict": lambda x: defaultdict(list, x=x),
     "counter": lambda x: Counter(x=x),
@@ -101,6 +106,15 @@ def echo(server, remote):
 def test_values_arrive_as_they_were(echo):
     assert_same(echo(VALUES), VALUES)
     assert str(echo(Decimal("1.10"))) == "1.10"
+
+
+def test_a_datetime_keeps_its_zone(echo):
+    zone = ZoneInfo("Europe/Paris")
+    repeated = [datetime(2024, 10, 27, 2, 30, tzinfo=zone, fold=fold) for fold in (0, 1)]
+    sent = [*repeated, datetime(2024, 3, 31, 2, 30, tzinfo=zone), datetime.max.replace(tzinfo=zone)]
+    assert repr(echo(sent)) == repr(sent)
+    with pytest.raises(oxcart.EncodeError, match="no time zone 'Europe/Nowhere'"):
+        echo(datetime(2024, 1, 1, tzinfo=Renamed("Europe/Paris")))
 
 
 def test_values_are_keys_too(echo):
