@@ -171,9 +171,9 @@ def test_a_moolib_batch_gives_no_caller_anothers_answers(is_dynamic):
     queue = host.define_queue("f", batch_size=3, dynamic_batching=is_dynamic)
 
     def answered(answer):
-        futures = [caller.async_("host", "f", x) for x in ROWS]
+        futures = [caller.async_("host", "f", *call) for call in zip(ROWS, TEXTS, strict=True)]
         eventually(lambda: len(queue._entries) == (3 if is_dynamic else 1))
-        reply, (x,), _ = asyncio.run(asyncio.wait_for(queue, PATIENCE))
+        reply, (x, _), _ = asyncio.run(asyncio.wait_for(queue, PATIENCE))
         reply(answer(x))
         return [future.result(PATIENCE) for future in futures]
 
@@ -183,6 +183,7 @@ def test_a_moolib_batch_gives_no_caller_anothers_answers(is_dynamic):
         lambda x: set(x[0].tolist()),
         lambda x: dict(enumerate(TEXTS)),
         lambda x: UserDict(x=x),
+        *([lambda x: dict.fromkeys(TEXTS, 1)] if is_dynamic else []),
     ):
         with pytest.raises(RuntimeError, match=r"oxcart\.Each.*oxcart\.Same"):
             answered(answer)

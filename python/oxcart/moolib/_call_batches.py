@@ -1,6 +1,7 @@
 """moolib's two ways of joining calls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,8 +40,13 @@ def outline(request: Request) -> object:
 
 
 def join_dynamic(requests: list[Request]) -> Work:
+    texts: set[str] = set()
+
     def join(*leaves: Any) -> object:
-        return torch.stack(leaves) if isinstance(leaves[0], Tensor) else leaves
+        if isinstance(leaves[0], Tensor):
+            return torch.stack(leaves)
+        texts.update(leaf for leaf in leaves if isinstance(leaf, str))
+        return leaves
 
     args, kwargs = map_leaves(join, *[(request.args, request.kwargs) for request in requests])
-    return RpcDeferredReturn(requests, split_dynamic), args, kwargs
+    return RpcDeferredReturn(requests, partial(split_dynamic, texts)), args, kwargs

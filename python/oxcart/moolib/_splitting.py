@@ -38,11 +38,14 @@ def split_fixed(result: Any, count: int) -> list[Any]:
     return _parts(map_leaves(deal, result, opens=opens), count)
 
 
-def split_dynamic(result: Any, count: int) -> list[Any]:
+def split_dynamic(texts: set[str], result: Any, count: int) -> list[Any]:
+    """`texts` are the strings among the calls' arguments."""
+
     def opens(node: Any) -> bool:
         if not is_container(node) or isinstance(node, Each) or _is_tuple_of_values(node):
             return False
-        if node and _is_collection(node) and not _is_dealt(node, deals_tuples=True):
+        is_by_text = isinstance(node, dict) and len(node) > 1 and node.keys() <= texts
+        if node and (is_by_text or _is_collection(node)) and not _is_dealt(node, deals_tuples=True):
             raise _ambiguous(node, count)
         return True
 
