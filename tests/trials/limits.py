@@ -15,6 +15,7 @@ import struct
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -225,6 +226,26 @@ def max_queued_bytes(scene, limit, value, _):
     scene.scales("bytes", value, lambda n: lambda: drain(fill(n)))
 
 
+def max_total_queued_bytes(scene, limit, value, _):
+    size = value // 8
+    remotes = [scene.new_peer(scene.address).remote("receiver", timeout=2) for _ in range(80)]
+    for remote in remotes:
+        remote.take()
+    scene.remote.gate(False)
+    payload = vast(size)
+    memory = 12 * value, 2 * value  # Each caller may keep a copy of its own call.
+    with (
+        scene.cheap("ten times as much is offered", seconds=10, memory=memory),
+        ThreadPoolExecutor(len(remotes)) as pool,
+    ):
+        calls = pool.map(lambda remote: error_of(partial(remote.hold, payload)), remotes)
+        scene.remote.take(payload)
+        errors = list(calls)
+    explains(limit, [error for error in errors if error.startswith("Overloaded")])
+    scene.remote.gate(True)
+    check(scene.remote.hold(vast(value)), "    its room comes back")
+
+
 def max_shared_bytes(scene, limit, value, _):
     remote, block = scene.remote, torch.ones(MIB - 4 * KIB, dtype=torch.uint8)
 
@@ -403,6 +424,7 @@ TRIALS = {
         (max_depth, 50, BOTH, ["shm"]),
         (max_leaves, 700_000, BOTH, ["shm"]),
         (max_queued_bytes, 32 * MIB, BOTH, TRANSPORTS),
+        (max_total_queued_bytes, 32 * MIB, ["receiver"], TRANSPORTS),
         (max_shared_bytes, 60 * MIB, BOTH, ["shm"]),
         (max_connections, 30, BOTH, ["tcp"]),
         (max_handshakes, 200, ["receiver"], ["tcp"]),
@@ -411,6 +433,8 @@ TRIALS = {
         (state_dict, None, [None], TRANSPORTS),
     ]
 }
+# Stacks count.
+CAPS = {state_dict: 6 * GIB, max_connections: 8 * GIB, max_total_queued_bytes: 8 * GIB}
 
 
 def stage(name, holder, transport):
@@ -421,7 +445,7 @@ def stage(name, holder, transport):
         limits = dict.fromkeys(BOTH, oxcart.Limits(**roomy))
         owner = "receiver" if trial is max_connections else holder
         limits[owner] = oxcart.Limits(**{**roomy, name: value})
-    cap = {state_dict: 6 * GIB, max_connections: 8 * GIB}.get(trial, CAP_BYTES)  # Stacks count.
+    cap = CAPS.get(trial, CAP_BYTES)
     print(f"{name}, {f'{value} at the {holder}' if holder else 'default limits'}, {transport}")
 
     def send(_, address, pid):
