@@ -33,9 +33,14 @@ def train(progress: Progress, seed: int, address: str) -> None:
 
         with ThreadPoolExecutor() as pool:  # Each process takes seconds to import torch.
             remotes = list(pool.map(spawn, range(ACTORS)))
+
+        def stop(run: oxcart.Future) -> None:
+            run.exception()  # Closing an actor fails its run, which is not worth a log line.
+            unrolls.close()
+
         runs = [remote.run.submit() for remote in remotes]
         for run in runs:
-            run.add_done_callback(lambda _: unrolls.close())
+            run.add_done_callback(stop)
 
         for batch in unrolls:
             agent.learn(batch)
