@@ -136,7 +136,8 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
     for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics"}) {
       stranger.submit("broker", std::string("oxcart/") + function, {{}, body, {}}, 5ms);
     }
-    for (const char* verb : {"watch", "propose", "hold", "count", "post", "recall"}) {
+    for (const char* verb :
+         {"watch", "propose", "hold", "count", "share", "dismiss", "post", "recall"}) {
       stranger.submit(peers[0].name(), "oxcart/" + std::string(verb) + "/group 'group'",
                       {{}, body, {}}, 5ms);
     }
