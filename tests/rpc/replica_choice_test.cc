@@ -90,7 +90,7 @@ class Replicas : public testing::Test {
   Totals totals_;
   std::size_t in_flight_ = 0;
   std::size_t next_ = 0;
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
 };
 
 TEST_F(Replicas, ThatAreEqualShareTheCalls) { EXPECT_EQ(run(16, 400).to_first, 100); }
