@@ -267,6 +267,7 @@ void Peer::end(Duration drain, rpc::Interrupt interrupt, const std::optional<rpc
   if (node_->inherited()) return;
   const std::string closed = fmt::format("the peer '{}' is closed", name());
   const rpc::Error refusal = reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed));
+  publisher_->wait_for_subscribers();
   residence_->stop(refusal);  // First, since their calls never end by themselves.
   std::exception_ptr interrupted;
   if (drain > rpc::Duration::zero()) {

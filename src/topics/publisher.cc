@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <iterator>
 #include <limits>
 #include <stdexcept>
 #include <utility>
@@ -11,9 +13,16 @@
 #include "oxcart/batching/detail/bytes.h"
 #include "peer/site.h"
 #include "peer/trouble.h"
-#include "topics/demand.h"
 
 namespace oxcart {
+namespace {
+
+// A value of up to this size costs little more to send than the news of it.
+constexpr std::size_t kSmallValueBytes = 256 << 10;
+// A subscriber that is not back so long after a notice is taken to be slow, or gone.
+constexpr rpc::Duration kTakenWithin = std::chrono::seconds(1);
+
+}  // namespace
 
 void check_topic(std::string_view topic) {
   constexpr std::size_t kLongest = 255;
@@ -21,6 +30,10 @@ void check_topic(std::string_view topic) {
     throw std::invalid_argument(
         fmt::format("a topic's name must have 1 to {} bytes, not {}", kLongest, topic.size()));
   }
+}
+
+void Publisher::Topic::forget_those_gone(rpc::TimePoint now) {
+  std::erase_if(told, [now](const auto& entry) { return entry.second + kTakenWithin < now; });
 }
 
 Publisher::Publisher() : life_(random_id()) {}
@@ -43,9 +56,26 @@ std::int64_t Publisher::publish(std::string_view peer, std::string_view name,
   topic.notice = notice;
   std::swap(topic.image, image);  // Freeing the old one takes time, so that waits for the unlock.
   const auto polls = std::exchange(topic.polls, {});
+  const rpc::TimePoint now = rpc::Clock::now();
+  topic.forget_those_gone(now);
+  for (const auto& poll : polls) topic.told.emplace(poll->caller_key(), now);
   lock.unlock();
   for (const auto& poll : polls) poll->reply(note(notice));
   return stamp.version;
+}
+
+void Publisher::wait_for_subscribers() {
+  const rpc::TimePoint limit = rpc::Clock::now() + kTakenWithin;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    rpc::TimePoint until;
+    for (const auto& [name, topic] : topics_) {
+      for (const auto& [key, time] : topic.told) until = std::max(until, time + kTakenWithin);
+    }
+    until = std::min(until, limit);
+    if (rpc::Clock::now() >= until) return;
+    polled_.wait_until(lock, until);
+  }
 }
 
 void Publisher::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
@@ -71,10 +101,25 @@ void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& req
     send_value(*topic, known.life == life_ ? known.serial : 0, last_fetch, *request);
   } else if (verb != "poll") {
     request->fail({rpc::ErrorKind::kNoSuchFunction, fmt::format("cannot {} '{}'", verb, name)});
-  } else if (topic != nullptr && (known.life != life_ || known.serial != topic->stamp.serial)) {
-    request->reply(note(topic->notice));
   } else {
-    topics_[name].polls.push_back(std::move(request));
+    answer_poll(topics_[name], known, request);
+  }
+}
+
+void Publisher::answer_poll(Topic& topic, const Stamp& known,
+                            std::unique_ptr<rpc::Request>& request) {
+  const auto [first, end] = topic.told.equal_range(request->caller_key());
+  if (first != end && known.life == life_) {
+    topic.told.erase(std::prev(end));
+    polled_.notify_all();
+  }
+  if (topic.image && (known.life != life_ || known.serial != topic.stamp.serial)) {
+    const rpc::TimePoint now = rpc::Clock::now();
+    if (known.life != life_) topic.forget_those_gone(now);
+    topic.told.emplace(request->caller_key(), now);
+    request->reply(note(topic.notice));
+  } else {
+    topic.polls.push_back(std::move(request));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -16,8 +17,6 @@ namespace oxcart {
 
 /// Tells one value of a topic from all others.
 struct Stamp {
-  bool operator==(const Stamp&) const = default;
-
   std::uint64_t life = 0;  ///< Of the publisher.
   std::uint64_t serial = 0;
   std::int64_t version = 0;
@@ -39,6 +38,9 @@ class Publisher final : public Resident {
   std::int64_t publish(std::string_view peer, std::string_view name,
                        std::shared_ptr<const Image> image, std::optional<std::int64_t> version);
 
+  /// Gives subscribers a moment to take the values that they have just been told of.
+  void wait_for_subscribers();
+
   void on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned() override;
   void stop(const rpc::Error& reason) override;
@@ -52,19 +54,25 @@ class Publisher final : public Resident {
   };
 
   struct Topic {
+    void forget_those_gone(rpc::TimePoint now);
+
     Stamp stamp;
     std::shared_ptr<const Image> image;
     std::string notice;
     std::vector<std::unique_ptr<rpc::Request>> polls;
     std::vector<Transfer> transfers;  // Oldest first.
+    // When each subscriber that has yet to poll again was sent a notice, by its peer's key.
+    std::multimap<const void*, rpc::TimePoint> told;
   };
 
   void answer(std::string_view verb, std::unique_ptr<rpc::Request>& request);
+  void answer_poll(Topic& topic, const Stamp& known, std::unique_ptr<rpc::Request>& request);
   static void send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
                          rpc::Request& request);
 
   const std::uint64_t life_;
   std::mutex mutex_;
+  std::condition_variable polled_;
   std::map<std::string, Topic, std::less<>> topics_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -18,27 +17,8 @@ using namespace std::chrono_literals;
 // How long one try to find a publisher lasts, after which a glob turns to its next match.
 constexpr rpc::Duration kSearchFor = 1s;
 constexpr rpc::Duration kPauseAfterError = 50ms;
-constexpr rpc::Duration kCatchUpFor = 1s;
 
 }  // namespace
-
-// Tells `demand_` of a read. It takes the lock itself.
-class Subscriber::Reading {
- public:
-  explicit Reading(Subscriber& owner) : owner_(owner) {
-    const std::scoped_lock lock(owner_.mutex_);
-    owner_.demand_.on_read_begun(rpc::Clock::now());
-  }
-  Reading(const Reading&) = delete;
-  Reading& operator=(const Reading&) = delete;
-  ~Reading() {
-    const std::scoped_lock lock(owner_.mutex_);
-    owner_.demand_.on_read_ended(rpc::Clock::now());
-  }
-
- private:
-  Subscriber& owner_;
-};
 
 std::shared_ptr<Subscriber> Subscriber::start(Site site, std::string publisher, std::string topic) {
   rpc::check_pattern(publisher);
@@ -58,18 +38,14 @@ Subscriber::Subscriber(Site site, std::string publisher, std::string topic)
 
 std::optional<Published<>> Subscriber::latest() {
   if (site_.node->inherited()) site_.node->check_open();
-  const Reading reading(*this);
   std::unique_lock lock(mutex_);
-  catch_up(lock, rpc::kNever);
   return image_ ? std::optional(hand_out(lock)) : std::nullopt;
 }
 
 Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
                              rpc::Interrupt interrupt) {
   if (site_.node->inherited()) site_.node->check_open();
-  const Reading reading(*this);
   std::unique_lock lock(mutex_);
-  catch_up(lock, until);
   std::uint64_t life = life_awaited_;
   const auto has_news = [&] {
     if (life == 0) life = stamp_.life;
@@ -86,20 +62,6 @@ Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
   throw timeout_error(fmt::format("no version of '{}' above {} came from '{}' in time", topic_,
                                   newer_than, publisher_),
                       trouble_);
-}
-
-// A reader that comes back should not get an old value only because none was fetched meanwhile.
-void Subscriber::catch_up(std::unique_lock<std::mutex>& lock, rpc::TimePoint until) {
-  if (!is_behind_) return;
-  catch_up_by_ = std::min(catch_up_by_, rpc::Clock::now() + kCatchUpFor);
-  changed_.notify_all();
-  changed_.wait_until(lock, std::min(until, catch_up_by_),
-                      [this] { return closed_ || !is_behind_; });
-}
-
-void Subscriber::stop_being_behind() {
-  is_behind_ = false;
-  catch_up_by_ = rpc::kNever;
 }
 
 Published<> Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
@@ -142,7 +104,6 @@ void Subscriber::follow() {
       source_.clear();
       std::unique_lock lock(mutex_);
       trouble_ = Trouble::current();
-      stop_being_behind();
       changed_.notify_all();
       if (changed_.wait_for(lock, kPauseAfterError, [this] { return closed_.has_value(); })) break;
     }
@@ -168,29 +129,16 @@ void Subscriber::take_next() {
     image = Image::open(locator);
   }
   if (!image || image->bytes().size() > site_.options.limits.max_message_bytes) {
-    image = should_fetch(stamp) ? fetch(stamp) : nullptr;
+    image = fetch(stamp);
     if (!image) return;
-    const std::scoped_lock lock(mutex_);
-    demand_.on_fetched(image->bytes().size(), rpc::Clock::now());
   }
   known_ = stamp;
 
   const std::scoped_lock lock(mutex_);
   stamp_ = stamp;
   std::swap(image_, image);
-  stop_being_behind();
   trouble_.reset();
   changed_.notify_all();
-}
-
-// If not, it has waited, and the next poll shows whether that value is still the newest.
-bool Subscriber::should_fetch(const Stamp& offered) {
-  std::unique_lock lock(mutex_);
-  const auto is_wanted = [this] { return closed_ || demand_.wants_each(rpc::Clock::now()); };
-  if (is_wanted() || std::exchange(passed_over_, offered) == offered) return true;
-  is_behind_ = true;
-  changed_.wait_for(lock, demand_.quiet(), is_wanted);
-  return false;
 }
 
 std::shared_ptr<const Image> Subscriber::fetch(Stamp& stamp) {

@@ -11,7 +11,6 @@
 #include "oxcart/subscription.h"
 #include "peer/site.h"
 #include "peer/trouble.h"
-#include "topics/demand.h"
 #include "topics/image.h"
 #include "topics/publisher.h"
 
@@ -31,19 +30,13 @@ class Subscriber final : public Resident, public std::enable_shared_from_this<Su
   void stop(const rpc::Error& reason) override;
 
  private:
-  class Reading;
-
   // On its thread.
   void follow();
   void take_next();
-  bool should_fetch(const Stamp& offered);
   /// Null if the publisher has no room for the transfer yet.
   std::shared_ptr<const Image> fetch(Stamp& stamp);
   rpc::Message ask(std::string_view verb);
 
-  // These need the lock.
-  void catch_up(std::unique_lock<std::mutex>& lock, rpc::TimePoint until);
-  void stop_being_behind();
   Published<> hand_out(std::unique_lock<std::mutex>& lock);
 
   const Site site_;
@@ -53,16 +46,12 @@ class Subscriber final : public Resident, public std::enable_shared_from_this<Su
 
   std::string source_;  // The peer that last answered, if it has not failed since.
   Stamp known_;
-  Stamp passed_over_;
   rpc::Duration last_fetch_ = rpc::Duration::max();  // How long it took.
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Stamp stamp_;
   std::shared_ptr<const Image> image_;
-  Demand demand_{rpc::Clock::now()};
-  bool is_behind_ = false;                    // It has passed over a newer value.
-  rpc::TimePoint catch_up_by_ = rpc::kNever;  // Until when readers wait for that.
   bool keeps_last_ = true;
   std::uint64_t life_awaited_ = 0;  // Whose versions a waiter's `newer_than` is taken to be.
   std::optional<Trouble> trouble_;

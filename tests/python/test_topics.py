@@ -177,17 +177,28 @@ def test_slow_subscribers_hold_few_versions_and_let_a_quick_one_pass(
     assert quick.subscribe("server", "weights").wait(7, PATIENCE)[1][0] == 7
 
 
-def test_a_subscription_that_is_not_read_is_not_sent_every_value(make_peer, server, address):
-    peer = make_peer(transport="tcp")
-    peer.connect(address)
-    subscription = peer.subscribe("server", "weights")
-    for step in range(1, 41):
+@pytest.mark.parametrize("count", [1, 20])
+def test_the_last_value_arrives_unread_though_its_publisher_closes_at_once(server, reader, count):
+    subscriptions = [reader.subscribe("server", "weights") for _ in range(2)]
+    server.publish("weights", None, version=0)
+    for subscription in subscriptions:
+        subscription.wait(-1, PATIENCE)
+    for step in range(1, count + 1):
         server.publish("weights", torch.full((MIB,), step, dtype=torch.uint8))
-        time.sleep(0.02)
-    assert peer.stats()["bytes_received"] < 6 * MIB
-    version, value = subscription.latest()
-    assert version == value[0] > 20
-    assert subscription.wait(39, PATIENCE)[0] == 40
+    server.close()
+    for subscription in subscriptions:
+        version, value = subscription.wait(count - 1, PROMPT)
+        assert version == value[0] == count
+
+
+def test_a_subscription_that_is_never_read_has_the_newest_value(server, reader):
+    subscription = reader.subscribe("server", "weights")
+    for step in range(1, 6):
+        received = reader.stats()["bytes_received"]
+        server.publish("weights", torch.full((MIB,), step, dtype=torch.uint8))
+        eventually(lambda received=received: reader.stats()["bytes_received"] > received)
+    server.close()
+    assert subscription.wait(4, PROMPT)[1][0] == 5
 
 
 @pytest.mark.parametrize("is_waiting", [True, False])

@@ -24,7 +24,6 @@ class Subscription {
   Subscription(Subscription&&) = default;
   ~Subscription();
 
-  /// It waits only if it has skipped values while nobody read, and then for a second at most.
   template <typename T = Tree>
   std::optional<Published<T>> latest() const {
     const std::optional<Published<>> value = latest_tree();
