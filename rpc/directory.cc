@@ -15,9 +15,9 @@ constexpr Duration kGlobKeptFor = 10min;
 // Those that are early are looked at again as often.
 constexpr Duration kMoreMatchesWithin = 20ms;
 
-// An early call keeps at least half of its time for the replica.
+// An early call keeps nine tenths of its time, which the replica may need.
 bool can_wait(const CallTerms& terms, TimePoint now) {
-  return now + kMoreMatchesWithin - terms.start < (terms.deadline - terms.start) / 2;
+  return now + kMoreMatchesWithin - terms.start < (terms.deadline - terms.start) / 10;
 }
 
 }  // namespace

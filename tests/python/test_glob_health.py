@@ -83,6 +83,17 @@ def test_one_that_raises_gets_little_of_a_burst(caller, bad):
     assert failures(map(outcome, futures)) < FEW
 
 
+def test_first_calls_with_little_time_do_not_wait_for_first_answers(caller, bad, cleanup):
+    gate = Gate()
+    cleanup.callback(gate.open)
+    bad.define("hold", gate.hold, workers=8)
+    before = caller.stats()["links"][bad.name]["calls_sent"]
+    models = caller.remote("model-[0]", timeout=0.19)
+    for tag in range(8):
+        models.hold.submit(tag)
+    assert caller.stats()["links"][bad.name]["calls_sent"] == before + 8
+
+
 def test_one_that_recovers_gets_calls_again(caller, bad):
     behaviour = [broken]
     bad.define("work", lambda: behaviour[0]())
