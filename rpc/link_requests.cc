@@ -84,9 +84,10 @@ void Link::tell_budget(std::uint64_t stream, const Frame& frame) {
     return hub_->budget.release(*this, stream, frame.name, bytes);
   }
   std::unique_lock lock(hub_->functions_mutex);
-  const std::uint32_t min_calls = hub_->functions.find(frame.name).min_calls;
+  const FunctionList::Entry listed = hub_->functions.find(frame.name);
   lock.unlock();
-  hub_->budget.ask(*this, stream, frame.name, {bytes, frame.header.priority, min_calls});
+  hub_->budget.ask(*this, stream, frame.name,
+                   {bytes, frame.header.priority, listed.min_calls, listed.workers});
 }
 
 void Link::deliver(const Budget::Order& order) {

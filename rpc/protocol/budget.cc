@@ -56,7 +56,8 @@ std::size_t Budget::waiting() const {
 bool Budget::fits(const Function& function, const Waiter& waiter) const {
   const Ask& ask = waiter.ask;
   if (function.granted == 0) return true;
-  if (ask.min_calls > 1 && function.granted / ask.min_calls < function.largest_ask) return true;
+  const std::uint32_t calls = std::max(ask.min_calls, ask.workers);
+  if (calls > 1 && function.granted / calls < function.largest_ask) return true;
   // So a function stops at half of the budget, or at three quarters for callers that hold nothing.
   const std::uint64_t most = function.accounts.contains(waiter.caller) ? left() : 3 * left();
   return function.granted <= (ask.bytes <= left() ? most : left() / kNegligiblePart);

@@ -33,6 +33,7 @@ class Budget {
     std::uint64_t bytes = 0;  ///< For one call. Zero if none waits any longer.
     std::int32_t priority = 0;
     std::uint32_t min_calls = 1;  ///< The function may always hold so many of its largest calls.
+    std::uint32_t workers = 1;    ///< Likewise.
   };
 
   /// What a caller is to be told.

@@ -13,8 +13,7 @@ constexpr std::size_t kMaxListed = 1 << 16;
 // Extends the last of `changes` if it can.
 void append_change(std::vector<FunctionList::Change>& changes, std::string_view function,
                    FunctionList::Entry entry) {
-  if (changes.empty() || changes.back().entry.queue != entry.queue ||
-      changes.back().entry.min_calls != entry.min_calls ||
+  if (changes.empty() || changes.back().entry != entry ||
       changes.back().names.size() + 1 + function.size() > kMaxContentBytes) {
     changes.push_back({entry});
   }
@@ -37,8 +36,8 @@ FrameHeader FunctionList::Change::header() const {
 std::vector<FunctionList::Change> FunctionList::add(std::span<const ListedFunction> functions) {
   const QueueId queue = functions.size() > 1 ? ++last_queue_ : kOwnQueue;
   std::vector<Change> changes;
-  for (const auto& [name, min_calls] : functions) {
-    append_change(changes, name, {queue, std::max(min_calls, 1U)});
+  for (const auto& [name, min_calls, workers] : functions) {
+    append_change(changes, name, {queue, std::max(min_calls, 1U), workers});
   }
   for (const Change& change : changes) apply(change);
   return changes;

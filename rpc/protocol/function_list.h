@@ -17,8 +17,11 @@ namespace oxcart::rpc {
 class FunctionList {
  public:
   struct Entry {
+    bool operator==(const Entry&) const = default;
+
     QueueId queue = kOwnQueue;
     std::uint32_t min_calls = 0;  ///< See `ListedFunction`. Zero if there is no such function.
+    std::uint32_t workers = 1;    ///< Only the server knows it.
   };
 
   /// What one frame says: each of these functions has this entry from now on.

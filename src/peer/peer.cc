@@ -151,7 +151,8 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
     if (!definition.handler) {
       throw std::invalid_argument(fmt::format("'{}' has no handler", definition.name));
     }
-    listed.push_back({definition.name, min_calls(definition.options.batch)});
+    listed.push_back({definition.name, min_calls(definition.options.batch),
+                      static_cast<std::uint32_t>(workers)});
     functions.push_back(
         definition.options.batch
             ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 
 import pytest
 import torch
@@ -108,6 +109,14 @@ def test_room_comes_back_from_a_caller_that_gives_up(server, gate, remote, new_c
 def test_a_handler_can_call_its_own_peer_while_the_budget_is_full(server, remote):
     server.define("outer", lambda x: server.call("server", "size", x))
     assert remote.outer(PAST_THE_TOTAL) == len(PAST_THE_TOTAL)
+
+
+def test_workers_that_wait_for_each_other_all_get_a_call(server, new_caller):
+    barrier = threading.Barrier(4, timeout=PATIENCE)
+    server.define("meet", lambda _: barrier.wait(), workers=4)
+    payload = PAST_THE_TOTAL[: TOTAL_MIB // 2 * MIB]
+    calls = [in_background(new_caller()[1].meet, payload) for _ in range(4)]
+    assert sorted(results(calls)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("is_method", [False, True])

@@ -48,6 +48,8 @@ struct ListedFunction {
   std::string name;
   /// If it waits for so many calls before it serves any, `max_total_queued_bytes` lets them in.
   std::uint32_t min_calls = 1;
+  /// It also lets in a call for each worker, since those that run may wait for each other.
+  std::uint32_t workers = 1;
 };
 
 struct NodeOptions {
