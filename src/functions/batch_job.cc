@@ -185,7 +185,11 @@ void BatchJob::fail(const rpc::Error& error) {
 void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error& error) {
   std::vector<CallPolicy::Slice> half(slices.begin(), slices.end());
   const rpc::TimePoint now = rpc::Clock::now();
-  std::erase_if(half, [&](const auto& slice) { return slice.task->is_over(*function_, now); });
+  std::erase_if(half, [&](const auto& slice) {
+    // The error may be this call's, and no retry will raise it again. Failing the call logs it.
+    if (!slice.task->request().wanted(now)) slice.task->fail(*function_, error);
+    return slice.task->is_over(*function_, now);
+  });
   if (half.empty()) return;
   function_->pool().retry(
       std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), "retry"), error);

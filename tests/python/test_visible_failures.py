@@ -1,6 +1,7 @@
 """Calls that end badly are counted at both ends, and errors that reach nobody are logged."""
 
 import asyncio
+import math
 import threading
 
 import pytest
@@ -144,6 +145,20 @@ def test_an_error_after_the_caller_gave_up_is_logged_with_its_traceback(
     assert "return 1 // 0" in message
     assert "ZeroDivisionError" in message
     assert held.counts() == {"errors": 1, "cancelled": 1}
+
+
+def test_an_error_that_no_retry_raises_again_is_logged(server, remote, cleanup, errors):
+    batch = oxcart.Batching(2, max_wait=math.inf, isolate_errors=True)
+    held = Held(server, cleanup, batch, divide_by_zero)
+    server.define("ping", lambda: None)
+    futures = [remote.f.submit(torch.ones(1)) for _ in range(2)]
+    assert held.started.wait(PATIENCE)
+    for future in futures:
+        future.cancel()
+    remote.ping()
+    held.released.set()
+    eventually(errors)
+    assert "ZeroDivisionError" in errors()[0]
 
 
 def test_cancelling_an_async_handler_is_no_error(server, remote, errors):
