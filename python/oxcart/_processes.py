@@ -31,7 +31,7 @@ class ProcessState:
     """What a child is to see of this process, as it is at this moment."""
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
-        self.variables = dict(os.environ if variables is None else variables)
+        self.variables = variables  # With None it inherits them, and so those that C code has set.
         self.argv, self._orig_argv = list(sys.argv), list(sys.orig_argv)
         self.path = list(sys.path)
         self._cores = os.sched_getaffinity(0)
@@ -44,9 +44,10 @@ class ProcessState:
         self._folder = _present_folder()
 
     def restore(self) -> None:
-        os.environ.clear()
-        os.environ.update(self.variables)
-        time.tzset()
+        if self.variables is not None:
+            os.environ.clear()
+            os.environ.update(self.variables)
+            time.tzset()
         if self._folder and self._folder != _present_folder():
             os.chdir(self._folder)
         sys.argv[:], sys.orig_argv[:], sys.path[:] = self.argv, self._orig_argv, self.path
@@ -83,7 +84,6 @@ def start_python(
     module: str, channel: int, own_group: bool = False, state: ProcessState | None = None
 ) -> subprocess.Popen[bytes]:
     """Runs the module's `main` with this process's id and the descriptor `channel`."""
-    variables = state.variables if state else None  # None includes those that C code has set.
     state = state or ProcessState()
     with memory_file((state.path, state.argv), state) as setup:
         arguments = module, os.getpid(), channel, setup.fileno()
@@ -91,7 +91,7 @@ def start_python(
             [sys.executable, *_interpreter_flags(), "-P", "-c", _BOOTSTRAP, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             pass_fds=[channel, setup.fileno()],
-            env=variables,
+            env=state.variables,
             process_group=0 if own_group else None,
         )
 

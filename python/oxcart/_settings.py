@@ -1,11 +1,12 @@
 """Carries what a script has set for torch and for logging to a process that does not run it."""
 
 import logging
+import os
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeAlias
 
 import torch
@@ -29,6 +30,14 @@ _TORCH: dict[str, _Setting] = {
 }
 
 
+def _thread_variables() -> list[str | None]:
+    return [os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")]
+
+
+# Torch has read them by now, so a script that changes one later means that for its children.
+_THREAD_VARIABLES_AT_IMPORT = _thread_variables()
+
+
 class Settings:
     """As they are at this moment."""
 
@@ -37,7 +46,7 @@ class Settings:
         for name, (get, _) in _TORCH.items():
             with suppress(RuntimeError):  # There is no one precision if backends have their own.
                 self._torch[name] = get()
-        if not with_threads:
+        if not with_threads or _thread_variables() != _THREAD_VARIABLES_AT_IMPORT:
             del self._torch["threads"]
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         self._levels = {
@@ -55,8 +64,23 @@ class Settings:
         for name, level in self._levels.items():
             logging.getLogger(name).setLevel(level)
         if not logging.root.handlers:  # A module that is imported here too may have added them.
-            for output in self._outputs:
-                logging.root.addHandler(_rebuild(output))
+            _add_until_configured([_rebuild(output) for output in self._outputs])
+
+
+def _add_until_configured(handlers: list[logging.Handler]) -> None:
+    """`basicConfig` does nothing if the root has handlers, and these are only the defaults."""
+    configure = logging.basicConfig
+
+    @wraps(configure)
+    def configure_anew(**options: Any) -> None:
+        for handler in handlers:
+            logging.root.removeHandler(handler)
+            handler.close()
+        configure(**options)
+
+    for handler in handlers:
+        logging.root.addHandler(handler)
+        logging.basicConfig = configure_anew
 
 
 def _describe(handler: logging.Handler) -> bytes | None:

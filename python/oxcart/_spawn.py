@@ -31,6 +31,7 @@ class _Process:
         self._channel, theirs = Pipe()
         with theirs:
             self._popen = start_python("oxcart._spawned", theirs.fileno())
+        self._is_to_end = False
         _running.add(self)
 
     def start(self, order: bytes) -> tuple[str, str] | RemoteError:
@@ -50,7 +51,11 @@ class _Process:
         _running.discard(self)
         return describe_exit(status)
 
+    def has_crashed(self) -> bool:
+        return bool(self._popen.returncode) and not self._is_to_end
+
     def ask_to_end(self) -> None:
+        self._is_to_end = True
         with suppress(OSError):
             self._channel.send_bytes(b"")
 
@@ -99,7 +104,10 @@ class Actor(Remote):
         self._process = process
 
         def watch() -> None:  # No process will take its place, so calls need not wait for one.
-            peer._end(0.0, f"the actor {name!r} {process.wait()}")
+            end = f"the actor {name!r} {process.wait()}"
+            if process.has_crashed():  # There may be no call that tells of it.
+                logger.warning("%s", end)
+            peer._end(0.0, end)
 
         threading.Thread(target=watch, name="oxcart-actor", daemon=True).start()
 

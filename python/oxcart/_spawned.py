@@ -4,7 +4,6 @@ import atexit
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from oxcart._containers import register
 from oxcart._envs.registry import register_env_specs
 from oxcart._errors import Error, RemoteError, describe_error
 from oxcart._event_loop import MainLoop
+from oxcart._finalization import finalize, flush_files
 from oxcart._handlers import define_methods, has_async_methods
 from oxcart._peer import Peer
 from oxcart._settings import Settings
@@ -58,6 +58,7 @@ def main(parent: int, channel_fd: int) -> None:
     _core.exit_with_parent(parent)
     os.set_inheritable(channel_fd, False)
     channel = Connection(channel_fd)
+    atexit.register(flush_files)  # An actor that a daemon thread refers to is never freed.
     try:
         address, serve = _start(pickle.loads(channel.recv_bytes()))
     except BaseException as error:
@@ -133,11 +134,7 @@ def _exit_method(*_: object) -> None:
 def _exit_without_threads(*_: object) -> None:
     """Python runs the exit handlers only once every thread but the daemons has ended."""
     if _is_joining_threads:
-        atexit._run_exitfuncs()
-        for output in sys.stdout, sys.stderr:
-            with suppress(OSError, ValueError):
-                output.flush()
-        os._exit(0)
+        finalize()
 
 
 def _begin_cleanup(channel: Connection) -> None:

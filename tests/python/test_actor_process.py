@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextvars
+import logging
 import os
 import signal
 import sqlite3
@@ -12,6 +13,7 @@ import tempfile
 import textwrap
 import threading
 import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -229,6 +231,8 @@ def test_an_actor_whose_threads_step_pools_ends_in_silence_and_closes_their_envs
     class Player:
         def __init__(self):
             atexit.register(print, "saved")
+            self.scores = open(tmp_path / "scores", "w")  # noqa: SIM115
+            self.scores.write("kept")
             for is_daemon in True, False:
                 playing = threading.Event()
                 threading.Thread(target=self._play, args=(playing,), daemon=is_daemon).start()
@@ -244,4 +248,47 @@ def test_an_actor_whose_threads_step_pools_ends_in_silence_and_closes_their_envs
     with oxcart.spawn(Player):
         pass
     assert tuple(capfd.readouterr()) == ("saved\n", "")
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.glob("tmp*"))) == 4
+    assert (tmp_path / "scores").read_text() == "kept"
+
+
+def test_what_is_set_for_an_actor_comes_before_what_it_inherits(tmp_path, monkeypatch, cleanup):
+    class Scribe:
+        def __init__(self):
+            logging.warning("inherited")
+            logging.basicConfig(filename=tmp_path / "own", format="%(message)s")
+            logging.warning("own")
+            self.scores = open(tmp_path / "scores", "w")  # noqa: SIM115
+            self.scores.write("kept")
+            threading.Thread(target=self._idle, daemon=True).start()
+
+        def _idle(self):
+            threading.Event().wait()
+
+        def look(self):
+            return torch.get_num_threads(), os.environ.get("SET_BY_C")
+
+    handler = cleanup.enter_context(closing(logging.FileHandler(tmp_path / "parent")))
+    monkeypatch.setattr(logging.root, "handlers", [handler])
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(3)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("MKL_NUM_THREADS", "01")  # It differs from whatever the suite began with.
+    os.putenv("SET_BY_C", "yes")
+    cleanup.callback(os.unsetenv, "SET_BY_C")
+    with oxcart.spawn(Scribe) as scribe:
+        assert scribe.look() == (1, "yes")
+    assert (tmp_path / "parent").read_text().startswith("inherited\n")
+    assert "own" not in (tmp_path / "parent").read_text().split()
+    assert (tmp_path / "own").read_text().startswith("own\n")
+    assert (tmp_path / "scores").read_text() == "kept"
+
+
+def test_an_actor_that_dies_is_logged_though_no_call_tells_of_it(caplog):
+    class Fragile:
+        def work(self):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with oxcart.spawn(Fragile, name="fragile") as actor:
+        actor.work.submit()
+        eventually(lambda: "the actor 'fragile' was killed by signal 9" in caplog.messages)

@@ -1,17 +1,20 @@
 """An EnvPool's workers see what their parent saw, and keep to their share of the CPUs."""
 
+import atexit
+import ctypes
 import json
 import linecache
 import logging
 import os
 import subprocess
 import sys
+import threading
 import warnings
 from contextlib import ExitStack, closing
 
 import pytest
 import torch
-from support.envs import Counter, fail
+from support.envs import Counter, Untidy, fail
 from support.waiting import PATIENCE
 
 import oxcart
@@ -233,3 +236,27 @@ def test_the_number_of_workers_follows_the_quota(make_pool, monkeypatch):
     pool.reset()
     assert len(set(pool.call("pid"))) == 1
     assert pool.step([1, 2, 3, 4])[1].tolist() == [1, 2, 3, 4]
+
+
+def test_a_worker_ends_as_a_program_does(tmp_path, caplog):
+    def write_in_c():
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"whole", ctypes.c_void_p(libc.fopen(bytes(tmp_path / "c"), b"w")))
+        return Counter()
+
+    oxcart.EnvPool([lambda: Untidy(tmp_path), write_in_c], num_workers=1).close()
+    Untidy.check_output(tmp_path)
+    assert (tmp_path / "c").read_text() == "whole"
+    assert not caplog.text
+
+
+def test_a_thread_that_never_ends_does_not_keep_the_exit_handlers_from_running(tmp_path, caplog):
+    def make():
+        threading.Thread(target=threading.Event().wait).start()
+        atexit.register((tmp_path / "saved").touch)
+        return Counter()
+
+    oxcart.EnvPool(make, 1).close(timeout=1)
+    assert (tmp_path / "saved").exists()
+    assert "joining a worker's threads raised Interrupted" in caplog.text

@@ -1,5 +1,6 @@
 """The moolib layer's EnvPool. Each test runs in a child, since the pool forks its process."""
 
+import atexit
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 import torch
+from support.envs import Untidy
 from support.moolib import linked_pair
 from support.processes import is_running
 from support.waiting import eventually
@@ -189,6 +191,22 @@ def test_each_env_is_closed_with_its_pool():
         pool.step(1, ZEROS)
         del pool
         assert len(list(Path(folder).iterdir())) == 6
+
+
+@in_child
+def test_a_worker_ends_as_a_program_does_but_leaves_its_parents_things_alone():
+    with tempfile.TemporaryDirectory() as name, open(f"{name}/parent's", "w") as file:
+        folder = Path(name)
+        file.write("unflushed")
+        atexit.register(save := (folder / "parent's exit").touch)
+        atexit.register(tempfile.TemporaryDirectory(prefix="held", dir=folder).cleanup)
+        pool = moolib.EnvPool(lambda: Untidy(folder), 1, 1, 1)
+        pool.step(0, ZEROS[:1]).result()
+        del pool
+        atexit.unregister(save)
+        Untidy.check_output(folder)
+        assert list(folder.glob("held*"))
+        assert not (folder / "parent's").read_text() and not (folder / "parent's exit").exists()
 
 
 @in_child

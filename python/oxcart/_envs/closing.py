@@ -3,19 +3,23 @@
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol
 
 from oxcart import _core
 from oxcart._errors import Error, describe_error
+from oxcart._finalization import finalize, join_threads
 from oxcart._logs import logger
 
 GRACE = 5.0  # Seconds for each env to close, and before that for the orders in flight.
 INTERRUPT = signal.SIGRTMIN + 3  # One that neither launchers nor envs have a use for.
 CLOSE = b"close"  # The order to close one env, which `close_env` answers.
+# The orders that follow a worker's last `CLOSE`, for `wind_up`. Each has its own grace.
+LAST_ORDERS = {b"joining a worker's threads": join_threads, b"ending a worker": finalize}
 
 _TIME_TO_YIELD = 1.0  # Seconds that an env has to give way, before its worker is killed.
-_INSPECT_EVERY = 0.05
+_INSPECT_EVERY = 0.005  # A worker's end does not wake the pool.
 
 
 class Worker(Protocol):
@@ -25,7 +29,7 @@ class Worker(Protocol):
 
 
 class Interrupted(BaseException):
-    """Raised in an env that is out of time. Its worker then heeds no order but `CLOSE`."""
+    """Raised in an env that is out of time. Its worker then heeds only orders to close."""
 
 
 def allow_interrupts() -> None:
@@ -36,10 +40,17 @@ def allow_interrupts() -> None:
 
 
 def close_env(name: str, env: Any) -> bytes:
+    return _attempt(name, lambda: hasattr(env, "close") and env.close())
+
+
+def wind_up(order: bytes) -> bytes:
+    return _attempt(order.decode(), LAST_ORDERS[order])
+
+
+def _attempt(name: str, work: Callable[[], object]) -> bytes:
     """Returns what went wrong, if anything did."""
     try:
-        if hasattr(env, "close"):
-            env.close()
+        work()
     except BaseException as error:
         return f"{name} {describe_failure(error)}".encode(errors="backslashreplace")
     return b""
@@ -80,7 +91,8 @@ class _Closing:
     ) -> None:
         self._board, self._index, self._worker, self._grace = board, index, worker, grace
         self._slots = range(*board.envs_of(index))
-        self._unclosed = list(reversed(self._slots)) * envs_in_slot
+        self._orders = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
+        self._orders += ((self._slots[0], order) for order in LAST_ORDERS)
         self._has_ordered = self._has_interrupted = False
         self._deadline = time.monotonic() + grace
 
@@ -92,13 +104,14 @@ class _Closing:
             for note in notes.values():
                 logger.warning("closing an EnvPool: %s", note.decode(errors="replace"))
         if not self._own(board.busy()):
-            if not self._unclosed:
+            if not self._orders:
                 return False
-            board.order([self._unclosed.pop()], [CLOSE])
+            slot, order = self._orders.popleft()
+            board.order([slot], [order])
             self._has_ordered, self._has_interrupted = True, False
             self._deadline = time.monotonic() + self._grace
         if end := self._worker.poll():
-            return self._give_up(end)
+            return self._give_up(end) if self._orders else self._dismiss()
         if time.monotonic() > self._deadline:
             if self._has_interrupted:
                 return self._give_up(f"was stuck for over {self._grace:g} s, and is killed")
@@ -109,6 +122,9 @@ class _Closing:
     def _give_up(self, reason: str) -> bool:
         logger.warning("closing an EnvPool: its worker %d %s", self._index, reason)
         self._worker.kill()
+        return self._dismiss()
+
+    def _dismiss(self) -> bool:
         self._board.dismiss(self._index)
         self._board.take(self._own(self._board.failed() + self._board.answered()))
         return False

@@ -33,8 +33,9 @@ class _ForkServer:
 
 def _inheritance(state: ProcessState) -> object:
     """What workers get from their server, and `ProcessState.restore` cannot change."""
+    variables = state.variables or {}
     return (
-        {name: text for name, text in state.variables.items() if _READ_AT_START.fullmatch(name)},
+        {name: text for name, text in variables.items() if _READ_AT_START.fullmatch(name)},
         [os.path.realpath(f"/proc/self/fd/{output}") for output in (1, 2)],
         re.findall("Umask:.*", Path("/proc/self/status").read_text(errors="replace")),
         Path("/proc/self/limits").read_text(),

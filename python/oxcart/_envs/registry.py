@@ -26,6 +26,6 @@ def register_env_specs(specs: list[bytes]) -> None:
     # A package that is imported later registers its envs a second time.
     warnings.filterwarnings("ignore", ".*Overriding environment")
     for pickled in specs:
-        with suppress(ImportError, AttributeError):
+        with suppress(Exception):
             spec = pickle.loads(pickled)
             registry[spec.id] = spec

@@ -1,7 +1,7 @@
 """The main function of a worker: it carries out its envs' orders, one after another.
 
-An order with no note is a step. Any other note but `CLOSE` holds a method of `_Worker`, by name,
-and its arguments after the env's index.
+An order with no note is a step. Until the first `CLOSE`, any other note holds a method of
+`_Worker`, by name, and its arguments after the env's index.
 """
 
 import contextlib
@@ -23,7 +23,15 @@ from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
 from oxcart._envs.batch import Batch, Loose, Spaces, as_reward
-from oxcart._envs.closing import CLOSE, Interrupted, allow_interrupts, close_env, describe_failure
+from oxcart._envs.closing import (
+    CLOSE,
+    LAST_ORDERS,
+    Interrupted,
+    allow_interrupts,
+    close_env,
+    describe_failure,
+    wind_up,
+)
 from oxcart._envs.infos import Info
 from oxcart._envs.registry import register_env_specs
 from oxcart._settings import Settings
@@ -77,10 +85,10 @@ class _Worker:
             except BaseException as error:  # An env's `sys.exit` need not take the others along.
                 desk.fail(pickle.dumps(describe_failure(error)))
         while True:
-            env = self._envs.pop(index, None) if note == CLOSE else None
-            answer = close_env(f"env {index}", env)
-            del env  # It may hold a file that is flushed only as it is freed.
-            desk.answer(answer)
+            if note == CLOSE:
+                desk.answer(close_env(f"env {index}", self._envs.pop(index, None)))
+            else:
+                desk.answer(wind_up(note) if note in LAST_ORDERS else b"")
             index, note = desk.next()
 
     def describe(self, index: int) -> tuple[Spaces, dict[str, Any], str | None]:
@@ -208,7 +216,7 @@ def main(board_fd: int, pickled_setup: bytes) -> NoReturn:
     desk = _core.EnvDesk(board_fd, setup.worker)
     os.close(board_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A worker ends by being killed.
+        sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.
     allow_interrupts()
     _seed_globals(None)  # Every fork starts with the same state.
     _Worker(desk, setup).serve()

@@ -2,24 +2,31 @@
 
 It has one slot of the board for each batch. An order is the actions of its envs, with the layout
 if the pool has one that the worker has not been told. Without any, it answers with its rows.
-An order may also be `CLOSE`.
+An order may also be `CLOSE`, or one of `LAST_ORDERS`.
 """
 
 import os
 import pickle
 import random
 import signal
-import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
 from oxcart import _core
-from oxcart._envs.closing import CLOSE, INTERRUPT, allow_interrupts, close_env, describe_failure
+from oxcart._envs.closing import (
+    CLOSE,
+    INTERRUPT,
+    LAST_ORDERS,
+    allow_interrupts,
+    close_env,
+    describe_failure,
+    wind_up,
+)
 from oxcart._envs.threads import limit_later_libraries
+from oxcart._finalization import disown_inherited, flush_output
 from oxcart._processes import describe_exit
 from oxcart.moolib._env_rows import Row, make_row, write_row
 
@@ -36,12 +43,13 @@ class EnvRunner:
         self._end = "has not started"
 
     def start(self) -> None:
-        _flush_output()
+        flush_output()
         state = random.getstate()  # Python would reseed it in the child.
         if pid := os.fork():
             self._pid = pid
             return
         try:
+            disown_inherited()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.set_wakeup_fd(-1)
@@ -96,8 +104,11 @@ class _Worker:
         while True:
             slot, order = self._desk.next()
             batch = slot - self._first_slot
-            answer = self._close_one(batch) if order == CLOSE else self._step_all(batch, order)
-            _flush_output()  # It ends by being killed.
+            if order == CLOSE:
+                answer = self._close_one(batch)
+            else:
+                answer = wind_up(order) if order in LAST_ORDERS else self._step_all(batch, order)
+            flush_output()  # It may be killed.
             self._desk.answer(answer)
 
     def _step_all(self, batch: int, order: bytes) -> bytes:
@@ -138,9 +149,3 @@ def _reset(env: Any) -> Any:
     first = env.reset()
     has_info = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)
     return first[0] if has_info else first
-
-
-def _flush_output() -> None:
-    for stream in sys.stdout, sys.stderr:
-        with suppress(AttributeError, ValueError, OSError):  # It may be missing or closed.
-            stream.flush()

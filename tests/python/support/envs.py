@@ -1,7 +1,10 @@
 """Small environments whose every result is known."""
 
+import atexit
+import gzip
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 from pprint import pformat
@@ -91,3 +94,29 @@ class Sampler(gymnasium.Env):
             info |= {"lives": 3, "where": luck[:2], "deep": {"flag": True, "heat": np.float32(2)}}
         ends = bool(luck[1] < 0.15), bool(luck[2] < 0.15)
         return self.observation_space.sample(), luck[3], *ends, info if luck[4] < 0.9 else {}
+
+
+class Untidy(Counter):
+    """Leaves its output for the end of its process to write, as a local env may."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.itself = self
+        self.plain = open(folder / "plain", "a")  # noqa: SIM115
+        self.plain.write("whole")
+        self.packed = gzip.open(folder / "packed", "wt")  # noqa: SIM115
+        self.packed.write("whole")
+        self.folder = folder
+        atexit.register(self._save, "at exit")  # So it is never freed.
+
+    def close(self):
+        threading.Timer(0.1, self._save, ["by a thread"]).start()
+
+    def _save(self, name):
+        (self.folder / name).write_text("whole")
+
+    @staticmethod
+    def check_output(folder):
+        assert gzip.decompress((folder / "packed").read_bytes()) == b"whole"
+        for name in "plain", "at exit", "by a thread":
+            assert (folder / name).read_text() == "whole"
