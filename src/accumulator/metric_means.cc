@@ -29,9 +29,26 @@ std::optional<at::Tensor> number_in(const Leaf& leaf) {
   return at::scalar_tensor(*real, c10::kDouble);
 }
 
-std::int64_t width_of(const Leaf& leaf) {
+// Of the mean of such leaves.
+c10::ScalarType mean_type(const Leaf& leaf) {
   const auto* array = std::get_if<Array>(&leaf);
-  return array != nullptr ? array->dtype.itemsize : 0;
+  const bool is_exact = array == nullptr || c10::isIntegralType(array->dtype.scalar, true);
+  return is_exact ? c10::kDouble : array->dtype.scalar;
+}
+
+// One of the two, and an array if either is, in a dtype that holds both.
+Leaf promoted(const Leaf& ours, const Leaf& theirs) {
+  const Leaf& leaf = std::holds_alternative<Array>(ours) ? ours : theirs;
+  const c10::ScalarType type = c10::promoteTypes(mean_type(ours), mean_type(theirs));
+  if (type == mean_type(leaf)) return leaf;
+  const auto& narrow = std::get<Array>(leaf);
+  Array wide = Array::of(at::Tensor(narrow.tensor()).to(type));
+  wide.kind = narrow.kind;
+  return wide;
+}
+
+bool is_mapping(NodeKind kind) {
+  return kind == NodeKind::kDict || kind == NodeKind::kOrderedDict || kind == NodeKind::kCustomDict;
 }
 
 // A node of one of the trees that are being merged.
@@ -64,19 +81,22 @@ class MetricMerger {
     if (ours.is_absent()) return copy(theirs);
     const Node& a = ours.node();
     const Node& b = theirs.node();
-    if (a.kind != b.kind || a.type_name != b.type_name ||
-        (!has_keys(a.kind) && a.arity != b.arity)) {
-      refuse(ours, "containers");
+    if (a.kind != b.kind || a.type_name != b.type_name) {
+      if (!is_mapping(a.kind) || !is_mapping(b.kind)) refuse(ours, "containers");
+      Node plain;
+      plain.kind = NodeKind::kDict;
+      return merge_children(plain, ours, theirs);
     }
-    if (a.kind != NodeKind::kLeaf) return merge_children(ours, theirs);
+    if (!has_keys(a.kind) && a.arity != b.arity) refuse(ours, "containers");
+    if (a.kind != NodeKind::kLeaf) return merge_children(a, ours, theirs);
     if (!means_.emplace_back(ours.mean()).add(theirs.mean())) refuse(ours, "shapes");
-    like_.leaf(Leaf(width_of(theirs.leaf()) > width_of(ours.leaf()) ? theirs.leaf() : ours.leaf()));
+    like_.leaf(promoted(ours.leaf(), theirs.leaf()));
   }
 
   MetricMeans finish() && { return {std::move(like_).finish(), std::move(means_)}; }
 
  private:
-  void merge_children(const MetricNode& ours, const MetricNode& theirs) {
+  void merge_children(const Node& node, const MetricNode& ours, const MetricNode& theirs) {
     auto children = ours.children();
     const std::map<std::string, MetricNode> own(children.begin(), children.end());
     std::map<std::string, MetricNode> shared;
@@ -87,7 +107,6 @@ class MetricMerger {
         children.push_back(child);
       }
     }
-    const Node& node = ours.node();
     like_.open(node.kind, children.size(), node.type_name, node.context);
     for (const auto& [key, child] : children) {
       if (has_keys(node.kind)) like_.key(key);
@@ -147,9 +166,7 @@ Tree MetricMeans::result() const {
       continue;
     }
     const ArrayKind kind = array->kind;
-    const c10::ScalarType type = array->dtype.scalar;
-    const bool is_integer = c10::isIntegralType(type, /*includeBool=*/true);
-    *array = Array::of(is_integer ? *mean : mean->to(type)).clone();
+    *array = Array::of(mean->to(mean_type(tree.leaves[i]))).clone();
     array->kind = kind;
   }
   return tree;
