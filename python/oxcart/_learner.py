@@ -159,16 +159,23 @@ class Learner:
             "optimizer": self._of_optimizers(lambda each: each.state_dict()),
             "extra": {name: each.state_dict() for name, each in self._extra.items()},
         }
-        buffers = self.buffers().items()
+        buffers = self._buffers_with_data().items()
         if unsaved := {name: each.detach() for name, each in buffers if name not in state["model"]}:
             state["buffers"] = unsaved
         if self._scaler:
             state["scaler"] = self._scaler.state_dict()
         return state
 
+    def _buffers_with_data(self) -> dict[str, Tensor]:
+        return {
+            name: each
+            for name, each in self._model.named_buffers()
+            if not (is_lazy(each) or each.is_meta or each.is_mkldnn or each.is_nested)
+        }
+
     def _load_buffers(self, saved: Mapping[str, Tensor]) -> None:
         """Those that are not persistent. One of another shape is a cache, and stays as it is."""
-        for name, buffer in self._model.named_buffers():
+        for name, buffer in self._buffers_with_data().items():
             if name in saved and saved[name].shape == buffer.shape:
                 module, _, attribute = name.rpartition(".")
                 value = saved[name].to(buffer)

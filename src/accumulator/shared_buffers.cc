@@ -23,8 +23,13 @@ at::Tensor copy_on_cpu(const at::Tensor& tensor) {
   return tensor.to(c10::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
 }
 
+// NaN equals NaN here, or a constant that has one would count as changed at every step.
 bool are_equal(const at::Tensor& a, const at::Tensor& b) {
-  return a.dtype() == b.dtype() && a.equal(b.to(a.device()));
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes()) return false;
+  const at::Tensor other = b.to(a.device());
+  if (a.equal(other)) return true;
+  const bool has_nan = !a.equal(a);
+  return has_nan && widest(a).allclose(widest(other), 0, 0, /*equal_nan=*/true);
 }
 
 // It writes only if it must, since a constant may be an expanded view, which cannot be written.

@@ -288,6 +288,23 @@ def test_versions_extra_state_and_buffers_that_are_not_persistent(go_on):
     go_on(Versioned)
 
 
+def test_a_buffer_that_is_not_persistent_need_not_be_able_to_travel(club):
+    def make_model():
+        model = Net()
+        model.register_buffer("meta", torch.empty(3, device="meta"), persistent=False)
+        model.register_buffer("lazy", nn.UninitializedBuffer(), persistent=False)
+        model.register_buffer("missing", torch.tensor(torch.nan).expand(3), persistent=False)
+        return model
+
+    runs = [
+        Run(group, seed, make_model, adam, lambda run: {})
+        for seed, group in enumerate(club.found(2))
+    ]
+    in_threads(2, lambda rank: runs[rank].train_to(2))
+    runs[1].accumulator.load_state_dict(through_a_file(runs[0].accumulator.state_dict()))
+    assert_same(runs[1].model.state_dict(), runs[0].model.state_dict())
+
+
 def test_a_scalers_state(go_on):
     _, joiner, _ = go_on(amp=True, clip=0.1)
     assert joiner.scaler.get_scale() == 2.0**20
