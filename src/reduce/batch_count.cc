@@ -36,11 +36,13 @@ bool BatchCount::take(std::size_t rank, const ShareReport& report) {
 }
 
 bool BatchCount::will_fill(const ShareReport& report) const {
+  // A member that only passes cannot overfill the batch, so it need not wait for shares to come.
+  const bool looks_ahead = report.held > 0 || report.share > 0;
   std::int64_t missing = report.batch_size;
   for (const Holding& member : members_) {
     missing -= std::min(missing, member.held);
     const std::int64_t share = member.share.value_or(report.share);
-    if (member.goes_on && (member.is_steady || share == report.share)) {
+    if (looks_ahead && member.goes_on && (member.is_steady || share == report.share)) {
       missing -= std::min(missing, share);
     }
   }
