@@ -198,9 +198,9 @@ void Membership::enter(const View& view) {
     const auto ended = [this](const Epoch& epoch, Epoch::Remains remains) {
       on_end(epoch, std::move(remains));
     };
-    next = std::make_shared<Epoch>(
-        Epoch::Setting{site_, strand_, resident_, options_, ended, [this] { on_dismissal(); }},
-        view, view.rank_of(attendance_.claim().member).value());
+    next = std::make_shared<Epoch>(Epoch::Setting{site_, strand_, resident_, options_, last_worked_,
+                                                  ended, [this] { on_dismissal(); }},
+                                   view, view.rank_of(attendance_.claim().member).value());
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -220,6 +220,7 @@ void Membership::on_end(const Epoch& epoch, Epoch::Remains remains) {
     site_.log(rpc::LogLevel::kWarning, "{}", remains.error.what());
     attendance_.complain();
   }
+  if (remains.tickets_held > 0) last_worked_ = epoch.view();
   doubts_.add(epoch.view(), std::move(remains));
 }
 

@@ -77,6 +77,7 @@ class Membership final : public Resident, public std::enable_shared_from_this<Me
   GroupSetup options_;
   Attendance attendance_;
   Doubts doubts_;
+  View last_worked_;
   std::deque<std::shared_ptr<Reduction>> waiting_;  // For an epoch.
   std::list<Early> early_;                          // Calls for a view that has yet to come.
 

@@ -185,11 +185,17 @@ rpc::TimePoint Chair::expire(rpc::TimePoint now) {
 }
 
 void Chair::time_out(const std::string& key, Meeting& meeting, rpc::TimePoint now) {
+  // Newcomers alone cannot go on without a member that has worked: it has the state that they lack.
+  bool only_newcomers_wait = next_ticket_ == 0;
+  for (std::size_t rank = 0; rank < names_.size(); ++rank) {
+    if (meeting.calls[rank] && !newcomers_[rank]) only_newcomers_wait = false;
+  }
   std::vector<std::string_view> late;
   std::vector<std::string_view> dismissed;
   for (std::size_t rank = 0; rank < names_.size(); ++rank) {
     if (meeting.calls[rank]) continue;
     late.emplace_back(names_[rank]);
+    if (only_newcomers_wait && !newcomers_[rank]) continue;
     Seat& seat = seats_[rank];
     if (meeting.began < seat.missed_at) continue;  // Those that waited side by side are one miss.
     seat.missed_at = now;

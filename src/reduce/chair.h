@@ -40,8 +40,13 @@ class Chair {
  public:
   using Call = std::shared_ptr<rpc::Request>;
 
-  Chair(std::vector<std::string> names, DecodeRules rules, GroupFeatures own)
-      : names_(std::move(names)), rules_(rules), seats_(names_.size()) {
+  /// `newcomers` says, by rank, who has yet to take part in a reduction of this group.
+  Chair(std::vector<std::string> names, std::vector<bool> newcomers, DecodeRules rules,
+        GroupFeatures own)
+      : names_(std::move(names)),
+        newcomers_(std::move(newcomers)),
+        rules_(rules),
+        seats_(names_.size()) {
     seats_[0].features = own;
   }
 
@@ -96,6 +101,7 @@ class Chair {
   Tree merge(const Meeting& meeting) const;
 
   const std::vector<std::string> names_;
+  const std::vector<bool> newcomers_;  // Until the first ticket.
   const DecodeRules rules_;
   std::vector<Seat> seats_;
   std::vector<std::size_t> absentees_;

@@ -118,9 +118,13 @@ void Epoch::begin() {
 
 void Epoch::take_chair() {
   std::vector<std::string> names;
-  names.reserve(size());
-  for (const Member& member : view_.members) names.push_back(member.name);
-  chair_.emplace(std::move(names), site().rules, own_features() | kGroupOnOneHost);
+  std::vector<bool> newcomers;
+  for (const Member& member : view_.members) {
+    names.push_back(member.name);
+    newcomers.push_back(!setting_.last_worked.rank_of(member));
+  }
+  chair_.emplace(std::move(names), std::move(newcomers), site().rules,
+                 own_features() | kGroupOnOneHost);
   seating_->settle(Tree{});
 }
 

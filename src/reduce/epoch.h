@@ -50,6 +50,7 @@ class Epoch final : public Cohort, public std::enable_shared_from_this<Epoch> {
     std::shared_ptr<Strand> strand;
     std::string resident;  ///< The group's name on every member's peer.
     GroupSetup options;
+    View last_worked;  ///< Of the last epoch in which this member held a result.
     std::function<void(const Epoch&, Remains)> on_end;  ///< Runs on the strand.
     std::function<void()> on_dismissal;  ///< Likewise, when the others go on without this member.
   };

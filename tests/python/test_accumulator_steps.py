@@ -4,7 +4,8 @@ import copy
 import math
 import random
 import time
-from collections import namedtuple
+from collections import defaultdict, namedtuple
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_a_member_that_leaves_a_buffer_alone_counts_with_its_old_value(club):
 
 def test_buffers_that_do_not_change_do_not_travel(club):
     model = small_model(0)
-    model.register_buffer("table", noise(1 << 18))
+    model.register_buffer("table", noise(1 << 18).sqrt())  # Half of it is NaN.
     groups = club.found(2)
     members = [Member(group, model) for group in groups]
     sent = []
@@ -222,6 +223,17 @@ def test_a_share_that_does_not_come_is_made_up_for(club):
     assert train(idle, 0) == filling.result(PATIENCE) == 8
 
 
+def test_a_member_with_no_samples_does_not_wait_for_anothers_share(club):
+    busy, idle = members = [Member(group, batch_size=4) for group in club.found(2)]
+    in_threads(2, lambda rank: members[rank].step(noise(2, 4)))
+    assert not idle.accumulator.step(0)
+    assert not busy.step(noise(2, 4))
+    assert not idle.accumulator.step(0)
+    filling = in_background(busy.step, noise(2, 4))
+    eventually(lambda: idle.accumulator.step(0))
+    assert filling.result(PATIENCE) and idle.accumulator.samples == 4
+
+
 Losses = namedtuple("Losses", "policy value")
 
 
@@ -250,6 +262,20 @@ def test_metrics_are_the_weighted_mean_of_those_that_have_them(club):
         assert_same(member.accumulator.metrics, expected)
     step_all(members, [noise(1, 4)] * 3)
     assert members[0].accumulator.metrics is None
+
+
+def test_metrics_of_different_types_are_not_narrowed(club):
+    members = [Member(group) for group in club.found(2)]
+    half, big = torch.zeros((), dtype=torch.half), 2.0**20
+    given = [
+        {"python": half, "brain": half, "numpy": 0.1},
+        defaultdict(float, python=big, brain=torch.tensor(big).bfloat16(), numpy=np.float16(1)),
+    ]
+    assert all(in_threads(2, lambda rank: members[rank].step(noise(1, 4), metrics=given[rank])))
+    mean = torch.tensor(big / 2)
+    expected = {"python": mean.double(), "brain": mean, "numpy": np.float64(0.55)}
+    for member in members:
+        assert_same(member.accumulator.metrics, expected)
 
 
 def test_metrics_cover_all_the_shares_of_a_step_and_reach_a_joiner(club):
@@ -317,3 +343,24 @@ def test_the_group_goes_on_without_a_member_that_stops_stepping(club, caplog, st
     waking.result(PATIENCE)
     assert groups[1].members[-1] == name
     assert weights_of(sleeper.model) == weights_of(members[0].model)
+
+
+def test_a_joiner_does_not_go_on_without_the_only_member_that_has_the_state(club):
+    groups = club.found(1)
+    founder = Member(groups[0])
+    assert founder.step(noise(1, 4))
+    groups.append(club.join("joiner", timeout=0.5))
+    joiner = Member(groups[1], small_model(1))
+    await_members(groups, 2)
+    for _ in range(3):  # The founder evaluates.
+        with pytest.raises(oxcart.Timeout, match=r"did not take part in time[^;]*$"):
+            joiner.step(noise(1, 4))
+
+    def train(member):
+        while member.accumulator.version < 2:
+            with suppress(oxcart.Timeout):
+                member.step(noise(1, 4))
+
+    in_threads(2, lambda rank: train((founder, joiner)[rank]))
+    assert groups[1].members[0] == club.peer_name("m0")
+    assert weights_of(joiner.model) == weights_of(founder.model)
