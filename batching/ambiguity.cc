@@ -8,6 +8,8 @@
 #include <string>
 #include <utility>
 
+#include "oxcart/batching/known_records.h"
+
 namespace oxcart {
 namespace {
 
@@ -118,6 +120,31 @@ bool holds_rows_of_one_array(const Tree& tree, std::size_t index) {
   return true;
 }
 
+// As `(x, *texts)` and `[{"text": text, "row": row}, ...]` do, whatever else is in them.
+bool holds_text_of_each_call(const Tree& tree, std::size_t index, std::size_t calls,
+                             IsFromCall is_from_call) {
+  const std::span<const Node> nodes = tree.structure.nodes();
+  if (!is_from_call || calls < 2 || nodes[index].arity < calls || has_keys(nodes[index].kind)) {
+    return false;
+  }
+  const auto holds_text = [&](std::size_t child) {
+    for (std::size_t at = child; at < nodes[child].end;) {
+      const Node& node = nodes[at];
+      at = node.kind == NodeKind::kEach || is_same_node(node) ? node.end : at + 1;
+      if (node.kind != NodeKind::kLeaf) continue;
+      const auto* text =
+          std::get_if<std::string>(std::get_if<Value>(&tree.leaves[node.first_leaf]));
+      if (text != nullptr && is_from_call(*text)) return true;
+    }
+    return false;
+  };
+  std::size_t count = 0;
+  for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
+    if (holds_text(child)) ++count;
+  }
+  return count >= calls;
+}
+
 std::string collection_name(const Node& node) {
   if (has_keys(node.kind)) return "a dict that may be keyed by call";
   if (has_type(node.kind)) return fmt::format("a {}", node.type_name);
@@ -127,28 +154,42 @@ std::string collection_name(const Node& node) {
 }  // namespace
 
 void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,
-                       IsFromCall is_from_call) {
+                       IsFromCall is_from_call, KnownRecords* records) {
   const std::span<const Node> nodes = result.structure.nodes();
   if (nodes[node].kind == NodeKind::kLeaf) {
     const auto* value = std::get_if<Value>(&result.leaves[nodes[node].first_leaf]);
     const auto* typed = std::get_if<TypedValue>(value);
     if (typed != nullptr && typed->is_set()) refuse_as_ambiguous("a set");
     if (std::get_if<Pickled>(value) != nullptr) refuse_as_ambiguous(describe(*value));
-  } else if (holds_only_plain_values(result, node)) {
-    if (!may_hold_items(nodes, node, is_from_call)) return;
-    const std::size_t length = nodes[node].arity;
-    if (!may_be_record(nodes[node])) {
-      refuse_as_ambiguous(collection_name(nodes[node]) + ", with no arrays in it,");
-    }
-    // `return loss, accuracy` is too common to refuse at any length. A tuple that is built by call
-    // is still found at once, since a batch of one gives it a length of one.
-    if ((length == calls || std::cmp_equal(length, rows)) && holds_like_items(result, node)) {
-      refuse_as_ambiguous(collection_name(nodes[node]) + ", with a value for each call or row,");
-    }
-  } else if (rows > 1 && std::cmp_equal(nodes[node].arity, rows) &&
-             holds_rows_of_one_array(result, node) && may_hold_items(nodes, node, is_from_call)) {
-    refuse_as_ambiguous(collection_name(nodes[node]) + ", with the rows of one array in it,");
+    return;
   }
+
+  const std::size_t length = nodes[node].arity;
+  const auto refuse = [&](std::string_view contents) {
+    refuse_as_ambiguous(fmt::format("{}, with {},", collection_name(nodes[node]), contents));
+  };
+  // `return loss, accuracy` is too common to refuse at any length. What is built by call has the
+  // length of every batch, so one batch of another length shows that it is a record.
+  const auto refuse_unless_record = [&](bool has_batchs_length, std::string_view contents) {
+    std::string path = result.structure.node_path(node);
+    if (!has_batchs_length) {
+      if (records != nullptr) records->add(std::move(path), length);
+    } else if (records == nullptr || !records->contains(std::move(path), length)) {
+      refuse(contents);
+    }
+  };
+  if (holds_only_plain_values(result, node)) {
+    if (!may_hold_items(nodes, node, is_from_call)) return;
+    if (!may_be_record(nodes[node])) refuse("no arrays in it");
+    if (holds_like_items(result, node)) {
+      refuse_unless_record(length == calls || std::cmp_equal(length, rows),
+                           "a value for each call or row");
+    }
+  } else if (length > 1 && holds_rows_of_one_array(result, node) &&
+             may_hold_items(nodes, node, is_from_call)) {
+    refuse_unless_record(std::cmp_equal(length, rows), "the rows of one array in it");
+  }
+  if (holds_text_of_each_call(result, node, calls, is_from_call)) refuse("the calls' texts in it");
 }
 
 }  // namespace oxcart

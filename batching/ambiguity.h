@@ -16,7 +16,8 @@ inline constexpr std::string_view kUseEachOrSame =
     "every caller";
 
 /// Throws `BatchError`, without a path, if `node` is such a part. It is in no Each or Same.
+/// `records` may be null.
 void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,
-                       IsFromCall is_from_call);
+                       IsFromCall is_from_call, KnownRecords* records);
 
 }  // namespace oxcart

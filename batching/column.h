@@ -48,8 +48,11 @@ class Column {
 /// Whether two shapes agree, but for `free_dim`.
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
 
-/// A tensor of the numbers' common dtype. Nothing unless all are numbers, which it holds exactly.
-std::optional<Array> to_array(std::span<const Leaf> leaves);
+/// The dtype for numbers of both. It need not hold every integer exactly.
+c10::ScalarType common_type(c10::ScalarType a, c10::ScalarType b);
+/// A tensor of the common dtype of the numbers and `least`. Nothing unless all are numbers, which
+/// it holds exactly.
+std::optional<Array> to_array(std::span<const Leaf> leaves, c10::ScalarType least);
 
 std::unique_ptr<Column> make_number_column();
 std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,

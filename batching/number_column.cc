@@ -63,15 +63,6 @@ c10::ScalarType widened(c10::ScalarType type) {
   return c10::isFloatingType(type) ? c10::kDouble : c10::kLong;
 }
 
-// Torch's own promotion would give float32 for int64 and float32, which holds few integers.
-c10::ScalarType common_type(c10::ScalarType a, c10::ScalarType b) {
-  if (a == b || b == c10::kBool) return a;
-  if (a == c10::kBool) return b;
-  const bool stays_narrow = widened(a) == widened(b) && !c10::isBarebonesUnsignedType(a) &&
-                            !c10::isBarebonesUnsignedType(b);
-  return stays_narrow ? c10::promoteTypes(a, b) : c10::promoteTypes(widened(a), widened(b));
-}
-
 // The dtype for some numbers, and whether it holds them all.
 struct NumberRange {
   NumberRange with(const Number& number) const {
@@ -128,6 +119,15 @@ class NumberColumn final : public Column {
 
 }  // namespace
 
+// Torch's own promotion would give float32 for int64 and float32, which holds few integers.
+c10::ScalarType common_type(c10::ScalarType a, c10::ScalarType b) {
+  if (a == b || b == c10::kBool) return a;
+  if (a == c10::kBool) return b;
+  const bool stays_narrow = widened(a) == widened(b) && !c10::isBarebonesUnsignedType(a) &&
+                            !c10::isBarebonesUnsignedType(b);
+  return stays_narrow ? c10::promoteTypes(a, b) : c10::promoteTypes(widened(a), widened(b));
+}
+
 std::optional<c10::ScalarType> number_type(const Value& value) {
   if (std::holds_alternative<bool>(value)) return c10::kBool;
   if (std::holds_alternative<std::int64_t>(value)) return c10::kLong;
@@ -150,8 +150,8 @@ std::optional<c10::ScalarType> number_type(const Leaf& leaf) {
   return scalar->dtype.scalar;
 }
 
-std::optional<Array> to_array(std::span<const Leaf> leaves) {
-  NumberRange range;
+std::optional<Array> to_array(std::span<const Leaf> leaves, c10::ScalarType least) {
+  NumberRange range{least};
   std::vector<Number> numbers;
   numbers.reserve(leaves.size());
   for (const Leaf& leaf : leaves) {
@@ -159,7 +159,9 @@ std::optional<Array> to_array(std::span<const Leaf> leaves) {
     range = range.with(numbers.emplace_back(read_number(leaf)));
   }
   if (!range.is_exact()) return std::nullopt;
-  return numbers_as(numbers.empty() ? c10::kLong : range.type, numbers);
+  Array array = numbers_as(numbers.empty() ? widened(least) : range.type, numbers);
+  array.is_from_list = true;
+  return array;
 }
 
 std::unique_ptr<Column> make_number_column() { return std::make_unique<NumberColumn>(); }

@@ -94,7 +94,7 @@ const Failure* Share::failure() const {
 }
 
 Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls,
-                   IsFromCall is_from_call)
+                   IsFromCall is_from_call, KnownRecords* records)
     : result_(result), mode_(mode) {
   check_leaves(result);
   const std::span<const Node> nodes = result.structure.nodes();
@@ -104,7 +104,7 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
       check(at, rows, calls);
       const bool is_settled =
           items_.contains(at) || padded_.contains(at) || is_same_node(nodes[at]);
-      if (!is_settled) check_unambiguous(result, at, rows, calls, is_from_call);
+      if (!is_settled) check_unambiguous(result, at, rows, calls, is_from_call, records);
       at = is_settled ? nodes[at].end : at + 1;
     }
   } catch (const BatchError& error) {

@@ -1,7 +1,13 @@
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/real.h>
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -11,6 +17,35 @@
 
 namespace oxcart {
 namespace {
+
+double rounded(double number, int digits) {
+  const std::string text = fmt::format("{:.{}g}", number, digits);
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
+// Whether a cast keeps a list's numbers. A float need only read the same: float32 holds 0.1.
+bool survives_cast(const Array& list, c10::ScalarType type) {
+  if (list.dtype.scalar == type || list.nbytes() == 0) return true;
+  const at::Tensor before = list.to(c10::kCPU).tensor();
+  if (before.is_complex() && !c10::isComplexType(type)) return false;
+  const bool may_wrap = c10::isBarebonesUnsignedType(type) || type == c10::kByte;
+  if (may_wrap && before.to(c10::kDouble).lt(0).any().item<bool>()) return false;
+  at::Tensor after = before.to(type);
+  if (after.is_complex() && !before.is_complex()) after = at::real(after);
+  if (!before.is_floating_point() || !after.is_floating_point()) {
+    return after.to(before.scalar_type()).equal(before);
+  }
+  const int digits = type == c10::kFloat ? 6 : type == c10::kHalf ? 3 : 2;
+  const at::Tensor written = before.to(c10::kDouble).contiguous();
+  const at::Tensor held = after.to(c10::kDouble).contiguous();
+  const auto numbers = [](const at::Tensor& tensor) {
+    return std::span(tensor.const_data_ptr<double>(), tensor.numel());
+  };
+  return std::ranges::equal(numbers(written), numbers(held), [digits](double a, double b) {
+    return a == b || std::isnan(a) || a == rounded(b, digits);
+  });
+}
 
 // The padded size is not known ahead, so the rows are kept and padded at the end.
 class PaddedColumn final : public Column {
@@ -23,20 +58,21 @@ class PaddedColumn final : public Column {
         pool_(options.pool),
         device_(pool_.device_for(first.device)),
         dtype_(first.dtype),
+        has_only_lists_(first.is_from_list),
         item_sizes_(first.sizes),
         row_rank_(first.rank() - (stacks_ ? 0 : 1)),
         dims_(pad.dims_for(row_rank_)) {}
 
   bool fits(const Leaf& leaf) const override {
     const Array* array = std::get_if<Array>(&leaf);
-    if (array == nullptr || array->kind == ArrayKind::kBatchSize || array->dtype != dtype_ ||
+    if (array == nullptr || array->kind == ArrayKind::kBatchSize ||
         array->sizes.size() != item_sizes_.size()) {
       return false;
     }
     Shape sizes = row_part(array->sizes);
     const Shape expected = row_part(item_sizes_);
     for (const std::int64_t dim : dims_) sizes[dim] = expected[dim];
-    return sizes == expected;
+    return sizes == expected && fits_dtype(*array);
   }
 
   std::string expected() const override {
@@ -47,9 +83,11 @@ class PaddedColumn final : public Column {
 
   void append(const Leaf& leaf, Rows rows, CopyPlan& plan) override {
     const auto& whole = std::get<Array>(leaf);
+    if (has_only_lists_) dtype_ = dtype_with(whole);
+    has_only_lists_ = has_only_lists_ && whole.is_from_list;
     Array piece = stacks_ ? whole : whole.narrow(dim_, rows.source, rows.count);
     if (!borrows_) {
-      Array copy = Array::empty(piece.kind, dtype_, piece.sizes, device_);
+      Array copy = Array::empty(piece.kind, piece.dtype, piece.sizes, device_);
       plan.add(copy, piece);
       piece = std::move(copy);
     }
@@ -65,6 +103,11 @@ class PaddedColumn final : public Column {
   }
 
   void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
+    for (Array& row : rows_) {
+      if (row.dtype == dtype_) continue;
+      pool_.use_on_current_stream(row);
+      row = Array::of(at::Tensor(row.tensor()).to(dtype_.scalar));
+    }
     const RaggedLayout layout = fit_rows();
     Array data = pool_.allocate(ArrayKind::kTensor, dtype_, layout.shape, device_);
     Array mask = pool_.allocate(ArrayKind::kTensor, DType::of(c10::kBool),
@@ -86,6 +129,21 @@ class PaddedColumn final : public Column {
   Positions positions() const override { return positions_; }
 
  private:
+  // Lists take the dtype of an array beside them, or else a common one. Empty lists have no say.
+  DType dtype_with(const Array& array) const {
+    if (!has_only_lists_ || (array.is_from_list && array.nbytes() == 0)) return dtype_;
+    if (!array.is_from_list || std::ranges::none_of(rows_, &Array::nbytes)) return array.dtype;
+    return DType::of(common_type(dtype_.scalar, array.dtype.scalar));
+  }
+
+  bool fits_dtype(const Array& array) const {
+    if (array.dtype == dtype_) return true;
+    const DType dtype = dtype_with(array);
+    const auto survives = [&dtype](const Array& list) { return survives_cast(list, dtype.scalar); };
+    return dtype.numpy.empty() && (array.is_from_list ? survives(array) : array.dtype == dtype) &&
+           (dtype == dtype_ || std::ranges::all_of(rows_, survives));
+  }
+
   Shape row_part(Shape sizes) const {
     if (!stacks_) sizes.erase(sizes.begin() + dim_);
     return sizes;
@@ -119,6 +177,7 @@ class PaddedColumn final : public Column {
   BufferPool& pool_;
   c10::Device device_;
   DType dtype_;
+  bool has_only_lists_;
   Shape item_sizes_;
   std::int64_t row_rank_;
   Shape dims_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -61,15 +62,22 @@ bool is_number_of_any_size(const Leaf& leaf) {
   return number_type(leaf) || std::get_if<BigInt>(std::get_if<Value>(&leaf)) != nullptr;
 }
 
+// Lists that are padded with NaN or 0.5 stand for floats, even one that is empty or has only ints.
+c10::ScalarType least_type_for(const Pad& pad) {
+  if (!pad.value.isFloatingPoint()) return c10::kBool;
+  const double value = pad.value.toDouble();
+  return std::isfinite(value) && value == std::trunc(value) ? c10::kBool : c10::kDouble;
+}
+
 // Nothing unless the node is a list or tuple of numbers alone.
-std::optional<Array> numbers_at(const Tree& item, std::size_t index) {
+std::optional<Array> numbers_at(const Tree& item, std::size_t index, const Pad& pad) {
   const std::span<const Node> nodes = item.structure.nodes();
   const Node& node = nodes[index];
   if (node.kind != NodeKind::kList && node.kind != NodeKind::kTuple) return std::nullopt;
   const auto is_leaf = [](const Node& child) { return child.kind == NodeKind::kLeaf; };
   if (!std::ranges::all_of(nodes.subspan(index + 1, node.arity), is_leaf)) return std::nullopt;
   const auto leaves = std::span(item.leaves).subspan(node.first_leaf, node.arity);
-  std::optional<Array> array = to_array(leaves);
+  std::optional<Array> array = to_array(leaves, least_type_for(pad));
   if (array || !std::ranges::all_of(leaves, is_number_of_any_size)) return array;
   throw BatchError(fmt::format("at {}: no dtype of at most 64 bits holds all its numbers exactly",
                                quote_path(item.structure.node_path(index))));
@@ -149,10 +157,12 @@ std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const Leaf
   std::map<std::size_t, Array> tensors;
   const std::span<const Node> nodes = item.structure.nodes();
   for (const auto& [path, named] : find_nodes(item.structure, pads)) {
+    const Pad& pad = pads.at(std::string(path));
     for (std::size_t node = named; node < nodes[named].end; ++node) {
       // Below a path, a tuple is more likely a record than a sequence.
       if (node != named && nodes[node].kind != NodeKind::kList) continue;
-      if (auto numbers = numbers_at(item, node)) tensors.emplace(node, std::move(*numbers));
+      // Longer paths come later, and win.
+      if (auto numbers = numbers_at(item, node, pad)) tensors[node] = std::move(*numbers);
     }
   }
   if (tensors.empty()) return std::nullopt;

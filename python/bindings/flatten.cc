@@ -110,8 +110,8 @@ class Flattener {
   // Pickle keeps more of an object than any other way, but nothing in a pickle can be split.
   void add_other(py::handle object) {
     const bool prefers_pickle =
-        rules_.allow_pickle && (!rules_.allow_failures || is_inside(package().each_type) ||
-                                is_inside(package().same_type));
+        rules_.allow_pickle &&
+        (!rules_.is_batched || is_inside(package().each_type) || is_inside(package().same_type));
     const py::object opened = call(package().open_container, object, prefers_pickle);
     if (!opened.is_none()) return add_opened(object, opened);
     if (prefers_pickle) return add_pickled(object);
@@ -275,6 +275,7 @@ class Flattener {
           "oxcart.register, or set allow_pickle=True on both peers",
           type, holds_objects ? " of objects" : ""));
     }
+    if (py::isinstance(object, package().mapping_type)) type.insert(0, Pickled::kMappingPrefix);
     out_.leaf(Value(Pickled{std::move(type), py::bytes(call(package().pickle_dumps, object))}));
   }
 

@@ -23,6 +23,8 @@ struct FlattenRules {
   std::size_t max_depth = kMaxDepth;
   std::size_t max_leaves = kAnyLeaves;
   bool allow_pickle = false;
+  /// The tree is batched or split, so no container is pickled, unless it is in an Each or a Same.
+  bool is_batched = false;
   /// For the result of a batch: an exception inside an Each is a leaf.
   bool allow_failures = false;
   bool allow_gifts = false;

@@ -11,6 +11,7 @@
 #include "errors.h"
 #include "gil.h"
 #include "unflatten.h"
+#include "values.h"
 
 namespace oxcart::python {
 namespace {
@@ -130,6 +131,18 @@ Handler make_direct_handler(py::object function, py::object peer, FlattenRules r
       run_directly(run, served->function);
     }
     run.send();
+  };
+}
+
+std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules) {
+  return [rules](const Pickled& mapping) {
+    attach_worker();
+    const Gil gil;
+    try {
+      return flatten_to_keep(from_value(mapping), rules);
+    } catch (const py::error_already_set&) {
+      throw EncodeError("cannot unpickle the " + mapping.type_name + ": " + current_message());
+    }
   };
 }
 

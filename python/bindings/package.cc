@@ -30,6 +30,7 @@ void load_package() {
       .build_tensor = find("oxcart._leaves", "build_tensor"),
       .enlist_thread = find("oxcart._exit", "enlist_thread"),
       .ordered_dict_type = find("collections", "OrderedDict"),
+      .mapping_type = find("collections.abc", "Mapping"),
       .ndarray_type = find("numpy", "ndarray"),
       .memmap_type = find("numpy", "memmap"),
       .numpy_scalar_type = find("numpy", "generic"),

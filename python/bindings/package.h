@@ -32,6 +32,7 @@ struct Package {
   py::handle enlist_thread;
   // Other libraries
   py::handle ordered_dict_type;
+  py::handle mapping_type;
   py::handle ndarray_type;
   py::handle memmap_type;
   py::handle numpy_scalar_type;

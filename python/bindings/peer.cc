@@ -54,6 +54,8 @@ std::vector<Definition> read_definitions(const py::object& self, const py::list&
   for (const py::handle definition : definitions) {
     FunctionOptions options = read_function_options(definition);
     FlattenRules rules = rules_of(peer);
+    rules.is_batched = options.batch.has_value();
+    if (rules.is_batched && rules.allow_pickle) options.open_mapping = make_mapping_opener(rules);
     rules.allow_failures = options.batch.has_value();
     rules.allow_gifts = !options.batch;
     const auto make = options.runs_on ? make_deferred_handler : make_direct_handler;

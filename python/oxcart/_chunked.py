@@ -41,14 +41,18 @@ def chunked(
     size = _checks.integer("chunk_size", chunk_size, -(2**63))
     dim = _checks.dim("dim", dim)
     device = None if out_device is None else _checks.device(out_device, "out_device")
-    whole, undeclared = _by_name_and_position(fn, static)
+    whole, declared = _by_name_and_position(fn, static)
 
     @wraps(fn, updated=())  # The attributes of a module are not the function's to take.
     def run(*args: Any, **kwargs: Any) -> Any:
         given: dict[_Key, Any] = dict([*enumerate(args), *kwargs.items()])
-        for key in undeclared.difference(given):
-            raise ValueError(f"static names {key!r}, but the call's arguments are {list(given)}")
         inputs = [_Input(key, given[key], dim) for key in given if size > 0 and key not in whole]
+        # An optional argument may be left out. A misspelt one would be among these, and be sliced.
+        if any(each.rows and each.key not in declared for each in inputs):
+            for key in whole.difference(declared, given):
+                raise ValueError(
+                    f"static names {key!r}, but the call's arguments are {list(given)}"
+                )
         rows = _common_rows(inputs, dim)
         if rows <= max(size, 0):
             return _moved(fn(*args, **kwargs), device)
@@ -67,9 +71,9 @@ def chunked(
 
 
 def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key], set[_Key]]:
-    """The keys of the static arguments, however they are passed, and those that name no parameter.
+    """The keys of the static arguments, however they are passed, and those of all parameters.
 
-    Only a call can tell whether the latter are misspelt.
+    Only a call can tell whether a key that goes to `*args` or `**kwargs` is misspelt.
     """
     keys = {
         key if isinstance(key, str) else _checks.integer("a position in static", key, 0)
@@ -79,22 +83,23 @@ def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key
         target = fn.forward if isinstance(fn, torch.nn.Module) else fn
         parameters = list(inspect.signature(target).parameters.values())
     except ValueError:  # Most built-in functions have no signature.
-        return keys, keys
+        return keys, set()
     names = [parameter.name for parameter in parameters]
-    unknown = set(keys)
+    declared: set[_Key] = set()
     for position, parameter in enumerate(parameters):
-        if parameter.kind < parameter.VAR_POSITIONAL and keys & {position, parameter.name}:
-            keys |= {position, parameter.name}
-            unknown -= {position, parameter.name}
+        if parameter.kind < parameter.VAR_POSITIONAL:
+            declared |= {position, parameter.name}
+            if keys & {position, parameter.name}:
+                keys |= {position, parameter.name}
         elif parameter.kind == parameter.KEYWORD_ONLY:
-            unknown.discard(parameter.name)
+            declared.add(parameter.name)
     kinds = {parameter.kind for parameter in parameters}
-    for key in unknown:
+    for key in keys - declared:
         if (
             Parameter.VAR_KEYWORD if isinstance(key, str) else Parameter.VAR_POSITIONAL
         ) not in kinds:
             raise ValueError(f"static names {key!r}, but the function's parameters are {names}")
-    return keys, unknown
+    return keys, declared
 
 
 def _rows(leaf: object, dim: int) -> int | None:

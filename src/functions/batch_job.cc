@@ -23,12 +23,14 @@ bool has_brought(const BatchedCall& call, std::string_view text) {
 }  // namespace
 
 BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
-                   const BatchLimits& limits, std::vector<CallPolicy::Slice> slices,
-                   std::string_view closed_by, std::string warning)
+                   const BatchLimits& limits, KnownRecords& records,
+                   std::vector<CallPolicy::Slice> slices, std::string_view closed_by,
+                   std::string warning)
     : function_(std::move(function)),
       options_(function_->options().batch.value()),
       buffers_(buffers),
       limits_(limits),
+      records_(records),
       slices_(std::move(slices)),
       closed_by_(closed_by),
       warning_(std::move(warning)) {}
@@ -127,7 +129,8 @@ void BatchJob::end_run(bool succeeded) {
 
 // The calls pass to a job of their own, since this one ends with the handler.
 void BatchJob::reply_when_downloaded(const Tree& result) {
-  const auto rest = std::make_shared<BatchJob>(function_, buffers_, limits_, slices_, closed_by_);
+  const auto rest =
+      std::make_shared<BatchJob>(function_, buffers_, limits_, records_, slices_, closed_by_);
   rest->rows_ = rows_;
   rest->run_ = std::move(run_);
   rest->on_run_end_ = std::exchange(on_run_end_, nullptr);
@@ -153,7 +156,7 @@ void BatchJob::deliver(const Tree& result) {
     return std::ranges::any_of(
         slices_, [text](const auto& slice) { return has_brought(*slice.task, text); });
   };
-  const Splitter splitter(result, options_.mode, rows_, slices_.size(), is_from_call);
+  const Splitter splitter(result, options_.mode, rows_, slices_.size(), is_from_call, &records_);
   Encoder encoder(function_->max_message_bytes());
   std::int64_t row = 0;
   for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {
@@ -192,7 +195,8 @@ void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error
   });
   if (half.empty()) return;
   function_->pool().retry(
-      std::make_unique<BatchJob>(function_, buffers_, limits_, std::move(half), "retry"), error);
+      std::make_unique<BatchJob>(function_, buffers_, limits_, records_, std::move(half), "retry"),
+      error);
 }
 
 void BatchJob::fail_all(const rpc::Error& error) {

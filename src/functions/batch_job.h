@@ -14,6 +14,7 @@
 #include "inspect/job_trace.h"
 #include "oxcart/batching/batch_policy.h"
 #include "oxcart/batching/buffer_pool.h"
+#include "oxcart/batching/known_records.h"
 #include "oxcart/rpc/recycling.h"
 
 namespace oxcart {
@@ -23,9 +24,9 @@ using CallPolicy = BatchPolicy<std::shared_ptr<BatchedCall>, rpc::Recycling>;
 /// One batch of calls, from its assembly to their replies. No tensor is made per call.
 class BatchJob final : public Job {
  public:
-  /// `buffers`, `limits` and `closed_by` must live as long as `function`.
+  /// `buffers`, `limits`, `records` and `closed_by` must live as long as `function`.
   BatchJob(std::shared_ptr<Function> function, BufferPool& buffers, const BatchLimits& limits,
-           std::vector<CallPolicy::Slice> slices, std::string_view closed_by,
+           KnownRecords& records, std::vector<CallPolicy::Slice> slices, std::string_view closed_by,
            std::string warning = {});
   ~BatchJob() override;
 
@@ -55,6 +56,7 @@ class BatchJob final : public Job {
   const Batching& options_;
   BufferPool& buffers_;
   const BatchLimits& limits_;
+  KnownRecords& records_;
   std::vector<CallPolicy::Slice> slices_;
   const std::string_view closed_by_;
   std::string warning_;

@@ -21,6 +21,25 @@ bool leaves_queue(BatchedCall& call, Function& function, rpc::TimePoint now) {
   return true;
 }
 
+const Pickled* as_pickled_mapping(const Leaf& leaf) {
+  const auto* pickled = std::get_if<Pickled>(std::get_if<Value>(&leaf));
+  return pickled != nullptr && pickled->is_mapping() ? pickled : nullptr;
+}
+
+void open_pickled_mappings(Tree& arguments, const std::function<Tree(const Pickled&)>& open) {
+  if (std::ranges::none_of(arguments.leaves, as_pickled_mapping)) return;
+  const std::span<const Node> nodes = arguments.structure.nodes();
+  TreeBuilder out;
+  out.rebuild(arguments.structure, 0, [&](std::size_t node) {
+    if (nodes[node].kind != NodeKind::kLeaf) return false;
+    Leaf& leaf = arguments.leaves[nodes[node].first_leaf];
+    const Pickled* const mapping = as_pickled_mapping(leaf);
+    mapping != nullptr ? out.copy(open(*mapping), 0) : out.leaf(std::move(leaf));
+    return true;
+  });
+  arguments = std::move(out).finish();
+}
+
 }  // namespace
 
 void Batching::validate() const {
@@ -59,12 +78,18 @@ BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPo
   if (this->pool().is_actor()) policy_.keep_callers_order();
 }
 
-void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
+bool BatchedFunction::is_bulky(const rpc::Message& message) const {
   // Blocks do not count: decoding leaves them untouched.
   constexpr std::size_t kBulkyBytes = 256 << 10;
+  // Opening a pickle runs Python, which the thread that reads the links must not wait for.
+  return message.schema->size() + message.body.size() >= kBulkyBytes ||
+         (options().open_mapping &&
+          message.body.find(Pickled::kMappingPrefix) != std::string_view::npos);
+}
+
+void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   meter().count_call();
-  const rpc::Message& message = request->message();
-  if (message.schema->size() + message.body.size() < kBulkyBytes) {
+  if (!is_bulky(request->message())) {
     admit(std::move(request), binder_, nullptr);
   } else {
     pool().enqueue([&] {
@@ -97,6 +122,7 @@ void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binde
   Extents extents;
   try {
     Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
+    if (options().open_mapping) open_pickled_mappings(arguments, options().open_mapping);
     std::shared_ptr<const Binding> binding = binder.bind(arguments);
     rows = count_rows(arguments, join, binding->rules);
     extents = measure(arguments, join, binding->rules);
@@ -167,7 +193,7 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
   }
   count(*batch, now);
   auto job = std::make_unique<BatchJob>(
-      shared_from_this(), buffers_, limits_, std::move(batch->slices),
+      shared_from_this(), buffers_, limits_, records_, std::move(batch->slices),
       kCloseReasons.at(static_cast<std::size_t>(batch->reason)), splits_.take_warning());
   job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
     pool().enqueue([&] { policy_.finish(run, rpc::Clock::now(), succeeded); });

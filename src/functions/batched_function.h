@@ -43,6 +43,7 @@ class BatchedFunction final : public Function, CallOrder::Queue {
   void release(const CallOrder::Run& run) override;
   void set_hurried(bool is_hurried) override { policy_.set_hurried(is_hurried); }
 
+  bool is_bulky(const rpc::Message& message) const;
   void admit(std::unique_ptr<rpc::Request> request, Binder& binder, CallOrder::Place place);
   void enter(std::shared_ptr<BatchedCall> call);
   void count(const CallPolicy::Batch& batch, rpc::TimePoint now);
@@ -51,6 +52,7 @@ class BatchedFunction final : public Function, CallOrder::Queue {
   const Batching& batching_;
   const BatchLimits limits_;
   BufferPool buffers_;
+  KnownRecords records_;
   Binder binder_;  // For the thread that reads the links.
   // Under the pool's lock.
   std::deque<Bulky> bulky_;

@@ -57,6 +57,9 @@ AMBIGUOUS = {
     "unbind": lambda x, text: (2 * x).unbind(),
     "numpy-rows": lambda x, text: list(x.numpy()),
     "rows-in-dicts": lambda x, text: [{"text": t, "x": r} for t, r in zip(text, x, strict=True)],
+    "texts-beside-an-array": lambda x, text: (x, *text),
+    "texts-beside-new-rows": lambda x, text: [(t, 2 * r) for t, r in zip(text, x, strict=True)],
+    "texts-in-a-longer-tuple": lambda x, text: ("texts", *text),
     "rows-by-text": lambda x, text: dict(zip(text, x, strict=True)),
 }
 
@@ -116,6 +119,26 @@ def test_what_is_not_ambiguous_needs_no_marker(ask):
         expected |= {"words": np.str_(TEXTS[i]), "about": about, "lone": {"ab": True}}
         expected |= {"records": (("ok", 1, None), (640, 480), (0, 0, 0), ())}
         assert_same(reply, expected)
+
+
+def test_a_record_is_not_refused_once_a_batch_has_its_length(serve_model):
+    def answer(x):
+        first, second = torch.stack([x, x + 1])
+        return {"size": (640, 480), "heads": (first, second)}
+
+    model = serve_model(answer)
+    for calls in 1, 2, 3, 2:
+        replies = results(model.submit_together(*ROWS[:calls]))
+        assert_same(replies, [{"size": (640, 480), "heads": (x, x + 1)} for x in ROWS[:calls]])
+    assert list(map(len, model.batches)) == [1, 2, 3, 2]
+
+
+@pytest.mark.parametrize("answer", [list, lambda x: tuple(x[:, 0].tolist())])
+def test_what_is_built_by_call_never_passes_for_a_record(serve_model, answer):
+    model = serve_model(answer)
+    for calls in 2, 3, 1, 2, 3:
+        for future in model.submit_together(*ROWS[:calls]):
+            assert isinstance(future.exception(), oxcart.BatchError)
 
 
 def test_a_same_goes_whole_to_every_caller(ask):

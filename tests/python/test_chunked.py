@@ -246,3 +246,14 @@ def test_padded_results_keep_their_padding(options):
     lengths = t([2, 2, 1, 5, 3])
     for size in 1, 2:
         assert_same(chunked(labels, size)(lengths), labels(lengths))
+
+
+def test_a_static_keyword_may_be_left_out():
+    def shift(x, **options):
+        return x * options.get("scale", 1) + options.get("bias", 0)
+
+    run, x = oxcart.chunked(shift, 2, static="bias"), torch.rand(4, 4)
+    assert run(x, scale=2).equal(2 * x)
+    assert run(x, bias=x[0]).equal(x + x[0])
+    with pytest.raises(ValueError, match="static names 'bias'"):
+        run(x, bais=x[0])

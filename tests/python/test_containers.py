@@ -231,18 +231,31 @@ def test_a_registration_comes_before_the_built_in_way(echo):
     assert echo(Window(x=1)) == ("own", {"x": 1})
 
 
-def test_peers_that_allow_pickle_use_it_for_all_but_a_registered_mapping(make_peer):
+def test_peers_that_allow_pickle_use_it_for_mappings_and_still_batch_them(make_peer):
     @oxcart.register
-    class Batch(UserDict):
+    class Registered(UserDict):
         pass
 
     peer = make_peer("peer", allow_pickle=True)
     peer.define("echo", lambda x: x)
     assert peer.call("peer", "echo", defaultdict(lambda: 7))["x"] == 7
     batch = oxcart.Batching(2, max_wait=math.inf)
-    peer.define("total", lambda b: b["x"] + b["x"].sum(), batch=batch)
-    futures = [peer.submit("peer", "total", Batch(x=torch.tensor(x))) for x in (1, 2)]
-    assert results(futures) == [4, 5]
+    peer.define("total", lambda b: (b["x"] + b["x"].sum(), type(b).__name__), batch=batch)
+    for cls in Registered, UserDict, Counter, ChainMap:
+        futures = [peer.submit("peer", "total", cls({"x": torch.tensor(x)})) for x in (1, 2)]
+        assert results(futures) == [(4, cls.__name__), (5, cls.__name__)]
+
+
+def test_a_mapping_that_cannot_be_unpickled_fails_its_batched_call_alone(make_peer):
+    class Broken(UserDict):
+        def __reduce__(self):
+            return int, ("no number",)
+
+    peer = make_peer("peer", allow_pickle=True)
+    peer.define("first", lambda b: b["x"], batch=oxcart.Batching(2))
+    with pytest.raises(oxcart.EncodeError, match=r"Broken.*no number"):
+        peer.call("peer", "first", Broken())
+    assert peer.call("peer", "first", UserDict(x=np.arange(3))).tolist() == [0, 1, 2]
 
 
 def unsorted(layout, *blocks):

@@ -1,5 +1,6 @@
 """Padding in batched functions and in the Batcher."""
 
+import itertools
 import math
 import random
 
@@ -289,6 +290,50 @@ def test_lists_keep_their_numbers(serve_model):
     for numbers in ([2**53 + 1, 0.5], [1, 2**64]):
         with pytest.raises(BatchError, match=r"'x'.*exactly"):
             model.remote(numbers)
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        ([], [1, 2], [1800000060.25]),
+        ([], [True], [True, False]),
+        ([True], [2, 3], [1j]),
+        (torch.tensor([0.5]), [0.1, 1], []),
+        (np.ones(2, np.int32), [7], []),
+    ],
+)
+def test_a_batcher_gives_lists_the_dtype_that_pad_does(items):
+    for ordered in itertools.permutations(items):
+        batcher = Batcher(len(items), pad=Pad())
+        for item in ordered:
+            batcher.stack(item)
+        assert_same(batcher.get(0), oxcart.pad(ordered))
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        ([2**53 + 1], [0.5]),
+        (torch.tensor([0.5]), [1800000060.25]),
+        (torch.tensor([1]), [0.5]),
+        (np.ones(1, np.uint64), [-1]),
+    ],
+)
+def test_a_batcher_changes_no_number_of_a_list(items):
+    for first, second in itertools.permutations(items):
+        batcher = Batcher(2, pad=Pad())
+        batcher.stack(first)
+        with pytest.raises(BatchError, match="item 1 does not fit"):
+            batcher.stack(second)
+        batcher.stack(first)
+        assert_same(batcher.get(0), oxcart.pad([first, first]))
+
+
+def test_lists_that_are_padded_with_a_float_share_a_batch_as_floats(serve_model):
+    model = serve_model(pad=Pad(value=-math.inf))
+    calls = [], [1, 2], [0.5]
+    assert [reply.tolist() for reply in results(model.submit_together(*calls))] == list(calls)
+    assert shapes(model) == [(3, 2)]
 
 
 def test_a_handler_may_return_its_unpadded_items(serve_model):

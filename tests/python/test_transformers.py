@@ -1,5 +1,7 @@
 """Hugging Face's inputs and outputs, in calls, batches and topics."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,18 @@ def test_a_tokenizers_lists_are_padded(serve_model, tokenizer):
     model = serve_model(lambda x: x.input_ids.data.sum(1), pad={"x": oxcart.Pad()})
     calls = [tokenizer(text) for text in TEXTS[:2]]
     assert results(model.submit_together(*calls)) == [sum(call.input_ids) for call in calls]
+
+
+def test_peers_that_allow_pickle_batch_a_tokenizers_output(make_peer, tokenizer):
+    async def total(x):
+        return x.input_ids.data.sum(1)
+
+    peer = make_peer("peer", allow_pickle=True)
+    batch = oxcart.Batching(3, max_wait=math.inf, pad={"x": oxcart.Pad()})
+    peer.define("total", total, batch=batch)
+    calls = [tokenizer(text) for text in TEXTS]
+    futures = [peer.submit("peer", "total", call) for call in calls]
+    assert results(futures) == [sum(call.input_ids) for call in calls]
 
 
 def test_a_tokenizers_lists_are_ambiguous_as_a_result(serve_model, tokenizer):

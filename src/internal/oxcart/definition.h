@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/batching/detail/value.h"
+#include "oxcart/batching/tree.h"
 #include "oxcart/invocation.h"
 #include "oxcart/options.h"
 
@@ -44,6 +46,8 @@ struct FunctionOptions {
   std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// The thread that the handler passes its work to, if any. It cannot wait for this function.
   std::optional<pthread_t> runs_on;
+  /// Makes a tree of a pickled mapping, so that it can be batched. Only workers call it.
+  std::function<Tree(const Pickled&)> open_mapping{};
 };
 
 /// How functions that are defined together are run.

@@ -14,6 +14,7 @@
 
 namespace oxcart {
 
+class KnownRecords;
 struct RaggedLayout;
 
 /// How a leaf of a share came out of the batch's result.
@@ -38,7 +39,7 @@ class Splitter {
   /// `result` is on the host, and must outlive the splitter. Throws `BatchError` unless each of its
   /// arrays has `rows` rows, each Each has `calls` items, and no part of it is ambiguous.
   Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::size_t calls,
-           IsFromCall is_from_call = nullptr);
+           IsFromCall is_from_call = nullptr, KnownRecords* records = nullptr);
   Splitter(const Splitter&) = delete;
   Splitter& operator=(const Splitter&) = delete;
   ~Splitter();

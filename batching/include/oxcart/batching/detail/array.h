@@ -78,6 +78,7 @@ struct Array {
   c10::Device device{c10::kCPU};
   c10::Storage storage;              ///< Null for a view of memory that something else keeps alive.
   const void* numpy_base = nullptr;  ///< Of a NumPy view: equal for views of one array.
+  bool is_from_list = false;  ///< Then nobody chose its dtype, and a padded batch may cast it.
 };
 
 /// The bytes of a contiguous array. Throws `EncodeError` if the sizes overflow.

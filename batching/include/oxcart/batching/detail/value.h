@@ -21,6 +21,11 @@ struct Bytes {
 
 /// A Python object that only Python can open.
 struct Pickled {
+  /// It starts the `type_name` of a mapping, which a batched function opens.
+  static constexpr std::string_view kMappingPrefix = "mapping ";
+
+  bool is_mapping() const { return type_name.starts_with(kMappingPrefix); }
+
   std::string type_name;
   std::string bytes;
 };
