@@ -15,7 +15,8 @@ constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
 
 // Rows of random lengths stay below this multiple, so that only outliers part a batch.
 constexpr double kMostPaddedPerReal = 8;
-constexpr double kHarmlessBytes = 1 << 20;
+// It holds 256 rows of 1,800 token ids, so that a long text among short ones parts no batch.
+constexpr double kHarmlessBytes = 4 << 20;
 
 // Grows a group from the first candidate on, within the limits.
 class GroupBuilder {
