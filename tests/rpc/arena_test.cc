@@ -267,6 +267,11 @@ TEST_P(LargeHoldings, LeaveSharedMemoryAtAForkAndKeepTheirValuesOnBothSides) {
   EXPECT_TRUE(view(changed).substr(1) == noise(kLarge, 2).substr(1));
 }
 
+// The thread sanitizer takes mapping a page again for writing to it.
+[[gnu::no_sanitize("thread")]] void count_in_each_page(std::span<volatile std::uint32_t> words) {
+  for (std::size_t i = 0; i < words.size(); i += 1024) words[i] = words[i] + 1;
+}
+
 TEST_P(LargeHoldings, LoseNoWriteThatAnotherThreadMakesDuringTheFork) {
   const Block counters = hand_over(std::string(kLarge, '\0'));
   end_link_if_asked();
@@ -274,9 +279,7 @@ TEST_P(LargeHoldings, LoseNoWriteThatAnotherThreadMakesDuringTheFork) {
   std::atomic<std::uint32_t> rounds = 0;
   {
     const std::jthread writer([&](const std::stop_token& stop) {
-      for (; !stop.stop_requested(); ++rounds) {
-        for (std::size_t i = 0; i < words.size(); i += 1024) words[i] = words[i] + 1;
-      }
+      for (; !stop.stop_requested(); ++rounds) count_in_each_page(words);
     });
     ASSERT_TRUE(eventually([&] { return rounds > 0; }));
     EXPECT_TRUE(holds_in_child([] { return true; }));
