@@ -1,4 +1,4 @@
-oxcart_use_internals(rpc batching)
+oxcart_use_internals(batching)
 oxcart_add_layer(oxcart_batching batching)
 target_link_libraries(oxcart_batching PUBLIC Threads::Threads oxcart::_torch PRIVATE oxcart::_fmt)
 oxcart_forbid_header(oxcart_batching uv.h)

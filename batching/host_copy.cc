@@ -10,8 +10,6 @@
 #include <thread>
 #include <vector>
 
-#include "oxcart/rpc/cores.h"
-
 namespace oxcart {
 namespace {
 
@@ -144,8 +142,7 @@ void execute_on_threads(std::span<const Copy> copies, std::int64_t threads) {
 
 std::int64_t threads_for(std::int64_t bytes) {
   const std::int64_t wanted = std::min(bytes / kBytesPerThread, kMaxThreads);
-  if (wanted <= 1) return 1;
-  return std::min<std::int64_t>({wanted, at::get_num_threads(), rpc::usable_cores()});
+  return wanted > 1 ? std::min<std::int64_t>(wanted, at::get_num_threads()) : 1;
 }
 
 void fill_on_host(char* target, std::int64_t bytes, const Pattern& pattern) {

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <string>
 
-#include "oxcart/rpc/cores.h"
+#include "os/cores.h"
 
 namespace oxcart::rpc {
 

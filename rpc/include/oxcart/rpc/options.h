@@ -37,7 +37,7 @@ struct Limits {
 enum class LogLevel : std::uint8_t {
   kInfo,
   kWarning,  ///< A link has failed, or a stranger was turned away.
-  kError,    ///< This peer is being turned away, which will not mend itself.
+  kError,    ///< What will not mend itself: being turned away, or an error that reached nobody.
 };
 
 /// Any thread may call it, one that reads links too, so it must neither block nor use the node.

@@ -1,27 +1,15 @@
-#pragma once
+#include "os/cores.h"
 
 #include <sched.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <filesystem>
 #include <fstream>
 #include <string>
-#include <vector>
-
-// All inline, so that `batching/` can count cores without linking this layer.
 
 namespace oxcart::rpc {
 
-/// A control group, of either version, that has a CPU quota.
-struct LimitedGroup {
-  std::filesystem::path folder;
-  std::int64_t cores;  ///< Rounded up.
-};
-
-/// Among this process's groups and those above them.
-inline std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root = "/") {
+std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root) {
   std::vector<LimitedGroup> limited;
   const auto add_if_limited = [&limited](const std::filesystem::path& folder) {
     std::int64_t quota = 0;  // With none, the file says "max" or -1.
@@ -49,8 +37,7 @@ inline std::vector<LimitedGroup> limited_groups(const std::filesystem::path& roo
   return limited;
 }
 
-/// How many threads can run at once: the cores that this one may use, or the least of the quotas.
-inline std::int64_t usable_cores(const std::vector<LimitedGroup>& groups) {
+std::int64_t usable_cores(const std::vector<LimitedGroup>& groups) {
   std::array<cpu_set_t, 8> allowed{};  // The kernel refuses a set that is smaller than its own.
   sched_getaffinity(0, sizeof allowed, allowed.data());
   std::int64_t cores = std::max(CPU_COUNT_S(sizeof allowed, allowed.data()), 1);
@@ -58,8 +45,7 @@ inline std::int64_t usable_cores(const std::vector<LimitedGroup>& groups) {
   return cores;
 }
 
-/// Under the quotas that the process had when it first asked.
-inline std::int64_t usable_cores() {
+std::int64_t usable_cores() {
   static const auto* const groups = new auto(limited_groups());  // Threads may outlive `main`.
   return usable_cores(*groups);
 }
