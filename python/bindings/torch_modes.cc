@@ -9,9 +9,11 @@
 namespace oxcart::python {
 namespace {
 
+void forget_casts() { without_gil(forget_autocast_casts); }
+
 py::object run_in_modes(TorchModes& modes, py::handle step, py::handle argument) {
-  modes.swap_with_thread();
-  const auto restore = c10::make_scope_exit([&modes] { modes.swap_with_thread(); });
+  modes.swap_with_thread(forget_casts);
+  const auto restore = c10::make_scope_exit([&modes] { modes.swap_with_thread(forget_casts); });
   return call(step, argument);
 }
 

@@ -24,14 +24,14 @@ int autocast_depth() {
 TorchModes::TorchModes()
     : autocast_depth_(autocast_depth()), caches_casts_(at::autocast::is_autocast_cache_enabled()) {}
 
-void TorchModes::swap_with_thread() {
+void TorchModes::swap_with_thread(void (*forget_casts)()) {
   TorchModes outgoing;
   at::ThreadLocalState::setThreadLocalState(state_);
   int depth = outgoing.autocast_depth_;
   while (depth < autocast_depth_) depth = at::autocast::increment_nesting();
   while (depth > autocast_depth_) depth = at::autocast::decrement_nesting();
   at::autocast::set_autocast_cache_enabled(caches_casts_);
-  forget_autocast_casts();
+  if (autocast_depth_ > 0 || outgoing.autocast_depth_ > 0) forget_casts();
   *this = std::move(outgoing);
 }
 

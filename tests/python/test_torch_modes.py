@@ -58,6 +58,26 @@ def test_nobody_answers_from_casts_of_old_weights(server, remote, layer, waiter)
     assert (seen, waiting.result()) == ([1.0], 5.0)
 
 
+def test_handlers_under_autocast_do_not_deadlock_over_its_casts(server, remote):
+    layer = torch.nn.Linear(1, 1)
+
+    @server.define("on_loop")
+    async def on_loop():
+        with torch.autocast("cpu"):
+            for _ in range(20):
+                with torch.enable_grad():  # Dropping such a cast takes the GIL.
+                    layer(torch.ones(1))
+                await asyncio.sleep(0)
+        return True
+
+    server.define("on_worker", lambda: True)
+    for _ in range(50):
+        looping = remote.on_loop.submit()
+        while not looping.done():
+            assert remote.on_worker()
+        assert looping.result()
+
+
 def modes():
     return (
         torch.is_grad_enabled(),
