@@ -95,7 +95,7 @@ void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog,
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto entry = next++;
     auto& [id, outgoing] = *entry;
-    if (!outgoing.sent && !with_backlog) continue;
+    if (!outgoing.sent && !outgoing.awaits_grant && !with_backlog) continue;
     if (outgoing.call) {
       const bool may_have_run = outgoing.sent && !unread.contains(id) && !writer_->withdraw(id);
       effects.ended.push_back(
@@ -241,6 +241,7 @@ void OutgoingCalls::send(CallId id, Parcel& parcel, TimePoint now, Effects& effe
     return;
   }
   parcel.keep();
+  entry->second.awaits_grant = has_credit(entry->second);
   route.backlog.emplace(place_of(entry->second.priority, id), std::move(parcel));
   route.backlogged.take(entry->second.bytes);
   ++backlog_size_;

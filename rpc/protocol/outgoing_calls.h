@@ -153,6 +153,7 @@ class OutgoingCalls {
     TimePoint deadline;
     std::int32_t priority;
     bool sent = false;
+    bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the session.
   };
   using Calls = CallMap<Outgoing>;
 
