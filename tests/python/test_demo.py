@@ -91,7 +91,9 @@ def test_a_killed_actor_ends_the_run_with_the_reason(start_demo):
     os.kill(demo.actors[0], signal.SIGKILL)
     status, _, err = demo.finish()
     assert status == 1
-    assert err.startswith("oxcart: the call to 'run'")
+    *logged, last = err.splitlines()
+    assert last.startswith("oxcart: the call to 'run'")
+    assert all(line.endswith("was killed by signal 9") for line in logged)
 
 
 @pytest.mark.parametrize(
