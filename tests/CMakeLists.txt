@@ -23,6 +23,9 @@ endfunction()
 oxcart_add_test(rpc oxcart_rpc)
 if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
+  # The exception: it simulates millions of calls.
+  set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
+                              PROPERTIES COMPILE_OPTIONS -O2)
   oxcart_add_test(runtime oxcart)
 
   add_executable(simulator EXCLUDE_FROM_ALL)
