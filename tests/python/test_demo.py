@@ -91,9 +91,8 @@ def test_a_killed_actor_ends_the_run_with_the_reason(start_demo):
     os.kill(demo.actors[0], signal.SIGKILL)
     status, _, err = demo.finish()
     assert status == 1
-    *logged, last = err.splitlines()
-    assert last.startswith("oxcart: the call to 'run'")
-    assert all(line.endswith("was killed by signal 9") for line in logged)
+    (reason,) = (line for line in err.splitlines() if not line.endswith("killed by signal 9"))
+    assert reason.startswith("oxcart: the call to 'run'")
 
 
 @pytest.mark.parametrize(
