@@ -17,6 +17,10 @@ function(oxcart_add_sources target root)
     return()
   endif()
 
+  # GCC stops inlining once a large file has grown by 40%, which leaves out what a call runs.
+  target_compile_options(${target} PRIVATE
+                         $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=large-unit-insns=1000000>)
+
   # A unit never spans folders, so file-local names need to differ only within a folder.
   set(units "")
   foreach(source IN LISTS sources)
