@@ -80,7 +80,7 @@ def test_a_recorded_host_is_understood(name, make_peer, replay):
 @pytest.mark.compat
 @pytest.mark.parametrize("name", LIVE_EXCHANGES)
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-@pytest.mark.parametrize("token", ["", secrets.token_hex()], ids=["no token", "token"])
+@pytest.mark.parametrize("token", [None, secrets.token_hex()], ids=["no token", "token"])
 @pytest.mark.parametrize("release_is", ["host", "guest"])
 def test_a_live_peer_of_the_release(name, transport, token, release_is, make_peer, cleanup):
     exchange = LIVE_EXCHANGES[name]
@@ -112,7 +112,7 @@ def test_a_live_peer_of_the_release(name, transport, token, release_is, make_pee
         release = start_release(peer.listen())
         exchange.host(kept)
     assert release.stdout.readline() == "finished\n"
-    (link,) = peer.stats()["links"].values()
+    link = peer.stats()["links"]["broker" if release_is == "host" else "guest"]
     assert link["transport"] == ("shm" if transport == "auto" else "tcp")
     assert link["authenticated"] == bool(token)
     release.communicate("\n", PATIENCE)
