@@ -34,15 +34,15 @@ def train(progress: Progress, seed: int, address: str) -> None:
         with ThreadPoolExecutor() as pool:  # Each process takes seconds to import torch.
             remotes = list(pool.map(spawn, range(ACTORS)))
 
-        def stop(run: oxcart.Future) -> None:
-            run.exception()  # Closing an actor fails its run, which is not worth a log line.
-            unrolls.close()
-
         runs = [remote.run.submit() for remote in remotes]
-        for run in runs:
-            run.add_done_callback(stop)
+        for run in runs:  # Closing an actor fails its run, which is not worth a log line.
+            run.add_done_callback(oxcart.Future.exception)
 
-        for batch in unrolls:
+        while not any(run.done() for run in runs):
+            try:
+                batch = unrolls.get(timeout=0.1)
+            except oxcart.Timeout:
+                continue
             agent.learn(batch)
             progress.add(batch["score"], peer.stats())
             if progress.is_over():
