@@ -23,7 +23,7 @@ TEST_PACKAGES := libgmock-dev libgtest-dev
 PROMTOOL_PACKAGES := prometheus promtool
 FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
-CXX_FOLDERS := batching bench examples python/bindings rpc src tests
+CXX_FOLDERS := base batching bench examples libtorch python/bindings rpc src tests tree
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 # A torch that suits the machine's nvcc. PyPI has none of 2.11 or later for CUDA 12.

@@ -1,11 +1,11 @@
-oxcart_use_internals(batching)
-oxcart_add_layer(oxcart_batching batching)
-target_link_libraries(oxcart_batching PUBLIC Threads::Threads oxcart::_torch PRIVATE oxcart::_fmt)
+oxcart_use_internals(base batching)
+oxcart_add_layer(oxcart_batching core_batching)
+target_link_libraries(oxcart_batching PUBLIC oxcart_tree Threads::Threads oxcart::_torch PRIVATE oxcart::_fmt)
 oxcart_forbid_header(oxcart_batching uv.h)
 
 # A target of its own, so that the layer's other objects are the same with or without a toolkit.
 add_library(oxcart_backend OBJECT backends/${OXCART_BACKEND}/backend.cc)
-target_include_directories(oxcart_backend PRIVATE . include)
+target_include_directories(oxcart_backend PRIVATE . include ../tree/include ../base/include)
 target_link_libraries(oxcart_backend PRIVATE oxcart::_torch)
 target_sources(oxcart_batching PRIVATE $<TARGET_OBJECTS:oxcart_backend>)
 if(OXCART_BACKEND STREQUAL "cuda")

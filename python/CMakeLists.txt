@@ -1,4 +1,4 @@
-oxcart_use_internals(rpc batching src)
+oxcart_use_internals(base rpc batching src)
 set(OXCART_PACKAGE_DIR "${CMAKE_CURRENT_SOURCE_DIR}/oxcart" CACHE PATH "Where the extension lands")
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_include())"

@@ -24,7 +24,7 @@ void set(std::atomic<bool>& flag, bool value) {
 }  // namespace
 
 Connection::Connection(std::shared_ptr<Link> link, std::unique_ptr<Stream> stream)
-    : link_(std::move(link)), poller_(link_->hub().poller), stream_(std::move(stream)) {}
+    : link_(std::move(link)), poller_(link_->node_state().poller), stream_(std::move(stream)) {}
 
 bool Connection::pump(TimePoint lately) {
   if (dropped_.load()) return false;

@@ -28,9 +28,9 @@ std::shared_ptr<Link> Directory::get(std::string_view name, const CallTerms& ter
   if (const auto* found = links_.find(name)) return found->second;
   if (is_glob(name)) return route(name, terms);
   check_peer_name(name);
-  auto link = std::make_shared<Link>(hub_, std::string(name));
+  auto link = std::make_shared<Link>(node_state_, std::string(name));
   for (auto& [pattern, glob] : globs_) {
-    if (name != hub_->options.name && matches(pattern, link->name())) glob.router.add(link);
+    if (name != node_state_->options.name && matches(pattern, link->name())) glob.router.add(link);
   }
   return links_.find_or_add(name).second = link;
 }
@@ -39,15 +39,15 @@ std::shared_ptr<Link> Directory::route(std::string_view pattern, const CallTerms
   auto* found = globs_.find(pattern);
   if (found == nullptr) {
     check_pattern(pattern);
-    auto waiting = std::make_shared<Link>(hub_, std::string(pattern));
+    auto waiting = std::make_shared<Link>(node_state_, std::string(pattern));
     found = &globs_.find_or_add(pattern);
     found->second.waiting = std::move(waiting);
     for (const auto& [name, link] : links_) {
-      if (name != hub_->options.name && matches(found->first, name)) {
+      if (name != node_state_->options.name && matches(found->first, name)) {
         found->second.router.add(link);
       }
     }
-    hub_->sweep_soon();
+    node_state_->sweep_soon();
   }
   Glob& glob = found->second;
   glob.last_used = Clock::now();

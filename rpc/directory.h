@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "glob_router.h"
-#include "hub.h"
 #include "link.h"
+#include "node_state.h"
 #include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/name_map.h"
 
@@ -22,7 +22,7 @@ class Directory {
  public:
   using Reports = std::vector<std::pair<std::shared_ptr<Link>, Link::Report>>;
 
-  explicit Directory(std::shared_ptr<Hub> hub) : hub_(std::move(hub)) {}
+  explicit Directory(std::shared_ptr<NodeState> node_state) : node_state_(std::move(node_state)) {}
 
   /// Adds the link if there is none. For a glob it is the best match for the call or, for
   /// want of one, a link where calls wait. Throws for a bad name, or the reason for closing.
@@ -57,7 +57,7 @@ class Directory {
   Link::Report sweep_glob(const std::shared_ptr<Link>& waiting,
                           const Link::Circumstances& circumstances);
 
-  const std::shared_ptr<Hub> hub_;
+  const std::shared_ptr<NodeState> node_state_;
 
   mutable Mutex mutex_;
   NameMap<std::shared_ptr<Link>> links_;

@@ -20,20 +20,20 @@ void tell_observer(const Call& call, std::string_view peer) {
 }
 
 // Notices hold no credit, so a link that has more than this is not read until a sweep takes them.
-std::uint64_t notice_share(const Hub& hub) {
+std::uint64_t notice_share(const NodeState& node_state) {
   constexpr std::uint64_t kPartOfBudget = 16;
-  const std::uint64_t streams = std::max<std::int64_t>(hub.streams.load(), 1);
+  const std::uint64_t streams = std::max<std::int64_t>(node_state.streams.load(), 1);
   return std::max(kMaxUngrantedBytes,
-                  hub.options.limits.max_total_queued_bytes / kPartOfBudget / streams);
+                  node_state.options.limits.max_total_queued_bytes / kPartOfBudget / streams);
 }
 
 }  // namespace
 
 // Ids count up from a random number, so that one tells its call from all others in a trace.
-Link::Link(std::shared_ptr<Hub> hub, std::string name)
-    : hub_(std::move(hub)),
+Link::Link(std::shared_ptr<NodeState> node_state, std::string name)
+    : node_state_(std::move(node_state)),
       name_(std::move(name)),
-      session_(name_, hub_->options.limits, random_id() / 2) {}
+      session_(name_, node_state_->options.limits, random_id() / 2) {}
 
 // Releases the lock.
 void Link::settle(Lock& lock, Effects& effects) {
@@ -50,7 +50,7 @@ void Link::settle_change(Lock& lock, Effects& effects) {
     dropped->drop();
   }
   if (!is_own()) {
-    hub_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.stream() != 0 ? 1 : 0);
+    node_state_->streams += (session_.stream() != 0 ? 1 : 0) - (journal_.stream() != 0 ? 1 : 0);
   }
   const std::uint64_t ended_stream = journal_.stream() != session_.stream() ? journal_.stream() : 0;
   const bool has_departed = ended_stream != 0 && session_.stream() == 0;
@@ -58,19 +58,19 @@ void Link::settle_change(Lock& lock, Effects& effects) {
       session_, name_, connection_ ? connection_->stream().transport() : "nothing");
   lock.unlock();
 
-  for (const auto& [level, text] : entries) hub_->log(level, text);
-  if (ended_stream != 0) hub_->budget.forget(*this, ended_stream);
+  for (const auto& [level, text] : entries) node_state_->log(level, text);
+  if (ended_stream != 0) node_state_->budget.forget(*this, ended_stream);
   effects.credit_returned = true;
   carry_out(effects);
-  if (has_departed) hub_->service->on_departed(this);
-  hub_->sweep_soon();
+  if (has_departed) node_state_->service->on_departed(this);
+  node_state_->sweep_soon();
 }
 
 void Link::carry_out(Effects& effects) {
   if (!effects.ended.empty()) finish(effects.ended);
-  if (effects.credit_returned) hub_->poller.notify_all(credit_returned_);
-  if (effects.calls_abandoned > 0) hub_->service->on_abandoned(effects.calls_abandoned);
-  if (effects.flows_resumed) hub_->service->on_resumed();
+  if (effects.credit_returned) node_state_->poller.notify_all(credit_returned_);
+  if (effects.calls_abandoned > 0) node_state_->service->on_abandoned(effects.calls_abandoned);
+  if (effects.flows_resumed) node_state_->service->on_resumed();
 }
 
 // Every call is done before any callback runs, since a callback may look at the others.
@@ -84,7 +84,7 @@ void Link::finish(std::vector<Effects::Ending>& ended) {
     std::ranges::move(call->callbacks, std::back_inserter(callbacks));
     call->callbacks.clear();
     lock.unlock();
-    hub_->poller.notify_all(call->signal);
+    node_state_->poller.notify_all(call->signal);
   }
   for (const auto& callback : callbacks) callback();
 }
@@ -97,12 +97,12 @@ void Link::receive(const Connection& from, Frame& frame, TimePoint now) {
   const bool is_notice = frame.header.kind == FrameKind::kNotice;
   const auto take_in = [&](Effects& effects) {
     session_.receive(frame, now, effects);
-    if (is_notice) connection_->pause_input(session_.notice_bytes() > notice_share(*hub_));
+    if (is_notice) connection_->pause_input(session_.notice_bytes() > notice_share(*node_state_));
   };
   update(lock, take_in, reused);
   reused.ended.clear();
   spare_endings_ = std::move(reused.ended);
-  if (is_notice) hub_->sweep_soon();
+  if (is_notice) node_state_->sweep_soon();
   if (reused.is_for_budget) tell_budget(stream, frame);
 }
 
@@ -134,14 +134,14 @@ void Link::disconnect(std::string_view reason) {
   update(lock, [&](Effects& effects) { session_.end(reason, effects); });
 }
 
-Bookmark Link::accept(const Offer& offer) {
-  Bookmark bookmark;
-  hub_->poller.between_passes([&] {
+ResumePoint Link::accept(const Offer& offer) {
+  ResumePoint resume_point;
+  node_state_->poller.between_passes([&] {
     Lock lock(mutex_);
     update(lock,
-           [&](Effects& effects) { bookmark = session_.accept(offer, Clock::now(), effects); });
+           [&](Effects& effects) { resume_point = session_.accept(offer, Clock::now(), effects); });
   });
-  return bookmark;
+  return resume_point;
 }
 
 void Link::forgo(std::uint64_t attempt) {
@@ -152,11 +152,12 @@ void Link::forgo(std::uint64_t attempt) {
 void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Hosts hosts) {
   Adopt adopt = stream->adopter();
   const auto connection = std::make_shared<Connection>(shared_from_this(), std::move(stream));
-  hub_->poller.add(connection, [&] {
+  node_state_->poller.add(connection, [&] {
     Lock lock(mutex_);
     update(lock, [&](Effects& effects) {
       connection->decode_with(session_.attach(*connection, agreement, std::move(adopt),
-                                              Clock::now(), effects, hub_->listed_functions()));
+                                              Clock::now(), effects,
+                                              node_state_->listed_functions()));
       if (connection_) connection_->drop();
       connection_ = connection;
       hosts_ = std::move(hosts);
@@ -165,11 +166,11 @@ void Link::attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Ho
   });
 }
 
-void Link::on_redial(std::uint64_t instance, Vigil::Redial redial) {
+void Link::on_redial(std::uint64_t instance, FailureDetector::Redial redial) {
   const Lock lock(mutex_);
   if (!session_.is_with(instance)) return;
   session_.on_redial(redial);
-  if (redial == Vigil::Redial::kRefused) hub_->sweep_soon();
+  if (redial == FailureDetector::Redial::kRefused) node_state_->sweep_soon();
 }
 
 std::uint64_t Link::stream() const {
@@ -199,7 +200,7 @@ Link::Report Link::sweep(const Circumstances& circumstances, bool keep) {
   Lock lock(mutex_);
   update(lock, [&](Effects& effects) {
     OutgoingCalls& calls = session_.outgoing();
-    if (hub_->draining.load()) session_.announce_drain();
+    if (node_state_->draining.load()) session_.announce_drain();
     const TimePoint next_tick = session_.tick(now, effects);
     if (circumstances.auth_failure && session_.state() == State::kDown) {
       calls.fail_backlog(ErrorKind::kAuth, *circumstances.auth_failure, effects);
@@ -276,7 +277,7 @@ void Link::report(NodeStats& stats) const {
   stats.traffic = stats.traffic + session_.total_traffic();
   if (!connection_) return;
   stats.links[name_] = {std::string(connection_->stream().transport()),
-                        hub_->tls != nullptr,
+                        node_state_->tls != nullptr,
                         session_.traffic(),
                         session_.outgoing().size(),
                         resumes_,

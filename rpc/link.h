@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "connection.h"
-#include "hub.h"
 #include "link_journal.h"
+#include "node_state.h"
 #include "os/polite_mutex.h"
 #include "protocol/session.h"
 
@@ -62,10 +62,10 @@ class Link : public std::enable_shared_from_this<Link> {
     bool is_wanted = false;  ///< Calls wait for it to come up.
   };
 
-  Link(std::shared_ptr<Hub> hub, std::string name);
+  Link(std::shared_ptr<NodeState> node_state, std::string name);
 
   const std::string& name() const { return name_; }
-  Hub& hub() const { return *hub_; }
+  NodeState& node_state() const { return *node_state_; }
 
   /// Null if the link must be looked up again. If it waits, it brings `submission.now` up to date.
   std::shared_ptr<Call> submit(Submission& submission);
@@ -93,10 +93,10 @@ class Link : public std::enable_shared_from_this<Link> {
   void end(const Connection& connection, std::string_view reason);
 
   // For the I/O thread. See `Session`.
-  Bookmark accept(const Offer& offer);
+  ResumePoint accept(const Offer& offer);
   void forgo(std::uint64_t attempt);
   void attach(std::unique_ptr<Stream> stream, const Agreement& agreement, Hosts hosts);
-  void on_redial(std::uint64_t instance, Vigil::Redial redial);
+  void on_redial(std::uint64_t instance, FailureDetector::Redial redial);
   std::uint64_t stream() const;
   bool has_stream() const { return stream() != 0; }
   bool is_with(std::uint64_t instance) const;
@@ -129,14 +129,14 @@ class Link : public std::enable_shared_from_this<Link> {
  private:
   using Lock = std::unique_lock<PoliteMutex>;
 
-  bool is_own() const { return name_ == hub_->options.name; }
+  bool is_own() const { return name_ == node_state_->options.name; }
   bool must_look_again(const Submission& submission) const;
   std::optional<CallId> wait_for_credit(Submission& submission, const std::shared_ptr<Call>& call,
                                         Lock& lock);
   /// Null unless it is up. An arena that it has is about to be used.
   std::shared_ptr<Connection> connection_for_blocks();
-  Parcel prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock);
-  void send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock);
+  OutgoingMessage prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock);
+  void send_call(CallId id, OutgoingMessage& parcel, TimePoint deadline, TimePoint now, Lock& lock);
   /// Returns the load that is left.
   std::uint32_t count_answer(const Request& request) const;
   void tell_budget(std::uint64_t stream, const Frame& frame);
@@ -151,7 +151,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void carry_out(Effects& effects);
   void finish(std::vector<Effects::Ending>& ended);
 
-  const std::shared_ptr<Hub> hub_;
+  const std::shared_ptr<NodeState> node_state_;
   const std::string name_;
   Signal credit_returned_;
   std::vector<Effects::Ending> spare_endings_;  // The reader's. It is empty, but has capacity.

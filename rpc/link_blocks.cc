@@ -6,10 +6,10 @@
 namespace oxcart::rpc {
 namespace {
 
-Cargo stow(const Payload& payload, std::size_t index, Arena* arena, Link::Blocks blocks) {
+OutgoingBlock stow(const Payload& payload, std::size_t index, Arena* arena, Link::Blocks blocks) {
   const std::string_view bytes = payload.blocks[index];
   if (payload.keeper) return {bytes, {payload.keeper, const_cast<char*>(bytes.data())}, nullptr};
-  Cargo cargo{bytes, payload.gifts.empty() ? nullptr : payload.gifts[index], nullptr};
+  OutgoingBlock cargo{bytes, payload.gifts.empty() ? nullptr : payload.gifts[index], nullptr};
   if (arena != nullptr) {
     cargo.placement = arena->placement_of(cargo.copy);
     if (!cargo.placement) cargo.placement = arena->place(bytes);
@@ -27,7 +27,7 @@ std::shared_ptr<Connection> Link::connection_for_blocks() {
   if (session_.state() != Session::State::kUp || !connection_) return nullptr;
   if (connection_->stream().arena() != nullptr && next_trim_ == kNever) {
     next_trim_ = Clock::now() + Arena::kTrimEvery;
-    hub_->sweep.ring_by(next_trim_);
+    node_state_->sweep.ring_by(next_trim_);
   }
   return connection_;
 }
@@ -42,8 +42,8 @@ Block Link::allocate(std::size_t size) {
 
 // Copies with the lock released. Should shared memory go meanwhile, the session forgets the call or
 // ticket, so a placement never reaches a connection other than its own.
-Parcel Link::prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock) {
-  Parcel parcel{payload.schema, payload.body};
+OutgoingMessage Link::prepare(const Payload& payload, Blocks blocks, TimePoint& now, Lock& lock) {
+  OutgoingMessage parcel{payload.schema, payload.body};
   const bool is_long = parcel.content_bytes() > kMaxContentBytes;
   if (payload.blocks.empty() && !is_long) return parcel;
   const std::shared_ptr<Connection> connection = connection_for_blocks();

@@ -17,13 +17,13 @@ constexpr Duration kReviewEvery = std::chrono::milliseconds(50);
 
 std::shared_ptr<Call> Link::submit(Submission& submission) {
   auto call = make_recycled<Call>();
-  call->observation = hub_->observer.observe(submission.terms.function);
+  call->observation = node_state_->observer.observe(submission.terms.function);
   Lock lock(mutex_);
   const std::optional<CallId> id = wait_for_credit(submission, call, lock);
   if (!id) return nullptr;
   call->id = *id;
   try {
-    Parcel parcel = prepare(submission.payload, submission.blocks, submission.now, lock);
+    OutgoingMessage parcel = prepare(submission.payload, submission.blocks, submission.now, lock);
     send_call(*id, parcel, submission.terms.deadline, submission.now, lock);
   } catch (const std::bad_alloc&) {
     if (lock) lock.unlock();
@@ -46,7 +46,7 @@ std::optional<CallId> Link::wait_for_credit(Submission& submission,
     if (turn == 0) return;
     if (!lock) lock.lock();
     session_.outgoing().leave(terms, turn);
-    hub_->poller.notify_all(credit_returned_);
+    node_state_->poller.notify_all(credit_returned_);
   };
   std::optional<CallId> id;
   try {
@@ -69,7 +69,7 @@ std::optional<CallId> Link::wait_for_credit(Submission& submission,
         if (next_interrupt != TimePoint()) submission.interrupt();
         next_interrupt = now + Poller::kInterruptEvery;
       }
-      hub_->poller.wait(credit_returned_, seen, next_review, nullptr);
+      node_state_->poller.wait(credit_returned_, seen, next_review, nullptr);
       submission.now = Clock::now();
     }
   } catch (...) {
@@ -80,20 +80,21 @@ std::optional<CallId> Link::wait_for_credit(Submission& submission,
   return id;
 }
 
-void Link::send_call(CallId id, Parcel& parcel, TimePoint deadline, TimePoint now, Lock& lock) {
+void Link::send_call(CallId id, OutgoingMessage& parcel, TimePoint deadline, TimePoint now,
+                     Lock& lock) {
   const bool must_be_found =
       session_.state() != Session::State::kUp && !session_.outgoing().has_backlog();
   ++calls_sent_;
   update(lock, [&](Effects& effects) { session_.outgoing().send(id, parcel, now, effects); });
-  if (must_be_found) hub_->sweep_soon();
-  hub_->sweep.ring_by(deadline);
+  if (must_be_found) node_state_->sweep_soon();
+  node_state_->sweep.ring_by(deadline);
 }
 
 void Link::divert(bool diverts) {
   Lock lock(mutex_);
   if (std::exchange(diverts_, diverts) == diverts) return;
   lock.unlock();
-  hub_->poller.notify_all(credit_returned_);
+  node_state_->poller.notify_all(credit_returned_);
 }
 
 bool Link::hand_over(const std::shared_ptr<Link>& target) {
@@ -101,7 +102,7 @@ bool Link::hand_over(const std::shared_ptr<Link>& target) {
   std::optional<OutgoingCalls::Unsent> unsent = session_.outgoing().take_unsent();
   lock.unlock();
   if (!unsent) return false;
-  hub_->poller.notify_all(credit_returned_);
+  node_state_->poller.notify_all(credit_returned_);
 
   Lock target_lock(target->mutex_);
   unsent->terms.function = unsent->function;

@@ -21,7 +21,7 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   });
   if (!arrival) return;
   request->is_load_ = !is_reserved(frame.name);
-  if (request->is_load_) ++hub_->unanswered;
+  if (request->is_load_) ++node_state_->unanswered;
   request->stream_ = arrival->ticket.stream;
   request->call_ = arrival->ticket.call;
   request->deadline_ = arrival->deadline;
@@ -29,23 +29,23 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   request->priority_ = frame.header.priority;
   request->message_ = std::move(frame.message);
   // The handlers that are finishing may need this peer's own functions.
-  if (hub_->draining.load() && !is_own()) {
-    request->fail(
-        Error(ErrorKind::kPeerLost, fmt::format("the peer '{}' is closing", hub_->options.name)));
+  if (node_state_->draining.load() && !is_own()) {
+    request->fail(Error(ErrorKind::kPeerLost,
+                        fmt::format("the peer '{}' is closing", node_state_->options.name)));
     return;
   }
   // The name lies in the request's storage, which the service may free while it still needs it.
   std::array<char, kMaxNameBytes> name;
-  hub_->service->on_request({name.data(), frame.name.copy(name.data(), name.size())},
-                            std::move(request));
+  node_state_->service->on_request({name.data(), frame.name.copy(name.data(), name.size())},
+                                   std::move(request));
 }
 
 std::uint32_t Link::count_answer(const Request& request) const {
-  return request.is_load_ ? --hub_->unanswered : hub_->unanswered.load();
+  return request.is_load_ ? --node_state_->unanswered : node_state_->unanswered.load();
 }
 
 void Link::reply(const Request& request, const Payload& payload, TimePoint now) {
-  if (hub_->inherited()) return;
+  if (node_state_->inherited()) return;
   const Session::Ticket ticket{request.stream_, request.call_};
   Lock lock(mutex_);
   if (const auto bytes = message_bytes(payload); bytes > session_.limits().max_message_bytes) {
@@ -54,21 +54,21 @@ void Link::reply(const Request& request, const Payload& payload, TimePoint now) 
   }
   // A socket's send window times its round trips from `now`, which is from before the encoding.
   if (connection_ && connection_->is_socket()) now = Clock::now();
-  Parcel parcel = prepare(payload, Blocks::kCopied, now, lock);
+  OutgoingMessage parcel = prepare(payload, Blocks::kCopied, now, lock);
   session_.reply(ticket, parcel, count_answer(request), now);
 }
 
 void Link::fail(const Request& request, const Error& error) {
-  if (hub_->inherited()) return;
+  if (node_state_->inherited()) return;
   const bool is_refusal = error.kind() == ErrorKind::kNoSuchFunction ||
                           (error.kind() == ErrorKind::kPeerLost && !error.may_have_run());
-  if (is_refusal && request.is_load_) ++hub_->refused;
+  if (is_refusal && request.is_load_) ++node_state_->refused;
   const Lock lock(mutex_);
   session_.fail({request.stream_, request.call_}, error, count_answer(request), Clock::now());
 }
 
 Request::Status Link::why_abandoned(const Request& request) {
-  if (hub_->inherited()) return Request::Status::kCallerLost;
+  if (node_state_->inherited()) return Request::Status::kCallerLost;
   const Lock lock(mutex_);
   return session_.why_abandoned({request.stream_, request.call_});
 }
@@ -81,13 +81,13 @@ void Link::list_functions(std::span<const FunctionList::Change> changes) {
 void Link::tell_budget(std::uint64_t stream, const Frame& frame) {
   const std::uint64_t bytes = frame.header.call;
   if (frame.header.kind == FrameKind::kRelease) {
-    return hub_->budget.release(*this, stream, frame.name, bytes);
+    return node_state_->budget.release(*this, stream, frame.name, bytes);
   }
-  std::unique_lock lock(hub_->functions_mutex);
-  const FunctionList::Entry listed = hub_->functions.find(frame.name);
+  std::unique_lock lock(node_state_->functions_mutex);
+  const FunctionList::Entry listed = node_state_->functions.find(frame.name);
   lock.unlock();
-  hub_->budget.ask(*this, stream, frame.name,
-                   {bytes, frame.header.priority, listed.min_calls, listed.workers});
+  node_state_->budget.ask(*this, stream, frame.name,
+                          {bytes, frame.header.priority, listed.min_calls, listed.workers});
 }
 
 void Link::deliver(const Budget::Order& order) {

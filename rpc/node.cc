@@ -10,10 +10,10 @@
 
 #include "call.h"
 #include "directory.h"
-#include "hub.h"
+#include "net/connector.h"
 #include "net/endpoint.h"
 #include "net/loop.h"
-#include "net/switchboard.h"
+#include "node_state.h"
 #include "os/memory.h"
 #include "os/random.h"
 
@@ -73,36 +73,36 @@ Link::Submission submission_of(std::string_view function, const Payload& payload
 class Node::Impl {
  public:
   Impl(NodeOptions options, std::shared_ptr<Service> service)
-      : hub(std::make_shared<Hub>(checked(std::move(options)), std::move(service))),
-        directory(hub) {
-    if (!hub->service) throw std::invalid_argument("a node needs a service");
-    loop.run([this] { switchboard_.emplace(loop, *hub, directory, random_id()); });
+      : node_state(std::make_shared<NodeState>(checked(std::move(options)), std::move(service))),
+        directory(node_state) {
+    if (!node_state->service) throw std::invalid_argument("a node needs a service");
+    loop.run([this] { connector_.emplace(loop, *node_state, directory, random_id()); });
   }
 
   void check_open() const {
-    hub->check_not_inherited();
+    node_state->check_not_inherited();
     directory.check_open();
   }
 
-  void on_io_thread(const std::function<void(Switchboard&)>& task) {
+  void on_io_thread(const std::function<void(Connector&)>& task) {
     check_open();
     const bool ran = loop.run([&] {
       directory.check_open();
-      task(*switchboard_);
+      task(*connector_);
     });
     if (!ran) directory.check_open();
   }
 
   std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(std::string_view to,
                                                                  Link::Submission submission) {
-    hub->check_not_inherited();
+    node_state->check_not_inherited();
     const std::string_view function = submission.terms.function;
     check_function_name(function);
     const auto is_best = [&](const Link& link) { return directory.is_best(link, to, function); };
     for (;;) {
       std::shared_ptr<Link> link = directory.get(to, submission.terms);
-      if (to == hub->options.name && !link->has_stream()) {
-        on_io_thread([](Switchboard& switchboard) { switchboard.connect_to_self(); });
+      if (to == node_state->options.name && !link->has_stream()) {
+        on_io_thread([](Connector& connector) { connector.connect_to_self(); });
       }
       submission.is_best = nullptr;
       if (link->name() != to) submission.is_best = std::cref(is_best);
@@ -112,11 +112,11 @@ class Node::Impl {
 
   template <typename Change>
   void change_functions(const Change& change) {
-    hub->check_not_inherited();
-    if (!hub->options.lists_functions) throw std::logic_error("the node lists no functions");
+    node_state->check_not_inherited();
+    if (!node_state->options.lists_functions) throw std::logic_error("the node lists no functions");
     const std::scoped_lock in_order(listing_mutex_);
-    std::unique_lock lock(hub->functions_mutex);
-    const std::vector<FunctionList::Change> changes = change(hub->functions);
+    std::unique_lock lock(node_state->functions_mutex);
+    const std::vector<FunctionList::Change> changes = change(node_state->functions);
     lock.unlock();
     for (const auto& link : directory.all()) link->list_functions(changes);
   }
@@ -125,34 +125,34 @@ class Node::Impl {
   void wait_while_any(bool (Link::*condition)() const, TimePoint until, Interrupt interrupt) {
     Signal never;
     while (std::ranges::any_of(directory.all(), condition) && Clock::now() < until) {
-      hub->poller.wait(never, never.epoch(), std::min(until, Clock::now() + 1ms), nullptr);
+      node_state->poller.wait(never, never.epoch(), std::min(until, Clock::now() + 1ms), nullptr);
       if (interrupt != nullptr) interrupt();
     }
   }
 
   void close(const Error& reason) {
     if (!directory.close(reason)) return;
-    loop.run([this] { switchboard_->stop_connecting(); });
+    loop.run([this] { connector_->stop_connecting(); });
     for (const auto& link : directory.all()) link->say_goodbye(reason);
     wait_while_any(&Link::should_linger, Clock::now() + kLinger, nullptr);
     loop.run([this, &reason] {
       for (const auto& link : directory.all()) link->disconnect(reason.what());
-      hub->poller.clear();
-      switchboard_.reset();
+      node_state->poller.clear();
+      connector_.reset();
     });
     loop.stop();
-    hub->poller.close();
-    hub->sweep.close();
+    node_state->poller.close();
+    node_state->sweep.close();
   }
 
-  const std::shared_ptr<Hub> hub;
+  const std::shared_ptr<NodeState> node_state;
   Directory directory;
   Loop loop;
   std::atomic<bool> is_listening{false};
 
  private:
   std::mutex listing_mutex_;  // Links must hear of changes in the order that they were made.
-  std::optional<Switchboard> switchboard_;
+  std::optional<Connector> connector_;
 };
 
 Node::Node(NodeOptions options, std::shared_ptr<Service> service)
@@ -166,9 +166,9 @@ Node::~Node() {
   close(Error(ErrorKind::kOther, fmt::format("the peer '{}' is closed", name())));
 }
 
-const std::string& Node::name() const { return impl_->hub->options.name; }
+const std::string& Node::name() const { return impl_->node_state->options.name; }
 
-bool Node::inherited() const { return impl_->hub->inherited(); }
+bool Node::inherited() const { return impl_->node_state->inherited(); }
 
 void Node::check_open() const { impl_->check_open(); }
 
@@ -176,16 +176,15 @@ std::string Node::listen(std::string_view address, std::string_view advertise) {
   const Address parsed = Address::parse(address);
   const Endpoint endpoint = parsed.is_unix() ? Endpoint::of_path(parsed.path)
                                              : resolve(parsed, /*numeric_only=*/false).front();
-  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->hub->tls &&
-      !impl_->hub->options.insecure) {
+  if (!parsed.is_unix() && !endpoint.is_loopback() && !impl_->node_state->tls &&
+      !impl_->node_state->options.insecure) {
     throw std::invalid_argument(fmt::format(
         "{} is beyond loopback, and anyone who reaches it could call this peer. Give "
         "it a token, or set OXCART_TOKEN. On a network that you trust, pass insecure=True",
         parsed.to_string()));
   }
   Address bound;
-  impl_->on_io_thread(
-      [&](Switchboard& board) { bound = board.listen(parsed, endpoint, advertise); });
+  impl_->on_io_thread([&](Connector& board) { bound = board.listen(parsed, endpoint, advertise); });
   impl_->is_listening = true;
   return bound.to_string();
 }
@@ -199,13 +198,13 @@ void Node::connect(std::string_view address) {
         "cannot dial {}: port 0 is for listening. Use the address that listen() returned",
         parsed.to_string()));
   }
-  impl_->on_io_thread([&](Switchboard& board) { board.connect(parsed); });
+  impl_->on_io_thread([&](Connector& board) { board.connect(parsed); });
 }
 
 DialStatus Node::dial_status(std::string_view address) const {
   const Address parsed = Address::parse(address);
   DialStatus status;
-  impl_->on_io_thread([&](Switchboard& board) { status = board.dial_status(parsed); });
+  impl_->on_io_thread([&](Connector& board) { status = board.dial_status(parsed); });
   return status;
 }
 
@@ -252,30 +251,30 @@ Block Node::allocate(std::string_view to, std::size_t size) {
 }
 
 NodeStats Node::stats() const {
-  impl_->hub->check_not_inherited();
+  impl_->node_state->check_not_inherited();
   NodeStats stats = impl_->directory.stats();
-  stats.uptime = Clock::now() - impl_->hub->born;
-  stats.calls_refused = impl_->hub->refused.load();
-  stats.calls_waiting = impl_->hub->budget.waiting();
+  stats.uptime = Clock::now() - impl_->node_state->born;
+  stats.calls_refused = impl_->node_state->refused.load();
+  stats.calls_waiting = impl_->node_state->budget.waiting();
   return stats;
 }
 
 std::optional<LinkStats> Node::link(std::string_view name) const {
-  impl_->hub->check_not_inherited();
+  impl_->node_state->check_not_inherited();
   NodeStats stats;
   if (const auto link = impl_->directory.find(name)) link->report(stats);
   return stats.links.empty() ? std::nullopt : std::optional(stats.links.begin()->second);
 }
 
 void Node::observe_calls(std::shared_ptr<CallObserver> observer) {
-  impl_->hub->check_not_inherited();
-  impl_->hub->observer.set(std::move(observer));
+  impl_->node_state->check_not_inherited();
+  impl_->node_state->observer.set(std::move(observer));
 }
 
 void Node::drain(TimePoint until, Interrupt interrupt) {
   if (inherited()) return;
-  impl_->hub->draining = true;
-  impl_->hub->sweep.ring_by(Clock::now());  // It tells the other peers.
+  impl_->node_state->draining = true;
+  impl_->node_state->sweep.ring_by(Clock::now());  // It tells the other peers.
   impl_->wait_while_any(&Link::is_busy, until, interrupt);
 }
 
@@ -287,24 +286,24 @@ void Node::close(const Error& reason) {
 // write to descriptor numbers that have been reused.
 
 void Node::wait(Signal& signal, std::uint32_t seen, TimePoint until) {
-  impl_->hub->check_not_inherited();
-  impl_->hub->poller.wait(signal, seen, until, nullptr);
+  impl_->node_state->check_not_inherited();
+  impl_->node_state->poller.wait(signal, seen, until, nullptr);
 }
 
 void Node::notify_one(Signal& signal) {
-  if (!inherited()) impl_->hub->poller.notify_one(signal);
+  if (!inherited()) impl_->node_state->poller.notify_one(signal);
 }
 
 void Node::notify_all(Signal& signal) {
-  if (!inherited()) impl_->hub->poller.notify_all(signal);
+  if (!inherited()) impl_->node_state->poller.notify_all(signal);
 }
 
 void Node::poll() {
-  if (!inherited()) impl_->hub->poller.poll();
+  if (!inherited()) impl_->node_state->poller.poll();
 }
 
 void Node::step_away() {
-  if (!inherited()) impl_->hub->poller.step_away();
+  if (!inherited()) impl_->node_state->poller.step_away();
 }
 
 }  // namespace oxcart::rpc

@@ -103,8 +103,8 @@ class Poller {
 
   SharedFd sources_epoll_;
   SharedFd gate_;  // An epoll that shows that one to the I/O thread only while it is on duty.
-  Bell again_;
-  Bell sleeper_bell_;
+  EventFd again_;
+  EventFd sleeper_bell_;
   Alarm tick_;
 
   PoliteMutex pass_mutex_;  // Held for a pass, and guards the next two.

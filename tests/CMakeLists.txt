@@ -1,4 +1,4 @@
-oxcart_use_internals(rpc batching src)
+oxcart_use_internals(base rpc batching src)
 find_package(GTest CONFIG QUIET)
 if(NOT TARGET GTest::gmock_main)
   oxcart_stop("GoogleTest was not found; run: sudo apt-get install libgtest-dev libgmock-dev")
@@ -23,10 +23,12 @@ endfunction()
 oxcart_add_test(rpc oxcart_rpc)
 if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
+  target_link_libraries(batching_test PRIVATE oxcart::batching)
   # The exception: it simulates millions of calls.
   set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
                               PROPERTIES COMPILE_OPTIONS -O2)
   oxcart_add_test(runtime oxcart)
+  target_link_libraries(runtime_test PRIVATE oxcart::oxcart)
 
   add_executable(simulator EXCLUDE_FROM_ALL)
   oxcart_add_sources(simulator "${CMAKE_CURRENT_SOURCE_DIR}/simulator")

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/Device.h>
+#include "oxcart/tree/device.h"
 
 #include <span>
 
@@ -9,9 +9,9 @@
 namespace oxcart {
 
 /// Queues the copies on the device's current stream. The build takes it from one of backends/.
-void run_on_device(std::span<const CopyPlan::Copy> copies, c10::Device device);
+void run_on_device(std::span<const CopyPlan::Copy> copies, Device device);
 
 /// The same through torch's operators, one for each copy. It works on the CPU too.
-void run_with_operators(std::span<const CopyPlan::Copy> copies, c10::Device device);
+void run_with_operators(std::span<const CopyPlan::Copy> copies, Device device);
 
 }  // namespace oxcart

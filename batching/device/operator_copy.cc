@@ -7,6 +7,7 @@
 
 #include "device/backend.h"
 #include "device/copy_table.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -42,7 +43,8 @@ void fill(const at::Tensor& target, const grid::Copy& copy) {
 
 }  // namespace
 
-void run_with_operators(std::span<const CopyPlan::Copy> copies, c10::Device device) {
+void run_with_operators(std::span<const CopyPlan::Copy> copies, Device where) {
+  const c10::Device device = torch_device(where);
   const CopyTable table(copies);
   for (const grid::Copy& copy : table.copies()) {
     const at::Tensor target =

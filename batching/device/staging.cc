@@ -36,7 +36,7 @@ std::vector<bool> leaves_that_stay(const Tree& tree) {
 
 Transfer queue_download(const Tree& tree, Accelerator& accelerator, bool copy_host_arrays) {
   Transfer transfer{tree};
-  std::vector<c10::Device> devices;
+  std::vector<Device> devices;
   for (Leaf& leaf : transfer.tree.leaves) {
     for_each_array(leaf, [&](Array& array) {
       if (array.device.is_cpu()) {
@@ -48,7 +48,7 @@ Transfer queue_download(const Tree& tree, Accelerator& accelerator, bool copy_ho
       array = accelerator.download(array);
     });
   }
-  for (const c10::Device device : devices) {
+  for (const Device device : devices) {
     transfer.events.push_back(accelerator.record(Accelerator::Stream::kCurrent, device));
   }
   return transfer;
@@ -56,7 +56,7 @@ Transfer queue_download(const Tree& tree, Accelerator& accelerator, bool copy_ho
 
 }  // namespace
 
-Uploader::Uploader(std::shared_ptr<Accelerator> accelerator, c10::Device device)
+Uploader::Uploader(std::shared_ptr<Accelerator> accelerator, Device device)
     : accelerator_(std::move(accelerator)),
       device_(accelerator_->open(device)),
       buffers_(accelerator_, device_) {}
@@ -81,7 +81,7 @@ Transfer Uploader::start(Tree tree) {
         return;
       }
       const Array source = pinned(std::move(array));
-      upload.sources.push_back(source.storage);
+      upload.sources.push_back(source.buffer);
       array = accelerator_->upload(source, device_);
       array.kind = ArrayKind::kTensor;
     });
@@ -99,7 +99,7 @@ Transfer Uploader::start(Tree tree) {
 }
 
 Array Uploader::pinned(Array array) {
-  if (array.storage && array.is_contiguous() && accelerator_->is_pinned(array)) return array;
+  if (array.buffer && array.is_contiguous() && accelerator_->is_pinned(array)) return array;
   Array copy = buffers_.allocate(array.kind, array.dtype, array.sizes);
   CopyPlan plan;
   plan.add(copy, array);

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -33,34 +34,31 @@ class TorchEvent final : public Event {
 
 class TorchAccelerator final : public Accelerator {
  public:
-  c10::Device open(c10::Device device) override {
-    if (!device.is_cuda()) {
-      throw std::invalid_argument(fmt::format("device must be cpu or cuda, not {}", device.str()));
-    }
+  Device open(Device device) override {
     const int count = at::hasCUDA() ? runtime().deviceCount() : 0;
     if (count == 0 || device.index() >= count) {
       throw std::invalid_argument(fmt::format(
           "cannot use the device {}: torch finds {} CUDA devices", device.str(), count));
     }
     at::globalContext().lazyInitDevice(c10::kCUDA);
-    return device.has_index() ? device : runtime().getDevice();
+    return device.has_index() ? device : Device(runtime().getDevice());
   }
 
-  void make_current(c10::Device device) override { runtime().setDevice(device); }
+  void make_current(Device device) override { runtime().setDevice(torch_device(device)); }
 
-  c10::Storage allocate_pinned(std::size_t nbytes) override {
+  Buffer allocate_pinned(std::size_t nbytes) override {
     const auto options = at::TensorOptions(c10::kByte).pinned_memory(true);
-    return at::empty({static_cast<std::int64_t>(nbytes)}, options).storage();
+    return buffer_of(at::empty({static_cast<std::int64_t>(nbytes)}, options).storage());
   }
 
   bool is_pinned(const Array& array) override {
     return at::globalContext().isPinnedPtr(array.data, c10::kCUDA);
   }
 
-  Array upload(const Array& source, c10::Device device) override {
-    const c10::StreamGuard guard(upload_stream(device));
+  Array upload(const Array& source, Device device) override {
+    const c10::StreamGuard guard(upload_stream(torch_device(device)));
     Array target = Array::empty(source.kind, source.dtype, source.sizes, device);
-    at::Tensor(target.bytes()).copy_(source.bytes(), /*non_blocking=*/true);
+    bytes_of(target).copy_(bytes_of(source), /*non_blocking=*/true);
     return target;
   }
 
@@ -68,18 +66,23 @@ class TorchAccelerator final : public Accelerator {
     const Array dense = source.is_contiguous() ? source : source.clone();
     Array target =
         Array::in(source.kind, source.dtype, source.sizes, allocate_pinned(source.nbytes()));
-    at::Tensor(target.bytes()).copy_(dense.bytes(), /*non_blocking=*/true);
+    bytes_of(target).copy_(bytes_of(dense), /*non_blocking=*/true);
     return target;
   }
 
-  std::shared_ptr<Event> record(Stream stream, c10::Device device) override {
-    return std::make_shared<TorchEvent>(stream == Stream::kUpload ? upload_stream(device)
-                                                                  : runtime().getStream(device));
+  std::shared_ptr<Event> record(Stream stream, Device device) override {
+    return std::make_shared<TorchEvent>(stream == Stream::kUpload
+                                            ? upload_stream(torch_device(device))
+                                            : runtime().getStream(torch_device(device)));
   }
 
   void use_on_current_stream(const Array& array) override {
     if (array.data == nullptr) return;
-    runtime().recordDataPtrOnStream(array.storage.data_ptr(), runtime().getStream(array.device));
+    runtime().recordDataPtrOnStream(
+        bytes_of(Array::in(array.kind, array.dtype, {0}, array.buffer, array.device))
+            .storage()
+            .data_ptr(),
+        runtime().getStream(torch_device(array.device)));
   }
 
  private:

@@ -6,7 +6,7 @@
 #include <limits>
 #include <utility>
 
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
 
 namespace oxcart {
 namespace {

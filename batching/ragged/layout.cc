@@ -10,7 +10,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -24,13 +25,13 @@ std::int64_t checked_batch_dim(std::int64_t batch_dim, std::int64_t data_rank) {
 }
 
 std::vector<std::int64_t> read_integers(const Array& array) {
-  if (!array.dtype.numpy.empty() || !c10::isIntegralType(array.dtype.scalar, false)) {
+  if (!array.dtype.numpy.empty() || !c10::isIntegralType(torch_type(array.dtype), false)) {
     if (array.nbytes() == 0) return {};  // As from an empty list.
     throw BatchError("sizes must be integers, not " + array.dtype.name());
   }
-  const Array dense = array.dtype.scalar == c10::kLong
+  const Array dense = array.dtype.scalar == ScalarType::kInt64
                           ? array.is_contiguous() ? array : array.clone()
-                          : Array::of(at::Tensor(array.tensor()).to(c10::kLong));
+                          : array_of(tensor_of(array).to(c10::kLong));
   std::vector<std::int64_t> integers(dense.nbytes() / sizeof(std::int64_t));
   std::copy_n(dense.data, dense.nbytes(), reinterpret_cast<char*>(integers.data()));
   return integers;
@@ -52,7 +53,7 @@ bool keeps(const c10::Scalar& value, const c10::Scalar& stored, bool is_float) {
 
 }  // namespace
 
-RaggedLayout RaggedLayout::fitting(std::span<const c10::IntArrayRef> items, std::int64_t rank,
+RaggedLayout RaggedLayout::fitting(std::span<const ShapeView> items, std::int64_t rank,
                                    const Pad& pad, std::int64_t batch_dim) {
   RaggedLayout layout{
       {}, {pad.dims_for(rank), checked_batch_dim(batch_dim, rank + 1), pad.side}, {}};
@@ -63,7 +64,7 @@ RaggedLayout RaggedLayout::fitting(std::span<const c10::IntArrayRef> items, std:
   for (std::size_t i = 0; i < dims.size(); ++i)
     longest.push_back(pad.length_of(i).value_or(INT64_MAX));
   for (std::size_t row = 0; row < items.size(); ++row) {
-    const c10::IntArrayRef item = items[row];
+    const ShapeView item = items[row];
     for (std::int64_t dim = 0; dim < rank; ++dim) {
       if (item[dim] == slot[dim] || std::ranges::find(dims, dim) != dims.end()) continue;
       throw BatchError(
@@ -90,7 +91,7 @@ RaggedLayout RaggedLayout::fitting(std::span<const c10::IntArrayRef> items, std:
   return layout;
 }
 
-RaggedLayout RaggedLayout::of(c10::IntArrayRef shape, const Array& sizes, const Raggedness& form) {
+RaggedLayout RaggedLayout::of(ShapeView shape, const Array& sizes, const Raggedness& form) {
   const std::int64_t rank = std::ssize(shape);
   const std::int64_t batch_dim = checked_batch_dim(form.batch_dim, rank);
   RaggedLayout layout{
@@ -137,14 +138,14 @@ Shape RaggedLayout::packed_shape(Packing packing) const {
   std::int64_t elements = 0;
   for (std::int64_t row = 0; row < rows(); ++row) {
     narrow_to_item(item, row);
-    elements += c10::multiply_integers(item);
+    elements += element_count(item);
   }
   return {elements};
 }
 
 Array RaggedLayout::sizes_array() const {
-  Array array =
-      Array::empty(ArrayKind::kTensor, DType::of(c10::kLong), {rows(), std::ssize(form.dims)});
+  Array array = Array::empty(ArrayKind::kTensor, DType::of(ScalarType::kInt64),
+                             {rows(), std::ssize(form.dims)});
   std::ranges::copy(sizes, reinterpret_cast<std::int64_t*>(array.data));
   return array;
 }
@@ -155,7 +156,7 @@ Pattern pattern_of(const c10::Scalar& value, const DType& dtype) {
   Pattern pattern{};
   if (std::bit_cast<Pattern>(number) == pattern) return pattern;  // Even a dtype of mere bits.
   try {
-    const at::Tensor element = at::scalar_tensor(value, dtype.scalar);
+    const at::Tensor element = at::scalar_tensor(value, torch_type(dtype));
     if (keeps(value, element.item(), element.is_floating_point() || element.is_complex())) {
       for (std::size_t at = 0; at < pattern.size(); at += dtype.itemsize) {
         std::memcpy(&pattern[at], element.const_data_ptr(), dtype.itemsize);

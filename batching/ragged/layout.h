@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/batching/detail/array.h"
 #include "oxcart/batching/raggedness.h"
+#include "oxcart/tree/array.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -19,11 +20,11 @@ enum class Packing : std::uint8_t {
 /// Padded data's shape and the sizes of its items: all that its copy plans depend on.
 struct RaggedLayout {
   /// For items of these shapes, which have one rank. Throws `BatchError`, naming the item.
-  static RaggedLayout fitting(std::span<const c10::IntArrayRef> items, std::int64_t rank,
-                              const Pad& pad, std::int64_t batch_dim);
+  static RaggedLayout fitting(std::span<const ShapeView> items, std::int64_t rank, const Pad& pad,
+                              std::int64_t batch_dim);
   /// For data that is padded already. `sizes` is `[B]` or `[B, dims]`, of any integer type, on the
   /// host. Throws `BatchError`, naming the item.
-  static RaggedLayout of(c10::IntArrayRef shape, const Array& sizes, const Raggedness& form);
+  static RaggedLayout of(ShapeView shape, const Array& sizes, const Raggedness& form);
 
   std::int64_t rows() const { return shape[form.batch_dim]; }
   /// That of a padded item.

@@ -11,7 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "column.h"
+#include "collate/column.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "ragged/padded_node.h"
 #include "ragged/slots.h"
 
@@ -26,8 +27,8 @@ double rounded(double number, int digits) {
 
 // Whether a cast keeps a list's numbers. A float need only read the same: float32 holds 0.1.
 bool survives_cast(const Array& list, c10::ScalarType type) {
-  if (list.dtype.scalar == type || list.nbytes() == 0) return true;
-  const at::Tensor before = list.to(c10::kCPU).tensor();
+  if (torch_type(list.dtype) == type || list.nbytes() == 0) return true;
+  const at::Tensor before = tensor_of(list.to(kCpu));
   if (before.is_complex() && !c10::isComplexType(type)) return false;
   const bool may_wrap = c10::isBarebonesUnsignedType(type) || type == c10::kByte;
   if (may_wrap && before.to(c10::kDouble).lt(0).any().item<bool>()) return false;
@@ -93,7 +94,7 @@ class PaddedColumn final : public Column {
     }
     for (std::int64_t row = 0; row < rows.count; ++row) {
       rows_.push_back(stacks_ ? piece : piece.select(dim_, row));
-      rows_.back().storage = piece.storage;
+      rows_.back().buffer = piece.buffer;
     }
     real_rows_ = rows_.size();
   }
@@ -106,11 +107,11 @@ class PaddedColumn final : public Column {
     for (Array& row : rows_) {
       if (row.dtype == dtype_) continue;
       pool_.use_on_current_stream(row);
-      row = Array::of(at::Tensor(row.tensor()).to(dtype_.scalar));
+      row = array_of(tensor_of(row).to(torch_type(dtype_)));
     }
     const RaggedLayout layout = fit_rows();
     Array data = pool_.allocate(ArrayKind::kTensor, dtype_, layout.shape, device_);
-    Array mask = pool_.allocate(ArrayKind::kTensor, DType::of(c10::kBool),
+    Array mask = pool_.allocate(ArrayKind::kTensor, DType::of(ScalarType::kBool),
                                 layout.mask_shape(layout.form.mask_rank()), device_);
     const Pattern pattern = pattern_of(pad_.value, dtype_);
     const Slots slots(data, layout.form);
@@ -133,13 +134,15 @@ class PaddedColumn final : public Column {
   DType dtype_with(const Array& array) const {
     if (!has_only_lists_ || (array.is_from_list && array.nbytes() == 0)) return dtype_;
     if (!array.is_from_list || std::ranges::none_of(rows_, &Array::nbytes)) return array.dtype;
-    return DType::of(common_type(dtype_.scalar, array.dtype.scalar));
+    return dtype_of(common_type(torch_type(dtype_), torch_type(array.dtype)));
   }
 
   bool fits_dtype(const Array& array) const {
     if (array.dtype == dtype_) return true;
     const DType dtype = dtype_with(array);
-    const auto survives = [&dtype](const Array& list) { return survives_cast(list, dtype.scalar); };
+    const auto survives = [&dtype](const Array& list) {
+      return survives_cast(list, torch_type(dtype));
+    };
     return dtype.numpy.empty() && (array.is_from_list ? survives(array) : array.dtype == dtype) &&
            (dtype == dtype_ || std::ranges::all_of(rows_, survives));
   }
@@ -150,7 +153,7 @@ class PaddedColumn final : public Column {
   }
 
   RaggedLayout fit_rows() const {
-    std::vector<c10::IntArrayRef> shapes;
+    std::vector<ShapeView> shapes;
     shapes.reserve(rows_.size());
     for (const Array& row : rows_) shapes.emplace_back(row.sizes);
     const Shape example = row_part(item_sizes_);
@@ -162,9 +165,9 @@ class PaddedColumn final : public Column {
   }
 
   void count_positions(const RaggedLayout& layout) {
-    const c10::IntArrayRef sizes = layout.sizes;
+    const ShapeView sizes = layout.sizes;
     for (std::size_t row = 0; row < real_rows_; ++row) {
-      positions_.real += c10::multiply_integers(sizes.slice(row * dims_.size(), dims_.size()));
+      positions_.real += element_count(sizes.subspan(row * dims_.size(), dims_.size()));
     }
     positions_.all = rows_.size();
     for (const std::int64_t dim : dims_) positions_.all *= layout.shape[layout.form.data_dim(dim)];
@@ -175,7 +178,7 @@ class PaddedColumn final : public Column {
   bool borrows_;
   std::int64_t dim_;
   BufferPool& pool_;
-  c10::Device device_;
+  Device device_;
   DType dtype_;
   bool has_only_lists_;
   Shape item_sizes_;

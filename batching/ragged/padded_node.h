@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 #include "ragged/layout.h"
 
 // In a tree, a Padded is a registered container of three arrays. Its context is the literal

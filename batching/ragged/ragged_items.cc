@@ -7,7 +7,8 @@
 #include <map>
 #include <utility>
 
-#include "column.h"
+#include "collate/column.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "ragged/layout.h"
 
 namespace oxcart {

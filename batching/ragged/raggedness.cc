@@ -6,7 +6,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
 
 namespace oxcart {
 namespace {

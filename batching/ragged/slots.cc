@@ -8,7 +8,7 @@ namespace {
 constexpr Pattern kFalse{};
 constexpr Pattern kTrue{1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
 
-bool has_zero(c10::IntArrayRef sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
+bool has_zero(ShapeView sizes) { return std::ranges::find(sizes, 0) != sizes.end(); }
 
 void plan_unpad_sequences(const Array& packed, const Slots& slots, const RaggedLayout& layout,
                           CopyPlan& plan) {
@@ -34,7 +34,7 @@ Slots::Slots(const Array& padded, const Raggedness& form)
   strides_.erase(strides_.begin() + form.batch_dim);
 }
 
-CopyPlan::Region Slots::item(std::int64_t row, c10::IntArrayRef sizes) const {
+CopyPlan::Region Slots::item(std::int64_t row, ShapeView sizes) const {
   std::int64_t offset = row * row_stride_;
   if (side_ == Side::kLeft) {
     for (std::size_t dim = 0; dim < sizes_.size(); ++dim) {
@@ -46,7 +46,7 @@ CopyPlan::Region Slots::item(std::int64_t row, c10::IntArrayRef sizes) const {
 }
 
 // For each dim, the part past the item along it, and within the item along the dims before it.
-void Slots::fill_around(std::int64_t row, c10::IntArrayRef sizes, const Pattern& pattern,
+void Slots::fill_around(std::int64_t row, ShapeView sizes, const Pattern& pattern,
                         CopyPlan& plan) const {
   if (padded_.data == nullptr) return;
   Shape part = sizes_;
@@ -72,18 +72,18 @@ void plan_mask(const Array& mask, const RaggedLayout& layout, CopyPlan& plan) {
   const Slots slots(mask, layout.form);
   const std::size_t covered = mask.rank() - 1;
   Shape item = layout.slot_shape();
-  const bool slots_have_room = !has_zero(c10::IntArrayRef(item).slice(covered));
+  const bool slots_have_room = !has_zero(ShapeView(item).subspan(covered));
   for (std::int64_t row = 0; row < layout.rows(); ++row) {
     if (slots.are_sequences()) {
       slots.put_sequence(row, nullptr, layout.sizes[row], kFalse, plan, kTrue);
       continue;
     }
     layout.narrow_to_item(item, row);
-    const c10::IntArrayRef sizes = item;
+    const ShapeView sizes = item;
     // An item may be empty along a dim that the mask lacks.
-    const bool is_real = !slots_have_room || !has_zero(sizes.slice(covered));
-    plan.fill(slots.item(row, sizes.slice(0, covered)), is_real ? kTrue : kFalse);
-    slots.fill_around(row, sizes.slice(0, covered), kFalse, plan);
+    const bool is_real = !slots_have_room || !has_zero(sizes.subspan(covered));
+    plan.fill(slots.item(row, sizes.first(covered)), is_real ? kTrue : kFalse);
+    slots.fill_around(row, sizes.first(covered), kFalse, plan);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 #include "ragged/layout.h"
 
 // The copy plans of padding. Padded data has one slot for each item.
@@ -17,10 +17,9 @@ class Slots {
   Slots(const Array& padded, const Raggedness& form);
 
   /// Where an item of `sizes` lies in the slot `row`.
-  CopyPlan::Region item(std::int64_t row, c10::IntArrayRef sizes) const;
+  CopyPlan::Region item(std::int64_t row, ShapeView sizes) const;
   /// Fills the rest of that slot.
-  void fill_around(std::int64_t row, c10::IntArrayRef sizes, const Pattern& pattern,
-                   CopyPlan& plan) const;
+  void fill_around(std::int64_t row, ShapeView sizes, const Pattern& pattern, CopyPlan& plan) const;
   /// Copies `source` in, and pads it.
   void put(std::int64_t row, const Array& source, const Pattern& pattern, CopyPlan& plan) const;
 

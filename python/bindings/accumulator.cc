@@ -20,7 +20,7 @@
 namespace oxcart::python {
 namespace {
 
-// Over an `oxcart._learner.Learner`. It is used on the thread that calls `step`.
+// Over an `oxcart._learning.learner.Learner`. It is used on the thread that calls `step`.
 class PythonLearner final : public Learner {
  public:
   PythonLearner(py::object learner, const FlattenRules& rules)

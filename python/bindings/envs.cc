@@ -11,7 +11,7 @@
 
 #include "bindings.h"
 #include "gil.h"
-#include "oxcart/env_board.h"
+#include "oxcart/env_channel.h"
 
 namespace oxcart::python {
 namespace {
@@ -25,13 +25,13 @@ py::buffer_info batch_of(End& end) {
   return {batch.data(), std::ssize(batch)};
 }
 
-bool wait_for_envs(EnvBoard& board, std::size_t count, double seconds) {
+bool wait_for_envs(EnvChannel& board, std::size_t count, double seconds) {
   const auto length = std::chrono::round<rpc::Duration>(std::chrono::duration<double>(seconds));
   return without_gil([&] { return board.wait(count, rpc::after(rpc::Clock::now(), length)); });
 }
 
 // Most steps have no note, and then cost no object.
-py::dict take_results(EnvBoard& board, const Envs& envs) {
+py::dict take_results(EnvChannel& board, const Envs& envs) {
   py::dict notes;
   for (const std::size_t env : envs) {
     if (const std::string note = board.take(env); !note.empty()) {
@@ -41,45 +41,45 @@ py::dict take_results(EnvBoard& board, const Envs& envs) {
   return notes;
 }
 
-std::optional<std::tuple<std::size_t, bool, double>> stall(const EnvBoard& board,
+std::optional<std::tuple<std::size_t, bool, double>> stall(const EnvChannel& board,
                                                            std::size_t worker) {
   const auto found = board.stall(worker);
   if (!found) return std::nullopt;
   return std::tuple(found->env, found->started, rpc::in_seconds(found->length));
 }
 
-py::tuple next(EnvDesk& desk) {
-  const EnvDesk::Order order = without_gil([&] { return desk.next(); });
+py::tuple next(EnvWorkerChannel& desk) {
+  const EnvWorkerChannel::Order order = without_gil([&] { return desk.next(); });
   return py::make_tuple(order.env, py::bytes(order.note));
 }
 
 }  // namespace
 
 void bind_envs(py::module_& module) {
-  py::class_<EnvBoard>(module, "EnvBoard", py::buffer_protocol())
-      .def_buffer(&batch_of<EnvBoard>)
+  py::class_<EnvChannel>(module, "EnvBoard", py::buffer_protocol())
+      .def_buffer(&batch_of<EnvChannel>)
       .def(py::init<std::size_t, std::size_t, bool>())
-      .def("fileno", &EnvBoard::fd)
-      .def("envs_of", &EnvBoard::envs_of)
-      .def("make_batch", &EnvBoard::make_batch)
-      .def("order", [](EnvBoard& board, const Envs& envs,
+      .def("fileno", &EnvChannel::fd)
+      .def("envs_of", &EnvChannel::envs_of)
+      .def("make_batch", &EnvChannel::make_batch)
+      .def("order", [](EnvChannel& board, const Envs& envs,
                        const std::vector<std::string_view>& notes) { board.order(envs, notes); })
       .def("wait", &wait_for_envs)
       .def("take", &take_results)
-      .def("busy", &EnvBoard::busy)
-      .def("answered", &EnvBoard::answered)
-      .def("failed", &EnvBoard::failed)
+      .def("busy", &EnvChannel::busy)
+      .def("answered", &EnvChannel::answered)
+      .def("failed", &EnvChannel::failed)
       .def("stall", &stall)
-      .def("dismiss", &EnvBoard::dismiss);
+      .def("dismiss", &EnvChannel::dismiss);
 
-  py::class_<EnvDesk>(module, "EnvDesk", py::buffer_protocol())
-      .def_buffer(&batch_of<EnvDesk>)
+  py::class_<EnvWorkerChannel>(module, "EnvDesk", py::buffer_protocol())
+      .def_buffer(&batch_of<EnvWorkerChannel>)
       .def(py::init<int, std::size_t>())
       .def("next", &next)
-      .def("answer", &EnvDesk::answer)
-      .def("fail", &EnvDesk::fail)
-      .def("stop_clock", &EnvDesk::stop_clock)
-      .def("restart_clock", &EnvDesk::restart_clock);
+      .def("answer", &EnvWorkerChannel::answer)
+      .def("fail", &EnvWorkerChannel::fail)
+      .def("stop_clock", &EnvWorkerChannel::stop_clock)
+      .def("restart_clock", &EnvWorkerChannel::restart_clock);
 }
 
 }  // namespace oxcart::python

@@ -7,7 +7,8 @@
 #include <utility>
 
 #include "gil.h"
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "package.h"
 
 namespace oxcart::python {

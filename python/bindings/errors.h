@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "oxcart/batching/detail/value.h"
 #include "oxcart/rpc/error.h"
+#include "oxcart/tree/detail/value.h"
 
 namespace oxcart::python {
 

@@ -243,14 +243,14 @@ class Flattener {
     if (!rules_.allow_gifts) {
       throw EncodeError("a gift can only go in a call, or in an unbatched result");
     }
-    out_.tensor(Registered<Gift>::flatten(gift));
+    out_.leaf(array_of(Registered<Gift>::flatten(gift)));
   }
 
   void add_batch_size(py::handle object) {
     Shape sizes;
     for (const py::handle size : object) sizes.push_back(size.cast<std::int64_t>());
     sizes.push_back(0);
-    out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(c10::kByte), sizes, nullptr));
+    out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(ScalarType::kUInt8), sizes, nullptr));
   }
 
   bool is_inside(py::handle type) const {
@@ -283,7 +283,7 @@ class Flattener {
   TreeBuilder out_;
   std::vector<py::object> owners_;
   std::vector<py::object> kept_containers_;
-  c10::SmallVector<Step, 4> steps_;
+  SmallVector<Step, 4> steps_;
   std::size_t objects_ = 0;
   std::size_t containers_ = 0;
 };
@@ -297,7 +297,7 @@ Flattened flatten(py::handle object, const FlattenRules& rules) {
 Tree flatten_to_keep(py::handle object, const FlattenRules& rules) {
   Flattened flattened = flatten(object, rules);
   for (Leaf& leaf : flattened.tree.leaves) {
-    if (const auto* array = std::get_if<Array>(&leaf); array && !array->storage) leaf = clone(leaf);
+    if (const auto* array = std::get_if<Array>(&leaf); array && !array->buffer) leaf = clone(leaf);
   }
   return std::move(flattened.tree);
 }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fast_methods.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart::python {
 

@@ -8,6 +8,7 @@
 #include "gil.h"
 #include "options.h"
 #include "oxcart/gift.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/untyped.h"
 #include "tensors.h"
 

@@ -16,6 +16,7 @@
 #include "options.h"
 #include "oxcart/broker.h"
 #include "oxcart/group.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "tensors.h"
 #include "unflatten.h"
 
@@ -59,12 +60,13 @@ std::unique_ptr<Group> make_group(const Peer& peer, const std::string& name, std
                                   std::size_t min_size, std::string backend, py::object make) {
   GroupSetup options{std::move(broker), min_size, std::move(backend)};
   if (!make.is_none()) {
-    options.make_backend = [make = share(std::move(make))](const std::shared_ptr<Cohort>& cohort) {
-      return in_python([&] {
-        py::object reduce = call(*make, cohort);
-        return reduce.is_none() ? nullptr : std::make_unique<PythonBackend>(std::move(reduce));
-      });
-    };
+    options.make_backend =
+        [make = share(std::move(make))](const std::shared_ptr<Communicator>& communicator) {
+          return in_python([&] {
+            py::object reduce = call(*make, communicator);
+            return reduce.is_none() ? nullptr : std::make_unique<PythonBackend>(std::move(reduce));
+          });
+        };
   }
   return without_gil(
       [&] { return std::make_unique<Group>(Untyped::join(peer, name, std::move(options))); });
@@ -96,18 +98,18 @@ void wait_for_members(const Group& group, std::size_t size, py::handle timeout) 
   without_gil([&] { group.wait(size, {until, check_signals}); });
 }
 
-void tell_others(Cohort& cohort, const std::string& label, std::string value) {
+void tell_others(Communicator& communicator, const std::string& label, std::string value) {
   std::vector<std::size_t> others;
-  for (std::size_t rank = 0; rank < cohort.size(); ++rank) {
-    if (rank != cohort.rank()) others.push_back(rank);
+  for (std::size_t rank = 0; rank < communicator.size(); ++rank) {
+    if (rank != communicator.rank()) others.push_back(rank);
   }
-  cohort.send(others, label, {{}, {Bytes{std::move(value)}}});
+  communicator.send(others, label, {{}, {Bytes{std::move(value)}}});
 }
 
-py::bytes hear(Cohort& cohort, const std::string& label, py::handle timeout) {
+py::bytes hear(Communicator& communicator, const std::string& label, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
   return without_gil([&] {
-    const TreeFuture value = cohort.receive(label);
+    const TreeFuture value = communicator.receive(label);
     if (!value.wait(until)) throw rpc::Error(rpc::ErrorKind::kTimeout, "no member sent " + label);
     return std::get<Bytes>(std::get<Value>(value.result().leaves.at(0))).bytes;
   });
@@ -121,12 +123,12 @@ void bind_groups(py::module_& module) {
       .def(py::init<const Peer&>())
       .def("close", &Broker::close, released);
 
-  py::class_<Cohort, std::shared_ptr<Cohort>>(module, "Cohort")
-      .def_property_readonly("rank", &Cohort::rank)
-      .def_property_readonly("size", &Cohort::size)
-      .def("host", &Cohort::host, released)
-      .def("is_over", &Cohort::is_over)
-      .def("defaults_to_gloo", &Cohort::defaults_to_gloo)
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Cohort")
+      .def_property_readonly("rank", &Communicator::rank)
+      .def_property_readonly("size", &Communicator::size)
+      .def("host", &Communicator::host, released)
+      .def("is_over", &Communicator::is_over)
+      .def("defaults_to_gloo", &Communicator::defaults_to_gloo)
       .def("tell_others", &tell_others, released)
       .def("hear", &hear);
 

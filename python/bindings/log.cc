@@ -16,7 +16,7 @@ namespace oxcart::python {
 namespace {
 
 // Carries messages from threads that must not wait for the GIL to one that logs them.
-class LogBook {
+class LogQueue {
  public:
   void add(rpc::LogLevel level, std::string_view message) {
     const std::scoped_lock lock(mutex_);
@@ -61,17 +61,17 @@ class LogBook {
 }  // namespace
 
 rpc::LogSink make_log_sink(py::handle book) {
-  return [&book = book.cast<LogBook&>()](rpc::LogLevel level, std::string_view message) {
+  return [&book = book.cast<LogQueue&>()](rpc::LogLevel level, std::string_view message) {
     book.add(level, message);
   };
 }
 
 void bind_log(py::module_& module) {
   // It is never destroyed: a thread waits on it until exit, and a fork may catch it locked.
-  py::class_<LogBook, std::unique_ptr<LogBook, py::nodelete>>(module, "LogBook")
+  py::class_<LogQueue, std::unique_ptr<LogQueue, py::nodelete>>(module, "LogBook")
       .def(py::init())
-      .def("wait", &LogBook::wait, py::call_guard<NoGil>())
-      .def("take", &LogBook::take);
+      .def("wait", &LogQueue::wait, py::call_guard<NoGil>())
+      .def("take", &LogQueue::take);
 }
 
 }  // namespace oxcart::python

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "gil.h"
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
 #include "package.h"
 
 namespace oxcart::python {
@@ -15,7 +15,7 @@ namespace {
 
 struct SharedDType {
   char kind;  // As in `numpy.dtype.kind`.
-  c10::ScalarType scalar;
+  ScalarType scalar;
   int number;  // As in `numpy.dtype.num`.
 };
 
@@ -25,20 +25,20 @@ constexpr int kHalfNumber = 23;
 
 // The types that both libraries have.
 constexpr std::array<SharedDType, 14> kSharedDTypes{{
-    {'f', c10::kFloat, kNumber<float>},
-    {'f', c10::kDouble, kNumber<double>},
-    {'f', c10::kHalf, kHalfNumber},
-    {'i', c10::kLong, kNumber<std::int64_t>},
-    {'i', c10::kInt, kNumber<std::int32_t>},
-    {'i', c10::kShort, kNumber<std::int16_t>},
-    {'i', c10::kChar, kNumber<std::int8_t>},
-    {'b', c10::kBool, kNumber<bool>},
-    {'u', c10::kByte, kNumber<std::uint8_t>},
-    {'u', c10::kUInt16, kNumber<std::uint16_t>},
-    {'u', c10::kUInt32, kNumber<std::uint32_t>},
-    {'u', c10::kUInt64, kNumber<std::uint64_t>},
-    {'c', c10::kComplexFloat, kNumber<std::complex<float>>},
-    {'c', c10::kComplexDouble, kNumber<std::complex<double>>},
+    {'f', ScalarType::kFloat32, kNumber<float>},
+    {'f', ScalarType::kFloat64, kNumber<double>},
+    {'f', ScalarType::kFloat16, kHalfNumber},
+    {'i', ScalarType::kInt64, kNumber<std::int64_t>},
+    {'i', ScalarType::kInt32, kNumber<std::int32_t>},
+    {'i', ScalarType::kInt16, kNumber<std::int16_t>},
+    {'i', ScalarType::kInt8, kNumber<std::int8_t>},
+    {'b', ScalarType::kBool, kNumber<bool>},
+    {'u', ScalarType::kUInt8, kNumber<std::uint8_t>},
+    {'u', ScalarType::kUInt16, kNumber<std::uint16_t>},
+    {'u', ScalarType::kUInt32, kNumber<std::uint32_t>},
+    {'u', ScalarType::kUInt64, kNumber<std::uint64_t>},
+    {'c', ScalarType::kComplex64, kNumber<std::complex<float>>},
+    {'c', ScalarType::kComplex128, kNumber<std::complex<double>>},
 }};
 
 DType from_numpy(const py::dtype& dtype) {
@@ -48,7 +48,7 @@ DType from_numpy(const py::dtype& dtype) {
       if (DType same = DType::of(shared.scalar); same.itemsize == dtype.itemsize()) return same;
     }
   }
-  return {c10::ScalarType::Undefined, dtype.itemsize(),
+  return {ScalarType::kUndefined, dtype.itemsize(),
           call(package().describe_dtype, dtype).cast<std::string>()};
 }
 
@@ -79,17 +79,16 @@ NumpyView view_numpy(py::handle object) {
               Shape(source.shape(), source.shape() + rank),
               Shape(source.strides(), source.strides() + rank),
               static_cast<char*>(const_cast<void*>(source.data())),
-              c10::kCPU,
+              kCpu,
               {},
               source.base().ptr()};
   return {std::move(array), std::move(source)};
 }
 
 py::object to_numpy(const Array& array) {
-  if (!array.storage) return to_numpy(array.clone());
-  auto storage = std::make_unique<c10::Storage>(array.storage);
-  const py::capsule owner(storage.get(),
-                          [](void* held) { delete static_cast<c10::Storage*>(held); });
+  if (!array.buffer) return to_numpy(array.clone());
+  auto storage = std::make_unique<Buffer>(array.buffer);
+  const py::capsule owner(storage.get(), [](void* held) { delete static_cast<Buffer*>(held); });
   storage.release();  // NOLINT(bugprone-unused-return-value): the capsule has it now.
   py::array result(to_numpy(array.dtype), array.sizes, array.strides, array.data, owner);
   return array.kind == ArrayKind::kNumpyScalar ? py::object(result[py::tuple()]) : result;

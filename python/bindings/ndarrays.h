@@ -2,7 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 
 namespace oxcart::python {
 

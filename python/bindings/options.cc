@@ -5,7 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "oxcart/batching/cases.h"
+#include "oxcart/base/cases.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "values.h"
 
 namespace oxcart::python {
@@ -98,7 +99,7 @@ Shape read_shape(py::handle integers) {
   return shape;
 }
 
-std::optional<c10::Device> read_device(py::handle device) {
+std::optional<Device> read_device(py::handle device) {
   if (device.is_none()) return std::nullopt;
   return c10::Device(std::string(py::str(device)));
 }

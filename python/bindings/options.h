@@ -20,7 +20,7 @@ rpc::TimePoint read_deadline(py::handle timeout);
 
 Shape read_shape(py::handle integers);
 /// Nothing for None.
-std::optional<c10::Device> read_device(py::handle device);
+std::optional<Device> read_device(py::handle device);
 Side read_side(py::handle side);
 Pad read_pad(py::handle pad);
 PadRules read_pads(py::handle pads);
@@ -28,7 +28,7 @@ JoinMode read_mode(py::handle mode);
 ValueRules read_values(py::handle values);
 void read_limits(py::handle source, PeerOptions& options);
 FlattenRules rules_of(const Peer& peer);
-/// `definition` is an `oxcart._handlers.Definition`.
+/// `definition` is an `oxcart._calls.handlers.Definition`.
 FunctionOptions read_function_options(py::handle definition);
 
 }  // namespace oxcart::python

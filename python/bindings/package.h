@@ -12,7 +12,7 @@ struct Package {
   // oxcart._errors
   py::handle make_error;
   py::handle describe_error;
-  // oxcart._containers
+  // oxcart._trees.containers
   py::handle each_type;
   py::handle same_type;
   py::handle batch_size_type;
@@ -20,10 +20,10 @@ struct Package {
   py::handle build_container;
   py::handle open_any_container;
   py::handle build_any_container;
-  // oxcart._values
+  // oxcart._trees.values
   py::handle open_value;
   py::handle build_value;
-  // oxcart._leaves
+  // oxcart._trees.leaves
   py::handle describe_dtype;
   py::handle parse_dtype;
   py::handle open_tensor;

@@ -34,12 +34,12 @@ using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
 
 OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, std::string token,
                     bool insecure, bool allow_pickle, bool spin, py::handle limits,
-                    py::handle log_book) {
+                    py::handle log_queue) {
   PeerOptions options;
   options.name = std::move(name);
   options.shared_memory = shared_memory;
   options.token = std::move(token);
-  options.log = make_log_sink(log_book);
+  options.log = make_log_sink(log_queue);
   options.insecure = insecure;
   options.timeout = read_seconds(timeout).value();
   options.allow_pickle = allow_pickle;

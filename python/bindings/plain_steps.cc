@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "gil.h"
-#include "oxcart/env_board.h"
+#include "oxcart/env_channel.h"
 #include "package.h"
 
 namespace oxcart::python {
@@ -18,7 +18,7 @@ namespace {
 class PlainSteps {
  public:
   // The arrays are the batch's columns.
-  PlainSteps(EnvDesk& desk, py::array actions, py::array observations, py::array rewards,
+  PlainSteps(EnvWorkerChannel& desk, py::array actions, py::array observations, py::array rewards,
              py::array terminations, py::array truncations)
       : desk_(desk),
         actions_(std::move(actions)),
@@ -31,7 +31,7 @@ class PlainSteps {
   // step gave, if that has run.
   py::tuple run(const py::dict& envs, const py::set& over) {
     for (;;) {
-      const EnvDesk::Order order = without_gil([this] { return desk_.next(); });
+      const EnvWorkerChannel::Order order = without_gil([this] { return desk_.next(); });
       const py::int_ index(order.env);
       if (!order.note.empty() || over.contains(index)) {
         return py::make_tuple(index, py::bytes(order.note), py::tuple());
@@ -75,7 +75,7 @@ class PlainSteps {
                       observations_.shape() + observations_.ndim());
   }
 
-  EnvDesk& desk_;  // The columns keep it alive.
+  EnvWorkerChannel& desk_;  // The columns keep it alive.
   const py::array actions_;
   py::array observations_;
   py::array rewards_;
@@ -89,7 +89,7 @@ class PlainSteps {
 
 void bind_plain_steps(py::module_& module) {
   py::class_<PlainSteps>(module, "PlainSteps")
-      .def(py::init<EnvDesk&, py::array, py::array, py::array, py::array, py::array>())
+      .def(py::init<EnvWorkerChannel&, py::array, py::array, py::array, py::array, py::array>())
       .def("run", &PlainSteps::run);
 }
 

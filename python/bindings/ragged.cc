@@ -9,6 +9,7 @@
 #include "options.h"
 #include "oxcart/batching/chunks.h"
 #include "oxcart/batching/padding.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "tensors.h"
 
 namespace oxcart::python {
@@ -38,6 +39,11 @@ class Borrowed {
   std::vector<at::Tensor> tensors_;
 };
 
+std::optional<c10::Device> read_torch_device(py::handle device) {
+  if (device.is_none()) return std::nullopt;
+  return c10::Device(std::string(py::str(device)));
+}
+
 // `form` is `(dims, batch_dim, side)`.
 Raggedness read_form(const py::tuple& form) {
   return {read_shape(form[0]), form[1].cast<std::int64_t>(), read_side(form[2])};
@@ -46,7 +52,7 @@ Raggedness read_form(const py::tuple& form) {
 py::tuple pad_items(const py::list& items, py::handle how, std::int64_t batch_dim,
                     py::handle device) {
   const Borrowed tensors(items);
-  const PadOptions options{read_pad(how), batch_dim, read_device(device)};
+  const PadOptions options{read_pad(how), batch_dim, read_torch_device(device)};
   const Padded padded = without_gil([&] { return pad(tensors.all(), options); });
   py::list dims;
   for (const std::int64_t dim : padded.form.dims) dims.append(dim);
@@ -105,7 +111,7 @@ void bind_ragged(py::module_& module) {
 
   py::class_<ChunkJoiner>(module, "ChunkJoiner")
       .def(py::init([](std::int64_t rows, std::int64_t dim, py::handle out_device) {
-        return ChunkJoiner(rows, {dim, read_device(out_device)});
+        return ChunkJoiner(rows, {dim, read_torch_device(out_device)});
       }))
       .def("add",
            [](ChunkJoiner& joiner, py::handle output, std::int64_t input_rows) {

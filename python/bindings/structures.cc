@@ -5,7 +5,7 @@
 
 #include "bindings.h"
 #include "flatten.h"
-#include "oxcart/batching/errors.h"
+#include "oxcart/tree/errors.h"
 #include "unflatten.h"
 
 // Trees whose leaves stay Python objects, for operations within one process.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "gil.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "package.h"
 #include "values.h"
 
@@ -22,7 +23,7 @@ std::optional<Leaf> open_in_python(py::handle tensor) {
   composite.kind = static_cast<CompositeKind>(fields[0].cast<int>());
   for (const py::handle size : fields[1]) composite.sizes.push_back(size.cast<std::int64_t>());
   for (const py::handle part : fields[2]) {
-    composite.parts.push_back(Array::of(THPVariable_Unpack(part.ptr())));
+    composite.parts.push_back(array_of(THPVariable_Unpack(part.ptr())));
   }
   return composite;
 }
@@ -42,9 +43,9 @@ bool add_tensor(TreeBuilder& out, py::handle tensor) {
   }
   if (unpacked.is_meta()) throw EncodeError("a tensor on the meta device has no data");
   if (unpacked.is_nested() || unpacked.layout() != c10::kStrided) {
-    out.leaf(Composite::of(unpacked));
+    out.leaf(composite_of(unpacked));
   } else {
-    out.tensor(unpacked);
+    out.leaf(array_of(unpacked));
   }
   return true;
 }
@@ -56,10 +57,10 @@ const at::Tensor& unpack(py::handle tensor) {
 
 py::object wrap(const at::TensorBase& tensor) { return checked(THPVariable_Wrap(tensor)); }
 
-py::object to_tensor(const Array& array) { return wrap(array.tensor()); }
+py::object to_tensor(const Array& array) { return wrap(tensor_of(array)); }
 
 py::object to_tensor(const Composite& composite) {
-  if (composite.kind <= CompositeKind::kNested) return wrap(composite.tensor());
+  if (composite.kind <= CompositeKind::kNested) return wrap(tensor_of(composite));
   py::list sizes;
   py::list parts;
   for (const std::int64_t size : composite.sizes) sizes.append(size);

@@ -2,7 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/tree.h"
 
 namespace at {
 class Tensor;

@@ -1,7 +1,7 @@
 #include "oxcart/torch_modes.h"
 
-#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
+#include "oxcart/base/scope_exit.h"
 
 #include "bindings.h"
 #include "gil.h"
@@ -13,7 +13,7 @@ void forget_casts() { without_gil(forget_autocast_casts); }
 
 py::object run_in_modes(TorchModes& modes, py::handle step, py::handle argument) {
   modes.swap_with_thread(forget_casts);
-  const auto restore = c10::make_scope_exit([&modes] { modes.swap_with_thread(forget_casts); });
+  const ScopeExit restore([&modes] { modes.swap_with_thread(forget_casts); });
   return call(step, argument);
 }
 

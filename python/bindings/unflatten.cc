@@ -7,7 +7,7 @@
 #include "errors.h"
 #include "gil.h"
 #include "ndarrays.h"
-#include "oxcart/batching/cases.h"
+#include "oxcart/base/cases.h"
 #include "package.h"
 #include "tensors.h"
 #include "values.h"
@@ -75,7 +75,7 @@ class Unflattener {
   }
 
   Arguments build_arguments(std::size_t node) {
-    c10::SmallVector<py::object, 8> positional;
+    SmallVector<py::object, 8> positional;
     py::object kwargs;
     for_children(node, [&](std::size_t child) {
       if (!nodes_[child].key.starts_with(static_cast<char>(Tag::kString))) {

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart::python {
 

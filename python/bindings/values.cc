@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "gil.h"
-#include "oxcart/batching/cases.h"
-#include "oxcart/batching/detail/structure.h"
+#include "oxcart/base/cases.h"
+#include "oxcart/tree/detail/structure.h"
 #include "package.h"
 
 namespace oxcart::python {

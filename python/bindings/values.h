@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "oxcart/batching/detail/value.h"
+#include "oxcart/tree/detail/value.h"
 
 // Plain values, and the literals that are made of them.
 

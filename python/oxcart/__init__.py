@@ -6,13 +6,21 @@ from oxcart import _torch_check
 
 _torch_check.check_torch()  # Before the extension loads: under another torch it could crash.
 
-from oxcart._accumulator import Accumulator
-from oxcart._batcher import Batcher
-from oxcart._chunked import chunked
+from oxcart._actors.spawn import Actor, spawn
+from oxcart._actors.spawned import current_peer
+from oxcart._batching.batcher import Batcher
+from oxcart._batching.chunked import chunked
+from oxcart._batching.collate import PadCollate
+from oxcart._batching.options import Batching, Limits, Pad
+from oxcart._batching.padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
+from oxcart._calls.context import Context, context
+from oxcart._calls.gifts import give
+from oxcart._calls.handlers import batched
+from oxcart._calls.peer import Peer
+from oxcart._calls.remote import Remote
+from oxcart._calls.topics import Subscription
+from oxcart._calls.trace import trace
 from oxcart._cmake import cmake_prefix_path
-from oxcart._collate import PadCollate
-from oxcart._containers import Each, Same, register
-from oxcart._context import Context, context
 from oxcart._core import Future, Gift, RemoteFunction
 from oxcart._errors import (
     AuthError,
@@ -29,18 +37,10 @@ from oxcart._errors import (
     RemoteError,
     Timeout,
 )
-from oxcart._gifts import give
-from oxcart._groups import Broker, Group
-from oxcart._handlers import batched
-from oxcart._launch import Placement, placement
-from oxcart._options import Batching, Limits, Pad
-from oxcart._padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
-from oxcart._peer import Peer
-from oxcart._remote import Remote
-from oxcart._spawn import Actor, spawn
-from oxcart._spawned import current_peer
-from oxcart._topics import Subscription
-from oxcart._trace import trace
+from oxcart._learning.accumulator import Accumulator
+from oxcart._learning.groups import Broker, Group
+from oxcart._learning.launch import Placement, placement
+from oxcart._trees.containers import Each, Same, register
 
 if _typing.TYPE_CHECKING:
     from oxcart._envs.pool import EnvPool

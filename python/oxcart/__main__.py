@@ -1,5 +1,5 @@
 import sys
 
-from oxcart._cli import main
+from oxcart._cli.main import main
 
 sys.exit(main())

@@ -20,7 +20,7 @@ _FLUSH_WITHIN = 1.0
 
 class _Relay:
     def __init__(self) -> None:
-        self.book = _core.LogBook()
+        self.book = _core.LogQueue()
         self.in_order = threading.RLock()
         self.starting = threading.Lock()
         self.thread: threading.Thread | None = None
@@ -42,7 +42,7 @@ class _Relay:
 _relay = _Relay()
 
 
-def book() -> _core.LogBook:
+def book() -> _core.LogQueue:
     """Where a new peer is to put its messages."""
     with _relay.starting:
         if _relay.thread is None:

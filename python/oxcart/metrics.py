@@ -12,12 +12,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
+from oxcart._calls.peer import Peer
+from oxcart._calls.remote import Remote
+from oxcart._cli.interval import OUTCOMES
+from oxcart._cli.probe import STATS, Stats
+from oxcart._cli.text import printable
 from oxcart._errors import Error
-from oxcart._inspect.interval import OUTCOMES
-from oxcart._inspect.probe import STATS, Stats
-from oxcart._inspect.text import printable
-from oxcart._peer import Peer
-from oxcart._remote import Remote
 
 __all__ = ["Collector"]
 

@@ -4,16 +4,16 @@
 
 namespace oxcart::rpc {
 
-Admission::Admission(Hub& hub, Directory& directory, std::uint64_t instance)
-    : hub_(hub),
+Admission::Admission(NodeState& node_state, Directory& directory, std::uint64_t instance)
+    : node_state_(node_state),
       directory_(directory),
-      own_{hub.options.name, instance,
-           kFeatureGrants | (hub.options.shared_memory ? kFeatureSharedMemory : 0),
-           hub.options.limits} {}
+      own_{node_state.options.name, instance,
+           kFeatureGrants | (node_state.options.shared_memory ? kFeatureSharedMemory : 0),
+           node_state.options.limits} {}
 
 std::optional<std::string> Admission::lack_of_room() const {
   const std::uint64_t most = own_.limits.max_connections;
-  if (std::cmp_less(hub_.streams.load() + newcomers_, most)) return std::nullopt;
+  if (std::cmp_less(node_state_.streams.load() + newcomers_, most)) return std::nullopt;
   return fmt::format("'{}' has as many links as max_connections allows, which is {}", own_.name,
                      most);
 }
@@ -31,13 +31,13 @@ Admission::Claim Admission::accept(Handshake& handshake) {
   }
   const std::shared_ptr<Link> link = directory_.get(peer.name);
   const Offer offer = handshake.offer(++last_attempt_);
-  const Bookmark bookmark = link->accept(offer);
+  const ResumePoint resume_point = link->accept(offer);
   newcomers_ += added;
   const auto release = [this, link, added, attempt = offer.attempt](const Link*) {
     link->forgo(attempt);
     newcomers_ -= added;
   };
-  return {{link.get(), release}, bookmark};
+  return {{link.get(), release}, resume_point};
 }
 
 void Admission::connect_to_self() {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "directory.h"
-#include "hub.h"
+#include "node_state.h"
 #include "protocol/handshake.h"
 
 namespace oxcart::rpc {
@@ -19,16 +19,18 @@ class Admission {
   /// Holds a link for a handshake that this end has accepted, until that is attached or over.
   struct Claim {
     std::shared_ptr<Link> link;
-    Bookmark bookmark;
+    ResumePoint resume_point;
   };
 
-  Admission(Hub& hub, Directory& directory, std::uint64_t instance);
+  Admission(NodeState& node_state, Directory& directory, std::uint64_t instance);
 
-  Hub& hub() const { return hub_; }
+  NodeState& node_state() const { return node_state_; }
   const Hello& own() const { return own_; }
 
   /// With no token to tell friends from strangers, it goes by their user, unless it is insecure.
-  bool is_for_one_user() const { return hub_.tls == nullptr && !hub_.options.insecure; }
+  bool is_for_one_user() const {
+    return node_state_.tls == nullptr && !node_state_.options.insecure;
+  }
   /// Why there is no room for another link, if there is none.
   std::optional<std::string> lack_of_room() const;
   /// Gives this end's verdict: it throws `Refused` unless that is to accept.
@@ -47,7 +49,7 @@ class Admission {
   std::shared_ptr<Link> link_to(const Hello& peer) const;
 
  private:
-  Hub& hub_;
+  NodeState& node_state_;
   Directory& directory_;
   const Hello own_;
   std::set<std::uint64_t> unmappable_;

@@ -10,7 +10,7 @@
 
 namespace oxcart::rpc {
 
-using Outcome = Greeter::Outcome;
+using Outcome = HandshakeDriver::Outcome;
 
 namespace {
 
@@ -78,12 +78,12 @@ void Dialler::try_next_endpoint() {
     }
   }
   progress_.conclude();
-  tell_link(peer_is_absent_ ? Vigil::Redial::kRefused : Vigil::Redial::kTrying);
+  tell_link(peer_is_absent_ ? FailureDetector::Redial::kRefused : FailureDetector::Redial::kTrying);
   retry_later();
 }
 
-void Dialler::give_up_after(Duration patience, const char* action) {
-  timer_.emplace(loop_, patience, [this, action] {
+void Dialler::give_up_after(Duration adaptive_wait, const char* action) {
+  timer_.emplace(loop_, adaptive_wait, [this, action] {
     note_failure(std::system_error(ETIMEDOUT, std::generic_category(), action));
     try_next_endpoint();
   });
@@ -105,7 +105,7 @@ void Dialler::on_connect_finished() {
     finish_connect(socket_);
     progress_.on_connected();
     connected_at_ = Clock::now();
-    greeter_.emplace(
+    handshake_driver_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
         [this](const Outcome& outcome) { on_greeted(outcome); }, expected_);
     if (peer_ && has_stream()) {
@@ -125,13 +125,13 @@ void Dialler::on_greeted(const Outcome& outcome) {
   // A refusal is as good as success when the two are linked by another connection.
   const bool is_expected = expected_.name.empty() || peer.name == expected_.name;
   if (outcome.kind == Outcome::Kind::kLinked || (is_expected && admission_.is_linked(peer))) {
-    if (peer_ && peer_->instance != peer.instance) tell_link(Vigil::Redial::kRefused);
+    if (peer_ && peer_->instance != peer.instance) tell_link(FailureDetector::Redial::kRefused);
     end_attempt();
     peer_ = peer;
     progress_.on_linked(peer.name);
     linked_since_ = Clock::now();
     last_logged_.clear();
-    admission_.hub().sweep_soon();  // The link may have been cut already.
+    admission_.node_state().sweep_soon();  // The link may have been cut already.
     return;
   }
   last_error_ = outcome.error;
@@ -142,7 +142,7 @@ void Dialler::on_greeted(const Outcome& outcome) {
   if ((outcome.kind == Outcome::Kind::kRefused || failed_auth_) && !has_stream()) {
     note_refusal(outcome.error, Clock::now() - connected_at_);
   }
-  if (failed_auth_) admission_.hub().sweep_soon();
+  if (failed_auth_) admission_.node_state().sweep_soon();
   try_next_endpoint();
 }
 
@@ -154,7 +154,7 @@ void Dialler::note_refusal(const std::string& reason, Duration took) {
 
 void Dialler::log_once(LogLevel level) {
   if (std::exchange(last_logged_, last_error_) == last_error_) return;
-  admission_.hub().log(level, "cannot link to " + status());
+  admission_.node_state().log(level, "cannot link to " + status());
 }
 
 void Dialler::check_link() {
@@ -164,11 +164,11 @@ void Dialler::check_link() {
   progress_.conclude();
   pace_.on_link_lost(has_stream(), Clock::now() - *linked_since_);
   linked_since_.reset();
-  tell_link(Vigil::Redial::kTrying);
+  tell_link(FailureDetector::Redial::kTrying);
   retry_later();
 }
 
-void Dialler::tell_link(Vigil::Redial redial) const {
+void Dialler::tell_link(FailureDetector::Redial redial) const {
   if (const std::shared_ptr<Link> known = link(); known && peer_) {
     known->on_redial(peer_->instance, redial);
   }
@@ -178,7 +178,7 @@ void Dialler::end_attempt() {
   lookup_.reset();
   connecting_.reset();
   socket_ = {};
-  greeter_.reset();
+  handshake_driver_.reset();
   timer_.reset();
 }
 

@@ -6,7 +6,7 @@
 
 #include "net/admission.h"
 #include "net/endpoint.h"
-#include "net/greeter.h"
+#include "net/handshake_driver.h"
 #include "net/loop.h"
 #include "protocol/dial_pace.h"
 #include "protocol/dial_progress.h"
@@ -34,12 +34,12 @@ class Dialler {
   void dial();
   void try_next_endpoint();
   void on_connect_finished();
-  void on_greeted(const Greeter::Outcome& outcome);
-  void give_up_after(Duration patience, const char* action);
+  void on_greeted(const HandshakeDriver::Outcome& outcome);
+  void give_up_after(Duration adaptive_wait, const char* action);
   void note_failure(const std::exception& error);
   void note_refusal(const std::string& reason, Duration took);
   void log_once(LogLevel level);
-  void tell_link(Vigil::Redial redial) const;
+  void tell_link(FailureDetector::Redial redial) const;
   void end_attempt();
   void retry_later();
 
@@ -62,7 +62,7 @@ class Dialler {
   bool peer_is_absent_ = false;  // Every endpoint so far has said so.
   Fd socket_;
   std::optional<Watch> connecting_;
-  std::optional<Greeter> greeter_;
+  std::optional<HandshakeDriver> handshake_driver_;
   std::optional<Timer> timer_;
 };
 

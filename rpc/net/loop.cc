@@ -44,7 +44,7 @@ std::shared_ptr<Handle> open_handle(std::function<void()> callback, Init init) {
 Loop::Loop() {
   // Without descriptors, libuv aborts in a process's first loop, and leaks some in a later one.
   constexpr std::size_t kDescriptorsNeeded = 6;
-  std::ignore = std::array<Bell, kDescriptorsNeeded>();
+  std::ignore = std::array<EventFd, kDescriptorsNeeded>();
   check(uv_loop_init(&loop_), "uv_loop_init");
   wake_.data = this;
   check(uv_async_init(&loop_, &wake_,
@@ -126,7 +126,7 @@ Timer::Timer(Loop& loop, Duration delay, std::function<void()> callback)
 }
 
 struct Lookup::Pending {
-  Bell finished;
+  EventFd finished;
   std::mutex mutex;
   Result result;
 };

@@ -44,13 +44,13 @@ void SharedFd::close() {
   fd_ = {};
 }
 
-Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
+EventFd::EventFd() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
 
-void Bell::ring() const {
+void EventFd::ring() const {
   fd_.use([](int fd) { eventfd_write(fd, 1); });
 }
 
-void Bell::clear() const {
+void EventFd::clear() const {
   eventfd_t count = 0;
   fd_.use([&count](int fd) { eventfd_read(fd, &count); });
 }

@@ -40,9 +40,9 @@ class SharedFd {
 };
 
 /// A descriptor that is readable from `ring` to `clear`.
-class Bell {
+class EventFd {
  public:
-  Bell();
+  EventFd();
   int fd() const { return fd_.get(); }
   void ring() const;
   void clear() const;

@@ -41,7 +41,7 @@ class DialPace {
   static constexpr int kRestPerRefusal = 10;
   static constexpr Duration kLongestAfterRefusal = std::chrono::seconds(10);
   static constexpr Duration kLongest = std::chrono::milliseconds(500);
-  // The other end may be counting `Vigil::kGrace`.
+  // The other end may be counting `FailureDetector::kGrace`.
   static constexpr Duration kLongestToResume = std::chrono::milliseconds(50);
 
   Duration backoff_ = kFirst;

@@ -26,15 +26,15 @@ void put_text(std::string& out, std::string_view text) {
 
 }  // namespace
 
-std::uint64_t Parcel::content_bytes() const {
+std::uint64_t OutgoingMessage::content_bytes() const {
   std::uint64_t total = schema.size() + body.size();
-  for (const Cargo& cargo : blocks) {
+  for (const OutgoingBlock& cargo : blocks) {
     total += sizeof(BlockEntry) + (cargo.placement ? 0 : cargo.bytes.size());
   }
   return total;
 }
 
-void Parcel::keep() {
+void OutgoingMessage::keep() {
   if (copy) return;
   copy = allocate_block(schema.size() + body.size()).data;
   schema = {copy.get(), schema.copy(copy.get(), schema.size())};

@@ -95,14 +95,14 @@ struct Placement {
 };
 
 /// A block on its way out. With neither a copy nor a placement, it is lent by a waiting caller.
-struct Cargo {
+struct OutgoingBlock {
   std::string_view bytes;
   std::shared_ptr<char> copy;
   std::shared_ptr<Placement> placement;
 };
 
 /// A payload whose blocks are ready to send.
-struct Parcel {
+struct OutgoingMessage {
   /// The bytes that go through the stream.
   std::uint64_t content_bytes() const;
   /// Copies the schema and body, unless that has been done, so that the parcel can wait.
@@ -110,7 +110,7 @@ struct Parcel {
 
   std::string_view schema;
   std::string_view body;
-  std::vector<Cargo> blocks{};
+  std::vector<OutgoingBlock> blocks{};
   std::shared_ptr<char> copy{};  ///< Of the schema and body.
 };
 

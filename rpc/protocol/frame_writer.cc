@@ -23,7 +23,7 @@ std::uint64_t time_left(TimePoint deadline, TimePoint now) {
 }
 
 void describe(FrameHeader& header, std::string_view name, std::string_view schema,
-              const Parcel& parcel) {
+              const OutgoingMessage& parcel) {
   header.name_bytes = static_cast<std::uint8_t>(name.size());
   header.block_count = static_cast<std::uint32_t>(parcel.blocks.size());
   header.schema_bytes = schema.size();
@@ -47,7 +47,8 @@ bool FrameWriter::has_room() const {
   return outbox_.unwritten() < kMaxContentBytes && outbox_.held() < window_.bytes();
 }
 
-void FrameWriter::send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now) {
+void FrameWriter::send(const Envelope& envelope, OutgoingMessage& parcel, bool more_soon,
+                       TimePoint now) {
   if (end_ != End::kOpen) return;
   const std::uint64_t bytes = parcel.content_bytes();
   if (has_waiting() || bytes > kMaxContentBytes || !has_room()) {
@@ -89,7 +90,7 @@ void FrameWriter::send_about(std::string_view function, FrameKind kind, std::uin
   send_now({.kind = kind, .name_bytes = name_bytes, .call = bytes, .priority = priority}, function);
 }
 
-void FrameWriter::wait_in_lane(const Envelope& envelope, Parcel& parcel) {
+void FrameWriter::wait_in_lane(const Envelope& envelope, OutgoingMessage& parcel) {
   const FrameHeader& header = envelope.header;
   parcel.keep();
   Letter letter{header, std::string(envelope.function), envelope.deadline, std::move(parcel)};
@@ -212,7 +213,7 @@ void FrameWriter::emit_from(Lane& lane, TimePoint now) {
   lane.pop_front();
 }
 
-void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parcel& parcel,
+void FrameWriter::emit_whole(FrameHeader header, std::string_view function, OutgoingMessage& parcel,
                              ByteSink* sink) {
   const std::string_view name = is_request(header) ? function : std::string_view();
   const SchemaTable::Reference schema = schemas_.refer(parcel.schema);
@@ -221,7 +222,7 @@ void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parc
   header.ack = reported_ = received_;
   outbox_.add_copy(std::array{bytes_of(header), name, schema.bytes, table_of(parcel), parcel.body},
                    sink);
-  for (Cargo& cargo : parcel.blocks) {
+  for (OutgoingBlock& cargo : parcel.blocks) {
     if (!cargo.placement) outbox_.add(cargo.bytes, std::move(cargo.copy), header.call);
   }
   record(header, parcel);
@@ -229,7 +230,7 @@ void FrameWriter::emit_whole(FrameHeader header, std::string_view function, Parc
 
 // The schema goes in full: other frames change the table of schemas before this one is whole.
 void FrameWriter::start_transfer(Letter& letter, FrameHeader header) {
-  const Parcel& parcel = letter.parcel;
+  const OutgoingMessage& parcel = letter.parcel;
   const Block table = copy_to_block(table_of(parcel));
   Transfer transfer{0,
                     {{parcel.schema, parcel.copy, nullptr},
@@ -237,7 +238,7 @@ void FrameWriter::start_transfer(Letter& letter, FrameHeader header) {
                      {parcel.body, parcel.copy, nullptr}},
                     parcel.content_bytes()};
   std::ranges::copy_if(parcel.blocks, std::back_inserter(transfer.parts),
-                       [](const Cargo& cargo) { return !cargo.placement; });
+                       [](const OutgoingBlock& cargo) { return !cargo.placement; });
   while (slots_[transfer.slot]) ++transfer.slot;
   slots_[transfer.slot] = true;
 
@@ -254,7 +255,7 @@ void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
   transfer.left -= size;
   emit_bare({.kind = FrameKind::kPiece, .slot = transfer.slot, .body_bytes = size});
   while (size > 0) {
-    Cargo& part = transfer.parts.front();
+    OutgoingBlock& part = transfer.parts.front();
     const std::string_view bytes = part.bytes.substr(0, size);
     outbox_.add(bytes, part.copy, call);
     size -= bytes.size();
@@ -279,16 +280,16 @@ void FrameWriter::emit_bare(FrameHeader header, std::string_view rest) {
   outbox_.add_copy(std::array{bytes_of(header), rest});
 }
 
-std::string_view FrameWriter::table_of(const Parcel& parcel) {
+std::string_view FrameWriter::table_of(const OutgoingMessage& parcel) {
   table_.clear();
-  for (const Cargo& cargo : parcel.blocks) {
+  for (const OutgoingBlock& cargo : parcel.blocks) {
     table_.push_back({cargo.bytes.size(), cargo.placement ? cargo.placement->offset : kNotInArena});
   }
   return {reinterpret_cast<const char*>(table_.data()), table_.size() * sizeof(BlockEntry)};
 }
 
-void FrameWriter::record(const FrameHeader& header, const Parcel& parcel) {
-  for (const Cargo& cargo : parcel.blocks) {
+void FrameWriter::record(const FrameHeader& header, const OutgoingMessage& parcel) {
+  for (const OutgoingBlock& cargo : parcel.blocks) {
     if (!cargo.placement) continue;
     cargo.placement->sent = true;
     placed_bytes_ += cargo.bytes.size();

@@ -55,7 +55,7 @@ class FrameWriter {
   bool is_attached() const { return sink_ != nullptr; }
 
   /// `more_soon` hints that other frames will follow, with which this one may share a write.
-  void send(const Envelope& envelope, Parcel& parcel, bool more_soon, TimePoint now);
+  void send(const Envelope& envelope, OutgoingMessage& parcel, bool more_soon, TimePoint now);
   /// For the frames that carry no message. They wait in no lane.
   void send_now(FrameKind kind, CallId call = 0, std::string_view body = {});
   /// `rest` is the name or the body that `header` announces.
@@ -102,7 +102,7 @@ class FrameWriter {
   // A long message that is under way.
   struct Transfer {
     std::uint16_t slot;
-    std::deque<Cargo> parts;
+    std::deque<OutgoingBlock> parts;
     std::uint64_t left;
   };
 
@@ -110,7 +110,7 @@ class FrameWriter {
     FrameHeader header;
     std::string function;
     TimePoint deadline;
-    Parcel parcel;
+    OutgoingMessage parcel;
     std::unique_ptr<Transfer> transfer{};  // Only at the front of a lane.
   };
 
@@ -131,19 +131,20 @@ class FrameWriter {
   using Place = std::pair<std::int64_t, std::uint64_t>;
 
   bool has_room() const;
-  void wait_in_lane(const Envelope& envelope, Parcel& parcel);
+  void wait_in_lane(const Envelope& envelope, OutgoingMessage& parcel);
   Lane& lane_for(const Letter& letter, QueueId queue);
   bool emit_next(TimePoint now);
   void emit_from(Lane& lane, TimePoint now);
   FrameHeader stamp(FrameHeader header, TimePoint deadline, TimePoint now);
-  void emit_whole(FrameHeader header, std::string_view function, Parcel& parcel, ByteSink* sink);
+  void emit_whole(FrameHeader header, std::string_view function, OutgoingMessage& parcel,
+                  ByteSink* sink);
   void start_transfer(Letter& letter, FrameHeader header);
   void emit_piece(Transfer& transfer, CallId call);
   void emit_bare(FrameHeader header, std::string_view rest = {});
   void end_transfer(Letter& letter);
   void abort_transfer(Letter& letter);
-  std::string_view table_of(const Parcel& parcel);
-  void record(const FrameHeader& header, const Parcel& parcel);
+  std::string_view table_of(const OutgoingMessage& parcel);
+  void record(const FrameHeader& header, const OutgoingMessage& parcel);
   void write_out(ByteSink::Backlog otherwise);
 
   Outbox outbox_;

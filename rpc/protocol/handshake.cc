@@ -136,18 +136,18 @@ void Handshake::on_accept(std::string_view content) {
     throw ProtocolError("an accept has the wrong number");
   }
   attempt_ = attempt;
-  their_bookmark_ = take<Bookmark>(content);
+  their_resume_point_ = take<ResumePoint>(content);
   step_ = leads() ? Step::kDone : Step::kDecide;
 }
 
 Offer Handshake::offer(std::uint64_t attempt) {
-  if (!leads()) return {theirs_.instance, attempt_, their_bookmark_};
+  if (!leads()) return {theirs_.instance, attempt_, their_resume_point_};
   attempt_ = attempt;
   return {theirs_.instance, attempt_};
 }
 
-std::string Handshake::accept(Bookmark own, bool with_segment) {
-  own_bookmark_ = own;
+std::string Handshake::accept(ResumePoint own, bool with_segment) {
+  own_resume_point_ = own;
   step_ = leads() ? Step::kRead : Step::kDone;
   return record(RecordKind::kAccept, pack(static_cast<std::uint8_t>(with_segment), attempt_, own));
 }
@@ -166,8 +166,8 @@ Agreement Handshake::agreement() const {
                        .max_shared_bytes = std::min(a.max_shared_bytes, b.max_shared_bytes),
                        .dead_after = std::min(a.dead_after, b.dead_after)}};
   agreement.features = own_.features & theirs_.features;
-  if (own_bookmark_.stream != 0 && own_bookmark_.stream == their_bookmark_.stream) {
-    agreement.resumes = their_bookmark_;
+  if (own_resume_point_.stream != 0 && own_resume_point_.stream == their_resume_point_.stream) {
+    agreement.resumes = their_resume_point_;
   }
   return agreement;
 }

@@ -26,7 +26,7 @@ struct Hello {
 };
 
 /// How far one end has read the stream that it could resume. Both are 0 if it has none.
-struct Bookmark {
+struct ResumePoint {
   std::uint64_t stream = 0;
   std::uint64_t position = 0;
 };
@@ -34,8 +34,8 @@ struct Bookmark {
 /// What a verdict is given on.
 struct Offer {
   std::uint64_t instance = 0;
-  std::uint64_t attempt = 0;          ///< The leader numbers its handshakes, from 1.
-  std::optional<Bookmark> leaders{};  ///< For the other end, which follows.
+  std::uint64_t attempt = 0;             ///< The leader numbers its handshakes, from 1.
+  std::optional<ResumePoint> leaders{};  ///< For the other end, which follows.
 };
 
 /// What a handshake has settled.
@@ -43,8 +43,8 @@ struct Agreement {
   std::uint64_t instance = 0;
   std::uint64_t attempt = 0;
   Limits limits{};
-  std::optional<Bookmark> resumes{};  ///< The other end's, if both have the same stream.
-  std::uint32_t features = 0;         ///< Those that both have.
+  std::optional<ResumePoint> resumes{};  ///< The other end's, if both have the same stream.
+  std::uint32_t features = 0;            ///< Those that both have.
 };
 
 /// One end turned the link down.
@@ -97,7 +97,7 @@ class Handshake {
   /// At `kDecide`. `attempt` is used if this end leads.
   Offer offer(std::uint64_t attempt);
   /// The bytes to send then. `with_segment` says that shared memory goes with them.
-  std::string accept(Bookmark own, bool with_segment);
+  std::string accept(ResumePoint own, bool with_segment);
   static std::string refuse(std::string_view reason);
 
   /// Its name is empty until the other end's hello has come, which the rest need.
@@ -120,8 +120,8 @@ class Handshake {
   Hello own_;
   Hello theirs_;
   std::uint64_t attempt_ = 0;
-  Bookmark own_bookmark_;
-  Bookmark their_bookmark_;
+  ResumePoint own_resume_point_;
+  ResumePoint their_resume_point_;
   bool they_sent_segment_ = false;
   std::string input_;
 };

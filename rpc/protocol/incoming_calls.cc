@@ -120,7 +120,7 @@ void IncomingCalls::drop_if_idle(const Entry& entry) {
   }
 }
 
-void IncomingCalls::answer(FrameHeader header, Parcel& parcel, TimePoint now) {
+void IncomingCalls::answer(FrameHeader header, OutgoingMessage& parcel, TimePoint now) {
   const auto found = calls_.find(header.call);
   if (found == calls_.end() || found->second.abandoned == nullptr) return;
   Incoming& incoming = found->second;

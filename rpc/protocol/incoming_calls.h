@@ -53,7 +53,7 @@ class IncomingCalls {
   void on_released(std::string_view function, std::uint64_t bytes);
 
   /// `header` gives the kind, call and load.
-  void answer(FrameHeader header, Parcel& parcel, TimePoint now);
+  void answer(FrameHeader header, OutgoingMessage& parcel, TimePoint now);
   void on_answer_read(CallId call, Effects& effects);
 
   /// While the connection is cut, the caller may be dead, so no call starts.

@@ -230,7 +230,7 @@ bool OutgoingCalls::is_next_in_queue(const Route& route) const {
          });
 }
 
-void OutgoingCalls::send(CallId id, Parcel& parcel, TimePoint now, Effects& effects) {
+void OutgoingCalls::send(CallId id, OutgoingMessage& parcel, TimePoint now, Effects& effects) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end()) return;
   Routes::Entry& named = *entry->second.route;
@@ -271,7 +271,7 @@ void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
   }
 }
 
-void OutgoingCalls::transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now,
+void OutgoingCalls::transmit(Calls::Iterator entry, OutgoingMessage& parcel, TimePoint now,
                              Effects& effects) {
   auto& [id, outgoing] = *entry;
   // The other end's limit was unknown when a call from the backlog began.

@@ -53,7 +53,7 @@ class OutgoingCalls {
     std::shared_ptr<Call> call;
     std::string function;
     CallTerms terms;
-    Parcel parcel{};
+    OutgoingMessage parcel{};
   };
 
   OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call);
@@ -97,7 +97,7 @@ class OutgoingCalls {
   /// The error of a caller whose deadline has passed while it had a turn. It is counted.
   Error overloaded(const CallTerms& terms);
   /// Sends the call, or keeps it until it can. Does nothing if the call has ended since.
-  void send(CallId id, Parcel& parcel, TimePoint now, Effects& effects);
+  void send(CallId id, OutgoingMessage& parcel, TimePoint now, Effects& effects);
   void cancel(CallId id, TimePoint now, Effects& effects);
   /// Fails the calls that are due, and returns the next deadline. `trouble` says what is wrong
   /// with the link, if anything is.
@@ -129,7 +129,7 @@ class OutgoingCalls {
     Credit admitted;  // Sent or not: it bounds this end's memory.
     Credit sent;      // It bounds the other end's, whose window may turn out smaller.
     Credit backlogged;
-    std::map<Place, Parcel> backlog;
+    std::map<Place, OutgoingMessage> backlog;
     std::set<Place> waiters;
     std::uint64_t calls = 0;
     bool ran_short = false;  // Of credit, since it was last idle.
@@ -174,7 +174,7 @@ class OutgoingCalls {
   const Outgoing& first_of(const Route& route);
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
-  void transmit(Calls::Iterator entry, Parcel& parcel, TimePoint now, Effects& effects);
+  void transmit(Calls::Iterator entry, OutgoingMessage& parcel, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
   void give_up(Calls::Iterator entry, ErrorKind kind, const What& what, Effects& effects);

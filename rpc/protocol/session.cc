@@ -34,7 +34,7 @@ Session::Stream::Stream(const Agreement& agreement, Adopt adopt, TimePoint now)
       writer(resumable),
       decoder(std::make_shared<FrameDecoder>(limits.max_message_bytes, std::move(adopt))),
       incoming(writer, limits.max_queued_bytes, ungranted),
-      vigil(limits.dead_after, now) {}
+      failure_detector(limits.dead_after, now) {}
 
 Session::Session(std::string peer, const Limits& own_limits, CallId last_call)
     : peer_(std::move(peer)), own_limits_(own_limits), outgoing_(peer_, own_limits, last_call) {}
@@ -46,11 +46,12 @@ bool Session::is_with(std::uint64_t instance) const {
 // Shared memory cannot be blocked, so another connection would not help there.
 bool Session::is_sound(std::uint64_t instance, TimePoint now) const {
   return is_with(instance) && state_ != State::kCut &&
-         !(stream_->resumable && stream_->vigil.is_in_doubt(now));
+         !(stream_->resumable && stream_->failure_detector.is_in_doubt(now));
 }
 
 void Session::check_offer(const Offer& offer, TimePoint now) const {
-  const bool is_held = stream_ && (state_ != State::kCut || stream_->vigil.is_in_grace(now));
+  const bool is_held =
+      stream_ && (state_ != State::kCut || stream_->failure_detector.is_in_grace(now));
   if ((is_held && !is_with(offer.instance)) || (claim_ && claim_->instance != offer.instance)) {
     throw Refused(fmt::format("the name '{}' is taken by another live peer", peer_));
   }
@@ -61,7 +62,7 @@ void Session::check_offer(const Offer& offer, TimePoint now) const {
   }
 }
 
-Bookmark Session::accept(const Offer& offer, TimePoint now, Effects& effects) {
+ResumePoint Session::accept(const Offer& offer, TimePoint now, Effects& effects) {
   check_offer(offer, now);
   claim_ = {offer.instance, offer.attempt};
   if (!is_with(offer.instance) || !stream_->resumable) return {};
@@ -105,7 +106,7 @@ std::shared_ptr<FrameDecoder> Session::attach(ByteSink& sink, const Agreement& a
   }
   state_ = State::kOpening;
   stream_->attempt = agreement.attempt;
-  stream_->vigil.on_attached(now);
+  stream_->failure_detector.on_attached(now);
   return stream_->decoder;
 }
 
@@ -123,11 +124,11 @@ void Session::cut(std::string_view reason, TimePoint now, Effects& effects) {
   outgoing_.pause();
   stream_->incoming.set_cut(true, effects);
   note_header_heard(now);
-  stream_->vigil.on_cut(now);
+  stream_->failure_detector.on_cut(now);
 }
 
-void Session::on_redial(Vigil::Redial redial) {
-  if (stream_) stream_->vigil.on_redial(redial);
+void Session::on_redial(FailureDetector::Redial redial) {
+  if (stream_) stream_->failure_detector.on_redial(redial);
 }
 
 void Session::end(std::string_view reason, Effects& effects) {
@@ -165,30 +166,31 @@ TimePoint Session::tick(TimePoint now, Effects& effects) {
   if (!stream_) return kNever;
   FrameWriter& writer = stream_->writer;
   const Outbox& outbox = writer.outbox();
-  if (stream_->vigil.take_beat(now) && writer.is_attached() && outbox.unwritten() == 0) {
+  if (stream_->failure_detector.take_beat(now) && writer.is_attached() && outbox.unwritten() == 0) {
     writer.send_now(FrameKind::kAck);
   }
   const double dead_after = in_seconds(stream_->limits.dead_after);
   const std::string cut_by = state_ == State::kCut ? last_error_ + ", and " : "";
-  switch (stream_->vigil.examine(now, outbox.written() + outbox.acknowledged(),
-                                 writer.is_attached() && writer.has_unwritten())) {
-    case Vigil::Finding::kAlive:
+  switch (stream_->failure_detector.examine(now, outbox.written() + outbox.acknowledged(),
+                                            writer.is_attached() && writer.has_unwritten())) {
+    case FailureDetector::Finding::kAlive:
       break;
-    case Vigil::Finding::kMissing:
+    case FailureDetector::Finding::kMissing:
       outgoing_.give_up_sent(cut_by + "the peer has not come back", effects);
       break;
-    case Vigil::Finding::kGone:
+    case FailureDetector::Finding::kGone:
       end(cut_by + "the peer is no longer at its address", effects);
       break;
-    case Vigil::Finding::kSilent:
+    case FailureDetector::Finding::kSilent:
       end(fmt::format("{}nothing was heard for dead_after, which is {:g} s", cut_by, dead_after),
           effects);
       break;
-    case Vigil::Finding::kStalled:
-      end(fmt::format("nothing was read for {:g} s", Vigil::kStallFactor * dead_after), effects);
+    case FailureDetector::Finding::kStalled:
+      end(fmt::format("nothing was read for {:g} s", FailureDetector::kStallFactor * dead_after),
+          effects);
       break;
   }
-  return stream_ ? stream_->vigil.next_due(now) : kNever;
+  return stream_ ? stream_->failure_detector.next_due(now) : kNever;
 }
 
 void Session::flush(TimePoint now) {
@@ -197,7 +199,7 @@ void Session::flush(TimePoint now) {
 
 void Session::on_heard(TimePoint now) {
   if (!stream_) return;
-  stream_->vigil.on_heard(now);
+  stream_->failure_detector.on_heard(now);
   note_header_heard(now);
 }
 
@@ -211,7 +213,7 @@ void Session::note_header_heard(TimePoint now) {
 
 TimePoint Session::begin_frame(const Frame& frame, TimePoint now, Effects& effects) {
   FrameWriter& writer = stream_->writer;
-  stream_->vigil.on_heard(now);
+  stream_->failure_detector.on_heard(now);
   stream_->placed_bytes += frame.placed_bytes;
   if (state_ != State::kClosing) writer.set_received(frame.end);
   writer.acknowledge(frame.header.ack, now, [&](const FrameWriter::Receipt& receipt) {
@@ -371,17 +373,17 @@ void Session::end_loan(CallId id) {
   if (stream_) stream_->writer.end_loan(id);
 }
 
-void Session::reply(Ticket ticket, Parcel& parcel, std::uint32_t load, TimePoint now) {
+void Session::reply(Ticket ticket, OutgoingMessage& parcel, std::uint32_t load, TimePoint now) {
   answer(ticket, {.kind = FrameKind::kReply, .load = load}, parcel, now);
 }
 
 void Session::fail(Ticket ticket, const Error& error, std::uint32_t load, TimePoint now) {
   const std::string body = encode_error(error);
-  Parcel parcel{{}, body};
+  OutgoingMessage parcel{{}, body};
   answer(ticket, {.kind = FrameKind::kError, .load = load}, parcel, now);
 }
 
-void Session::answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now) {
+void Session::answer(Ticket ticket, FrameHeader header, OutgoingMessage& parcel, TimePoint now) {
   header.call = ticket.call;
   if (stream_ && ticket.stream == stream_count_) stream_->incoming.answer(header, parcel, now);
 }

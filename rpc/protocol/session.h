@@ -15,6 +15,7 @@
 #include "oxcart/rpc/stats.h"
 #include "protocol/budget.h"
 #include "protocol/effects.h"
+#include "protocol/failure_detector.h"
 #include "protocol/frame_decoder.h"
 #include "protocol/frame_writer.h"
 #include "protocol/function_list.h"
@@ -22,7 +23,6 @@
 #include "protocol/incoming_calls.h"
 #include "protocol/notice.h"
 #include "protocol/outgoing_calls.h"
-#include "protocol/vigil.h"
 
 namespace oxcart::rpc {
 
@@ -72,7 +72,7 @@ class Session {
 
   /// Takes part in a handshake's verdict. It throws `Refused`, or gives up the present connection
   /// and returns how far it has read. Then `attach` or `forgo` must follow.
-  Bookmark accept(const Offer& offer, TimePoint now, Effects& effects);
+  ResumePoint accept(const Offer& offer, TimePoint now, Effects& effects);
   /// `sink` must last until the state is next `kCut` or `kDown`. Throws `Refused` if a later
   /// handshake has overtaken this one. Returns the decoder for the connection's input. A new stream
   /// opens with `functions`, so that the other end sends no call before it knows them.
@@ -81,7 +81,7 @@ class Session {
                                        std::span<const FunctionList::Change> functions = {});
   void cut(std::string_view reason, TimePoint now, Effects& effects);
   void forgo(std::uint64_t attempt);
-  void on_redial(Vigil::Redial redial);
+  void on_redial(FailureDetector::Redial redial);
   /// Ends the stream, and tells the other end why if it can.
   void end(std::string_view reason, Effects& effects);
   /// This peer is closing: cancels its calls, and acts on no more frames.
@@ -107,7 +107,7 @@ class Session {
   const OutgoingCalls& outgoing() const { return outgoing_; }
   void end_loan(CallId id);
   const Limits& limits() const { return stream_ ? stream_->limits : own_limits_; }
-  void reply(Ticket ticket, Parcel& parcel, std::uint32_t load, TimePoint now);
+  void reply(Ticket ticket, OutgoingMessage& parcel, std::uint32_t load, TimePoint now);
   void fail(Ticket ticket, const Error& error, std::uint32_t load, TimePoint now);
   Request::Status why_abandoned(Ticket ticket);
   void list_functions(std::span<const FunctionList::Change> changes);
@@ -151,7 +151,7 @@ class Session {
     const std::shared_ptr<FrameDecoder> decoder;
     SchemaTable schemas;
     IncomingCalls incoming;
-    Vigil vigil;
+    FailureDetector failure_detector;
     std::vector<Notice> notices;
     std::uint64_t notice_bytes = 0;
     TimePoint header_heard_at = kNever;  // Of a frame that has come in part.
@@ -178,7 +178,7 @@ class Session {
   void receive_notice(const Frame& frame, Effects& effects);
   void receive_about_grants(const Frame& frame, TimePoint now, Effects& effects);
   void open_transfer(const Frame& head, TimePoint heard_at);
-  void answer(Ticket ticket, FrameHeader header, Parcel& parcel, TimePoint now);
+  void answer(Ticket ticket, FrameHeader header, OutgoingMessage& parcel, TimePoint now);
 
   const std::string peer_;
   const Limits own_limits_;

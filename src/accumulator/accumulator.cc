@@ -8,9 +8,10 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "accumulator/roll_call.h"
 #include "accumulator/round.h"
-#include "groups/membership.h"
+#include "accumulator/state_sync.h"
+#include "groups/membership/membership.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -104,7 +105,7 @@ class Accumulator::Impl {
                        "give each a key");
     }
     interrupt_ = interrupt;
-    deadline_ = rpc::after(rpc::Clock::now(), group_->site().options.timeout);
+    deadline_ = rpc::after(rpc::Clock::now(), group_->peer_context().options.timeout);
     has_applied_ = false;
     parameters_ = learner_->parameters();
     buffers_ = learner_->buffers();
@@ -135,13 +136,13 @@ class Accumulator::Impl {
     }
   }
 
-  bool is_in_step() const { return epoch_ && !epoch_->is_over() && !roll_call_; }
+  bool is_in_step() const { return epoch_ && !epoch_->is_over() && !state_sync_; }
 
   // The next roll call mends whatever has left this member unlike the others.
   void start_afresh(const std::string& reason) {
     if (epoch_) epoch_->end(reason);
     epoch_.reset();
-    roll_call_.reset();
+    state_sync_.reset();
   }
 
   // Returns false if the others have yet to answer, and this member has other things to do.
@@ -149,7 +150,7 @@ class Accumulator::Impl {
     bool must_wait = has_part_of_batch(1);
     rpc::TimePoint until{};
     if (!epoch_ || epoch_->is_over()) {
-      roll_call_.reset();
+      state_sync_.reset();
       epoch_.reset();
       const auto epoch = has_part_of_batch(group_->expected_size())
                              ? group_->await_epoch(1, deadline_, interrupt_)
@@ -157,16 +158,16 @@ class Accumulator::Impl {
       if (!epoch) return false;
       rounds_ = 0;
       const bool is_due = !must_wait && is_told_to_join(*epoch);
-      roll_call_.emplace(epoch, key_, *learner_, version, own_.gradients.samples(), loss_scale_,
-                         is_new_);
+      state_sync_.emplace(epoch, key_, *learner_, version, own_.gradients.samples(), loss_scale_,
+                          is_new_);
       epoch_ = epoch;
       until = rpc::Clock::now() + (is_due ? kLongGlance : kGlance);
     } else if (!must_wait) {
       must_wait = is_told_to_join(*epoch_);
     }
-    // A little past the deadline, so that the chair gets to say who is late.
+    // A little past the deadline, so that the coordinator gets to say who is late.
     if (must_wait) until = std::max(until, rpc::after(deadline_, kLongGlance));
-    const bool is_over = advance_roll_call(until);
+    const bool is_over = advance_state_sync(until);
     if (!is_over && must_wait) {
       throw rpc::Error(rpc::ErrorKind::kTimeout, "the group has yet to give this member its state");
     }
@@ -178,15 +179,15 @@ class Accumulator::Impl {
     return size == 0 || own_.gradients.samples() > (size - 1) / static_cast<std::int64_t>(parts);
   }
 
-  bool advance_roll_call(rpc::TimePoint until) {
+  bool advance_state_sync(rpc::TimePoint until) {
     try {
-      std::optional<RollCall::Result> result = roll_call_->advance(until, interrupt_);
-      if (result) end_roll_call(std::move(*result));
+      std::optional<StateSync::Result> result = state_sync_->advance(until, interrupt_);
+      if (result) end_state_sync(std::move(*result));
       return result.has_value();
     } catch (const rpc::Error& error) {
       // All members get a verdict, and try again together.
       if (!is_passing(error) && error.kind() != rpc::ErrorKind::kBatch) start_afresh(error.what());
-      roll_call_.reset();
+      state_sync_.reset();
       epoch_.reset();
       throw;
     } catch (const std::exception& error) {
@@ -195,7 +196,7 @@ class Accumulator::Impl {
     }
   }
 
-  void end_roll_call(RollCall::Result result) {
+  void end_state_sync(StateSync::Result result) {
     if (!result.samples.contains(epoch_->rank())) own_ = {};
     if (result.state) {
       // A member that keeps its gradients keeps what their batches did to its buffers.
@@ -210,7 +211,7 @@ class Accumulator::Impl {
     shared_buffers_.distrust();
     version = result.version;
     unreported_ = std::move(result.samples);
-    roll_call_.reset();
+    state_sync_.reset();
     is_new_ = false;
   }
 
@@ -301,8 +302,8 @@ class Accumulator::Impl {
 
   void note_skip() {
     ++skipped;
-    group_->site().log(rpc::LogLevel::kInfo, "'{}' stays at version {}: a gradient is not finite",
-                       key_, version);
+    group_->peer_context().log(rpc::LogLevel::kInfo,
+                               "'{}' stays at version {}: a gradient is not finite", key_, version);
     learner_->skip();
   }
 
@@ -326,7 +327,7 @@ class Accumulator::Impl {
   double loss_scale_ = 1;
 
   std::shared_ptr<Epoch> epoch_;  // Whose roll call has begun.
-  std::optional<RollCall> roll_call_;
+  std::optional<StateSync> state_sync_;
   std::uint64_t rounds_ = 0;  // Begun in that epoch.
   bool is_retry_ = false;     // The last of them was not applied.
   std::map<std::size_t, std::int64_t> unreported_;

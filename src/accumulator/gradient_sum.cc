@@ -9,6 +9,7 @@
 #include <complex>
 #include <string_view>
 #include <utility>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -95,9 +96,9 @@ Tree GradientSum::to_tree(const NamedParameters& parameters,
     tree.key(string_literal(name));
     tree.open(NodeKind::kTuple, 2);
     tree.leaf(std::int64_t{has_sum ? 1 : 0});
-    tree.leaf(Array::of(has_sum ? sum->second
-                                : at::zeros({}, parameter.options().dtype(sum_type(parameter)))
-                                      .expand(parameter.sizes())));
+    tree.leaf(array_of(has_sum ? sum->second
+                               : at::zeros({}, parameter.options().dtype(sum_type(parameter)))
+                                     .expand(parameter.sizes())));
   }
   return std::move(tree).finish();
 }
@@ -124,7 +125,7 @@ bool GradientSum::hand_out(const Tree& total, const TensorsByName& sparse,
     const at::Tensor parameter(base);
     const auto leaf = leaves.find(string_literal(name));
     if (leaf != leaves.end() && integer_at(total, leaf->second) > 0) {
-      at::Tensor mean(std::get<Array>(total.leaves[leaf->second + 1]).tensor());
+      at::Tensor mean(tensor_of(std::get<Array>(total.leaves[leaf->second + 1])));
       mean.div_(samples);
       const bool fits = parameter.is_contiguous() && parameter.dtype() == mean.dtype();
       gradients.push_back(fits ? mean : at::empty_like(parameter).copy_(mean));

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "oxcart/accumulator.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

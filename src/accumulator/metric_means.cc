@@ -7,8 +7,9 @@
 #include <string_view>
 #include <utility>
 
-#include "reduce/outline.h"
-#include "reduce/reduction.h"
+#include "groups/agreement/outline.h"
+#include "groups/collectives/reduction.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -20,8 +21,8 @@ bool is_none(const Leaf& leaf) {
 
 std::optional<at::Tensor> number_in(const Leaf& leaf) {
   if (const auto* array = std::get_if<Array>(&leaf)) {
-    if (array->dtype.scalar == c10::ScalarType::Undefined) return std::nullopt;
-    return widest(array->tensor());
+    if (torch_type(array->dtype) == c10::ScalarType::Undefined) return std::nullopt;
+    return widest(tensor_of(*array));
   }
   const auto* value = std::get_if<Value>(&leaf);
   const std::optional<double> real = value != nullptr ? as_real(*value) : std::nullopt;
@@ -32,8 +33,8 @@ std::optional<at::Tensor> number_in(const Leaf& leaf) {
 // Of the mean of such leaves.
 c10::ScalarType mean_type(const Leaf& leaf) {
   const auto* array = std::get_if<Array>(&leaf);
-  const bool is_exact = array == nullptr || c10::isIntegralType(array->dtype.scalar, true);
-  return is_exact ? c10::kDouble : array->dtype.scalar;
+  const bool is_exact = array == nullptr || c10::isIntegralType(torch_type(array->dtype), true);
+  return is_exact ? c10::kDouble : torch_type(array->dtype);
 }
 
 // One of the two, and an array if either is, in a dtype that holds both.
@@ -42,7 +43,7 @@ Leaf promoted(const Leaf& ours, const Leaf& theirs) {
   const c10::ScalarType type = c10::promoteTypes(mean_type(ours), mean_type(theirs));
   if (type == mean_type(leaf)) return leaf;
   const auto& narrow = std::get<Array>(leaf);
-  Array wide = Array::of(at::Tensor(narrow.tensor()).to(type));
+  Array wide = array_of(tensor_of(narrow).to(type));
   wide.kind = narrow.kind;
   return wide;
 }
@@ -166,7 +167,7 @@ Tree MetricMeans::result() const {
       continue;
     }
     const ArrayKind kind = array->kind;
-    *array = Array::of(mean->to(mean_type(tree.leaves[i]))).clone();
+    *array = array_of(mean->to(mean_type(tree.leaves[i]))).clone();
     array->kind = kind;
   }
   return tree;

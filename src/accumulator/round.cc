@@ -1,6 +1,7 @@
 #include "accumulator/round.h"
 
 #include <utility>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -35,7 +36,7 @@ Round::Round(Epoch& epoch, const std::string& key, const Tree& dense, const Cont
   } else {
     reduction_->input = to_tree(Attachment{.metrics = own.metrics});
   }
-  reduction_->deadline = rpc::after(rpc::Clock::now(), epoch.site().options.timeout);
+  reduction_->deadline = rpc::after(rpc::Clock::now(), epoch.peer_context().options.timeout);
   epoch.reduce(reduction_);
 }
 

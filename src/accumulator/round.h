@@ -8,7 +8,7 @@
 #include "accumulator/gradient_sum.h"
 #include "accumulator/metric_means.h"
 #include "accumulator/shared_buffers.h"
-#include "reduce/epoch.h"
+#include "groups/agreement/epoch.h"
 
 namespace oxcart {
 
@@ -18,7 +18,8 @@ struct Contribution {
   MetricMeans metrics{};
 };
 
-/// The part of a round that may differ in shape between members, which the chair therefore folds.
+/// The part of a round that may differ in shape between members, which the coordinator therefore
+/// folds.
 struct Attachment {
   TensorsByName sparse{};
   BufferMeans buffers{};

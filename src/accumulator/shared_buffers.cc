@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <utility>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "accumulator/gradient_sum.h"
 #include "accumulator/weighted_mean.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

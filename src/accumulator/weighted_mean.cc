@@ -1,6 +1,7 @@
 #include "accumulator/weighted_mean.h"
 
 #include <ATen/ops/where.h>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

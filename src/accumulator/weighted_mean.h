@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "oxcart/batching/convert.h"
+#include "oxcart/tree/convert.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

@@ -1,6 +1,5 @@
 #include "codec/decoder.h"
 
-#include <c10/core/alignment.h>
 #include <fmt/format.h>
 
 #include <memory>
@@ -8,31 +7,15 @@
 #include <utility>
 
 #include "codec/format.h"
-#include "oxcart/batching/detail/bytes.h"
+#include "oxcart/tree/detail/bytes.h"
 
 namespace oxcart {
 namespace {
 
-c10::Storage share(const rpc::Block& block) {
-  using Owner = std::shared_ptr<char>;
-  return adopt_storage(block.data.get(), block.size, new Owner(block.data),
-                       [](void* owner) { delete static_cast<Owner*>(owner); });
-}
-
-// Torch's allocator uses posix_memalign, which costs as much as the rest of a small tensor. The
-// byte before the data says how far it was moved, since torch shares lazily only what is its own
-// context.
-c10::Storage copy_to_storage(std::string_view bytes) {
-  auto* const memory = static_cast<char*>(operator new(c10::gAlignment + bytes.size()));
-  const std::size_t shift =
-      c10::gAlignment - reinterpret_cast<std::uintptr_t>(memory) % c10::gAlignment;
-  char* const data = memory + shift;
-  data[-1] = static_cast<char>(shift);
-  bytes.copy(data, bytes.size());
-  return adopt_storage(data, bytes.size(), data, [](void* owned) {
-    auto* const start = static_cast<std::uint8_t*>(owned);
-    operator delete(start - start[-1]);
-  });
+Buffer copy_to_buffer(std::string_view bytes) {
+  Buffer buffer = Buffer::allocate(bytes.size());
+  bytes.copy(buffer.data(), bytes.size());
+  return buffer;
 }
 
 class LeafReader {
@@ -68,14 +51,14 @@ class LeafReader {
       }
       const rpc::Block& block = blocks_.front();
       blocks_ = blocks_.subspan(1);
-      return Array::over(kind, std::move(dtype), sizes, block.data.get(), share(block));
+      return Array::in(kind, std::move(dtype), sizes, {block.data, block.size});
     }
     const std::string_view bytes = in_.take_bytes(nbytes);
     if (small_ == SmallArrays::kBorrowed) {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): `sizes` bounds it.
       return Array::over(kind, std::move(dtype), sizes, bytes.data());
     }
-    return Array::in(kind, std::move(dtype), sizes, copy_to_storage(bytes));
+    return Array::in(kind, std::move(dtype), sizes, copy_to_buffer(bytes));
   }
 
   DType take_dtype() {
@@ -87,11 +70,9 @@ class LeafReader {
       if (dtype.numpy.empty()) throw_malformed("a dtype has no description");
       return dtype;
     }
-    const auto scalar = static_cast<c10::ScalarType>(code);
-    if (code >= static_cast<std::uint8_t>(c10::ScalarType::Undefined) || c10::isQIntType(scalar)) {
-      throw EncodeError(fmt::format("this torch has no dense dtype with the number {}", code));
-    }
-    return DType::of(scalar);
+    std::optional<DType> dtype = DType::of_code(code);
+    if (!dtype) throw EncodeError(fmt::format("no dense dtype has the number {}", code));
+    return std::move(*dtype);
   }
 
   Shape take_shape() {

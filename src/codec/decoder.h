@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-#include "oxcart/batching/tree.h"
 #include "oxcart/detail/tree_future.h"
 #include "oxcart/rpc/message.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 

@@ -3,10 +3,11 @@
 #include <fmt/format.h>
 
 #include "gifts/allocation.h"
-#include "oxcart/batching/cases.h"
+#include "oxcart/base/cases.h"
+#include "oxcart/base/function_ref.h"
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/batching/detail/bytes.h"
 #include "oxcart/batching/staging.h"
+#include "oxcart/tree/detail/bytes.h"
 
 namespace oxcart {
 namespace {
@@ -22,7 +23,7 @@ void put_shape(std::string& out, const Shape& sizes) {
 }  // namespace
 
 rpc::Payload Encoder::encode(const Tree& tree, std::string_view to,
-                             c10::function_ref<void()> before_spending) {
+                             FunctionRef<void()> before_spending) {
   check_leaves(tree);
   if (!is_on_host(tree)) {
     downloaded_ = download(tree, *Accelerator::of_torch());
@@ -104,14 +105,14 @@ void Encoder::put_array(const Array& array) {
   }
   put_shape(body_, array.sizes);
 
-  Allocation* gift = Allocation::of(array.storage);
+  Allocation* gift = Allocation::of(array.buffer);
   if (gift != nullptr && gift->state == Allocation::State::kOwned) gift = nullptr;
   if (gift != nullptr) accept_gift(*gift);
 
   if (nbytes >= kSmallestBlock) {
     const char* data = array.data;
     if (!array.is_contiguous()) {
-      data = static_cast<const char*>(gathered_.emplace_back(array.clone().storage).data());
+      data = static_cast<const char*>(gathered_.emplace_back(array.clone().buffer).data());
     }
     blocks_.emplace_back(data, nbytes);
     if (gift != nullptr && data == gift->block.data.get()) {

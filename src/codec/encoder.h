@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
+#include "oxcart/base/function_ref.h"
 
 #include <cstdint>
 #include <memory>
@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "codec/format.h"
-#include "oxcart/batching/tree.h"
 #include "oxcart/rpc/message.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 
@@ -26,7 +26,7 @@ class Encoder {
   /// Arrays on a GPU are downloaded first. Its gifts must be for the peer `to`, and are spent
   /// unless `before_spending` throws. Throws `EncodeError`.
   rpc::Payload encode(const Tree& tree, std::string_view to = {},
-                      c10::function_ref<void()> before_spending = nullptr);
+                      FunctionRef<void()> before_spending = nullptr);
 
  private:
   void put_array(const Array& array);
@@ -42,7 +42,7 @@ class Encoder {
   std::vector<Allocation*> gifts_;
   std::vector<std::shared_ptr<char>> given_blocks_;  // Empty, or one for each of `blocks_`.
   std::optional<Tree> downloaded_;
-  std::vector<c10::Storage> gathered_;  // Contiguous copies of large strided arrays.
+  std::vector<Buffer> gathered_;  // Contiguous copies of large strided arrays.
 };
 
 }  // namespace oxcart

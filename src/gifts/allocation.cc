@@ -1,21 +1,18 @@
 #include "gifts/allocation.h"
 
-#include "oxcart/batching/detail/array.h"
+#include <memory>
 
 namespace oxcart {
-namespace {
 
-void release(void* allocation) { delete static_cast<Allocation*>(allocation); }
-
-}  // namespace
-
-c10::Storage Allocation::storage_for(rpc::Block block, std::string to) {
-  auto* const allocation = new Allocation{std::move(block), std::move(to)};
-  return adopt_storage(allocation->block.data.get(), allocation->block.size, allocation, release);
+Buffer Allocation::buffer_for(rpc::Block block, std::string to) {
+  std::unique_ptr<Allocation> allocation(new Allocation{std::move(block), std::move(to)});
+  const rpc::Block& memory = allocation->block;
+  return Buffer::adopt(memory.data.get(), memory.size, std::move(allocation));
 }
 
-Allocation* Allocation::of(const c10::Storage& storage) {
-  return storage ? storage.data_ptr().cast_context<Allocation>(release) : nullptr;
+Allocation* Allocation::of(const Buffer& buffer) {
+  const auto* const owner = buffer.owner<std::unique_ptr<Allocation>>();
+  return owner != nullptr ? owner->get() : nullptr;
 }
 
 }  // namespace oxcart

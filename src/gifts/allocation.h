@@ -1,7 +1,7 @@
 #pragma once
 
-#include <c10/core/Storage.h>
 #include <unistd.h>
+#include "oxcart/tree/buffer.h"
 
 #include <atomic>
 #include <cstdint>
@@ -12,13 +12,13 @@
 
 namespace oxcart {
 
-/// The memory behind a tensor from `Peer::allocate`. It is the context of that tensor's storage.
+/// The memory behind a tensor from `Peer::allocate`. It is the owner of its `Buffer`.
 struct Allocation {
   enum class State : std::uint8_t { kOwned, kGiven, kSent };
 
-  static c10::Storage storage_for(rpc::Block block, std::string to);
-  /// Null for any other storage.
-  static Allocation* of(const c10::Storage& storage);
+  static Buffer buffer_for(rpc::Block block, std::string to);
+  /// Null for any other buffer.
+  static Allocation* of(const Buffer& buffer);
 
   /// A forked child has a copy, which no link of its own can hand over.
   bool is_inherited() const { return process != getpid(); }

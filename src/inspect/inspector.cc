@@ -10,8 +10,8 @@
 #include "inspect/text.h"
 #include "oxcart/inspection.h"
 #include "oxcart/trace.h"
-#include "peer/site.h"
-#include "peer/trouble.h"
+#include "runtime/background_error.h"
+#include "runtime/peer_context.h"
 
 namespace oxcart {
 
@@ -28,7 +28,7 @@ void Inspector::on_request(std::string_view verb, std::unique_ptr<rpc::Request> 
   try {
     answer(verb, request);
   } catch (const std::exception&) {
-    request->fail(Trouble::current().error);
+    request->fail(BackgroundError::current().error);
   }
 }
 

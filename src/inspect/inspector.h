@@ -9,13 +9,13 @@
 #include "inspect/recorder.h"
 #include "oxcart/rpc/node.h"
 #include "oxcart/stats.h"
-#include "peer/residence.h"
+#include "runtime/service_router.h"
 
 namespace oxcart {
 
 /// Tells other peers of this one's statistics, and traces it for them. It answers on the thread
 /// that reads the links, so it needs no thread of its own, and no handler can hold it up.
-class Inspector final : public Resident {
+class Inspector final : public BuiltinService {
  public:
   static constexpr std::string_view kName = "inspector";
 

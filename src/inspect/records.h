@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "oxcart/batching/detail/bytes.h"
 #include "oxcart/rpc/clock.h"
+#include "oxcart/tree/detail/bytes.h"
 
 // What a traced peer writes down. docs/wire-format.md specifies the bytes.
 

@@ -9,24 +9,24 @@
 
 #include "inspect/timeline.h"
 #include "inspect/traced_peer.h"
-#include "peer/site.h"
+#include "runtime/peer_context.h"
 
 namespace oxcart {
 
 class Trace::Impl {
  public:
-  Impl(Site site, TraceOptions options) : site_(std::move(site)) {
+  Impl(PeerContext peer_context, TraceOptions options) : peer_context_(std::move(peer_context)) {
     if (options.max_bytes < TraceOptions::kFewestBytes ||
         options.max_bytes > TraceOptions::kMostBytes) {
       throw std::invalid_argument(fmt::format("max_bytes must be {} to {}, not {}",
                                               TraceOptions::kFewestBytes, TraceOptions::kMostBytes,
                                               options.max_bytes));
     }
-    options.others.insert(options.others.begin(), site_.node->name());
+    options.others.insert(options.others.begin(), peer_context_.node->name());
     for (const std::string& name : options.others) rpc::check_peer_name(name);
     for (const std::string& name : options.others) {
       if (std::ranges::find(peers_, name, &TracedPeer::name) != peers_.end()) continue;
-      peers_.emplace_back(site_, name, options.interrupt);
+      peers_.emplace_back(peer_context_, name, options.interrupt);
     }
     // Finding a peer may take long, and the others' records should not fill up meanwhile.
     for (TracedPeer& peer : peers_) peer.read_clock();
@@ -34,7 +34,7 @@ class Trace::Impl {
   }
 
   std::string finish() {
-    site_.node->check_open();
+    peer_context_.node->check_open();
     std::vector<Recording> recordings;
     for_each_present([](TracedPeer& peer) { peer.stop(); });
     for_each_present([&](TracedPeer& peer) { recordings.push_back(peer.take()); });
@@ -50,18 +50,19 @@ class Trace::Impl {
         ++peer;
       } catch (const rpc::Error& error) {
         if (peer == peers_.begin()) throw;
-        site_.log(rpc::LogLevel::kError, "the trace lacks '{}': {}", peer->name(), error.what());
+        peer_context_.log(rpc::LogLevel::kError, "the trace lacks '{}': {}", peer->name(),
+                          error.what());
         peer = peers_.erase(peer);
       }
     }
   }
 
-  const Site site_;
+  const PeerContext peer_context_;
   std::list<TracedPeer> peers_;  // The tracing peer is the first.
 };
 
 Trace::Trace(const Peer& peer, TraceOptions options)
-    : impl_(std::make_unique<Impl>(Site::of(peer), std::move(options))) {}
+    : impl_(std::make_unique<Impl>(PeerContext::of(peer), std::move(options))) {}
 
 Trace::Trace(Trace&&) noexcept = default;
 Trace& Trace::operator=(Trace&&) noexcept = default;

@@ -7,14 +7,14 @@
 
 namespace oxcart {
 
-TracedPeer::TracedPeer(const Site& site, std::string name, rpc::Interrupt interrupt)
-    : site_(site), interrupt_(interrupt) {
+TracedPeer::TracedPeer(const PeerContext& peer_context, std::string name, rpc::Interrupt interrupt)
+    : peer_context_(peer_context), interrupt_(interrupt) {
   put(id_, random_id());
   recording_.peer = std::move(name);
 }
 
 TracedPeer::~TracedPeer() {
-  if (held_ && !site_.node->inherited()) held_->cancel();
+  if (held_ && !peer_context_.node->inherited()) held_->cancel();
 }
 
 // The quickest round trip pins the other clock down best. A reading that lies within it shows no
@@ -38,8 +38,8 @@ void TracedPeer::read_clock() {
 void TracedPeer::start(std::size_t max_bytes) {
   std::string request = id_;
   put_count(request, max_bytes);
-  held_ = site_.node->submit(name(), Residence::function("trace", Inspector::kName), note(request),
-                             rpc::Duration::max(), interrupt_);
+  held_ = peer_context_.node->submit(name(), ServiceRouter::function("trace", Inspector::kName),
+                                     note(request), rpc::Duration::max(), interrupt_);
   // Calls to different functions may pass each other, so one question may not be enough.
   for (bool is_recording = false; !is_recording;) {
     check_held();
@@ -60,15 +60,15 @@ void TracedPeer::stop() {
 
 Recording TracedPeer::take() {
   std::string most;
-  put_count(most, site_.options.limits.max_message_bytes / 2);
+  put_count(most, peer_context_.options.limits.max_message_bytes / 2);
   for (std::string more; !(more = ask("take", most)).empty();) recording_.records += more;
   return recording_;
 }
 
 std::string TracedPeer::ask(std::string_view verb, std::string_view rest) const {
-  const rpc::Message reply =
-      site_.node->call(name(), Residence::function(verb, Inspector::kName),
-                       note(id_ + std::string(rest)), site_.options.timeout, interrupt_);
+  const rpc::Message reply = peer_context_.node->call(
+      name(), ServiceRouter::function(verb, Inspector::kName), note(id_ + std::string(rest)),
+      peer_context_.options.timeout, interrupt_);
   return std::string(reply.body);
 }
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "inspect/timeline.h"
-#include "peer/site.h"
+#include "runtime/peer_context.h"
 
 namespace oxcart {
 
@@ -14,7 +14,7 @@ namespace oxcart {
 /// to be called in the order below.
 class TracedPeer {
  public:
-  TracedPeer(const Site& site, std::string name, rpc::Interrupt interrupt);
+  TracedPeer(const PeerContext& peer_context, std::string name, rpc::Interrupt interrupt);
   TracedPeer(const TracedPeer&) = delete;
   TracedPeer& operator=(const TracedPeer&) = delete;
   ~TracedPeer();
@@ -32,7 +32,7 @@ class TracedPeer {
   std::string ask(std::string_view verb, std::string_view rest = {}) const;
   void check_held() const;
 
-  const Site& site_;
+  const PeerContext& peer_context_;
   const rpc::Interrupt interrupt_;
   std::string id_;
   std::optional<rpc::Future> held_;  // The call that keeps the peer recording.

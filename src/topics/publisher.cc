@@ -10,9 +10,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "oxcart/batching/detail/bytes.h"
-#include "peer/site.h"
-#include "peer/trouble.h"
+#include "oxcart/tree/detail/bytes.h"
+#include "runtime/background_error.h"
+#include "runtime/peer_context.h"
 
 namespace oxcart {
 namespace {
@@ -39,7 +39,7 @@ void Publisher::Topic::forget_those_gone(rpc::TimePoint now) {
 Publisher::Publisher() : life_(random_id()) {}
 
 std::int64_t Publisher::publish(std::string_view peer, std::string_view name,
-                                std::shared_ptr<const Image> image,
+                                std::shared_ptr<const Snapshot> image,
                                 std::optional<std::int64_t> version) {
   std::unique_lock lock(mutex_);
   Topic& topic = topics_[std::string(name)];
@@ -48,7 +48,8 @@ std::int64_t Publisher::publish(std::string_view peer, std::string_view name,
     throw std::invalid_argument(
         fmt::format("the topic '{}' is at version {}, and versions never go back", name, last));
   }
-  const Stamp stamp = topic.stamp = {life_, topic.stamp.serial + 1, version ? *version : last + 1};
+  const TopicVersion stamp =
+      topic.stamp = {life_, topic.stamp.serial + 1, version ? *version : last + 1};
   std::string notice;
   put(notice, stamp);
   put(notice, image->locator());
@@ -82,14 +83,14 @@ void Publisher::on_request(std::string_view verb, std::unique_ptr<rpc::Request> 
   try {
     answer(verb, request);
   } catch (const std::exception&) {
-    request->fail(Trouble::current().error);
+    request->fail(BackgroundError::current().error);
   }
 }
 
 void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& request) {
   ByteReader in(request->message().body);
   const std::string name(in.take_string());
-  const auto known = in.take<Stamp>();
+  const auto known = in.take<TopicVersion>();
   check_topic(name);
 
   const std::scoped_lock lock(mutex_);
@@ -106,7 +107,7 @@ void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& req
   }
 }
 
-void Publisher::answer_poll(Topic& topic, const Stamp& known,
+void Publisher::answer_poll(Topic& topic, const TopicVersion& known,
                             std::unique_ptr<rpc::Request>& request) {
   const auto [first, end] = topic.told.equal_range(request->caller_key());
   if (first != end && known.life == life_) {
@@ -127,7 +128,8 @@ void Publisher::answer_poll(Topic& topic, const Stamp& known,
 // quicker than the ones that hold these up.
 void Publisher::send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
                            rpc::Request& request) {
-  const auto send = [&request](const std::shared_ptr<const Image>& image, std::string_view notice) {
+  const auto send = [&request](const std::shared_ptr<const Snapshot>& image,
+                               std::string_view notice) {
     const std::array blocks{image->bytes()};
     request.reply({{}, notice, blocks, image});
   };

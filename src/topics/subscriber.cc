@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "codec/decoder.h"
-#include "oxcart/batching/detail/bytes.h"
-#include "peer/waiting.h"
+#include "oxcart/tree/detail/bytes.h"
+#include "runtime/waiting.h"
 
 namespace oxcart {
 namespace {
@@ -20,31 +20,33 @@ constexpr rpc::Duration kPauseAfterError = 50ms;
 
 }  // namespace
 
-std::shared_ptr<Subscriber> Subscriber::start(Site site, std::string publisher, std::string topic) {
+std::shared_ptr<Subscriber> Subscriber::start(PeerContext peer_context, std::string publisher,
+                                              std::string topic) {
   rpc::check_pattern(publisher);
   check_topic(topic);
-  auto self = std::make_shared<Subscriber>(std::move(site), std::move(publisher), std::move(topic));
+  auto self =
+      std::make_shared<Subscriber>(std::move(peer_context), std::move(publisher), std::move(topic));
   const std::scoped_lock lock(self->mutex_);
-  self->site_.residence->add(self->resident_name_, self);
+  self->peer_context_.service_router->add(self->resident_name_, self);
   self->thread_ = std::thread([self] { self->follow(); });
   return self;
 }
 
-Subscriber::Subscriber(Site site, std::string publisher, std::string topic)
-    : site_(std::move(site)),
+Subscriber::Subscriber(PeerContext peer_context, std::string publisher, std::string topic)
+    : peer_context_(std::move(peer_context)),
       publisher_(std::move(publisher)),
       topic_(std::move(topic)),
       resident_name_(fmt::format("subscription {}", random_id())) {}
 
 std::optional<Published<>> Subscriber::latest() {
-  if (site_.node->inherited()) site_.node->check_open();
+  if (peer_context_.node->inherited()) peer_context_.node->check_open();
   std::unique_lock lock(mutex_);
   return image_ ? std::optional(hand_out(lock)) : std::nullopt;
 }
 
 Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
                              rpc::Interrupt interrupt) {
-  if (site_.node->inherited()) site_.node->check_open();
+  if (peer_context_.node->inherited()) peer_context_.node->check_open();
   std::unique_lock lock(mutex_);
   std::uint64_t life = life_awaited_;
   const auto has_news = [&] {
@@ -65,21 +67,21 @@ Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
 }
 
 Published<> Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
-  const Stamp stamp = stamp_;
-  const std::shared_ptr<const Image> image = image_;
+  const TopicVersion stamp = stamp_;
+  const std::shared_ptr<const Snapshot> image = image_;
   if (life_awaited_ == 0) life_awaited_ = stamp.life;
   lock.unlock();
-  return {stamp.version, decode(image->message(), site_.rules)};
+  return {stamp.version, decode(image->message(), peer_context_.rules)};
 }
 
 void Subscriber::close() {
-  if (site_.node->inherited()) return;
-  site_.residence->remove(resident_name_, *this);
+  if (peer_context_.node->inherited()) return;
+  peer_context_.service_router->remove(resident_name_, *this);
   stop({rpc::ErrorKind::kOther, fmt::format("the subscription to '{}' is closed", topic_)});
 }
 
 void Subscriber::discard() {
-  if (site_.node->inherited()) return;
+  if (peer_context_.node->inherited()) return;
   std::unique_lock lock(mutex_);
   keeps_last_ = false;
   lock.unlock();
@@ -103,7 +105,7 @@ void Subscriber::follow() {
     } catch (const std::exception&) {
       source_.clear();
       std::unique_lock lock(mutex_);
-      trouble_ = Trouble::current();
+      trouble_ = BackgroundError::current();
       changed_.notify_all();
       if (changed_.wait_for(lock, kPauseAfterError, [this] { return closed_.has_value(); })) break;
     }
@@ -119,16 +121,16 @@ void Subscriber::follow() {
 void Subscriber::take_next() {
   const rpc::Message notice = ask("poll");
   ByteReader in(notice.body);
-  auto stamp = in.take<Stamp>();
-  const auto locator = in.take<Image::Locator>();
+  auto stamp = in.take<TopicVersion>();
+  const auto locator = in.take<Snapshot::Locator>();
   source_ = in.take_string();
 
-  const std::optional<rpc::LinkStats> link = site_.node->link(source_);
-  std::shared_ptr<const Image> image;
-  if (link && link->transport != "tcp" && site_.options.shared_memory) {
-    image = Image::open(locator);
+  const std::optional<rpc::LinkStats> link = peer_context_.node->link(source_);
+  std::shared_ptr<const Snapshot> image;
+  if (link && link->transport != "tcp" && peer_context_.options.shared_memory) {
+    image = Snapshot::open(locator);
   }
-  if (!image || image->bytes().size() > site_.options.limits.max_message_bytes) {
+  if (!image || image->bytes().size() > peer_context_.options.limits.max_message_bytes) {
     image = fetch(stamp);
     if (!image) return;
   }
@@ -141,14 +143,14 @@ void Subscriber::take_next() {
   changed_.notify_all();
 }
 
-std::shared_ptr<const Image> Subscriber::fetch(Stamp& stamp) {
+std::shared_ptr<const Snapshot> Subscriber::fetch(TopicVersion& stamp) {
   const rpc::TimePoint start = rpc::Clock::now();
   try {
     const rpc::Message value = ask("fetch");
     last_fetch_ = rpc::Clock::now() - start;
     if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
-    stamp = ByteReader(value.body).take<Stamp>();
-    return Image::from_bytes({value.blocks[0].data.get(), value.blocks[0].size});
+    stamp = ByteReader(value.body).take<TopicVersion>();
+    return Snapshot::from_bytes({value.blocks[0].data.get(), value.blocks[0].size});
   } catch (const rpc::Error& error) {
     if (error.kind() != rpc::ErrorKind::kOverloaded) throw;
   }
@@ -163,8 +165,8 @@ rpc::Message Subscriber::ask(std::string_view verb) {
   put_string(body, topic_);
   put(body, known_);
   if (verb == "fetch") put(body, std::int64_t{last_fetch_.count()});
-  const rpc::Future call = site_.node->submit(
-      source_.empty() ? publisher_ : source_, Residence::function(verb, Publisher::kName),
+  const rpc::Future call = peer_context_.node->submit(
+      source_.empty() ? publisher_ : source_, ServiceRouter::function(verb, Publisher::kName),
       note(body), source_.empty() ? kSearchFor : rpc::Duration::max());
   call.on_done([self = shared_from_this()] {
     const std::scoped_lock lock(self->mutex_);
@@ -176,7 +178,7 @@ rpc::Message Subscriber::ask(std::string_view verb) {
     const bool is_closed = closed_.has_value();
     lock.unlock();
     // A source that was lost just before the call would be waited for without end.
-    if (is_closed || (!source_.empty() && !site_.node->link(source_))) call.cancel();
+    if (is_closed || (!source_.empty() && !peer_context_.node->link(source_))) call.cancel();
   }
   return std::move(call.reply());
 }

@@ -94,7 +94,7 @@ void Call::run(const std::function<void(Call&)>& body) {
 void Call::match_arguments() {
   const std::vector<Parameter>& parameters = names_.parameters;
   const std::span<const Node> nodes = arguments_.structure.nodes();
-  nodes_.assign(parameters.size(), kAbsent);
+  nodes_.resize(parameters.size(), kAbsent);
   std::size_t position = 0;
   for (std::size_t child = 1; child < nodes.size(); child = nodes[child].end) {
     const std::size_t parameter = parameter_for(nodes[child].key, position++);

@@ -1,9 +1,9 @@
 #include "oxcart/detail/future_base.h"
 
 #include "oxcart/torch_modes.h"
-#include "peer/coroutines.h"
-#include "peer/dispatcher.h"
-#include "peer/promise.h"
+#include "runtime/coroutines.h"
+#include "runtime/dispatcher.h"
+#include "runtime/promise.h"
 
 namespace oxcart::detail {
 

@@ -7,7 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "functions/worker_pool.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "serving/worker_pool.h"
 #include "typed/names.h"
 
 namespace oxcart {

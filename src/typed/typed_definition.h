@@ -5,7 +5,7 @@
 
 #include "oxcart/definition.h"
 #include "oxcart/detail/typed_handler.h"
-#include "peer/dispatcher.h"
+#include "runtime/dispatcher.h"
 
 namespace oxcart {
 

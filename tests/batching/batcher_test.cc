@@ -10,6 +10,7 @@
 
 #include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/splitter.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 namespace oxcart::test {

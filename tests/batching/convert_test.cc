@@ -1,6 +1,6 @@
 // Between C++ values and trees. What only Python can send is in tests/python/test_cpp_peer.py.
 
-#include "oxcart/batching/convert.h"
+#include "oxcart/tree/convert.h"
 
 #include <array>
 #include <chrono>
@@ -13,6 +13,7 @@
 #include <unordered_map>
 
 #include "oxcart/batching/splitter.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 template <>

@@ -6,6 +6,7 @@
 
 #include "device/backend.h"
 #include "device/copy_table.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "ragged/slots.h"
 #include "trees.h"
 
@@ -45,7 +46,7 @@ class Launch {
 class CopyKernel : public testing::Test {
  public:
   // It starts `skew` bytes past an aligned address.
-  Array target(const DType& dtype, c10::IntArrayRef sizes, std::int64_t skew = 0) {
+  Array target(const DType& dtype, ShapeView sizes, std::int64_t skew = 0) {
     const std::size_t start = (memory.size() + kGuard) / kGuard * kGuard + skew;
     const std::size_t end = start + checked_nbytes(sizes, dtype.itemsize) + kGuard;
     if (end > memory.capacity()) throw std::length_error("the test's memory is too small");
@@ -54,10 +55,10 @@ class CopyKernel : public testing::Test {
   }
 
   // Random bytes, under random strides for every other call.
-  Array source(c10::ScalarType type, c10::IntArrayRef sizes) {
-    Array array = Array::of(random_view(random, sizes, type));
+  Array source(c10::ScalarType type, ShapeView sizes) {
+    Array array = array_of(random_view(random, sizes, type));
     if (random() % 2 == 0) array = array.clone();
-    std::generate_n(static_cast<char*>(array.storage.mutable_data()), array.storage.nbytes(),
+    std::generate_n(array.buffer.data(), array.buffer.size(),
                     [this] { return static_cast<char>(random()); });
     return sources.emplace_back(array);
   }
@@ -88,12 +89,12 @@ class CopyKernel : public testing::Test {
       memory.clear();
       sources.clear();
       CopyPlan plan;
-      make_plan(plan, DType::of(kTypes.at(seed % kTypes.size())));
+      make_plan(plan, dtype_of(kTypes.at(seed % kTypes.size())));
       const Launch launch(plan);
       for (const grid::Copy& copy : launch.table.copies()) check_alignment(copy, launch.table);
       const auto whole_grid = written_by([&] { launch.run(); });
       const auto few_blocks = written_by([&] { launch.run(1 + seed % 2); });
-      const auto operators = written_by([&] { run_with_operators(plan.copies(), c10::kCPU); });
+      const auto operators = written_by([&] { run_with_operators(plan.copies(), kCpu); });
       const auto host = written_by([&] { plan.run(); });
       EXPECT_TRUE(whole_grid == host);
       EXPECT_TRUE(few_blocks == host);
@@ -129,7 +130,7 @@ class CopyKernel : public testing::Test {
 };
 
 TEST_F(CopyKernel, RunsOfBytesAtEveryAlignment) {
-  const DType bytes = DType::of(c10::kByte);
+  const DType bytes = DType::of(ScalarType::kUInt8);
   compare_with_the_host(40, [&](CopyPlan& plan, const DType& element) {
     for (std::int64_t skew = 0; skew < 16; ++skew) {
       const std::int64_t size = between(random, 1, 9000);
@@ -137,7 +138,7 @@ TEST_F(CopyKernel, RunsOfBytesAtEveryAlignment) {
       plan.add(target(bytes, {size}, skew),
                from.narrow(0, random() % 2 == 0 ? skew : between(random, 0, 15), size));
       const Array filled = target(element, {size / 4}, skew * element.itemsize);
-      plan.fill({filled.data, filled.strides, filled.sizes, element.itemsize, c10::kCPU},
+      plan.fill({filled.data, filled.strides, filled.sizes, element.itemsize, kCpu},
                 pattern(element.itemsize));
     }
   });
@@ -152,7 +153,7 @@ TEST_F(CopyKernel, StackAndCatOfStridedAndBroadcastItems) {
     for (std::int64_t row = 0; row < sizes[dim];) {
       const std::int64_t rows = between(random, 1, sizes[dim] - row);
       const Array part = rows == 1 ? batch.select(dim, row) : batch.narrow(dim, row, rows);
-      plan.add(part, source(dtype.scalar, part.sizes));
+      plan.add(part, source(torch_type(dtype), part.sizes));
       row += rows;
     }
   });
@@ -169,25 +170,25 @@ TEST_F(CopyKernel, PadMaskAndUnpad) {
     for (Shape& item : items) {
       for (const std::int64_t dim : pad.dims_for(rank)) item[dim] -= between(random, 0, item[dim]);
     }
-    const std::vector<c10::IntArrayRef> shapes(items.begin(), items.end());
+    const std::vector<ShapeView> shapes(items.begin(), items.end());
     const RaggedLayout layout = RaggedLayout::fitting(shapes, rank, pad, between(random, 0, rank));
 
     const Array padded = target(dtype, layout.shape);
     const Slots slots(padded, layout.form);
     for (std::int64_t row = 0; row < layout.rows(); ++row) {
-      slots.put(row, source(dtype.scalar, items[row]), pattern(dtype.itemsize), plan);
+      slots.put(row, source(torch_type(dtype), items[row]), pattern(dtype.itemsize), plan);
     }
-    plan_mask(target(DType::of(c10::kBool), layout.mask_shape(layout.form.mask_rank())), layout,
-              plan);
+    plan_mask(target(DType::of(ScalarType::kBool), layout.mask_shape(layout.form.mask_rank())),
+              layout, plan);
     const Packing packing = pad.dims ? Packing::kJoined : Packing::kFlat;
     plan_unpad(target(dtype, layout.packed_shape(packing)), packing,
-               source(dtype.scalar, layout.shape), layout, plan);
+               source(torch_type(dtype), layout.shape), layout, plan);
   });
 }
 
 TEST_F(CopyKernel, NeighbouringLanesTouchNeighbouringWideWords) {
-  const DType bytes = DType::of(c10::kByte);
-  const Array ones = Array::of(counting({2, 8192}).to(c10::kByte).fill_(1));
+  const DType bytes = DType::of(ScalarType::kUInt8);
+  const Array ones = array_of(counting({2, 8192}).to(c10::kByte).fill_(1));
   // Rows with gaps between them, and one run with odd ends, whose first tile is its head.
   for (const bool has_odd_ends : {false, true}) {
     const Array from =
@@ -203,7 +204,7 @@ TEST_F(CopyKernel, NeighbouringLanesTouchNeighbouringWideWords) {
       for (int word = lane; word < grid::tile_words(16); word += grid::kLanes) {
         expected.replace((has_odd_ends ? 13 : 0) + word * 16, 16, 16, 1);
       }
-      ASSERT_TRUE(bytes_of(to) == expected) << "lane " << lane;
+      ASSERT_TRUE(contents_of(to) == expected) << "lane " << lane;
     }
   }
 }
@@ -235,7 +236,7 @@ TEST(CopyKernelOffsets, WordsAndStridesPast32BitsAreWritten) {
 
   std::ranges::copy(std::string_view("last"), low + kPast32Bits - 4);
   CopyPlan run;
-  run.add({high, {1}, {kPast32Bits}, 1, c10::kCPU}, low, {1});
+  run.add({high, {1}, {kPast32Bits}, 1, kCpu}, low, {1});
   const Launch launch(run);
   ASSERT_EQ(launch.table.copies().front().words, kPast32Bits);
   const std::int64_t tile = launch.table.size().tiles - 1;
@@ -247,7 +248,7 @@ TEST(CopyKernelOffsets, WordsAndStridesPast32BitsAreWritten) {
   EXPECT_STREQ(high + kPast32Bits - 4, "last");
 
   CopyPlan rows;
-  rows.add({low + 64, {kPast32Bits, 1}, {3, 2}, 1, c10::kCPU}, "abcdef", {2, 1});
+  rows.add({low + 64, {kPast32Bits, 1}, {3, 2}, 1, kCpu}, "abcdef", {2, 1});
   Launch(rows).run();
   EXPECT_STREQ(low + 64 + kPast32Bits, "cd");
   EXPECT_STREQ(low + 64 + 2 * kPast32Bits, "ef");

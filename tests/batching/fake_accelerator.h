@@ -15,10 +15,11 @@
 #include <vector>
 
 #include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart::test {
 
-inline c10::Device gpu(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
+inline Device gpu(int index) { return {DeviceType::kCuda, static_cast<int>(index)}; }
 
 /// Two GPUs at their least forgiving. Work happens only when something waits for it, each thread
 /// has a stream of its own, and pinned memory is poisoned and reused as soon as it is freed.
@@ -57,7 +58,7 @@ class FakeAccelerator final : public Accelerator {
   void fail_waits(bool fail) { waits_fail_ = fail; }
 
   /// The device that the calling thread has made its own.
-  c10::Device current() {
+  Device current() {
     const std::scoped_lock lock(mutex_);
     return current_.at(std::this_thread::get_id());
   }
@@ -74,17 +75,17 @@ class FakeAccelerator final : public Accelerator {
     return output;
   }
 
-  c10::Device open(c10::Device device) override {
+  Device open(Device device) override {
     if (device.index() >= 2) throw std::invalid_argument("there is no " + device.str());
     return device.has_index() ? device : gpu(0);
   }
 
-  void make_current(c10::Device device) override {
+  void make_current(Device device) override {
     const std::scoped_lock lock(mutex_);
     current_.insert_or_assign(std::this_thread::get_id(), device);
   }
 
-  c10::Storage allocate_pinned(std::size_t nbytes) override {
+  Buffer allocate_pinned(std::size_t nbytes) override {
     const std::scoped_lock lock(mutex_);
     ++counts_.pinned_allocations;
     auto found = std::ranges::find_if(blocks_, [nbytes](const auto& block) {
@@ -96,16 +97,17 @@ class FakeAccelerator final : public Accelerator {
       (*found)->bytes.resize(nbytes, kPoison);
     }
     (*found)->lent = true;
-    return adopt_storage((*found)->bytes.data(), nbytes, new std::shared_ptr(*found), give_back);
+    const auto release = [block = *found](char* /*data*/) { give_back(*block); };
+    return {std::shared_ptr<char>((*found)->bytes.data(), release), nbytes};
   }
 
   bool is_pinned(const Array& array) override {
     const std::scoped_lock lock(mutex_);
     return std::ranges::any_of(
-        blocks_, [&](const auto& block) { return block->bytes.data() == array.storage.data(); });
+        blocks_, [&](const auto& block) { return block->bytes.data() == array.buffer.data(); });
   }
 
-  Array upload(const Array& source, c10::Device device) override {
+  Array upload(const Array& source, Device device) override {
     if (uploads_fail_) throw std::runtime_error("the device is out of memory");
     if (!is_pinned(source) || !source.is_contiguous()) throw std::logic_error("a slow upload");
     Array target = on_device(source, device);
@@ -125,7 +127,7 @@ class FakeAccelerator final : public Accelerator {
     return target;
   }
 
-  std::shared_ptr<Event> record(Stream stream, c10::Device device) override {
+  std::shared_ptr<Event> record(Stream stream, Device device) override {
     const std::scoped_lock lock(mutex_);
     return std::make_shared<Mark>(*this, device, queue(stream, device),
                                   stream == Stream::kCurrent ? ++events_ : 0);
@@ -153,7 +155,7 @@ class FakeAccelerator final : public Accelerator {
 
   class Mark final : public Event {
    public:
-    Mark(FakeAccelerator& owner, c10::Device device, Queue& queue, int number)
+    Mark(FakeAccelerator& owner, Device device, Queue& queue, int number)
         : owner_(owner), device_(device), queue_(queue), end_(queue.work.size()), number_(number) {}
 
     bool has_passed() const override {
@@ -177,33 +179,31 @@ class FakeAccelerator final : public Accelerator {
 
    private:
     FakeAccelerator& owner_;
-    c10::Device device_;
+    Device device_;
     Queue& queue_;
     std::size_t end_;
     int number_;
   };
 
-  static void give_back(void* context) {
-    const std::unique_ptr<std::shared_ptr<Block>> block(
-        static_cast<std::shared_ptr<Block>*>(context));
-    std::ranges::fill((*block)->bytes, kPoison);
-    (*block)->lent = false;
+  static void give_back(Block& block) {
+    std::ranges::fill(block.bytes, kPoison);
+    block.lent = false;
   }
 
   // Host memory under a device's name, so only this class may touch its elements.
-  static Array on_device(const Array& like, c10::Device device) {
+  static Array on_device(const Array& like, Device device) {
     Array array = Array::empty(like.kind, like.dtype, like.sizes);
     std::fill_n(array.data, array.nbytes(), kPoison);
     array.device = device;
     return array;
   }
 
-  Queue& queue(Stream stream, c10::Device device) {
+  Queue& queue(Stream stream, Device device) {
     return queues_[{device.index(),
                     stream == Stream::kCurrent ? std::this_thread::get_id() : std::thread::id()}];
   }
 
-  void enqueue(Stream stream, c10::Device device, std::function<void()> work) {
+  void enqueue(Stream stream, Device device, std::function<void()> work) {
     const std::scoped_lock lock(mutex_);
     queue(stream, device).work.push_back(std::move(work));
   }
@@ -223,7 +223,7 @@ class FakeAccelerator final : public Accelerator {
   int allowed_ = kAll;
   std::vector<std::shared_ptr<Block>> blocks_;
   std::map<std::pair<int, std::thread::id>, Queue> queues_;
-  std::map<std::thread::id, c10::Device> current_;
+  std::map<std::thread::id, Device> current_;
 };
 
 }  // namespace oxcart::test

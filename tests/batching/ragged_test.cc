@@ -1,8 +1,9 @@
 // The C++ API of padding and chunks. The Python tests cover their cases in breadth.
 
 #include "oxcart/batching/chunks.h"
-#include "oxcart/batching/errors.h"
 #include "oxcart/batching/padding.h"
+#include "oxcart/tree/errors.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 namespace oxcart::test {

@@ -6,6 +6,7 @@
 
 #include "fake_accelerator.h"
 #include "oxcart/batching/batcher.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "ragged/padded_node.h"
 #include "trees.h"
 
@@ -18,7 +19,7 @@ Tree all(std::int64_t value, c10::IntArrayRef sizes = {4}) {
   return tensor(counting(sizes).fill_(value));
 }
 
-c10::Device device_of(const Tree& tree, std::size_t leaf = 0) {
+Device device_of(const Tree& tree, std::size_t leaf = 0) {
   return std::get<Array>(tree.leaves.at(leaf)).device;
 }
 
@@ -96,7 +97,7 @@ TEST_F(Staging, APaddedBatchKeepsItsSizesOnTheHost) {
   BatcherOptions options = on_device(2);
   options.pad[""].value = -1;
   Batcher batcher(options);
-  options.device = c10::kCPU;
+  options.device = kCpu;
   Batcher on_host(options);
   for (const std::int64_t size : {3, 1}) {
     batcher.stack(tensor(counting({size})));

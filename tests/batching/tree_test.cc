@@ -6,6 +6,7 @@
 
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 namespace oxcart::test {
@@ -92,15 +93,15 @@ TEST(Array, ResolvesLazyViews) {
 
 TEST(Array, SharesOnlyMemoryThatItKeepsAlive) {
   const at::Tensor tail = counting({4, 2}).narrow(0, 1, 3);
-  const Array array = Array::of(tail);
-  EXPECT_EQ(array.tensor().data_ptr(), tail.data_ptr());
-  EXPECT_NE(array.narrow(0, 0, 3).tensor().data_ptr(), tail.data_ptr());
+  const Array array = array_of(tail);
+  EXPECT_EQ(tensor_of(array).data_ptr(), tail.data_ptr());
+  EXPECT_NE(tensor_of(array.narrow(0, 0, 3)).data_ptr(), tail.data_ptr());
 }
 
 TEST(Array, RefusesATensorWhoseStorageWasShrunk) {
   const at::Tensor shrunk = counting({4});
   shrunk.storage().set_nbytes(31);
-  EXPECT_THAT(thrown<EncodeError>([&] { Array::of(shrunk); }), HasSubstr("shrunk"));
+  EXPECT_THAT(thrown<EncodeError>([&] { array_of(shrunk); }), HasSubstr("shrunk"));
 }
 
 TEST(CopyPlan, AgreesWithTorchOnRandomViews) {
@@ -119,7 +120,7 @@ TEST(CopyPlan, AgreesWithTorchOnRandomViews) {
     const at::Tensor expected = actual.clone();
     expected.as_strided(sizes, expected.strides()).copy_(source);
     CopyPlan plan;
-    plan.add(Array::of(actual.as_strided(sizes, actual.strides())), Array::of(source));
+    plan.add(array_of(actual.as_strided(sizes, actual.strides())), array_of(source));
     plan.run();
     ASSERT_TRUE(actual.equal(expected)) << "seed " << seed;
   }
@@ -127,14 +128,14 @@ TEST(CopyPlan, AgreesWithTorchOnRandomViews) {
 
 TEST(CopyPlan, FollowsNegativeStrides) {
   const at::Tensor source = counting({3, 4});
-  Array reversed = Array::of(source);
+  Array reversed = array_of(source);
   reversed.data += 3 * reversed.strides[1];
   reversed.strides[1] *= -1;
-  EXPECT_TRUE(source.flip(1).equal(reversed.tensor()));
+  EXPECT_TRUE(source.flip(1).equal(tensor_of(reversed)));
 }
 
 TEST(CopyPlan, MergesContiguousDims) {
-  const Array source = Array::of(counting({2, 1, 3, 4}));
+  const Array source = array_of(counting({2, 1, 3, 4}));
   const Array target = source.clone();
   CopyPlan plan;
   plan.add(target, source);
@@ -149,7 +150,7 @@ TEST(CopyPlan, SharesALargeCopyAmongThreads) {
   at::set_num_threads(3);
   const at::Tensor large = counting({2, 1001, 1001});
   for (const at::Tensor& source : {large, large.transpose(1, 2), large.transpose(0, 1)}) {
-    EXPECT_TRUE(source.equal(Array::of(source).clone().tensor()));
+    EXPECT_TRUE(source.equal(tensor_of(array_of(source).clone())));
   }
   at::set_num_threads(threads);
 }

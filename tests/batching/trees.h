@@ -11,7 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/tree.h"
 
 // Short ways to write and compare trees, for the batching and runtime tests.
 
@@ -24,7 +25,7 @@ inline Tree number(std::int64_t value) { return leaf(Value(value)); }
 inline Tree text(std::string value) { return leaf(Value(std::move(value))); }
 inline Tree tensor(const at::Tensor& value) {
   const bool dense = value.layout() == c10::kStrided && !value.is_nested();
-  return dense ? leaf(Array::of(value)) : leaf(Composite::of(value));
+  return dense ? leaf(array_of(value)) : leaf(composite_of(value));
 }
 
 inline void graft(TreeBuilder& out, const Tree& tree) {
@@ -71,7 +72,7 @@ inline Tree arguments(const std::vector<Tree>& positional, const Fields& named =
 inline at::Tensor tensor_at(const Tree& tree, std::size_t index = 0) {
   const Leaf& found = tree.leaves.at(index);
   const Array* array = std::get_if<Array>(&found);
-  return array != nullptr ? array->tensor() : std::get<Composite>(found).tensor();
+  return array != nullptr ? tensor_of(*array) : tensor_of(std::get<Composite>(found));
 }
 
 /// An int64 tensor that counts up from `start`.
@@ -104,7 +105,7 @@ inline at::Tensor random_view(std::mt19937& random, c10::IntArrayRef sizes, c10:
       .as_strided(sizes, strides, offset);
 }
 
-inline std::string bytes_of(const Array& array) {
+inline std::string contents_of(const Array& array) {
   const Array copy = array.clone();
   return {copy.data, copy.data + copy.nbytes()};
 }
@@ -115,7 +116,7 @@ inline bool same_leaf(const Leaf& a, const Leaf& b) {
   if (const auto* left = std::get_if<Array>(&a)) {
     const auto& right = std::get<Array>(b);
     return left->kind == right.kind && left->dtype == right.dtype && left->sizes == right.sizes &&
-           bytes_of(*left) == bytes_of(right);
+           contents_of(*left) == contents_of(right);
   }
   const auto& left = std::get<Composite>(a);
   const auto& right = std::get<Composite>(b);

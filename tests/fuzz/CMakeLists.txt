@@ -1,7 +1,7 @@
 # Each NAME.cc here becomes the libFuzzer executable fuzz_NAME. Without OXCART_FUZZ it is an object
 # library that nothing builds, which gives clang-tidy its compile command.
 
-oxcart_use_internals(rpc batching src)
+oxcart_use_internals(base rpc batching src)
 
 set(need_torch tree)  # The others use rpc/ alone, and may include its private headers.
 

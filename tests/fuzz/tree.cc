@@ -15,12 +15,13 @@
 
 #include "codec/decoder.h"
 #include "codec/encoder.h"
-#include "functions/binder.h"
-#include "oxcart/batching/convert.h"
 #include "oxcart/batching/ragged_items.h"
 #include "oxcart/batching/splitter.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/recycling.h"
+#include "oxcart/tree/convert.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "serving/binder.h"
 #include "support.h"
 
 namespace oxcart::fuzz {
@@ -169,11 +170,11 @@ void open_leaf(const Leaf& leaf) {
   describe(leaf);
   try {
     if (const auto* array = std::get_if<Array>(&leaf)) {
-      const at::TensorBase tensor = array->tensor();
+      const at::TensorBase tensor = tensor_of(*array);
       require(tensor.nbytes() == array->nbytes() && tensor.nbytes() <= tensor.storage().nbytes(),
               "a tensor fits its storage");
     } else if (const auto* composite = std::get_if<Composite>(&leaf)) {
-      composite->tensor();
+      tensor_of(*composite);
     } else if (std::holds_alternative<TypedValue>(std::get<Value>(leaf))) {
       from_tree<std::variant<double, std::string, std::vector<int>, std::map<std::string, int>>>(
           {{}, {leaf}});
@@ -244,7 +245,7 @@ void run(Input in) {
 std::vector<Leaf> seed_leaves() {
   const auto counting = [](std::int64_t size) { return at::arange(size, c10::kLong); };
   const at::Tensor matrix = counting(8).view({2, 4}).remainder(3).to(c10::kFloat);
-  const Array offsets = Array::of(counting(2));
+  const Array offsets = array_of(counting(2));
   return {Value(),
           Value(true),
           Value(std::int64_t{-2}),
@@ -257,25 +258,25 @@ std::vector<Leaf> seed_leaves() {
           Value(TypedValue{"m:E:A", int_literal(1)}),
           Value(TypedValue{"builtins:set", "\x11\1" + int_literal(1)}),
           Value(TypedValue{"builtins:slice", "\x12\1" + string_literal("stop") + int_literal(1)}),
-          Array::of(matrix),
-          Array::of(counting(2048)),
-          Array::over(ArrayKind::kNumpy, {c10::ScalarType::Undefined, 2, "|S2"}, {2}, "abcd"),
-          Array::over(ArrayKind::kNumpyScalar, DType::of(c10::kInt), {}, "abcd"),
-          Array::over(ArrayKind::kBatchSize, DType::of(c10::kByte), {2, 0}, ""),
-          Composite::of(matrix.to_sparse()),
-          Composite::of(matrix.to_sparse(1)),
-          Composite::of(matrix.mul(0).to_sparse()),
-          Composite::of(matrix.to_sparse_csr()),
-          Composite::of(matrix.expand({2, 2, 4}).to_sparse_csr()),
+          array_of(matrix),
+          array_of(counting(2048)),
+          Array::over(ArrayKind::kNumpy, {ScalarType::kUndefined, 2, "|S2"}, {2}, "abcd"),
+          Array::over(ArrayKind::kNumpyScalar, DType::of(ScalarType::kInt32), {}, "abcd"),
+          Array::over(ArrayKind::kBatchSize, DType::of(ScalarType::kUInt8), {2, 0}, ""),
+          composite_of(matrix.to_sparse()),
+          composite_of(matrix.to_sparse(1)),
+          composite_of(matrix.mul(0).to_sparse()),
+          composite_of(matrix.to_sparse_csr()),
+          composite_of(matrix.expand({2, 2, 4}).to_sparse_csr()),
           Composite{CompositeKind::kCsr,
                     false,
                     {1, 2},
-                    {Array::of(counting(2).mul(2)), Array::of(counting(2).flip(0)), offsets}},
-          Composite::of(matrix.to_sparse_csc()),
-          Composite::of(matrix.to_sparse_bsr({2, 2})),
-          Composite::of(matrix.to_sparse_bsc({2, 2})),
-          Composite::of(at::_nested_tensor_from_tensor_list({counting(2), counting(3)})),
-          Composite{CompositeKind::kJagged, false, {1}, {Array::of(counting(1)), offsets}}};
+                    {array_of(counting(2).mul(2)), array_of(counting(2).flip(0)), offsets}},
+          composite_of(matrix.to_sparse_csc()),
+          composite_of(matrix.to_sparse_bsr({2, 2})),
+          composite_of(matrix.to_sparse_bsc({2, 2})),
+          composite_of(at::_nested_tensor_from_tensor_list({counting(2), counting(3)})),
+          Composite{CompositeKind::kJagged, false, {1}, {array_of(counting(1)), offsets}}};
 }
 
 // A call whose argument is `leaf`, a Same of it, or a container that holds it twice.

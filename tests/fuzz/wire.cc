@@ -161,7 +161,7 @@ class Peer {
       case kCut:
         drop_handshake();
         session_.cut("the script cut it", now_, effects_);
-        return session_.on_redial(static_cast<rpc::Vigil::Redial>(in.byte() % 3));
+        return session_.on_redial(static_cast<rpc::FailureDetector::Redial>(in.byte() % 3));
       case kCall:
         return call(in);
       case kCancel:
@@ -245,15 +245,15 @@ class Peer {
     const std::uint8_t options = in.byte();
     rpc::Agreement agreement{kOwnInstance + 1 + options % 2, ++last_attempt_, limits_};
     if ((options & 8) != 0) agreement.features = rpc::kFeatureGrants;
-    const rpc::Bookmark own = accept({agreement.instance, agreement.attempt});
+    const rpc::ResumePoint own = accept({agreement.instance, agreement.attempt});
     if (own.stream != 0 && (options & 2) == 0) {
       agreement.resumes = {own.stream, wire_.position() - in.byte()};
     }
     attach(agreement, (options & 4) != 0 && !agreement.resumes);
   }
 
-  rpc::Bookmark accept(const rpc::Offer& offer) {
-    const rpc::Bookmark bookmark = session_.accept(offer, now_, effects_);
+  rpc::ResumePoint accept(const rpc::Offer& offer) {
+    const rpc::ResumePoint bookmark = session_.accept(offer, now_, effects_);
     claim_ = offer.attempt;
     return bookmark;
   }
@@ -326,8 +326,9 @@ class Peer {
     held_.splice(held_.end(), held);
   }
 
-  static rpc::Parcel take_parcel(Input& in) {
-    rpc::Parcel parcel{std::string_view("schema").substr(0, in.byte() % 7), take_filler(in)};
+  static rpc::OutgoingMessage take_parcel(Input& in) {
+    rpc::OutgoingMessage parcel{std::string_view("schema").substr(0, in.byte() % 7),
+                                take_filler(in)};
     if (!in.empty()) parcel.blocks.push_back({take_filler(in), nullptr, nullptr});
     return parcel;
   }
@@ -335,7 +336,7 @@ class Peer {
   void call(Input& in) {
     if (is_closed_) return;
     const std::uint8_t options = in.byte();
-    rpc::Parcel parcel = take_parcel(in);
+    rpc::OutgoingMessage parcel = take_parcel(in);
     const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", parcel.content_bytes(),
                                (options & 2) != 0 ? now_ + 100ms : rpc::kNever, options / 64};
     if (terms.bytes > session_.limits().max_message_bytes) return;
@@ -363,7 +364,7 @@ class Peer {
     const std::uint8_t options = in.byte();
     const auto held = std::next(held_.begin(), options / 2 % std::ssize(held_));
     if (options % 2 == 0) {
-      rpc::Parcel parcel = take_parcel(in);
+      rpc::OutgoingMessage parcel = take_parcel(in);
       session_.reply(held->ticket, parcel, 0, now_);
     } else {
       session_.fail(held->ticket, rpc::Error::remote("T", "m", "tb"), 0, now_);

@@ -35,7 +35,7 @@ class Recorder final : public rpc::ByteSink {
  public:
   Recorder() { writer.attach(*this, 0, {}); }
 
-  void send(FrameKind kind, rpc::CallId call, rpc::Parcel parcel) {
+  void send(FrameKind kind, rpc::CallId call, rpc::OutgoingMessage parcel) {
     writer.send({{.kind = kind, .call = call}, "f"}, parcel, false, {});
   }
   std::string take() { return std::exchange(script_, {}); }
@@ -56,7 +56,7 @@ class Recorder final : public rpc::ByteSink {
 };
 
 inline std::string handshake_seed(std::uint8_t options, std::uint64_t instance,
-                                  rpc::Bookmark bookmark) {
+                                  rpc::ResumePoint bookmark) {
   const bool listens = (options & 1) != 0;
   Handshake other(listens ? Handshake::Role::kListener : Handshake::Role::kDialler,
                   {"them", instance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants},

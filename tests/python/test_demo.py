@@ -13,7 +13,7 @@ import torch
 from support.processes import is_running
 from support.waiting import PATIENCE
 
-from oxcart._cli import main
+from oxcart._cli.main import main
 from oxcart._demo.vtrace import vtrace
 
 

@@ -10,7 +10,7 @@ from support.commands import ODD_NAME, is_plain_text, run
 from support.waiting import PATIENCE, in_background
 
 import oxcart
-from oxcart._inspect.host_checks import check_host
+from oxcart._cli.host_checks import check_host
 
 STEPS = ["resolve", "connect", "greet", "authenticate", "link"]
 

@@ -65,7 +65,9 @@ def place(monkeypatch):
     ],
 )
 def test_the_variables_of_each_launcher(place, monkeypatch, variables, expected):
-    monkeypatch.setattr("oxcart._launch.BrokerPort.publish", lambda *_: None)  # Stay on loopback.
+    monkeypatch.setattr(
+        "oxcart._learning.launch.BrokerPort.publish", lambda *_: None
+    )  # Stay on loopback.
     found = place(variables)
     port = str(port_of(found.broker))
     fields = (each.replace("PORT", port) if isinstance(each, str) else each for each in expected)
@@ -126,22 +128,22 @@ def test_a_port_that_something_else_holds_is_passed_over(start_child):
 
 
 def test_a_rank_on_another_host_waits_for_its_own_job(monkeypatch):
-    from oxcart._broker_port import BrokerPort
+    from oxcart._learning.broker_port import BrokerPort
 
     # Two jobs have the same choices. The first is a silent stranger's.
     with socket.create_server(("127.0.0.1", 0)) as stranger, ThreadPoolExecutor() as threads:
         choices = [stranger.getsockname()[1], first := free_pair_of_ports(), first + 1]
         monkeypatch.setattr(BrokerPort, "_choices", lambda *_: choices)
-        monkeypatch.setattr("oxcart._broker_port._TRIES_FOR_EACH_CHOICE", 1)
-        monkeypatch.setattr("oxcart._broker_port._ANSWER_WITHIN", 0.2)
-        monkeypatch.setattr("oxcart._broker_port._WAIT", PATIENCE)
+        monkeypatch.setattr("oxcart._learning.broker_port._TRIES_FOR_EACH_CHOICE", 1)
+        monkeypatch.setattr("oxcart._learning.broker_port._ANSWER_WITHIN", 0.2)
+        monkeypatch.setattr("oxcart._learning.broker_port._WAIT", PATIENCE)
         ours, theirs = BrokerPort(unique()), BrokerPort(unique())
         theirs.publish(1111, "127.0.0.1")
         fetched = threads.submit(ours.fetch, "127.0.0.1")
         ours.publish(2222, "127.0.0.1")
         assert fetched.result() == 2222
 
-        monkeypatch.setattr("oxcart._broker_port._WAIT", 0)
+        monkeypatch.setattr("oxcart._learning.broker_port._WAIT", 0)
         with pytest.raises(oxcart.Timeout, match="rank 0 of a third has not named"):
             BrokerPort("a third").fetch("127.0.0.1")
 

@@ -47,7 +47,7 @@ class GoldenFrames : public testing::Test {
     ticket = session.receive_request(request, abandoned, now, effects).value().ticket;
   }
 
-  CallId call(Parcel parcel, TimePoint deadline = kNever, std::int32_t priority = 0) {
+  CallId call(OutgoingMessage parcel, TimePoint deadline = kNever, std::int32_t priority = 0) {
     OutgoingCalls::Turn turn = 0;
     const CallId id = session.outgoing()
                           .begin({"fn", parcel.content_bytes(), deadline, priority},
@@ -83,7 +83,7 @@ TEST_F(GoldenFrames, RequestAndCancel) {
 }
 
 TEST_F(GoldenFrames, ReplyAndARepeatedSchema) {
-  Parcel parcel{"S", "ok"};
+  OutgoingMessage parcel{"S", "ok"};
   session.reply(ticket, parcel, 5, now);
   const std::string reply = sink.take();
   const std::string slot = reply.substr(2, 1) + '\0';  // It is the sender's choice, below 256.
@@ -107,7 +107,7 @@ TEST_F(GoldenFrames, Error) {
 }
 
 TEST_F(GoldenFrames, LongReplyAndPieces) {
-  Parcel parcel{"S", long_body};
+  OutgoingMessage parcel{"S", long_body};
   session.reply(ticket, parcel, 5, now);
   const std::string bytes = sink.take();
   EXPECT_EQ(bytes.substr(0, 113),

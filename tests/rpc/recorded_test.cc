@@ -129,7 +129,7 @@ class WireVersion1 : public testing::TestWithParam<std::size_t> {
   std::shared_ptr<Call> call() {
     auto call = std::make_shared<Call>();
     OutgoingCalls::Turn turn = 0;
-    Parcel parcel;
+    OutgoingMessage parcel;
     session.outgoing().send(session.outgoing().begin({"h"}, call, turn).value(), parcel, now,
                             effects);
     return call;

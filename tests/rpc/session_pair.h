@@ -115,12 +115,12 @@ class SessionPair {
 
   /// A handshake over a new connection. What was in the old one is lost.
   void attach(SessionEnd& leader, SessionEnd& follower, const Adopt& adopt = nullptr) {
-    const Bookmark first =
+    const ResumePoint first =
         leader.session.accept({follower.instance, ++attempt}, now, leader.effects);
-    const Bookmark second =
+    const ResumePoint second =
         follower.session.accept({leader.instance, attempt, first}, now, follower.effects);
     const bool resumes = first.stream != 0 && first.stream == second.stream;
-    const auto attach_one = [&](SessionEnd& end, const SessionEnd& other, Bookmark others) {
+    const auto attach_one = [&](SessionEnd& end, const SessionEnd& other, ResumePoint others) {
       end.wire.clear();
       const Agreement agreement{other.instance, attempt, agreed,
                                 resumes ? std::optional(others) : std::nullopt, features};
@@ -164,7 +164,7 @@ class SessionPair {
 
   /// Zero when there is no credit.
   CallId call(std::string_view function, std::string_view body, const Extras& extras) {
-    Parcel parcel{extras.schema, body};
+    OutgoingMessage parcel{extras.schema, body};
     if (!extras.lent.empty()) parcel.blocks.push_back({extras.lent, nullptr, nullptr});
     const CallTerms terms{function, parcel.content_bytes(), extras.deadline, extras.priority, now};
     OutgoingCalls::Turn turn = 0;
@@ -181,7 +181,7 @@ class SessionPair {
   }
 
   void reply(std::size_t index, std::string_view body = {}, std::uint32_t load = 0) {
-    Parcel parcel{{}, body};
+    OutgoingMessage parcel{{}, body};
     server.session.reply(server.served.at(index).arrival.ticket, parcel, load, now);
   }
 

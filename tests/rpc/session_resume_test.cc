@@ -11,7 +11,7 @@ using State = Session::State;
 using testing::ElementsAre;
 
 constexpr Duration kDeadAfter = SessionPair::kLimits.dead_after;
-constexpr Duration kBeat = kDeadAfter / Vigil::kBeatsPerDeadAfter;
+constexpr Duration kBeat = kDeadAfter / FailureDetector::kBeatsPerDeadAfter;
 
 // Cuts after `offset` bytes, counted over both directions. Returns whether there were so many.
 bool converse_with_a_cut(std::size_t offset, const std::string& block) {
@@ -114,7 +114,7 @@ TEST_F(SessionStreams, LoseCallsInFlightToARestartAndSendItLaterOnes) {
   SessionEnd restarted("client", 3, kLimits);
   cut();
   call("g", {}, {.schema = "schema"});
-  now += Vigil::kGrace - 1ns;
+  now += FailureDetector::kGrace - 1ns;
   EXPECT_CONTAINS(thrown<Refused>([&] { attach(client, restarted); }), "'server' is taken");
   now += 1ns;
   attach(client, restarted);
@@ -155,7 +155,7 @@ TEST_F(SessionStreams, EndWithTheirSharedMemory) {
 
 TEST_F(SessionStreams, RefuseANamesakeAndAHandshakeThatIsOvertaken) {
   EXPECT_CONTAINS(refusal({7, 9}), "'client' is taken by another live peer");
-  EXPECT_CONTAINS(refusal({client.instance, attempt, Bookmark()}), "linked already");
+  EXPECT_CONTAINS(refusal({client.instance, attempt, ResumePoint()}), "linked already");
   EXPECT_EQ(server.session.state(), State::kUp);
   client.session.accept({server.instance, 8}, now, client.effects);
   client.session.accept({server.instance, 9}, now, client.effects);
@@ -213,7 +213,7 @@ TEST_F(SessionStreams, DoubtAConnectionAfterHalfOfThat) {
 
 TEST_F(SessionStreams, FindAPeerMissingAfterTheGraceButStillResume) {
   cut();
-  expect_lost_at(now + Vigil::kGrace, "cut, and the peer has not come back");
+  expect_lost_at(now + FailureDetector::kGrace, "cut, and the peer has not come back");
   open();
   deliver();
   EXPECT_EQ(client.session.stream(), 1);
@@ -222,14 +222,14 @@ TEST_F(SessionStreams, FindAPeerMissingAfterTheGraceButStillResume) {
 
 TEST_F(SessionStreams, FindAPeerGoneAfterTheGraceIfItsHostRefuses) {
   cut();
-  client.session.on_redial(Vigil::Redial::kRefused);
-  expect_lost_at(now + Vigil::kGrace, "cut, and the peer is no longer at its address");
+  client.session.on_redial(FailureDetector::Redial::kRefused);
+  expect_lost_at(now + FailureDetector::kGrace, "cut, and the peer is no longer at its address");
   EXPECT_EQ(client.session.state(), State::kDown);
 }
 
 TEST_F(SessionStreams, WaitForDeadAfterWhileRedialling) {
   cut();
-  client.session.on_redial(Vigil::Redial::kTrying);
+  client.session.on_redial(FailureDetector::Redial::kTrying);
   expect_lost_at(now + kDeadAfter, "cut, and nothing was heard");
 }
 
@@ -237,7 +237,7 @@ TEST_F(SessionStreams, FindAPeerStalledThatTalksButReadsNothing) {
   client.session.tick(now, client.effects);
   client.capacity = 0;
   call("g");
-  const TimePoint stalled_at = now + Vigil::kStallFactor * kDeadAfter;
+  const TimePoint stalled_at = now + FailureDetector::kStallFactor * kDeadAfter;
   while (now + kBeat < stalled_at) {
     tick_until(now + kBeat);
     client.session.on_heard(now);

@@ -96,8 +96,8 @@ TEST(SessionViolations, IncludeResumingFromAByteThatCannotBe) {
     pair.deliver();
     pair.reply(0);
     pair.deliver();
-    const Bookmark own = client.session.accept({2, 9}, pair.now, client.effects);
-    const Agreement agreement{2, 9, pair.agreed, Bookmark{own.stream, position}};
+    const ResumePoint own = client.session.accept({2, 9}, pair.now, client.effects);
+    const Agreement agreement{2, 9, pair.agreed, ResumePoint{own.stream, position}};
     const auto resume = [&] {
       client.session.attach(client, agreement, nullptr, pair.now, client.effects);
     };

@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "oxcart/tree/torch_bridge.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {

@@ -6,6 +6,7 @@
 #include "codec/decoder.h"
 #include "codec/encoder.h"
 #include "oxcart/rpc/recycling.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart::test {
 namespace {
@@ -81,7 +82,7 @@ Tree values() {
 }
 
 Tree numpy_strings() {
-  return leaf(Array::over(ArrayKind::kNumpy, {c10::ScalarType::Undefined, 2, "|S2"}, {2}, "abcd"));
+  return leaf(Array::over(ArrayKind::kNumpy, {ScalarType::kUndefined, 2, "|S2"}, {2}, "abcd"));
 }
 
 Tree dataclass() {
@@ -148,7 +149,7 @@ TEST(Codec, EveryDenseDTypeHasANameAndTravels) {
     const auto scalar = static_cast<c10::ScalarType>(code);
     if (c10::isQIntType(scalar)) continue;
     const Tree tree =
-        leaf(Array::over(ArrayKind::kTensor, DType::of(scalar), {}, "0123456789abcdef"));
+        leaf(Array::over(ArrayKind::kTensor, dtype_of(scalar), {}, "0123456789abcdef"));
     EXPECT_THAT(describe(tree.leaves[0]), HasSubstr(" of shape ()"));
     EXPECT_TRUE(same(tensor(tensor_at(Wire(tree).decoded())), tree));
   }
@@ -258,7 +259,7 @@ TEST(Codec, AMutatedTreeIsDecodedOrRefused) {
 TEST(Codec, SparseIndicesAreValidated) {
   const auto refusal = [](CompositeKind kind, Shape sizes, const std::vector<at::Tensor>& parts) {
     Composite sparse{kind, true, std::move(sizes), {}};
-    for (const at::Tensor& part : parts) sparse.parts.push_back(Array::of(part));
+    for (const at::Tensor& part : parts) sparse.parts.push_back(array_of(part));
     const ModestAllocator allocator;
     return thrown<EncodeError>([&] { use(Wire(leaf(sparse)).decoded()); });
   };

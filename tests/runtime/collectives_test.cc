@@ -14,12 +14,13 @@
 #include <string_view>
 #include <vector>
 
-#include "functions/function_table.h"
-#include "groups/view.h"
+#include "groups/membership/view.h"
 #include "oxcart/accumulator.h"
 #include "oxcart/broker.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/untyped.h"
-#include "topics/image.h"
+#include "serving/function_table.h"
+#include "topics/snapshot.h"
 
 namespace oxcart {
 namespace {
@@ -28,10 +29,10 @@ using namespace std::chrono_literals;
 
 rpc::TimePoint soon() { return rpc::Clock::now() + 30s; }
 
-Tree filled(double value) { return {{}, {Array::of(at::full({10'000}, value))}}; }
+Tree filled(double value) { return {{}, {array_of(at::full({10'000}, value))}}; }
 
 double first_of(const Tree& tree) {
-  return at::Tensor(std::get<Array>(tree.leaves.at(0)).tensor())[0].item<double>();
+  return at::Tensor(tensor_of(std::get<Array>(tree.leaves.at(0))))[0].item<double>();
 }
 
 class Collectives : public testing::Test {
@@ -147,15 +148,15 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
   EXPECT_EQ(first_of(groups[0].all_reduce(filled(1)).result()), 3);
 }
 
-TEST(Image, ThatIsCorruptIsRefusedOrLiesWithinItsFile) {
+TEST(Snapshot, ThatIsCorruptIsRefusedOrLiesWithinItsFile) {
   const std::array<std::string_view, 2> blocks{"first", "second"};
-  const std::string whole(Image::of({"schema", "body", blocks})->bytes());
+  const std::string whole(Snapshot::of({"schema", "body", blocks})->bytes());
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   int refused = 0;
   for (int turn = 0; turn < 2000; ++turn) {
     const std::string bytes = mutated(whole, random) + '\0';
     try {
-      for (const rpc::Block& block : Image::from_bytes(bytes)->message().blocks) {
+      for (const rpc::Block& block : Snapshot::from_bytes(bytes)->message().blocks) {
         EXPECT_NE(bytes.find(std::string_view(block.data.get(), block.size)), std::string::npos);
       }
     } catch (const EncodeError&) {
@@ -216,7 +217,7 @@ struct Descent final : Learner {
 
   NamedParameters parameters() override { return {{"weights", weights}}; }
   Tree outline() override { return {{}, {Value{"three weights"}}}; }
-  Tree state() override { return {{}, {Array::of(weights)}}; }
+  Tree state() override { return {{}, {array_of(weights)}}; }
   void load(const Tree& state) override { weights.fill_(first_of(state)); }
   void apply() override { weights.sub_(weights.grad()); }
 

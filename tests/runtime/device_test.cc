@@ -4,9 +4,10 @@
 
 #include "../batching/fake_accelerator.h"
 #include "../batching/trees.h"
-#include "functions/batch_job.h"
 #include "handlers.h"
 #include "oxcart/peer.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "serving/batch_job.h"
 
 namespace oxcart::test {
 namespace {
@@ -29,8 +30,8 @@ class DeviceWorker : public testing::Test {
   }
 
   // It negates full batches. `on_run` is given the device of each.
-  void define(std::int64_t batch_size, const std::vector<c10::Device>& devices = {gpu(1)},
-              std::size_t workers = 1, const std::function<void(c10::Device)>& on_run = {}) {
+  void define(std::int64_t batch_size, const std::vector<Device>& devices = {gpu(1)},
+              std::size_t workers = 1, const std::function<void(Device)>& on_run = {}) {
     FunctionOptions options;
     options.batch.emplace().max_size = batch_size;
     options.batch->max_wait = rpc::Duration::max();
@@ -97,7 +98,7 @@ TEST_F(DeviceWorker, EachWorkerHasItsOwnDevice) {
               HasSubstr("one for each worker"));
   // Each handler waits for the other device's, and a device that runs twice throws.
   const auto running = std::make_shared<std::array<std::promise<void>, 2>>();
-  define(1, {gpu(0), gpu(1)}, 2, [running](c10::Device device) {
+  define(1, {gpu(0), gpu(1)}, 2, [running](Device device) {
     running->at(device.index()).set_value();
     EXPECT_EQ(running->at(1 - device.index()).get_future().wait_for(std::chrono::seconds(20)),
               std::future_status::ready);

@@ -1,4 +1,4 @@
-#include "functions/error_log.h"
+#include "runtime/error_log.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,5 +1,6 @@
 #include <ATen/ops/arange.h>
 
+#include "oxcart/tree/torch_bridge.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <thread>
 
+#include "oxcart/tree/torch_bridge.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {

@@ -10,7 +10,7 @@
 #include "inspect/timeline.h"
 #include "oxcart/stats.h"
 #include "oxcart/trace.h"
-#include "peer/site.h"
+#include "runtime/peer_context.h"
 
 namespace oxcart::test {
 namespace {
@@ -118,7 +118,8 @@ TEST(Trace, RecordsOnlyBetweenItsStartAndItsFinish) {
   Peer client;
   client.connect(server.listen());
   const auto call = [&](std::string_view function) {
-    EXPECT_THROW(Site::of(client).node->call(server.name(), function, note({}), 20s), rpc::Error);
+    EXPECT_THROW(PeerContext::of(client).node->call(server.name(), function, note({}), 20s),
+                 rpc::Error);
   };
   {
     const Trace abandoned(client, {.others = {server.name()}});
@@ -141,7 +142,8 @@ TEST(Trace, OutlivesItsPeer) {
 TEST(Inspector, FailsMalformedRequestsAndCarriesOn) {
   Peer peer;
   const auto ask = [&](std::string_view verb) {
-    Site::of(peer).node->call(peer.name(), Residence::function(verb, "inspector"), note("x"), 20s);
+    PeerContext::of(peer).node->call(peer.name(), ServiceRouter::function(verb, "inspector"),
+                                     note("x"), 20s);
   };
   for (const char* verb : {"trace", "clock", "stop", "take", "dance"}) {
     EXPECT_THROW(ask(verb), rpc::Error) << verb;

@@ -9,6 +9,7 @@
 
 #include <filesystem>
 #include <string>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {

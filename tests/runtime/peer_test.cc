@@ -11,6 +11,7 @@
 #include "../batching/trees.h"
 #include "handlers.h"
 #include "oxcart/batching/batch_policy.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart::test {
 namespace {

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "oxcart/batching/padding.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {

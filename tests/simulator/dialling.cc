@@ -7,7 +7,7 @@ namespace {
 
 using Role = Handshake::Role;
 using Step = Handshake::Step;
-using Redial = Vigil::Redial;
+using Redial = FailureDetector::Redial;
 
 bool is_linked(const Process& process, const Hello& peer) {
   const auto found = process.links.find(peer.name);
@@ -17,17 +17,17 @@ bool is_linked(const Process& process, const Hello& peer) {
 
 }  // namespace
 
-Greeter::Greeter(Process& process, Socket socket, Role role, Duration patience)
+HandshakeDriver::HandshakeDriver(Process& process, Socket socket, Role role, Duration patience)
     : process_(process),
       socket_(std::move(socket)),
       handshake_(role, process.own, /*has_token=*/false),
       deadline_(process.world.now + std::min(patience, process.own.limits.handshake_timeout)) {}
 
-Greeter::~Greeter() {
+HandshakeDriver::~HandshakeDriver() {
   if (claimed_) claimed_->session().forgo(attempt_);
 }
 
-Greeter::Outcome Greeter::step() {
+HandshakeDriver::Outcome HandshakeDriver::step() {
   if (process_.world.now >= deadline_) return Outcome::kFailed;
   process_.host.wake_by(deadline_);
   try {
@@ -38,7 +38,7 @@ Greeter::Outcome Greeter::step() {
   }
 }
 
-Greeter::Outcome Greeter::advance() {
+HandshakeDriver::Outcome HandshakeDriver::advance() {
   while (handshake_.step() != Step::kDone) {
     if (handshake_.step() == Step::kGreet) {
       if (handshake_.role() == Role::kDialler && is_linked(process_, theirs())) {
@@ -63,10 +63,10 @@ Greeter::Outcome Greeter::advance() {
   return Outcome::kLinked;
 }
 
-void Greeter::decide() {
+void HandshakeDriver::decide() {
   const std::shared_ptr<Link> link = Link::to(process_, theirs().name);
   const Offer offer = handshake_.offer(++process_.last_attempt);
-  Bookmark bookmark;
+  ResumePoint bookmark;
   try {
     link->update([&](Effects& effects) {
       bookmark = link->session().accept(offer, process_.world.now, effects);
@@ -124,11 +124,11 @@ void Dialler::on_connect_finished() {
                                 : Duration::max());
 }
 
-void Dialler::on_greeted(Greeter::Outcome outcome) {
-  if (outcome == Greeter::Outcome::kPending) return;
+void Dialler::on_greeted(HandshakeDriver::Outcome outcome) {
+  if (outcome == HandshakeDriver::Outcome::kPending) return;
   const Hello peer = greeter_.value().theirs();
   greeter_.reset();
-  if (outcome == Greeter::Outcome::kLinked || is_linked(process_, peer)) {
+  if (outcome == HandshakeDriver::Outcome::kLinked || is_linked(process_, peer)) {
     peer_ = peer;
     linked_since_ = process_.world.now;
     process_.sweep_soon();

@@ -12,15 +12,15 @@
 namespace oxcart::rpc::simulator {
 
 /// Drives a handshake as rpc/net/greeter.cc and rpc/net/admission.cc do.
-class Greeter {
+class HandshakeDriver {
  public:
   enum class Outcome : std::uint8_t { kPending, kLinked, kFailed };
 
-  Greeter(Process& process, Socket socket, Handshake::Role role,
-          Duration patience = Duration::max());
-  Greeter(const Greeter&) = delete;
-  Greeter& operator=(const Greeter&) = delete;
-  ~Greeter();
+  HandshakeDriver(Process& process, Socket socket, Handshake::Role role,
+                  Duration patience = Duration::max());
+  HandshakeDriver(const HandshakeDriver&) = delete;
+  HandshakeDriver& operator=(const HandshakeDriver&) = delete;
+  ~HandshakeDriver();
 
   Outcome step();
   const Hello& theirs() const { return handshake_.theirs(); }
@@ -51,8 +51,8 @@ class Dialler {
   Link* link() const;
   void dial();
   void on_connect_finished();
-  void on_greeted(Greeter::Outcome outcome);
-  void retry_later(Vigil::Redial redial);
+  void on_greeted(HandshakeDriver::Outcome outcome);
+  void retry_later(FailureDetector::Redial redial);
 
   Process& process_;
   Host& target_;
@@ -61,7 +61,7 @@ class Dialler {
   std::optional<TimePoint> linked_since_;
   TimePoint timer_ = kNever;
   std::optional<TimePoint> connects_at_;
-  std::optional<Greeter> greeter_;
+  std::optional<HandshakeDriver> greeter_;
 };
 
 }  // namespace oxcart::rpc::simulator

@@ -94,13 +94,13 @@ void Link::finish(Effects::Ending& ending) {
   for (std::string& block : call.lent) std::ranges::fill(block, '!');
 }
 
-Parcel Link::prepare(const Content& content, std::vector<std::string>* lent) {
+OutgoingMessage Link::prepare(const Content& content, std::vector<std::string>* lent) {
   const bool is_up = session_.state() == State::kUp;
   Stage& stage = process_.stage;
-  Parcel parcel{content.schema, content.body};
+  OutgoingMessage parcel{content.schema, content.body};
   if (lent != nullptr) lent->reserve(content.blocks.size());
   for (const std::string_view bytes : content.blocks) {
-    Cargo& cargo = parcel.blocks.emplace_back(Cargo{bytes, nullptr, nullptr});
+    OutgoingBlock& cargo = parcel.blocks.emplace_back(OutgoingBlock{bytes, nullptr, nullptr});
     if (is_up && connection_->shares_memory && world_.random.one_in(2)) {
       cargo.placement = std::make_shared<Placement>(Placement{++stage.last_offset});
       stage.arena[stage.last_offset] = copy_to_block(bytes);
@@ -123,7 +123,7 @@ std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::Turn& turn)
   if (!id) return nullptr;
   record.admission = process_.stage.admissions++;
   leave(record, turn);
-  Parcel parcel = prepare(record.request, record.lends ? &call->lent : nullptr);
+  OutgoingMessage parcel = prepare(record.request, record.lends ? &call->lent : nullptr);
   send(*call, *id, parcel);
   return call;
 }
@@ -138,7 +138,7 @@ void Link::stop_expecting_grant(const Record& record) {
   session_.outgoing().stop_expecting_grant(terms_of(record));
 }
 
-void Link::send(Pending& call, CallId id, Parcel& parcel) {
+void Link::send(Pending& call, CallId id, OutgoingMessage& parcel) {
   call.id = id;
   call.link = weak_from_this();
   if (session_.state() != State::kUp && !session_.outgoing().has_backlog()) process_.sweep_soon();
@@ -162,7 +162,7 @@ void Link::mark_answered(Request& request) {
 
 void Link::reply(Request& request) {
   mark_answered(request);
-  Parcel parcel = prepare(request.record->reply, nullptr);
+  OutgoingMessage parcel = prepare(request.record->reply, nullptr);
   session_.reply(request.arrival.ticket, parcel, process_.unanswered, world_.now);
 }
 

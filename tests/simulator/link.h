@@ -67,8 +67,8 @@ class Link : public std::enable_shared_from_this<Link> {
     std::uint64_t bytes = 0;
   };
 
-  Parcel prepare(const Content& content, std::vector<std::string>* lent);
-  void send(Pending& call, CallId id, Parcel& parcel);
+  OutgoingMessage prepare(const Content& content, std::vector<std::string>* lent);
+  void send(Pending& call, CallId id, OutgoingMessage& parcel);
   void receive(Frame& frame);
   void receive_request(Frame& frame);
   Held held_by(std::string_view function) const;

@@ -27,14 +27,14 @@ std::optional<std::uint64_t> parse_number(std::string_view text) {
 }
 
 bool run_seeds(std::string_view program, std::uint64_t first, std::uint64_t count, bool is_traced) {
-  Tally total;
+  SharedCounter total;
   std::uint64_t views = 0;
   int failures = 0;
   std::uint64_t done = 0;
   for (; done < count && failures < kMostFailures; ++done) {
     const std::uint64_t seed = first + done;
     try {
-      const Tally tally = run_scenario(seed, is_traced);
+      const SharedCounter tally = run_scenario(seed, is_traced);
       require(seed % kReplayEvery != 0 || run_scenario(seed, false) == tally, "it does not replay");
       views += run_membership(seed, is_traced);
       total.calls += tally.calls;

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "groups/roster.h"
+#include "groups/membership/roster.h"
 #include "world.h"
 
 namespace oxcart::rpc::simulator {

@@ -142,7 +142,8 @@ void Node::step() {
     greeters_.emplace_back(process_, std::move(host.unaccepted.front()),
                            Handshake::Role::kListener);
   }
-  greeters_.remove_if([](Greeter& one) { return one.step() != Greeter::Outcome::kPending; });
+  greeters_.remove_if(
+      [](HandshakeDriver& one) { return one.step() != HandshakeDriver::Outcome::kPending; });
   for (Dialler& dialler : diallers_) dialler.step();
   for (auto& [name, dialler] : scouts_) dialler.step();
   for (const auto& [name, link] : process_.links) link->pump();

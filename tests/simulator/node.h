@@ -61,7 +61,7 @@ class Node {
   Process process_;
   Discovery discovery_;
   std::map<std::string, std::uint64_t> streams_;  // That discovery knows of.
-  std::list<Greeter> greeters_;
+  std::list<HandshakeDriver> greeters_;
   std::list<Dialler> diallers_;
   std::map<std::string, Dialler> scouts_;
   std::vector<Waiter> waiters_;

@@ -58,7 +58,7 @@ class Scenario {
   Scenario(Random random, const Setting& setting, bool is_traced)
       : setting_(setting), stage_{{random, is_traced}, {stage_.world, setting.network}} {}
 
-  Tally run() {
+  SharedCounter run() {
     world_.trace("Climate {}, window {}, dead_after {:g} s", static_cast<int>(setting_.climate),
                  setting_.window, in_seconds(setting_.dead_after));
     cast();
@@ -321,7 +321,7 @@ class Scenario {
 
 }  // namespace
 
-Tally run_scenario(std::uint64_t seed, bool is_traced) {
+SharedCounter run_scenario(std::uint64_t seed, bool is_traced) {
   Random random(Random(seed).next());
   const Setting setting(random);
   return Scenario(random, setting, is_traced).run();

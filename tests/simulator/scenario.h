@@ -4,8 +4,8 @@
 
 namespace oxcart::rpc::simulator {
 
-struct Tally {
-  bool operator==(const Tally&) const = default;
+struct SharedCounter {
+  bool operator==(const SharedCounter&) const = default;
 
   std::uint64_t calls = 0;
   std::uint64_t results = 0;
@@ -16,6 +16,6 @@ struct Tally {
 
 /// Runs a few nodes through calls and faults, heals them, and demands progress. Throws if the
 /// promise is broken.
-Tally run_scenario(std::uint64_t seed, bool is_traced);
+SharedCounter run_scenario(std::uint64_t seed, bool is_traced);
 
 }  // namespace oxcart::rpc::simulator

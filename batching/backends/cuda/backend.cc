@@ -11,6 +11,7 @@
 #include "backends/cuda/copy_kernel.h"
 #include "device/copy_table.h"
 #include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -39,7 +40,8 @@ cudaError_t launch(const CopyTable& table, c10::Device device) {
 
 bool has_cuda_kernels() { return true; }
 
-void run_on_device(std::span<const CopyPlan::Copy> copies, c10::Device device) {
+void run_on_device(std::span<const CopyPlan::Copy> copies, Device where) {
+  const c10::Device device = torch_device(where);
   const c10::DeviceGuard guard(device);
   if (const cudaError_t error = launch(CopyTable(copies), device); error != cudaSuccess) {
     throw std::runtime_error(std::string("cannot launch the copy kernel: ") +

@@ -6,7 +6,7 @@ namespace oxcart {
 
 bool has_cuda_kernels() { return false; }
 
-void run_on_device(std::span<const CopyPlan::Copy> copies, c10::Device device) {
+void run_on_device(std::span<const CopyPlan::Copy> copies, Device device) {
   run_with_operators(copies, device);
 }
 

@@ -99,7 +99,9 @@ def _build(space: Space[Any], values: Iterator[Any]) -> Any:
 class Batch:
     """The pool and each worker have one, over the same memory. The pool's makes that memory."""
 
-    def __init__(self, of: Spaces, envs: int, end: _core.EnvBoard | _core.EnvDesk) -> None:
+    def __init__(
+        self, of: Spaces, envs: int, end: _core.EnvChannel | _core.EnvWorkerChannel
+    ) -> None:
         self.observations = _Field("observation", of.observation)
         self.actions = _Field("actions", of.action)
         arrays = [
@@ -113,7 +115,7 @@ class Batch:
         for shape, dtype in kinds:
             size = envs * math.prod(shape) * np.dtype(dtype).itemsize
             offsets.append(offsets[-1] + size + -size % _CACHE_LINE)
-        if isinstance(end, _core.EnvBoard):
+        if isinstance(end, _core.EnvChannel):
             end.make_batch(offsets[-1])
         self.rewards, self.terminations, self.truncations, *columns = (
             np.ndarray[Any, Any]((envs, *shape), dtype, memoryview(end), offset)

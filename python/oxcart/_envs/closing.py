@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Protocol
 
 from oxcart import _core
 from oxcart._errors import Error, describe_error
-from oxcart._finalization import finalize, join_threads
 from oxcart._logs import logger
+from oxcart._processes.finalization import finalize, join_threads
 
 GRACE = 5.0  # Seconds for each env to close, and before that for the orders in flight.
 INTERRUPT = signal.SIGRTMIN + 3  # One that neither launchers nor envs have a use for.
@@ -69,7 +69,7 @@ def raise_closed(by_finalizer: bool) -> NoReturn:
 
 
 def close_envs(
-    board: _core.EnvBoard, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
+    board: _core.EnvChannel, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
 ) -> None:
     """However it ends, as by Ctrl-C, the workers are gone afterwards."""
     try:
@@ -87,7 +87,7 @@ class _Closing:
     """Of one worker. It is given one order at a time, after those that it has already."""
 
     def __init__(
-        self, board: _core.EnvBoard, index: int, worker: Worker, envs_in_slot: int, grace: float
+        self, board: _core.EnvChannel, index: int, worker: Worker, envs_in_slot: int, grace: float
     ) -> None:
         self._board, self._index, self._worker, self._grace = board, index, worker, grace
         self._slots = range(*board.envs_of(index))

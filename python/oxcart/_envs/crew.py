@@ -18,8 +18,8 @@ from oxcart._envs.registry import pickle_env_specs
 from oxcart._envs.threads import may_spin
 from oxcart._envs.worker import Setup
 from oxcart._errors import EnvError, EnvTimeout, Error, Timeout
-from oxcart._pickling import dumps
-from oxcart._settings import Settings
+from oxcart._processes.pickling import dumps
+from oxcart._processes.settings import Settings
 
 Order: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
 # By env. The error's own index is the culprit's, which may be another env of the same worker.
@@ -38,7 +38,7 @@ class Crew:
         autoreset: AutoresetMode,
         step_timeout: float,
     ) -> None:
-        self.board = _core.EnvBoard(len(makers), workers, may_spin(workers))
+        self.board = _core.EnvChannel(len(makers), workers, may_spin(workers))
         self.lock = threading.RLock()
         self.shares = [range(*self.board.envs_of(worker)) for worker in range(workers)]
         self.spaces: Spaces | None = None  # For the workers that start from now on.

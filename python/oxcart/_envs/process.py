@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from oxcart._envs.threads import thread_variables
-from oxcart._processes import ProcessState, describe_exit, memory_file, start_python
+from oxcart._processes.interpreter import ProcessState, describe_exit, memory_file, start_python
 
 # The variables that the loader, the C library, Python, NumPy and torch read only as they start.
 _READ_AT_START = re.compile(

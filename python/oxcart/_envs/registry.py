@@ -6,7 +6,7 @@ import sys
 import warnings
 from contextlib import suppress
 
-from oxcart._pickling import dumps
+from oxcart._processes.pickling import dumps
 
 
 def pickle_env_specs() -> list[bytes]:

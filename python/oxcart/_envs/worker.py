@@ -34,7 +34,7 @@ from oxcart._envs.closing import (
 )
 from oxcart._envs.infos import Info
 from oxcart._envs.registry import register_env_specs
-from oxcart._settings import Settings
+from oxcart._processes.settings import Settings
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 # What a step or reset has beside its row of the batch. None, if that is nothing.
@@ -52,7 +52,7 @@ class Setup(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, desk: _core.EnvDesk, setup: Setup) -> None:
+    def __init__(self, desk: _core.EnvWorkerChannel, setup: Setup) -> None:
         self._desk, self._setup = desk, setup
         self._resets_at_once = setup.autoreset is AutoresetMode.SAME_STEP
         self._envs: dict[int, Env] = {}
@@ -213,7 +213,7 @@ def _seed_globals(seed: int | None) -> None:
 
 def main(board_fd: int, pickled_setup: bytes) -> NoReturn:
     setup: Setup = pickle.loads(pickled_setup)
-    desk = _core.EnvDesk(board_fd, setup.worker)
+    desk = _core.EnvWorkerChannel(board_fd, setup.worker)
     os.close(board_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import oxcart
 from oxcart import _core, _exit
-from oxcart._handlers import Definition
+from oxcart._calls.handlers import Definition
 from oxcart.moolib._addresses import native_address, native_name
 from oxcart.moolib._arguments import runtime_errors
 from oxcart.moolib._calls import Call, Caller

@@ -27,7 +27,7 @@ class EnvStepper:
         self, create_env: Callable[[], Any], workers: int, batch_size: int, num_batches: int
     ) -> None:
         self._batch_size, self._num_batches = batch_size, num_batches
-        self._board = _core.EnvBoard(workers * num_batches, workers, may_spin(workers))
+        self._board = _core.EnvChannel(workers * num_batches, workers, may_spin(workers))
         self._shares = [
             range(index * batch_size // workers, (index + 1) * batch_size // workers)
             for index in range(workers)
@@ -130,7 +130,7 @@ class EnvStepper:
 
 def _close(
     parent: int,
-    board: _core.EnvBoard,
+    board: _core.EnvChannel,
     runners: list[EnvRunner],
     shares: list[range],
     lock: threading.Lock,

@@ -26,8 +26,8 @@ from oxcart._envs.closing import (
     wind_up,
 )
 from oxcart._envs.threads import limit_later_libraries
-from oxcart._finalization import disown_inherited, flush_output
-from oxcart._processes import describe_exit
+from oxcart._processes.finalization import disown_inherited, flush_output
+from oxcart._processes.interpreter import describe_exit
 from oxcart.moolib._env_rows import Row, make_row, write_row
 
 
@@ -35,7 +35,7 @@ class EnvRunner:
     """The process that steps the envs `share` of every batch."""
 
     def __init__(
-        self, board: _core.EnvBoard, index: int, share: range, create_env: Callable[[], Any]
+        self, board: _core.EnvChannel, index: int, share: range, create_env: Callable[[], Any]
     ) -> None:
         self._board, self._index, self._share, self._create_env = board, index, share, create_env
         self._parent = os.getpid()
@@ -58,7 +58,7 @@ class EnvRunner:
             limit_later_libraries()
             allow_interrupts()
             random.setstate(state)
-            desk = _core.EnvDesk(self._board.fileno(), self._index)
+            desk = _core.EnvWorkerChannel(self._board.fileno(), self._index)
             _Worker(
                 desk, self._board.envs_of(self._index)[0], self._share, self._create_env
             ).serve()
@@ -93,7 +93,11 @@ class EnvRunner:
 
 class _Worker:
     def __init__(
-        self, desk: _core.EnvDesk, first_slot: int, share: range, create_env: Callable[[], Any]
+        self,
+        desk: _core.EnvWorkerChannel,
+        first_slot: int,
+        share: range,
+        create_env: Callable[[], Any],
     ) -> None:
         self._desk, self._first_slot, self._share = desk, first_slot, share
         self._create_env = create_env

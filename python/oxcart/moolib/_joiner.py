@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import oxcart
+from oxcart._batching.conversion import is_unchanged
 from oxcart._checks import Mode
-from oxcart._conversion import is_unchanged
 from oxcart.moolib import _arguments
 from oxcart.moolib._trees import map_leaves, map_tensors
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "oxcart/group.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

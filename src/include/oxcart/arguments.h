@@ -4,7 +4,7 @@
 #include <string_view>
 #include <utility>
 
-#include "oxcart/batching/convert.h"
+#include "oxcart/tree/convert.h"
 
 namespace oxcart {
 namespace detail {

@@ -4,7 +4,8 @@
 
 #include <utility>
 
-#include "oxcart/batching/containers.h"
+#include "oxcart/tree/containers.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/Device.h>
+#include "oxcart/tree/device.h"
 
 #include <chrono>
 #include <cstdint>
@@ -70,7 +70,7 @@ struct DefineOptions {
   /// So many calls, or batches, run at once.
   std::size_t workers = 1;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
-  std::vector<c10::Device> devices{};
+  std::vector<Device> devices{};
 };
 
 }  // namespace oxcart

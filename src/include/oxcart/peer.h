@@ -19,6 +19,7 @@
 #include "oxcart/options.h"
 #include "oxcart/stats.h"
 #include "oxcart/subscription.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -30,7 +31,7 @@ class ErrorLog;
 class FunctionTable;
 class Publisher;
 class Remote;
-class Residence;
+class ServiceRouter;
 class WorkerPool;
 struct Definition;
 struct PoolOptions;
@@ -84,8 +85,7 @@ class Peer {
   Remote remote(std::string to, CallOptions options = {});
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
   /// with no copy. It waits for their link, as a call does, but not in a handler or a callback.
-  at::Tensor allocate(std::string_view to, c10::IntArrayRef shape,
-                      c10::ScalarType dtype = c10::kFloat);
+  at::Tensor allocate(std::string_view to, ShapeView shape, c10::ScalarType dtype = c10::kFloat);
 
   /// Captures `tree` as the topic's newest value, and returns its version: by default, the last
   /// plus 1. It never waits for a subscriber.
@@ -107,7 +107,7 @@ class Peer {
  private:
   friend class Group;
   friend class Remote;
-  friend struct Site;
+  friend struct PeerContext;
   friend struct Untyped;
 
   void serve(std::string name, detail::TypedHandler handler, DefineOptions options);
@@ -117,7 +117,7 @@ class Peer {
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
-  at::TensorBase allocate_tensor(std::string_view to, c10::IntArrayRef shape, c10::ScalarType dtype,
+  at::TensorBase allocate_tensor(std::string_view to, ShapeView shape, c10::ScalarType dtype,
                                  bool waits, rpc::Interrupt interrupt);
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
@@ -131,7 +131,7 @@ class Peer {
   const DecodeRules rules_;
   const std::shared_ptr<FunctionTable> functions_;
   const std::shared_ptr<Publisher> publisher_;
-  const std::shared_ptr<Residence> residence_;
+  const std::shared_ptr<ServiceRouter> service_router_;
   const std::shared_ptr<rpc::Node> node_;
   const std::shared_ptr<Dispatcher> dispatcher_;
   const std::shared_ptr<ErrorLog> error_log_;

@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "oxcart/batching/convert.h"
 #include "oxcart/deadline.h"
+#include "oxcart/tree/convert.h"
 
 namespace oxcart {
 

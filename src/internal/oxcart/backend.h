@@ -9,13 +9,14 @@
 #include <string_view>
 
 #include "oxcart/group.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
 /// The members of a group during one epoch, as a `Backend` sees them. Any thread may use it.
-class Cohort {
+class Communicator {
  public:
-  virtual ~Cohort() = default;
+  virtual ~Communicator() = default;
 
   virtual std::size_t rank() const = 0;
   virtual std::size_t size() const = 0;
@@ -51,7 +52,7 @@ struct GroupSetup {
   /// Members must agree on it.
   std::string backend_name = "oxcart";
   /// It may give null.
-  std::function<std::unique_ptr<Backend>(std::shared_ptr<Cohort>)> make_backend{};
+  std::function<std::unique_ptr<Backend>(std::shared_ptr<Communicator>)> make_backend{};
 };
 
 }  // namespace oxcart

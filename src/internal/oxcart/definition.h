@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "oxcart/batching/detail/accelerator.h"
-#include "oxcart/batching/detail/value.h"
-#include "oxcart/batching/tree.h"
 #include "oxcart/invocation.h"
 #include "oxcart/options.h"
+#include "oxcart/tree/detail/value.h"
+#include "oxcart/tree/tree.h"
 
 // A function as either language defines it.
 
@@ -42,7 +42,7 @@ struct FunctionOptions {
   std::optional<Batching> batch;
   Signature signature;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
-  std::vector<c10::Device> devices;
+  std::vector<Device> devices;
   std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// The thread that the handler passes its work to, if any. It cannot wait for this function.
   std::optional<pthread_t> runs_on;

@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "oxcart/batching/tree.h"
 #include "oxcart/rpc/stats.h"
 #include "oxcart/stats.h"
+#include "oxcart/tree/tree.h"
 
 // What the bindings need of src/inspect/.
 

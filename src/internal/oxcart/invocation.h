@@ -6,9 +6,9 @@
 #include <mutex>
 #include <string>
 
-#include "oxcart/batching/tree.h"
 #include "oxcart/context.h"
 #include "oxcart/rpc/error.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/ThreadLocalState.h>
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

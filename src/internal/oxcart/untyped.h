@@ -11,6 +11,7 @@
 #include "oxcart/definition.h"
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -41,7 +42,7 @@ struct Untyped {
     return peer.submit_tree(to, function, arguments, options, interrupt);
   }
 
-  static at::TensorBase allocate(Peer& peer, std::string_view to, c10::IntArrayRef shape,
+  static at::TensorBase allocate(Peer& peer, std::string_view to, ShapeView shape,
                                  c10::ScalarType dtype, bool waits, rpc::Interrupt interrupt) {
     return peer.allocate_tensor(to, shape, dtype, waits, interrupt);
   }

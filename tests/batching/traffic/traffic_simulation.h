@@ -14,8 +14,8 @@
 
 namespace oxcart::traffic {
 
-using TimePoint = Patience::TimePoint;
-using Duration = Patience::Duration;
+using TimePoint = AdaptiveWait::TimePoint;
+using Duration = AdaptiveWait::Duration;
 
 struct Model {
   Duration fixed;

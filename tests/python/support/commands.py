@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oxcart._cli import main
+from oxcart._cli.main import main
 from support.waiting import PATIENCE
 
 # A peer's name cannot hold ESC, but it can hold CSI and OSC, which terminals obey as well.

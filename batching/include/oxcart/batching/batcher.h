@@ -14,7 +14,7 @@
 
 #include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/batching/rules.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 
@@ -35,7 +35,7 @@ struct BatcherOptions {
   std::optional<std::size_t> capacity{};
   PadRules pad{};
   /// Where the batches are. Items may be anywhere.
-  c10::Device device{c10::kCPU};
+  Device device{kCpu};
   std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// Caps a batch's rows times the padded positions of a row of any one leaf.
   std::optional<std::int64_t> max_cost{};

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "oxcart/batching/raggedness.h"
+#include "oxcart/tree/torch_bridge.h"
 
 // Between items of different sizes and one padded tensor, on the CPU or on CUDA. Dense tensors pass
 // gradients. Input that does not fit together throws `BatchError`, which names the item.

@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
+#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

@@ -9,7 +9,7 @@
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/batching/measures.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 

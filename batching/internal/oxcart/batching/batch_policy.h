@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "oxcart/batching/adaptive_wait.h"
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/fair_share.h"
 #include "oxcart/batching/measures.h"
-#include "oxcart/batching/patience.h"
 
 namespace oxcart {
 
@@ -34,7 +34,7 @@ class BatchPolicy {
   };
 
   struct Origin {
-    Patience::CallerKey caller = nullptr;
+    AdaptiveWait::CallerKey caller = nullptr;
     TimePoint deadline = TimePoint::max();
   };
 
@@ -42,13 +42,13 @@ class BatchPolicy {
     std::vector<Slice> slices;
     std::int64_t rows = 0;
     CloseReason reason = CloseReason::kFull;
-    Patience::Run run;  ///< For `finish`.
+    AdaptiveWait::Run run;  ///< For `finish`.
   };
 
   /// With no `max_wait`, it learns how long to wait. With `Duration::max()`, only a full batch is
   /// ready. `workers` batches can run at once.
   BatchPolicy(BatchLimits limits, std::optional<Duration> max_wait, std::size_t workers = 1)
-      : limits_(std::move(limits)), max_wait_(max_wait), patience_(workers) {}
+      : limits_(std::move(limits)), max_wait_(max_wait), adaptive_wait_(workers) {}
 
   std::size_t size() const { return size_; }
   std::size_t lane_count() const { return lanes_.size(); }
@@ -56,7 +56,7 @@ class BatchPolicy {
   /// The limits must allow one row of `extents`.
   void add(Task task, std::uint64_t lane_key, std::int64_t rows, TimePoint arrival,
            Extents extents = {}, Rank rank = {}, Origin origin = {}) {
-    if (!max_wait_) patience_.on_arrival(origin.caller, arrival);
+    if (!max_wait_) adaptive_wait_.on_arrival(origin.caller, arrival);
     Lane& lane = lanes_[lane_key];
     const Place place{rank, next_order_++};
     const bool moves_up = !lane.entries.empty() && (place < lane.first() || arrival < lane.oldest);
@@ -75,11 +75,11 @@ class BatchPolicy {
   }
 
   /// Says that a batch has run, before its answers leave.
-  void finish(const Patience::Run& run, TimePoint now, bool succeeded) {
-    if (!max_wait_) patience_.on_end(run, now, succeeded);
+  void finish(const AdaptiveWait::Run& run, TimePoint now, bool succeeded) {
+    if (!max_wait_) adaptive_wait_.on_end(run, now, succeeded);
   }
 
-  void on_departure(Patience::CallerKey caller) { patience_.on_departure(caller); }
+  void on_departure(AdaptiveWait::CallerKey caller) { adaptive_wait_.on_departure(caller); }
 
   /// From now on nothing waits for a batch to fill.
   void drain() { draining_ = true; }
@@ -184,7 +184,7 @@ class BatchPolicy {
     if (!max_wait_) {
       // With several lanes, each fills while the others run.
       if (lanes_.size() > 1 || is_full(lane)) return lane.oldest;
-      return patience_.due({size_, lane.rows, lane.oldest, lane.first_deadline});
+      return adaptive_wait_.due({size_, lane.rows, lane.oldest, lane.first_deadline});
     }
     return *max_wait_ >= TimePoint::max() - lane.oldest ? TimePoint::max()
                                                         : lane.oldest + *max_wait_;
@@ -208,7 +208,7 @@ class BatchPolicy {
     for (auto next = lane.entries.begin(); next != lane.entries.end() && rows > 0;) {
       const Slice& rest = next->second.rest;
       if (is_dead(rest.task)) {
-        if (!max_wait_) patience_.on_withdrawal(next->second.origin.caller);
+        if (!max_wait_) adaptive_wait_.on_withdrawal(next->second.origin.caller);
         lane.rows -= rest.rows;
         --size_;
         next = lane.entries.erase(next);
@@ -251,7 +251,7 @@ class BatchPolicy {
   }
 
   static bool repeats_a_caller(const std::vector<typename Entries::iterator>& entries) {
-    std::vector<Patience::CallerKey> callers;
+    std::vector<AdaptiveWait::CallerKey> callers;
     callers.reserve(entries.size());
     for (const auto entry : entries) callers.push_back(entry->second.origin.caller);
     std::ranges::sort(callers);
@@ -299,7 +299,7 @@ class BatchPolicy {
     lane.rows -= batch.rows;
     batch.run.start = now;
     batch.run.rows = limits_.rounded_up(batch.rows);
-    if (!max_wait_) patience_.on_start();
+    if (!max_wait_) adaptive_wait_.on_start();
     return batch;
   }
 
@@ -323,7 +323,7 @@ class BatchPolicy {
 
   BatchLimits limits_;
   std::optional<Duration> max_wait_;
-  Patience patience_;  // Unused with a `max_wait`.
+  AdaptiveWait adaptive_wait_;  // Unused with a `max_wait`.
   bool draining_ = false;
   bool is_hurried_ = false;
   bool keeps_callers_order_ = false;

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "oxcart/batching/detail/accelerator.h"
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 
 namespace oxcart {
 
@@ -14,24 +14,23 @@ class BufferPool {
  public:
   BufferPool();
   /// For batches that are bound for `device`. Its host memory is pinned.
-  BufferPool(std::shared_ptr<Accelerator> accelerator, c10::Device device);
+  BufferPool(std::shared_ptr<Accelerator> accelerator, Device device);
 
   /// Where to assemble leaves that come from `source`, so that they cross the bus once at most.
-  c10::Device device_for(c10::Device source) const { return source.is_cpu() ? source : device_; }
-  Array allocate(ArrayKind kind, DType dtype, c10::IntArrayRef sizes,
-                 c10::Device device = c10::kCPU);
+  Device device_for(Device source) const { return source.is_cpu() ? source : device_; }
+  Array allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device device = kCpu);
   /// Keeps an array on the device from reuse until the current stream has finished with it.
   void use_on_current_stream(const Array& array) const;
 
  private:
-  struct Shelf;
-  struct Loan;
+  struct FreeList;
+  struct Lease;
 
-  c10::Storage allocate_on_host(std::size_t nbytes);
+  Buffer allocate_on_host(std::size_t nbytes);
 
-  std::shared_ptr<Shelf> shelf_;
+  std::shared_ptr<FreeList> free_list_;
   std::shared_ptr<Accelerator> accelerator_;
-  c10::Device device_{c10::kCPU};
+  Device device_{kCpu};
 };
 
 }  // namespace oxcart

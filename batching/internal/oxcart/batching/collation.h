@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "oxcart/batching/rules.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/tree.h"
 
 // Applies the rules by which items become a batch.
 

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <c10/util/ArrayRef.h>
-#include <c10/util/SmallVector.h>
+#include "oxcart/base/small_vector.h"
 
 #include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 
 namespace oxcart {
 
@@ -32,16 +31,16 @@ class CopyPlan {
     const char* source = nullptr;  ///< Null for a fill.
     std::int64_t run = 0;
     Pattern pattern{};
-    c10::SmallVector<Dim, 1> dims;
+    SmallVector<Dim, 1> dims;
   };
 
   /// What a copy writes. Strides are in bytes.
   struct Region {
     char* data;
-    c10::IntArrayRef strides;
-    c10::IntArrayRef sizes;
+    ShapeView strides;
+    ShapeView sizes;
     std::int64_t itemsize;
-    c10::Device device;
+    Device device;
   };
 
   /// `source` has the target's sizes. One on another device is fetched now, which waits for it.
@@ -50,10 +49,10 @@ class CopyPlan {
     add({target.data, target.strides, source.sizes, source.dtype.itemsize, target.device}, source);
   }
   /// `source` is on the target's device.
-  void add(const Region& target, const char* source, c10::IntArrayRef source_strides);
+  void add(const Region& target, const char* source, ShapeView source_strides);
   void fill(const Region& target, const Pattern& pattern);
   /// The short way for contiguous bytes. A null `source` fills them with `pattern`.
-  void add_run(c10::Device device, char* target, const char* source, std::int64_t bytes,
+  void add_run(Device device, char* target, const char* source, std::int64_t bytes,
                const Pattern& pattern = {}) {
     if (bytes == 0) return;
     if (is_eager_ && device.is_cpu()) return write_run(target, source, bytes, pattern);
@@ -77,20 +76,20 @@ class CopyPlan {
  private:
   static void write_run(char* target, const char* source, std::int64_t bytes,
                         const Pattern& pattern);
-  Copy& new_copy(c10::Device device, std::int64_t bytes) {
+  Copy& new_copy(Device device, std::int64_t bytes) {
     if (!device.is_cpu()) return new_device_copy(device);
     bytes_ += bytes;
     return copies_.emplace_back();
   }
-  Copy& new_device_copy(c10::Device device);
-  Copy* begin_copy(const Region& target, const char* source, c10::IntArrayRef source_strides);
+  Copy& new_device_copy(Device device);
+  Copy* begin_copy(const Region& target, const char* source, ShapeView source_strides);
 
-  c10::SmallVector<Copy, 8> copies_;
+  SmallVector<Copy, 8> copies_;
   std::int64_t bytes_ = 0;
   bool is_eager_ = false;
-  c10::Device device_{c10::kCPU};
+  Device device_{kCpu};
   std::vector<Copy> device_copies_;
-  std::vector<c10::Storage> fetched_;
+  std::vector<Buffer> fetched_;
 };
 
 }  // namespace oxcart

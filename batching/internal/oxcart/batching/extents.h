@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 
 // The sizes of ragged batches, for a policy that sees no data.
 

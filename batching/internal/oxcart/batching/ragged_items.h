@@ -7,7 +7,7 @@
 
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/extents.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 // What padding rules mean for one item of a batch.
 

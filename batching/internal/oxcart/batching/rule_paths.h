@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "oxcart/batching/rules.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 // A rule whose path is misspelt would apply to nothing, so items are checked against the paths.
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
+#include "oxcart/base/function_ref.h"
 
 #include <cstdint>
 #include <map>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "oxcart/batching/collation.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 
@@ -21,7 +21,7 @@ struct RaggedLayout;
 enum class Dealt : std::uint8_t { kByRows, kFromEach, kFromSame };
 
 /// Whether one of a batch's calls has brought this text: as its caller's name, or in an Each.
-using IsFromCall = c10::function_ref<bool(std::string_view text)>;
+using IsFromCall = FunctionRef<bool(std::string_view text)>;
 
 /// One call's share of a batch's result. Its arrays are views of the result.
 struct Share {

@@ -7,7 +7,7 @@
 
 #include "oxcart/batching/buffer_pool.h"
 #include "oxcart/batching/detail/accelerator.h"
-#include "oxcart/batching/tree.h"
+#include "oxcart/tree/tree.h"
 
 // Moves trees to and from a GPU, without making its streams wait for the host.
 
@@ -23,14 +23,14 @@ struct Transfer {
 class Uploader {
  public:
   /// Throws `std::invalid_argument` if there is no such device.
-  Uploader(std::shared_ptr<Accelerator> accelerator, c10::Device device);
+  Uploader(std::shared_ptr<Accelerator> accelerator, Device device);
   Uploader(const Uploader&) = delete;
   Uploader& operator=(const Uploader&) = delete;
   /// Waits for its uploads.
   ~Uploader();
 
   Accelerator& accelerator() const { return *accelerator_; }
-  c10::Device device() const { return device_; }
+  Device device() const { return device_; }
   /// Pinned memory. What is assembled in it is uploaded without another copy.
   BufferPool& buffers() { return buffers_; }
 
@@ -45,13 +45,13 @@ class Uploader {
   // Pinned memory that the device may still be reading.
   struct InFlight {
     std::shared_ptr<Event> event;
-    std::vector<c10::Storage> sources;
+    std::vector<Buffer> sources;
   };
 
   Array pinned(Array array);
 
   const std::shared_ptr<Accelerator> accelerator_;
-  const c10::Device device_;
+  const Device device_;
   BufferPool buffers_;
   std::mutex mutex_;
   std::deque<InFlight> in_flight_;

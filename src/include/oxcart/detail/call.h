@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "oxcart/batching/convert.h"
 #include "oxcart/context.h"
 #include "oxcart/detail/future_base.h"
 #include "oxcart/rpc/error.h"
+#include "oxcart/tree/convert.h"
 
 namespace oxcart {
 
@@ -73,7 +73,7 @@ class Call {
   std::shared_ptr<Answer> answer_;
   const Names& names_;
   Tree arguments_;
-  c10::SmallVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
+  SmallVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
 };
 
 }  // namespace detail

@@ -8,9 +8,9 @@
 #include <type_traits>
 #include <utility>
 
-#include "oxcart/batching/convert.h"
 #include "oxcart/deadline.h"
 #include "oxcart/detail/tree_future.h"
+#include "oxcart/tree/convert.h"
 
 namespace oxcart {
 

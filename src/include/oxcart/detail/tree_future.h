@@ -5,8 +5,8 @@
 #include <string_view>
 #include <utility>
 
-#include "oxcart/batching/tree.h"
 #include "oxcart/rpc/future.h"
+#include "oxcart/tree/tree.h"
 
 namespace oxcart {
 

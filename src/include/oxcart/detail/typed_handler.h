@@ -11,6 +11,7 @@
 #include "oxcart/detail/call.h"
 #include "oxcart/future.h"
 #include "oxcart/reply.h"
+#include "oxcart/tree/torch_bridge.h"
 
 // Deduces what a C++ function takes and gives, and erases those types.
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <c10/core/Device.h>
-#include <c10/core/Storage.h>
+#include "oxcart/tree/buffer.h"
+#include "oxcart/tree/device.h"
 
 #include <cstddef>
 #include <memory>
 
-#include "oxcart/batching/detail/array.h"
+#include "oxcart/tree/array.h"
 
 namespace oxcart {
 
@@ -34,17 +34,17 @@ class Accelerator {
   virtual ~Accelerator() = default;
 
   /// `device` with its index. Throws `std::invalid_argument` if there is no such device.
-  virtual c10::Device open(c10::Device device) = 0;
-  virtual void make_current(c10::Device device) = 0;
+  virtual Device open(Device device) = 0;
+  virtual void make_current(Device device) = 0;
 
-  virtual c10::Storage allocate_pinned(std::size_t nbytes) = 0;
+  virtual Buffer allocate_pinned(std::size_t nbytes) = 0;
   virtual bool is_pinned(const Array& array) = 0;
 
   /// On the upload stream. `source` is pinned and contiguous.
-  virtual Array upload(const Array& source, c10::Device device) = 0;
+  virtual Array upload(const Array& source, Device device) = 0;
   /// Into pinned memory, on the current stream.
   virtual Array download(const Array& source) = 0;
-  virtual std::shared_ptr<Event> record(Stream stream, c10::Device device) = 0;
+  virtual std::shared_ptr<Event> record(Stream stream, Device device) = 0;
   /// Keeps an array's memory from reuse until the current stream has finished with it.
   virtual void use_on_current_stream(const Array& array) = 0;
 };

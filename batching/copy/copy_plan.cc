@@ -1,0 +1,80 @@
+#include "oxcart/batching/copy_plan.h"
+
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "copy/host_copy.h"
+#include "device/backend.h"
+
+namespace oxcart {
+
+void CopyPlan::add(const Region& target, const Array& source) {
+  if (source.device == target.device) return add(target, source.data, source.strides);
+  const Array fetched = source.to(target.device);
+  fetched_.push_back(fetched.buffer);
+  add(target, fetched.data, fetched.strides);
+}
+
+void CopyPlan::add(const Region& target, const char* source, ShapeView source_strides) {
+  begin_copy(target, source, source_strides);
+}
+
+void CopyPlan::fill(const Region& target, const Pattern& pattern) {
+  if (Copy* copy = begin_copy(target, nullptr, target.strides)) copy->pattern = pattern;
+}
+
+CopyPlan::Copy& CopyPlan::new_device_copy(Device device) {
+  if (!device_copies_.empty() && device != device_)
+    throw std::invalid_argument("a copy plan cannot write to two GPUs");
+  device_ = device;
+  return device_copies_.emplace_back();
+}
+
+// Null if there is nothing to copy.
+CopyPlan::Copy* CopyPlan::begin_copy(const Region& target, const char* source,
+                                     ShapeView source_strides) {
+  std::int64_t bytes = target.itemsize;
+  for (const std::int64_t size : target.sizes) bytes *= size;
+  if (bytes == 0) return nullptr;
+
+  Copy& copy = new_copy(target.device, bytes);
+  copy.target = target.data;
+  copy.source = source;
+  copy.run = target.itemsize;
+  for (std::size_t i = target.sizes.size(); i-- > 0;) {
+    const Dim dim{target.sizes[i], target.strides[i], source_strides[i]};
+    if (dim.size == 1) continue;
+    Dim run{copy.run, 1, 1};
+    Dim& inner = copy.dims.empty() ? run : copy.dims.back();
+    if (dim.target_stride == inner.size * inner.target_stride &&
+        dim.source_stride == inner.size * inner.source_stride) {
+      inner.size *= dim.size;
+      copy.run = run.size;
+    } else {
+      copy.dims.push_back(dim);
+    }
+  }
+  return &copy;
+}
+
+void CopyPlan::expect_runs(std::size_t count, std::int64_t bytes) {
+  is_eager_ = threads_for(bytes) == 1;
+  if (!is_eager_) copies_.reserve(copies_.size() + count);
+}
+
+void CopyPlan::write_run(char* target, const char* source, std::int64_t bytes,
+                         const Pattern& pattern) {
+  if (source == nullptr) return fill_on_host(target, bytes, pattern);
+  std::memcpy(target, source, bytes);
+}
+
+void CopyPlan::run() {
+  run_on_host(copies(), bytes_);
+  copies_.clear();
+  bytes_ = 0;
+  if (!device_copies_.empty()) run_on_device(std::exchange(device_copies_, {}), device_);
+  fetched_.clear();
+}
+
+}  // namespace oxcart

@@ -1,0 +1,1 @@
+"""Batching, padding and chunking, with no peer."""

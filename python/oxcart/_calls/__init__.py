@@ -1,0 +1,1 @@
+"""Peers, their functions and their topics."""

@@ -1,0 +1,1 @@
+"""Groups, and the learners that share gradients in them."""

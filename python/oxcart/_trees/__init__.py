@@ -1,0 +1,1 @@
+"""What the core asks of Python to flatten and rebuild a tree."""

@@ -1,0 +1,59 @@
+#include "serving/batched_call.h"
+
+#include <utility>
+#include <vector>
+
+namespace oxcart {
+
+bool BatchedCall::is_over(Function& function, rpc::TimePoint now) {
+  const std::scoped_lock lock(mutex_);
+  if (started_ && !request_->wanted(now)) {
+    function.reject(*request_,
+                    {rpc::ErrorKind::kTimeout, "the call timed out between two batches", true});
+  }
+  return function.drop_if_unwanted(*request_, now);
+}
+
+void BatchedCall::mark_started() {
+  const std::scoped_lock lock(mutex_);
+  started_ = true;
+}
+
+void BatchedCall::deliver(Function& function, const Share& share, std::int64_t offset,
+                          std::int64_t rows, Encoder& encoder, rpc::TimePoint now) {
+  if (const Failure* failure = share.failure()) {
+    fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  if (request_->answered()) return;
+  if (rows == rows_) {
+    function.reply(*request_, encoder.encode(share.tree), now);
+  } else {
+    reply_to_part(function, share, offset, rows, encoder);
+  }
+}
+
+void BatchedCall::reply_to_part(Function& function, const Share& share, std::int64_t offset,
+                                std::int64_t rows, Encoder& encoder) {
+  // A copy, since the handler may write its next result over this one.
+  Share copy{{share.tree.structure, {}}, share.dealt};
+  for (const Leaf& leaf : share.tree.leaves) copy.tree.leaves.push_back(clone(leaf));
+  parts_.emplace(offset, std::move(copy));
+  rows_delivered_ += rows;
+  if (rows_delivered_ < rows_) return;
+
+  std::vector<Share> in_order;
+  in_order.reserve(parts_.size());
+  for (auto& [start, part] : parts_) in_order.push_back(std::move(part));
+  const Tree whole = rejoin(in_order, rows_);
+  function.reply(*request_, encoder.encode(whole), rpc::Clock::now());
+}
+
+void BatchedCall::fail(Function& function, const rpc::Error& error) {
+  const std::scoped_lock lock(mutex_);
+  const bool understates = started_ && !error.may_have_run();
+  function.reject(*request_, understates ? rpc::Error(error.kind(), error.what(), true) : error);
+}
+
+}  // namespace oxcart

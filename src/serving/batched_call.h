@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "codec/encoder.h"
+#include "oxcart/batching/extents.h"
+#include "oxcart/batching/splitter.h"
+#include "oxcart/rpc/mutex.h"
+#include "oxcart/rpc/request.h"
+#include "serving/binder.h"
+#include "serving/call_order.h"
+#include "serving/function.h"
+
+namespace oxcart {
+
+/// A call to a batched function. A large one is spread over several batches, which may run at
+/// once, so any thread may answer it.
+class BatchedCall {
+ public:
+  /// How it stands in its function's queue. The pool's lock guards it.
+  struct MemberState {
+    FairShare::Ticket ticket;
+    std::uint64_t lane = 0;
+    Extents extents;
+    bool is_taken = false;   ///< Some of its rows are.
+    CallOrder::Place place;  ///< Until all of them are.
+  };
+
+  /// `arguments` may point into the request's message.
+  BatchedCall(std::unique_ptr<rpc::Request> request, Tree arguments,
+              std::shared_ptr<const Binding> binding, std::int64_t rows)
+      : request_(std::move(request)),
+        arguments_(std::move(arguments)),
+        binding_(std::move(binding)),
+        rows_(rows) {}
+
+  const Tree& arguments() const { return arguments_; }
+  std::span<const LeafRule> rules() const { return binding_->rules; }
+  const rpc::Request& request() const { return *request_; }
+  std::int64_t rows() const { return rows_; }
+  MemberState& standing() { return standing_; }
+
+  /// Whether it needs no more work. If that is because the caller gave up, this answers it.
+  bool is_over(Function& function, rpc::TimePoint now);
+  void mark_started();
+
+  /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
+  void deliver(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
+               Encoder& encoder, rpc::TimePoint now);
+  void fail(Function& function, const rpc::Error& error);
+
+ private:
+  void reply_to_part(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
+                     Encoder& encoder);
+
+  const std::unique_ptr<rpc::Request> request_;
+  const Tree arguments_;
+  const std::shared_ptr<const Binding> binding_;
+  const std::int64_t rows_;
+  MemberState standing_;
+
+  rpc::Mutex mutex_;  // Guards answering the request, and the rest.
+  bool started_ = false;
+  std::map<std::int64_t, Share> parts_;  // By offset.
+  std::int64_t rows_delivered_ = 0;
+};
+
+}  // namespace oxcart

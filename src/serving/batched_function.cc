@@ -1,0 +1,230 @@
+#include "serving/batched_function.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "codec/decoder.h"
+#include "inspect/text.h"
+#include "oxcart/batching/ragged_items.h"
+#include "serving/worker_pool.h"
+
+namespace oxcart {
+namespace {
+
+// A batch that is still running may keep the call alive, and must not hold up later ones.
+bool leaves_queue(BatchedCall& call, Function& function, rpc::TimePoint now) {
+  if (!call.is_over(function, now)) return false;
+  call.standing().place = nullptr;
+  return true;
+}
+
+const Pickled* as_pickled_mapping(const Leaf& leaf) {
+  const auto* pickled = std::get_if<Pickled>(std::get_if<Value>(&leaf));
+  return pickled != nullptr && pickled->is_mapping() ? pickled : nullptr;
+}
+
+void open_pickled_mappings(Tree& arguments, const std::function<Tree(const Pickled&)>& open) {
+  if (std::ranges::none_of(arguments.leaves, as_pickled_mapping)) return;
+  const std::span<const Node> nodes = arguments.structure.nodes();
+  TreeBuilder out;
+  out.rebuild(arguments.structure, 0, [&](std::size_t node) {
+    if (nodes[node].kind != NodeKind::kLeaf) return false;
+    Leaf& leaf = arguments.leaves[nodes[node].first_leaf];
+    const Pickled* const mapping = as_pickled_mapping(leaf);
+    mapping != nullptr ? out.copy(open(*mapping), 0) : out.leaf(std::move(leaf));
+    return true;
+  });
+  arguments = std::move(out).finish();
+}
+
+}  // namespace
+
+void Batching::validate() const {
+  if (max_size < 1) {
+    throw std::invalid_argument(fmt::format("max_size must be at least 1, not {}", max_size));
+  }
+  if (max_wait && *max_wait < rpc::Duration::zero()) {
+    throw std::invalid_argument("max_wait must not be negative");
+  }
+  for (const auto& [path, rule] : pad) rule.validate();
+  if (max_cost && (*max_cost < 1 || pad.empty())) {
+    throw std::invalid_argument(
+        "max_cost counts padded positions, so it needs pad, and to be at least 1");
+  }
+  if (sizes.empty()) return;
+  const auto [smallest, largest] = std::ranges::minmax(sizes);
+  if (smallest < 1) {
+    throw std::invalid_argument(fmt::format("sizes must be at least 1, not {}", smallest));
+  }
+  if (largest < max_size) {
+    throw std::invalid_argument(fmt::format(
+        "the largest of sizes is {}, which cannot hold a batch of max_size {}", largest, max_size));
+  }
+}
+
+BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool,
+                                 const PeerOptions& peer)
+    : Function(std::move(definition), std::move(pool), peer),
+      batching_(options().batch.value()),
+      limits_{batching_.max_size, batching_.max_cost, batching_.sizes},
+      binder_(name(), options().signature, batching_),
+      // An async handler's batches overlap, so there is always room for another.
+      policy_(limits_, batching_.max_wait, options().runs_on ? SIZE_MAX : this->pool().size()),
+      splits_(name()) {
+  batching_.validate();
+  if (this->pool().is_actor()) policy_.keep_callers_order();
+}
+
+bool BatchedFunction::is_bulky(const rpc::Message& message) const {
+  // Blocks do not count: decoding leaves them untouched.
+  constexpr std::size_t kBulkyBytes = 256 << 10;
+  // Opening a pickle runs Python, which the thread that reads the links must not wait for.
+  return message.schema->size() + message.body.size() >= kBulkyBytes ||
+         (options().open_mapping &&
+          message.body.find(Pickled::kMappingPrefix) != std::string_view::npos);
+}
+
+void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
+  meter().count_call();
+  if (!is_bulky(request->message())) {
+    admit(std::move(request), binder_, nullptr);
+  } else {
+    pool().enqueue([&] {
+      CallOrder::Place place = pool().place(*request, *this, std::nullopt);
+      bulky_.push_back({std::move(request), std::move(place)});
+    });
+  }
+}
+
+std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
+  if (bulky_.empty()) return nullptr;
+  std::unique_ptr<rpc::Request> request = std::move(bulky_.front().request);
+  if (pool().is_actor()) bulky_place_ = std::move(bulky_.front().place);
+  bulky_.pop_front();
+  ++being_admitted_;
+  return request;
+}
+
+void BatchedFunction::admit_bulky(std::unique_ptr<rpc::Request> request) {
+  Binder binder(name(), options().signature, batching_);
+  admit(std::move(request), binder, pool().is_actor() ? std::move(bulky_place_) : nullptr);
+  pool().enqueue([this] { --being_admitted_; });
+}
+
+void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder,
+                            CallOrder::Place place) {
+  const Join join{batching_.mode, 0};
+  std::shared_ptr<BatchedCall> call;
+  std::int64_t rows = 0;
+  Extents extents;
+  try {
+    Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
+    if (options().open_mapping) open_pickled_mappings(arguments, options().open_mapping);
+    std::shared_ptr<const Binding> binding = binder.bind(arguments);
+    rows = count_rows(arguments, join, binding->rules);
+    extents = measure(arguments, join, binding->rules);
+    limits_.check_cost(extents);
+    check_spread(arguments, rows, limits_.rows_allowed(extents));
+    call = rpc::make_recycled<BatchedCall>(std::move(request), std::move(arguments),
+                                           std::move(binding), rows);
+  } catch (const rpc::Error& error) {
+    reject(*request, error);
+    return;
+  } catch (...) {
+    reject(*request, current_error(false));
+    return;
+  }
+  const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
+  pool().enqueue([&] {
+    splits_.observe(call, print, policy_.size() > 0);
+    if (place) {
+      place->lane = print.whole;
+    } else {
+      place = pool().place(call->request(), *this, print.whole);
+    }
+    const CallOrder::Run* const run = place.get();
+    call->standing() = {{}, print.whole, std::move(extents), false, std::move(place)};
+    if (run != nullptr && run->is_held) {
+      held_.add(*run, std::move(call));
+    } else {
+      enter(std::move(call));
+    }
+  });
+}
+
+void BatchedFunction::release(const CallOrder::Run& run) {
+  held_.release(run, [this](std::shared_ptr<BatchedCall> call) { enter(std::move(call)); });
+}
+
+void BatchedFunction::enter(std::shared_ptr<BatchedCall> call) {
+  call->standing().ticket = pool().admit(call->request(), call->rows());
+  // Only a full batch will do, and the calls that fill it may come after any that waited for it.
+  if (batching_.max_wait == rpc::Duration::max()) call->standing().place = nullptr;
+  push(std::move(call));
+}
+
+void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
+  BatchedCall& added = *call;
+  const BatchedCall::MemberState& standing = added.standing();
+  policy_.add(std::move(call), standing.lane, added.rows(), added.request().arrival(),
+              standing.extents, standing.ticket.rank(),
+              {added.request().caller_key(), added.request().deadline()});
+}
+
+void BatchedFunction::requeue_resumed() {
+  siding_.release([this](std::shared_ptr<BatchedCall> call) { push(std::move(call)); });
+}
+
+std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
+  std::optional<CallPolicy::Batch> batch = policy_.take(now, [&](const auto& call) {
+    if (leaves_queue(*call, *this, now)) return true;
+    if (call->standing().is_taken || !siding_.is_for(call->request())) return false;
+    siding_.add(call->request().flow(), call);
+    return true;
+  });
+  if (!batch) return nullptr;
+  for (const auto& slice : batch->slices) {
+    slice.task->standing().ticket.redeem();
+    slice.task->standing().is_taken = true;
+    if (slice.offset + slice.rows == slice.task->rows()) slice.task->standing().place = nullptr;
+  }
+  count(*batch, now);
+  auto job = std::make_unique<BatchJob>(
+      shared_from_this(), buffers_, limits_, records_, std::move(batch->slices),
+      kCloseReasons.at(static_cast<std::size_t>(batch->reason)), splits_.take_warning());
+  job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
+    pool().enqueue([&] { policy_.finish(run, rpc::Clock::now(), succeeded); });
+  });
+  return job;
+}
+
+void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) {
+  Meter::Batch counted(meter(), batch.rows, batch.reason);
+  for (const auto& slice : batch.slices) {
+    if (slice.offset == 0) counted.count_wait(now - slice.task->request().arrival());
+  }
+}
+
+void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
+  const auto is_over = [&](const auto& call) { return leaves_queue(*call, *this, now); };
+  policy_.remove_if(is_over);
+  siding_.remove_if(is_over);
+  held_.remove_if(is_over);
+  std::erase_if(bulky_, [&](const Bulky& call) { return drop_if_unwanted(*call.request, now); });
+}
+
+void BatchedFunction::fail_all(const rpc::Error& error) {
+  const auto fail = [&](const auto& call) {
+    call->fail(*this, error);
+    return true;
+  };
+  policy_.remove_if(fail);
+  siding_.remove_if(fail);
+  held_.remove_if(fail);
+  for (const Bulky& call : std::exchange(bulky_, {})) reject(*call.request, error);
+}
+
+}  // namespace oxcart

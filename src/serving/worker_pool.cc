@@ -1,0 +1,318 @@
+#include "serving/worker_pool.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+#include <cxxabi.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "oxcart/torch_modes.h"
+#include "oxcart/tree/torch_bridge.h"
+#include "runtime/waiting.h"
+#include "serving/device_stage.h"
+
+namespace oxcart {
+namespace {
+
+// Before a handler that took longer than this, the links are handed to the I/O thread at once.
+constexpr rpc::Duration kSlowHandler = std::chrono::microseconds(500);
+
+constexpr rpc::Duration kInterruptIdleWorkerEvery = std::chrono::milliseconds(50);
+
+thread_local const WorkerPool* current_pool = nullptr;
+
+}  // namespace
+
+WorkerPool::StandIn::StandIn(const WorkerPool* pool) : outer_(std::exchange(current_pool, pool)) {}
+
+WorkerPool::StandIn::~StandIn() { current_pool = outer_; }
+
+WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, const PoolOptions& options)
+    : node_(std::move(node)), options_(options), workers_(options.workers) {}
+
+WorkerPool::~WorkerPool() {
+  for (Worker& worker : workers_) {
+    if (worker.thread.joinable()) worker.thread.detach();
+  }
+}
+
+void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& function : functions) {
+    members_.push_back({function});
+    batches_ |= function->options().batch.has_value();
+  }
+  for (Worker& worker : workers_) {
+    if (!options_.borrows_thread) {
+      worker.thread = std::thread([self = shared_from_this(), &worker] {
+        current_pool = self.get();
+        pthread_setname_np(pthread_self(), "oxcart-worker");
+        at::init_num_threads();
+        self->work(worker, nullptr);
+      });
+    }
+    ++running_;
+  }
+}
+
+void WorkerPool::work_here(rpc::Interrupt interrupt) {
+  const StandIn worker(this);
+  const c10::NoGradGuard restores_gradients;
+  try {
+    work(workers_.front(), interrupt);
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    --running_;
+    throw;
+  }
+}
+
+void WorkerPool::work(Worker& self, rpc::Interrupt interrupt) {
+  WorkerStages stages(&self - workers_.data());
+  for (;;) {
+    Turn turn(turn_mutex_, std::defer_lock);
+    std::unique_ptr<Job> job = next_job(self, turn, interrupt);
+    if (!job) break;
+    run(std::move(job), std::move(turn), stages);
+  }
+  node_->notify_all(changed_);
+  worker_ended_.notify_all();
+}
+
+// Null when the worker should end.
+std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt) {
+  // A batch should hold all that has arrived, and the last one's replies should leave.
+  if (batches_) node_->poll();
+  for (;;) {
+    std::vector<Member> removed;  // Destroyed with no lock held, as their handlers may need one.
+    if (workers_.size() > 1 && !take_turn(self, turn)) return nullptr;
+    const std::uint32_t seen = changed_.epoch();
+    std::unique_lock lock(mutex_);
+    if (batches_ && admit_bulky(self, turn, lock)) continue;
+    std::unique_ptr<Job> job = take(rpc::Clock::now());
+    self.busy = job != nullptr;
+    if (job) {
+      const bool work_for_others = workers_.size() > 1 && has_queued();
+      lock.unlock();
+      if (work_for_others) node_->notify_one(changed_);
+      return job;
+    }
+    if (turn) turn.unlock();
+    if (abandonments_ > 0) {
+      drop_unwanted(rpc::Clock::now());
+      continue;  // Calls may have been held behind those.
+    }
+    removed = remove_retired();
+    if (members_.empty()) {
+      --running_;
+      return nullptr;
+    }
+    const rpc::TimePoint due = next_due();
+    lock.unlock();
+    if (removed.empty()) wait_for_change(seen, due, interrupt);
+  }
+}
+
+void WorkerPool::wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt) {
+  if (interrupt == nullptr) return node_->wait(changed_, seen, due);
+  node_->wait(changed_, seen, std::min(due, rpc::Clock::now() + kInterruptIdleWorkerEvery));
+  if (changed_.epoch() == seen) interrupt();
+}
+
+// False when the worker should end. A handler may keep its turn for good, and `join` must not wait
+// for a worker that is behind it.
+bool WorkerPool::take_turn(Worker& self, Turn& turn) {
+  if (turn.try_lock()) return true;
+  std::unique_lock lock(mutex_);
+  self.busy = !stopped_;
+  if (stopped_) {
+    --running_;
+    return false;
+  }
+  lock.unlock();
+  turn.lock();
+  return true;
+}
+
+// If it returns true, it has released both locks.
+bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<rpc::Mutex>& lock) {
+  for (const Member& member : members_) {
+    std::unique_ptr<rpc::Request> request = member.function->take_bulky();
+    if (!request) continue;
+    const std::shared_ptr<Function> function = member.function;
+    self.busy = true;
+    lock.unlock();
+    if (turn) turn.unlock();
+    node_->step_away();
+    function->admit_bulky(std::move(request));
+    return true;
+  }
+  return false;
+}
+
+void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
+  const std::shared_ptr<Function> function = job->function().shared_from_this();
+  if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
+  c10::GradMode::set_enabled(false);
+  forget_autocast_casts();
+  if (!job->prepare(stages)) return;
+  if (function->last_run_time() > kSlowHandler) node_->step_away();
+  try {
+    function->handler()(std::move(job), std::move(turn));
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended, as Python does to one that wants the GIL during exit.
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+    // Destroying the job has failed its calls, and the worker carries on.
+  }
+}
+
+std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
+  if (!retries_.empty()) {
+    std::unique_ptr<Job> job = std::move(retries_.front());
+    retries_.pop_front();
+    return job;
+  }
+  if (std::exchange(has_resumed_, false)) {
+    for (const Member& member : members_) member.function->requeue_resumed();
+  }
+  for (;;) {
+    if (is_actor()) order_.advance();
+    Function* first = nullptr;
+    std::optional<Rank> first_rank;
+    for (const Member& member : members_) {
+      const std::optional<Rank> rank = member.function->ready_rank(now);
+      if (rank && (!first_rank || rank < first_rank)) {
+        first = member.function.get();
+        first_rank = rank;
+      }
+    }
+    if (first == nullptr) return nullptr;
+    if (std::unique_ptr<Job> job = first->take(now)) return job;
+  }
+}
+
+std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
+  const auto stays = [](const Member& member) {
+    return !member.retired || member.function->queued() > 0;
+  };
+  if (std::ranges::all_of(members_, stays)) return {};
+  const auto retired = std::ranges::stable_partition(members_, stays);
+  std::vector<Member> removed(std::make_move_iterator(retired.begin()),
+                              std::make_move_iterator(retired.end()));
+  members_.erase(retired.begin(), retired.end());
+  return removed;
+}
+
+bool WorkerPool::has_queued() const {
+  return !retries_.empty() || std::ranges::any_of(members_, [](const Member& member) {
+    return member.function->queued() > 0;
+  });
+}
+
+rpc::TimePoint WorkerPool::next_due() const {
+  rpc::TimePoint due = rpc::kNever;
+  for (const Member& member : members_) due = std::min(due, member.function->next_due());
+  return due;
+}
+
+void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
+  enqueue([&] {
+    if (running_ > 0 && !stopped_) retries_.emplace_front().swap(job);
+  });
+  if (job) job->fail(error);
+}
+
+// Every worker may be busy, so this thread sweeps the queues: at once if they are short, and
+// otherwise seldom enough that cancelling all of a long queue takes linear time.
+void WorkerPool::on_abandoned(std::size_t count) {
+  constexpr std::size_t kCallsPerAbandonment = 256;
+  std::unique_lock lock(mutex_);
+  std::size_t queued = 0;
+  for (const Member& member : members_) queued += member.function->queued();
+  abandonments_ += count;
+  if (abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
+  lock.unlock();
+  if (queued > 0) node_->notify_one(changed_);
+}
+
+void WorkerPool::on_resumed() {
+  std::unique_lock lock(mutex_);
+  has_resumed_ = has_queued();
+  if (!has_resumed_) return;
+  lock.unlock();
+  node_->notify_one(changed_);
+}
+
+void WorkerPool::on_departed(const void* caller_key) {
+  if (!batches_) return;
+  enqueue([&] {
+    for (const Member& member : members_) member.function->on_departed(caller_key);
+  });
+}
+
+void WorkerPool::drop_unwanted(rpc::TimePoint now) {
+  abandonments_ = 0;
+  for (const Member& member : members_) member.function->drop_unwanted(now);
+}
+
+std::size_t WorkerPool::queued(const Function& function) const {
+  const std::scoped_lock lock(mutex_);
+  return function.queued();
+}
+
+bool WorkerPool::is_only_worker() const { return current_pool == this && workers_.size() == 1; }
+
+const WorkerPool* WorkerPool::current() { return current_pool; }
+
+void WorkerPool::drain() {
+  enqueue([this] {
+    for (const Member& member : members_) member.function->drain();
+  });
+}
+
+void WorkerPool::retire(const Function& function) {
+  enqueue([&] {
+    for (Member& member : members_) {
+      if (member.function.get() != &function) continue;
+      member.retired = true;
+      member.function->drain();
+    }
+  });
+}
+
+bool WorkerPool::has_ended() const {
+  const std::scoped_lock lock(mutex_);
+  return running_ == 0;
+}
+
+void WorkerPool::stop(const rpc::Error& error) {
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  order_ = {};
+  const std::vector<Member> members = std::exchange(members_, {});
+  const std::deque<std::unique_ptr<Job>> retries = std::exchange(retries_, {});
+  for (const Member& member : members) member.function->fail_all(error);
+  lock.unlock();
+  for (const auto& job : retries) job->fail(error);
+  node_->notify_all(changed_);
+}
+
+void WorkerPool::join(rpc::TimePoint until) {
+  std::unique_lock lock(mutex_);
+  const std::size_t own = current_pool == this ? 1 : 0;
+  wait_until(worker_ended_, lock, until, nullptr, [this, own] { return running_ <= own; });
+  std::vector<std::thread> ending;
+  for (Worker& worker : workers_) {
+    if (!worker.busy && worker.thread.joinable() &&
+        worker.thread.get_id() != std::this_thread::get_id()) {
+      ending.push_back(std::move(worker.thread));
+    }
+  }
+  lock.unlock();
+  for (std::thread& thread : ending) thread.join();
+}
+
+}  // namespace oxcart

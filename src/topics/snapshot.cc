@@ -1,0 +1,97 @@
+#include "topics/snapshot.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <new>
+#include <string>
+#include <utility>
+
+#include "oxcart/tree/detail/bytes.h"
+#include "runtime/peer_context.h"
+
+namespace oxcart {
+namespace {
+
+std::string file_name(std::uint64_t nonce) { return fmt::format("oxcart-topic-{:016x}", nonce); }
+
+std::uint64_t aligned(std::uint64_t offset) { return (offset + 63) / 64 * 64; }
+
+rpc::Block copy_of(std::string_view bytes) {
+  constexpr std::align_val_t kAlignment{64};
+  const std::shared_ptr<char> data(static_cast<char*>(operator new(bytes.size(), kAlignment)),
+                                   [](char* start) { operator delete(start, kAlignment); });
+  return {data, bytes.copy(data.get(), bytes.size())};
+}
+
+template <typename Write>
+std::shared_ptr<const Snapshot> make_image(const Write& write) {
+  const std::uint64_t nonce = random_id();
+  auto file = std::make_unique<SharedFile>(file_name(nonce));
+  write(*file);
+  file->seal();
+  return std::make_shared<Snapshot>(std::move(file), nonce);
+}
+
+}  // namespace
+
+std::shared_ptr<const Snapshot> Snapshot::of(const rpc::Payload& payload) {
+  std::string head;
+  put_string(head, payload.schema);
+  put_string(head, payload.body);
+  put_count(head, payload.blocks.size());
+  for (const std::string_view block : payload.blocks) put_count(head, block.size());
+  return make_image([&](const SharedFile& file) {
+    file.write(0, head);
+    std::uint64_t end = head.size();
+    for (const std::string_view block : payload.blocks) {
+      file.write(aligned(end), block);
+      end = aligned(end) + block.size();
+    }
+  });
+}
+
+std::shared_ptr<const Snapshot> Snapshot::from_bytes(std::string_view bytes) {
+  return make_image([bytes](const SharedFile& file) { file.write(0, bytes); });
+}
+
+std::shared_ptr<const Snapshot> Snapshot::open(const Locator& locator) {
+  auto file = SharedFile::open_sealed(locator.process, locator.fd, file_name(locator.nonce));
+  return file ? std::make_shared<Snapshot>(std::move(file), locator.nonce) : nullptr;
+}
+
+Snapshot::Snapshot(std::unique_ptr<SharedFile> file, std::uint64_t nonce)
+    : file_(std::move(file)), nonce_(nonce), shared_(file_->map_privately()) {}
+
+// A large one stays mapped: the subscribers of a host share its pages, and may all close at once.
+std::shared_ptr<const Snapshot> Snapshot::without_file() const {
+  constexpr std::size_t kLargestCopied = 64 << 20;
+  return std::make_shared<Snapshot>(shared_.size <= kLargestCopied ? copy_of(bytes()) : shared_);
+}
+
+Snapshot::Locator Snapshot::locator() const {
+  return {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_->fd()), nonce_};
+}
+
+rpc::Message Snapshot::message() const {
+  ByteReader in(bytes());
+  rpc::Message message;
+  message.schema = std::make_shared<std::string>(in.take_string());
+  message.body = in.take_string();
+  for (std::uint64_t left = in.take_length(); left > 0; --left) {
+    message.blocks.push_back({nullptr, in.take_count()});
+  }
+  if (message.blocks.empty()) return message;
+
+  const rpc::Block own = file_ ? file_->map_privately() : copy_of(bytes());
+  std::uint64_t end = own.size - in.left();
+  for (rpc::Block& block : message.blocks) {
+    const std::uint64_t start = aligned(end);
+    end = start + block.size;
+    if (end > own.size) throw_malformed("a block lies beyond its topic's value");
+    block.data = {own.data, own.data.get() + start};
+  }
+  return message;
+}
+
+}  // namespace oxcart

@@ -1,0 +1,15 @@
+#include "oxcart/tree/buffer.h"
+
+#include <cstdint>
+
+namespace oxcart {
+
+// One allocation for the count and the data. An aligned one would cost twice as much.
+Buffer Buffer::allocate(std::size_t size) {
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays)
+  auto memory = std::make_shared_for_overwrite<char[]>(size + kAlignment);
+  char* const data = memory.get() + -reinterpret_cast<std::uintptr_t>(memory.get()) % kAlignment;
+  return {std::shared_ptr<char>(std::move(memory), data), size};
+}
+
+}  // namespace oxcart

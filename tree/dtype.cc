@@ -1,0 +1,83 @@
+#include "oxcart/tree/dtype.h"
+
+#include <array>
+#include <string_view>
+
+namespace oxcart {
+namespace {
+
+struct ScalarTypeInfo {
+  std::string_view name;
+  std::int64_t itemsize;  // Zero for a quantized type, which no dense array has.
+};
+
+// By the value of `ScalarType`.
+constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
+    {"uint8", 1},
+    {"int8", 1},
+    {"int16", 2},
+    {"int32", 4},
+    {"int64", 8},
+    {"float16", 2},
+    {"float32", 4},
+    {"float64", 8},
+    {"complex32", 4},
+    {"complex64", 8},
+    {"complex128", 16},
+    {"bool", 1},
+    {"qint8", 0},
+    {"quint8", 0},
+    {"qint32", 0},
+    {"bfloat16", 2},
+    {"quint4x2", 0},
+    {"quint2x4", 0},
+    {"bits1x8", 1},
+    {"bits2x4", 1},
+    {"bits4x2", 1},
+    {"bits8", 1},
+    {"bits16", 2},
+    {"float8_e5m2", 1},
+    {"float8_e4m3fn", 1},
+    {"float8_e5m2fnuz", 1},
+    {"float8_e4m3fnuz", 1},
+    {"uint16", 2},
+    {"uint32", 4},
+    {"uint64", 8},
+    {"uint1", 1},
+    {"uint2", 1},
+    {"uint3", 1},
+    {"uint4", 1},
+    {"uint5", 1},
+    {"uint6", 1},
+    {"uint7", 1},
+    {"int1", 1},
+    {"int2", 1},
+    {"int3", 1},
+    {"int4", 1},
+    {"int5", 1},
+    {"int6", 1},
+    {"int7", 1},
+    {"float8_e8m0fnu", 1},
+    {"float4_e2m1fn_x2", 1},
+    {"bcomplex32", 4},
+    {"float8_e5m3fnu", 1},
+});
+
+const ScalarTypeInfo& info_of(ScalarType scalar) {
+  return kScalarTypes.at(static_cast<std::size_t>(scalar));
+}
+
+}  // namespace
+
+DType DType::of(ScalarType scalar) { return {scalar, info_of(scalar).itemsize, {}}; }
+
+std::optional<DType> DType::of_code(std::uint8_t code) {
+  if (code >= kScalarTypes.size() || kScalarTypes[code].itemsize == 0) return std::nullopt;
+  return of(static_cast<ScalarType>(code));
+}
+
+std::string DType::name() const {
+  return numpy.empty() ? std::string(info_of(scalar).name) : numpy;
+}
+
+}  // namespace oxcart
