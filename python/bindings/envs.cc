@@ -56,7 +56,7 @@ py::tuple next(EnvWorkerChannel& desk) {
 }  // namespace
 
 void bind_envs(py::module_& module) {
-  py::class_<EnvChannel>(module, "EnvBoard", py::buffer_protocol())
+  py::class_<EnvChannel>(module, "EnvChannel", py::buffer_protocol())
       .def_buffer(&batch_of<EnvChannel>)
       .def(py::init<std::size_t, std::size_t, bool>())
       .def("fileno", &EnvChannel::fd)
@@ -72,7 +72,7 @@ void bind_envs(py::module_& module) {
       .def("stall", &stall)
       .def("dismiss", &EnvChannel::dismiss);
 
-  py::class_<EnvWorkerChannel>(module, "EnvDesk", py::buffer_protocol())
+  py::class_<EnvWorkerChannel>(module, "EnvWorkerChannel", py::buffer_protocol())
       .def_buffer(&batch_of<EnvWorkerChannel>)
       .def(py::init<int, std::size_t>())
       .def("next", &next)

@@ -123,7 +123,7 @@ void bind_groups(py::module_& module) {
       .def(py::init<const Peer&>())
       .def("close", &Broker::close, released);
 
-  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Cohort")
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def_property_readonly("rank", &Communicator::rank)
       .def_property_readonly("size", &Communicator::size)
       .def("host", &Communicator::host, released)

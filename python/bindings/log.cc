@@ -68,7 +68,7 @@ rpc::LogSink make_log_sink(py::handle book) {
 
 void bind_log(py::module_& module) {
   // It is never destroyed: a thread waits on it until exit, and a fork may catch it locked.
-  py::class_<LogQueue, std::unique_ptr<LogQueue, py::nodelete>>(module, "LogBook")
+  py::class_<LogQueue, std::unique_ptr<LogQueue, py::nodelete>>(module, "LogQueue")
       .def(py::init())
       .def("wait", &LogQueue::wait, py::call_guard<NoGil>())
       .def("take", &LogQueue::take);
