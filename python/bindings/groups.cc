@@ -99,11 +99,7 @@ void wait_for_members(const Group& group, std::size_t size, py::handle timeout) 
 }
 
 void tell_others(Communicator& communicator, const std::string& label, std::string value) {
-  std::vector<std::size_t> others;
-  for (std::size_t rank = 0; rank < communicator.size(); ++rank) {
-    if (rank != communicator.rank()) others.push_back(rank);
-  }
-  communicator.send(others, label, {{}, {Bytes{std::move(value)}}});
+  communicator.send(communicator.others(), label, {{}, {Bytes{std::move(value)}}});
 }
 
 py::bytes hear(Communicator& communicator, const std::string& label, py::handle timeout) {

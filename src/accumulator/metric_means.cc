@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "groups/agreement/outline.h"
+#include "groups/collectives/outline.h"
 #include "groups/collectives/reduction.h"
 #include "oxcart/tree/torch_bridge.h"
 

@@ -10,7 +10,7 @@
 
 #include "codec/decoder.h"
 #include "codec/encoder.h"
-#include "groups/agreement/outline.h"
+#include "groups/collectives/outline.h"
 #include "runtime/background_error.h"
 #include "runtime/peer_context.h"
 

@@ -32,14 +32,6 @@ Tree count_in(const rpc::Message& reply) {
 Epoch::Epoch(Setting setting, View view, std::size_t rank)
     : setting_(std::move(setting)), view_(std::move(view)), rank_(rank) {}
 
-std::vector<std::size_t> Epoch::others() const {
-  std::vector<std::size_t> ranks;
-  for (std::size_t rank = 0; rank < size(); ++rank) {
-    if (rank != rank_) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
 std::string Epoch::host() const {
   const auto towards = [this](const std::string& name) {
     return peer_context().node->link(name).value_or(rpc::LinkStats{}).own_host;

@@ -31,7 +31,7 @@ namespace oxcart {
 /// A reduction is proposed to the coordinator, which compares all proposals and gives a ticket.
 /// Then the data moves. Each member tells the coordinator that it holds the result, and hands that
 /// over only once all do. So if any member has acted on a result, every member holds it.
-class Epoch final : public Communicator, public std::enable_shared_from_this<Epoch> {
+class Epoch final : public ReducerContext, public std::enable_shared_from_this<Epoch> {
  public:
   struct Held {
     std::shared_ptr<Promise> promise;
@@ -60,31 +60,28 @@ class Epoch final : public Communicator, public std::enable_shared_from_this<Epo
   // For any thread.
 
   const View& view() const { return view_; }
-  const PeerContext& peer_context() const { return setting_.peer_context; }
+  const PeerContext& peer_context() const override { return setting_.peer_context; }
   std::size_t rank() const override { return rank_; }
   std::size_t size() const override { return view_.members.size(); }
-  std::vector<std::size_t> others() const;
   std::string host() const override;
   bool is_over() const override { return is_over_.load(); }
   /// These two hold once this member has had a ticket.
-  bool is_extended() const { return (features_.load() & kExtendedGroup) != 0; }
+  bool is_extended() const override { return (features_.load() & kExtendedGroup) != 0; }
   bool defaults_to_gloo() const override;
   void end(std::string reason);
   /// Ends the epoch over an error of this member's. If all the others still answer, the error is
   /// not of a loss, and a retry would meet it again. They then all get it, and not `kGroupChanged`.
-  void fail(rpc::Error error);
+  void fail(rpc::Error error) override;
   /// Settles once the coordinator has heard from this member, or the epoch has ended. Members that
   /// have a link to the coordinator can find each other through it, and so do without the broker.
   Promise& seating() const { return *seating_; }
 
   void send(std::span<const std::size_t> ranks, std::string_view label, const Tree& tree) override;
-  /// A tree that cannot be encoded is replaced by the error, which is also returned.
   std::optional<Promise::Outcome> send_outcome(std::span<const std::size_t> ranks,
                                                std::string_view label,
-                                               const Promise::Outcome& outcome);
+                                               const Promise::Outcome& outcome) override;
   TreeFuture receive(std::string_view label) override;
-  /// Throws only if the epoch has ended.
-  Promise::Outcome await(std::string_view label);
+  Promise::Outcome await(std::string_view label) override;
 
   TreeFuture reduce(const std::shared_ptr<Reduction>& reduction);
   /// Reports members' samples, by rank. The future gives the total that the coordinator knows of.
@@ -92,7 +89,7 @@ class Epoch final : public Communicator, public std::enable_shared_from_this<Epo
                    const std::map<std::size_t, std::int64_t>& samples);
   /// The future gives 1 if this member is to join the round, and otherwise 0.
   TreeFuture report_share(std::string_view key, const ShareReport& report);
-  void hold(std::uint64_t ticket, Promise::Outcome outcome);
+  void hold(std::uint64_t ticket, Promise::Outcome outcome) override;
   void await_reducer(rpc::TimePoint until) { reducer_.await_end(until); }
 
   // For the strand.

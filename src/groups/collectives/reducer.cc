@@ -8,7 +8,6 @@
 #include <thread>
 #include <utility>
 
-#include "groups/agreement/epoch.h"
 #include "groups/collectives/ring.h"
 #include "oxcart/tree/torch_bridge.h"
 #include "runtime/background_error.h"
@@ -47,7 +46,8 @@ Promise::Outcome fold_in_time(const PeerContext& peer_context, detail::Fold fold
                                 peer_context.node->name()));
 }
 
-Promise::Outcome fold_at_coordinator(Epoch& epoch, Reduction& reduction, std::uint64_t ticket) {
+Promise::Outcome fold_at_coordinator(ReducerContext& epoch, Reduction& reduction,
+                                     std::uint64_t ticket) {
   const auto label = [ticket](std::size_t rank) { return fmt::format("fold/{}/{}", ticket, rank); };
   if (epoch.size() == 1) return std::move(reduction.input);
   if (epoch.rank() > 0) {
@@ -73,7 +73,7 @@ Promise::Outcome fold_at_coordinator(Epoch& epoch, Reduction& reduction, std::ui
   return epoch.send_outcome(epoch.others(), label(0), *outcome).value_or(std::move(*outcome));
 }
 
-Promise::Outcome reduce_buckets(Epoch& epoch, Reduction& reduction, std::uint64_t ticket,
+Promise::Outcome reduce_buckets(ReducerContext& epoch, Reduction& reduction, std::uint64_t ticket,
                                 Backend* backend) {
   const ReduceOp op = reduction.op == ReduceOp::kMean ? ReduceOp::kSum : reduction.op.value();
   const auto piece_bytes = static_cast<std::int64_t>(
@@ -95,7 +95,7 @@ Promise::Outcome reduce_buckets(Epoch& epoch, Reduction& reduction, std::uint64_
   }
 }
 
-Promise::Outcome carry_out(Epoch& epoch, Reduction& reduction, std::uint64_t ticket,
+Promise::Outcome carry_out(ReducerContext& epoch, Reduction& reduction, std::uint64_t ticket,
                            Backend* backend) {
   if (reduction.is_wanted && !reduction.is_wanted(reduction.outline)) return reduction.outline;
   if (reduction.fold) {
@@ -108,7 +108,7 @@ Promise::Outcome carry_out(Epoch& epoch, Reduction& reduction, std::uint64_t tic
 
 }  // namespace
 
-void Reducer::start(const std::shared_ptr<Epoch>& epoch, MakeBackend make_backend) {
+void Reducer::start(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend) {
   const std::scoped_lock lock(mutex_);
   std::thread([this, epoch, make_backend = std::move(make_backend)]() mutable {
     try {
@@ -142,7 +142,7 @@ void Reducer::await_end(rpc::TimePoint until) {
   changed_.wait_until(lock, until, [this] { return !is_running_; });
 }
 
-void Reducer::run(const std::shared_ptr<Epoch>& epoch, MakeBackend make_backend) {
+void Reducer::run(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend) {
   const c10::NoGradGuard no_grad;
   std::unique_ptr<Backend> backend;
   for (std::uint64_t ticket = 0; const auto reduction = next(ticket); ++ticket) {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "groups/agreement/outline.h"
+#include "groups/collectives/outline.h"
 #include "oxcart/batching/staging.h"
 
 namespace oxcart {

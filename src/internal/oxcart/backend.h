@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "oxcart/group.h"
 #include "oxcart/tree/torch_bridge.h"
@@ -20,6 +21,14 @@ class Communicator {
 
   virtual std::size_t rank() const = 0;
   virtual std::size_t size() const = 0;
+  /// Every rank but this member's.
+  std::vector<std::size_t> others() const {
+    std::vector<std::size_t> ranks;
+    for (std::size_t each = 0; each < size(); ++each) {
+      if (each != rank()) ranks.push_back(each);
+    }
+    return ranks;
+  }
   /// The IP address at which the others reach this host.
   virtual std::string host() const = 0;
   virtual bool is_over() const = 0;

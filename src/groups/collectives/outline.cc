@@ -1,4 +1,4 @@
-#include "groups/agreement/outline.h"
+#include "groups/collectives/outline.h"
 
 #include <fmt/format.h>
 
