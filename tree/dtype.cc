@@ -9,26 +9,27 @@ namespace {
 struct ScalarTypeInfo {
   std::string_view name;
   std::int64_t itemsize;  // Zero for a quantized type, which no dense array has.
+  NumberKind kind = NumberKind::kNone;
 };
 
 // By the value of `ScalarType`.
 constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
-    {"uint8", 1},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"float16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"complex32", 4},
-    {"complex64", 8},
-    {"complex128", 16},
-    {"bool", 1},
+    {"uint8", 1, NumberKind::kUnsigned},
+    {"int8", 1, NumberKind::kSigned},
+    {"int16", 2, NumberKind::kSigned},
+    {"int32", 4, NumberKind::kSigned},
+    {"int64", 8, NumberKind::kSigned},
+    {"float16", 2, NumberKind::kFloat},
+    {"float32", 4, NumberKind::kFloat},
+    {"float64", 8, NumberKind::kFloat},
+    {"complex32", 4, NumberKind::kComplex},
+    {"complex64", 8, NumberKind::kComplex},
+    {"complex128", 16, NumberKind::kComplex},
+    {"bool", 1, NumberKind::kBool},
     {"qint8", 0},
     {"quint8", 0},
     {"qint32", 0},
-    {"bfloat16", 2},
+    {"bfloat16", 2, NumberKind::kFloat},
     {"quint4x2", 0},
     {"quint2x4", 0},
     {"bits1x8", 1},
@@ -36,13 +37,13 @@ constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
     {"bits4x2", 1},
     {"bits8", 1},
     {"bits16", 2},
-    {"float8_e5m2", 1},
-    {"float8_e4m3fn", 1},
-    {"float8_e5m2fnuz", 1},
-    {"float8_e4m3fnuz", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
+    {"float8_e5m2", 1, NumberKind::kFloat},
+    {"float8_e4m3fn", 1, NumberKind::kFloat},
+    {"float8_e5m2fnuz", 1, NumberKind::kFloat},
+    {"float8_e4m3fnuz", 1, NumberKind::kFloat},
+    {"uint16", 2, NumberKind::kUnsigned},
+    {"uint32", 4, NumberKind::kUnsigned},
+    {"uint64", 8, NumberKind::kUnsigned},
     {"uint1", 1},
     {"uint2", 1},
     {"uint3", 1},
@@ -57,10 +58,10 @@ constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
     {"int5", 1},
     {"int6", 1},
     {"int7", 1},
-    {"float8_e8m0fnu", 1},
+    {"float8_e8m0fnu", 1, NumberKind::kFloat},
     {"float4_e2m1fn_x2", 1},
-    {"bcomplex32", 4},
-    {"float8_e5m3fnu", 1},
+    {"bcomplex32", 4, NumberKind::kComplex},
+    {"float8_e5m3fnu", 1, NumberKind::kFloat},
 });
 
 const ScalarTypeInfo& info_of(ScalarType scalar) {
@@ -68,6 +69,10 @@ const ScalarTypeInfo& info_of(ScalarType scalar) {
 }
 
 }  // namespace
+
+NumberKind kind_of(ScalarType type) {
+  return type == ScalarType::kUndefined ? NumberKind::kNone : info_of(type).kind;
+}
 
 DType DType::of(ScalarType scalar) { return {scalar, info_of(scalar).itemsize, {}}; }
 

@@ -1,0 +1,172 @@
+#include "oxcart/tree/detail/elements.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <string>
+#include <utility>
+
+namespace oxcart {
+namespace {
+
+template <int ExponentBits, int MantissaBits, int Bias, SpecialCodes Special>
+using Float8 = SmallFloat<std::uint8_t, ExponentBits, MantissaBits, Bias, Special>;
+
+// float8_e8m0fnu, which has neither zero nor a sign. Ties round up.
+class PowerOfTwo {
+ public:
+  PowerOfTwo() = default;
+  explicit PowerOfTwo(float number) {
+    const auto bits = std::bit_cast<std::uint32_t>(std::abs(number));
+    const std::uint32_t code = bits < 0x600000 ? 0 : (bits + 0x400000) >> 23;
+    code_ = static_cast<std::uint8_t>(std::min<std::uint32_t>(code, kNan));
+  }
+  operator float() const { return code_ == kNan ? std::nanf("") : std::ldexp(1.0F, code_ - 127); }
+
+ private:
+  static constexpr std::uint8_t kNan = 255;
+
+  std::uint8_t code_;
+};
+
+template <typename Visit>
+decltype(auto) dispatch_with_float8(ScalarType type, const Visit& visit) {
+  using enum SpecialCodes;
+  switch (type) {
+    case ScalarType::kFloat8E5M2:
+      return visit(std::type_identity<Float8<5, 2, 15, kIeee>>());
+    case ScalarType::kFloat8E4M3Fn:
+      return visit(std::type_identity<Float8<4, 3, 7, kNanIsAllOnes>>());
+    case ScalarType::kFloat8E5M2Fnuz:
+      return visit(std::type_identity<Float8<5, 2, 16, kNanIsNegativeZero>>());
+    case ScalarType::kFloat8E4M3Fnuz:
+      return visit(std::type_identity<Float8<4, 3, 8, kNanIsNegativeZero>>());
+    case ScalarType::kFloat8E5M3Fnu:
+      return visit(std::type_identity<Float8<5, 3, 15, kNanIsAllOnes>>());
+    case ScalarType::kFloat8E8M0Fnu:
+      return visit(std::type_identity<PowerOfTwo>());
+    default:
+      return dispatch(type, visit);
+  }
+}
+
+// The type of a complex number's parts. Any other type stays as it is.
+ScalarType part_type(ScalarType type) {
+  switch (type) {
+    case ScalarType::kComplex32:
+      return ScalarType::kFloat16;
+    case ScalarType::kBComplex32:
+      return ScalarType::kBFloat16;
+    case ScalarType::kComplex64:
+      return ScalarType::kFloat32;
+    case ScalarType::kComplex128:
+      return ScalarType::kFloat64;
+    default:
+      return type;
+  }
+}
+
+std::int64_t width_of(ScalarType type) { return DType::of(type).itemsize; }
+
+// The low 64 bits of the whole part. Beyond them, a cast in C++ would be undefined.
+std::uint64_t low_bits(long double number) {
+  if (number >= 0 && number < 0x1p64L) return static_cast<std::uint64_t>(number);
+  const bool fits = number < 0 && number >= -0x1p63L;
+  return fits ? static_cast<std::int64_t>(number) : std::numeric_limits<std::int64_t>::min();
+}
+
+void visit_from_dim(const Array& array, std::int64_t dim, const char* data,
+                    FunctionRef<void(const Scalar&)> visit) {
+  if (dim == array.rank()) return visit(load_element(array.dtype.scalar, data));
+  for (std::int64_t i = 0; i < array.sizes[dim]; ++i) {
+    visit_from_dim(array, dim + 1, data + i * array.strides[dim], visit);
+  }
+}
+
+}  // namespace
+
+std::string Scalar::str() const {
+  if (kind_ == NumberKind::kBool) return real_ != 0 ? "true" : "false";
+  if (is_integer(kind_)) return fmt::format("{:.0f}", real_);
+  const auto real = static_cast<double>(real_);
+  return kind_ == NumberKind::kFloat ? fmt::format("{}", real)
+                                     : fmt::format("({}{:+}j)", real, imag_);
+}
+
+ScalarType promote_types(ScalarType a, ScalarType b) {
+  using enum ScalarType;
+  if (a == b) return a;
+  if (kind_of(a) > kind_of(b)) std::swap(a, b);
+  const NumberKind lower = kind_of(a);
+  const NumberKind higher = kind_of(b);
+  for (const ScalarType type : {a, b}) {
+    const NumberKind kind = kind_of(type);
+    if (kind == NumberKind::kNone || (kind == NumberKind::kFloat && width_of(type) == 1) ||
+        (kind == NumberKind::kUnsigned && type != kUInt8 && higher != NumberKind::kFloat)) {
+      return kUndefined;
+    }
+  }
+  if (a == kUInt8 && b == kInt8) return kInt16;
+  if (lower < NumberKind::kFloat && lower != higher) return b;
+  if (higher == NumberKind::kComplex) {
+    const ScalarType part = promote_types(part_type(a), part_type(b));
+    return part == kFloat64 ? kComplex128 : part == kFloat32 ? kComplex64 : b;
+  }
+  if (width_of(a) == width_of(b)) return kFloat32;  // They are float16 and bfloat16.
+  return width_of(a) > width_of(b) ? a : b;
+}
+
+Scalar load_element(ScalarType type, const void* data) {
+  if (type == ScalarType::kBool) return *static_cast<const char*>(data) != 0;
+  if (const ScalarType part = part_type(type); part != type) {
+    const char* const imag = static_cast<const char*>(data) + width_of(part);
+    return std::complex<long double>(load_element(part, data).real(),
+                                     load_element(part, imag).real());
+  }
+  return dispatch_with_float8(type, [data]<typename T>(std::type_identity<T>) -> Scalar {
+    T element;
+    std::memcpy(static_cast<void*>(&element), data, sizeof element);
+    return element;
+  });
+}
+
+void store_element(ScalarType type, const Scalar& number, void* data) {
+  if (const ScalarType part = part_type(type); part != type) {
+    store_element(part, number.real(), data);
+    return store_element(part, number.imag(), static_cast<char*>(data) + width_of(part));
+  }
+  dispatch_with_float8(type, [&]<typename T>(std::type_identity<T>) {
+    T element;
+    if constexpr (std::same_as<T, bool>) {
+      element = number != 0;
+    } else if constexpr (std::integral<T>) {
+      element = static_cast<T>(low_bits(number.real()));
+    } else if constexpr (std::floating_point<T>) {
+      element = static_cast<T>(number.real());
+    } else {
+      element = T(static_cast<float>(number.real()));
+    }
+    std::memcpy(data, &element, sizeof element);
+  });
+}
+
+void for_each_element(const Array& array, FunctionRef<void(const Scalar&)> visit) {
+  if (!array.device.is_cpu()) throw std::invalid_argument("the array is not on the host");
+  if (element_count(array.sizes) > 0) visit_from_dim(array, 0, array.data, visit);
+}
+
+Array cast(const Array& array, ScalarType type) {
+  Array copy = Array::empty(array.kind, DType::of(type), array.sizes);
+  char* next = copy.data;
+  for_each_element(array, [&](const Scalar& number) {
+    store_element(type, number, next);
+    next += copy.dtype.itemsize;
+  });
+  return copy;
+}
+
+}  // namespace oxcart
