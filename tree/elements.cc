@@ -80,7 +80,7 @@ std::uint64_t low_bits(long double number) {
 }
 
 void visit_from_dim(const Array& array, std::int64_t dim, const char* data,
-                    FunctionRef<void(const Scalar&)> visit) {
+                    FunctionRef<void(const Number&)> visit) {
   if (dim == array.rank()) return visit(load_element(array.dtype.scalar, data));
   for (std::int64_t i = 0; i < array.sizes[dim]; ++i) {
     visit_from_dim(array, dim + 1, data + i * array.strides[dim], visit);
@@ -89,7 +89,7 @@ void visit_from_dim(const Array& array, std::int64_t dim, const char* data,
 
 }  // namespace
 
-std::string Scalar::str() const {
+std::string Number::str() const {
   if (kind_ == NumberKind::kBool) return real_ != 0 ? "true" : "false";
   if (is_integer(kind_)) return fmt::format("{:.0f}", real_);
   const auto real = static_cast<double>(real_);
@@ -120,21 +120,21 @@ ScalarType promote_types(ScalarType a, ScalarType b) {
   return width_of(a) > width_of(b) ? a : b;
 }
 
-Scalar load_element(ScalarType type, const void* data) {
+Number load_element(ScalarType type, const void* data) {
   if (type == ScalarType::kBool) return *static_cast<const char*>(data) != 0;
   if (const ScalarType part = part_type(type); part != type) {
     const char* const imag = static_cast<const char*>(data) + width_of(part);
     return std::complex<long double>(load_element(part, data).real(),
                                      load_element(part, imag).real());
   }
-  return dispatch_with_float8(type, [data]<typename T>(std::type_identity<T>) -> Scalar {
+  return dispatch_with_float8(type, [data]<typename T>(std::type_identity<T>) -> Number {
     T element;
     std::memcpy(static_cast<void*>(&element), data, sizeof element);
     return element;
   });
 }
 
-void store_element(ScalarType type, const Scalar& number, void* data) {
+void store_element(ScalarType type, const Number& number, void* data) {
   if (const ScalarType part = part_type(type); part != type) {
     store_element(part, number.real(), data);
     return store_element(part, number.imag(), static_cast<char*>(data) + width_of(part));
@@ -154,7 +154,7 @@ void store_element(ScalarType type, const Scalar& number, void* data) {
   });
 }
 
-void for_each_element(const Array& array, FunctionRef<void(const Scalar&)> visit) {
+void for_each_element(const Array& array, FunctionRef<void(const Number&)> visit) {
   if (!array.device.is_cpu()) throw std::invalid_argument("the array is not on the host");
   if (element_count(array.sizes) > 0) visit_from_dim(array, 0, array.data, visit);
 }
@@ -162,7 +162,7 @@ void for_each_element(const Array& array, FunctionRef<void(const Scalar&)> visit
 Array cast(const Array& array, ScalarType type) {
   Array copy = Array::empty(array.kind, DType::of(type), array.sizes);
   char* next = copy.data;
-  for_each_element(array, [&](const Scalar& number) {
+  for_each_element(array, [&](const Number& number) {
     store_element(type, number, next);
     next += copy.dtype.itemsize;
   });

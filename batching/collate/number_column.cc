@@ -15,13 +15,13 @@ namespace {
 
 static_assert(std::numeric_limits<long double>::digits >= 64, "it must hold any 64-bit integer");
 
-struct Number {
+struct TypedNumber {
   c10::ScalarType type;
   long double real;
   double imag = 0;
 };
 
-Number read_numpy_scalar(const Array& scalar) {
+TypedNumber read_numpy_scalar(const Array& scalar) {
   const c10::ScalarType type = torch_type(scalar.dtype);
   alignas(c10::complex<double>) std::array<char, sizeof(c10::complex<double>)> aligned{};
   std::memcpy(aligned.data(), scalar.data, scalar.dtype.itemsize);
@@ -36,7 +36,7 @@ Number read_numpy_scalar(const Array& scalar) {
 }
 
 // Needs a leaf that has a `number_type`.
-Number read_number(const Leaf& leaf) {
+TypedNumber read_number(const Leaf& leaf) {
   if (const auto* scalar = std::get_if<Array>(&leaf)) return read_numpy_scalar(*scalar);
   const auto& value = std::get<Value>(leaf);
   const c10::ScalarType type = number_type(value).value();
@@ -47,7 +47,7 @@ Number read_number(const Leaf& leaf) {
   return {type, static_cast<long double>(std::get<std::int64_t>(value))};
 }
 
-void write_number(const Number& number, c10::ScalarType type, void* target) {
+void write_number(const TypedNumber& number, c10::ScalarType type, void* target) {
   if (type == c10::kUInt64) {
     *static_cast<std::uint64_t*>(target) = static_cast<std::uint64_t>(number.real);
   } else if (type == c10::kLong) {
@@ -66,7 +66,7 @@ c10::ScalarType widened(c10::ScalarType type) {
 
 // The dtype for some numbers, and whether it holds them all.
 struct NumberRange {
-  NumberRange with(const Number& number) const {
+  NumberRange with(const TypedNumber& number) const {
     const bool is_integer = c10::isIntegralType(number.type, false);
     return {common_type(type, number.type),
             exceeds_int64 || (is_integer && number.real > std::numeric_limits<std::int64_t>::max()),
@@ -81,7 +81,7 @@ struct NumberRange {
   bool exceeds_float64 = false;
 };
 
-Array numbers_as(c10::ScalarType type, std::span<const Number> numbers) {
+Array numbers_as(c10::ScalarType type, std::span<const TypedNumber> numbers) {
   Array array = Array::empty(ArrayKind::kTensor, dtype_of(type), {std::ssize(numbers)});
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     write_number(numbers[i], type, array.data + i * array.dtype.itemsize);
@@ -100,13 +100,13 @@ class NumberColumn final : public Column {
   }
 
   void append(const Leaf& leaf, Rows rows, CopyPlan& /*plan*/) override {
-    const Number number = read_number(leaf);
+    const TypedNumber number = read_number(leaf);
     range_ = range_.with(number);
     numbers_.insert(numbers_.end(), rows.count, number);
   }
 
   void fill(std::int64_t /*rows*/, std::int64_t count, CopyPlan& /*plan*/) override {
-    numbers_.insert(numbers_.end(), count, Number(numbers_.back()));
+    numbers_.insert(numbers_.end(), count, TypedNumber(numbers_.back()));
   }
 
   void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
@@ -115,7 +115,7 @@ class NumberColumn final : public Column {
 
  private:
   NumberRange range_;
-  std::vector<Number> numbers_;
+  std::vector<TypedNumber> numbers_;
 };
 
 }  // namespace
@@ -153,7 +153,7 @@ std::optional<c10::ScalarType> number_type(const Leaf& leaf) {
 
 std::optional<Array> to_array(std::span<const Leaf> leaves, c10::ScalarType least) {
   NumberRange range{least};
-  std::vector<Number> numbers;
+  std::vector<TypedNumber> numbers;
   numbers.reserve(leaves.size());
   for (const Leaf& leaf : leaves) {
     if (!number_type(leaf)) return std::nullopt;

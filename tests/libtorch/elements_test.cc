@@ -30,9 +30,9 @@ std::vector<c10::ScalarType> number_types() {
   return types;
 }
 
-std::vector<Scalar> numbers_in(const Array& array) {
-  std::vector<Scalar> numbers;
-  for_each_element(array, [&](const Scalar& number) { numbers.push_back(number); });
+std::vector<Number> numbers_in(const Array& array) {
+  std::vector<Number> numbers;
+  for_each_element(array, [&](const Number& number) { numbers.push_back(number); });
   return numbers;
 }
 
@@ -42,8 +42,8 @@ Array view_of_contiguous(const at::Tensor& tensor) {
 }
 
 void expect_same_cast(const at::Tensor& source, c10::ScalarType type) {
-  const std::vector<Scalar> ours = numbers_in(cast(view_of_contiguous(source), own_type(type)));
-  const std::vector<Scalar> theirs = numbers_in(view_of_contiguous(source.to(type)));
+  const std::vector<Number> ours = numbers_in(cast(view_of_contiguous(source), own_type(type)));
+  const std::vector<Number> theirs = numbers_in(view_of_contiguous(source.to(type)));
   ASSERT_EQ(ours.size(), source.numel());
   for (std::size_t i = 0; i < ours.size(); ++i) {
     if (std::isnan(ours[i].real()) && std::isnan(theirs[i].real())) continue;
@@ -105,17 +105,17 @@ TEST(Elements, CastsAreTorchs) {
   }
 }
 
-TEST(Elements, ScalarTakesWhatTorchsDoes) {
+TEST(Elements, NumberTakesWhatTorchsDoes) {
   constexpr std::uint64_t kLargest = std::numeric_limits<std::uint64_t>::max();
   enum : std::uint8_t { kToken = 7 };
-  EXPECT_EQ(Scalar(kToken).str(), "7");
-  EXPECT_EQ(Scalar(c10::Scalar(true)).str(), "true");
-  EXPECT_EQ(Scalar(c10::Scalar(-3)).str(), "-3");
-  EXPECT_EQ(Scalar(c10::Scalar(kLargest)).str(), "18446744073709551615");
-  EXPECT_EQ(Scalar(c10::Scalar(0.5)).str(), "0.5");
-  EXPECT_EQ(Scalar(c10::Half(1.5F)).str(), "1.5");
-  EXPECT_EQ(Scalar(c10::complex<float>(1, -2)).str(), "(1-2j)");
-  EXPECT_EQ(Scalar(c10::Scalar(c10::complex<double>(1, 2))), Scalar(std::complex<double>(1, 2)));
+  EXPECT_EQ(Number(kToken).str(), "7");
+  EXPECT_EQ(Number(c10::Scalar(true)).str(), "true");
+  EXPECT_EQ(Number(c10::Scalar(-3)).str(), "-3");
+  EXPECT_EQ(Number(c10::Scalar(kLargest)).str(), "18446744073709551615");
+  EXPECT_EQ(Number(c10::Scalar(0.5)).str(), "0.5");
+  EXPECT_EQ(Number(c10::Half(1.5F)).str(), "1.5");
+  EXPECT_EQ(Number(c10::complex<float>(1, -2)).str(), "(1-2j)");
+  EXPECT_EQ(Number(c10::Scalar(c10::complex<double>(1, 2))), Number(std::complex<double>(1, 2)));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include "oxcart/base/function_ref.h"
 #include "oxcart/tree/array.h"
 #include "oxcart/tree/detail/small_float.h"
-#include "oxcart/tree/scalar.h"
+#include "oxcart/tree/number.h"
 
 // The elements of arrays on the host. Their addresses need not be aligned. Each function throws
 // `std::invalid_argument` for a type of `NumberKind::kNone`.
@@ -18,12 +18,12 @@ namespace oxcart {
 /// As `torch.promote_types`. `kUndefined` where that refuses.
 ScalarType promote_types(ScalarType a, ScalarType b);
 
-Scalar load_element(ScalarType type, const void* data);
+Number load_element(ScalarType type, const void* data);
 /// Converts as torch's casts do: a float is rounded or cut to an integer, an integer wraps, and a
 /// real type drops the imaginary part.
-void store_element(ScalarType type, const Scalar& number, void* data);
+void store_element(ScalarType type, const Number& number, void* data);
 /// In row-major order.
-void for_each_element(const Array& array, FunctionRef<void(const Scalar&)> visit);
+void for_each_element(const Array& array, FunctionRef<void(const Number&)> visit);
 /// A contiguous copy. It costs some nanoseconds an element: loop with `dispatch` for bulk data.
 Array cast(const Array& array, ScalarType type);
 

@@ -11,12 +11,12 @@
 namespace oxcart {
 
 /// One bool, integer, float or complex number, held exactly.
-class Scalar {
+class Number {
  public:
-  Scalar() = default;
+  Number() = default;
   template <typename T>
     requires std::is_arithmetic_v<T>
-  Scalar(T number)
+  Number(T number)
       : real_(number),
         kind_(std::same_as<T, bool>    ? NumberKind::kBool
               : std::floating_point<T> ? NumberKind::kFloat
@@ -25,28 +25,28 @@ class Scalar {
   /// From an enumerator, or a class that stands for a float, such as `c10::Half`.
   template <std::convertible_to<float> T>
     requires(!std::is_arithmetic_v<T>)
-  Scalar(T number)
-      : Scalar(static_cast<std::conditional_t<std::is_enum_v<T>, long, float>>(number)) {}
+  Number(T number)
+      : Number(static_cast<std::conditional_t<std::is_enum_v<T>, long, float>>(number)) {}
   /// From a `std::complex` or a `c10::complex`.
   template <typename Complex>
     requires requires(const Complex& number) {
       typename Complex::value_type;
       number.imag();
     }
-  Scalar(const Complex& number)
+  Number(const Complex& number)
       : real_(number.real()), imag_(number.imag()), kind_(NumberKind::kComplex) {}
   /// From a `c10::Scalar`.
   template <typename TorchScalar>
     requires requires(const TorchScalar& number) { number.toComplexDouble(); }
-  Scalar(const TorchScalar& number)
-      : Scalar(number.isBoolean()         ? Scalar(number.toBool())
-               : number.isComplex()       ? Scalar(number.toComplexDouble())
-               : number.isFloatingPoint() ? Scalar(number.toDouble())
-               : number.toDouble() < 0    ? Scalar(number.toLong())
-                                          : Scalar(number.toUInt64())) {}
+  Number(const TorchScalar& number)
+      : Number(number.isBoolean()         ? Number(number.toBool())
+               : number.isComplex()       ? Number(number.toComplexDouble())
+               : number.isFloatingPoint() ? Number(number.toDouble())
+               : number.toDouble() < 0    ? Number(number.toLong())
+                                          : Number(number.toUInt64())) {}
 
   /// Compares values, whatever their kinds.
-  bool operator==(const Scalar& other) const {
+  bool operator==(const Number& other) const {
     return real_ == other.real_ && imag_ == other.imag_;
   }
 
