@@ -10,7 +10,7 @@
 
 #include "accumulator/round.h"
 #include "accumulator/state_sync.h"
-#include "groups/membership/membership.h"
+#include "groups/group_service.h"
 #include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
@@ -35,7 +35,7 @@ struct PlainMode {
 
 class Accumulator::Impl {
  public:
-  Impl(std::shared_ptr<Membership> group, std::shared_ptr<Learner> learner,
+  Impl(std::shared_ptr<GroupService> group, std::shared_ptr<Learner> learner,
        AccumulatorOptions options)
       : group_(std::move(group)),
         learner_(std::move(learner)),
@@ -223,7 +223,7 @@ class Accumulator::Impl {
            options_.batch_size;
   }
 
-  bool is_told_to_join(Epoch& epoch) {
+  bool is_told_to_join(EpochHandle& epoch) {
     const ShareReport report{
         rounds_,    options_.batch_size.value(),   own_.gradients.samples(), share_,
         is_steady_, is_retry_ && !options_.overlap};
@@ -307,7 +307,7 @@ class Accumulator::Impl {
     learner_->skip();
   }
 
-  const std::shared_ptr<Membership> group_;
+  const std::shared_ptr<GroupService> group_;
   const std::shared_ptr<Learner> learner_;
   const AccumulatorOptions options_;
   const std::string key_;
@@ -326,7 +326,7 @@ class Accumulator::Impl {
   bool is_steady_ = false;
   double loss_scale_ = 1;
 
-  std::shared_ptr<Epoch> epoch_;  // Whose roll call has begun.
+  std::shared_ptr<EpochHandle> epoch_;  // Whose roll call has begun.
   std::optional<StateSync> state_sync_;
   std::uint64_t rounds_ = 0;  // Begun in that epoch.
   bool is_retry_ = false;     // The last of them was not applied.

@@ -20,7 +20,7 @@ Tree fold_attachments(const Tree& left, const Tree& right) {
 
 }  // namespace
 
-Round::Round(Epoch& epoch, const std::string& key, const Tree& dense, const Contribution& own,
+Round::Round(EpochHandle& epoch, const std::string& key, const Tree& dense, const Contribution& own,
              TensorsByName buffers, std::int64_t least)
     : buffers_(std::move(buffers)),
       least_(epoch.is_extended() ? least : 1),

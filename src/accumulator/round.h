@@ -8,7 +8,7 @@
 #include "accumulator/gradient_sum.h"
 #include "accumulator/metric_means.h"
 #include "accumulator/shared_buffers.h"
-#include "groups/agreement/epoch.h"
+#include "groups/epoch_handle.h"
 
 namespace oxcart {
 
@@ -37,7 +37,7 @@ class Round {
 
   /// `dense` is the tree of `own`'s gradients. If the members have under `least` samples in all,
   /// no data moves. With a member of the first release, only `dense` is reduced.
-  Round(Epoch& epoch, const std::string& key, const Tree& dense, const Contribution& own,
+  Round(EpochHandle& epoch, const std::string& key, const Tree& dense, const Contribution& own,
         TensorsByName buffers, std::int64_t least);
 
   const TreeFuture& future() const { return future_; }

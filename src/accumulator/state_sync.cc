@@ -38,7 +38,8 @@ std::string& bytes_in(Tree& tree) {
   return std::get<Bytes>(std::get<Value>(tree.leaves.at(0))).bytes;
 }
 
-TreeFuture gather(Epoch& epoch, const std::string& key, const MemberState& own, Tree outline) {
+TreeFuture gather(EpochHandle& epoch, const std::string& key, const MemberState& own,
+                  Tree outline) {
   std::string bytes;
   put(bytes, own);
   const auto join = [](Tree all, Tree next) {
@@ -52,7 +53,7 @@ TreeFuture gather(Epoch& epoch, const std::string& key, const MemberState& own, 
 
 }  // namespace
 
-StateSync::StateSync(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner,
+StateSync::StateSync(std::shared_ptr<EpochHandle> epoch, std::string key, Learner& learner,
                      std::int64_t version, std::int64_t samples, double loss_scale, bool is_new)
     : epoch_(std::move(epoch)),
       key_(std::move(key)),

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "groups/agreement/epoch.h"
+#include "groups/epoch_handle.h"
 #include "oxcart/accumulator.h"
 
 namespace oxcart {
@@ -32,8 +32,8 @@ class StateSync {
     std::optional<Tree> state{};  ///< For this member to load.
   };
 
-  StateSync(std::shared_ptr<Epoch> epoch, std::string key, Learner& learner, std::int64_t version,
-            std::int64_t samples, double loss_scale, bool is_new);
+  StateSync(std::shared_ptr<EpochHandle> epoch, std::string key, Learner& learner,
+            std::int64_t version, std::int64_t samples, double loss_scale, bool is_new);
 
   /// Sends or receives the state when it is time to. Nothing if that has not come by `until`.
   std::optional<Result> advance(rpc::TimePoint until, rpc::Interrupt interrupt);
@@ -41,7 +41,7 @@ class StateSync {
  private:
   void compare(const std::vector<MemberState>& standings);
 
-  const std::shared_ptr<Epoch> epoch_;
+  const std::shared_ptr<EpochHandle> epoch_;
   const std::string key_;
   Learner& learner_;
   const TreeFuture standings_;

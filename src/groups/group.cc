@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "groups/membership/membership.h"
+#include "groups/group_service.h"
 
 namespace oxcart {
 
@@ -10,7 +10,7 @@ Group::Group(const Peer& peer, std::string name, GroupOptions options)
     : Group(peer, GroupSetup{std::move(options.broker), options.min_size}, std::move(name)) {}
 
 Group::Group(const Peer& peer, GroupSetup setup, std::string name)
-    : membership_(Membership::join(PeerContext::of(peer), std::move(name), std::move(setup))),
+    : membership_(GroupService::join(PeerContext::of(peer), std::move(name), std::move(setup))),
       dispatcher_(peer.dispatcher_) {}
 
 std::vector<std::string> Group::members() const {

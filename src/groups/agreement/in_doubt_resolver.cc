@@ -10,7 +10,7 @@ void InDoubtResolver::Doubt::settle(std::uint64_t held_by_all) {
   }
 }
 
-void InDoubtResolver::add(const View& view, Epoch::Remains remains) {
+void InDoubtResolver::add(const View& view, EpochHandle::Remains remains) {
   constexpr std::size_t kRemembered = 1024;
   if (history_.size() == kRemembered) history_.pop_front();
   history_.emplace_back(view.id, remains.tickets_held);

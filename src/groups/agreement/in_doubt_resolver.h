@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "groups/agreement/epoch.h"
+#include "groups/epoch_handle.h"
 
 namespace oxcart {
 
@@ -21,7 +21,7 @@ class InDoubtResolver {
   InDoubtResolver(const PeerContext& peer_context, Strand& strand, std::string resident)
       : peer_context_(peer_context), strand_(strand), resident_(std::move(resident)) {}
 
-  void add(const View& view, Epoch::Remains remains);
+  void add(const View& view, EpochHandle::Remains remains);
   /// How many results this member held in the view of that id.
   std::uint64_t tickets_held(std::uint64_t view) const;
   void on_view(const View& view);
@@ -33,7 +33,7 @@ class InDoubtResolver {
     void settle(std::uint64_t held_by_all);
 
     View view;
-    Epoch::Remains remains;
+    EpochHandle::Remains remains;
     rpc::TimePoint deadline;
   };
 

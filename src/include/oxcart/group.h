@@ -14,7 +14,7 @@
 
 namespace oxcart {
 
-class Membership;
+class GroupService;
 struct GroupSetup;
 
 enum class ReduceOp : std::uint8_t { kSum, kMean, kMin, kMax };
@@ -69,7 +69,7 @@ class Group {
   TreeFuture reduce(const Tree& tree, ReduceOp op, std::string key);
   TreeFuture reduce(const Tree& tree, detail::Fold fold, std::string key);
 
-  std::shared_ptr<Membership> membership_;
+  std::shared_ptr<GroupService> membership_;
   std::shared_ptr<Dispatcher> dispatcher_;
 };
 

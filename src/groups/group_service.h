@@ -11,20 +11,21 @@
 #include <string>
 #include <utility>
 
-#include "groups/agreement/epoch.h"
 #include "groups/agreement/in_doubt_resolver.h"
+#include "groups/epoch_handle.h"
 #include "groups/membership/broker_client.h"
 #include "oxcart/backend.h"
 
 namespace oxcart {
 
-/// What is behind a `Group`: it follows the broker's views, with an `Epoch` for each that can work.
-/// Any thread may use it.
-class Membership final : public BuiltinService, public std::enable_shared_from_this<Membership> {
+/// What is behind a `Group`: it follows the broker's views, with an `EpochHandle` for each that can
+/// work. Any thread may use it.
+class GroupService final : public BuiltinService,
+                           public std::enable_shared_from_this<GroupService> {
  public:
-  static std::shared_ptr<Membership> join(PeerContext peer_context, std::string name,
-                                          GroupSetup options);
-  Membership(PeerContext peer_context, std::string name, GroupSetup options);
+  static std::shared_ptr<GroupService> join(PeerContext peer_context, std::string name,
+                                            GroupSetup options);
+  GroupService(PeerContext peer_context, std::string name, GroupSetup options);
 
   const PeerContext& peer_context() const { return peer_context_; }
   View view() const;
@@ -32,9 +33,9 @@ class Membership final : public BuiltinService, public std::enable_shared_from_t
   std::size_t expected_size() const;
   /// Null if there is none of `size` members or more. Throws once none is to be expected. A member
   /// that the others have dismissed joins again.
-  std::shared_ptr<Epoch> find_epoch(std::size_t size);
-  std::shared_ptr<Epoch> await_epoch(std::size_t size, rpc::TimePoint until,
-                                     rpc::Interrupt interrupt);
+  std::shared_ptr<EpochHandle> find_epoch(std::size_t size);
+  std::shared_ptr<EpochHandle> await_epoch(std::size_t size, rpc::TimePoint until,
+                                           rpc::Interrupt interrupt);
   /// As `await_epoch`, and until this member has its seat in it.
   void await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt);
   /// In the present epoch or, for want of one, the next.
@@ -63,7 +64,7 @@ class Membership final : public BuiltinService, public std::enable_shared_from_t
   // On the strand.
   void advance();
   void enter(const View& view);
-  void on_end(const Epoch& epoch, Epoch::Remains remains);
+  void on_end(const EpochHandle& epoch, EpochHandle::Remains remains);
   void on_dismissal();
   void start_waiting();
   void route(const std::string& verb, const std::shared_ptr<rpc::Request>& request);
@@ -86,7 +87,7 @@ class Membership final : public BuiltinService, public std::enable_shared_from_t
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   View view_;
-  std::shared_ptr<Epoch> epoch_;  // The latest, which may be over.
+  std::shared_ptr<EpochHandle> epoch_;  // The latest, which may be over.
   std::optional<BackgroundError> trouble_;
   std::optional<rpc::Error> closed_;
   bool is_dismissed_ = false;  // Until the next view.

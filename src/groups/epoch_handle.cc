@@ -1,4 +1,4 @@
-#include "groups/agreement/epoch.h"
+#include "groups/epoch_handle.h"
 
 #include <fmt/format.h>
 
@@ -11,7 +11,7 @@
 namespace oxcart {
 namespace {
 
-// The label of a letter that holds `Epoch::fail`'s error. The sender's rank follows.
+// The label of a letter that holds `EpochHandle::fail`'s error. The sender's rank follows.
 constexpr std::string_view kFailureLabel = "failure/";
 
 std::string head_of(const rpc::Error& error) {
@@ -29,10 +29,10 @@ Tree count_in(const rpc::Message& reply) {
 
 }  // namespace
 
-Epoch::Epoch(Setting setting, View view, std::size_t rank)
+EpochHandle::EpochHandle(Setting setting, View view, std::size_t rank)
     : setting_(std::move(setting)), view_(std::move(view)), rank_(rank) {}
 
-std::string Epoch::host() const {
+std::string EpochHandle::host() const {
   const auto towards = [this](const std::string& name) {
     return peer_context().node->link(name).value_or(rpc::LinkStats{}).own_host;
   };
@@ -43,22 +43,22 @@ std::string Epoch::host() const {
   return host.empty() ? "127.0.0.1" : host;
 }
 
-void Epoch::end(std::string reason) {
+void EpochHandle::end(std::string reason) {
   is_over_ = true;
   setting_.strand->post(
       [self = shared_from_this(), reason = std::move(reason)] { self->end_now(reason); });
 }
 
-bool Epoch::defaults_to_gloo() const {
+bool EpochHandle::defaults_to_gloo() const {
   return !is_extended() ||
          (features_.load() & (kInsecureGroup | kGroupOnOneHost)) == kInsecureGroup;
 }
 
-GroupFeatures Epoch::own_features() const {
+GroupFeatures EpochHandle::own_features() const {
   return kExtendedGroup | (peer_context().options.insecure ? kInsecureGroup : 0);
 }
 
-GroupFeatures Epoch::features_of(rpc::Request& watch) const {
+GroupFeatures EpochHandle::features_of(rpc::Request& watch) const {
   ByteReader in(watch.message().body);
   if (in.left() == 0) return 0;
   const GroupFeatures features = in.take_count();
@@ -68,11 +68,11 @@ GroupFeatures Epoch::features_of(rpc::Request& watch) const {
   return features | (is_local ? kGroupOnOneHost : 0);
 }
 
-void Epoch::fail(rpc::Error error) {
+void EpochHandle::fail(rpc::Error error) {
   on_strand(nullptr, [this, error = std::move(error)] { fail_now(error); });
 }
 
-void Epoch::fail_now(const rpc::Error& error) {
+void EpochHandle::fail_now(const rpc::Error& error) {
   if (ended_ || error.kind() == rpc::ErrorKind::kGroupChanged) return end_now(error.what());
   if (std::exchange(has_failed_, true)) return;
   const std::string text =
@@ -89,7 +89,7 @@ void Epoch::fail_now(const rpc::Error& error) {
   post_to(others(), fmt::format("probe/{}", rank_), head_of(failure), {}, announce);
 }
 
-void Epoch::end_over(const rpc::Error& error, const std::string& reason) {
+void EpochHandle::end_over(const rpc::Error& error, const std::string& reason) {
   using enum rpc::ErrorKind;
   const rpc::ErrorKind kind = error.kind();
   if (kind == kEncode && !has_failed_) return fail_now(error);
@@ -97,7 +97,7 @@ void Epoch::end_over(const rpc::Error& error, const std::string& reason) {
   end_now(reason);
 }
 
-void Epoch::begin() {
+void EpochHandle::begin() {
   track(seating_);
   try {
     reducer_.start(shared_from_this(), std::exchange(setting_.options.make_backend, nullptr));
@@ -108,7 +108,7 @@ void Epoch::begin() {
   }
 }
 
-void Epoch::take_chair() {
+void EpochHandle::take_chair() {
   std::vector<std::string> names;
   std::vector<bool> newcomers;
   for (const Member& member : view_.members) {
@@ -120,7 +120,7 @@ void Epoch::take_chair() {
   seating_->settle(Tree{});
 }
 
-void Epoch::take_seat() {
+void EpochHandle::take_seat() {
   std::string body;
   put_count(body, own_features());
   put_string(body, host());
@@ -132,7 +132,7 @@ void Epoch::take_seat() {
   });
 }
 
-void Epoch::end_now(const std::string& reason) {
+void EpochHandle::end_now(const std::string& reason) {
   if (ended_) return;
   is_over_ = true;
   ended_.emplace(
@@ -150,7 +150,7 @@ void Epoch::end_now(const std::string& reason) {
   reducer_.stop();
 }
 
-void Epoch::advance(rpc::TimePoint now) {
+void EpochHandle::advance(rpc::TimePoint now) {
   if (!coordinator_) return;
   if (const auto name = coordinator_->deserter(now)) {
     return end_now(fmt::format("'{}' has left it, or was lost", *name));
@@ -160,7 +160,7 @@ void Epoch::advance(rpc::TimePoint now) {
 }
 
 // The member gives up its place at the broker itself, which ends the epoch.
-void Epoch::dismiss(std::size_t rank) {
+void EpochHandle::dismiss(std::size_t rank) {
   const std::string& name = view_.members[rank].name;
   peer_context().log(rpc::LogLevel::kWarning,
                      "the {} goes on without '{}', which has missed two reductions in a row",
@@ -169,7 +169,7 @@ void Epoch::dismiss(std::size_t rank) {
                               note(header()), peer_context().options.timeout);
 }
 
-void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request>& request) {
+void EpochHandle::on_request(std::string_view verb, const std::shared_ptr<rpc::Request>& request) {
   ByteReader in(request->message().body);
   const std::uint64_t rank = in.take_count();
   request->message().body = in.take_bytes(in.left());
@@ -198,12 +198,12 @@ void Epoch::on_request(std::string_view verb, const std::shared_ptr<rpc::Request
 
 // Reductions.
 
-TreeFuture Epoch::reduce(const std::shared_ptr<Reduction>& reduction) {
+TreeFuture EpochHandle::reduce(const std::shared_ptr<Reduction>& reduction) {
   on_strand(reduction->promise, [this, reduction] { propose(reduction); });
   return TreeFuture(reduction->promise);
 }
 
-void Epoch::propose(const std::shared_ptr<Reduction>& reduction) {
+void EpochHandle::propose(const std::shared_ptr<Reduction>& reduction) {
   if (!track(reduction->promise)) return;
   const rpc::TimePoint now = rpc::Clock::now();
   std::string body;
@@ -220,7 +220,7 @@ void Epoch::propose(const std::shared_ptr<Reduction>& reduction) {
       [this, reduction](const rpc::Future& call) { on_verdict(reduction, call.reply()); });
 }
 
-void Epoch::on_verdict(const std::shared_ptr<Reduction>& reduction, rpc::Message& verdict) {
+void EpochHandle::on_verdict(const std::shared_ptr<Reduction>& reduction, rpc::Message& verdict) {
   if (ended_) return;
   ByteReader in(verdict.body);
   if (verdict.body.starts_with(kFeaturesFollow)) {
@@ -242,7 +242,7 @@ void Epoch::on_verdict(const std::shared_ptr<Reduction>& reduction, rpc::Message
   reducer_.add(ticket, reduction);
 }
 
-void Epoch::hold(std::uint64_t ticket, Promise::Outcome outcome) {
+void EpochHandle::hold(std::uint64_t ticket, Promise::Outcome outcome) {
   on_strand(nullptr, [this, ticket, outcome = std::move(outcome)] {
     if (ended_) return;
     const std::shared_ptr<Promise> promise = ticketed_.extract(ticket).mapped();
@@ -260,8 +260,8 @@ void Epoch::hold(std::uint64_t ticket, Promise::Outcome outcome) {
   });
 }
 
-TreeFuture Epoch::count(std::string_view key, std::uint64_t round,
-                        const std::map<std::size_t, std::int64_t>& samples) {
+TreeFuture EpochHandle::count(std::string_view key, std::uint64_t round,
+                              const std::map<std::size_t, std::int64_t>& samples) {
   std::string body;
   put_string(body, key);
   put_count(body, round);
@@ -272,7 +272,7 @@ TreeFuture Epoch::count(std::string_view key, std::uint64_t round,
   return ask_coordinator("count", std::move(body));
 }
 
-TreeFuture Epoch::report_share(std::string_view key, const ShareReport& report) {
+TreeFuture EpochHandle::report_share(std::string_view key, const ShareReport& report) {
   std::string body;
   put_string(body, key);
   put_share_report(body, report);
@@ -280,7 +280,7 @@ TreeFuture Epoch::report_share(std::string_view key, const ShareReport& report) 
 }
 
 // A chair of the first release does not know "share". Its answer counts as 0.
-TreeFuture Epoch::ask_coordinator(std::string verb, std::string body) {
+TreeFuture EpochHandle::ask_coordinator(std::string verb, std::string body) {
   const auto promise = std::make_shared<Promise>();
   on_strand(promise, [this, promise, verb = std::move(verb), body = std::move(body)] {
     if (!track(promise)) return;
@@ -297,7 +297,8 @@ TreeFuture Epoch::ask_coordinator(std::string verb, std::string body) {
 
 // Letters.
 
-void Epoch::send(std::span<const std::size_t> ranks, std::string_view label, const Tree& tree) {
+void EpochHandle::send(std::span<const std::size_t> ranks, std::string_view label,
+                       const Tree& tree) {
   // Several ranks share one copy, which their links then need not make.
   const auto kept = std::make_shared<std::pair<Tree, Encoder>>(
       ranks.size() > 1 ? capture(tree) : tree,
@@ -307,9 +308,9 @@ void Epoch::send(std::span<const std::size_t> ranks, std::string_view label, con
   post_to(ranks, label, std::string(1, '\0'), payload);
 }
 
-std::optional<Promise::Outcome> Epoch::send_outcome(std::span<const std::size_t> ranks,
-                                                    std::string_view label,
-                                                    const Promise::Outcome& outcome) {
+std::optional<Promise::Outcome> EpochHandle::send_outcome(std::span<const std::size_t> ranks,
+                                                          std::string_view label,
+                                                          const Promise::Outcome& outcome) {
   if (const auto* error = std::get_if<rpc::Error>(&outcome)) {
     post_to(ranks, label, head_of(*error), {});
     return std::nullopt;
@@ -324,9 +325,9 @@ std::optional<Promise::Outcome> Epoch::send_outcome(std::span<const std::size_t>
   }
 }
 
-void Epoch::post_to(std::span<const std::size_t> ranks, std::string_view label,
-                    std::string_view head, rpc::Payload payload,
-                    const std::function<void()>& then) {
+void EpochHandle::post_to(std::span<const std::size_t> ranks, std::string_view label,
+                          std::string_view head, rpc::Payload payload,
+                          const std::function<void()>& then) {
   if (then && ranks.empty()) return then();
   const auto unanswered = std::make_shared<std::size_t>(ranks.size());
   std::string body = header();
@@ -347,7 +348,7 @@ void Epoch::post_to(std::span<const std::size_t> ranks, std::string_view label,
   }
 }
 
-void Epoch::on_letter(rpc::Request& request) {
+void EpochHandle::on_letter(rpc::Request& request) {
   rpc::Message& message = request.message();
   ByteReader in(message.body);
   const std::string_view label = in.take_string();
@@ -371,9 +372,9 @@ void Epoch::on_letter(rpc::Request& request) {
   request.reply({});
 }
 
-TreeFuture Epoch::receive(std::string_view label) { return TreeFuture(inbox_.meet(label)); }
+TreeFuture EpochHandle::receive(std::string_view label) { return TreeFuture(inbox_.meet(label)); }
 
-Promise::Outcome Epoch::await(std::string_view label) {
+Promise::Outcome EpochHandle::await(std::string_view label) {
   const std::shared_ptr<Promise> promise = inbox_.meet(label);
   promise->wait(rpc::kNever, nullptr);
   const auto* error = std::get_if<rpc::Error>(&promise->outcome());
@@ -383,7 +384,7 @@ Promise::Outcome Epoch::await(std::string_view label) {
 
 // Helpers.
 
-std::string Epoch::header() const {
+std::string EpochHandle::header() const {
   std::string out;
   put_count(out, view_.epoch);
   put(out, view_.id);
@@ -391,8 +392,9 @@ std::string Epoch::header() const {
   return out;
 }
 
-void Epoch::call_coordinator(std::string_view verb, const rpc::Payload& payload,
-                             rpc::Duration timeout, std::function<void(const rpc::Future&)> then) {
+void EpochHandle::call_coordinator(std::string_view verb, const rpc::Payload& payload,
+                                   rpc::Duration timeout,
+                                   std::function<void(const rpc::Future&)> then) {
   const std::string body = header().append(payload.body);
   const std::string& coordinator = view_.members.front().name;
   const auto call = calls_.insert(
@@ -410,7 +412,7 @@ void Epoch::call_coordinator(std::string_view verb, const rpc::Payload& payload,
       });
 }
 
-bool Epoch::track(const std::shared_ptr<Promise>& promise) {
+bool EpochHandle::track(const std::shared_ptr<Promise>& promise) {
   if (ended_) {
     promise->settle(*ended_);
   } else {
@@ -419,7 +421,7 @@ bool Epoch::track(const std::shared_ptr<Promise>& promise) {
   return !ended_;
 }
 
-void Epoch::on_strand(const std::shared_ptr<Promise>& promise, std::function<void()> task) {
+void EpochHandle::on_strand(const std::shared_ptr<Promise>& promise, std::function<void()> task) {
   const bool is_posted = setting_.strand->post([self = shared_from_this(), task = std::move(task)] {
     try {
       task();

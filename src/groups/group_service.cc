@@ -1,4 +1,4 @@
-#include "groups/membership/membership.h"
+#include "groups/group_service.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -29,8 +29,8 @@ std::string describe_change(const View& before, const View& after) {
 
 }  // namespace
 
-std::shared_ptr<Membership> Membership::join(PeerContext peer_context, std::string name,
-                                             GroupSetup options) {
+std::shared_ptr<GroupService> GroupService::join(PeerContext peer_context, std::string name,
+                                                 GroupSetup options) {
   if (name.empty() || name.size() > kLongestName) {
     throw std::invalid_argument(
         fmt::format("a group's name must have 1 to {} bytes, not {}", kLongestName, name.size()));
@@ -38,13 +38,13 @@ std::shared_ptr<Membership> Membership::join(PeerContext peer_context, std::stri
   rpc::check_function_name(name);
   rpc::check_peer_name(options.broker);
   auto self =
-      std::make_shared<Membership>(std::move(peer_context), std::move(name), std::move(options));
+      std::make_shared<GroupService>(std::move(peer_context), std::move(name), std::move(options));
   self->peer_context_.settle(self->resident_, self, *self->strand_, [self] { self->advance(); });
   self->strand_->ring_by(rpc::Clock::now());
   return self;
 }
 
-Membership::Membership(PeerContext peer_context, std::string name, GroupSetup options)
+GroupService::GroupService(PeerContext peer_context, std::string name, GroupSetup options)
     : peer_context_(std::move(peer_context)),
       resident_(fmt::format("group '{}'", name)),
       min_size_(options.min_size),
@@ -61,11 +61,11 @@ Membership::Membership(PeerContext peer_context, std::string name, GroupSetup op
            }}),
       in_doubt_(peer_context_, *strand_, resident_) {}
 
-void Membership::check_not_inherited() const {
+void GroupService::check_not_inherited() const {
   if (peer_context_.node->inherited()) peer_context_.node->check_open();
 }
 
-View Membership::view() const {
+View GroupService::view() const {
   check_not_inherited();
   const std::scoped_lock lock(mutex_);
   View view = view_;
@@ -73,15 +73,15 @@ View Membership::view() const {
   return view;
 }
 
-std::size_t Membership::expected_size() const {
+std::size_t GroupService::expected_size() const {
   return std::max({view().members.size(), min_size_, std::size_t{1}});
 }
 
-bool Membership::has_epoch(std::size_t size) const {
+bool GroupService::has_epoch(std::size_t size) const {
   return epoch_ && !epoch_->is_over() && epoch_->size() >= size;
 }
 
-std::shared_ptr<Epoch> Membership::find_epoch(std::size_t size) {
+std::shared_ptr<EpochHandle> GroupService::find_epoch(std::size_t size) {
   check_not_inherited();
   const std::scoped_lock lock(mutex_);
   if (closed_) throw rpc::Error(*closed_);
@@ -91,8 +91,8 @@ std::shared_ptr<Epoch> Membership::find_epoch(std::size_t size) {
   return nullptr;
 }
 
-std::shared_ptr<Epoch> Membership::await_epoch(std::size_t size, rpc::TimePoint until,
-                                               rpc::Interrupt interrupt) {
+std::shared_ptr<EpochHandle> GroupService::await_epoch(std::size_t size, rpc::TimePoint until,
+                                                       rpc::Interrupt interrupt) {
   for (bool was_dismissed = false;;) {
     if (auto epoch = find_epoch(size)) return epoch;
     std::unique_lock lock(mutex_);
@@ -105,9 +105,9 @@ std::shared_ptr<Epoch> Membership::await_epoch(std::size_t size, rpc::TimePoint 
   }
 }
 
-void Membership::await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) {
+void GroupService::await_seat(std::size_t size, rpc::TimePoint until, rpc::Interrupt interrupt) {
   while (true) {
-    const std::shared_ptr<Epoch> epoch = await_epoch(size, until, interrupt);
+    const std::shared_ptr<EpochHandle> epoch = await_epoch(size, until, interrupt);
     if (!epoch->seating().wait(until, interrupt)) {
       throw rpc::Error(rpc::ErrorKind::kTimeout,
                        fmt::format("the {} was not ready in time: '{}' has yet to answer",
@@ -117,7 +117,7 @@ void Membership::await_seat(std::size_t size, rpc::TimePoint until, rpc::Interru
   }
 }
 
-rpc::Error Membership::lack_of_members(std::size_t size) const {
+rpc::Error GroupService::lack_of_members(std::size_t size) const {
   const std::string why =
       trouble_           ? "its broker cannot be reached"
       : view_.epoch == 0 ? "its broker has yet to answer"
@@ -128,7 +128,7 @@ rpc::Error Membership::lack_of_members(std::size_t size) const {
   return timeout_error(fmt::format("the {} was not ready in time: {}", resident_, why), trouble_);
 }
 
-TreeFuture Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
+TreeFuture GroupService::reduce(const std::shared_ptr<Reduction>& reduction) {
   find_epoch(1);
   reduction->deadline = rpc::after(rpc::Clock::now(), peer_context_.options.timeout);
   const bool is_posted = strand_->post([this, reduction] {
@@ -140,7 +140,7 @@ TreeFuture Membership::reduce(const std::shared_ptr<Reduction>& reduction) {
   return TreeFuture(reduction->promise);
 }
 
-std::uint64_t Membership::take_key(const std::string& key) {
+std::uint64_t GroupService::take_key(const std::string& key) {
   check_not_inherited();
   const std::scoped_lock lock(mutex_);
   const std::uint64_t owner = ++owners_[key];
@@ -148,26 +148,26 @@ std::uint64_t Membership::take_key(const std::string& key) {
   return owner;
 }
 
-bool Membership::owns_key(const std::string& key, std::uint64_t owner) const {
+bool GroupService::owns_key(const std::string& key, std::uint64_t owner) const {
   const std::scoped_lock lock(mutex_);
   return owners_.at(key) == owner;
 }
 
-void Membership::leave() {
+void GroupService::leave() {
   if (peer_context_.node->inherited()) return;
   stop({rpc::ErrorKind::kOther, fmt::format("the {} was left", resident_)});
   peer_context_.service_router->remove(resident_, *this);
 }
 
-void Membership::stop(const rpc::Error& reason) {
+void GroupService::stop(const rpc::Error& reason) {
   strand_->stop([this, reason] { shut_down(reason); });
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Epoch> last = epoch_;
+  const std::shared_ptr<EpochHandle> last = epoch_;
   lock.unlock();
   if (last) last->await_reducer(rpc::Clock::now() + kEndWithin);
 }
 
-void Membership::shut_down(const rpc::Error& reason) {
+void GroupService::shut_down(const rpc::Error& reason) {
   {
     const std::scoped_lock lock(mutex_);
     closed_ = reason;
@@ -182,7 +182,7 @@ void Membership::shut_down(const rpc::Error& reason) {
   options_.make_backend = nullptr;
 }
 
-void Membership::advance() {
+void GroupService::advance() {
   const rpc::TimePoint now = rpc::Clock::now();
   early_.remove_if([now](const Early& early) { return !early.request->wanted(now); });
   if (epoch_) epoch_->advance(now);
@@ -191,19 +191,20 @@ void Membership::advance() {
   broker_client_.advance(now);
 }
 
-void Membership::enter(const View& view) {
+void GroupService::enter(const View& view) {
   const std::string change = describe_change(view_, view);
   peer_context_.log(rpc::LogLevel::kInfo, "epoch {} of the {} has {} members: {}", view.epoch,
                     resident_, view.members.size(), change);
   if (epoch_) epoch_->end_now(change);
-  std::shared_ptr<Epoch> next;
+  std::shared_ptr<EpochHandle> next;
   if (view.is_quorate) {
-    const auto ended = [this](const Epoch& epoch, Epoch::Remains remains) {
+    const auto ended = [this](const EpochHandle& epoch, EpochHandle::Remains remains) {
       on_end(epoch, std::move(remains));
     };
-    next = std::make_shared<Epoch>(Epoch::Setting{peer_context_, strand_, resident_, options_,
-                                                  last_worked_, ended, [this] { on_dismissal(); }},
-                                   view, view.rank_of(broker_client_.claim().member).value());
+    next = std::make_shared<EpochHandle>(
+        EpochHandle::Setting{peer_context_, strand_, resident_, options_, last_worked_, ended,
+                             [this] { on_dismissal(); }},
+        view, view.rank_of(broker_client_.claim().member).value());
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -218,7 +219,7 @@ void Membership::enter(const View& view) {
   start_waiting();
 }
 
-void Membership::on_end(const Epoch& epoch, Epoch::Remains remains) {
+void GroupService::on_end(const EpochHandle& epoch, EpochHandle::Remains remains) {
   if (!closed_ && epoch.view().id == broker_client_.claim().view.id) {
     peer_context_.log(rpc::LogLevel::kWarning, "{}", remains.error.what());
     broker_client_.complain();
@@ -227,7 +228,7 @@ void Membership::on_end(const Epoch& epoch, Epoch::Remains remains) {
   in_doubt_.add(epoch.view(), std::move(remains));
 }
 
-void Membership::on_dismissal() {
+void GroupService::on_dismissal() {
   const std::string reason =
       fmt::format("the others go on without '{}', which has missed two reductions in a row",
                   peer_context_.node->name());
@@ -242,7 +243,7 @@ void Membership::on_dismissal() {
   changed_.notify_all();
 }
 
-void Membership::start_waiting() {
+void GroupService::start_waiting() {
   if (!waiting_.empty()) broker_client_.resume();
   for (; !waiting_.empty(); waiting_.pop_front()) {
     const std::shared_ptr<Reduction>& reduction = waiting_.front();
@@ -258,13 +259,13 @@ void Membership::start_waiting() {
   }
 }
 
-void Membership::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
+void GroupService::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
   strand_->post([this, verb = std::string(verb), request = std::shared_ptr(std::move(request))] {
     route(verb, request);
   });
 }
 
-void Membership::route(const std::string& verb, const std::shared_ptr<rpc::Request>& request) {
+void GroupService::route(const std::string& verb, const std::shared_ptr<rpc::Request>& request) {
   try {
     ByteReader in(request->message().body);
     const std::uint64_t number = in.take_count();

@@ -16,9 +16,9 @@
 #include <vector>
 
 #include "groups/agreement/coordinator.h"
-#include "groups/agreement/inbox.h"
 #include "groups/collectives/reducer.h"
 #include "groups/collectives/reduction.h"
+#include "groups/inbox.h"
 #include "groups/membership/view.h"
 #include "oxcart/backend.h"
 #include "runtime/peer_context.h"
@@ -31,7 +31,7 @@ namespace oxcart {
 /// A reduction is proposed to the coordinator, which compares all proposals and gives a ticket.
 /// Then the data moves. Each member tells the coordinator that it holds the result, and hands that
 /// over only once all do. So if any member has acted on a result, every member holds it.
-class Epoch final : public ReducerContext, public std::enable_shared_from_this<Epoch> {
+class EpochHandle final : public ReducerContext, public std::enable_shared_from_this<EpochHandle> {
  public:
   struct Held {
     std::shared_ptr<Promise> promise;
@@ -51,11 +51,11 @@ class Epoch final : public ReducerContext, public std::enable_shared_from_this<E
     std::string resident;  ///< The group's name on every member's peer.
     GroupSetup options;
     View last_worked;  ///< Of the last epoch in which this member held a result.
-    std::function<void(const Epoch&, Remains)> on_end;  ///< Runs on the strand.
+    std::function<void(const EpochHandle&, Remains)> on_end;  ///< Runs on the strand.
     std::function<void()> on_dismissal;  ///< Likewise, when the others go on without this member.
   };
 
-  Epoch(Setting setting, View view, std::size_t rank);
+  EpochHandle(Setting setting, View view, std::size_t rank);
 
   // For any thread.
 
