@@ -1,2 +1,3 @@
-add_library(oxcart_base INTERFACE)
-target_include_directories(oxcart_base INTERFACE "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+oxcart_use_internals(base)
+oxcart_add_layer(oxcart_base base)
+target_link_libraries(oxcart_base PUBLIC Threads::Threads PRIVATE oxcart::_fmt)

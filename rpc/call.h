@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
-#include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/observer.h"
 #include "oxcart/rpc/signal.h"
 #include "protocol/frame.h"

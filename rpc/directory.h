@@ -12,7 +12,7 @@
 #include "glob_router.h"
 #include "link.h"
 #include "node_state.h"
-#include "oxcart/rpc/mutex.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/name_map.h"
 
 namespace oxcart::rpc {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "call.h"
-#include "os/random.h"
+#include "oxcart/base/random.h"
 
 namespace oxcart::rpc {
 namespace {

@@ -15,7 +15,7 @@
 #include "net/loop.h"
 #include "node_state.h"
 #include "os/memory.h"
-#include "os/random.h"
+#include "oxcart/base/random.h"
 
 namespace oxcart::rpc {
 namespace {

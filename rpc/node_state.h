@@ -11,7 +11,7 @@
 #include "budget_driver.h"
 #include "observer_slot.h"
 #include "os/events.h"
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/options.h"
 #include "oxcart/rpc/request.h"

@@ -1,5 +1,7 @@
 #include "poller.h"
 
+#include "oxcart/base/futex.h"
+
 #include <sched.h>
 #include <sys/epoll.h>
 

@@ -9,8 +9,8 @@
 
 #include "os/cpu_quota.h"
 #include "os/events.h"
-#include "os/fd.h"
 #include "os/polite_mutex.h"
+#include "oxcart/base/fd.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/signal.h"
 #include "oxcart/rpc/yield_policy.h"

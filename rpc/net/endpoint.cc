@@ -10,7 +10,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

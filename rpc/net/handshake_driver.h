@@ -8,7 +8,7 @@
 
 #include "net/admission.h"
 #include "net/loop.h"
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 #include "protocol/handshake.h"
 #include "transport/segment.h"
 #include "transport/tls.h"

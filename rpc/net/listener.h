@@ -5,7 +5,7 @@
 #include <string>
 
 #include "net/loop.h"
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

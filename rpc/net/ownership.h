@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "net/endpoint.h"
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 // Non-blocking stream sockets. All of these throw `std::system_error`.
 

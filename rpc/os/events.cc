@@ -1,41 +1,20 @@
 #include "os/events.h"
 
-#include <linux/futex.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
+#include "oxcart/base/futex.h"
+
 namespace oxcart::rpc {
-namespace {
-
-timespec to_timespec(Duration duration) {
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
-  return {.tv_sec = seconds.count(), .tv_nsec = (duration - seconds).count()};
-}
-
-timespec time_left(TimePoint until) {
-  return to_timespec(std::max(until - Clock::now(), Duration::zero()));
-}
-
-}  // namespace
-
-void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, TimePoint until) {
-  const timespec left = time_left(until);
-  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, expected, until == kNever ? nullptr : &left);
-}
-
-void futex_wake(std::atomic<std::uint32_t>& word, int count) {
-  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, count);
-}
 
 void wait_readable(int first, int second, TimePoint until) {
   std::array<pollfd, 2> fds{{{first, POLLIN, 0}, {second, POLLIN, 0}}};
-  const timespec left = time_left(until);
+  const timespec left = to_timespec(std::max(until - Clock::now(), Duration::zero()));
   ppoll(fds.data(), fds.size(), until == kNever ? nullptr : &left, nullptr);
 }
 

@@ -6,14 +6,10 @@
 #include <shared_mutex>
 #include <string_view>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
-
-/// Sleeps while `word` holds `expected`. It may return early.
-void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, TimePoint until);
-void futex_wake(std::atomic<std::uint32_t>& word, int count);
 
 /// Sleeps until either descriptor is readable. It may return early.
 void wait_readable(int first, int second, TimePoint until);

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

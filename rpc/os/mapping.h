@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

@@ -6,8 +6,8 @@
 #include <tuple>
 #include <utility>
 
-#include "os/fd.h"
 #include "os/memory.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 namespace {

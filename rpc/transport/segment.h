@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 namespace oxcart::rpc {
 

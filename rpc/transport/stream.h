@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 #include "protocol/content_reader.h"
 #include "protocol/frame.h"
 #include "transport/arena.h"

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <random>
 #include <string_view>
 #include <utility>
 
+#include "oxcart/base/random.h"
 #include "oxcart/peer.h"
 #include "oxcart/rpc/node.h"
 #include "runtime/service_router.h"
@@ -36,12 +36,6 @@ struct PeerContext {
   PeerOptions options;
   DecodeRules rules;
 };
-
-/// Never 0.
-inline std::uint64_t random_id() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>(1)(device);
-}
 
 /// A message of a resident's, which holds no tree.
 inline rpc::Payload note(std::string_view body) { return {{}, body, {}}; }

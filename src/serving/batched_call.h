@@ -6,9 +6,9 @@
 #include <mutex>
 
 #include "codec/encoder.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/extents.h"
 #include "oxcart/batching/splitter.h"
-#include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/request.h"
 #include "serving/binder.h"
 #include "serving/call_order.h"
@@ -62,7 +62,7 @@ class BatchedCall {
   const std::int64_t rows_;
   MemberState standing_;
 
-  rpc::Mutex mutex_;  // Guards answering the request, and the rest.
+  Mutex mutex_;  // Guards answering the request, and the rest.
   bool started_ = false;
   std::map<std::int64_t, Share> parts_;  // By offset.
   std::int64_t rows_delivered_ = 0;

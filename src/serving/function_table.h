@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "oxcart/rpc/mutex.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/request.h"
 #include "serving/function.h"
@@ -44,7 +44,7 @@ class FunctionTable final : public rpc::Service {
 
   // Routing holds the lock rather than a reference, so a handler is never destroyed by the thread
   // that reads the links.
-  mutable rpc::Mutex mutex_;
+  mutable Mutex mutex_;
   rpc::NameMap<std::shared_ptr<Function>> functions_;
   std::vector<std::shared_ptr<WorkerPool>> pools_;
   std::optional<rpc::Error> stopped_;

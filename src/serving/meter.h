@@ -6,9 +6,9 @@
 #include <mutex>
 #include <optional>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/measures.h"
 #include "oxcart/rpc/clock.h"
-#include "oxcart/rpc/mutex.h"
 #include "oxcart/rpc/request.h"
 #include "oxcart/stats.h"
 
@@ -47,7 +47,7 @@ class Meter {
     void count_wait(rpc::Duration wait);
 
    private:
-    const std::scoped_lock<rpc::Mutex> lock_;
+    const std::scoped_lock<Mutex> lock_;
     FunctionStats& stats_;
   };
 
@@ -62,7 +62,7 @@ class Meter {
 
  private:
   std::atomic<std::uint64_t> calls_{0};  // Apart, to spare the thread that reads the links a lock.
-  mutable rpc::Mutex mutex_;
+  mutable Mutex mutex_;
   FunctionStats stats_;
   std::list<rpc::TimePoint> running_;  // Their starts, the oldest first.
   std::list<rpc::TimePoint> spare_;    // Nodes for that list.

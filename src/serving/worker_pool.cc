@@ -138,7 +138,7 @@ bool WorkerPool::take_turn(Worker& self, Turn& turn) {
 }
 
 // If it returns true, it has released both locks.
-bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<rpc::Mutex>& lock) {
+bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<Mutex>& lock) {
   for (const Member& member : members_) {
     std::unique_ptr<rpc::Request> request = member.function->take_bulky();
     if (!request) continue;

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "oxcart/rpc/mutex.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/node.h"
 #include "oxcart/rpc/signal.h"
 #include "serving/call_order.h"
@@ -99,7 +99,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt);
   void wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt);
   bool take_turn(Worker& self, Turn& turn);
-  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<rpc::Mutex>& lock);
+  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<Mutex>& lock);
   void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
   // These need the lock.
   std::unique_ptr<Job> take(rpc::TimePoint now);
@@ -114,7 +114,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   bool batches_ = false;  // Set before the workers start.
   std::mutex turn_mutex_;
 
-  mutable rpc::Mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable_any worker_ended_;
   std::vector<Member> members_;
   FairShare turns_;

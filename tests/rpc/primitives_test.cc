@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "os/events.h"
-#include "oxcart/rpc/mutex.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/recycling.h"
 #include "protocol/call_map.h"
@@ -21,10 +21,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-TEST(InlineMutex, AdmitsOneThreadAtATimeAndWakesAll) {
+TEST(Mutex, AdmitsOneThreadAtATimeAndWakesAll) {
   constexpr int kThreads = 6;
   constexpr int kTurns = 5000;
-  InlineMutex mutex;
+  Mutex mutex;
   int count = 0;
   std::vector<std::jthread> threads(kThreads);
   for (std::jthread& thread : threads) {

@@ -1,4 +1,4 @@
-#include "os/fd.h"
+#include "oxcart/base/fd.h"
 
 #include <pthread.h>
 #include <sys/resource.h>
@@ -11,7 +11,7 @@
 #include <system_error>
 #include <unordered_set>
 
-namespace oxcart::rpc {
+namespace oxcart {
 namespace {
 
 // Process-wide, as fork handlers are. Never destroyed, because threads may outlive `main`.
@@ -69,4 +69,4 @@ Fd::~Fd() {
   close(fd_);
 }
 
-}  // namespace oxcart::rpc
+}  // namespace oxcart

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <random>
 
-namespace oxcart::rpc {
+namespace oxcart {
 
 /// Never 0.
 inline std::uint64_t random_id() {
@@ -11,4 +11,4 @@ inline std::uint64_t random_id() {
   return std::uniform_int_distribution<std::uint64_t>(1)(device);
 }
 
-}  // namespace oxcart::rpc
+}  // namespace oxcart

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <utility>
 
-namespace oxcart::rpc {
+namespace oxcart {
 
 /// Throws `errno` as a `std::system_error`.
 [[noreturn]] void throw_errno(std::string_view action);
@@ -38,4 +38,4 @@ class Fd {
   std::uint32_t generation_ = 0;
 };
 
-}  // namespace oxcart::rpc
+}  // namespace oxcart
