@@ -3,7 +3,7 @@
 #include <fstream>
 #include <string>
 
-#include "os/cores.h"
+#include "oxcart/base/cores.h"
 
 namespace oxcart::rpc {
 

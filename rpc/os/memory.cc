@@ -8,7 +8,7 @@
 #include <system_error>
 #include <thread>
 
-#include "os/cores.h"
+#include "oxcart/base/cores.h"
 #include "oxcart/rpc/recycling.h"
 
 namespace oxcart::rpc {

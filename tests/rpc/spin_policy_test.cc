@@ -7,8 +7,8 @@
 #include <fstream>
 #include <string>
 
-#include "os/cores.h"
 #include "os/cpu_quota.h"
+#include "oxcart/base/cores.h"
 
 namespace oxcart::rpc {
 namespace {

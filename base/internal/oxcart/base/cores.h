@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-namespace oxcart::rpc {
+namespace oxcart {
 
 /// A control group, of either version, that has a CPU quota.
 struct LimitedGroup {
@@ -20,4 +20,4 @@ std::int64_t usable_cores(const std::vector<LimitedGroup>& groups);
 /// Under the quotas that the process had when it first asked.
 std::int64_t usable_cores();
 
-}  // namespace oxcart::rpc
+}  // namespace oxcart

@@ -1,4 +1,4 @@
-#include "os/cores.h"
+#include "oxcart/base/cores.h"
 
 #include <sched.h>
 
@@ -7,7 +7,7 @@
 #include <fstream>
 #include <string>
 
-namespace oxcart::rpc {
+namespace oxcart {
 
 std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root) {
   std::vector<LimitedGroup> limited;
@@ -50,4 +50,4 @@ std::int64_t usable_cores() {
   return usable_cores(*groups);
 }
 
-}  // namespace oxcart::rpc
+}  // namespace oxcart
