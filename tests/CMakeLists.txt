@@ -29,6 +29,8 @@ if(NOT OXCART_RPC_ONLY)
                               PROPERTIES COMPILE_OPTIONS -O2)
   oxcart_add_test(runtime oxcart)
   target_link_libraries(runtime_test PRIVATE oxcart::oxcart)
+  oxcart_add_test(libtorch oxcart_libtorch)
+  target_include_directories(libtorch_test PRIVATE ../batching ../src)
 
   add_executable(simulator EXCLUDE_FROM_ALL)
   oxcart_add_sources(simulator "${CMAKE_CURRENT_SOURCE_DIR}/simulator")

@@ -1,18 +1,29 @@
 #include "oxcart/invocation.h"
 
-#include <c10/util/Exception.h>
-#include <c10/util/Type.h>
+#include <cxxabi.h>
 
+#include <cstdlib>
 #include <typeinfo>
-#include "oxcart/tree/torch_bridge.h"
+
+#include "oxcart/tree/detail/framework.h"
 
 namespace oxcart {
+namespace {
+
+std::string type_name_of(const std::exception& thrown) {
+  const char* const mangled = typeid(thrown).name();
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr), std::free);
+  return name ? name.get() : mangled;
+}
+
+}  // namespace
 
 rpc::Error remote_error(const std::exception& thrown) {
-  if (const auto* of_torch = dynamic_cast<const c10::Error*>(&thrown)) {
-    return rpc::Error::remote("RuntimeError", of_torch->what_without_backtrace(), {});
+  if (const auto message = Framework::current().message_of(thrown)) {
+    return rpc::Error::remote("RuntimeError", *message, {});
   }
-  return rpc::Error::remote(c10::demangle(typeid(thrown).name()), thrown.what(), {});
+  return rpc::Error::remote(type_name_of(thrown), thrown.what(), {});
 }
 
 rpc::Error current_error(bool may_have_run) {

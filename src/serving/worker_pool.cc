@@ -1,7 +1,5 @@
 #include "serving/worker_pool.h"
 
-#include <ATen/Parallel.h>
-#include <c10/core/GradMode.h>
 #include <cxxabi.h>
 #include <pthread.h>
 
@@ -9,8 +7,7 @@
 #include <iterator>
 #include <utility>
 
-#include "oxcart/torch_modes.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/framework.h"
 #include "runtime/waiting.h"
 #include "serving/device_stage.h"
 
@@ -50,7 +47,7 @@ void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) 
       worker.thread = std::thread([self = shared_from_this(), &worker] {
         current_pool = self.get();
         pthread_setname_np(pthread_self(), "oxcart-worker");
-        at::init_num_threads();
+        Framework::current().start_worker();
         self->work(worker, nullptr);
       });
     }
@@ -60,7 +57,7 @@ void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) 
 
 void WorkerPool::work_here(rpc::Interrupt interrupt) {
   const StandIn worker(this);
-  const c10::NoGradGuard restores_gradients;
+  const GradientsOff restores_gradients;
   try {
     work(workers_.front(), interrupt);
   } catch (...) {
@@ -156,8 +153,7 @@ bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<Mutex>& 
 void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
   const std::shared_ptr<Function> function = job->function().shared_from_this();
   if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
-  c10::GradMode::set_enabled(false);
-  forget_autocast_casts();
+  Framework::current().before_handler();
   if (!job->prepare(stages)) return;
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {

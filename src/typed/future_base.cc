@@ -1,6 +1,6 @@
 #include "oxcart/detail/future_base.h"
 
-#include "oxcart/torch_modes.h"
+#include "oxcart/tree/detail/framework.h"
 #include "runtime/coroutines.h"
 #include "runtime/dispatcher.h"
 #include "runtime/promise.h"
@@ -36,7 +36,12 @@ void FutureBase::resume_when_done(std::coroutine_handle<> waiter, Coroutines* ow
 }
 
 struct CoroutineBase::ThreadState {
-  TorchModes modes;  // The thread's while the coroutine runs, and its own while it does not.
+  void swap_modes() const {
+    if (modes) modes->swap_with_thread();
+  }
+
+  // The thread's while the coroutine runs, and its own while it does not.
+  std::unique_ptr<ThreadModes> modes = Framework::current().copy_modes();
   std::optional<Coroutines::Scope> scope;  // While it runs.
 };
 
@@ -51,14 +56,14 @@ CoroutineBase::CoroutineBase()
 void CoroutineBase::enter_thread() {
   if (!thread_->scope) {
     thread_->scope.emplace(owner_.get());
-    thread_->modes.swap_with_thread();
+    thread_->swap_modes();
     if (owner_) owner_->enter();
   }
   if (owner_) owner_->check_not_cancelled();
 }
 
 std::shared_ptr<void> CoroutineBase::leave_thread() {
-  thread_->modes.swap_with_thread();
+  thread_->swap_modes();
   thread_->scope.reset();
   if (!owner_) return nullptr;
   return {nullptr, [owner = owner_](void*) { owner->leave(); }};

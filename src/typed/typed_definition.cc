@@ -1,13 +1,12 @@
 #include "typed/typed_definition.h"
 
-#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
 
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/framework.h"
 #include "serving/worker_pool.h"
 #include "typed/names.h"
 
@@ -77,7 +76,7 @@ class Runner {
     if (!invocation->wanted()) {
       return invocation->fail({ErrorKind::kTimeout, "the call timed out before it could start"});
     }
-    const c10::NoGradGuard no_gradients;
+    const GradientsOff no_gradients;
     run(std::move(invocation));
   }
 

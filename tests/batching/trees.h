@@ -1,20 +1,19 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/arange.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <random>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/tree/tree.h"
 
-// Short ways to write and compare trees, for the batching and runtime tests.
+// Short ways to write and compare trees, for all tests above rpc/.
 
 namespace oxcart::test {
 
@@ -23,10 +22,6 @@ using Fields = std::vector<std::pair<std::string, Tree>>;
 inline Tree leaf(Leaf leaf) { return {{}, {std::move(leaf)}}; }
 inline Tree number(std::int64_t value) { return leaf(Value(value)); }
 inline Tree text(std::string value) { return leaf(Value(std::move(value))); }
-inline Tree tensor(const at::Tensor& value) {
-  const bool dense = value.layout() == c10::kStrided && !value.is_nested();
-  return dense ? leaf(array_of(value)) : leaf(composite_of(value));
-}
 
 inline void graft(TreeBuilder& out, const Tree& tree) {
   out.rebuild(tree.structure, 0, [&](std::size_t index) {
@@ -69,40 +64,54 @@ inline Tree arguments(const std::vector<Tree>& positional, const Fields& named =
   return std::move(out).finish();
 }
 
-inline at::Tensor tensor_at(const Tree& tree, std::size_t index = 0) {
-  const Leaf& found = tree.leaves.at(index);
-  const Array* array = std::get_if<Array>(&found);
-  return array != nullptr ? tensor_of(*array) : tensor_of(std::get<Composite>(found));
+inline const Array& array_at(const Tree& tree, std::size_t index = 0) {
+  return std::get<Array>(tree.leaves.at(index));
 }
 
-/// An int64 tensor that counts up from `start`.
-inline at::Tensor counting(c10::IntArrayRef sizes, std::int64_t start = 0) {
-  return at::arange(start, start + c10::multiply_integers(sizes), c10::kLong).view(sizes);
+/// An array that counts up from `start`.
+template <typename T = std::int64_t>
+Array counting_array(ShapeView sizes, std::int64_t start = 0) {
+  Array array = Array::zeros<T>(sizes);
+  for (T& element : array.elements<T>()) element = static_cast<T>(start++);
+  return array;
+}
+
+/// A view with two dims exchanged.
+inline Array transposed(Array array, std::size_t first = 0, std::size_t second = 1) {
+  std::swap(array.sizes[first], array.sizes[second]);
+  std::swap(array.strides[first], array.strides[second]);
+  return array;
 }
 
 inline std::int64_t between(std::mt19937& random, std::int64_t low, std::int64_t high) {
   return low + static_cast<std::int64_t>(random() % (high - low + 1));
 }
 
-/// Random values under random strides: gaps, repeats, an offset and any order of dims.
-inline at::Tensor random_view(std::mt19937& random, c10::IntArrayRef sizes, c10::ScalarType dtype) {
-  const auto rank = static_cast<std::int64_t>(sizes.size());
+/// Random bytes under random strides: gaps, repeats, an offset and any order of dims.
+inline Array random_array(std::mt19937& random, ShapeView sizes, ScalarType type) {
+  const auto rank = std::ssize(sizes);
   std::vector<std::int64_t> order;
   for (std::int64_t dim = 0; dim < rank; ++dim) {
     order.insert(order.begin() + (random() % 2 == 0 ? 0 : between(random, 0, dim)), dim);
   }
-  std::vector<std::int64_t> strides(rank);
+  const std::int64_t itemsize = DType::of(type).itemsize;
+  Shape strides(rank);
   std::int64_t extent = 1;
   for (const std::int64_t dim : order) {
     extent *= random() % 4 == 0 ? 2 : 1;
-    strides[dim] = random() % 8 == 0 ? 0 : extent;
+    strides[dim] = random() % 8 == 0 ? 0 : extent * itemsize;
     extent *= std::max<std::int64_t>(sizes[dim], 1);
   }
   const std::int64_t offset = between(random, 0, 3);
-  return counting({extent + offset}, between(random, 0, 99))
-      .remainder(101)
-      .to(dtype)
-      .as_strided(sizes, strides, offset);
+  Array array = Array::zeros({extent + offset}, type);
+  // No float whose bytes are all below 101 is a NaN.
+  const unsigned bound = type == ScalarType::kBool ? 2 : 101;
+  for (char& byte : std::span(array.data, array.nbytes()))
+    byte = static_cast<char>(random() % bound);
+  array.data += offset * itemsize;
+  array.sizes = Shape(sizes);
+  array.strides = strides;
+  return array;
 }
 
 inline std::string contents_of(const Array& array) {
@@ -151,3 +160,7 @@ std::string thrown(const Action& action) {
 }
 
 }  // namespace oxcart::test
+
+#ifdef OXCART_LIBTORCH
+#include "../libtorch/tensors.h"
+#endif

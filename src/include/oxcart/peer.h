@@ -173,3 +173,7 @@ inline Remote Peer::remote(std::string to, CallOptions options) {
 }
 
 }  // namespace oxcart
+
+#ifdef OXCART_LIBTORCH
+#include "oxcart/libtorch/install_peer.h"
+#endif

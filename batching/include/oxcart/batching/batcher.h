@@ -113,3 +113,7 @@ class Batcher {
 };
 
 }  // namespace oxcart
+
+#ifdef OXCART_LIBTORCH
+#include "oxcart/libtorch/install_batching.h"
+#endif

@@ -1,7 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <ranges>
+#include <span>
+#include <vector>
 
 #include "oxcart/tree/buffer.h"
 #include "oxcart/tree/device.h"
@@ -20,9 +25,63 @@ enum class ArrayKind : std::uint8_t {
   kBatchSize,
 };
 
-/// A dense array, on the CPU or on CUDA. It is far cheaper to make than a tensor, and needs no
-/// dispatcher.
+/// A dense array, on the CPU or on CUDA. Copies of an `Array` share its memory.
 struct Array {
+  /// A copy of `values`, in row-major order. Throws `std::invalid_argument` unless they fill
+  /// `sizes` exactly.
+  template <std::ranges::sized_range Values>
+  static Array of(const Values& values, ShapeView sizes) {
+    using T = std::ranges::range_value_t<Values>;
+    Array array = to_hold(std::ranges::size(values), scalar_type_of<T>(), sizes);
+    std::ranges::copy(values, reinterpret_cast<T*>(array.data));
+    return array;
+  }
+  template <typename T>
+  static Array of(std::initializer_list<T> values, ShapeView sizes) {
+    return of(std::span(values), sizes);
+  }
+  /// Likewise, with one dim.
+  template <std::ranges::sized_range Values>
+  static Array of(const Values& values) {
+    return of(values, {static_cast<std::int64_t>(std::ranges::size(values))});
+  }
+  template <typename T>
+  static Array of(std::initializer_list<T> values) {
+    return of(std::span(values));
+  }
+  template <typename T>
+  static Array zeros(ShapeView sizes) {
+    return zeros(sizes, scalar_type_of<T>());
+  }
+  static Array zeros(ShapeView sizes, ScalarType type);
+
+  /// Whether the elements are of the type `T`.
+  template <typename T>
+  bool holds() const {
+    return dtype.scalar == scalar_type_of<T>();
+  }
+  /// The elements in row-major order, for as long as the array lives. Throws
+  /// `std::invalid_argument` unless it holds `T`, is on the CPU and is contiguous.
+  template <typename T>
+  std::span<T> elements() & {
+    return {reinterpret_cast<T*>(data), checked_count(scalar_type_of<T>())};
+  }
+  template <typename T>
+  std::span<const T> elements() const& {
+    return {reinterpret_cast<const T*>(data), checked_count(scalar_type_of<T>())};
+  }
+  template <typename T>
+  void elements() const&& = delete;  // The span would dangle: name the array, or use `to_vector`.
+  /// A copy of the elements, from any device and layout. Throws unless it holds `T`.
+  template <typename T>
+  std::vector<T> to_vector() const {
+    const Array dense = dense_on_host();
+    const std::span<const T> values = dense.elements<T>();
+    return {values.begin(), values.end()};
+  }
+
+  // Of the rest, only what the reference lists is public.
+
   /// A contiguous array at `data`, which `buffer` owns unless it is null.
   static Array over(ArrayKind kind, DType dtype, ShapeView sizes, const char* data,
                     Buffer buffer = {});
@@ -53,6 +112,11 @@ struct Array {
   Buffer buffer;                     ///< Null for a view of memory that something else keeps alive.
   const void* numpy_base = nullptr;  ///< Of a NumPy view: equal for views of one array.
   bool is_from_list = false;  ///< Then nobody chose its dtype, and a padded batch may cast it.
+
+ private:
+  static Array to_hold(std::size_t count, ScalarType type, ShapeView sizes);
+  std::size_t checked_count(ScalarType type) const;
+  Array dense_on_host() const;
 };
 
 }  // namespace oxcart

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <bit>
+#include <complex>
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -42,6 +45,29 @@ NumberKind kind_of(ScalarType type);
 /// A bool is not one.
 inline bool is_integer(NumberKind kind) {
   return kind == NumberKind::kUnsigned || kind == NumberKind::kSigned;
+}
+
+/// The `ScalarType` of a C++ number.
+template <typename T>
+consteval ScalarType scalar_type_of() {
+  using enum ScalarType;
+  if constexpr (std::same_as<T, bool>) {
+    return kBool;
+  } else if constexpr (std::integral<T> && sizeof(T) <= sizeof(std::int64_t)) {
+    constexpr ScalarType kByWidth[][2] = {
+        {kUInt8, kInt8}, {kUInt16, kInt16}, {kUInt32, kInt32}, {kUInt64, kInt64}};
+    return kByWidth[std::countr_zero(sizeof(T))][std::signed_integral<T>];
+  } else if constexpr (std::same_as<T, float>) {
+    return kFloat32;
+  } else if constexpr (std::same_as<T, double>) {
+    return kFloat64;
+  } else if constexpr (std::same_as<T, std::complex<float>>) {
+    return kComplex64;
+  } else {
+    static_assert(std::same_as<T, std::complex<double>>,
+                  "an array's elements are bools, integers, floats, doubles or complex numbers");
+    return kComplex128;
+  }
 }
 
 /// An element type. Moving and batching need only its width, so every type works alike.

@@ -1,0 +1,3 @@
+#pragma once
+
+#include "oxcart/tree/torch_bridge.h"
