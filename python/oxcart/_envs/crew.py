@@ -8,18 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from gymnasium.vector import AutoresetMode
-
 from oxcart import _core
-from oxcart._envs.batch import Spaces
 from oxcart._envs.closing import GRACE, close_envs, raise_closed
-from oxcart._envs.process import Launcher, Process
-from oxcart._envs.registry import pickle_env_specs
+from oxcart._envs.process import InheritingLauncher, Launcher, Process
 from oxcart._envs.threads import may_spin
-from oxcart._envs.worker import Setup
 from oxcart._errors import EnvError, EnvTimeout, Error, Timeout
 from oxcart._processes.pickling import dumps
-from oxcart._processes.settings import Settings
 
 Order: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
 # By env. The error's own index is the culprit's, which may be another env of the same worker.
@@ -29,28 +23,29 @@ _INSPECT_EVERY = 0.05  # Seconds.
 
 
 class Crew:
-    """Its user holds `lock`, so that any thread may close it."""
+    """Its user holds `lock`, so that any thread may close it.
+
+    Each slot of the board is called an env here. Where a slot stands for several, `envs_in_slot`
+    says for how many, by worker, and `name_slot` names them in errors.
+    """
 
     def __init__(
         self,
-        makers: Sequence[Callable[[], object]],
+        launcher: Launcher | InheritingLauncher,
+        slots: int,
         workers: int,
-        autoreset: AutoresetMode,
-        step_timeout: float,
+        step_timeout: float = math.inf,
+        envs_in_slot: list[int] | None = None,
+        name_slot: Callable[[int], str] = "env {}".format,
     ) -> None:
-        self.board = _core.EnvChannel(len(makers), workers, may_spin(workers))
+        self.board = _core.EnvChannel(slots, workers, may_spin(workers))
         self.lock = threading.RLock()
         self.shares = [range(*self.board.envs_of(worker)) for worker in range(workers)]
-        self.spaces: Spaces | None = None  # For the workers that start from now on.
+        # By worker, for those that start from now on. By default, each is told only its index.
+        self.setups: Sequence[object] = range(workers)
         self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
-        registry, settings = pickle_env_specs(), Settings(with_threads=False)
-        self._setups = [
-            Setup(worker, len(makers), pickled, registry, settings, autoreset, None)
-            for worker, share in enumerate(self.shares)
-            for pickled in [dumps("make_env", {env: makers[env] for env in share})]
-        ]
-        self._step_timeout = step_timeout
-        self._launcher = Launcher()
+        self._launcher, self._step_timeout = launcher, step_timeout
+        self._envs_in_slot, self._name_slot = envs_in_slot or [1] * workers, name_slot
         self._processes: dict[int, Process] = {}  # By worker. The next order starts the missing.
         self._inspect_at = 0.0
         self._pid = os.getpid()
@@ -65,11 +60,11 @@ class Crew:
     def order(self, envs: list[int], orders: Sequence[Order] = ()) -> None:
         """There is an order for each env, or none for plain steps."""
         notes = [dumps(f"the arguments of {order[0]}", order) for order in orders]
-        if len(self._processes) < len(self._setups):
+        if len(self._processes) < len(self.setups):
             self.check_open()
-            for worker, setup in enumerate(self._setups):
+            for worker, setup in enumerate(self.setups):
                 if worker not in self._processes:
-                    pickled = dumps("the spaces", setup._replace(spaces=self.spaces))
+                    pickled = dumps("the spaces", setup)
                     self._processes[worker] = self._launcher.start(self.board.fileno(), pickled)
         self.board.order(envs, notes)
 
@@ -84,8 +79,8 @@ class Crew:
                 if failures := self.inspect():
                     return failures
             if self.board.wait(count, min(self._inspect_at, deadline) - now):
-                failed = self.board.failed()
-                return {env: _raised(env, note) for env, note in self.board.take(failed).items()}
+                notes = self.board.take(self.board.failed())
+                return {env: self._raised(env, note) for env, note in notes.items()}
             if now >= deadline:
                 late = sorted(set(self.board.busy()) - set(self.board.answered()))
                 raise Timeout(f"the envs {late} have yet to answer", may_have_run=True)
@@ -99,12 +94,13 @@ class Crew:
         for worker, process in list(self._processes.items()):
             end, share = process.poll(), self.shares[worker]
             env, started, seconds = self.board.stall(worker) or (share[0], False, 0.0)
+            name = self._name_slot(env)
             if end:
-                text = f"env {env} died: its worker {end}"
+                text = f"{name} died: its worker {end}"
                 error = EnvError(text if started else f"{text} between orders", index=env)
             elif seconds > self._step_timeout:
                 process.kill()
-                text = f"env {env} was stuck for the step_timeout of {self._step_timeout:g} s"
+                text = f"{name} was stuck for the step_timeout of {self._step_timeout:g} s"
                 error = EnvTimeout(f"{text}, so its worker was killed", index=env)
             else:
                 continue
@@ -123,8 +119,7 @@ class Crew:
         self._is_closed, self._inspect_at = True, 0.0  # A thread that is waiting lets go.
         with self.lock:
             processes, self._processes = self._processes, {}
-            close_envs(self.board, processes, [1] * len(self.shares), grace)
+            close_envs(self.board, processes, self._envs_in_slot, grace)
 
-
-def _raised(env: int, note: bytes) -> EnvError:
-    return EnvError(f"env {env} {pickle.loads(note)}", index=env)
+    def _raised(self, env: int, note: bytes) -> EnvError:
+        return EnvError(f"{self._name_slot(env)} {pickle.loads(note)}", index=env)

@@ -1,4 +1,4 @@
-"""The main function of a process that forks workers, and reports how each has ended.
+"""A process that forks workers, and reports how each has ended.
 
 It runs no user's code, and so starts no thread that a fork would break. Each worker has a line to
 its pool. A byte on it interrupts the worker and hanging up kills it, which only its parent can do
@@ -12,20 +12,23 @@ import selectors
 import signal
 import socket
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from oxcart import _core
-from oxcart._envs import worker
 from oxcart._envs.closing import INTERRUPT
+
+# A worker's main function. It takes the board's descriptor, and the setup that the pool has sent.
+WorkerMain: TypeAlias = Callable[[int, Any], NoReturn]
 
 # Seconds. A fork of the parent holds its sockets open, so their closing is not enough to go by.
 _LOOK_FOR_PARENT_EVERY = 0.25
 
 
 class _Server:
-    def __init__(self, requests: socket.socket) -> None:
-        self._requests = requests
+    def __init__(self, requests: socket.socket, worker_main: WorkerMain) -> None:
+        self._requests, self._worker_main = requests, worker_main
         self._lines: dict[int, socket.socket] = {}  # By process id.
         self._signals, self._signalled = socket.socketpair()
         self._signalled.setblocking(False)
@@ -87,9 +90,8 @@ class _Server:
             for each in (self._requests, self._signals, self._signalled, *self._lines.values()):
                 each.close()
             with open(setup_fd, "rb") as file:
-                state, setup = pickle.load(file)
-            state.restore()
-            worker.main(board_fd, setup)
+                setup = pickle.load(file)
+            self._worker_main(board_fd, setup)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -115,9 +117,9 @@ def _report(line: socket.socket, report: str) -> None:
         line.send(report.encode())
 
 
-def main(parent: int, requests_fd: int) -> None:
+def serve(parent: int, requests_fd: int, worker_main: WorkerMain) -> NoReturn:
     gc.freeze()  # Spares each worker from collecting, and so copying, torch's modules.
-    server = _Server(socket.socket(fileno=requests_fd))
+    server = _Server(socket.socket(fileno=requests_fd), worker_main)
     try:
         server.serve(parent)
     finally:

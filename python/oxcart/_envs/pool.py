@@ -20,9 +20,13 @@ from oxcart._envs.batch import Batch, Loose, Rows, Spaces, copy_of
 from oxcart._envs.closing import GRACE
 from oxcart._envs.crew import Crew, Failures, Order
 from oxcart._envs.infos import Info, join_infos
-from oxcart._envs.worker import Extras
+from oxcart._envs.process import Launcher
+from oxcart._envs.registry import pickle_env_specs
+from oxcart._envs.worker import Extras, Setup
 from oxcart._errors import Error
 from oxcart._logs import logger
+from oxcart._processes.pickling import dumps
+from oxcart._processes.settings import Settings
 
 Maker: TypeAlias = Callable[[], gymnasium.Env[Any, Any]] | str
 Flags: TypeAlias = NDArray[np.bool_]
@@ -86,10 +90,10 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._loose: list[Loose] = [{} for _ in makers]  # Of each env's last observation.
         self._restarting: set[int] = set()
         self._abandoned: list[int] = []  # Envs whose answers an error or Ctrl-C has left unread.
-        self._crew = Crew(makers, workers, autoreset, _seconds("step_timeout", step_timeout))
+        self._crew = Crew(Launcher(), len(makers), workers, _seconds("step_timeout", step_timeout))
         weakref.finalize(self, self._crew.finalize)
         try:
-            self._learn_spaces()
+            self._learn_spaces(_setups(makers, self._crew.shares, autoreset))
         except BaseException:
             self.close()
             raise
@@ -194,7 +198,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self.close()
 
     @_exclusive
-    def _learn_spaces(self) -> None:
+    def _learn_spaces(self, setups: list[Setup]) -> None:
+        self._crew.setups = setups
         descriptions = self._ask_all([("describe",)] * self.num_envs)
         spaces, metadata, self.render_mode = descriptions[0]
         for env, (others, _, _) in descriptions.items():
@@ -205,7 +210,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self.single_observation_space, self.single_action_space = spaces
         self.observation_space, self.action_space = (batch_space(s, self.num_envs) for s in spaces)
         self._batch = Batch(spaces, self.num_envs, self._crew.board)
-        self._crew.spaces = spaces
+        self._crew.setups = [setup._replace(spaces=spaces) for setup in setups]
         firsts = [share[0] for share in self._crew.shares]
         self._ask(firsts, [("use_spaces", spaces)] * len(firsts))
 
@@ -351,6 +356,17 @@ def _maker(make_env: Maker) -> Callable[[], object]:
     if isinstance(make_env, str):
         return partial(gymnasium.make, make_env.strip())
     return _checks.function("make_env", make_env)
+
+
+def _setups(
+    makers: list[Callable[[], object]], shares: list[range], autoreset: AutoresetMode
+) -> list[Setup]:
+    registry, settings = pickle_env_specs(), Settings(with_threads=False)
+    pickles = [dumps("make_env", {env: makers[env] for env in share}) for share in shares]
+    return [
+        Setup(worker, len(makers), pickled, registry, settings, autoreset, None)
+        for worker, pickled in enumerate(pickles)
+    ]
 
 
 def _check_length(name: str, items: Sequence[Any], num_envs: int) -> None:

@@ -1,15 +1,21 @@
 """A worker's process, as its pool sees it. `fork_server` is the other end."""
 
 import os
+import random
 import re
+import signal
 import socket
 import subprocess
 import threading
+import traceback
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-from oxcart._envs.threads import thread_variables
+from oxcart._envs import fork_server
+from oxcart._envs.threads import limit_later_libraries, limit_loaded_libraries, thread_variables
+from oxcart._processes.finalization import disown_inherited, flush_output
 from oxcart._processes.interpreter import ProcessState, describe_exit, memory_file, start_python
 
 # The variables that the loader, the C library, Python, NumPy and torch read only as they start.
@@ -27,7 +33,7 @@ class _ForkServer:
         self.requests, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, it outlives a signal to this one's, and so can clean up.
-            self.popen = start_python("oxcart._envs.fork_server", theirs.fileno(), True, state)
+            self.popen = start_python("oxcart._envs.worker", theirs.fileno(), True, state)
         weakref.finalize(self, _end_server, self.requests, self.popen, os.getpid()).atexit = False
 
 
@@ -80,11 +86,62 @@ class Launcher:
     def start(self, board_fd: int, setup: bytes) -> "Process":
         if self._server.popen.poll() is not None:
             self._server = _server_for(self._state)
-        line, theirs = socket.socketpair()
-        with theirs, memory_file((self._state, setup)) as file:
-            fds = theirs.fileno(), board_fd, file.fileno()
-            socket.send_fds(self._server.requests, [b"w"], fds)
-        return Process(line)
+        return _request_worker(self._server.requests, board_fd, (self._state, setup))
+
+
+class InheritingLauncher:
+    """Starts workers that are copies of this process, as it was when the launcher was made.
+
+    Its server is a fork of this process, so `worker_main` and all it refers to need no pickle.
+    """
+
+    def __init__(self, worker_main: fork_server.WorkerMain) -> None:
+        self._requests, theirs = socket.socketpair()
+        parent, random_state = os.getpid(), random.getstate()
+
+        def run_worker(board_fd: int, setup: bytes) -> NoReturn:
+            random.setstate(random_state)  # Python reseeds it in every fork.
+            worker_main(board_fd, setup)
+
+        flush_output()
+        with theirs, limit_loaded_libraries():
+            if (server := os.fork()) == 0:
+                self._requests.close()
+                _become_server(parent, theirs.detach(), run_worker)
+        weakref.finalize(self, _end_forked_server, self._requests, server, parent).atexit = False
+
+    def start(self, board_fd: int, setup: bytes) -> "Process":
+        return _request_worker(self._requests, board_fd, setup)
+
+
+def _become_server(parent: int, requests_fd: int, worker_main: fork_server.WorkerMain) -> NoReturn:
+    """Gives a fork of a user's program what `start_python` gives a new interpreter."""
+    try:
+        disown_inherited()
+        os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        limit_later_libraries()
+        fork_server.serve(parent, requests_fd, worker_main)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _end_forked_server(requests: socket.socket, server: int, parent: int) -> None:
+    with requests, suppress(ChildProcessError):  # The program may collect its children itself.
+        if os.getpid() == parent:
+            requests.shutdown(socket.SHUT_WR)  # Later forks hold it open too.
+            os.waitpid(server, 0)
+
+
+def _request_worker(requests: socket.socket, board_fd: int, setup: object) -> "Process":
+    line, theirs = socket.socketpair()
+    with theirs, memory_file(setup) as file:
+        socket.send_fds(requests, [b"w"], [theirs.fileno(), board_fd, file.fileno()])
+    return Process(line)
 
 
 class Process:

@@ -44,7 +44,9 @@ def limit_loaded_libraries() -> Iterator[None]:
 
 
 def limit_later_libraries() -> None:
-    """For those that a fork loads itself."""
+    """For a fork: torch, which keeps a count of its own, and the libraries that it loads itself."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads did not come along.
     variables = thread_variables()
     if "numba" in sys.modules:  # It refuses a change, once it has started its threads.
         variables.pop(_NUMBA, None)

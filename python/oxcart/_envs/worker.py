@@ -1,8 +1,4 @@
-"""The main function of a worker: it carries out its envs' orders, one after another.
-
-An order with no note is a step. Until the first `CLOSE`, any other note holds a method of
-`_Worker`, by name, and its arguments after the env's index.
-"""
+"""The workers of an EnvPool, and the main function of the process that forks them."""
 
 import contextlib
 import io
@@ -15,25 +11,19 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-import cloudpickle
 import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
+from oxcart._envs import fork_server
 from oxcart._envs.batch import Batch, Loose, Spaces, as_reward
-from oxcart._envs.closing import (
-    CLOSE,
-    LAST_ORDERS,
-    Interrupted,
-    allow_interrupts,
-    close_env,
-    describe_failure,
-    wind_up,
-)
+from oxcart._envs.closing import close_env
 from oxcart._envs.infos import Info
 from oxcart._envs.registry import register_env_specs
+from oxcart._envs.worker_loop import WorkerLoop
+from oxcart._processes.interpreter import ProcessState
 from oxcart._processes.settings import Settings
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -51,9 +41,12 @@ class Setup(NamedTuple):
     spaces: Spaces | None  # Not known when the pool's first workers start.
 
 
-class _Worker:
-    def __init__(self, desk: _core.EnvWorkerChannel, setup: Setup) -> None:
-        self._desk, self._setup = desk, setup
+class _Worker(WorkerLoop):
+    """Each slot holds one env. An order with no note is a step."""
+
+    def __init__(self, channel: _core.EnvWorkerChannel, setup: Setup) -> None:
+        super().__init__(channel)
+        self._setup = setup
         self._resets_at_once = setup.autoreset is AutoresetMode.SAME_STEP
         self._envs: dict[int, Env] = {}
         self._over: set[int] = set()  # Envs whose episode has ended.
@@ -61,46 +54,16 @@ class _Worker:
         if setup.spaces:
             self.use_spaces(0, setup.spaces)
 
-    def serve(self) -> NoReturn:
-        desk = self._desk
-        while True:
-            try:
-                if self._plain_steps:
-                    index, note, stepped = self._plain_steps.run(self._envs, self._over)
-                else:
-                    (index, note), stepped = desk.next(), ()
-                if note == CLOSE:
-                    break
-                if note:
-                    method, *arguments = pickle.loads(note)
-                    result = getattr(self, method)(index, *arguments)
-                elif stepped:
-                    result = self._finish_step(index, stepped[0])
-                else:
-                    result = self.step(index, {})
-                desk.answer(b"" if result is None else _pickle_answer(result))
-            except Interrupted:
-                index, note = 0, b""
-                break
-            except BaseException as error:  # An env's `sys.exit` need not take the others along.
-                desk.fail(pickle.dumps(describe_failure(error)))
-        while True:
-            if note == CLOSE:
-                desk.answer(close_env(f"env {index}", self._envs.pop(index, None)))
-            else:
-                desk.answer(wind_up(note) if note in LAST_ORDERS else b"")
-            index, note = desk.next()
-
     def describe(self, index: int) -> tuple[Spaces, dict[str, Any], str | None]:
         env = self._env(index)
         return Spaces(env.observation_space, env.action_space), env.metadata, env.render_mode
 
     def use_spaces(self, _: int, spaces: Spaces) -> None:
-        self._batch = batch = Batch(spaces, self._setup.num_envs, self._desk)
+        self._batch = batch = Batch(spaces, self._setup.num_envs, self._channel)
         actions, observations = batch.actions.only_column(), batch.observations.only_column()
         if actions is not None and observations is not None:
             results = batch.rewards, batch.terminations, batch.truncations
-            self._plain_steps = _core.PlainSteps(self._desk, actions, observations, *results)
+            self._plain_steps = _core.PlainSteps(self._channel, actions, observations, *results)
 
     def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Extras:
         env = self._env(index)
@@ -120,7 +83,7 @@ class _Worker:
         """Stands in for a step of an env that was lost."""
         with contextlib.suppress(Exception):
             self._envs.pop(index).close()
-        self._desk.restart_clock()
+        self._channel.restart_clock()
         env, info = self._env(index), {"restarted": True}
         observation, first_info = env.reset()  # In every mode, to find one that is beyond repair.
         self._over.discard(index)
@@ -137,6 +100,20 @@ class _Worker:
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
         self._untimed_env(index).set_wrapper_attr(name, value)
+
+    def _next_order(self) -> tuple[int, bytes]:
+        """Carries out the steps that come before it."""
+        while True:
+            if self._plain_steps:
+                index, note, stepped = self._plain_steps.run(self._envs, self._over)
+            else:
+                (index, note), stepped = self._channel.next(), ()
+            if note:
+                return index, note
+            self._answer(self._finish_step(index, stepped[0]) if stepped else self.step(index, {}))
+
+    def _close_env(self, index: int) -> bytes:
+        return close_env(f"env {index}", self._envs.pop(index, None))
 
     def _finish_step(self, index: int, outcome: Any) -> Extras:
         observation, reward, terminated, truncated, info = outcome
@@ -172,17 +149,17 @@ class _Worker:
 
     def _env(self, index: int) -> Env:
         if index not in self._envs:
-            self._desk.stop_clock()
+            self._channel.stop_clock()
             env = self._makers[index]()
             if not isinstance(env, gymnasium.Env):
                 raise TypeError(f"make_env must return a gymnasium.Env, not {type(env).__name__}")
             self._envs[index] = env
-            self._desk.restart_clock()
+            self._channel.restart_clock()
         return self._envs[index]
 
     def _untimed_env(self, index: int) -> Env:
         env = self._env(index)
-        self._desk.stop_clock()
+        self._channel.stop_clock()
         return env
 
     @cached_property
@@ -194,14 +171,6 @@ class _Worker:
         return makers
 
 
-def _pickle_answer(result: object) -> bytes:
-    """By name where it can be. A class that came back by value would overwrite the parent's."""
-    try:
-        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return bytes(cloudpickle.dumps(result))
-
-
 def _seed_globals(seed: int | None) -> None:
     """For envs that draw from them. Each gets a stream apart from the env's own of that seed."""
     (sequence,) = np.random.SeedSequence(seed).spawn(1)
@@ -211,12 +180,17 @@ def _seed_globals(seed: int | None) -> None:
     torch.default_generator.manual_seed(for_torch)
 
 
-def main(board_fd: int, pickled_setup: bytes) -> NoReturn:
+def _run_worker(board_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
+    state, pickled_setup = start
+    state.restore()
     setup: Setup = pickle.loads(pickled_setup)
-    desk = _core.EnvWorkerChannel(board_fd, setup.worker)
+    channel = _core.EnvWorkerChannel(board_fd, setup.worker)
     os.close(board_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.
-    allow_interrupts()
     _seed_globals(None)  # Every fork starts with the same state.
-    _Worker(desk, setup).serve()
+    _Worker(channel, setup).serve()
+
+
+def main(parent: int, requests_fd: int) -> NoReturn:
+    fork_server.serve(parent, requests_fd, _run_worker)

@@ -3,8 +3,7 @@
 from oxcart.moolib._accumulator import Accumulator
 from oxcart.moolib._batcher import Batcher
 from oxcart.moolib._broker import Broker
-from oxcart.moolib._env_pool import EnvPool, EnvStepper, EnvStepperFuture
-from oxcart.moolib._env_runner import EnvRunner
+from oxcart.moolib._env_pool import EnvPool, EnvRunner, EnvStepper, EnvStepperFuture
 from oxcart.moolib._futures import AllReduce, Future, RpcError
 from oxcart.moolib._group import Group
 from oxcart.moolib._install import install

@@ -18,9 +18,9 @@ def text(name: str, value: str) -> str:
     return _checks.instance(name, value, str)
 
 
-def integer(name: str, value: int, lowest: int = -(2**63)) -> int:
+def integer(name: str, value: int, lowest: int = -(2**63), highest: int = 2**63 - 1) -> int:
     with runtime_errors():
-        return _checks.integer(name, value, lowest)
+        return _checks.integer(name, value, lowest, highest)
 
 
 def seconds(name: str, value: float) -> float:

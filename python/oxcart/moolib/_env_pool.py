@@ -1,79 +1,75 @@
-"""moolib's EnvPool, on the shared board of the native one."""
+"""moolib's EnvPool, on the native pool's workers.
 
-import os
+Unlike the native pool's, its envs have no spaces. So the first observation lays out the shared
+memory, and a worker has one slot for each batch, which stands for all its envs of that batch.
+"""
+
+import math
 import pickle
-import threading
+import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from oxcart import _checks, _core
-from oxcart._envs.closing import GRACE, close_envs, raise_closed
-from oxcart._envs.threads import limit_loaded_libraries, may_spin
+from oxcart import Timeout, _checks, _core
+from oxcart._envs.casts import changed_by_cast, common_dtype
+from oxcart._envs.closing import Interrupted, close_env, describe_failure
+from oxcart._envs.crew import Crew
+from oxcart._envs.process import InheritingLauncher
+from oxcart._envs.worker_loop import WorkerLoop
+from oxcart._processes.finalization import flush_output
 from oxcart.moolib import _arguments
-from oxcart.moolib._env_rows import Layout, Row, Widener, write_row
-from oxcart.moolib._env_runner import EnvRunner
 
-_INSPECT_EVERY = 0.05  # Seconds between looks for dead workers.
+Fields: TypeAlias = dict[str, NDArray[Any]]  # The observation's arrays, "reward" and "done".
+Layout: TypeAlias = list[tuple[str, tuple[int, ...], str, int]]  # Key, shape, dtype and offset.
+
+_ALIGNMENT = 64
+_UNLOCK_EVERY = 0.05  # Seconds, so that a thread which waits for one batch lets others step.
 
 
-class EnvStepper:
-    """A pool's end of its workers, which end with it. Each batch may have a thread of its own."""
+class EnvPool:
+    """Steps `num_batches` batches of `batch_size` envs, in copies of this process.
+
+    A batch's first step only resets. An env that is done is reset within the same step.
+    Each batch may be stepped by a thread of its own.
+    """
 
     def __init__(
-        self, create_env: Callable[[], Any], workers: int, batch_size: int, num_batches: int
+        self, create_env: Callable[[], Any], num_processes: int, batch_size: int, num_batches: int
     ) -> None:
-        self._batch_size, self._num_batches = batch_size, num_batches
-        self._board = _core.EnvChannel(workers * num_batches, workers, may_spin(workers))
+        _checks.function("create_env", create_env)
+        self._batch_size = size = _arguments.integer("batch_size", batch_size, 1)
+        self._num_batches = batches = _arguments.integer("num_batches", num_batches, 1)
+        workers = min(_arguments.integer("num_processes", num_processes, 1), size)
         self._shares = [
-            range(index * batch_size // workers, (index + 1) * batch_size // workers)
-            for index in range(workers)
+            range(i * size // workers, (i + 1) * size // workers) for i in range(workers)
         ]
-        self._runners = [
-            EnvRunner(self._board, index, share, create_env)
-            for index, share in enumerate(self._shares)
-        ]
-        self._lock = threading.Lock()  # The board is for one thread at a time.
+        with _arguments.runtime_errors():
+            self._crew = Crew(
+                InheritingLauncher(partial(_run_worker, create_env, self._shares, batches)),
+                workers * batches,
+                workers,
+                envs_in_slot=[len(share) for share in self._shares],
+                name_slot=lambda slot: f"an env of batch {slot % batches}",
+            )
+        weakref.finalize(self, self._crew.finalize)
         self._begun: set[int] = set()
         self._uncollected: set[int] = set()
         self._failures: dict[int, str] = {}  # By batch.
-        self._arrays: Row = {}
-        self._untold: Layout | None = None
-        self._widener = Widener()
-        self._closed = threading.Event()
-        parts = self._board, self._runners, self._shares, self._lock, self._closed
-        weakref.finalize(self, _close, os.getpid(), *parts)
-        with limit_loaded_libraries():
-            for runner in self._runners:
-                runner.start()
+        self._layout: Layout = []
+        self._arrays: Fields = {}  # Each has the shape [num_batches, batch_size, ...].
+        self._widened: dict[str, np.dtype[Any]] = {}
 
     def step(self, batch_index: int, action: Tensor) -> "EnvStepperFuture":
-        batch = _arguments.integer("batch_index", batch_index)
-        if not 0 <= batch < self._num_batches:
-            raise RuntimeError(f"batch_index must be 0 to {self._num_batches - 1}, not {batch}")
-        actions = self._listed(action)
-        with self._lock:
-            self._check_open()
-            if batch in self._failures:
-                raise RuntimeError(f"batch {batch} cannot go on, since {self._failures[batch]}")
-            if batch in self._uncollected:
-                raise RuntimeError(f"batch {batch} was stepped again before its result was taken")
-            if batch in self._begun and min(actions) < 0:
-                raise RuntimeError(f"actions cannot be negative, and one is {min(actions)}")
-            orders = [
-                pickle.dumps((actions[share.start : share.stop], self._untold))
-                for share in self._shares
-            ]
-            self._board.order(self._slots(batch), orders)
-            self._untold = None
-            self._begun.add(batch)
-            self._uncollected.add(batch)
-        return EnvStepperFuture(self, batch)
-
-    def _listed(self, action: object) -> list[int]:
+        """Starts a step of one batch. `action` is int64, with one entry for each env."""
+        batch = _arguments.integer("batch_index", batch_index, 0, self._num_batches - 1)
         if not isinstance(action, Tensor):
             raise RuntimeError(f"action must be a tensor, not a {type(action).__name__}")
         if action.dtype != torch.int64 or action.shape != (self._batch_size,):
@@ -81,95 +77,199 @@ class EnvStepper:
                 f"action must be int64 of shape [{self._batch_size}], "
                 f"not {action.dtype} of shape {list(action.shape)}"
             )
-        return action.tolist()
+        actions = action.tolist()
+        self._crew.check_open()  # A fork may have inherited the lock taken.
+        with self._crew.lock, _arguments.runtime_errors():
+            if failure := self._failure(batch, self._slots(batch)):
+                raise RuntimeError(f"batch {batch} cannot go on, since {failure}")
+            if batch in self._uncollected:
+                raise RuntimeError(f"batch {batch} was stepped again before its result was taken")
+            if batch in self._begun and min(actions) < 0:
+                raise RuntimeError(f"actions cannot be negative, and one is {min(actions)}")
+            orders = [("step", actions[s.start : s.stop], self._layout) for s in self._shares]
+            self._crew.order(self._slots(batch), orders)
+            self._begun.add(batch)
+            self._uncollected.add(batch)
+        return EnvStepperFuture(self, batch)
 
     def _slots(self, batch: int) -> list[int]:
-        return list(range(batch, len(self._runners) * self._num_batches, self._num_batches))
+        return list(range(batch, len(self._shares) * self._num_batches, self._num_batches))
 
-    def _collect(self, batch: int) -> dict[str, Tensor]:
-        while batch not in self._failures:
-            with self._lock:
-                self._check_open()
+    def _failure(self, batch: int, slots: list[int]) -> str | None:
+        errors = (str(self._crew.lost[slot]) for slot in slots if slot in self._crew.lost)
+        return self._failures.get(batch) or next(errors, None)
+
+    def _collect(self, batch: int) -> Fields:
+        crew, slots = self._crew, self._slots(batch)
+        while True:
+            crew.check_open()
+            with crew.lock, suppress(Timeout):
+                answered = crew.board.answered()
+                missing = [slot for slot in slots if slot not in answered]
+                if failure := self._failure(batch, missing):
+                    raise RuntimeError(failure)
+                if missing:
+                    deadline = time.monotonic() + _UNLOCK_EVERY
+                    crew.lost.update(crew.wait(len(answered) + len(missing), deadline))
+                    continue
                 try:
-                    if columns := self._try_to_collect(batch):
-                        return {key: torch.from_numpy(array) for key, array in columns.items()}
+                    return self._assemble(batch, crew.take(slots))
                 except (RuntimeError, ValueError, OSError) as error:
                     self._failures[batch] = str(error)
-        raise RuntimeError(self._failures[batch])
 
-    def _try_to_collect(self, batch: int) -> Row | None:
-        slots, answered = self._slots(batch), set(self._board.answered())
-        if missing := [index for index, slot in enumerate(slots) if slot not in answered]:
-            if not self._board.wait(len(answered) + len(missing), _INSPECT_EVERY):
-                for index in missing:
-                    if end := self._runners[index].poll():
-                        raise RuntimeError(f"the worker {index} of an EnvPool {end}")
-            return None
-        wider: dict[int, Row] = {}
-        for answer in map(pickle.loads, self._board.take(slots).values()):
+    def _assemble(self, batch: int, answers: dict[int, Any]) -> Fields:
+        too_wide: dict[int, Fields] = {}
+        for answer in answers.values():
             if isinstance(answer, str):
                 raise RuntimeError(answer)
-            unplaced, fields = answer
-            wider |= fields | {env: self._place(batch, env, row) for env, row in unplaced.items()}
+            unplaced, unfit = answer
+            too_wide |= unfit
+            for env, row in unplaced.items():
+                self._arrays = self._arrays or self._lay_out(row)
+                too_wide[env] = _write_row(self._arrays, batch, env, row)
         columns = {key: array[batch] for key, array in self._arrays.items()}
-        self._widener.widen(columns, wider)
+        for key in set(self._widened).union(*too_wide.values()):
+            values = {env: fields[key] for env, fields in too_wide.items() if key in fields}
+            columns[key] = self._widen(key, columns[key], values)
         self._uncollected.remove(batch)
         return columns
 
-    def _place(self, batch: int, env: int, row: Row) -> Row:
-        if not self._arrays:
-            layout = Layout(row, self._batch_size, self._num_batches)
-            self._board.make_batch(layout.size)
-            self._arrays, self._untold = layout.arrays_in(self._board), layout
-        return write_row(self._arrays, batch, env, row)
+    def _lay_out(self, first: Fields) -> Fields:
+        layout, size = [], 0
+        for key, value in sorted(first.items()):
+            shape = self._num_batches, self._batch_size, *value.shape
+            layout.append((key, shape, value.dtype.newbyteorder("=").str, size))
+            size += math.ceil(math.prod(shape) * value.itemsize / _ALIGNMENT) * _ALIGNMENT
+        self._crew.board.make_batch(size)
+        self._layout = layout
+        return _map_arrays(layout, self._crew.board)
 
-    def _check_open(self) -> None:
-        if self._closed.is_set():
-            raise_closed(by_finalizer=True)
+    def _widen(self, key: str, column: NDArray[Any], values: dict[int, NDArray[Any]]) -> Any:
+        """Copies `column` to a dtype that also holds `values`, and all such values before them."""
+        so_far = np.empty(0, self._widened.get(key, column.dtype))
+        if (dtype := common_dtype([so_far, column, *values.values()])) is None:
+            raise ValueError(f"{key!r} has large integers and other numbers, which no dtype holds")
+        self._widened[key], column = dtype, column.astype(dtype)
+        for env, value in values.items():
+            column[env] = value
+        return column
 
 
-def _close(
-    parent: int,
-    board: _core.EnvChannel,
-    runners: list[EnvRunner],
-    shares: list[range],
-    lock: threading.Lock,
-    closed: threading.Event,
-) -> None:
-    if os.getpid() == parent:
-        closed.set()
-        with lock:
-            close_envs(board, dict(enumerate(runners)), list(map(len, shares)), GRACE)
+EnvStepper = EnvPool  # moolib exports the name, for the part of a pool that has `step`.
 
 
 class EnvStepperFuture:
-    def __init__(self, stepper: EnvStepper, batch: int) -> None:
-        self._stepper, self._batch = stepper, batch
-        self._result: dict[str, Tensor] | None = None
+    def __init__(self, pool: EnvPool, batch: int) -> None:
+        self._pool, self._batch = pool, batch
+        self._columns: Fields = {}
 
     def result(self) -> dict[str, Tensor]:
         """The observations, "reward" and "done". The batch's next step overwrites them."""
-        if self._result is None:
-            self._result = self._stepper._collect(self._batch)
-        return dict(self._result)
+        self._columns = self._columns or self._pool._collect(self._batch)
+        return {key: torch.from_numpy(column) for key, column in self._columns.items()}
 
 
-class EnvPool:
-    """Steps `num_batches` batches of `batch_size` envs, in processes that it forks.
-
-    A batch's first step only resets. An env that is done is reset within the same step.
-    """
+class EnvRunner(WorkerLoop):
+    """A worker, which steps the envs `share` of every batch."""
 
     def __init__(
-        self, create_env: Callable[[], Any], num_processes: int, batch_size: int, num_batches: int
+        self,
+        channel: _core.EnvWorkerChannel,
+        create_env: Callable[[], Any],
+        share: range,
+        num_batches: int,
     ) -> None:
-        _checks.function("create_env", create_env)
-        batch_size = _arguments.integer("batch_size", batch_size, 1)
-        num_batches = _arguments.integer("num_batches", num_batches, 1)
-        workers = min(_arguments.integer("num_processes", num_processes, 1), batch_size)
-        with _arguments.runtime_errors():
-            self._stepper = EnvStepper(create_env, workers, batch_size, num_batches)
+        super().__init__(channel)
+        self._create_env, self._share, self._num_batches = create_env, share, num_batches
+        self._envs: list[dict[int, Any]] = [{} for _ in range(num_batches)]
+        self._arrays: Fields = {}
 
-    def step(self, batch_index: int, action: Tensor) -> EnvStepperFuture:
-        """Starts a step of one batch. `action` is int64, with one entry for each env."""
-        return self._stepper.step(batch_index, action)
+    def step(self, slot: int, actions: list[int], layout: Layout) -> object:
+        """Returns the rows that have no place yet and the fields that do not fit, or a failure."""
+        batch = slot % self._num_batches
+        if layout and not self._arrays:
+            self._arrays = _map_arrays(layout, self._channel)
+        unplaced, too_wide = {}, {}
+        try:
+            for env, action in zip(self._share, actions, strict=True):
+                row = self._step_env(self._envs[batch], env, action)
+                if not self._arrays:
+                    unplaced[env] = {key: value.copy() for key, value in row.items()}
+                elif fields := _write_row(self._arrays, batch, env, row):
+                    too_wide[env] = fields
+        except Interrupted:
+            raise
+        except BaseException as error:
+            return f"env {env} of batch {batch} {describe_failure(error)}"
+        return (unplaced, too_wide) if unplaced or too_wide else None
+
+    def _step_env(self, envs: dict[int, Any], index: int, action: int) -> Fields:
+        if index not in envs:
+            envs[index] = self._create_env()
+            return _make_row(_reset(envs[index]), 0.0, False)
+        result = envs[index].step(action)
+        is_truncated = len(result) == 5 and bool(result[3])  # As Gymnasium says it.
+        reward, done = float(result[1]), bool(result[2]) or is_truncated
+        return _make_row(_reset(envs[index]) if done else result[0], reward, done)
+
+    def _next_order(self) -> tuple[int, bytes]:
+        flush_output()  # The worker may be killed while it waits.
+        return super()._next_order()
+
+    def _close_env(self, index: int) -> bytes:
+        batch = index % self._num_batches
+        env = min(self._envs[batch], default=0)
+        return close_env(f"env {env} of batch {batch}", self._envs[batch].pop(env, None))
+
+
+def _run_worker(
+    create_env: Callable[[], Any], shares: list[range], batches: int, board_fd: int, setup: bytes
+) -> NoReturn:
+    worker = pickle.loads(setup)
+    EnvRunner(_core.EnvWorkerChannel(board_fd, worker), create_env, shares[worker], batches).serve()
+
+
+def _reset(env: Any) -> Any:
+    first = env.reset()
+    has_info = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)
+    return first[0] if has_info else first
+
+
+def _make_row(observation: Any, reward: float, done: bool) -> Fields:
+    fields = observation if isinstance(observation, Mapping) else {"state": observation}
+    row = {"done": np.asarray(done), "reward": np.asarray(reward, np.float32)}
+    for key, value in fields.items():
+        if not isinstance(key, str) or key in row:
+            raise ValueError(f"an observation cannot have the key {key!r}")
+        row[key] = np.asarray(value)
+        if row[key].dtype.kind not in "biuf":
+            raise TypeError(f"{key!r} is a {type(value).__name__}, not an array of numbers")
+    return row
+
+
+def _map_arrays(layout: Layout, memory: Any) -> Fields:
+    data = np.frombuffer(memory, np.uint8)
+    return {key: np.ndarray(shape, dtype, data, offset) for key, shape, dtype, offset in layout}
+
+
+def _write_row(arrays: Fields, batch: int, env: int, row: Fields) -> Fields:
+    """Returns the fields whose values the arrays cannot hold, and writes zeros for those."""
+    if row.keys() != arrays.keys():
+        raise ValueError(f"a result has the keys {sorted(row)}, but the first had {list(arrays)}")
+    too_wide = {}
+    for key, array in arrays.items():
+        value = row[key]
+        if value.shape != array.shape[2:]:
+            raise ValueError(f"{key!r} has the shape {value.shape}, but had {array.shape[2:]}")
+        if value.dtype == array.dtype or _fits(value, array.dtype):
+            array[batch, env] = value
+        else:
+            array[batch, env], too_wide[key] = 0, value.copy()
+    return too_wide
+
+
+def _fits(value: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Floats are rounded, since a program's model takes the precision that its envs began with."""
+    if value.dtype.kind == dtype.kind == "f":
+        return bool(np.abs(value[np.isfinite(value)]).max(initial=0) <= np.finfo(dtype).max)
+    return not changed_by_cast(value, dtype).size
