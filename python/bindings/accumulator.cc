@@ -14,7 +14,7 @@
 #include "flatten.h"
 #include "gil.h"
 #include "options.h"
-#include "tensors.h"
+#include "torch_scaffold.h"
 #include "unflatten.h"
 
 namespace oxcart::python {

@@ -10,6 +10,7 @@
 #include "gil.h"
 #include "ndarrays.h"
 #include "oxcart/gift.h"
+#include "oxcart/tree/torch_bridge.h"
 #include "package.h"
 #include "tensors.h"
 #include "values.h"
@@ -74,9 +75,9 @@ class Flattener {
     if (rules_.leaves != Leaves::kConverted) return add_or_keep(object);
     check_counts();
     ++objects_;
-    if (is_tensor(object) && add_tensor(out_, object)) return;
     if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
     if (add_built_in_container(object)) return;
+    if (is_tensor(object) && add_tensor(object)) return;
     if (is_plain_numpy(object)) return add_numpy(object);
     if (is_exactly(object, package().batch_size_type)) return add_batch_size(object);
     if (is_failure(object)) return out_.leaf(Value(to_failure(object)));
@@ -231,6 +232,12 @@ class Flattener {
       has_keys(kind) ? add_entry(keys[i], children[i]) : add_item(i, children[i]);
     }
     steps_.pop_back();
+  }
+
+  bool add_tensor(py::handle tensor) {
+    std::optional<Leaf> leaf = to_leaf(tensor);
+    if (leaf) out_.leaf(std::move(*leaf));
+    return leaf.has_value();
   }
 
   void add_numpy(py::handle object) {

@@ -10,7 +10,7 @@
 #include "oxcart/gift.h"
 #include "oxcart/tree/torch_bridge.h"
 #include "oxcart/untyped.h"
-#include "tensors.h"
+#include "torch_scaffold.h"
 
 namespace oxcart::python {
 namespace {

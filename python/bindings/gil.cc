@@ -1,6 +1,12 @@
 #include "gil.h"
 
+#include <pthread.h>
+#include <semaphore.h>
 #include <unistd.h>
+
+#include <atomic>
+#include <system_error>
+#include <thread>
 
 #include "package.h"
 
@@ -60,7 +66,64 @@ class WorkerState {
   PyThreadState* state_ = nullptr;
 };
 
+bool holds_gil() {
+  const PyThreadState* const running = py::detail::get_thread_state_unchecked();
+  return running != nullptr && running == PyGILState_GetThisThreadState();
+}
+
+// Releases the objects that were dropped without the GIL. It has no lock, which a fork could copy
+// while it is held, and its thread starts with the first such object in each process.
+class DeferredReleases {
+ public:
+  DeferredReleases() { sem_init(&has_objects_, 0, 0); }
+
+  void add(py::handle object) {
+    auto* const entry = new Entry{object, head_.load()};
+    while (!head_.compare_exchange_weak(entry->next, entry)) {
+    }
+    sem_post(&has_objects_);
+    if (process_.exchange(getpid()) == getpid()) return;
+    try {
+      std::thread([this] { run(); }).detach();
+    } catch (const std::system_error&) {
+      process_ = 0;  // The next object tries again.
+    }
+  }
+
+ private:
+  struct Entry {
+    py::handle object;
+    Entry* next;
+  };
+
+  [[noreturn]] void run() {
+    pthread_setname_np(pthread_self(), "oxcart-release");
+    for (;;) {
+      if (sem_wait(&has_objects_) != 0 || head_ == nullptr) continue;
+      const Gil gil;
+      for (Entry* entry = head_.exchange(nullptr); entry != nullptr;) {
+        sleep_if_ended([entry] { return entry->object.dec_ref().ptr(); });
+        delete std::exchange(entry, entry->next);
+      }
+    }
+  }
+
+  std::atomic<Entry*> head_ = nullptr;
+  std::atomic<pid_t> process_ = 0;
+  sem_t has_objects_{};
+};
+
+DeferredReleases deferred_releases;
+
 }  // namespace
+
+void PythonRef::release(py::handle object) {
+  if (holds_gil()) {
+    object.dec_ref();
+  } else if (Py_IsInitialized() != 0) {
+    deferred_releases.add(object);
+  }
+}
 
 Gil::Gil() : state_(ensure()) {}
 
@@ -69,6 +132,12 @@ NoGil::~NoGil() { restore(state_); }
 py::object call_with(py::handle function, py::handle args, py::handle kwargs) {
   return checked(
       sleep_if_ended([&] { return PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()); }));
+}
+
+py::object call_fast(py::handle function, py::handle argument) {
+  return checked(sleep_if_ended([&] {
+    return PyObject_Vectorcall(function.ptr(), &argument.ptr(), argument ? 1 : 0, nullptr);
+  }));
 }
 
 void check_signals() {

@@ -52,6 +52,25 @@ std::shared_ptr<const T> share(T value) {
           }};
 }
 
+/// A reference that any thread may drop, and that never waits for the GIL to do so. Where the GIL
+/// is not held, a background thread releases the object soon after.
+class PythonRef {
+ public:
+  explicit PythonRef(py::object object) : object_(object.release()) {}
+  PythonRef(PythonRef&& other) noexcept : object_(std::exchange(other.object_, {})) {}
+  PythonRef& operator=(PythonRef&&) = delete;
+  ~PythonRef() {
+    if (object_) release(object_);
+  }
+
+  py::handle get() const { return object_; }
+
+ private:
+  static void release(py::handle object);
+
+  py::handle object_;
+};
+
 /// `function(*args, **kwargs)`. `kwargs` may be null.
 py::object call_with(py::handle function, py::handle args, py::handle kwargs);
 
@@ -59,6 +78,9 @@ template <typename... Args>
 py::object call(py::handle function, Args&&... args) {
   return call_with(function, py::make_tuple(std::forward<Args>(args)...), {});
 }
+
+/// Like `call` with one argument or none, for the path of every call: it builds no tuple.
+py::object call_fast(py::handle function, py::handle argument = {});
 
 /// An `rpc::Interrupt` that runs Python's signal handlers, and throws what they raise.
 void check_signals();

@@ -17,7 +17,7 @@
 #include "oxcart/broker.h"
 #include "oxcart/group.h"
 #include "oxcart/tree/torch_bridge.h"
-#include "tensors.h"
+#include "torch_scaffold.h"
 #include "unflatten.h"
 
 namespace oxcart::python {

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -22,6 +23,13 @@ struct Served {
   py::object peer;
   FlattenRules rules;
 };
+
+// NumPy's arrays have owners, and the buffers of tensors hold their storages.
+bool holds_python_objects(const Flattened& result) {
+  return !result.owners.empty() || !std::ranges::all_of(result.tree.leaves, [](const Leaf& leaf) {
+    return std::holds_alternative<Value>(leaf);
+  });
+}
 
 // One run of a Python function. Its outcome is settled under the GIL, and sent without it.
 class Run {
@@ -73,9 +81,9 @@ class Run {
     if (const auto* error = std::get_if<rpc::Error>(&outcome_)) invocation->fail(*error);
     if (auto* result = std::get_if<Flattened>(&outcome_)) {
       invocation->reply(result->tree);
-      if (result->owners.empty()) return;
+      if (!holds_python_objects(*result)) return;
       const Gil gil;
-      result->owners.clear();
+      outcome_ = {};
     }
   }
 

@@ -85,6 +85,11 @@ NumpyView view_numpy(py::handle object) {
   return {std::move(array), std::move(source)};
 }
 
+bool numpy_has(const DType& dtype) {
+  return !dtype.numpy.empty() || std::ranges::find(kSharedDTypes, dtype.scalar,
+                                                   &SharedDType::scalar) != kSharedDTypes.end();
+}
+
 py::object to_numpy(const Array& array) {
   if (!array.buffer) return to_numpy(array.clone());
   auto storage = std::make_unique<Buffer>(array.buffer);

@@ -18,6 +18,8 @@ struct NumpyView {
 
 /// Needs `is_plain_numpy(object)`.
 NumpyView view_numpy(py::handle object);
+/// Whether `to_numpy` takes arrays of that type.
+bool numpy_has(const DType& dtype);
 py::object to_numpy(const Array& array);
 
 }  // namespace oxcart::python

@@ -7,6 +7,7 @@
 
 #include "oxcart/base/cases.h"
 #include "oxcart/tree/torch_bridge.h"
+#include "tensors.h"
 #include "values.h"
 
 namespace oxcart::python {
@@ -101,7 +102,7 @@ Shape read_shape(py::handle integers) {
 
 std::optional<Device> read_device(py::handle device) {
   if (device.is_none()) return std::nullopt;
-  return c10::Device(std::string(py::str(device)));
+  return to_device(device);
 }
 
 Side read_side(py::handle side) {

@@ -26,8 +26,8 @@ void load_package() {
       .build_value = find("oxcart._trees.values", "build_value"),
       .describe_dtype = find("oxcart._trees.leaves", "describe_dtype"),
       .parse_dtype = find("oxcart._trees.leaves", "parse_dtype"),
-      .open_tensor = find("oxcart._trees.leaves", "open_tensor"),
-      .build_tensor = find("oxcart._trees.leaves", "build_tensor"),
+      .imported_torch = find("oxcart._optional", "imported_torch"),
+      .has_torch = find("oxcart._optional", "has_torch"),
       .enlist_thread = find("oxcart._exit", "enlist_thread"),
       .ordered_dict_type = find("collections", "OrderedDict"),
       .mapping_type = find("collections.abc", "Mapping"),
@@ -36,6 +36,8 @@ void load_package() {
       .numpy_scalar_type = find("numpy", "generic"),
       .pickle_dumps = find("cloudpickle", "dumps"),
       .pickle_loads = find("pickle", "loads"),
+      .modules = find("sys", "modules"),
+      .torch_name = checked(PyUnicode_InternFromString("torch")).release(),
   };
 }
 

@@ -26,8 +26,9 @@ struct Package {
   // oxcart._trees.leaves
   py::handle describe_dtype;
   py::handle parse_dtype;
-  py::handle open_tensor;
-  py::handle build_tensor;
+  // oxcart._optional
+  py::handle imported_torch;
+  py::handle has_torch;
   // oxcart._exit
   py::handle enlist_thread;
   // Other libraries
@@ -38,6 +39,8 @@ struct Package {
   py::handle numpy_scalar_type;
   py::handle pickle_dumps;
   py::handle pickle_loads;
+  py::handle modules;     ///< `sys.modules`.
+  py::handle torch_name;  ///< Its key for torch.
 };
 
 void load_package();

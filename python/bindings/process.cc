@@ -9,7 +9,6 @@
 #include "bindings.h"
 #include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/rpc/build_info.h"
-#include "tensors.h"
 
 namespace oxcart::python {
 namespace {
@@ -34,8 +33,6 @@ py::dict build_info() {
                   py::arg("libuv_version") = rpc::libuv_version(),
                   py::arg("openssl_version") = rpc::openssl_version(),
                   py::arg("protocol_version") = rpc::protocol_version(),
-                  py::arg("fmt_version") = fmt_version_beside_torch(),
-                  py::arg("rpc_fmt_version") = rpc::fmt_version(),
                   py::arg("cuda_kernels") = has_cuda_kernels());
 }
 

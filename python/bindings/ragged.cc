@@ -10,7 +10,7 @@
 #include "oxcart/batching/chunks.h"
 #include "oxcart/batching/padding.h"
 #include "oxcart/tree/torch_bridge.h"
-#include "tensors.h"
+#include "torch_scaffold.h"
 
 namespace oxcart::python {
 namespace {

@@ -1,73 +1,259 @@
 #include "tensors.h"
 
 #include <fmt/format.h>
-#include <torch/csrc/autograd/python_variable.h>
 
-#include <optional>
+#include <algorithm>
+#include <charconv>
+#include <stdexcept>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "gil.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "ndarrays.h"
+#include "oxcart/tree/dlpack.h"
+#include "oxcart/tree/errors.h"
 #include "package.h"
+#include "torch_api.h"
 #include "values.h"
 
 namespace oxcart::python {
 namespace {
 
-// Jagged and quantized tensors have no complete C++ API.
-std::optional<Leaf> open_in_python(py::handle tensor) {
-  const py::object opened = call(package().open_tensor, tensor);
-  if (opened.is_none()) return std::nullopt;
-  const py::tuple fields = opened;
-  Composite composite;
-  composite.kind = static_cast<CompositeKind>(fields[0].cast<int>());
-  for (const py::handle size : fields[1]) composite.sizes.push_back(size.cast<std::int64_t>());
-  for (const py::handle part : fields[2]) {
-    composite.parts.push_back(array_of(THPVariable_Unpack(part.ptr())));
+// The owner of a buffer that is a `torch.UntypedStorage`. To hold the tensor would not do, since
+// `tensor.data = other` on another thread would free the memory in the middle of a copy.
+struct HeldStorage {
+  PythonRef storage;
+};
+
+// `attribute` is a descriptor of the object's class. Using it directly saves the lookup.
+py::object read(py::handle attribute, py::handle object) {
+  return checked(Py_TYPE(attribute.ptr())->tp_descr_get(attribute.ptr(), object.ptr(), nullptr));
+}
+
+bool is_true(const py::object& flag) { return flag.ptr() == Py_True; }
+
+std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
+  const auto found =
+      std::ranges::find_if(torch.dtypes, [dtype](auto one) { return one.is(dtype); });
+  if (found == torch.dtypes.end()) return std::nullopt;
+  return DType::of(static_cast<ScalarType>(found - torch.dtypes.begin()));
+}
+
+// Sharded training frees a parameter's memory by shrinking its storage.
+bool is_inside(const Array& array, const Buffer& buffer) {
+  auto reach = static_cast<std::size_t>(array.dtype.itemsize);
+  for (std::int64_t dim = 0; dim < array.rank(); ++dim) {
+    if (array.sizes[dim] == 0) return true;
+    reach += (array.sizes[dim] - 1) * array.strides[dim];
   }
+  const auto offset = static_cast<std::size_t>(array.data - buffer.data());
+  return buffer.data() != nullptr && offset <= buffer.size() && reach <= buffer.size() - offset;
+}
+
+// The memory of a dense tensor as it lies, or nothing if the tensor has none that can be read.
+std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType dtype) {
+  py::object integers;
+  if (!dlpack::code_of(dtype.scalar)) tensor = integers = call(torch.as_integers, tensor);
+  dlpack::Tensor borrowed;
+  if (torch.exchange().borrow(tensor.ptr(), &borrowed) != 0) {
+    PyErr_Clear();  // Its message ends in a C++ backtrace. The slow path raises a better one.
+    return std::nullopt;
+  }
+  const std::optional<Device> device = dlpack::device_of(borrowed.device);
+  if (!device) return std::nullopt;
+
+  std::optional<Array> array = dlpack::view_of(borrowed, std::move(dtype), *device);
+  py::object storage = call_fast(torch.untyped_storage, tensor);
+  void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
+  const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
+  array->buffer = Buffer::adopt(address, size, HeldStorage{PythonRef(std::move(storage))});
+  if (!is_inside(*array, array->buffer)) array.reset();
+  return array;
+}
+
+// The fast path, which runs no Python code. DLPack would export a conjugate or negative view
+// without a word, and spends a millisecond on refusing a sparse or nested tensor.
+std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
+  if (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type)) {
+    return std::nullopt;
+  }
+  std::optional<DType> dtype = find_dtype(torch, read(torch.dtype, tensor));
+  if (!dtype || !read(torch.layout, tensor).is(torch.strided) ||
+      is_true(read(torch.is_nested, tensor)) || is_true(call_fast(torch.is_neg, tensor)) ||
+      (kind_of(dtype->scalar) == NumberKind::kComplex &&
+       is_true(call_fast(torch.is_conj, tensor)))) {
+    return std::nullopt;
+  }
+  return view_memory(torch, tensor, std::move(*dtype));
+}
+
+// `tensor` is a dense result of `open_tensor`.
+Array view_opened(const TorchApi& torch, py::handle tensor) {
+  if (auto array = view_memory(torch, tensor, to_dtype(read(torch.dtype, tensor)))) {
+    return std::move(*array);
+  }
+  call(tensor.attr("data_ptr"));  // It raises if torch has a reason of its own.
+  throw EncodeError("its storage has been freed or shrunk");
+}
+
+// `parts` is an `oxcart._trees.tensors.Parts`.
+Composite read_parts(py::handle parts) {
+  Composite composite;
+  const auto kind = parts.attr("kind").cast<std::string>();
+  while (composite.kind_name() != kind) {
+    composite.kind = static_cast<CompositeKind>(static_cast<int>(composite.kind) + 1);
+  }
+  composite.coalesced = parts.attr("coalesced").cast<bool>();
+  for (const py::handle size : parts.attr("sizes")) {
+    composite.sizes.push_back(size.cast<std::int64_t>());
+  }
+  for (const py::handle part : parts.attr("tensors")) composite.parts.push_back(to_array(part));
   return composite;
+}
+
+py::list to_list(ShapeView numbers, std::int64_t unit = 1) {
+  py::list list;
+  for (const std::int64_t number : numbers) list.append(number / unit);
+  return list;
+}
+
+py::object import_array(const TorchApi& torch, const Array& array) {
+  const dlpack::ExchangeApi& exchange = torch.exchange();
+  dlpack::ManagedTensor* const exported = to_dlpack(array);
+  if (!array.device.is_cpu()) exported->dl_tensor.device.device_type = torch.gpu_kind;
+  void* tensor = nullptr;
+  if (exchange.import_managed(exported, &tensor) != 0) throw py::error_already_set();
+  return checked(static_cast<PyObject*>(tensor));
+}
+
+ScalarType integer_of_size(std::int64_t itemsize) {
+  if (itemsize == 1) return ScalarType::kUInt8;
+  if (itemsize == 2) return ScalarType::kInt16;
+  return itemsize == 4 ? ScalarType::kInt32 : ScalarType::kInt64;
+}
+
+// Why tensors cannot arrive as they are, or nothing if they can.
+std::optional<std::string_view> reason_for_numpy(Arrays arrays) {
+  if (arrays == Arrays::kNumpy) return "the receiver has arrays=\"numpy\"";
+  if (has_torch()) return std::nullopt;
+  return "the receiver has no torch; run there: pip install 'oxcart[torch]'";
 }
 
 }  // namespace
 
 bool is_tensor(py::handle object) {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
+  const TorchApi* const torch = imported_torch();
+  return torch != nullptr && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(
+                                                                  torch->tensor_type.ptr())) != 0;
 }
 
-bool add_tensor(TreeBuilder& out, py::handle tensor) {
-  const at::Tensor& unpacked = THPVariable_Unpack(tensor.ptr());
-  if (unpacked.is_quantized() || unpacked.unsafeGetTensorImpl()->is_python_dispatch()) {
-    std::optional<Leaf> leaf = open_in_python(tensor);
-    if (leaf) out.leaf(std::move(*leaf));
-    return leaf.has_value();
-  }
-  if (unpacked.is_meta()) throw EncodeError("a tensor on the meta device has no data");
-  if (unpacked.is_nested() || unpacked.layout() != c10::kStrided) {
-    out.leaf(composite_of(unpacked));
-  } else {
-    out.leaf(array_of(unpacked));
-  }
-  return true;
-}
-
-const at::Tensor& unpack(py::handle tensor) {
+std::optional<Leaf> to_leaf(py::handle tensor) {
   if (!is_tensor(tensor)) throw py::type_error("expected a tensor, not " + type_name_of(tensor));
-  return THPVariable_Unpack(tensor.ptr());
+  const TorchApi& torch = import_torch();
+  if (std::optional<Array> array = view_if_plain(torch, tensor)) return std::move(*array);
+  const py::object opened = call(torch.open_tensor, tensor);
+  if (opened.is_none()) return std::nullopt;
+  if (is_tensor(opened)) return view_opened(torch, opened);
+  return read_parts(opened);
 }
 
-py::object wrap(const at::TensorBase& tensor) { return checked(THPVariable_Wrap(tensor)); }
+Array to_array(py::handle tensor) {
+  std::optional<Leaf> leaf = to_leaf(tensor);
+  if (!leaf) throw EncodeError("a " + type_name_of(tensor) + " keeps its data in a way of its own");
+  if (const auto* composite = std::get_if<Composite>(&*leaf)) {
+    throw EncodeError("expected a dense tensor, not a " + composite->kind_name() + " one");
+  }
+  return std::get<Array>(std::move(*leaf));
+}
 
-py::object to_tensor(const Array& array) { return wrap(tensor_of(array)); }
+py::object to_tensor(const Array& array) {
+  return array.buffer && array.is_contiguous() ? view_as_tensor(array)
+                                               : view_as_tensor(array.clone());
+}
+
+py::object view_as_tensor(const Array& array) {
+  const TorchApi& torch = import_torch();
+  if (const auto* held = array.buffer.owner<HeldStorage>()) {
+    const std::int64_t itemsize = array.dtype.itemsize;
+    const std::int64_t offset = array.nbytes() == 0 ? 0 : array.data - array.buffer.data();
+    if (offset % itemsize == 0) {
+      return call(torch.on_storage, held->storage.get(), to_torch_dtype(array.dtype),
+                  offset / itemsize, to_list(array.sizes), to_list(array.strides, itemsize));
+    }
+  }
+  if (dlpack::code_of(array.dtype.scalar)) return import_array(torch, array);
+  const py::object dtype = to_torch_dtype(array.dtype);
+  Array integers = array;
+  integers.dtype = DType::of(integer_of_size(array.dtype.itemsize));
+  return call(import_array(torch, integers).attr("view"), dtype);
+}
 
 py::object to_tensor(const Composite& composite) {
-  if (composite.kind <= CompositeKind::kNested) return wrap(tensor_of(composite));
-  py::list sizes;
   py::list parts;
-  for (const std::int64_t size : composite.sizes) sizes.append(size);
   for (const Array& part : composite.parts) parts.append(to_tensor(part));
-  return call(package().build_tensor, static_cast<int>(composite.kind), sizes, parts);
+  return call(import_torch().compose, composite.kind_name(), to_list(composite.sizes), parts,
+              composite.coalesced);
 }
 
-int fmt_version_beside_torch() { return FMT_VERSION; }
+bool converts_natively(const Array& array) {
+  return imported_torch() != nullptr && array.device.is_cpu() &&
+         dlpack::code_of(array.dtype.scalar) && array.buffer.owner<HeldStorage>() == nullptr;
+}
+
+py::object from_array(const Array& array, Arrays arrays) {
+  if (array.kind == ArrayKind::kBatchSize) {
+    return call(package().batch_size_type,
+                to_list(ShapeView(array.sizes).first(array.sizes.size() - 1)));
+  }
+  if (array.kind != ArrayKind::kTensor) return to_numpy(array);
+  // NumPy has nothing for a GPU, and only a function's own `device` puts an argument there.
+  const std::optional<std::string_view> reason = reason_for_numpy(arrays);
+  if (!reason || !array.device.is_cpu()) return to_tensor(array);
+  if (numpy_has(array.dtype)) return to_numpy(array);
+  throw EncodeError(fmt::format("NumPy has no dtype like {}, and {}", array.dtype.name(), *reason));
+}
+
+py::object from_composite(const Composite& composite, Arrays arrays) {
+  const std::optional<std::string_view> reason = reason_for_numpy(arrays);
+  if (!reason) return to_tensor(composite);
+  throw EncodeError(fmt::format("NumPy has no {} arrays, and {}", composite.kind_name(), *reason));
+}
+
+DType to_dtype(py::handle dtype) {
+  const TorchApi* const torch = imported_torch();
+  if (auto found = torch != nullptr ? find_dtype(*torch, dtype) : std::nullopt) return *found;
+  throw EncodeError(fmt::format("the dtype {} is not supported", std::string(py::repr(dtype))));
+}
+
+py::object to_torch_dtype(const DType& dtype) {
+  const TorchApi& torch = import_torch();
+  const auto code = static_cast<std::size_t>(dtype.scalar);
+  if (code >= torch.dtypes.size() || !torch.dtypes[code]) {
+    throw EncodeError(fmt::format("torch {} has no dtype like {}",
+                                  std::string(py::str(torch.module.attr("__version__"))),
+                                  dtype.name()));
+  }
+  return py::reinterpret_borrow<py::object>(torch.dtypes[code]);
+}
+
+Device to_device(py::handle device) {
+  constexpr std::string_view kIndexed = "cuda:";
+  const std::string text = py::str(device);
+  if (text == "cpu" || text.starts_with("cpu:")) return kCpu;
+  if (text == "cuda") return DeviceType::kCuda;
+  if (text.starts_with(kIndexed)) {
+    const char* const end = text.data() + text.size();
+    std::int8_t index = -1;
+    if (std::from_chars(text.data() + kIndexed.size(), end, index).ptr == end && index >= 0) {
+      return {DeviceType::kCuda, index};
+    }
+  }
+  throw std::invalid_argument("device must be the CPU or a CUDA GPU, not " + text);
+}
+
+py::object to_torch_device(Device device) {
+  return call(import_torch().module.attr("device"), device.str());
+}
 
 }  // namespace oxcart::python

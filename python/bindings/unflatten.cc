@@ -6,7 +6,6 @@
 
 #include "errors.h"
 #include "gil.h"
-#include "ndarrays.h"
 #include "oxcart/base/cases.h"
 #include "package.h"
 #include "tensors.h"
@@ -14,14 +13,6 @@
 
 namespace oxcart::python {
 namespace {
-
-py::object from_array(const Array& array) {
-  if (array.kind == ArrayKind::kTensor) return to_tensor(array);
-  if (array.kind != ArrayKind::kBatchSize) return to_numpy(array);
-  py::list sizes;
-  for (std::int64_t dim = 0; dim < array.rank() - 1; ++dim) sizes.append(array.sizes[dim]);
-  return call(package().batch_size_type, sizes);
-}
 
 // Keeps the garbage collector out while a wide tree is built. It would go over the new tensors
 // again and again, and then over the whole heap, which makes the time worse than linear.
@@ -44,7 +35,9 @@ class CollectorPause {
                             return !std::holds_alternative<Pickled>(value) &&
                                    !std::holds_alternative<TypedValue>(value);
                           },
-                          [](const Array& array) { return array.kind == ArrayKind::kTensor; },
+                          [](const Array& array) {
+                            return array.kind == ArrayKind::kTensor && converts_natively(array);
+                          },
                           [](const Composite&) { return false; }};
     return std::ranges::any_of(tree.structure.nodes(), [&](const Node& node) {
       if (!node.key.empty() && static_cast<Tag>(node.key.front()) >= Tag::kObject) return true;
@@ -96,10 +89,11 @@ class Unflattener {
     switch (nodes_[node].kind) {
       case NodeKind::kLeaf:
         if (kept_) return kept_[py::int_(nodes_[node].first_leaf)];
-        return std::visit(Cases{[](const Value& value) { return from_value(value); },
-                                [](const Array& array) { return from_array(array); },
-                                [](const Composite& composite) { return to_tensor(composite); }},
-                          tree_.leaves[nodes_[node].first_leaf]);
+        return std::visit(
+            Cases{[](const Value& value) { return from_value(value); },
+                  [](const Array& array) { return from_array(array); },
+                  [](const Composite& composite) { return from_composite(composite); }},
+            tree_.leaves[nodes_[node].first_leaf]);
       case NodeKind::kList:
         return items(node);
       case NodeKind::kTuple:

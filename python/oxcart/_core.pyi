@@ -217,8 +217,6 @@ class _BuildInfo(TypedDict):
     libuv_version: str
     openssl_version: str
     protocol_version: int
-    fmt_version: int
-    rpc_fmt_version: int
     cuda_kernels: bool
 
 def take_apart(tree: object, keep_plain_lists: bool, /) -> tuple[Structure, list[Any]]: ...

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+#include "oxcart/tree/dlpack.h"
+
+// The extension links no part of torch. It finds what it needs through Python, at run time.
+// Everything here needs the GIL.
+
+namespace oxcart::python {
+
+namespace py = pybind11;
+
+/// Like those of `Package`, these objects are never released.
+struct TorchApi {
+  /// Throws if this torch is too old to have it.
+  const dlpack::ExchangeApi& exchange() const;
+
+  const dlpack::ExchangeApi* exchange_table = nullptr;
+  dlpack::DeviceKind gpu_kind = dlpack::DeviceKind::kCuda;
+  /// By the value of `ScalarType`. One that this torch lacks is null.
+  std::vector<py::handle> dtypes;
+
+  py::handle module;
+  py::handle tensor_type;
+  py::handle parameter_type;
+  py::handle strided;
+  py::handle is_grad_enabled;
+  py::handle clear_autocast_cache;
+  // Attributes of Tensor
+  py::handle dtype;
+  py::handle layout;
+  py::handle is_nested;
+  // Methods of Tensor
+  py::handle is_conj;
+  py::handle is_neg;
+  py::handle untyped_storage;
+  // Methods of UntypedStorage
+  py::handle storage_address;
+  py::handle storage_size;
+  // oxcart._trees.tensors
+  py::handle open_tensor;
+  py::handle compose;
+  py::handle as_integers;
+  py::handle on_storage;
+};
+
+/// Null until the program has imported torch.
+const TorchApi* imported_torch();
+/// Imports torch if need be. Raises an ImportError that says how to install it.
+const TorchApi& import_torch();
+/// Whether torch is installed.
+bool has_torch();
+
+}  // namespace oxcart::python

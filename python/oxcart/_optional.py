@@ -1,0 +1,47 @@
+"""The packages that Oxcart works without. Nothing here imports one by itself."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, TypeGuard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Extra = Literal["torch", "envs", "plots", "metrics", "cli", "demo"]
+
+
+@contextmanager
+def extra(name: Extra) -> Iterator[None]:
+    """Around the imports of an extra's packages. If one is missing, it says how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name is None:
+            raise
+        package = error.name.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"this needs {package}, which is not installed; run: pip install 'oxcart[{name}]'",
+            name=error.name,
+        ) from None
+
+
+def imported_torch() -> ModuleType | None:
+    """Torch, if the program has imported it. Until then no object can be one of torch's."""
+    torch = sys.modules.get("torch")
+    # Another thread may be in the middle of importing it.
+    is_partial = getattr(getattr(torch, "__spec__", None), "_initializing", False)
+    return None if is_partial else torch
+
+
+def has_torch() -> bool:
+    """Whether torch is installed."""
+    if "torch" in sys.modules:
+        return sys.modules["torch"] is not None  # None is how a program forbids an import.
+    return importlib.util.find_spec("torch") is not None
+
+
+def is_tensor(value: object) -> "TypeGuard[Tensor]":
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
