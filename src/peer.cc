@@ -1,6 +1,5 @@
 #include "oxcart/peer.h"
 
-#include <ATen/core/Tensor.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -13,7 +12,6 @@
 #include "codec/encoder.h"
 #include "gifts/allocation.h"
 #include "inspect/inspector.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "runtime/dispatcher.h"
 #include "runtime/error_log.h"
 #include "runtime/service_router.h"
@@ -198,16 +196,16 @@ TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, con
           rules_, local_function(to, function), function, error_log_};
 }
 
-at::Tensor Peer::allocate(std::string_view to, ShapeView shape, c10::ScalarType dtype) {
-  const bool waits = WorkerPool::current() == nullptr && !Dispatcher::is_in_callback();
-  return allocate_tensor(to, shape, dtype, waits, nullptr);
+bool Peer::may_wait_here() {
+  return WorkerPool::current() == nullptr && !Dispatcher::is_in_callback();
 }
 
-at::TensorBase Peer::allocate_tensor(std::string_view to, ShapeView shape, c10::ScalarType dtype,
-                                     bool waits, rpc::Interrupt interrupt) {
+Array Peer::allocate_array(std::string_view to, ShapeView shape, ScalarType type, bool waits,
+                           rpc::Interrupt interrupt) {
   rpc::check_peer_name(to);
-  if (c10::isQIntType(dtype)) throw std::invalid_argument("a quantized tensor cannot be allocated");
-  const std::size_t size = checked_nbytes(shape, dtype_of(dtype).itemsize);
+  const std::optional<DType> dtype = DType::of_code(static_cast<std::uint8_t>(type));
+  if (!dtype) throw std::invalid_argument("a quantized or unknown dtype cannot be allocated");
+  const std::size_t size = checked_nbytes(shape, dtype->itemsize);
   if (size > options_.limits.max_message_bytes) {
     throw EncodeError(fmt::format("a tensor of {} bytes is past max_message_bytes, which is {}",
                                   size, options_.limits.max_message_bytes));
@@ -217,7 +215,7 @@ at::TensorBase Peer::allocate_tensor(std::string_view to, ShapeView shape, c10::
     node_->call(to, "oxcart/ping/inspector", {}, options_.timeout, interrupt);
   }
   Buffer buffer = Allocation::buffer_for(node_->allocate(to, size), std::string(to));
-  return tensor_of(Array::in(ArrayKind::kTensor, dtype_of(dtype), shape, std::move(buffer)));
+  return Array::in(ArrayKind::kTensor, *dtype, shape, std::move(buffer));
 }
 
 std::shared_ptr<const Function> Peer::local_function(std::string_view to,

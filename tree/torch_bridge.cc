@@ -97,4 +97,18 @@ at::Tensor bytes_of(const Array& array) {
   return at::for_blob(array.data, size).options(options).target_device(device).make_tensor();
 }
 
+void detail::write_tensor(TreeBuilder& out, const at::TensorBase& tensor) {
+  if (!tensor.defined()) return out.leaf(Value());
+  if (tensor.is_quantized()) throw EncodeError("only Python can encode a quantized tensor");
+  if (tensor.is_nested() || tensor.layout() != c10::kStrided) return out.leaf(composite_of(tensor));
+  out.leaf(array_of(tensor));
+}
+
+at::Tensor detail::read_tensor(const Subtree& in) {
+  const Composite* const composite = in.composite();
+  if (composite == nullptr) return tensor_of(in.to_array());
+  if (composite->kind >= CompositeKind::kJagged) in.refuse("a tensor that C++ can hold");
+  return tensor_of(*composite);
+}
+
 }  // namespace oxcart

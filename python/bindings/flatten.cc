@@ -250,7 +250,7 @@ class Flattener {
     if (!rules_.allow_gifts) {
       throw EncodeError("a gift can only go in a call, or in an unbatched result");
     }
-    out_.leaf(array_of(Registered<Gift>::flatten(gift)));
+    out_.leaf(Array(Registered<Gift>::flatten(gift)));
   }
 
   void add_batch_size(py::handle object) {

@@ -20,8 +20,8 @@ py::object allocate(Peer& peer, const std::string& to, py::handle shape, py::han
                     bool waits) {
   const Shape sizes = read_shape(shape);
   const c10::ScalarType scalar = reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
-  return wrap(without_gil(
-      [&] { return Untyped::allocate(peer, to, sizes, scalar, waits, check_signals); }));
+  return wrap(tensor_of(without_gil(
+      [&] { return Untyped::allocate(peer, to, sizes, dtype_of(scalar), waits, check_signals); })));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <unistd.h>
-#include "oxcart/tree/buffer.h"
 
 #include <atomic>
 #include <cstdint>
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "oxcart/rpc/message.h"
+#include "oxcart/tree/buffer.h"
 
 namespace oxcart {
 

@@ -9,7 +9,6 @@
 #include "oxcart/batching/ragged_items.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/tree/detail/subtree.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -71,7 +70,7 @@ bool Binder::make_tensors(Tree& arguments) const {
     }
     const std::string name = describe_key(nodes[child].key);
     try {
-      out.leaf(array_of(detail::Subtree(arguments, name, child).to_tensor()));
+      out.leaf(detail::Subtree(arguments, name, child).to_array());
     } catch (const EncodeError& error) {
       refuse(std::string("argument ") + error.what());
     }

@@ -1,7 +1,5 @@
 // Reads numbers, texts and tensors, in each of the forms that callers give them.
 
-#include <ATen/ops/empty.h>
-#include <c10/core/DynamicCast.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,11 +7,9 @@
 #include <optional>
 #include <utility>
 
-#include "oxcart/batching/padding.h"
+#include "oxcart/tree/detail/elements.h"
 #include "oxcart/tree/detail/subtree.h"
 #include "oxcart/tree/detail/write.h"
-#include "oxcart/tree/torch_bridge.h"
-#include "ragged/padded_node.h"
 
 namespace oxcart::detail {
 namespace {
@@ -21,31 +17,20 @@ namespace {
 // None for a dtype that is no number's.
 Value element_of(const Array& scalar) {
   if (!scalar.device.is_cpu()) return element_of(scalar.to(kCpu));
-  const c10::ScalarType type = torch_type(scalar.dtype);
-  const void* data = scalar.data;
-  switch (type) {
-    case c10::kBool:
-      return c10::fetch_and_cast<bool>(type, data);
-    case c10::kUInt64:
-      return unsigned_value(c10::fetch_and_cast<std::uint64_t>(type, data));
-    case c10::kByte:
-    case c10::kChar:
-    case c10::kShort:
-    case c10::kInt:
-    case c10::kLong:
-    case c10::kUInt16:
-    case c10::kUInt32:
-      return c10::fetch_and_cast<std::int64_t>(type, data);
-    case c10::kHalf:
-    case c10::kBFloat16:
-    case c10::kFloat:
-    case c10::kDouble:
-      return c10::fetch_and_cast<double>(type, data);
-    case c10::kComplexFloat:
-    case c10::kComplexDouble:
-      return std::complex<double>(c10::fetch_and_cast<c10::complex<double>>(type, data));
+  const NumberKind kind = kind_of(scalar.dtype.scalar);
+  if (kind == NumberKind::kNone) return {};
+  const Number number = load_element(scalar.dtype.scalar, scalar.data);
+  switch (kind) {
+    case NumberKind::kBool:
+      return number.real() != 0;
+    case NumberKind::kUnsigned:
+      return unsigned_value(static_cast<std::uint64_t>(number.real()));
+    case NumberKind::kSigned:
+      return static_cast<std::int64_t>(number.real());
+    case NumberKind::kFloat:
+      return static_cast<double>(number.real());
     default:
-      return {};
+      return std::complex(static_cast<double>(number.real()), number.imag());
   }
 }
 
@@ -63,9 +48,9 @@ std::optional<std::uint64_t> as_unsigned(const Value& number) {
 }
 
 template <typename Element>
-at::Tensor tensor_of(const std::vector<Value>& numbers, ShapeView shape) {
-  at::Tensor tensor = at::empty(shape, c10::CppTypeToScalarType<Element>::value);
-  std::ranges::transform(numbers, tensor.mutable_data_ptr<Element>(), [](const Value& number) {
+Array array_of_numbers(const std::vector<Value>& numbers, ShapeView shape) {
+  Array array = Array::empty(ArrayKind::kTensor, DType::of(scalar_type_of<Element>()), shape);
+  std::ranges::transform(numbers, array.elements<Element>().begin(), [](const Value& number) {
     return std::visit(
         []<typename Held>(const Held& held) {
           if constexpr (std::is_arithmetic_v<Held>) return static_cast<Element>(held);
@@ -73,7 +58,7 @@ at::Tensor tensor_of(const std::vector<Value>& numbers, ShapeView shape) {
         },
         number);
   });
-  return tensor;
+  return array;
 }
 
 template <typename... Kinds>
@@ -164,31 +149,13 @@ std::string Subtree::to_text(std::string_view expected) const {
   refuse(expected);
 }
 
-c10::ScalarType Subtree::to_dtype() const {
-  constexpr auto kCount = static_cast<int>(c10::ScalarType::Undefined);
-  if (typed() == nullptr) return static_cast<c10::ScalarType>(to_signed(0, kCount));
-  const std::string name = to_text("a torch.dtype");
-  const auto& dtypes = c10::getStringToDtypeMap();
-  const auto found = dtypes.find(name);
-  if (found == dtypes.end()) refuse("a torch.dtype");
-  return found->second;
-}
-
-c10::Device Subtree::to_device() const {
-  const std::string name = to_text("a torch.device");
-  try {
-    return {name};
-  } catch (const c10::Error&) {
-    refuse("a torch.device");
+Array Subtree::to_array() const {
+  if (const Array* const found = array(); found != nullptr && found->dtype.numpy.empty()) {
+    Array dense = found->buffer && found->is_contiguous() ? *found : found->clone();
+    dense.kind = ArrayKind::kTensor;
+    return dense;
   }
-}
-
-at::TensorBase Subtree::to_tensor() const {
-  if (array() != nullptr && array()->dtype.numpy.empty()) return tensor_of(*array());
-  if (const auto* composite = std::get_if<Composite>(leaf_)) {
-    if (composite->kind >= CompositeKind::kJagged) refuse("a tensor that C++ can hold");
-    return tensor_of(*composite);
-  }
+  if (composite() != nullptr) refuse("a dense tensor");
   if (leaf_ != nullptr ? holds<std::monostate>(number()) : !is_sequence()) refuse("a tensor");
   if (is_in_batch()) refuse("a tensor or an array, to be batched");
 
@@ -197,10 +164,10 @@ at::TensorBase Subtree::to_tensor() const {
   std::vector<Value> numbers;
   gather_numbers(shape, numbers);
   if (numbers.empty() || std::ranges::any_of(numbers, holds<double>)) {
-    return tensor_of<float>(numbers, shape);
+    return array_of_numbers<float>(numbers, shape);
   }
-  return std::ranges::all_of(numbers, holds<bool>) ? tensor_of<bool>(numbers, shape)
-                                                   : tensor_of<std::int64_t>(numbers, shape);
+  return std::ranges::all_of(numbers, holds<bool>) ? array_of_numbers<bool>(numbers, shape)
+                                                   : array_of_numbers<std::int64_t>(numbers, shape);
 }
 
 // By the first item at each depth.
@@ -227,12 +194,6 @@ void Subtree::gather_numbers(ShapeView shape, std::vector<Value>& numbers) const
     refuse(fmt::format("a list of {}", shape[0]));
   }
   for_each_item([&](const Subtree& item) { item.gather_numbers(shape.subspan(1), numbers); });
-}
-
-void Subtree::to_padded(Padded& padded) const {
-  if (!is_padded_node(node(), tree_.structure)) refuse("a Padded");
-  const auto part = [this](std::size_t i) { return Subtree(*this, node_ + 1 + i, i).to_tensor(); };
-  padded = {part(0), part(1), part(2), form_of_padded_node(node())};
 }
 
 }  // namespace oxcart::detail

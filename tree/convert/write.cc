@@ -2,10 +2,6 @@
 
 #include <utility>
 
-#include "oxcart/batching/padding.h"
-#include "oxcart/tree/torch_bridge.h"
-#include "ragged/padded_node.h"
-
 namespace oxcart::detail {
 
 Value unsigned_value(std::uint64_t number) {
@@ -16,16 +12,8 @@ Value unsigned_value(std::uint64_t number) {
   return large;
 }
 
-void write_tensor(TreeBuilder& out, const at::TensorBase& tensor) {
-  if (!tensor.defined()) return out.leaf(Value());
-  if (tensor.is_quantized()) throw EncodeError("only Python can encode a quantized tensor");
-  if (tensor.is_nested() || tensor.layout() != c10::kStrided) return out.leaf(composite_of(tensor));
-  out.leaf(array_of(tensor));
-}
-
-void write_padded(TreeBuilder& out, const Padded& padded) {
-  open_padded_node(out, padded.form);
-  for (const at::Tensor& part : {padded.data, padded.mask, padded.sizes}) write_tensor(out, part);
+void Converter<Array>::write(TreeBuilder& out, const Array& array) {
+  out.leaf(array.dtype == DType() ? Leaf() : Leaf(array));
 }
 
 void write_tree(TreeBuilder& out, const Tree& tree) {

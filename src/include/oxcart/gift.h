@@ -1,34 +1,63 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-
+#include <string>
 #include <utility>
 
+#include "oxcart/tree/array.h"
 #include "oxcart/tree/containers.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
-/// A tensor's memory on its way to one peer, as part of one call's arguments or of one result. It
+class Gift;
+
+namespace detail {
+
+/// `give` for the tensor of a framework, which says what only it can know, and empties its tensor
+/// afterwards. Throws `std::invalid_argument`.
+Gift make_gift(const Array& array, bool is_view, bool has_aliases);
+/// The peer that it was allocated for.
+const std::string& recipient_of(const Gift& gift);
+
+/// What `Peer::allocate` takes and gives for a type of dtype. The libtorch adapter adds its own,
+/// and the one for `DefaultDType`.
+template <typename DTypeArgument>
+struct Allocated;
+struct DefaultDType {};
+
+template <>
+struct Allocated<ScalarType> {
+  using Result = Array;
+  using Sizes = ShapeView;
+  static ScalarType scalar_type(ScalarType type) { return type; }
+  static Array wrap(Array array) { return array; }
+};
+
+}  // namespace detail
+
+/// An array's memory on its way to one peer, as part of one call's arguments or of one result. It
 /// arrives as a tensor. Copies refer to the same gift.
 class Gift {
  private:
-  friend Gift give(const at::TensorBase& tensor);
+  friend Gift detail::make_gift(const Array& array, bool is_view, bool has_aliases);
   friend struct Registered<Gift>;
 
-  explicit Gift(at::TensorBase tensor) : tensor_(std::move(tensor)) {}
+  explicit Gift(Array array) : array_(std::move(array)) {}
 
-  at::TensorBase tensor_;
+  Array array_;
 };
 
-/// Takes the memory of a tensor from `Peer::allocate`, after which reading or writing that tensor
-/// throws. Throws `std::invalid_argument`, and takes nothing, for any other tensor or for one that
-/// still has views or other handles.
-Gift give(const at::TensorBase& tensor);
+/// Takes the memory of an array from `Peer::allocate`, and leaves the array empty. Spans of its
+/// elements must not be used afterwards. Throws `std::invalid_argument`, and takes nothing, for any
+/// other array or for one that still has copies.
+Gift give(Array&& array);
 
 template <>
 struct Registered<Gift> {
-  static const at::TensorBase& flatten(const Gift& gift) { return gift.tensor_; }
+  static const Array& flatten(const Gift& gift) { return gift.array_; }
 };
 
 }  // namespace oxcart
+
+#ifdef OXCART_LIBTORCH
+#include "oxcart/libtorch/gift.h"
+#endif

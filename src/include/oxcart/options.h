@@ -1,7 +1,5 @@
 #pragma once
 
-#include "oxcart/tree/device.h"
-
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -12,6 +10,7 @@
 #include "oxcart/batching/rules.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"
+#include "oxcart/tree/device.h"
 
 namespace oxcart {
 
@@ -70,7 +69,7 @@ struct DefineOptions {
   /// So many calls, or batches, run at once.
   std::size_t workers = 1;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
-  std::vector<Device> devices{};
+  Devices devices{};
 };
 
 }  // namespace oxcart

@@ -13,13 +13,13 @@
 
 #include "oxcart/arguments.h"
 #include "oxcart/batching/batcher.h"
+#include "oxcart/batching/padded_array.h"
 #include "oxcart/detail/typed_handler.h"
 #include "oxcart/future.h"
 #include "oxcart/gift.h"
 #include "oxcart/options.h"
 #include "oxcart/stats.h"
 #include "oxcart/subscription.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -85,7 +85,15 @@ class Peer {
   Remote remote(std::string to, CallOptions options = {});
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
   /// with no copy. It waits for their link, as a call does, but not in a handler or a callback.
-  at::Tensor allocate(std::string_view to, ShapeView shape, c10::ScalarType dtype = c10::kFloat);
+  ///
+  /// It is an `Array` for a `ScalarType`. With libtorch, it is an `at::Tensor` for one of torch's
+  /// dtypes, or for none, which means float32.
+  template <typename DTypeArgument = detail::DefaultDType,
+            typename Kind = detail::Allocated<DTypeArgument>>
+  typename Kind::Result allocate(std::string_view to, typename Kind::Sizes shape,
+                                 DTypeArgument dtype = {}) {
+    return Kind::wrap(allocate_array(to, shape, Kind::scalar_type(dtype), may_wait_here()));
+  }
 
   /// Captures `tree` as the topic's newest value, and returns its version: by default, the last
   /// plus 1. It never waits for a subscriber.
@@ -117,8 +125,9 @@ class Peer {
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
-  at::TensorBase allocate_tensor(std::string_view to, ShapeView shape, c10::ScalarType dtype,
-                                 bool waits, rpc::Interrupt interrupt);
+  Array allocate_array(std::string_view to, ShapeView shape, ScalarType type, bool waits,
+                       rpc::Interrupt interrupt = nullptr);
+  static bool may_wait_here();
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);

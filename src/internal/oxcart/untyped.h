@@ -11,7 +11,6 @@
 #include "oxcart/definition.h"
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -42,9 +41,9 @@ struct Untyped {
     return peer.submit_tree(to, function, arguments, options, interrupt);
   }
 
-  static at::TensorBase allocate(Peer& peer, std::string_view to, ShapeView shape,
-                                 c10::ScalarType dtype, bool waits, rpc::Interrupt interrupt) {
-    return peer.allocate_tensor(to, shape, dtype, waits, interrupt);
+  static Array allocate(Peer& peer, std::string_view to, ShapeView shape, const DType& dtype,
+                        bool waits, rpc::Interrupt interrupt) {
+    return peer.allocate_array(to, shape, dtype.scalar, waits, interrupt);
   }
 
   /// Later calls throw `reason`, if one is given.

@@ -11,7 +11,6 @@
 #include "oxcart/detail/call.h"
 #include "oxcart/future.h"
 #include "oxcart/reply.h"
-#include "oxcart/tree/torch_bridge.h"
 
 // Deduces what a C++ function takes and gives, and erases those types.
 
@@ -52,11 +51,10 @@ struct Invoker {
                 "only a handler's first parameter can be a Context or a Reply");
 
   static std::vector<ParameterKind> kinds() {
-    const std::vector<ParameterKind> all{
-        {kIsA<std::remove_cvref_t<Parameters>, std::optional>,
-         kIsA<std::remove_cvref_t<Parameters>, Each>,
-         std::same_as<std::remove_cvref_t<Parameters>, Padded>,
-         OneOf<std::remove_cvref_t<Parameters>, at::Tensor, std::optional<at::Tensor>>}...};
+    const std::vector<ParameterKind> all{{kIsA<std::remove_cvref_t<Parameters>, std::optional>,
+                                          kIsA<std::remove_cvref_t<Parameters>, Each>,
+                                          kIsPadded<std::remove_cvref_t<Parameters>>,
+                                          kIsTensor<std::remove_cvref_t<Parameters>>}...};
     return {all.begin() + Leads, all.end()};
   }
 

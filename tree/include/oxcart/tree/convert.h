@@ -23,3 +23,7 @@ T from_tree(const Tree& tree) {
 }
 
 }  // namespace oxcart
+
+#ifdef OXCART_LIBTORCH
+#include "oxcart/batching/convert.h"
+#endif

@@ -4,6 +4,7 @@
 
 #include "oxcart/tree/array.h"
 #include "oxcart/tree/detail/composite.h"
+#include "oxcart/tree/detail/converter.h"
 
 // Between libtorch's types and Oxcart's.
 
@@ -36,4 +37,19 @@ Composite composite_of(const at::TensorBase& tensor);
 /// Validates a private copy of the indices. Throws `EncodeError`.
 at::Tensor tensor_of(const Composite& composite);
 
+namespace detail {
+
+/// An undefined tensor is None.
+void write_tensor(TreeBuilder& out, const at::TensorBase& tensor);
+at::Tensor read_tensor(const Subtree& in);
+
+template <std::derived_from<at::TensorBase> T>
+struct Converter<T> {
+  static void write(TreeBuilder& out, const T& tensor) { write_tensor(out, tensor); }
+  static T read(const Subtree& in) { return T(read_tensor(in)); }
+};
+template <>
+inline constexpr bool kIsTensor<at::Tensor> = true;
+
+}  // namespace detail
 }  // namespace oxcart

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "oxcart/tree/detail/converter.h"
 #include "oxcart/tree/detail/subtree.h"
 #include "oxcart/tree/detail/type_kinds.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart::detail {
 
@@ -105,6 +105,8 @@ T read(const Subtree& in) {
   if constexpr (HasRegistration<T>) {
     using Flat = std::remove_cvref_t<decltype(Registered<T>::flatten(std::declval<const T&>()))>;
     return Registered<T>::unflatten(detail::read<Flat>(in));
+  } else if constexpr (HasConverter<T>) {
+    return Converter<T>::read(in);
   } else if constexpr (HasFields<T>) {
     return detail::read_fields<T>(in);
   } else if constexpr (std::same_as<T, std::monostate>) {
@@ -112,10 +114,6 @@ T read(const Subtree& in) {
     return {};
   } else if constexpr (std::same_as<T, bool>) {
     return in.to_bool();
-  } else if constexpr (std::same_as<T, c10::ScalarType>) {
-    return in.to_dtype();
-  } else if constexpr (std::same_as<T, c10::Device>) {
-    return in.to_device();
   } else if constexpr (PathLike<T>) {
     return T(in.to_text("a path"));
   } else if constexpr (std::is_enum_v<T>) {
@@ -133,12 +131,6 @@ T read(const Subtree& in) {
     return in.to_text("a str");
   } else if constexpr (std::same_as<T, Bytes>) {
     return {in.to_text("bytes")};
-  } else if constexpr (std::derived_from<T, at::TensorBase>) {
-    return T(in.to_tensor());
-  } else if constexpr (std::same_as<T, Padded>) {
-    T padded;
-    in.to_padded(padded);
-    return padded;
   } else if constexpr (std::same_as<T, Tree>) {
     return in.to_tree();
   } else if constexpr (kIsA<T, std::optional>) {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-#include "oxcart/base/function_ref.h"
-
 #include <complex>
 #include <cstdint>
 #include <span>
@@ -10,8 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "oxcart/tree/detail/type_kinds.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/base/function_ref.h"
 #include "oxcart/tree/tree.h"
 
 namespace oxcart::detail {
@@ -31,6 +27,12 @@ class Subtree {
   /// In a batch, plain numbers belong to all calls alike, and so cannot stand for a tensor's rows.
   void mark_as_batch() { is_batch_ = true; }
 
+  const Structure& structure() const { return tree_.structure; }
+  const Node& node() const { return structure().nodes()[node_]; }
+  // These two are null for anything else.
+  const TypedValue* typed() const;
+  const Composite* composite() const { return std::get_if<Composite>(leaf_); }
+
   bool is_none() const;
   bool to_bool() const;
   std::int64_t to_signed(std::int64_t least, std::int64_t most) const;
@@ -40,10 +42,8 @@ class Subtree {
   std::complex<double> to_complex(long double most) const;
   /// Of a str or bytes.
   std::string to_text(std::string_view expected) const;
-  c10::ScalarType to_dtype() const;
-  c10::Device to_device() const;
-  at::TensorBase to_tensor() const;
-  void to_padded(Padded& padded) const;
+  /// A dense tensor that is contiguous, and keeps its memory alive.
+  Array to_array() const;
   Tree to_tree() const;
 
   /// What a Same holds, or else this itself.
@@ -67,9 +67,7 @@ class Subtree {
  private:
   Subtree(const Subtree& parent, std::size_t node, std::size_t position);
 
-  const Node& node() const { return tree_.structure.nodes()[node_]; }
   const Array* array() const;
-  const TypedValue* typed() const;
   /// Of a `TypedValue`: visits its literal, under the same path.
   void with_literal(Visit visit) const;
   bool is_sequence() const;

@@ -13,10 +13,6 @@
 
 // Sorts C++ types by what they are in a tree.
 
-namespace oxcart {
-struct Padded;  // Its header is slow to compile, so only those who use it include it.
-}
-
 namespace oxcart::detail {
 
 template <typename T, template <typename...> class Template>

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-
 #include <algorithm>
 #include <complex>
 #include <cstdint>
@@ -9,16 +7,13 @@
 #include <string>
 #include <utility>
 
+#include "oxcart/tree/detail/converter.h"
 #include "oxcart/tree/detail/type_kinds.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/tree/tree.h"
 
 namespace oxcart::detail {
 
 Value unsigned_value(std::uint64_t number);
-/// An undefined tensor is None.
-void write_tensor(TreeBuilder& out, const at::TensorBase& tensor);
-void write_padded(TreeBuilder& out, const Padded& padded);
 void write_tree(TreeBuilder& out, const Tree& tree);
 /// Throws `EncodeError` unless the tree is a plain value, or tuples of them.
 std::string key_literal(const Tree& key);
@@ -64,14 +59,14 @@ template <typename T>
 void write(TreeBuilder& out, const T& value) {
   if constexpr (HasRegistration<T>) {
     detail::write(out, Registered<T>::flatten(value));
+  } else if constexpr (HasConverter<T>) {
+    Converter<T>::write(out, value);
   } else if constexpr (HasFields<T>) {
     detail::write_fields(out, value);
   } else if constexpr (OneOf<T, std::monostate, std::nullopt_t, std::nullptr_t>) {
     out.leaf(Value());
   } else if constexpr (OneOf<T, bool, Bytes, Failure>) {
     out.leaf(Value(value));
-  } else if constexpr (std::same_as<T, c10::Device>) {
-    out.leaf(Value(TypedValue{"torch:device", string_literal(value.str())}));
   } else if constexpr (PathLike<T>) {
     out.leaf(Value(TypedValue{"pathlib:Path", string_literal(value.generic_string())}));
   } else if constexpr (std::is_enum_v<T>) {
@@ -90,10 +85,6 @@ void write(TreeBuilder& out, const T& value) {
     out.leaf(Value(std::string(std::begin(value), std::ranges::find(value, '\0'))));
   } else if constexpr (std::convertible_to<const T&, std::string_view>) {
     out.leaf(Value(std::string(std::string_view(value))));
-  } else if constexpr (std::derived_from<T, at::TensorBase>) {
-    write_tensor(out, value);
-  } else if constexpr (std::same_as<T, Padded>) {
-    write_padded(out, value);
   } else if constexpr (std::same_as<T, Tree>) {
     write_tree(out, value);
   } else if constexpr (kIsA<T, std::optional>) {
