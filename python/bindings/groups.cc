@@ -117,6 +117,7 @@ void bind_groups(py::module_& module) {
   const py::call_guard<NoGil> released;
   py::class_<Broker>(module, "Broker")
       .def(py::init<const Peer&>())
+      .def("keep_only", &Untyped::keep_only, released)
       .def("close", &Broker::close, released);
 
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -27,6 +28,16 @@ class Registry final : public BuiltinService, public std::enable_shared_from_thi
     if (peer_context_.node->inherited()) return;
     peer_context_.service_router->remove(std::string(kBroker), *this);
     stop({rpc::ErrorKind::kOther, "the broker is closed"});
+  }
+
+  void keep_only(std::string group, std::set<std::string> names) {
+    if (peer_context_.node->inherited()) return;
+    strand_->post([this, group = std::move(group), names = std::move(names)] {
+      const auto found = groups_.find(group);
+      if (found == groups_.end()) return;
+      found->second.roster.keep_only(names, rpc::Clock::now());
+      strand_->ring_by(found->second.roster.next_due());
+    });
   }
 
   void on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) override {
@@ -138,5 +149,9 @@ Broker::Broker(const Peer& peer) : registry_(std::make_shared<Registry>(PeerCont
 }
 
 void Broker::close() { registry_->close(); }
+
+void Broker::keep_only(std::string group, std::set<std::string> names) {
+  registry_->keep_only(std::move(group), std::move(names));
+}
 
 }  // namespace oxcart

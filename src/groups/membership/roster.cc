@@ -20,6 +20,14 @@ void Roster::leave(const Member& member, rpc::TimePoint now) {
   note_change(now);
 }
 
+void Roster::keep_only(const std::set<std::string>& names, rpc::TimePoint now) {
+  const auto is_out = [&](const Member& member) { return !names.contains(member.name); };
+  const std::size_t removed =
+      std::erase_if(attendees_, [&](const Attendee& each) { return is_out(each.member); }) +
+      std::erase_if(awaited_, is_out);
+  if (removed > 0) note_change(now);
+}
+
 void Roster::learn(const Claim& claim, rpc::TimePoint now) {
   if (claim.view.epoch > view_.epoch) {
     view_ = claim.view;

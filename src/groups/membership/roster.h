@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "groups/membership/view.h"
@@ -26,6 +28,8 @@ class Roster {
   /// The member is present from now until `leave`. It replaces any other of its name.
   void attend(const Claim& claim, rpc::TimePoint now);
   void leave(const Member& member, rpc::TimePoint now);
+  /// All members but those of these names are out, until they attend again.
+  void keep_only(const std::set<std::string>& names, rpc::TimePoint now);
   void learn(const Claim& claim, rpc::TimePoint now);
 
   /// Returns whether it has made a new view.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <set>
+#include <string>
 
 #include "oxcart/peer.h"
 
@@ -16,6 +18,11 @@ class Broker {
   void close();
 
  private:
+  friend struct Untyped;
+
+  /// Evicts the group's other members, without telling them. They are out until they join again.
+  void keep_only(std::string group, std::set<std::string> names);
+
   std::shared_ptr<Registry> registry_;
 };
 

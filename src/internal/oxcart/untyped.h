@@ -2,12 +2,14 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "oxcart/backend.h"
+#include "oxcart/broker.h"
 #include "oxcart/definition.h"
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
@@ -56,6 +58,9 @@ struct Untyped {
   /// The peer's destructor then waits no longer than `close` does.
   static void leave_handlers_behind(Peer& peer) { peer.waits_for_handlers_ = false; }
 
+  static void keep_only(Broker& broker, std::string group, std::set<std::string> names) {
+    broker.keep_only(std::move(group), std::move(names));
+  }
   static Group join(const Peer& peer, std::string name, GroupSetup setup) {
     return {peer, std::move(setup), std::move(name)};
   }
