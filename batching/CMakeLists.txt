@@ -4,12 +4,10 @@ target_link_libraries(oxcart_batching PUBLIC oxcart_tree Threads::Threads oxcart
 oxcart_forbid_header(oxcart_batching uv.h)
 
 # A target of its own, so that the layer's other objects are the same with or without a toolkit.
-add_library(oxcart_backend OBJECT backends/${OXCART_BACKEND}/backend.cc)
-target_include_directories(oxcart_backend PRIVATE . include ../tree/include ../base/include)
-target_link_libraries(oxcart_backend PRIVATE oxcart::_torch)
+file(GLOB backend_source "backends/${OXCART_BACKEND}/copy_kernel.*")
+add_library(oxcart_backend OBJECT ${backend_source})
+target_include_directories(oxcart_backend PRIVATE .)
 target_sources(oxcart_batching PRIVATE $<TARGET_OBJECTS:oxcart_backend>)
 if(OXCART_BACKEND STREQUAL "cuda")
-  target_sources(oxcart_backend PRIVATE backends/cuda/copy_kernel.cu)
-  target_link_libraries(oxcart_backend PRIVATE CUDA::cudart_static)
   target_link_libraries(oxcart_batching PRIVATE oxcart::_cuda)
 endif()

@@ -28,9 +28,7 @@ BatchLimits limits_of(const BatcherOptions& options) { return {options.size, opt
 
 Batcher::Batcher(BatcherOptions options)
     : options_(std::move(options)),
-      uploader_(options_.device.is_cpu()
-                    ? nullptr
-                    : std::make_unique<Uploader>(options_.accelerator, options_.device)),
+      uploader_(options_.device.is_cpu() ? nullptr : std::make_unique<Uploader>(options_.device)),
       host_buffers_(std::make_unique<BufferPool>()),
       open_rows_(std::make_unique<PaddedRows>()) {
   if (options_.size < 1) {
@@ -123,8 +121,7 @@ void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows, const Exte
       finish_batch();
   }
   if (writes_on_device && open_) {
-    last_write_ =
-        uploader_->accelerator().record(Accelerator::Stream::kCurrent, uploader_->device());
+    last_write_ = Accelerator::get().record(uploader_->device());
   }
 }
 

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "oxcart/batching/copy_plan.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/accelerator.h"
+#include "oxcart/tree/detail/strided_copy.h"
 
 namespace oxcart {
+
 Array Array::over(ArrayKind kind, DType dtype, ShapeView sizes, const char* data, Buffer buffer) {
   Array array{kind, std::move(dtype), Shape(sizes), Shape(sizes.size()), const_cast<char*>(data),
               kCpu, std::move(buffer)};
@@ -27,7 +28,10 @@ Array Array::in(ArrayKind kind, DType dtype, ShapeView sizes, Buffer buffer, Dev
 
 Array Array::empty(ArrayKind kind, DType dtype, ShapeView sizes, Device device) {
   const std::size_t nbytes = checked_nbytes(sizes, dtype.itemsize);
-  Buffer buffer = device.is_cpu() ? Buffer::allocate(nbytes) : allocate_on_device(nbytes, device);
+  if (device.is_cpu()) return in(kind, std::move(dtype), sizes, Buffer::allocate(nbytes));
+  Accelerator& accelerator = Accelerator::get();
+  if (!device.has_index()) device = accelerator.open(device);
+  Buffer buffer = accelerator.allocate(nbytes, device);
   return in(kind, std::move(dtype), sizes, std::move(buffer), device);
 }
 
@@ -62,16 +66,25 @@ Array Array::select(std::int64_t dim, std::int64_t index) const {
 
 Array Array::clone() const {
   Array copy = empty(kind, dtype, sizes, device);
-  CopyPlan plan;
-  plan.add(copy, *this);
-  plan.run();
+  const auto bytes = static_cast<std::int64_t>(nbytes());
+  if (bytes == 0) return copy;
+  StridedCopy strided;
+  strided.target = copy.data;
+  strided.source = data;
+  strided.set_layout(sizes, copy.strides, strides, dtype.itemsize);
+  if (device.is_cpu()) {
+    run_on_host({&strided, 1}, bytes);
+  } else {
+    Accelerator::get().run({&strided, 1}, device);
+  }
   return copy;
 }
 
 Array Array::to(Device target) const {
+  if (target == device) return clone();
   const Array dense = is_contiguous() ? *this : clone();
   Array copy = empty(kind, dtype, sizes, target);
-  bytes_of(copy).copy_(bytes_of(dense));
+  if (nbytes() > 0) Accelerator::get().copy(copy, dense);
   return copy;
 }
 

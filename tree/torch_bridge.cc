@@ -51,11 +51,6 @@ Buffer buffer_of(const c10::Storage& storage) {
   return Buffer::adopt(const_cast<void*>(storage.data()), storage.nbytes(), storage);
 }
 
-Buffer allocate_on_device(std::size_t nbytes, Device device) {
-  const at::TensorOptions options = at::dtype(c10::kByte).device(torch_device(device));
-  return buffer_of(at::empty({static_cast<std::int64_t>(nbytes)}, options).storage());
-}
-
 Array array_of(const at::TensorBase& tensor) {
   if (!tensor.is_cpu() && !tensor.is_cuda()) return array_of(at::Tensor(tensor).detach().cpu());
   if (tensor.key_set().has(c10::DispatchKey::Functionalize)) {

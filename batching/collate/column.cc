@@ -66,7 +66,7 @@ class DenseColumn final : public Column {
 
   // A partial batch is copied, so that it neither pins nor exposes the rest of its buffer.
   void finish(std::int64_t rows, TreeBuilder& out) override {
-    pool_.use_on_current_stream(batch_);
+    pool_.use_on_current_stream({&batch_, 1});
     out.leaf(rows == batch_.sizes[dim_] ? std::move(batch_) : batch_.narrow(dim_, 0, rows).clone());
   }
 

@@ -46,7 +46,7 @@ class SparseColumn final : public Column {
     out.leaf(composite_of(at::cat(pieces_, dim_)));
     if (device_.is_cpu()) return;
     for (const at::Tensor& piece : pieces_) {  // Other threads' streams may have made them.
-      for (const Array& part : composite_of(piece).parts) pool_.use_on_current_stream(part);
+      pool_.use_on_current_stream(composite_of(piece).parts);
     }
   }
 

@@ -2,14 +2,19 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <list>
-#include <mutex>
 #include <utility>
+#include <vector>
+
+#include "oxcart/base/mutex.h"
+#include "oxcart/tree/detail/accelerator.h"
 
 namespace oxcart {
 namespace {
 
 constexpr std::size_t kSmallestPooled = 64 << 10;  // malloc keeps smaller ones warm by itself.
+constexpr std::size_t kSmallestPinned = 512;
 constexpr std::size_t kMaxIdleBytes = 256 << 20;
 constexpr std::size_t kMaxIdleBuffers = 64;
 
@@ -22,13 +27,11 @@ std::size_t size_class(std::size_t nbytes) {
 }  // namespace
 
 struct BufferPool::FreeList {
+  // Null if there is none.
   Buffer take(std::size_t capacity) {
-    std::unique_lock lock(mutex);
+    const Lock lock(mutex);
     const auto found = std::ranges::find(idle, capacity, &Buffer::size);
-    if (found == idle.end()) {
-      lock.unlock();
-      return Buffer::allocate(capacity);
-    }
+    if (found == idle.end()) return {};
     Buffer buffer = std::move(*found);
     idle.erase(found);
     idle_bytes -= capacity;
@@ -36,27 +39,28 @@ struct BufferPool::FreeList {
   }
 
   void put(Buffer buffer) {
-    const std::scoped_lock lock(mutex);
+    std::list<Buffer> evicted;  // Freed with no lock held.
+    const Lock lock(mutex);
     const std::size_t budget = std::max(kMaxIdleBytes, 2 * buffer.size());
     idle_bytes += buffer.size();
     idle.push_front(std::move(buffer));
     while (idle_bytes > budget || idle.size() > kMaxIdleBuffers) {
       idle_bytes -= idle.back().size();
-      idle.pop_back();
+      evicted.splice(evicted.end(), idle, std::prev(idle.end()));
     }
   }
 
-  std::mutex mutex;
-  std::list<Buffer> idle;  // The warmest first.
-  std::size_t idle_bytes = 0;
+  Mutex mutex;
+  std::list<Buffer> idle OXCART_GUARDED_BY(mutex);  // The warmest first.
+  std::size_t idle_bytes OXCART_GUARDED_BY(mutex) = 0;
 };
 
 // Gives a buffer back to its list, if the pool still exists.
 struct BufferPool::Lease {
   Lease(Buffer taken, std::weak_ptr<FreeList> from)
       : buffer(std::move(taken)), free_list(std::move(from)) {}
-  Lease(const Lease&) = delete;
-  Lease& operator=(const Lease&) = delete;
+  Lease(Lease&&) = default;
+  Lease& operator=(Lease&&) = delete;
   ~Lease() {
     if (const auto list = free_list.lock()) list->put(std::move(buffer));
   }
@@ -65,10 +69,7 @@ struct BufferPool::Lease {
   std::weak_ptr<FreeList> free_list;
 };
 
-BufferPool::BufferPool() : free_list_(std::make_shared<FreeList>()) {}
-
-BufferPool::BufferPool(std::shared_ptr<Accelerator> accelerator, Device device)
-    : accelerator_(std::move(accelerator)), device_(device) {}
+BufferPool::BufferPool(Device device) : free_list_(std::make_shared<FreeList>()), device_(device) {}
 
 Array BufferPool::allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device device) {
   if (!device.is_cpu()) return Array::empty(kind, std::move(dtype), sizes, device);
@@ -76,15 +77,31 @@ Array BufferPool::allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device 
   return Array::in(kind, std::move(dtype), sizes, std::move(buffer));
 }
 
-void BufferPool::use_on_current_stream(const Array& array) const {
-  if (!array.device.is_cpu() && array.buffer) accelerator_->use_on_current_stream(array);
+bool BufferPool::has_pinned(const Array& array) const {
+  const Lease* const lease = array.buffer.owner<Lease>();
+  return !device_.is_cpu() && lease != nullptr && lease->free_list.lock() == free_list_;
 }
 
+void BufferPool::use_on_current_stream(std::span<const Array> arrays) const {
+  if (device_.is_cpu()) return;
+  std::vector<Array> used;
+  std::ranges::copy_if(arrays, std::back_inserter(used), [this](const Array& array) {
+    return array.device == device_ && array.buffer.size() > 0;
+  });
+  if (!used.empty()) Accelerator::get().use_on_current_stream(used, device_);
+}
+
+// Torch keeps pinned memory too, but in Python each request for it waits for the GIL.
 Buffer BufferPool::allocate_on_host(std::size_t nbytes) {
-  if (accelerator_) return accelerator_->allocate_pinned(nbytes);  // It has a cache of its own.
-  if (nbytes < kSmallestPooled) return Buffer::allocate(nbytes);
-  const auto lease = std::make_shared<Lease>(free_list_->take(size_class(nbytes)), free_list_);
-  return {std::shared_ptr<char>(lease, lease->buffer.data()), nbytes};
+  if (device_.is_cpu() && nbytes < kSmallestPooled) return Buffer::allocate(nbytes);
+  const std::size_t capacity = size_class(std::max(nbytes, kSmallestPinned));
+  Buffer buffer = free_list_->take(capacity);
+  if (!buffer) {
+    buffer = device_.is_cpu() ? Buffer::allocate(capacity)
+                              : Accelerator::get().allocate_pinned(capacity, device_);
+  }
+  char* const data = buffer.data();
+  return Buffer::adopt(data, nbytes, Lease(std::move(buffer), free_list_));
 }
 
 }  // namespace oxcart

@@ -4,8 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "copy/host_copy.h"
-#include "device/backend.h"
+#include "oxcart/tree/detail/accelerator.h"
 
 namespace oxcart {
 
@@ -41,25 +40,12 @@ CopyPlan::Copy* CopyPlan::begin_copy(const Region& target, const char* source,
   Copy& copy = new_copy(target.device, bytes);
   copy.target = target.data;
   copy.source = source;
-  copy.run = target.itemsize;
-  for (std::size_t i = target.sizes.size(); i-- > 0;) {
-    const Dim dim{target.sizes[i], target.strides[i], source_strides[i]};
-    if (dim.size == 1) continue;
-    Dim run{copy.run, 1, 1};
-    Dim& inner = copy.dims.empty() ? run : copy.dims.back();
-    if (dim.target_stride == inner.size * inner.target_stride &&
-        dim.source_stride == inner.size * inner.source_stride) {
-      inner.size *= dim.size;
-      copy.run = run.size;
-    } else {
-      copy.dims.push_back(dim);
-    }
-  }
+  copy.set_layout(target.sizes, target.strides, source_strides, target.itemsize);
   return &copy;
 }
 
 void CopyPlan::expect_runs(std::size_t count, std::int64_t bytes) {
-  is_eager_ = threads_for(bytes) == 1;
+  is_eager_ = copy_threads_for(bytes) == 1;
   if (!is_eager_) copies_.reserve(copies_.size() + count);
 }
 
@@ -73,7 +59,7 @@ void CopyPlan::run() {
   run_on_host(copies(), bytes_);
   copies_.clear();
   bytes_ = 0;
-  if (!device_copies_.empty()) run_on_device(std::exchange(device_copies_, {}), device_);
+  if (!device_copies_.empty()) Accelerator::get().run(std::exchange(device_copies_, {}), device_);
   fetched_.clear();
 }
 

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "oxcart/batching/kernel_launcher.h"
+
 // What each thread of the copy kernel does. It also compiles for the CPU, where tests run it over
 // a launch's whole grid.
 //
@@ -52,12 +54,6 @@ struct Copy {
   std::int32_t first_dim;
   std::int16_t dim_count;
   std::int16_t word_bytes;
-};
-
-/// The table is `copies` of `Copy`, by rising `first_tile`, and then their `Dim`s.
-struct TableSize {
-  std::int64_t copies;
-  std::int64_t tiles;
 };
 
 constexpr std::int64_t blocks_for(TableSize size) {

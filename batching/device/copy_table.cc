@@ -14,9 +14,9 @@ std::int64_t address(const char* pointer) { return reinterpret_cast<std::intptr_
 
 }  // namespace
 
-CopyTable::CopyTable(std::span<const CopyPlan::Copy> copies) {
+CopyTable::CopyTable(std::span<const StridedCopy> copies) {
   copies_.reserve(copies.size());
-  for (const CopyPlan::Copy& copy : copies) {
+  for (const StridedCopy& copy : copies) {
     const bool in_step =
         copy.source == nullptr || (address(copy.target) - address(copy.source)) % kWidest == 0;
     if (!copy.dims.empty() || copy.run < kWorthAligning || !in_step) {
@@ -32,14 +32,14 @@ CopyTable::CopyTable(std::span<const CopyPlan::Copy> copies) {
   }
 }
 
-void CopyTable::add(const CopyPlan::Copy& copy, std::int64_t skip, std::int64_t run) {
+void CopyTable::add(const StridedCopy& copy, std::int64_t skip, std::int64_t run) {
   if (run == 0) return;
   char* const target = copy.target + skip;
   const char* const source = copy.source != nullptr ? copy.source + skip : nullptr;
   const auto first_dim = static_cast<std::int32_t>(dims_.size());
   std::int64_t alignments = kWidest | address(target) | address(source) | run;
   std::int64_t runs = 1;
-  for (const CopyPlan::Dim& dim : copy.dims) {
+  for (const StridedCopy::Dim& dim : copy.dims) {
     alignments |= dim.target_stride | dim.source_stride;
     runs *= dim.size;
     dims_.push_back({dim.size, dim.target_stride, dim.source_stride});

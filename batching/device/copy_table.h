@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "device/copy_grid.h"
-#include "oxcart/batching/copy_plan.h"
+#include "oxcart/tree/detail/strided_copy.h"
 
 namespace oxcart {
 
 /// A plan in the form that the kernel reads. A fill's target must be aligned to its elements.
 class CopyTable {
  public:
-  explicit CopyTable(std::span<const CopyPlan::Copy> copies);
+  explicit CopyTable(std::span<const StridedCopy> copies);
 
   std::span<const grid::Copy> copies() const { return copies_; }
   std::span<const grid::Dim> dims() const { return dims_; }
@@ -22,7 +22,7 @@ class CopyTable {
   void write(void* out) const;
 
  private:
-  void add(const CopyPlan::Copy& copy, std::int64_t skip, std::int64_t run);
+  void add(const StridedCopy& copy, std::int64_t skip, std::int64_t run);
 
   std::vector<grid::Copy> copies_;
   std::vector<grid::Dim> dims_;

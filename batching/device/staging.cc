@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <exception>
+#include <map>
+#include <span>
 #include <utility>
 
+#include "oxcart/base/scope_exit.h"
 #include "oxcart/batching/copy_plan.h"
 #include "ragged/padded_node.h"
 
@@ -34,32 +37,42 @@ std::vector<bool> leaves_that_stay(const Tree& tree) {
   return stays;
 }
 
-Transfer queue_download(const Tree& tree, Accelerator& accelerator, bool copy_host_arrays) {
+// Points contiguous arrays at their copies.
+void replace(std::span<Array* const> arrays, std::vector<Buffer> copies, Device device) {
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    Array& array = *arrays[i];
+    array = Array::in(array.kind, array.dtype, array.sizes, std::move(copies.at(i)), device);
+  }
+}
+
+Transfer queue_download(const Tree& tree, bool copy_host_arrays) {
   Transfer transfer{tree};
-  std::vector<Device> devices;
+  std::map<int, std::vector<Array*>> by_device;
   for (Leaf& leaf : transfer.tree.leaves) {
     for_each_array(leaf, [&](Array& array) {
-      if (array.device.is_cpu()) {
-        if (copy_host_arrays) array = array.clone();
-        return;
+      if (!array.device.is_cpu()) {
+        by_device[array.device.index()].push_back(&array);
+      } else if (copy_host_arrays) {
+        array = array.clone();
       }
-      if (std::ranges::find(devices, array.device) == devices.end())
-        devices.push_back(array.device);
-      array = accelerator.download(array);
     });
   }
-  for (const Device device : devices) {
-    transfer.events.push_back(accelerator.record(Accelerator::Stream::kCurrent, device));
+  for (const auto& [index, arrays] : by_device) {
+    std::vector<Array> sources;
+    sources.reserve(arrays.size());
+    for (const Array* array : arrays) {
+      sources.push_back(array->is_contiguous() ? *array : array->clone());
+    }
+    Accelerator::Copies copies = Accelerator::get().download(sources, sources.front().device);
+    replace(arrays, std::move(copies.targets), kCpu);
+    transfer.events.push_back(std::move(copies.event));
   }
   return transfer;
 }
 
 }  // namespace
 
-Uploader::Uploader(std::shared_ptr<Accelerator> accelerator, Device device)
-    : accelerator_(std::move(accelerator)),
-      device_(accelerator_->open(device)),
-      buffers_(accelerator_, device_) {}
+Uploader::Uploader(Device device) : device_(Accelerator::get().open(device)), buffers_(device_) {}
 
 Uploader::~Uploader() {
   try {
@@ -70,8 +83,10 @@ Uploader::~Uploader() {
 }
 
 Transfer Uploader::start(Tree tree) {
+  release_finished();
   const std::vector<bool> stays = leaves_that_stay(tree);
-  InFlight upload;
+  std::vector<Array*> moving;
+  std::vector<Array> sources;
   bool has_device_arrays = false;
   for (std::size_t i = 0; i < stays.size(); ++i) {
     if (stays[i]) continue;
@@ -80,26 +95,26 @@ Transfer Uploader::start(Tree tree) {
         has_device_arrays = true;
         return;
       }
-      const Array source = pinned(std::move(array));
-      upload.sources.push_back(source.buffer);
-      array = accelerator_->upload(source, device_);
       array.kind = ArrayKind::kTensor;
+      moving.push_back(&array);
+      sources.push_back(pinned(array));
     });
   }
-  upload.event = accelerator_->record(Accelerator::Stream::kUpload, device_);
-  Transfer transfer{std::move(tree), {upload.event}};
-  if (has_device_arrays) {
-    transfer.events.push_back(accelerator_->record(Accelerator::Stream::kCurrent, device_));
+  Transfer transfer;
+  if (!moving.empty()) {
+    Accelerator::Copies copies = Accelerator::get().upload(sources, device_);
+    replace(moving, std::move(copies.targets), device_);
+    transfer.events.push_back(copies.event);
+    const Lock lock(mutex_);
+    in_flight_.push_back({std::move(copies.event), std::move(sources)});
   }
-
-  const std::scoped_lock lock(mutex_);
-  in_flight_.push_back(std::move(upload));
-  while (!in_flight_.empty() && in_flight_.front().event->has_passed()) in_flight_.pop_front();
+  if (has_device_arrays) transfer.events.push_back(Accelerator::get().record(device_));
+  transfer.tree = std::move(tree);
   return transfer;
 }
 
-Array Uploader::pinned(Array array) {
-  if (array.buffer && array.is_contiguous() && accelerator_->is_pinned(array)) return array;
+Array Uploader::pinned(const Array& array) {
+  if (array.is_contiguous() && buffers_.has_pinned(array)) return array;
   Array copy = buffers_.allocate(array.kind, array.dtype, array.sizes);
   CopyPlan plan;
   plan.add(copy, array);
@@ -107,11 +122,27 @@ Array Uploader::pinned(Array array) {
   return copy;
 }
 
+// The events are asked with no lock held, since that may take the GIL.
+void Uploader::release_finished() {
+  std::list<InFlight> uploads;
+  {
+    const Lock lock(mutex_);
+    uploads.swap(in_flight_);
+  }
+  const ScopeExit put_back([&] {
+    const Lock lock(mutex_);
+    in_flight_.splice(in_flight_.begin(), uploads);
+  });
+  while (!uploads.empty() && uploads.front().event->has_passed()) uploads.pop_front();
+}
+
 Tree Uploader::receive(Transfer transfer) {
   for (const auto& event : transfer.events) event->hold_current_stream();
+  std::vector<Array> arrays;
   for (const Leaf& leaf : transfer.tree.leaves) {
-    for_each_array(leaf, [this](const Array& array) { buffers_.use_on_current_stream(array); });
+    for_each_array(leaf, [&arrays](const Array& array) { arrays.push_back(array); });
   }
+  buffers_.use_on_current_stream(arrays);
   return std::move(transfer.tree);
 }
 
@@ -123,8 +154,8 @@ bool is_on_host(const Tree& tree) {
   return all;
 }
 
-Transfer start_download(const Tree& tree, Accelerator& accelerator) {
-  return queue_download(tree, accelerator, /*copy_host_arrays=*/true);
+Transfer start_download(const Tree& tree) {
+  return queue_download(tree, /*copy_host_arrays=*/true);
 }
 
 Tree finish_download(Transfer transfer) {
@@ -132,8 +163,8 @@ Tree finish_download(Transfer transfer) {
   return std::move(transfer.tree);
 }
 
-Tree download(const Tree& tree, Accelerator& accelerator) {
-  return finish_download(queue_download(tree, accelerator, /*copy_host_arrays=*/false));
+Tree download(const Tree& tree) {
+  return finish_download(queue_download(tree, /*copy_host_arrays=*/false));
 }
 
 }  // namespace oxcart

@@ -106,7 +106,7 @@ class PaddedColumn final : public Column {
   void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
     for (Array& row : rows_) {
       if (row.dtype == dtype_) continue;
-      pool_.use_on_current_stream(row);
+      pool_.use_on_current_stream({&row, 1});
       row = array_of(tensor_of(row).to(torch_type(dtype_)));
     }
     const RaggedLayout layout = fit_rows();
@@ -120,9 +120,7 @@ class PaddedColumn final : public Column {
       slots.put(row, rows_[row], pattern, plan);
     plan_mask(mask, layout, plan);
     plan.run();
-    if (!device_.is_cpu()) {
-      for (const Array& row : rows_) pool_.use_on_current_stream(row);  // Others may have made it.
-    }
+    pool_.use_on_current_stream(rows_);  // Other threads' streams may have made them.
     count_positions(layout);
     add_padded_node(out, std::move(data), std::move(mask), layout);
   }

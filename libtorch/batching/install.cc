@@ -1,5 +1,6 @@
 #include "oxcart/libtorch/install_batching.h"
 
+#include "accelerator.h"
 #include "framework.h"
 
 namespace oxcart::detail {
@@ -7,6 +8,7 @@ namespace oxcart::detail {
 bool install_libtorch_batching() {
   static const bool installed = [] {
     Framework::install(*new LibtorchFramework);
+    Accelerator::install(make_torch_accelerator(c10::kCUDA).release());
     return true;
   }();
   return installed;

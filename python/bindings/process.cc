@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "bindings.h"
-#include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/batching/kernel_launcher.h"
 #include "oxcart/rpc/build_info.h"
 
 namespace oxcart::python {
@@ -33,7 +33,7 @@ py::dict build_info() {
                   py::arg("libuv_version") = rpc::libuv_version(),
                   py::arg("openssl_version") = rpc::openssl_version(),
                   py::arg("protocol_version") = rpc::protocol_version(),
-                  py::arg("cuda_kernels") = has_cuda_kernels());
+                  py::arg("cuda_kernels") = built_kernel_launcher() != nullptr);
 }
 
 }  // namespace

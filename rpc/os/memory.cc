@@ -5,9 +5,8 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
-#include <system_error>
-#include <thread>
 
+#include "oxcart/base/copy_threads.h"
 #include "oxcart/base/cores.h"
 #include "oxcart/rpc/recycling.h"
 
@@ -47,17 +46,13 @@ Block allocate_block(std::size_t size) {
 
 void copy_bytes(std::string_view bytes, char* target) {
   constexpr std::size_t kWorthAThread = 4 << 20;
-  std::jthread helper;
-  if (bytes.size() >= kWorthAThread && usable_cores() > 1) {
-    const std::size_t half = bytes.size() / 2;
-    try {
-      helper = std::jthread([=] { bytes.copy(target + half, bytes.size() - half, half); });
-      bytes = bytes.substr(0, half);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-      // This thread copies all of it.
-    }
+  if (bytes.size() < kWorthAThread || usable_cores() == 1) {
+    bytes.copy(target, bytes.size());
+    return;
   }
-  bytes.copy(target, bytes.size());
+  const std::size_t half = (bytes.size() + 1) / 2;
+  copy_on_threads(2,
+                  [=](std::size_t part) { bytes.copy(target + part * half, half, part * half); });
 }
 
 Block copy_to_block(std::string_view bytes) {

@@ -26,7 +26,7 @@ rpc::Payload Encoder::encode(const Tree& tree, std::string_view to,
                              FunctionRef<void()> before_spending) {
   check_leaves(tree);
   if (!is_on_host(tree)) {
-    downloaded_ = download(tree, *Accelerator::of_torch());
+    downloaded_ = download(tree);
     return encode(*downloaded_, to, before_spending);
   }
   array_bytes_ = 0;

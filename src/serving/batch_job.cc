@@ -116,7 +116,7 @@ void BatchJob::reply(const Tree& result) {
     } else if (stage_) {
       reply_when_downloaded(result);
     } else {
-      deliver(download(result, *function_->options().accelerator));
+      deliver(download(result));
     }
   } catch (...) {
     fail_all(current_error(true));
@@ -136,14 +136,13 @@ void BatchJob::reply_when_downloaded(const Tree& result) {
   rest->on_run_end_ = std::exchange(on_run_end_, nullptr);
   rest->trace_ = std::move(trace_);
   rest->settled_ = true;
-  stage_->reply_later(
-      [rest, transfer = start_download(result, stage_->uploader().accelerator())]() mutable {
-        try {
-          rest->deliver(finish_download(std::move(transfer)));
-        } catch (...) {
-          rest->fail_all(current_error(true));
-        }
-      });
+  stage_->reply_later([rest, transfer = start_download(result)]() mutable {
+    try {
+      rest->deliver(finish_download(std::move(transfer)));
+    } catch (...) {
+      rest->fail_all(current_error(true));
+    }
+  });
 }
 
 // Throws if the result cannot be split at all.

@@ -3,30 +3,34 @@
 #include <fmt/format.h>
 
 #include <stdexcept>
+#include <utility>
 
 namespace oxcart {
 
-// Pinning memory would otherwise make a context on device 0, whichever device the worker has.
-DeviceStage::DeviceStage(std::shared_ptr<Accelerator> accelerator, Device device)
-    : uploader_(std::move(accelerator), device) {
-  uploader_.accelerator().make_current(uploader_.device());
-}
-
 Tree DeviceStage::receive(Transfer arguments) {
-  uploader_.accelerator().make_current(uploader_.device());
+  Accelerator::get().make_current(uploader_.device());
   return uploader_.receive(std::move(arguments));
 }
 
 void DeviceStage::reply_later(std::function<void()> reply) {
-  // What the reply holds is let go of when it has run, not when its future is replaced.
-  std::future<void> previous = std::async(std::launch::async, [reply = std::move(reply)]() mutable {
-    std::exchange(reply, nullptr)();
+  auto sent = std::make_shared<std::promise<void>>();
+  std::future<void> next = sent->get_future();
+  replies_.post([reply = std::move(reply), sent = std::move(sent)]() mutable {
+    std::exchange(reply, nullptr)();  // What it holds goes before the worker is let on.
+    sent->set_value();
   });
-  {
-    const std::scoped_lock lock(mutex_);
-    std::swap(previous, last_reply_);
-  }
-  if (previous.valid()) previous.wait();
+  wait_for_last_reply(std::move(next));
+}
+
+void DeviceStage::wait_for_last_reply(std::future<void> next) {
+  Lock lock(mutex_);
+  const std::future<void> last = std::exchange(last_reply_, std::move(next));
+  lock.unlock();
+  if (last.valid()) last.wait();
+}
+
+WorkerStages::~WorkerStages() {
+  for (const auto& stage : stages_) stage->wait_for_replies();
 }
 
 std::shared_ptr<DeviceStage> WorkerStages::find(const FunctionOptions& options) {
@@ -36,7 +40,7 @@ std::shared_ptr<DeviceStage> WorkerStages::find(const FunctionOptions& options) 
   for (const auto& stage : stages_) {
     if (stage->uploader().device() == device) return stage;
   }
-  return stages_.emplace_back(std::make_shared<DeviceStage>(options.accelerator, device));
+  return stages_.emplace_back(std::make_shared<DeviceStage>(device));
 }
 
 void open_devices(FunctionOptions& options, std::size_t workers) {
@@ -46,7 +50,7 @@ void open_devices(FunctionOptions& options, std::size_t workers) {
                     options.devices.size(), workers));
   }
   for (Device& device : options.devices) {
-    if (!device.is_cpu()) device = options.accelerator->open(device);
+    if (!device.is_cpu()) device = Accelerator::get().open(device);
   }
 }
 

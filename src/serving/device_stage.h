@@ -3,10 +3,10 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <mutex>
-#include <utility>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
+#include "oxcart/base/serial_executor.h"
 #include "oxcart/batching/staging.h"
 #include "oxcart/definition.h"
 
@@ -16,26 +16,38 @@ namespace oxcart {
 /// the reply over, and assembles and uploads the next batch while the GPU computes.
 class DeviceStage {
  public:
-  /// It makes the device the calling thread's own.
-  DeviceStage(std::shared_ptr<Accelerator> accelerator, Device device);
+  explicit DeviceStage(Device device) : uploader_(device) {}
+  DeviceStage(const DeviceStage&) = delete;
+  DeviceStage& operator=(const DeviceStage&) = delete;
+  /// It does not wait for a reply, which may need the GIL that this thread holds.
+  ~DeviceStage() { replies_.detach(); }
 
   Uploader& uploader() { return uploader_; }
   /// For the thread that is about to run the handler. It makes the device that thread's own.
   Tree receive(Transfer arguments);
-  /// Runs `reply`, which must not throw, on another thread. Returns once the reply before it has
-  /// been sent, so that a worker is never more than one batch ahead of its GPU.
+  /// Runs `reply`, which must not throw and must own all that it uses, on the stage's thread.
+  /// Returns once the reply before it has been sent, so that a worker is never more than one batch
+  /// ahead of its GPU.
   void reply_later(std::function<void()> reply);
+  void wait_for_replies() { wait_for_last_reply({}); }
 
  private:
+  void wait_for_last_reply(std::future<void> next);
+
   Uploader uploader_;
-  std::mutex mutex_;
-  std::future<void> last_reply_;  // Destroying it waits.
+  Mutex mutex_;
+  std::future<void> last_reply_ OXCART_GUARDED_BY(mutex_);
+  SerialExecutor replies_{"oxcart-replies"};
 };
 
 /// A worker's stages. An actor's methods may ask for different devices.
 class WorkerStages {
  public:
   explicit WorkerStages(std::size_t worker) : worker_(worker) {}
+  WorkerStages(const WorkerStages&) = delete;
+  WorkerStages& operator=(const WorkerStages&) = delete;
+  /// Waits for their replies.
+  ~WorkerStages();
 
   /// Null for the CPU.
   std::shared_ptr<DeviceStage> find(const FunctionOptions& options);

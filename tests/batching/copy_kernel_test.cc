@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "device/backend.h"
 #include "device/copy_table.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "fake_accelerator.h"
+#include "oxcart/batching/device_copies.h"
 #include "ragged/slots.h"
 #include "trees.h"
 
@@ -42,8 +42,19 @@ class Launch {
   std::vector<grid::WideWord> bytes_;
 };
 
+void run_as_torch_would(const std::vector<OperatorStep>& steps) {
+  for (const auto& [target, source, value] : steps) {
+    Array repeated =
+        Array::over(target.kind, target.dtype, target.sizes, reinterpret_cast<const char*>(&value));
+    std::ranges::fill(repeated.strides, 0);
+    CopyPlan plan;
+    plan.add(target, source.value_or(repeated));
+    plan.run();
+  }
+}
+
 // Hands out arrays with guard bytes around them, and runs plans that write to those.
-class CopyKernel : public testing::Test {
+class CopyGrid : public testing::Test {
  public:
   // It starts `skew` bytes past an aligned address.
   Array target(const DType& dtype, ShapeView sizes, std::int64_t skew = 0) {
@@ -55,8 +66,8 @@ class CopyKernel : public testing::Test {
   }
 
   // Random bytes, under random strides for every other call.
-  Array source(c10::ScalarType type, ShapeView sizes) {
-    Array array = array_of(random_view(random, sizes, type));
+  Array source(ScalarType type, ShapeView sizes) {
+    Array array = random_array(random, sizes, type);
     if (random() % 2 == 0) array = array.clone();
     std::generate_n(array.buffer.data(), array.buffer.size(),
                     [this] { return static_cast<char>(random()); });
@@ -81,20 +92,21 @@ class CopyKernel : public testing::Test {
 
   template <typename MakePlan>
   void compare_with_the_host(unsigned seeds, const MakePlan& make_plan) {
-    constexpr std::array kTypes{c10::kByte, c10::kHalf, c10::kFloat, c10::kLong,
-                                c10::kComplexDouble};
+    constexpr std::array kTypes{ScalarType::kUInt8, ScalarType::kFloat16, ScalarType::kFloat32,
+                                ScalarType::kInt64, ScalarType::kComplex128};
     for (unsigned seed = 0; seed < seeds && !HasFailure(); ++seed) {
       SCOPED_TRACE(seed);
       random.seed(seed);
       memory.clear();
       sources.clear();
       CopyPlan plan;
-      make_plan(plan, dtype_of(kTypes.at(seed % kTypes.size())));
+      make_plan(plan, DType::of(kTypes.at(seed % kTypes.size())));
       const Launch launch(plan);
       for (const grid::Copy& copy : launch.table.copies()) check_alignment(copy, launch.table);
       const auto whole_grid = written_by([&] { launch.run(); });
       const auto few_blocks = written_by([&] { launch.run(1 + seed % 2); });
-      const auto operators = written_by([&] { run_with_operators(plan.copies(), kCpu); });
+      const auto operators =
+          written_by([&] { run_as_torch_would(operator_steps(plan.copies(), kCpu)); });
       const auto host = written_by([&] { plan.run(); });
       EXPECT_TRUE(whole_grid == host);
       EXPECT_TRUE(few_blocks == host);
@@ -129,12 +141,12 @@ class CopyKernel : public testing::Test {
   }
 };
 
-TEST_F(CopyKernel, RunsOfBytesAtEveryAlignment) {
+TEST_F(CopyGrid, RunsOfBytesAtEveryAlignment) {
   const DType bytes = DType::of(ScalarType::kUInt8);
   compare_with_the_host(40, [&](CopyPlan& plan, const DType& element) {
     for (std::int64_t skew = 0; skew < 16; ++skew) {
       const std::int64_t size = between(random, 1, 9000);
-      const Array from = sources.emplace_back(source(c10::kByte, {size + 16}).clone());
+      const Array from = sources.emplace_back(source(ScalarType::kUInt8, {size + 16}).clone());
       plan.add(target(bytes, {size}, skew),
                from.narrow(0, random() % 2 == 0 ? skew : between(random, 0, 15), size));
       const Array filled = target(element, {size / 4}, skew * element.itemsize);
@@ -145,7 +157,7 @@ TEST_F(CopyKernel, RunsOfBytesAtEveryAlignment) {
   EXPECT_THAT(widths, testing::ElementsAre(1, 2, 4, 8, 16));
 }
 
-TEST_F(CopyKernel, StackAndCatOfStridedAndBroadcastItems) {
+TEST_F(CopyGrid, StackAndCatOfStridedAndBroadcastItems) {
   compare_with_the_host(150, [&](CopyPlan& plan, const DType& dtype) {
     const Shape sizes = shape(between(random, 1, 4));
     const std::int64_t dim = between(random, 0, std::ssize(sizes) - 1);
@@ -153,14 +165,14 @@ TEST_F(CopyKernel, StackAndCatOfStridedAndBroadcastItems) {
     for (std::int64_t row = 0; row < sizes[dim];) {
       const std::int64_t rows = between(random, 1, sizes[dim] - row);
       const Array part = rows == 1 ? batch.select(dim, row) : batch.narrow(dim, row, rows);
-      plan.add(part, source(torch_type(dtype), part.sizes));
+      plan.add(part, source(dtype.scalar, part.sizes));
       row += rows;
     }
   });
   EXPECT_THAT(widths, testing::ElementsAre(1, 2, 4, 8, 16));
 }
 
-TEST_F(CopyKernel, PadMaskAndUnpad) {
+TEST_F(CopyGrid, PadMaskAndUnpad) {
   compare_with_the_host(150, [&](CopyPlan& plan, const DType& dtype) {
     const std::int64_t rank = between(random, 1, 3);
     Pad pad{.side = random() % 2 == 0 ? Side::kLeft : Side::kRight};
@@ -176,19 +188,19 @@ TEST_F(CopyKernel, PadMaskAndUnpad) {
     const Array padded = target(dtype, layout.shape);
     const Slots slots(padded, layout.form);
     for (std::int64_t row = 0; row < layout.rows(); ++row) {
-      slots.put(row, source(torch_type(dtype), items[row]), pattern(dtype.itemsize), plan);
+      slots.put(row, source(dtype.scalar, items[row]), pattern(dtype.itemsize), plan);
     }
     plan_mask(target(DType::of(ScalarType::kBool), layout.mask_shape(layout.form.mask_rank())),
               layout, plan);
     const Packing packing = pad.dims ? Packing::kJoined : Packing::kFlat;
     plan_unpad(target(dtype, layout.packed_shape(packing)), packing,
-               source(torch_type(dtype), layout.shape), layout, plan);
+               source(dtype.scalar, layout.shape), layout, plan);
   });
 }
 
-TEST_F(CopyKernel, NeighbouringLanesTouchNeighbouringWideWords) {
+TEST_F(CopyGrid, NeighbouringLanesTouchNeighbouringWideWords) {
   const DType bytes = DType::of(ScalarType::kUInt8);
-  const Array ones = array_of(counting({2, 8192}).to(c10::kByte).fill_(1));
+  const Array ones = Array::of(std::vector<std::uint8_t>(2 * 8192, 1), {2, 8192});
   // Rows with gaps between them, and one run with odd ends, whose first tile is its head.
   for (const bool has_odd_ends : {false, true}) {
     const Array from =
@@ -209,7 +221,7 @@ TEST_F(CopyKernel, NeighbouringLanesTouchNeighbouringWideWords) {
   }
 }
 
-TEST(CopyKernelOffsets, IndicesPast32BitsAreLocated) {
+TEST(CopyGridOffsets, IndicesPast32BitsAreLocated) {
   const std::array<grid::Dim, 2> dims{{{kPast32Bits, 16, -8}, {5, 1LL << 40, 0}}};
   grid::Copy copy{};
   copy.words_per_run = 3;
@@ -225,7 +237,7 @@ TEST(CopyKernelOffsets, IndicesPast32BitsAreLocated) {
 }
 
 // Only the pages that it touches exist.
-TEST(CopyKernelOffsets, WordsAndStridesPast32BitsAreWritten) {
+TEST(CopyGridOffsets, WordsAndStridesPast32BitsAreWritten) {
   constexpr std::int64_t kBytes = 2 * kPast32Bits + 4096;
   void* const mapped = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -252,6 +264,82 @@ TEST(CopyKernelOffsets, WordsAndStridesPast32BitsAreWritten) {
   Launch(rows).run();
   EXPECT_STREQ(low + 64 + kPast32Bits, "cd");
   EXPECT_STREQ(low + 64 + 2 * kPast32Bits, "ef");
+}
+
+// Runs each launch at once, on the CPU.
+class HostLauncher final : public KernelLauncher {
+ public:
+  const char* load(int device) const override {
+    ++loads;
+    return device == 0 ? "no kernel image is available" : nullptr;
+  }
+  bool is_capturing(int /*device*/, void* /*stream*/) const override { return captures; }
+  const char* launch(const grid::SmallTable& table, grid::TableSize size, int device,
+                     void* stream) const override {
+    return launch(table.bytes, size, device, stream);
+  }
+  const char* launch(const void* table, grid::TableSize size, int device,
+                     void* stream) const override {
+    launches.emplace_back(device, stream);
+    for (int thread = 0; thread < grid::kThreadsPerBlock && error == nullptr; ++thread) {
+      grid::run_thread(table, size, 1, 0, thread);
+    }
+    return error;
+  }
+
+  bool captures = false;
+  const char* error = nullptr;
+  mutable int loads = 0;
+  mutable std::vector<std::pair<int, void*>> launches;
+};
+
+class KernelLaunch : public testing::Test {
+ public:
+  // Copies so many elements, each as a piece of its own, and returns whether they arrived.
+  bool copies(std::int64_t pieces) {
+    const Array from = counting_array({pieces}, 1);
+    const Array to = Array::zeros<std::int64_t>({pieces});
+    CopyPlan plan;
+    for (std::int64_t i = 0; i < pieces; ++i) plan.add(to.narrow(0, i, 1), from.narrow(0, i, 1));
+    kernel.run(plan.copies(), gpu(1), this, [this](const Array& table) {
+      ++uploads;
+      return table.clone().buffer;
+    });
+    return contents_of(to) == contents_of(from);
+  }
+
+  HostLauncher launcher;
+  CopyKernel kernel{&launcher};
+  int uploads = 0;
+};
+
+TEST_F(KernelLaunch, APlanIsOneLaunchAndOnlyALongOneIsUploaded) {
+  EXPECT_TRUE(copies(62));
+  EXPECT_EQ(uploads, 0);
+  EXPECT_TRUE(copies(63));
+  EXPECT_EQ(uploads, 1);
+  EXPECT_THAT(launcher.launches,
+              testing::ElementsAre(testing::Pair(1, this), testing::Pair(1, this)));
+}
+
+TEST_F(KernelLaunch, OnlyAShortPlanCanBeCaptured) {
+  launcher.captures = true;
+  EXPECT_TRUE(copies(62));
+  EXPECT_THAT(thrown<std::runtime_error>([&] { copies(63); }), testing::HasSubstr("CUDA graph"));
+}
+
+TEST_F(KernelLaunch, AFailedLaunchIsAnError) {
+  launcher.error = "an illegal access";
+  EXPECT_THAT(thrown<std::runtime_error>([&] { copies(1); }), testing::HasSubstr("illegal access"));
+}
+
+TEST_F(KernelLaunch, EachDeviceIsAskedOnceWhetherItRunsTheKernel) {
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_STREQ(kernel.why_unusable(gpu(0)), "no kernel image is available");
+    EXPECT_STREQ(kernel.why_unusable(gpu(1)), nullptr);
+  }
+  EXPECT_EQ(launcher.loads, 2);
+  EXPECT_THAT(CopyKernel(nullptr).why_unusable(gpu(1)), testing::HasSubstr("without nvcc"));
 }
 
 }  // namespace

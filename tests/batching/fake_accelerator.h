@@ -6,20 +6,21 @@
 #include <condition_variable>
 #include <functional>
 #include <limits>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "oxcart/batching/detail/accelerator.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/accelerator.h"
 
 namespace oxcart::test {
 
-inline Device gpu(int index) { return {DeviceType::kCuda, static_cast<int>(index)}; }
+inline Device gpu(int index) { return {DeviceType::kCuda, index}; }
 
 /// Two GPUs at their least forgiving. Work happens only when something waits for it, each thread
 /// has a stream of its own, and pinned memory is poisoned and reused as soon as it is freed.
@@ -30,10 +31,12 @@ class FakeAccelerator final : public Accelerator {
   struct Counts {
     int pinned_blocks = 0;
     int pinned_allocations = 0;
-    int uploads = 0;
+    int uploads = 0;  ///< Calls, of any number of arrays. Likewise the next three.
     int downloads = 0;
+    int runs = 0;
     int uses = 0;
-    int waits = 0;  ///< That have begun, for events of current streams.
+    int waits = 0;            ///< That have begun, for events of current streams.
+    int waiting_threads = 0;  ///< That have ever begun such a wait.
   };
 
   Counts counts() {
@@ -56,6 +59,8 @@ class FakeAccelerator final : public Accelerator {
   void fail_uploads(bool fail) { uploads_fail_ = fail; }
   void fail_downloads(bool fail) { downloads_fail_ = fail; }
   void fail_waits(bool fail) { waits_fail_ = fail; }
+  /// `action` runs wherever Python's accelerator would take the GIL. Set it while none is calling.
+  void on_each_call(std::function<void()> action) { on_each_call_ = std::move(action); }
 
   /// The device that the calling thread has made its own.
   Device current() {
@@ -65,8 +70,8 @@ class FakeAccelerator final : public Accelerator {
 
   /// A kernel on the current stream, which negates int64s.
   Array negate(const Array& input) {
-    Array output = on_device(input, input.device);
-    enqueue(Stream::kCurrent, input.device, [input, output] {
+    Array output = Array::empty(input.kind, input.dtype, input.sizes, input.device);
+    enqueue(current_stream(input.device), [input, output] {
       const auto* numbers = reinterpret_cast<const std::int64_t*>(input.data);
       const std::size_t count = input.nbytes() / sizeof(std::int64_t);
       std::transform(numbers, numbers + count, reinterpret_cast<std::int64_t*>(output.data),
@@ -76,68 +81,90 @@ class FakeAccelerator final : public Accelerator {
   }
 
   Device open(Device device) override {
+    on_each_call_();
     if (device.index() >= 2) throw std::invalid_argument("there is no " + device.str());
     return device.has_index() ? device : gpu(0);
   }
 
   void make_current(Device device) override {
+    on_each_call_();
     const std::scoped_lock lock(mutex_);
     current_.insert_or_assign(std::this_thread::get_id(), device);
   }
 
-  Buffer allocate_pinned(std::size_t nbytes) override {
+  // Host memory under a device's name, so only this class may touch its elements. It is never
+  // freed, since queued work may still use it.
+  Buffer allocate(std::size_t nbytes, Device /*device*/) override {
+    on_each_call_();
+    Buffer buffer = Buffer::allocate(nbytes);
+    std::fill_n(buffer.data(), nbytes, kPoison);
+    const std::scoped_lock lock(mutex_);
+    return device_memory_.emplace_back(std::move(buffer));
+  }
+
+  Buffer allocate_pinned(std::size_t nbytes, Device /*device*/) override {
+    on_each_call_();
     const std::scoped_lock lock(mutex_);
     ++counts_.pinned_allocations;
-    auto found = std::ranges::find_if(blocks_, [nbytes](const auto& block) {
-      return !block->lent && block->bytes.size() == nbytes;
+    auto found = std::ranges::find_if(blocks_, [nbytes](const Block& block) {
+      return !block.lent && block.bytes.size() == nbytes;
     });
     if (found == blocks_.end()) {
       ++counts_.pinned_blocks;
-      found = blocks_.insert(found, std::make_shared<Block>());
-      (*found)->bytes.resize(nbytes, kPoison);
+      found = blocks_.emplace(found);
+      found->bytes.resize(nbytes, kPoison);
     }
-    (*found)->lent = true;
-    const auto release = [block = *found](char* /*data*/) { give_back(*block); };
-    return {std::shared_ptr<char>((*found)->bytes.data(), release), nbytes};
+    found->lent = true;
+    const auto release = [&block = *found](char* /*data*/) {
+      std::ranges::fill(block.bytes, kPoison);
+      block.lent = false;
+    };
+    return {std::shared_ptr<char>(found->bytes.data(), release), nbytes};
   }
 
-  bool is_pinned(const Array& array) override {
+  void use_on_current_stream(std::span<const Array> /*arrays*/, Device /*device*/) override {
+    count(&Counts::uses);
+  }
+
+  std::shared_ptr<Event> record(Device device) override { return mark(current_stream(device)); }
+
+  void run(std::span<const StridedCopy> copies, Device device) override {
+    count(&Counts::runs);
+    enqueue(current_stream(device),
+            [copies = std::vector(copies.begin(), copies.end())] { run_on_host(copies, 0); });
+  }
+
+  void copy(const Array& target, const Array& source) override {
+    on_each_call_();
     const std::scoped_lock lock(mutex_);
-    return std::ranges::any_of(
-        blocks_, [&](const auto& block) { return block->bytes.data() == array.buffer.data(); });
+    for (const Device device : {source.device, target.device}) {
+      Queue& queue = queues_[current_stream(device)];
+      queue.run_until(queue.work.size());
+    }
+    std::copy_n(source.data, source.nbytes(), target.data);
   }
 
-  Array upload(const Array& source, Device device) override {
+  Copies upload(std::span<const Array> sources, Device device) override {
     if (uploads_fail_) throw std::runtime_error("the device is out of memory");
-    if (!is_pinned(source) || !source.is_contiguous()) throw std::logic_error("a slow upload");
-    Array target = on_device(source, device);
-    enqueue(Stream::kUpload, device,
-            [target, from = source.data] { std::copy_n(from, target.nbytes(), target.data); });
+    if (!std::ranges::all_of(sources, [this](const Array& source) { return is_pinned(source); })) {
+      throw std::logic_error("a slow upload");
+    }
     count(&Counts::uploads);
-    return target;
+    return copy_each(sources, {device.index(), {}}, device, &FakeAccelerator::allocate);
   }
 
-  Array download(const Array& source) override {
+  Copies download(std::span<const Array> sources, Device device) override {
     if (downloads_fail_) throw std::runtime_error("no pinned memory is left");
-    Array target =
-        Array::in(source.kind, source.dtype, source.sizes, allocate_pinned(source.nbytes()));
-    enqueue(Stream::kCurrent, source.device,
-            [source, to = target.data] { std::copy_n(source.data, source.nbytes(), to); });
     count(&Counts::downloads);
-    return target;
+    return copy_each(sources, current_stream(device), device, &FakeAccelerator::allocate_pinned);
   }
-
-  std::shared_ptr<Event> record(Stream stream, Device device) override {
-    const std::scoped_lock lock(mutex_);
-    return std::make_shared<Mark>(*this, device, queue(stream, device),
-                                  stream == Stream::kCurrent ? ++events_ : 0);
-  }
-
-  void use_on_current_stream(const Array& /*array*/) override { count(&Counts::uses); }
 
  private:
   static constexpr char kPoison = 0x6b;
   static constexpr auto kPatience = std::chrono::seconds(20);
+
+  // A device's index, and the thread whose current stream it is. The upload stream has no thread.
+  using StreamId = std::pair<int, std::thread::id>;
 
   struct Block {
     std::vector<char> bytes;
@@ -159,13 +186,19 @@ class FakeAccelerator final : public Accelerator {
         : owner_(owner), device_(device), queue_(queue), end_(queue.work.size()), number_(number) {}
 
     bool has_passed() const override {
+      owner_.on_each_call_();
       const std::scoped_lock lock(owner_.mutex_);
       return queue_.done >= end_;
     }
 
     void wait() const override {
+      thread_local std::set<const FakeAccelerator*> has_waited_for;  // Thread ids are reused.
+      owner_.on_each_call_();
       std::unique_lock lock(owner_.mutex_);
-      if (number_ > 0) ++owner_.counts_.waits;
+      if (number_ > 0) {
+        ++owner_.counts_.waits;
+        if (has_waited_for.insert(&owner_).second) ++owner_.counts_.waiting_threads;
+      }
       owner_.changed_.notify_all();
       owner_.changed_.wait_for(lock, kPatience, [this] { return number_ <= owner_.allowed_; });
       queue_.run_until(end_);
@@ -173,7 +206,8 @@ class FakeAccelerator final : public Accelerator {
     }
 
     void hold_current_stream() const override {
-      owner_.enqueue(Stream::kCurrent, device_,
+      owner_.on_each_call_();
+      owner_.enqueue(current_stream(device_),
                      [&queue = queue_, end = end_] { queue.run_until(end); });
     }
 
@@ -185,30 +219,44 @@ class FakeAccelerator final : public Accelerator {
     int number_;
   };
 
-  static void give_back(Block& block) {
-    std::ranges::fill(block.bytes, kPoison);
-    block.lent = false;
+  static StreamId current_stream(Device device) {
+    return {device.index(), std::this_thread::get_id()};
   }
 
-  // Host memory under a device's name, so only this class may touch its elements.
-  static Array on_device(const Array& like, Device device) {
-    Array array = Array::empty(like.kind, like.dtype, like.sizes);
-    std::fill_n(array.data, array.nbytes(), kPoison);
-    array.device = device;
-    return array;
-  }
-
-  Queue& queue(Stream stream, Device device) {
-    return queues_[{device.index(),
-                    stream == Stream::kCurrent ? std::this_thread::get_id() : std::thread::id()}];
-  }
-
-  void enqueue(Stream stream, Device device, std::function<void()> work) {
+  bool is_pinned(const Array& array) {
     const std::scoped_lock lock(mutex_);
-    queue(stream, device).work.push_back(std::move(work));
+    return std::ranges::any_of(
+        blocks_, [&](const Block& block) { return block.bytes.data() == array.buffer.data(); });
+  }
+
+  std::shared_ptr<Event> mark(StreamId stream) {
+    on_each_call_();
+    const std::scoped_lock lock(mutex_);
+    return std::make_shared<Mark>(*this, gpu(stream.first), queues_[stream],
+                                  stream.second == std::thread::id() ? 0 : ++events_);
+  }
+
+  Copies copy_each(std::span<const Array> sources, StreamId stream, Device device,
+                   Buffer (FakeAccelerator::*allocate_target)(std::size_t, Device)) {
+    Copies copies;
+    for (const Array& source : sources) {
+      if (!source.is_contiguous()) throw std::logic_error("a transfer with gaps");
+      char* const to =
+          copies.targets.emplace_back((this->*allocate_target)(source.nbytes(), device)).data();
+      enqueue(stream,
+              [from = source.data, size = source.nbytes(), to] { std::copy_n(from, size, to); });
+    }
+    copies.event = mark(stream);
+    return copies;
+  }
+
+  void enqueue(StreamId stream, std::function<void()> work) {
+    const std::scoped_lock lock(mutex_);
+    queues_[stream].work.push_back(std::move(work));
   }
 
   void count(int Counts::* what) {
+    on_each_call_();
     const std::scoped_lock lock(mutex_);
     ++(counts_.*what);
   }
@@ -216,14 +264,37 @@ class FakeAccelerator final : public Accelerator {
   std::atomic<bool> uploads_fail_ = false;
   std::atomic<bool> downloads_fail_ = false;
   std::atomic<bool> waits_fail_ = false;
+  std::function<void()> on_each_call_ = [] {};
   std::mutex mutex_;
   std::condition_variable changed_;
   Counts counts_;
   int events_ = 0;
   int allowed_ = kAll;
-  std::vector<std::shared_ptr<Block>> blocks_;
-  std::map<std::pair<int, std::thread::id>, Queue> queues_;
+  std::list<Block> blocks_;
+  std::vector<Buffer> device_memory_;
+  std::map<StreamId, Queue> queues_;
   std::map<std::thread::id, Device> current_;
+};
+
+/// Makes a new fake the process's accelerator, for as long as it lives. The fake itself stays,
+/// since a peer's threads may outlast a test.
+class InstalledFake {
+ public:
+  InstalledFake() {
+    static auto* const fakes = new std::list<FakeAccelerator>;
+    fake_ = &fakes->emplace_back();
+    previous_ = Accelerator::install(fake_);
+  }
+  InstalledFake(const InstalledFake&) = delete;
+  InstalledFake& operator=(const InstalledFake&) = delete;
+  ~InstalledFake() { Accelerator::install(previous_); }
+
+  FakeAccelerator* get() const { return fake_; }
+  FakeAccelerator* operator->() const { return fake_; }
+
+ private:
+  FakeAccelerator* fake_;
+  Accelerator* previous_;
 };
 
 }  // namespace oxcart::test

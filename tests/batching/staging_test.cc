@@ -6,7 +6,6 @@
 
 #include "fake_accelerator.h"
 #include "oxcart/batching/batcher.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "ragged/padded_node.h"
 #include "trees.h"
 
@@ -15,8 +14,8 @@ namespace {
 
 using testing::HasSubstr;
 
-Tree all(std::int64_t value, c10::IntArrayRef sizes = {4}) {
-  return tensor(counting(sizes).fill_(value));
+Tree all(std::int64_t value, ShapeView sizes = {4}) {
+  return leaf(Array::of(std::vector(element_count(sizes), value), sizes));
 }
 
 Device device_of(const Tree& tree, std::size_t leaf = 0) {
@@ -25,56 +24,55 @@ Device device_of(const Tree& tree, std::size_t leaf = 0) {
 
 class Staging : public testing::Test {
  public:
-  BatcherOptions on_device(std::int64_t size, int index = 1) const {
+  static BatcherOptions on_device(std::int64_t size, int index = 1) {
     BatcherOptions options;
     options.size = size;
     options.device = gpu(index);
-    options.accelerator = fake;
     return options;
   }
 
-  std::shared_ptr<FakeAccelerator> fake = std::make_shared<FakeAccelerator>();
+  InstalledFake fake;
 };
 
 TEST_F(Staging, APinnedBufferIsReusedOnlyAfterItsUpload) {
-  Uploader uploader(fake, gpu(0));
+  Uploader uploader(gpu(0));
   const Transfer ones = uploader.start(all(1));
   const Transfer twos = uploader.start(all(2));
   EXPECT_FALSE(ones.events.at(0)->has_passed());
-  EXPECT_TRUE(same(download(uploader.receive(ones), *fake), all(1)));
-  EXPECT_TRUE(same(download(uploader.receive(twos), *fake), all(2)));
+  EXPECT_TRUE(same(download(uploader.receive(ones)), all(1)));
+  EXPECT_TRUE(same(download(uploader.receive(twos)), all(2)));
   for (std::int64_t i = 0; i < 50; ++i) {
-    ASSERT_TRUE(same(download(uploader.receive(uploader.start(all(i))), *fake), all(i)));
+    ASSERT_TRUE(same(download(uploader.receive(uploader.start(all(i)))), all(i)));
   }
   EXPECT_LE(fake->counts().pinned_blocks, 3);
 }
 
 TEST_F(Staging, ReceivingHoldsTheConsumersStreamAndNotItsThread) {
-  Uploader uploader(fake, gpu(0));
-  const Transfer transfer = uploader.start(tensor(counting({3, 2}).t()));
+  Uploader uploader(gpu(0));
+  const Transfer transfer = uploader.start(leaf(transposed(counting_array({3, 2}))));
   const Tree result = std::async(std::launch::async, [&] {
                         const Tree tree = uploader.receive(transfer);
                         EXPECT_FALSE(transfer.events.at(0)->has_passed());
-                        return download(leaf(fake->negate(std::get<Array>(tree.leaves[0]))), *fake);
+                        return download(leaf(fake->negate(std::get<Array>(tree.leaves[0]))));
                       }).get();
-  EXPECT_TRUE(same(result, tensor(counting({3, 2}).t().neg())));
+  EXPECT_TRUE(same(result, leaf(Array::of<std::int64_t>({0, -2, -4, -1, -3, -5}, {2, 3}))));
   EXPECT_EQ(fake->counts().uses, 1);
 }
 
 TEST_F(Staging, AnUploaderWaitsForItsUploadsBeforeItFreesTheirMemory) {
-  const Transfer transfer = Uploader(fake, gpu(0)).start(all(1));
+  const Transfer transfer = Uploader(gpu(0)).start(all(1));
   EXPECT_TRUE(transfer.events.at(0)->has_passed());
-  EXPECT_TRUE(same(download(transfer.tree, *fake), all(1)));
+  EXPECT_TRUE(same(download(transfer.tree), all(1)));
 }
 
 TEST_F(Staging, ADownloadOwnsItsHostArraysToo) {
-  Uploader uploader(fake, gpu(0));
-  const at::Tensor host = counting({3});
-  Transfer transfer =
-      start_download(list({uploader.receive(uploader.start(all(1))), tensor(host)}), *fake);
-  host.zero_();
+  Uploader uploader(gpu(0));
+  Array host = counting_array({3});
+  Transfer transfer = start_download(list({uploader.receive(uploader.start(all(1))), leaf(host)}));
+  std::ranges::fill(host.elements<std::int64_t>(), 0);
   EXPECT_FALSE(transfer.events.at(0)->has_passed());
-  EXPECT_TRUE(same(finish_download(std::move(transfer)), list({all(1), tensor(counting({3}))})));
+  EXPECT_TRUE(
+      same(finish_download(std::move(transfer)), list({all(1), leaf(counting_array({3}))})));
 }
 
 TEST_F(Staging, ABatcherAssemblesInPinnedMemoryAndUploadsEachBatchOnce) {
@@ -88,8 +86,7 @@ TEST_F(Staging, ABatcherAssemblesInPinnedMemoryAndUploadsEachBatchOnce) {
   for (const std::int64_t value : {1, 2, 3}) {
     const Tree batch = batcher.get().value();
     EXPECT_EQ(device_of(batch), gpu(1));
-    EXPECT_TRUE(
-        same(download(batch, *fake), list({all(value, {value < 3 ? 2 : 1, 4}), text("kept")})));
+    EXPECT_TRUE(same(download(batch), list({all(value, {value < 3 ? 2 : 1, 4}), text("kept")})));
   }
 }
 
@@ -100,27 +97,68 @@ TEST_F(Staging, APaddedBatchKeepsItsSizesOnTheHost) {
   options.device = kCpu;
   Batcher on_host(options);
   for (const std::int64_t size : {3, 1}) {
-    batcher.stack(tensor(counting({size})));
-    on_host.stack(tensor(counting({size})));
+    batcher.stack(leaf(counting_array({size})));
+    on_host.stack(leaf(counting_array({size})));
   }
   const Tree batch = batcher.get().value();
   EXPECT_EQ(device_of(batch, kPaddedData), gpu(1));
   EXPECT_TRUE(device_of(batch, kPaddedSizes).is_cpu());
-  EXPECT_EQ(fake->counts().uploads, 2);
-  EXPECT_TRUE(same(download(batch, *fake), on_host.get().value()));
+  EXPECT_EQ(device_of(batch, kPaddedData + 1), gpu(1));
+  EXPECT_EQ(fake->counts().uploads, 1);
+  EXPECT_TRUE(same(download(batch), on_host.get().value()));
 }
 
 TEST_F(Staging, ABatcherReportsAMissingOrFailingDevice) {
   EXPECT_THAT(thrown<std::invalid_argument>([&] { return Batcher(on_device(1, 2)).size(); }),
               HasSubstr("cuda:2"));
-  EXPECT_THAT(thrown<std::invalid_argument>([] { Accelerator::of_torch()->open(gpu(100)); }),
-              HasSubstr("cuda:100"));
   Batcher batcher(on_device(1));
   fake->fail_uploads(true);
   EXPECT_THAT(thrown<std::runtime_error>([&] { batcher.stack(all(1)); }), HasSubstr("memory"));
   fake->fail_uploads(false);
   batcher.stack(all(2));
-  EXPECT_TRUE(same(download(batcher.get().value(), *fake), all(2, {1, 4})));
+  EXPECT_TRUE(same(download(batcher.get().value()), all(2, {1, 4})));
+}
+
+TEST_F(Staging, AGpuIsAnErrorWithNoAccelerator) {
+  Accelerator::install(nullptr);
+  EXPECT_THAT(thrown<std::invalid_argument>([] { return Batcher(on_device(1)).size(); }),
+              HasSubstr("oxcart::oxcart"));
+  EXPECT_THAT(thrown<std::invalid_argument>([] { counting_array({1}).to(gpu(0)); }),
+              HasSubstr("oxcart::oxcart"));
+}
+
+TEST_F(Staging, AnArrayIsCopiedToWithinAndFromADevice) {
+  const Array host = counting_array({3, 2});
+  const Array uploaded = host.to(DeviceType::kCuda);
+  EXPECT_EQ(uploaded.device, gpu(0));
+  const Array moved = transposed(uploaded).to(gpu(1));
+  EXPECT_EQ(fake->counts().runs, 1);
+  EXPECT_TRUE(same(leaf(moved.clone().to(kCpu)), leaf(transposed(host))));
+  EXPECT_TRUE(same(download(leaf(transposed(moved))), leaf(host)));
+}
+
+TEST_F(Staging, ATreeTakesOneCallEachWayAndThenNoNewPinnedMemory) {
+  Uploader uploader(gpu(0));
+  const Tree tree = list({all(1), all(2, {0}), all(3, {100, 100})});
+  EXPECT_TRUE(same(download(uploader.receive(uploader.start(tree))), tree));
+  const FakeAccelerator::Counts counts = fake->counts();
+  EXPECT_EQ(std::tuple(counts.uploads, counts.uses, counts.downloads), std::tuple(1, 1, 1));
+  uploader.start(tree);
+  EXPECT_EQ(fake->counts().pinned_allocations, counts.pinned_allocations);
+}
+
+TEST_F(Staging, ABatcherJoinsItemsOfAnyDeviceAndThread) {
+  Batcher batcher(on_device(3));
+  const auto add_from = [&](Device device, std::int64_t start) {
+    batcher.stack(leaf(counting_array({4}, start).to(device)));
+  };
+  add_from(gpu(1), 0);
+  std::jthread(add_from, gpu(0), 4).join();
+  add_from(kCpu, 8);
+  const Tree batch =
+      std::async(std::launch::async, [&] { return download(batcher.get().value()); }).get();
+  EXPECT_TRUE(same(batch, leaf(counting_array({3, 4}))));
+  EXPECT_EQ(fake->counts().uploads, 0);
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include "../batching/trees.h"
 #include "handlers.h"
 #include "oxcart/peer.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "serving/batch_job.h"
 
 namespace oxcart::test {
@@ -36,8 +35,7 @@ class DeviceWorker : public testing::Test {
     options.batch.emplace().max_size = batch_size;
     options.batch->max_wait = rpc::Duration::max();
     options.devices = devices;
-    options.accelerator = fake;
-    Handler negate = make_handler([device = fake, on_run](const Tree& tree) {
+    Handler negate = make_handler([device = fake.get(), on_run](const Tree& tree) {
       const auto& batch = std::get<Array>(tree.leaves.at(0));
       EXPECT_EQ(batch.device, device->current());
       if (on_run) on_run(batch.device);
@@ -47,10 +45,11 @@ class DeviceWorker : public testing::Test {
   }
 
   TreeFuture submit(std::int64_t start) {
-    return Untyped::submit(client, "server", "f", arguments({tensor(counting({4}, start))}));
+    return Untyped::submit(client, "server", "f", arguments({leaf(counting_array({4}, start))}));
   }
   static testing::AssertionResult answers(const TreeFuture& future, std::int64_t start) {
-    return same(future.result(), tensor(counting({4}, start).neg()));
+    return same(future.result(),
+                leaf(Array::of<std::int64_t>({-start, -start - 1, -start - 2, -start - 3}, {4})));
   }
   static std::string error_of(const TreeFuture& future) {
     return thrown<rpc::Error>([&] { future.result(); });
@@ -58,7 +57,7 @@ class DeviceWorker : public testing::Test {
   // Returns once all that either side sent before has arrived.
   void sync() { Untyped::call(client, "server", "ping", arguments({})); }
 
-  std::shared_ptr<FakeAccelerator> fake = std::make_shared<FakeAccelerator>();
+  InstalledFake fake;
   Peer server{named("server")};
   Peer client{named("client")};
 };
@@ -90,6 +89,12 @@ TEST_F(DeviceWorker, AWorkerIsOneBatchAheadOfItsDeviceAndNeverTwo) {
   }
   fake->allow(5);
   EXPECT_TRUE(answers(futures[4], 4));
+}
+
+TEST_F(DeviceWorker, OneThreadSendsAllTheRepliesOfAWorker) {
+  define(1);
+  for (std::int64_t i = 0; i < 5; ++i) EXPECT_TRUE(answers(submit(i), i));
+  EXPECT_EQ(fake->counts().waiting_threads, 1);
 }
 
 TEST_F(DeviceWorker, EachWorkerHasItsOwnDevice) {
@@ -127,7 +132,6 @@ TEST_F(DeviceWorker, ADownloadThatCannotStartEndsItsRun) {
   FunctionOptions options;
   options.batch.emplace();
   options.devices = {gpu(1)};
-  options.accelerator = fake;
   const auto outcomes = std::make_shared<std::vector<bool>>();
   Handler echo = [outcomes](std::unique_ptr<Invocation> job, Turn /*turn*/) {
     dynamic_cast<BatchJob&>(*job).before_answering(

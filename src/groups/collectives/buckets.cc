@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/tree/detail/accelerator.h"
 #include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
@@ -168,11 +168,6 @@ Tree Buckets::finish(const Tree& outline, std::size_t members) && {
     }
   }
   return std::move(tree_);
-}
-
-void finish_queued_work(Device device) {
-  if (!device.is_cpu())
-    Accelerator::of_torch()->record(Accelerator::Stream::kCurrent, device)->wait();
 }
 
 }  // namespace oxcart

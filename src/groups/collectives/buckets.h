@@ -44,7 +44,4 @@ class Buckets {
   std::vector<Bucket> buckets_;
 };
 
-/// Waits for the work that this thread has queued on `device`, so that another thread can go on.
-void finish_queued_work(Device device);
-
 }  // namespace oxcart

@@ -24,7 +24,7 @@ std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, deta
 }
 
 Tree capture(const Tree& tree) {
-  Tree copy = is_on_host(tree) ? tree : download(tree, *Accelerator::of_torch());
+  Tree copy = is_on_host(tree) ? tree : download(tree);
   for (Leaf& leaf : copy.leaves) leaf = clone(leaf);
   return copy;
 }

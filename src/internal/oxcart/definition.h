@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/invocation.h"
 #include "oxcart/options.h"
 #include "oxcart/tree/detail/value.h"
+#include "oxcart/tree/device.h"
 #include "oxcart/tree/tree.h"
 
 // A function as either language defines it.
@@ -43,7 +43,6 @@ struct FunctionOptions {
   Signature signature;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
   std::vector<Device> devices;
-  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// The thread that the handler passes its work to, if any. It cannot wait for this function.
   std::optional<pthread_t> runs_on;
   /// Makes a tree of a pickled mapping, so that it can be batched. Only workers call it.

@@ -12,8 +12,8 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/batching/rules.h"
+#include "oxcart/tree/detail/accelerator.h"
 #include "oxcart/tree/tree.h"
 
 namespace oxcart {
@@ -36,7 +36,6 @@ struct BatcherOptions {
   PadRules pad{};
   /// Where the batches are. Items may be anywhere.
   Device device{kCpu};
-  std::shared_ptr<Accelerator> accelerator = Accelerator::of_torch();
   /// Caps a batch's rows times the padded positions of a row of any one leaf.
   std::optional<std::int64_t> max_cost{};
 };

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 
-#include "oxcart/batching/detail/accelerator.h"
 #include "oxcart/tree/array.h"
 
 namespace oxcart {
@@ -12,15 +12,17 @@ namespace oxcart {
 /// faulting in fresh pages costs several times what filling them does. Any thread may use it.
 class BufferPool {
  public:
-  BufferPool();
-  /// For batches that are bound for `device`. Its host memory is pinned.
-  BufferPool(std::shared_ptr<Accelerator> accelerator, Device device);
+  /// For batches that are bound for `device`. If that is a GPU, the host memory is pinned, and its
+  /// holder must keep it until uploads from it have finished.
+  explicit BufferPool(Device device = kCpu);
 
   /// Where to assemble leaves that come from `source`, so that they cross the bus once at most.
   Device device_for(Device source) const { return source.is_cpu() ? source : device_; }
   Array allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device device = kCpu);
-  /// Keeps an array on the device from reuse until the current stream has finished with it.
-  void use_on_current_stream(const Array& array) const;
+  /// Whether the array is in pinned memory of this pool.
+  bool has_pinned(const Array& array) const;
+  /// Keeps those on the device from reuse until the current stream has finished with them.
+  void use_on_current_stream(std::span<const Array> arrays) const;
 
  private:
   struct FreeList;
@@ -29,8 +31,7 @@ class BufferPool {
   Buffer allocate_on_host(std::size_t nbytes);
 
   std::shared_ptr<FreeList> free_list_;
-  std::shared_ptr<Accelerator> accelerator_;
-  Device device_{kCpu};
+  Device device_;
 };
 
 }  // namespace oxcart

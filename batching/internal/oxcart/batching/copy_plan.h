@@ -1,38 +1,21 @@
 #pragma once
 
-#include "oxcart/base/small_vector.h"
-
-#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "oxcart/base/small_vector.h"
 #include "oxcart/tree/array.h"
+#include "oxcart/tree/detail/strided_copy.h"
 
 namespace oxcart {
-
-/// One element's bytes, repeated. Elements of 1, 2, 4, 8 or 16 bytes have one, and any has zero.
-using Pattern = std::array<char, 16>;
 
 /// A list of strided copies and fills whose targets do not overlap. Stacking, joining, splitting
 /// and padding all come down to one. Planning is arithmetic on addresses, and touches no data
 /// unless `expect_runs` says so.
 class CopyPlan {
  public:
-  struct Dim {
-    std::int64_t size;
-    std::int64_t target_stride;
-    std::int64_t source_stride;
-  };
-
-  /// Copies `run` contiguous bytes at each index of `dims`, which go from inner to outer.
-  struct Copy {
-    char* target = nullptr;
-    const char* source = nullptr;  ///< Null for a fill.
-    std::int64_t run = 0;
-    Pattern pattern{};
-    SmallVector<Dim, 1> dims;
-  };
+  using Copy = StridedCopy;
 
   /// What a copy writes. Strides are in bytes.
   struct Region {
@@ -69,7 +52,7 @@ class CopyPlan {
   /// Those for the CPU. Dims that are contiguous on both sides have been merged.
   std::span<const Copy> copies() const { return {copies_.data(), copies_.size()}; }
 
-  /// Runs the plan and empties it. A large one uses up to torch's number of threads. What is on a
+  /// Runs the plan and empties it. A large one uses several threads. What is on a
   /// GPU is queued on the current stream, as one launch.
   void run();
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/buffer_pool.h"
-#include "oxcart/batching/detail/accelerator.h"
+#include "oxcart/tree/detail/accelerator.h"
 #include "oxcart/tree/tree.h"
 
 // Moves trees to and from a GPU, without making its streams wait for the host.
@@ -23,13 +23,12 @@ struct Transfer {
 class Uploader {
  public:
   /// Throws `std::invalid_argument` if there is no such device.
-  Uploader(std::shared_ptr<Accelerator> accelerator, Device device);
+  explicit Uploader(Device device);
   Uploader(const Uploader&) = delete;
   Uploader& operator=(const Uploader&) = delete;
   /// Waits for its uploads.
   ~Uploader();
 
-  Accelerator& accelerator() const { return *accelerator_; }
   Device device() const { return device_; }
   /// Pinned memory. What is assembled in it is uploaded without another copy.
   BufferPool& buffers() { return buffers_; }
@@ -45,26 +44,26 @@ class Uploader {
   // Pinned memory that the device may still be reading.
   struct InFlight {
     std::shared_ptr<Event> event;
-    std::vector<Buffer> sources;
+    std::vector<Array> sources;
   };
 
-  Array pinned(Array array);
+  Array pinned(const Array& array);
+  void release_finished();
 
-  const std::shared_ptr<Accelerator> accelerator_;
   const Device device_;
   BufferPool buffers_;
-  std::mutex mutex_;
-  std::deque<InFlight> in_flight_;
+  Mutex mutex_;
+  std::list<InFlight> in_flight_ OXCART_GUARDED_BY(mutex_);
 };
 
 bool is_on_host(const Tree& tree);
 
 /// Queues the download of every array that is on a device, behind the work of its current stream.
 /// The transfer owns all its memory, so the tree's may be reused at once.
-Transfer start_download(const Tree& tree, Accelerator& accelerator);
+Transfer start_download(const Tree& tree);
 /// Waits.
 Tree finish_download(Transfer transfer);
 /// Both steps. Arrays that are on the host already are shared, not copied.
-Tree download(const Tree& tree, Accelerator& accelerator);
+Tree download(const Tree& tree);
 
 }  // namespace oxcart

@@ -22,7 +22,6 @@ inline c10::Device torch_device(Device device) {
 
 /// It keeps the storage alive.
 Buffer buffer_of(const c10::Storage& storage);
-Buffer allocate_on_device(std::size_t nbytes, Device device);
 
 /// Shares the tensor's memory, unless it has a conjugate or negative bit, or is on another kind of
 /// device.

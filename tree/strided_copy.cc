@@ -1,21 +1,17 @@
-#include "copy/host_copy.h"
-
-#include <ATen/Parallel.h>
+#include "oxcart/tree/detail/strided_copy.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
-#include <system_error>
-#include <thread>
-#include <vector>
-#include "oxcart/tree/torch_bridge.h"
+
+#include "oxcart/base/copy_threads.h"
+#include "oxcart/tree/detail/framework.h"
 
 namespace oxcart {
 namespace {
 
-using Copy = CopyPlan::Copy;
-using Dim = CopyPlan::Dim;
+using Dim = StridedCopy::Dim;
 
 // Starting a thread costs about as much as copying a fifth of this.
 constexpr std::int64_t kBytesPerThread = 4 << 20;
@@ -40,14 +36,14 @@ void for_each_run(std::span<const Dim> dims, std::int64_t target, std::int64_t s
 }
 
 template <typename Write>
-void for_each_run(const Copy& copy, const Write& write) {
+void for_each_run(const StridedCopy& copy, const Write& write) {
   if (copy.dims.empty()) return write(0, 0);
   for_each_run({copy.dims.data(), copy.dims.size()}, 0, 0, write);
 }
 
 // A run of a size known here compiles to one move.
 template <std::int64_t Run>
-void copy_runs(const Copy& copy) {
+void copy_runs(const StridedCopy& copy) {
   for_each_run(copy, [target = copy.target, source = copy.source, run = copy.run](
                          std::int64_t to, std::int64_t from) {
     std::memcpy(target + to, source + from, Run > 0 ? Run : run);
@@ -56,7 +52,7 @@ void copy_runs(const Copy& copy) {
 
 // Runs that each fit a core's cache, in a target that does not, such as one item's rows in a large
 // time-major batch.
-bool is_scattered(const Copy& copy) {
+bool is_scattered(const StridedCopy& copy) {
   constexpr std::int64_t kShortestRun = 4 << 10;
   constexpr std::int64_t kLongestRun = 1 << 20;
   constexpr std::int64_t kPastTheCache = 8 << 20;
@@ -77,19 +73,19 @@ void copy_with_prefetch(char* target, const char* source, std::int64_t bytes) {
   std::memcpy(target, source, bytes);
 }
 
-void copy_scattered_runs(const Copy& copy) {
+void copy_scattered_runs(const StridedCopy& copy) {
   for_each_run(copy, [&](std::int64_t to, std::int64_t from) {
     copy_with_prefetch(copy.target + to, copy.source + from, copy.run);
   });
 }
 
-void fill_runs(const Copy& copy) {
+void fill_runs(const StridedCopy& copy) {
   for_each_run(copy, [&](std::int64_t to, std::int64_t /*from*/) {
     fill_on_host(copy.target + to, copy.run, copy.pattern);
   });
 }
 
-void execute(const Copy& copy) {
+void execute(const StridedCopy& copy) {
   if (copy.source == nullptr) return fill_runs(copy);
   if (is_scattered(copy)) return copy_scattered_runs(copy);
   switch (copy.run) {
@@ -107,7 +103,7 @@ void execute(const Copy& copy) {
 }
 
 // One of `parts` slices of a copy's outermost dim.
-Copy slice(Copy copy, std::int64_t part, std::int64_t parts) {
+StridedCopy slice(StridedCopy copy, std::int64_t part, std::int64_t parts) {
   Dim bytes{copy.run, 1, 1};
   Dim& outer = copy.dims.empty() ? bytes : copy.dims.back();
   const std::int64_t step = copy.dims.empty() ? kPatternBytes : 1;  // Keeps a fill in phase.
@@ -122,28 +118,11 @@ Copy slice(Copy copy, std::int64_t part, std::int64_t parts) {
   return copy;
 }
 
-void execute_on_threads(std::span<const Copy> copies, std::int64_t threads) {
-  const auto work = [copies, threads](std::int64_t part) {
-    for (const Copy& copy : copies) execute(slice(copy, part, threads));
-  };
-  // Not torch's OpenMP pool, which hangs in a forked child once the parent has used it.
-  std::vector<std::jthread> helpers;
-  helpers.reserve(threads);
-  for (std::int64_t part = 1; part < threads; ++part) {
-    try {
-      helpers.emplace_back(work, part);
-    } catch (const std::system_error&) {
-      work(part);
-    }
-  }
-  work(0);
-}
-
 }  // namespace
 
-std::int64_t threads_for(std::int64_t bytes) {
+std::int64_t copy_threads_for(std::int64_t bytes) {
   const std::int64_t wanted = std::min(bytes / kBytesPerThread, kMaxThreads);
-  return wanted > 1 ? std::min<std::int64_t>(wanted, at::get_num_threads()) : 1;
+  return wanted > 1 ? std::min(wanted, Framework::current().thread_count()) : 1;
 }
 
 void fill_on_host(char* target, std::int64_t bytes, const Pattern& pattern) {
@@ -158,11 +137,13 @@ void fill_on_host(char* target, std::int64_t bytes, const Pattern& pattern) {
   std::memcpy(target, pattern.data(), bytes);
 }
 
-void run_on_host(std::span<const Copy> copies, std::int64_t bytes) {
-  if (const std::int64_t threads = threads_for(bytes); threads > 1) {
-    execute_on_threads(copies, threads);
+void run_on_host(std::span<const StridedCopy> copies, std::int64_t bytes) {
+  if (const std::int64_t threads = copy_threads_for(bytes); threads > 1) {
+    copy_on_threads(threads, [copies, threads](std::int64_t part) {
+      for (const StridedCopy& copy : copies) execute(slice(copy, part, threads));
+    });
   } else {
-    for (const Copy& copy : copies) execute(copy);
+    for (const StridedCopy& copy : copies) execute(copy);
   }
 }
 
