@@ -12,7 +12,6 @@ void bind_structures(pybind11::module_& module);
 void bind_ragged(pybind11::module_& module);
 void bind_batcher(pybind11::module_& module);
 void bind_handlers(pybind11::module_& module);
-void bind_torch_modes(pybind11::module_& module);
 void bind_future(pybind11::module_& module);
 void bind_peer(pybind11::module_& module);
 void bind_gifts(pybind11::module_& module);

@@ -1,14 +1,11 @@
 #include "errors.h"
 
-#include <c10/util/Exception.h>
-
 #include <string_view>
 #include <system_error>
 #include <utility>
 
 #include "gil.h"
 #include "oxcart/tree/errors.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "package.h"
 
 namespace oxcart::python {
@@ -23,6 +20,34 @@ std::string from_message(py::handle text) {
   return py::bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")));
 }
 
+// Of a class in `oxcart._errors`.
+const char* class_name(rpc::ErrorKind kind) {
+  switch (kind) {
+    case rpc::ErrorKind::kRemote:
+      return "RemoteError";
+    case rpc::ErrorKind::kTimeout:
+      return "Timeout";
+    case rpc::ErrorKind::kPeerLost:
+      return "PeerLost";
+    case rpc::ErrorKind::kNoSuchFunction:
+      return "NoSuchFunction";
+    case rpc::ErrorKind::kOverloaded:
+      return "Overloaded";
+    case rpc::ErrorKind::kCancelled:
+      return "Cancelled";
+    case rpc::ErrorKind::kEncode:
+      return "EncodeError";
+    case rpc::ErrorKind::kBatch:
+      return "BatchError";
+    case rpc::ErrorKind::kAuth:
+      return "AuthError";
+    case rpc::ErrorKind::kGroupChanged:
+      return "GroupChanged";
+    default:
+      return "Error";
+  }
+}
+
 void raise(const py::object& exception) {
   py::set_error(py::type::handle_of(exception), exception);
 }
@@ -30,7 +55,7 @@ void raise(const py::object& exception) {
 }  // namespace
 
 py::object to_exception(const rpc::Error& error) {
-  return call(package().make_error, static_cast<int>(error.kind()), to_message(error.what()),
+  return call(package().make_error, class_name(error.kind()), to_message(error.what()),
               error.may_have_run(), to_message(error.type_name()), to_message(error.traceback()));
 }
 
@@ -58,8 +83,6 @@ std::string current_message() {
     const Failure failure = to_failure(error.value());
     return failure.type_name == "EncodeError" ? failure.message
                                               : failure.type_name + ": " + failure.message;
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
   } catch (const std::exception& error) {
     return error.what();
   }
@@ -77,8 +100,6 @@ void register_error_translator() {
       raise(to_exception({rpc::ErrorKind::kBatch, error.what()}));
     } catch (const std::system_error& error) {
       raise(call(PyExc_OSError, error.code().value(), to_message(error.what())));
-    } catch (const c10::Error& error) {
-      py::set_error(PyExc_RuntimeError, to_message(error.what_without_backtrace()));
     }
   });
 }

@@ -19,7 +19,7 @@ rpc::Error to_error(py::handle exception);
 /// With its traceback.
 py::object exception_of(const py::error_already_set& error);
 
-/// The message of the exception that is being handled, be it torch's, Python's or ours. Rethrows
+/// The message of the exception that is being handled, be it Python's or ours. Rethrows
 /// one that is no error, such as KeyboardInterrupt.
 std::string current_message();
 

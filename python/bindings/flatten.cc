@@ -8,9 +8,10 @@
 
 #include "errors.h"
 #include "gil.h"
+#include "modes.h"
 #include "ndarrays.h"
+#include "node_kinds.h"
 #include "oxcart/gift.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "package.h"
 #include "tensors.h"
 #include "values.h"
@@ -115,6 +116,8 @@ class Flattener {
         (!rules_.is_batched || is_inside(package().each_type) || is_inside(package().same_type));
     const py::object opened = call(package().open_container, object, prefers_pickle);
     if (!opened.is_none()) return add_opened(object, opened);
+    const py::object array = call(package().as_numpy, object, rules_.allow_pickle);
+    if (!array.is_none()) return add_numpy(array);
     if (prefers_pickle) return add_pickled(object);
     std::optional<Value> typed = to_typed_value(object, rules_.max_depth);
     typed ? out_.leaf(std::move(*typed)) : add_pickled(object);
@@ -218,7 +221,7 @@ class Flattener {
 
   // `opened` is what `open_container` returns.
   void add_opened(py::handle container, const py::tuple& opened) {
-    const auto kind = static_cast<NodeKind>(opened[0].cast<int>());
+    const NodeKind kind = node_kind_named(opened[0].cast<std::string_view>());
     const py::tuple keys = opened[3];
     const py::tuple children = opened[4];
     std::string context;
@@ -236,12 +239,22 @@ class Flattener {
 
   bool add_tensor(py::handle tensor) {
     std::optional<Leaf> leaf = to_leaf(tensor);
-    if (leaf) out_.leaf(std::move(*leaf));
-    return leaf.has_value();
+    if (!leaf) return false;
+    if (const auto* array = std::get_if<Array>(&*leaf)) prepare_to_copy(*array);
+    out_.leaf(std::move(*leaf));
+    return true;
+  }
+
+  // A large copy uses as many threads as torch does now.
+  static void prepare_to_copy(const Array& array) {
+    constexpr std::size_t kLarge = 1 << 18;
+    if (array.nbytes() < kLarge) return;
+    if (const TorchApi* const torch = imported_torch()) note_thread_count(*torch);
   }
 
   void add_numpy(py::handle object) {
     NumpyView view = view_numpy(object);
+    prepare_to_copy(view.array);
     out_.leaf(std::move(view.array));
     owners_.push_back(std::move(view.owner));
   }

@@ -14,6 +14,7 @@
 #include "gil.h"
 #include "mailbox.h"
 #include "options.h"
+#include "python_peer.h"
 #include "unflatten.h"
 
 namespace oxcart::python {
@@ -73,7 +74,7 @@ class PythonFuture {
   const py::object& decoded() {
     if (result_) return result_;
     try {
-      py::object result = unflatten(future_.result());
+      py::object result = unflatten(future_.result(), arrays_of(instance_of<Peer>(peer())));
       if (!result_) result_ = std::move(result);  // Another thread may have got there first.
       return result_;
     } catch (const EncodeError& error) {

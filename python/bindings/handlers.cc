@@ -11,18 +11,12 @@
 #include "bindings.h"
 #include "errors.h"
 #include "gil.h"
+#include "modes.h"
 #include "unflatten.h"
 #include "values.h"
 
 namespace oxcart::python {
 namespace {
-
-// What a handler holds.
-struct Served {
-  py::object function;
-  py::object peer;
-  FlattenRules rules;
-};
 
 // NumPy's arrays have owners, and the buffers of tensors hold their storages.
 bool holds_python_objects(const Flattened& result) {
@@ -40,7 +34,7 @@ class Run {
   /// Nothing if the function must not start, which settles the run.
   std::optional<Arguments> start() {
     try {
-      Arguments arguments = unflatten_arguments(invocation_->take_arguments());
+      Arguments arguments = unflatten_arguments(invocation_->take_arguments(), served_->arrays);
       warn(invocation_->take_warning());
       if (invocation_->wanted()) return arguments;
       outcome_ = rpc::Error(rpc::ErrorKind::kTimeout, "the call timed out before it could start");
@@ -100,12 +94,19 @@ class Run {
 
 thread_local const Run* current_run = nullptr;
 
-void run_directly(Run& run, py::handle function) {
+void run_directly(Run& run, const Served& served, Turn& turn) {
   try {
+    // Torch lets go of the GIL here, and until `turn` ends no later call can overtake this one.
+    const TorchApi* torch = imported_torch();
+    if (torch != nullptr) reset_modes(*torch, served.stream);
+    if (turn) turn.unlock();
     const std::optional<Arguments> arguments = run.start();
     if (!arguments) return;
+    // An argument may have been what imported torch.
+    if (torch == nullptr && (torch = imported_torch()) != nullptr)
+      reset_modes(*torch, served.stream);
     current_run = &run;
-    const py::object result = call_with(function, arguments->args, arguments->kwargs);
+    const py::object result = call_with(served.function, arguments->args, arguments->kwargs);
     current_run = nullptr;
     run.succeed(result);
   } catch (const py::error_already_set& error) {
@@ -128,16 +129,15 @@ void send(Run& run) {
 
 }  // namespace
 
-Handler make_direct_handler(py::object function, py::object peer, FlattenRules rules) {
-  return [served = share(Served{std::move(function), std::move(peer), rules})](
-             std::unique_ptr<Invocation> invocation, Turn turn) {
+Handler make_direct_handler(Served function) {
+  return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation, Turn turn) {
     attach_worker();
     Run run(std::move(invocation), served);
     {
       const Gil gil;
-      if (turn) turn.unlock();
-      run_directly(run, served->function);
+      run_directly(run, *served, turn);
     }
+    if (turn) turn.unlock();
     run.send();
   };
 }
@@ -154,13 +154,13 @@ std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules) {
   };
 }
 
-Handler make_deferred_handler(py::object function, py::object peer, FlattenRules rules) {
-  return [served = share(Served{std::move(function), std::move(peer), rules})](
-             std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
-    attach_worker();
-    const Gil gil;
-    call(served->function, DeferredRun(new Run(std::move(invocation), served)));
-  };
+Handler make_deferred_handler(Served function) {
+  return
+      [served = share(std::move(function))](std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
+        attach_worker();
+        const Gil gil;
+        call(served->function, DeferredRun(new Run(std::move(invocation), served)));
+      };
 }
 
 void bind_handlers(py::module_& module) {

@@ -1,6 +1,7 @@
 #include "log.h"
 
 #include <fmt/format.h>
+#include <pybind11/native_enum.h>
 
 #include <condition_variable>
 #include <memory>
@@ -44,7 +45,7 @@ class LogQueue {
     lock.unlock();
     py::list list;
     for (const auto& [level, text] : entries) {
-      list.append(py::make_tuple(static_cast<int>(level), py::bytes(text)));
+      list.append(py::make_tuple(level, py::bytes(text)));
     }
     return list;
   }
@@ -60,13 +61,18 @@ class LogQueue {
 
 }  // namespace
 
-rpc::LogSink make_log_sink(py::handle book) {
-  return [&book = book.cast<LogQueue&>()](rpc::LogLevel level, std::string_view message) {
-    book.add(level, message);
+rpc::LogSink make_log_sink(py::handle queue) {
+  return [&entries = queue.cast<LogQueue&>()](rpc::LogLevel level, std::string_view message) {
+    entries.add(level, message);
   };
 }
 
 void bind_log(py::module_& module) {
+  py::native_enum<rpc::LogLevel>(module, "LogLevel", "enum.Enum")
+      .value("INFO", rpc::LogLevel::kInfo)
+      .value("WARNING", rpc::LogLevel::kWarning)
+      .value("ERROR", rpc::LogLevel::kError)
+      .finalize();
   // It is never destroyed: a thread waits on it until exit, and a fork may catch it locked.
   py::class_<LogQueue, std::unique_ptr<LogQueue, py::nodelete>>(module, "LogQueue")
       .def(py::init())

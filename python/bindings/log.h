@@ -6,7 +6,7 @@
 
 namespace oxcart::python {
 
-/// A sink that puts a peer's messages into `book`, a `_core.LogQueue`.
-rpc::LogSink make_log_sink(pybind11::handle book);
+/// A sink that puts a peer's messages into `queue`, a `_core.LogQueue`.
+rpc::LogSink make_log_sink(pybind11::handle queue);
 
 }  // namespace oxcart::python

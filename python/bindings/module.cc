@@ -2,12 +2,14 @@
 
 #include "bindings.h"
 #include "errors.h"
+#include "modes.h"
 #include "package.h"
 
 PYBIND11_MODULE(_core, module) {
   namespace python = oxcart::python;
   module.doc() = "Oxcart's C++ core. Nothing here is public but what the package exports.";
   python::load_package();
+  python::install_framework();
   python::register_error_translator();
   python::bind_log(module);
   python::bind_mailbox(module);
@@ -15,7 +17,6 @@ PYBIND11_MODULE(_core, module) {
   python::bind_ragged(module);
   python::bind_batcher(module);
   python::bind_handlers(module);
-  python::bind_torch_modes(module);
   python::bind_future(module);
   python::bind_peer(module);
   python::bind_gifts(module);

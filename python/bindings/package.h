@@ -23,9 +23,10 @@ struct Package {
   // oxcart._trees.values
   py::handle open_value;
   py::handle build_value;
-  // oxcart._trees.leaves
+  // oxcart._trees.arrays
   py::handle describe_dtype;
   py::handle parse_dtype;
+  py::handle as_numpy;
   // oxcart._optional
   py::handle imported_torch;
   py::handle has_torch;

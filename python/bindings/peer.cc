@@ -16,6 +16,7 @@
 #include "log.h"
 #include "options.h"
 #include "oxcart/untyped.h"
+#include "python_peer.h"
 #include "stats.h"
 #include "unflatten.h"
 #include "values.h"
@@ -27,14 +28,14 @@ namespace {
 struct CloseWithoutGil {
   void operator()(Peer* peer) const {
     Untyped::leave_handlers_behind(*peer);
-    without_gil([peer] { delete peer; });
+    without_gil([peer] { delete static_cast<PythonPeer*>(peer); });
   }
 };
 using OwnedPeer = std::unique_ptr<Peer, CloseWithoutGil>;
 
 OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, std::string token,
-                    bool insecure, bool allow_pickle, bool spin, py::handle limits,
-                    py::handle log_queue) {
+                    bool insecure, bool allow_pickle, bool spin, bool numpy_arrays,
+                    py::handle limits, py::handle log_queue) {
   PeerOptions options;
   options.name = std::move(name);
   options.shared_memory = shared_memory;
@@ -45,7 +46,8 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
   options.allow_pickle = allow_pickle;
   options.spin = spin;
   read_limits(limits, options);
-  return OwnedPeer(new Peer(std::move(options)));
+  return OwnedPeer(
+      new PythonPeer(std::move(options), numpy_arrays ? Arrays::kNumpy : Arrays::kTensors));
 }
 
 std::vector<Definition> read_definitions(const py::object& self, const py::list& definitions) {
@@ -60,7 +62,9 @@ std::vector<Definition> read_definitions(const py::object& self, const py::list&
     rules.allow_gifts = !options.batch;
     const auto make = options.runs_on ? make_deferred_handler : make_direct_handler;
     converted.push_back({definition.attr("name").cast<std::string>(),
-                         make(definition.attr("function"), self, rules), std::move(options)});
+                         make({definition.attr("function"), self, definition.attr("stream"), rules,
+                               arrays_of(peer)}),
+                         std::move(options)});
   }
   return converted;
 }
@@ -126,7 +130,7 @@ class RemoteFunction {
       return Untyped::call(peer_, to_, function_, arguments.tree, options_, check_signals);
     });
     try {
-      return unflatten(result);
+      return unflatten(result, arrays_of(peer_));
     } catch (const EncodeError& error) {
       throw rpc::Error(rpc::ErrorKind::kEncode, error.what(), true);
     }

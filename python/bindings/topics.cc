@@ -11,6 +11,7 @@
 #include "gil.h"
 #include "options.h"
 #include "oxcart/peer.h"
+#include "python_peer.h"
 #include "unflatten.h"
 
 namespace oxcart::python {
@@ -22,20 +23,20 @@ std::int64_t publish(Peer& peer, const std::string& topic, py::handle tree,
   return without_gil([&] { return peer.publish(topic, flattened.tree, version); });
 }
 
-py::object to_pair(const Published<>& value) {
-  return py::make_tuple(value.version, unflatten(value.tree));
+py::object to_pair(const Peer& peer, const Published<>& value) {
+  return py::make_tuple(value.version, unflatten(value.tree, arrays_of(peer)));
 }
 
-py::object latest(const Subscription& subscription) {
+py::object latest(const Subscription& subscription, const Peer& peer) {
   const std::optional<Published<>> value = without_gil([&] { return subscription.latest(); });
-  return value ? to_pair(*value) : py::none();
+  return value ? to_pair(peer, *value) : py::none();
 }
 
-py::object wait_for_version(const Subscription& subscription, std::int64_t newer_than,
-                            py::handle timeout) {
+py::object wait_for_version(const Subscription& subscription, const Peer& peer,
+                            std::int64_t newer_than, py::handle timeout) {
   const rpc::TimePoint until = read_deadline(timeout);
   return to_pair(
-      without_gil([&] { return subscription.wait(newer_than, {until, check_signals}); }));
+      peer, without_gil([&] { return subscription.wait(newer_than, {until, check_signals}); }));
 }
 
 }  // namespace

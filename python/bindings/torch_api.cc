@@ -41,6 +41,7 @@ std::vector<py::handle> find_dtypes(py::handle torch) {
 
 TorchApi find_torch() {
   const py::module_ helpers = py::module_::import("oxcart._trees.tensors");
+  const py::module_ modes = py::module_::import("oxcart._calls.torch_modes");
   const py::module_ torch = py::module_::import("torch");
   const py::object tensor = torch.attr("Tensor");
   const py::object storage = torch.attr("UntypedStorage");
@@ -54,6 +55,7 @@ TorchApi find_torch() {
           .strided = keep(torch.attr("strided")),
           .is_grad_enabled = keep(torch.attr("is_grad_enabled")),
           .clear_autocast_cache = keep(torch.attr("clear_autocast_cache")),
+          .get_num_threads = keep(torch.attr("get_num_threads")),
           .dtype = keep(tensor.attr("dtype")),
           .layout = keep(tensor.attr("layout")),
           .is_nested = keep(tensor.attr("is_nested")),
@@ -65,7 +67,8 @@ TorchApi find_torch() {
           .open_tensor = keep(helpers.attr("open_tensor")),
           .compose = keep(helpers.attr("compose")),
           .as_integers = keep(helpers.attr("as_integers")),
-          .on_storage = keep(helpers.attr("on_storage"))};
+          .on_storage = keep(helpers.attr("on_storage")),
+          .start_handler = keep(modes.attr("start_handler"))};
 }
 
 }  // namespace

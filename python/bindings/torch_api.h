@@ -29,6 +29,7 @@ struct TorchApi {
   py::handle strided;
   py::handle is_grad_enabled;
   py::handle clear_autocast_cache;
+  py::handle get_num_threads;
   // Attributes of Tensor
   py::handle dtype;
   py::handle layout;
@@ -45,6 +46,8 @@ struct TorchApi {
   py::handle compose;
   py::handle as_integers;
   py::handle on_storage;
+  // oxcart._calls.torch_modes
+  py::handle start_handler;
 };
 
 /// Null until the program has imported torch.

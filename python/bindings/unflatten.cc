@@ -6,6 +6,7 @@
 
 #include "errors.h"
 #include "gil.h"
+#include "node_kinds.h"
 #include "oxcart/base/cases.h"
 #include "package.h"
 #include "tensors.h"
@@ -52,9 +53,13 @@ class CollectorPause {
 class Unflattener {
  public:
   /// `kept` stands in for the tree's leaves, unless it is null, and then has its `containers`.
-  explicit Unflattener(const Tree& tree, py::handle kept = {},
-                       std::span<const py::object> containers = {})
-      : tree_(tree), kept_(kept), containers_(containers), nodes_(tree.structure.nodes()) {}
+  Unflattener(const Tree& tree, Arrays arrays, py::handle kept = {},
+              std::span<const py::object> containers = {})
+      : tree_(tree),
+        arrays_(arrays),
+        kept_(kept),
+        containers_(containers),
+        nodes_(tree.structure.nodes()) {}
 
   template <typename Result>
   Result run(Result (Unflattener::*build_root)(std::size_t)) {
@@ -89,11 +94,12 @@ class Unflattener {
     switch (nodes_[node].kind) {
       case NodeKind::kLeaf:
         if (kept_) return kept_[py::int_(nodes_[node].first_leaf)];
-        return std::visit(
-            Cases{[](const Value& value) { return from_value(value); },
-                  [](const Array& array) { return from_array(array); },
-                  [](const Composite& composite) { return from_composite(composite); }},
-            tree_.leaves[nodes_[node].first_leaf]);
+        return std::visit(Cases{[](const Value& value) { return from_value(value); },
+                                [this](const Array& array) { return from_array(array, arrays_); },
+                                [this](const Composite& composite) {
+                                  return from_composite(composite, arrays_);
+                                }},
+                          tree_.leaves[nodes_[node].first_leaf]);
       case NodeKind::kList:
         return items(node);
       case NodeKind::kTuple:
@@ -139,13 +145,14 @@ class Unflattener {
     const py::object children = has_keys(node.kind) ? py::object(entries(index)) : items(index);
     // A C++ sender may leave the context out.
     const py::object context = node.context.empty() ? py::none() : from_literal(node.context);
-    const auto kind = static_cast<int>(node.kind);
+    const std::string_view kind = name_of_node_kind(node.kind);
     return kept_ ? call(package().build_any_container, kind, node.type_name, children, context,
                         original)
                  : call(package().build_container, kind, node.type_name, children, context);
   }
 
   const Tree& tree_;
+  const Arrays arrays_;
   const py::handle kept_;
   const std::span<const py::object> containers_;
   std::size_t typed_count_ = 0;
@@ -155,16 +162,18 @@ class Unflattener {
 
 }  // namespace
 
-py::object unflatten(const Tree& tree) { return Unflattener(tree).run(&Unflattener::build); }
+py::object unflatten(const Tree& tree, Arrays arrays) {
+  return Unflattener(tree, arrays).run(&Unflattener::build);
+}
 
 py::object unflatten(const Structure& structure, std::span<const py::object> containers,
                      const py::list& leaves) {
   const Tree tree{structure, {}};
-  return Unflattener(tree, leaves, containers).run(&Unflattener::build);
+  return Unflattener(tree, Arrays::kTensors, leaves, containers).run(&Unflattener::build);
 }
 
-Arguments unflatten_arguments(const Tree& tree) {
-  return Unflattener(tree).run(&Unflattener::build_arguments);
+Arguments unflatten_arguments(const Tree& tree, Arrays arrays) {
+  return Unflattener(tree, arrays).run(&Unflattener::build_arguments);
 }
 
 }  // namespace oxcart::python

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "oxcart/tree/tree.h"
+#include "tensors.h"
 
 namespace oxcart::python {
 
@@ -16,8 +17,8 @@ struct Arguments {
 };
 
 // Both throw `EncodeError`, which names the path of what is at fault.
-py::object unflatten(const Tree& tree);
-Arguments unflatten_arguments(const Tree& tree);
+py::object unflatten(const Tree& tree, Arrays arrays = Arrays::kTensors);
+Arguments unflatten_arguments(const Tree& tree, Arrays arrays);
 /// Undoes a `flatten` that kept its leaves, and gave these `containers`.
 py::object unflatten(const Structure& structure, std::span<const py::object> containers,
                      const py::list& leaves);

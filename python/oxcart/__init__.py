@@ -1,10 +1,6 @@
-"""Moves trees of PyTorch tensors between named peers, and batches them."""
+"""Moves trees of tensors and arrays between named peers, and batches them."""
 
 import typing as _typing
-
-from oxcart import _torch_check
-
-_torch_check.check_torch()  # Before the extension loads: under another torch it could crash.
 
 from oxcart._actors.spawn import Actor, spawn
 from oxcart._actors.spawned import current_peer

@@ -3,13 +3,16 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
-import torch
+from oxcart._optional import extra, imported_torch
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
-Device: TypeAlias = str | int | torch.device
+Device: TypeAlias = Union[str, int, "torch.device"]
 Devices: TypeAlias = Device | Sequence[Device]
 Dims: TypeAlias = int | Sequence[int] | Literal["all"]
 Side: TypeAlias = Literal["right", "left"]
@@ -117,16 +120,19 @@ def number(name: str, value: Any) -> complex:
     raise _wrong_type(name, "a number", value)
 
 
-def device(value: Device, name: str = "device") -> torch.device:
-    """A CUDA device must exist. It gets the index of the current one, if it has none."""
-    if not isinstance(value, str | int | torch.device):
+def device(value: Device, name: str = "device") -> str:
+    """Gives "cpu" or "cuda:N". A GPU must exist, and is the current one if it has no index."""
+    if not isinstance(value, (str, int, getattr(imported_torch(), "device", str))):
         raise _wrong_type(name, "a str or a torch.device", value)
     text = f"cuda:{value}" if isinstance(value, int) else str(value).strip()
     kind, colon, index = text.partition(":")
     if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
         raise ValueError(f"{name} must be 'cpu', 'cuda' or 'cuda:N', not {text!r}")
     if kind == "cpu":
-        return torch.device("cpu")
+        return "cpu"
+    with extra("torch"):
+        import torch
+
     if not torch.cuda.is_available():
         why = "torch finds no CUDA device" if torch.version.cuda else "this torch has no CUDA"
         raise ValueError(f"{name} is {text!r}, but {why}")
@@ -135,10 +141,10 @@ def device(value: Device, name: str = "device") -> torch.device:
         raise ValueError(
             f"{name} is {text!r}, but torch finds {torch.cuda.device_count()} CUDA devices"
         )
-    return torch.device("cuda", int(index) if index else current)
+    return f"cuda:{int(index) if index else current}"
 
 
-def devices(value: Devices) -> tuple[torch.device, ...]:
+def devices(value: Devices) -> tuple[str, ...]:
     if found := tuple(map(device, several(value))):
         return found
     raise ValueError("device cannot be an empty list")

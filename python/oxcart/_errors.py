@@ -79,25 +79,12 @@ class EnvTimeout(EnvError, Timeout):
     """The env `index` of a pool was stuck for `step_timeout`."""
 
 
-# By `rpc::ErrorKind`.
-_REMOTE_KIND = 1
-_BY_KIND: dict[int, type[Error]] = {
-    2: Timeout,
-    3: PeerLost,
-    4: NoSuchFunction,
-    5: Overloaded,
-    6: Cancelled,
-    7: EncodeError,
-    8: BatchError,
-    9: AuthError,
-    10: GroupChanged,
-}
-
-
-def make_error(kind: int, message: str, may_have_run: bool, type_name: str, trace: str) -> Error:
-    if kind == _REMOTE_KIND:
+def make_error(name: str, message: str, may_have_run: bool, type_name: str, trace: str) -> Error:
+    """`name` is that of a class in this module."""
+    if name == RemoteError.__name__:
         return RemoteError(type_name, message, trace)
-    return _BY_KIND.get(kind, Error)(message, may_have_run=may_have_run)
+    error: Error = globals()[name](message, may_have_run=may_have_run)
+    return error
 
 
 def describe_error(error: BaseException) -> tuple[str, str, str]:

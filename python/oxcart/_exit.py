@@ -15,7 +15,7 @@ from typing import Protocol
 from weakref import WeakSet
 
 _AT_REST = 0.1  # Seconds without any use of the CPU.
-_PATIENCE = 10.0  # Seconds, for a handler that is inside one long operation.
+_LONGEST_WAIT = 10.0  # Seconds, for a handler that is inside one long operation.
 _WINDING_DOWN_NS = 50_000_000  # Of CPU time.
 _WINDING_DOWN_SECONDS = 1.0
 
@@ -61,7 +61,7 @@ def _shut_down() -> None:
     times = _cpu_times()
     uninterrupted = dict(times)
     start = last_active = time.monotonic()
-    while times and time.monotonic() < min(last_active + _AT_REST, start + _PATIENCE):
+    while times and time.monotonic() < min(last_active + _AT_REST, start + _LONGEST_WAIT):
         time.sleep(0.005)
         before, times = times, _cpu_times()
         if times != before:

@@ -12,27 +12,30 @@ logger = logging.getLogger("oxcart")
 _links = logger.getChild("links")
 _links.addHandler(logging.NullHandler())
 
-# By `rpc::LogLevel`.
-_WRITERS = _links.info, _links.warning, logger.error
+_WRITERS = {
+    _core.LogLevel.INFO: _links.info,
+    _core.LogLevel.WARNING: _links.warning,
+    _core.LogLevel.ERROR: logger.error,
+}
 # Seconds. Whoever flushes may hold a lock that the relay's thread needs, such as a handler's.
 _FLUSH_WITHIN = 1.0
 
 
 class _Relay:
     def __init__(self) -> None:
-        self.book = _core.LogQueue()
+        self.queue = _core.LogQueue()
         self.in_order = threading.RLock()
         self.starting = threading.Lock()
         self.thread: threading.Thread | None = None
 
     def serve(self) -> None:
         while True:
-            self.book.wait()
+            self.queue.wait()
             with self.in_order:
                 self.write()
 
     def write(self) -> None:
-        for level, text in self.book.take():
+        for level, text in self.queue.take():
             try:
                 _WRITERS[level]("%s", text.decode(errors="backslashreplace"))
             except Exception:  # A broken handler or filter costs only this message.
@@ -42,14 +45,14 @@ class _Relay:
 _relay = _Relay()
 
 
-def book() -> _core.LogQueue:
+def queue() -> _core.LogQueue:
     """Where a new peer is to put its messages."""
     with _relay.starting:
         if _relay.thread is None:
             thread = threading.Thread(target=_relay.serve, name="oxcart-log", daemon=True)
             thread.start()
             _relay.thread = thread
-    return _relay.book
+    return _relay.queue
 
 
 def flush() -> None:

@@ -32,8 +32,8 @@ def imported_torch() -> ModuleType | None:
     """Torch, if the program has imported it. Until then no object can be one of torch's."""
     torch = sys.modules.get("torch")
     # Another thread may be in the middle of importing it.
-    is_partial = getattr(getattr(torch, "__spec__", None), "_initializing", False)
-    return None if is_partial else torch
+    spec = getattr(torch, "__spec__", None)
+    return None if getattr(spec, "__dict__", {}).get("_initializing") else torch
 
 
 def has_torch() -> bool:

@@ -35,7 +35,7 @@ def test_without_an_address_it_describes_the_installation(capsys):
     findings = findings_in(outcome)
     assert (outcome.status, outcome.err) == (0, "")
     assert oxcart.__version__ in findings["oxcart"][1]
-    assert torch.__version__ in findings["built for"][1]
+    assert torch.__version__ in findings["torch"][1]
     are_built = oxcart._core.build_info()["cuda_kernels"]
     assert findings["CUDA kernels"][1].startswith("built" if are_built else "not built")
     assert findings["shared memory"][0] == "ok"

@@ -95,6 +95,13 @@ def test_any_shape_and_dtype_arrives(client, shape, dtype):
     assert given.equal(expected) and before.equal(ordinary) and after.equal(ordinary)
 
 
+def test_a_dtype_that_dlpack_lacks_can_be_given_too(client):
+    tensor = client.allocate("server", LARGE, dtype=torch.bits16)
+    tensor.view(torch.int16).fill_(7)
+    echoed = client.call("server", "echo", oxcart.give(tensor))
+    assert echoed.dtype == torch.bits16 and (echoed.view(torch.int16) == 7).all()
+
+
 @on_both
 def test_a_batched_function_and_the_peer_itself_take_gifts(server, client):
     assert is_counting(client.call("server", "double", oxcart.give(counting(client))) / 2)
@@ -141,7 +148,8 @@ def test_it_is_refused_while_it_has_a_view(client, alias):
 
 
 def test_only_a_whole_allocated_tensor_can_be_given(client):
-    for other in (torch.ones(3), torch.ones(3).to_sparse(), counting(client).resize_(2 * LARGE)):
+    moved = counting(client).set_(torch.ones(LARGE)), counting(client).share_memory_()
+    for other in (torch.ones(3), torch.ones(3).to_sparse(), *moved):
         with pytest.raises(ValueError, match="only a tensor from"):
             oxcart.give(other)
     for view in (counting(client)[:5], counting(client).view(2, -1)):

@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from typing import NamedTuple
 
 import pytest
 import torch
 from support.waiting import PATIENCE, eventually
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import oxcart
 
@@ -132,3 +134,117 @@ def test_a_plain_method_of_an_async_actor_starts_with_gradients_off(server, remo
     server.expose(Actor())
     assert [remote.switch_on(), remote.switch_on(), remote.look()] == [False] * 3
     assert remote.delegate() == ["client"]
+
+
+def test_inference_mode_and_hooks_hold_for_one_handler_alone(server, remote):
+    inside, done, seen = threading.Event(), asyncio.Event(), []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append("operator")
+            return operator(*args, **kwargs or {})
+
+    def look():
+        seen.clear()
+        is_inference = torch.ones(1).is_inference()
+        with torch.inference_mode(False):
+            torch.ones(1, requires_grad=True).exp()
+        return is_inference, set(seen)
+
+    @server.define("wait")
+    async def wait():
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: seen.append("hook"), lambda _: 0)
+        with torch.inference_mode(), Spy(), hooks:
+            inside.set()
+            await done.wait()
+            within = look()
+        return within, look(), torch.is_grad_enabled()
+
+    @server.define("other")
+    async def other():
+        done.set()
+        return look()
+
+    future = remote.wait.submit()
+    assert inside.wait(PATIENCE)
+    assert remote.other() == (False, set())
+    assert future.result() == ((True, {"operator", "hook"}), (False, set()), False)
+
+
+class Stream(NamedTuple):
+    device: int
+    name: str
+
+
+class FakeCuda(threading.local):
+    """Like CUDA's, its current device and each device's current stream belong to a thread."""
+
+    def __init__(self, selected):
+        self.selected, self.device, self.streams = selected, 0, {}
+
+    def is_initialized(self):
+        return True
+
+    def set_device(self, device):
+        self.device = device
+        self.selected.add(device)
+
+    def set_stream(self, stream):
+        self.streams[stream.device] = stream
+
+    def default_stream(self):
+        return Stream(self.device, "default")
+
+    def current_stream(self):
+        return self.streams.get(self.device, self.default_stream())
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    fake = FakeCuda(set())
+    for name in "is_initialized", "set_device", "set_stream", "default_stream", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, getattr(fake, name))
+    fake.set_device(2)
+    fake.set_stream(Stream(2, "at define"))
+    return fake
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_each_call_starts_with_the_device_and_stream_of_define(cuda, server, remote, is_async):
+    def wander():
+        found = tuple(cuda.current_stream())
+        cuda.set_device(3)
+        return found
+
+    async def wander_on_loop():
+        return wander()
+
+    server.define("wander", wander_on_loop if is_async else wander)
+    cuda.set_device(1)
+    assert [remote.wander(), remote.wander()] == [(2, "at define")] * 2
+    assert 0 not in cuda.selected
+
+
+def test_a_handler_keeps_its_device_and_stream_across_an_await(cuda, server, remote):
+    inside, done = threading.Event(), asyncio.Event()
+
+    @server.define("wait")
+    async def wait():
+        cuda.set_device(3)
+        cuda.set_stream(Stream(3, "own"))
+        inside.set()
+        await done.wait()
+        return tuple(cuda.current_stream())
+
+    @server.define("other")
+    async def other():
+        done.set()
+        cuda.set_device(3)
+        found = tuple(cuda.current_stream())
+        cuda.set_device(1)
+        return found
+
+    future = remote.wait.submit()
+    assert inside.wait(PATIENCE)
+    assert remote.other() == (3, "default")
+    assert future.result() == (3, "own")

@@ -5,15 +5,14 @@ import contextvars
 import inspect
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
-
 from oxcart import _core, _exit
-from oxcart._calls.context import task_context
+from oxcart._calls.modes import WithOwnModes, start_handler
+from oxcart._calls.running import task_context
 
 _SWEEP_EVERY = 0.1  # Seconds between looks for handlers whose callers have given up.
 
@@ -37,26 +36,27 @@ class EventLoop:
         """Cancels the handlers that are still running."""
         self._finalizer()
 
-    def start(self, function: Callable[..., Any], is_async: bool, run: _core.Run) -> None:
+    def start(
+        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.Run
+    ) -> None:
         """For a worker. Returns when the handler first awaits, or ends.
 
         Until then later calls stay in the core's queue, where they can be batched and cancelled.
         """
         yielded = threading.Event()
-        self._loop.call_soon_threadsafe(self._add_task, function, is_async, run, yielded)
+        serve = partial(self._serve, function, is_async, stream, run)
+        self._loop.call_soon_threadsafe(self._add_task, serve, is_async, yielded)
         while not yielded.wait(0.1) and not self._loop.is_closed():
             pass
 
     def _take_thread(self) -> threading.Thread:
         return _exit.start_thread("oxcart-async", partial(_run_until, self._loop, self._stopped))
 
-    def _add_task(
-        self, function: Callable[..., Any], is_async: bool, run: _core.Run, yielded: threading.Event
-    ) -> None:
+    def _add_task(self, serve: Callable[[], Any], is_async: bool, yielded: threading.Event) -> None:
         if self._stopped.is_set():  # Its tasks may have been cancelled already.
             yielded.set()
             return
-        work = self._serve(function, is_async, run)
+        work = serve()
         if is_async:
             task = self._loop.create_task(work, context=self._context.copy())
         else:  # The variables and modes that a plain method sets last, as on a worker.
@@ -65,12 +65,14 @@ class EventLoop:
         task.add_done_callback(self._tasks.discard)
         self._loop.call_soon(yielded.set)  # Behind the task's first step.
 
-    async def _serve(self, function: Callable[..., Any], is_async: bool, run: _core.Run) -> None:
+    async def _serve(
+        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.Run
+    ) -> None:
         task_context.set(run.context())
-        torch.set_grad_enabled(False)
-        if (arguments := run.start()) is None:
+        if (arguments := run.start()) is None:  # An argument may be what imports torch.
             return
         try:
+            start_handler(stream)
             result = function(*arguments[0], **arguments[1])
             if asyncio.iscoroutine(result):
                 work = result if is_async else self._loop.create_task(result)
@@ -133,36 +135,10 @@ class MainLoop(EventLoop):
         return threading.current_thread()
 
 
-class _WithOwnModes(Coroutine[Any, Any, Any]):
-    """A `with torch.autocast(...)` around an `await` then holds for this coroutine alone.
-
-    It starts with the modes of the code that made it, as a task does with context variables.
-    """
-
-    def __init__(self, work: Coroutine[Any, Any, Any]) -> None:
-        self._work = work
-        self._modes = _core.TorchModes()
-
-    def send(self, value: object) -> Any:
-        return self._modes.run(self._work.send, value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._modes.run(lambda error: self._work.throw(*error), error)
-
-    def close(self) -> None:
-        self._modes.run(lambda _: self._work.close(), None)
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        raise TypeError("only its task runs this coroutine")
-
-    def __getattr__(self, name: str) -> Any:  # Debuggers and anyio look at a task's frame.
-        return getattr(self._work, name)
-
-
 def _task_with_own_modes(
     loop: asyncio.AbstractEventLoop, work: Any, **options: Any
 ) -> asyncio.Task[Any]:
-    wrapped = _WithOwnModes(work) if asyncio.iscoroutine(work) else work  # Task refuses the rest.
+    wrapped = WithOwnModes(work) if asyncio.iscoroutine(work) else work  # Task refuses the rest.
     return asyncio.Task(wrapped, loop=loop, **options)
 
 
@@ -172,7 +148,7 @@ def _has_yet_to_start(task: asyncio.Task[Any]) -> bool:
 
 
 def _run_until(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event) -> None:
-    torch.set_grad_enabled(False)
+    start_handler()  # For the callbacks that handlers schedule.
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         while not stopped.is_set():
             # A task that a handler has started may raise these, which asyncio lets through.

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, partialmethod
 from inspect import Parameter, Signature
 from typing import Any, TypeVar
 
-import torch
-
 from oxcart import _checks
 from oxcart._batching.options import Batching
+from oxcart._calls import modes
 from oxcart._calls.event_loop import EventLoop
+from oxcart._optional import imported_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,16 +26,22 @@ class Definition:
     is_async: bool
     batch: Batching | None = None
     signature: Signature = _ANY_ARGUMENTS
-    devices: tuple[torch.device, ...] = ()
+    devices: tuple[str, ...] = ()
     loop_thread: int | None = None
+    stream_at_define: object = field(default_factory=modes.current_stream)
 
-    def placed(self, devices: tuple[torch.device, ...]) -> "Definition":
-        if any(device.type != "cpu" for device in self.devices) and self.devices != devices:
+    @property
+    def stream(self) -> object:
+        """The CUDA stream that each call starts on, unless the function has a GPU of its own."""
+        return self.stream_at_define if set(self.devices) <= {"cpu"} else None
+
+    def placed(self, devices: tuple[str, ...]) -> "Definition":
+        if any(device != "cpu" for device in self.devices) and self.devices != devices:
             raise ValueError("define and its Batching name different devices; give it in one place")
         return replace(self, devices=devices)
 
     def on(self, loop: EventLoop) -> "Definition":
-        function = partial(loop.start, self.function, self.is_async)
+        function = partial(loop.start, self.function, self.is_async, self.stream)
         return replace(self, function=function, loop_thread=loop.thread.ident)
 
 
@@ -96,9 +102,15 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 def _is_from_torch(cls: type, name: str) -> bool:
-    inherited = getattr(torch.nn.Module, name, None)
-    is_inherited = issubclass(cls, torch.nn.Module) and getattr(cls, name) is inherited
-    return is_inherited and name not in ("state_dict", "load_state_dict")
+    if (module := _module_base(cls)) is None or name in ("state_dict", "load_state_dict"):
+        return False
+    return getattr(cls, name) is getattr(module, name, None)
+
+
+def _module_base(cls: type) -> type | None:
+    """`torch.nn.Module`, if `cls` derives from it."""
+    torch = imported_torch()
+    return torch.nn.Module if torch and issubclass(cls, torch.nn.Module) else None
 
 
 def _is_method(member: object) -> bool:
@@ -107,9 +119,9 @@ def _is_method(member: object) -> bool:
     return callable(member) and hasattr(type(member), "__get__") and not isinstance(member, type)
 
 
-def _signature_of(function: Callable[..., Any]) -> Signature:
+def _signature_of(function: Any) -> Signature:
     """A decorator's own, if it names parameters, and otherwise that of what it wraps."""
-    target = function.forward if isinstance(function, torch.nn.Module) else function
+    target = function.forward if _module_base(type(function)) else function
     try:
         own = inspect.signature(target, follow_wrapped=False)
     except ValueError:

@@ -4,21 +4,22 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, overload
-
-import torch
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from oxcart import _checks, _core, _exit, _logs
 from oxcart._batching.batcher import Batcher
 from oxcart._batching.options import Batching, Limits
-from oxcart._calls import tokens
-from oxcart._calls.context import serving_peer
+from oxcart._calls import gifts, modes, tokens
 from oxcart._calls.event_loop import EventLoop
 from oxcart._calls.handlers import Definition, define_function, define_methods
 from oxcart._calls.remote import Remote
+from oxcart._calls.running import serving_peer
 from oxcart._calls.topics import Subscription
 from oxcart._calls.waiting import CallbackThread, result_of
 from oxcart._checks import Devices, Mode
+
+if TYPE_CHECKING:
+    import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,6 +38,7 @@ class Peer(_core.Peer):
     insecure: with no token, admits other users and hosts, and allows listening beyond loopback.
     allow_pickle: lets any object travel, if the other peer allows it too. Unpickling runs code.
     spin: lets a waiting thread spin briefly before it sleeps, which spends CPU to save latency.
+    arrays: with "numpy", tensors arrive as NumPy arrays, as they do where torch is not installed.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Peer(_core.Peer):
         allow_pickle: bool = False,
         limits: Limits = Limits(),  # noqa: B008 (it is frozen)
         spin: bool = True,
+        arrays: Literal["auto", "numpy"] = "auto",
     ) -> None:
         if name is not None and not _checks.instance("name", name, str):
             raise ValueError("a peer's name cannot be empty; None gives a random one")
@@ -62,8 +65,9 @@ class Peer(_core.Peer):
             _checks.flag("insecure", insecure),
             _checks.flag("allow_pickle", allow_pickle),
             _checks.flag("spin", spin),
+            _checks.choice("arrays", arrays, "auto", "numpy") == "numpy",
             _checks.instance("limits", limits, Limits),
-            _logs.book(),
+            _logs.queue(),
         )
         self._callbacks = CallbackThread()
         self._shared_loop: EventLoop | None = None
@@ -180,17 +184,14 @@ class Peer(_core.Peer):
         )
 
     def allocate(
-        self, to: str, shape: int | Iterable[int], *, dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
+        self, to: str, shape: int | Iterable[int], *, dtype: "torch.dtype | None" = None
+    ) -> "torch.Tensor":
         """An uninitialised tensor to fill and `give` to the peer `to`.
 
         On this host that peer then gets it with no copy. It waits for their link, as a call does,
         but not in a handler, whose caller may have left.
         """
-        dtype = torch.get_default_dtype() if dtype is None else dtype
-        if not isinstance(dtype, torch.dtype):
-            raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-        return _core.allocate(
+        return gifts.allocate(
             self,
             _checks.instance("a peer's name", to, str),
             [_checks.integer("a size in shape", size, 0) for size in _checks.several(shape)],
@@ -245,7 +246,7 @@ class Peer(_core.Peer):
         serve = self._define_methods(methods, True)
         assert serve is not None
         self._keep_open()
-        return serve
+        return modes.restoring_gradients()(serve)
 
     def _is_serving_here(self) -> bool:
         on_loop = any(loop.thread is threading.current_thread() for loop in list(self._loops))

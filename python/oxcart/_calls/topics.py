@@ -21,11 +21,12 @@ class Subscription:
 
         It waits only if it has skipped values while nobody read, and then for a second at most.
         """
-        return self._core.latest()
+        return self._core.latest(self._peer)
 
     def wait(self, newer_than: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """Like `latest`, once the version is above `newer_than` or the publisher is a new one."""
         return self._core.wait(
+            self._peer,
             _checks.integer("newer_than", newer_than, -1),
             None if timeout is None else _checks.seconds("timeout", timeout),
         )

@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-import torch
+import numpy as np
 
 import oxcart
-from oxcart import _core, _torch_check
+from oxcart import _core
 from oxcart._calls import tokens
 from oxcart._cli.findings import Finding
 from oxcart._cpus import cpu_count
+from oxcart._optional import has_torch
 
 _FEW_DESCRIPTORS = 1024
+_OLDEST_TORCH = "2.11"
 
 
 def check_host(timeout: float) -> Iterator[Finding]:
@@ -30,18 +32,28 @@ def check_host(timeout: float) -> Iterator[Finding]:
     yield Finding("ok", "python", f"{platform.python_version()}, {system}")
     libraries = f"libuv {build['libuv_version']}, OpenSSL {build['openssl_version']}"
     yield Finding("ok", "libraries", libraries)
-    # Importing Oxcart has shown that this is the one that it was built for.
-    built_for = _torch_check.describe(_torch_check.torch_build())
-    yield Finding("ok", "built for", built_for)
-    yield _kernels(build["cuda_kernels"])
+    yield from _torch(build["cuda_kernels"])
     yield _shared_memory(timeout)
     yield from _memory_limits()
     yield _descriptors()
     yield _own_token()
 
 
-def _kernels(are_built: bool) -> Finding:
-    devices = torch.cuda.device_count()
+def _torch(has_kernels: bool) -> Iterator[Finding]:
+    if not has_torch():
+        yield Finding("ok", "torch", "not installed, so tensors arrive as NumPy arrays")
+        return
+    import torch
+
+    text = f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}"
+    if torch.__version__ < _OLDEST_TORCH:
+        yield Finding("warn", "torch", text, f"Tensors need torch {_OLDEST_TORCH} or later.")
+    else:
+        yield Finding("ok", "torch", text)
+    yield _kernels(has_kernels, torch.cuda.device_count())
+
+
+def _kernels(are_built: bool, devices: int) -> Finding:
     text = f"{'built' if are_built else 'not built'}; torch finds {devices} CUDA devices"
     if are_built or not devices:
         return Finding("ok", "CUDA kernels", text)
@@ -61,9 +73,9 @@ def _shared_memory(timeout: float) -> Finding:
             oxcart.Peer("server", token=token) as server,
             oxcart.Peer("client", token=token, timeout=timeout) as client,
         ):
-            server.define("echo", lambda tensor: tensor)
+            server.define("echo", lambda array: array)
             client.connect(server.listen(f"unix://{folder}/socket"))
-            client.call("server", "echo", torch.ones(1 << 16))
+            client.call("server", "echo", np.ones(1 << 15))
             transport = client.stats()["links"]["server"]["transport"]
     except (oxcart.Error, OSError, ValueError) as error:
         return Finding("FAIL", "shared memory", f"two peers could not link: {error}")

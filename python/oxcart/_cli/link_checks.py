@@ -10,19 +10,20 @@ import torch
 from oxcart._calls.remote import Remote
 from oxcart._cli.findings import Finding
 from oxcart._cli.main import text
-from oxcart._cli.probe import PING, Dialling, Probe, Step
+from oxcart._cli.probe import PING, Dialling, Probe
+from oxcart._core import DialStep
 from oxcart._errors import EncodeError, Error
 
 # The subject of each step, and what to try if it fails.
 _STEPS = {
-    Step.RESOLVE: ("resolve", "Check the host's name, or give its IP address."),
-    Step.CONNECT: ("connect", "Does the peer listen there? Is a firewall in the way?"),
-    Step.GREET: ("greet", "Is another program on this port? Is the peer frozen?"),
-    Step.AUTHENTICATE: (
+    DialStep.RESOLVE: ("resolve", "Check the host's name, or give its IP address."),
+    DialStep.CONNECT: ("connect", "Does the peer listen there? Is a firewall in the way?"),
+    DialStep.GREET: ("greet", "Is another program on this port? Is the peer frozen?"),
+    DialStep.AUTHENTICATE: (
         "authenticate",
         "OXCART_TOKEN must be the peer's, or unset if it has none. Then be the peer's user.",
     ),
-    Step.ADMIT: ("link", "The peer's log may say more."),
+    DialStep.ADMIT: ("link", "The peer's log may say more."),
 }
 _BULK_BYTES = 8 << 20
 _MEASURE_FOR = 0.5  # Seconds.
@@ -48,14 +49,14 @@ def check_link(address: str, timeout: float) -> Iterator[Finding]:
             yield Finding("FAIL", "call", str(error))
 
 
-def _success(step: Step, dialling: Dialling, probe: Probe) -> str:
+def _success(step: DialStep, dialling: Dialling, probe: Probe) -> str:
     authentication = "the tokens match" if probe.peer._has_token() else "neither end has a token"
     return {
-        Step.RESOLVE: dialling.endpoint,
-        Step.CONNECT: "something listens there",
-        Step.GREET: "it is an Oxcart peer",
-        Step.AUTHENTICATE: authentication,
-        Step.ADMIT: f"its name is '{dialling.peer.decode(errors='backslashreplace')}'",
+        DialStep.RESOLVE: dialling.endpoint,
+        DialStep.CONNECT: "something listens there",
+        DialStep.GREET: "it is an Oxcart peer",
+        DialStep.AUTHENTICATE: authentication,
+        DialStep.ADMIT: f"its name is '{dialling.peer.decode(errors='backslashreplace')}'",
     }[step]
 
 

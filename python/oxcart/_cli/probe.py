@@ -1,6 +1,5 @@
 """A peer of the command's own, which reaches another by its address alone."""
 
-import enum
 import logging
 import secrets
 import time
@@ -11,6 +10,7 @@ from typing import Any, Literal, Self, TypeAlias
 from oxcart import _core
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
+from oxcart._core import DialStep
 from oxcart._errors import AuthError, Error, PeerLost, Timeout
 
 Stats: TypeAlias = dict[str, Any]
@@ -19,22 +19,11 @@ STATS = "oxcart/stats/inspector"
 PING = "oxcart/ping/inspector"
 
 
-class Step(enum.IntEnum):
-    """As `rpc::DialStatus::Step`."""
-
-    RESOLVE = 0
-    CONNECT = 1
-    GREET = 2
-    AUTHENTICATE = 3
-    ADMIT = 4
-    LINKED = 5
-
-
 @dataclass(frozen=True)
 class Dialling:
     """How far the last attempt came. There is no `error` if it is linked, or still trying."""
 
-    step: Step
+    step: DialStep
     error: str
     endpoint: str
     peer: bytes
@@ -63,18 +52,18 @@ class Probe:
         deadline = time.monotonic() + self.timeout
         while True:
             step, error, endpoint, peer = _core.dial_status(self.peer, self.address)
-            if step == Step.LINKED or error or time.monotonic() >= deadline:
-                return Dialling(Step(step), error, endpoint, peer)
+            if step == DialStep.LINKED or error or time.monotonic() >= deadline:
+                return Dialling(step, error, endpoint, peer)
             time.sleep(0.005)
 
     def remote(self) -> Remote:
         """Raises unless it is linked."""
         dialling = self.dialling()
-        if dialling.step == Step.AUTHENTICATE:
+        if dialling.step == DialStep.AUTHENTICATE:
             raise AuthError(f"cannot link to {self.address}: {dialling.error}; check OXCART_TOKEN")
         if dialling.error:
             raise Error(f"cannot link to {self.address}: {dialling.error}")
-        if dialling.step != Step.LINKED:
+        if dialling.step != DialStep.LINKED:
             raise Timeout(f"cannot link to {self.address}: no answer in {self.timeout:g} s")
         try:
             return self.peer.remote(dialling.peer.decode())

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
+from oxcart._cli import text
 from oxcart._cli.interval import OUTCOMES, Interval, percentile
-from oxcart._cli.main import text
 
 _NOTHING = "-"
 _NARROWEST_NAME = 8

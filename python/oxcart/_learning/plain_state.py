@@ -24,8 +24,8 @@ import torch
 from torch import Tensor
 
 from oxcart._errors import EncodeError
+from oxcart._trees.arrays import describe_dtype, parse_dtype
 from oxcart._trees.containers import registrations
-from oxcart._trees.leaves import describe_dtype, parse_dtype
 
 Keys: TypeAlias = tuple[Any, ...]  # From the root to a value.
 Conversion: TypeAlias = tuple[Keys, str, Any]  # Where, the kind of value, and what else it needs.

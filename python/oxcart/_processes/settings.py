@@ -9,45 +9,62 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeAlias
 
-import torch
-
+from oxcart._import_hook import after_torch_import
+from oxcart._optional import imported_torch
 from oxcart._processes.pickling import dumps
 
 _Setting: TypeAlias = tuple[Callable[[], Any], Callable[[Any], object]]  # Its getter and setter.
 
 
-def _cudnn_flag(name: str) -> _Setting:
+def _torch_settings() -> dict[str, _Setting]:
+    import torch
+
     cudnn = torch.backends.cudnn
-    return partial(getattr, cudnn, name), partial(setattr, cudnn, name)
-
-
-_TORCH: dict[str, _Setting] = {
-    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "threads": (torch.get_num_threads, torch.set_num_threads),
-    "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    **{name: _cudnn_flag(name) for name in ("enabled", "benchmark", "deterministic")},
-}
+    return {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+        "determinism": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        **{
+            name: (partial(getattr, cudnn, name), partial(setattr, cudnn, name))
+            for name in ("enabled", "benchmark", "deterministic")
+        },
+    }
 
 
 def _thread_variables() -> list[str | None]:
     return [os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")]
 
 
-# Torch has read them by now, so a script that changes one later means that for its children.
-_THREAD_VARIABLES_AT_IMPORT = _thread_variables()
+# Torch reads them once, so a script that changes one later means that for its children.
+_thread_variables_at_import: list[str | None] = []
+after_torch_import(lambda: _thread_variables_at_import.extend(_thread_variables()))
+
+
+def _pickle_torch_settings(with_threads: bool) -> bytes:
+    """They stay pickled in the child until it imports torch, if it ever does."""
+    values = {}
+    for name, (get, _) in _torch_settings().items():
+        with suppress(RuntimeError):  # There is no one precision if backends have their own.
+            values[name] = get()
+    if not with_threads or _thread_variables() != _thread_variables_at_import:
+        del values["threads"]
+    return pickle.dumps(values)
+
+
+def _restore_torch_settings(pickled: bytes) -> None:
+    settings = _torch_settings()
+    for name, value in pickle.loads(pickled).items():
+        get, set_to = settings[name]
+        if get() != value:  # Some setters are slow, or switch a library's own choice off.
+            set_to(value)
 
 
 class Settings:
     """As they are at this moment."""
 
     def __init__(self, with_threads: bool) -> None:
-        self._torch = {}
-        for name, (get, _) in _TORCH.items():
-            with suppress(RuntimeError):  # There is no one precision if backends have their own.
-                self._torch[name] = get()
-        if not with_threads or _thread_variables() != _THREAD_VARIABLES_AT_IMPORT:
-            del self._torch["threads"]
+        self._torch = _pickle_torch_settings(with_threads) if imported_torch() else None
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         self._levels = {
             name: logger.level
@@ -57,10 +74,8 @@ class Settings:
         self._outputs = [output for each in logging.root.handlers if (output := _describe(each))]
 
     def restore(self) -> None:
-        for name, value in self._torch.items():
-            get, set_to = _TORCH[name]
-            if get() != value:  # Some setters are slow, or switch a library's own choice off.
-                set_to(value)
+        if self._torch:
+            after_torch_import(partial(_restore_torch_settings, self._torch))
         for name, level in self._levels.items():
             logging.getLogger(name).setLevel(level)
         if not logging.root.handlers:  # A module that is imported here too may have added them.

@@ -22,6 +22,11 @@ def name_of(cls: type) -> str:
     return f"{module}:{cls.__qualname__}"
 
 
+def is_torchs(cls: type) -> bool:
+    """Whether torch defines it. Then torch is imported."""
+    return str(cls.__module__).partition(".")[0] == "torch"
+
+
 def learn(cls: type) -> None:
     _registered[name_of(cls)] = cls
 

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-import torch
 
 from oxcart import _checks
 from oxcart._errors import EncodeError
+from oxcart._optional import has_torch, imported_torch, is_tensor
 from oxcart._trees import mappings
 from oxcart._trees.classes import (
     announce,
     build_record,
     classes_named,
     fields_of,
+    is_torchs,
     learn,
     name_of,
     open_record,
@@ -28,13 +29,16 @@ from oxcart._trees.classes import (
 
 T = TypeVar("T")
 
-# `NodeKind` in the core.
-_CUSTOM_LIST, _DICT, _ORDERED_DICT, _NAMEDTUPLE, _DATACLASS, _CUSTOM_DICT = 4, 5, 6, 8, 9, 10
+# The core knows its kinds of node by these names.
+Kind: TypeAlias = Literal[
+    "custom list", "custom dict", "dict", "ordered dict", "namedtuple", "dataclass"
+]
 
 _SAME = "oxcart:Same"
 _TENSORDICT = "tensordict:TensorDict"
 _STATE_DICT = "torch:state_dict"  # An OrderedDict with the versions of its modules.
 _MAPPING = "mapping "
+_TORCH_TUPLES = "torch:Size", "torch.return_types:"  # How their names start.
 
 
 class Each(list[T]):
@@ -72,7 +76,7 @@ class _Functions(NamedTuple):
 
 
 class Opened(NamedTuple):
-    kind: int
+    kind: Kind
     type_name: str
     context: object
     keys: tuple[object, ...]
@@ -111,7 +115,8 @@ def register(
     and is never batched.
     """
     _checks.instance("cls", cls, type)
-    if cls in _BUILT_IN or issubclass(cls, np.generic | torch.Tensor):
+    tensor = getattr(imported_torch(), "Tensor", ())
+    if cls in _BUILT_IN or issubclass(cls, (np.generic, tensor)):
         raise ValueError(f"{cls.__name__} has a meaning in trees already, and cannot be registered")
     if flatten or unflatten or not _needs_no_functions(cls):
         _checks.function(f"flatten for {cls.__name__}", flatten)
@@ -138,7 +143,7 @@ def registrations() -> list[Registration]:
         for cls in _classes_in(sys.modules["__main__"], "__main__:")
         if _needs_no_functions(cls)
     ]
-    return in_script + [known for known in _by_class.values() if known.cls not in _TORCH_TUPLES]
+    return in_script + list(_by_class.values())
 
 
 def _classes_in(namespace: object, prefix: str) -> Iterator[type]:
@@ -154,13 +159,15 @@ def open_container(obj: Any, prefers_pickle: bool = False) -> Opened | None:
     if cls is OrderedDict:
         if (metadata := getattr(obj, "_metadata", None)) is not None:
             return _open_custom(_STATE_DICT, obj, dict(metadata))
-        return Opened(_ORDERED_DICT, "", None, tuple(obj), tuple(obj.values()))
+        return Opened("ordered dict", "", None, tuple(obj), tuple(obj.values()))
     if cls is Same:
         return _open_custom(_SAME, [obj.value], None)
     if (known := _by_class.get(cls)) and known.flatten:
         return _open_custom(name_of(cls), *known.flatten(obj))
+    if isinstance(obj, tuple) and is_torchs(cls) and _torch_tuple(name_of(cls)):
+        return _open_custom(name_of(cls), obj, None)
     if (values := open_record(obj)) is not None:
-        kind = _NAMEDTUPLE if isinstance(obj, tuple) else _DATACLASS
+        kind: Kind = "namedtuple" if isinstance(obj, tuple) else "dataclass"
         return Opened(kind, announce(cls), None, tuple(values), tuple(values.values()))
     tensordict = sys.modules.get("tensordict")
     if cls is getattr(tensordict, "TensorDict", None):
@@ -176,16 +183,18 @@ def open_container(obj: Any, prefers_pickle: bool = False) -> Opened | None:
     items = dict(obj.items())
     if (state := mappings.state_of(obj, items)) is not None:
         return _open_custom(_MAPPING + announce(cls), items, state)
-    return None if prefers_pickle else Opened(_DICT, "", None, tuple(items), tuple(items.values()))
+    return None if prefers_pickle else Opened("dict", "", None, tuple(items), tuple(items.values()))
 
 
-def build_container(kind: int, name: str, children: Any, context: Any) -> object:
-    if kind in (_NAMEDTUPLE, _DATACLASS):
-        return build_record(name, children, is_tuple=kind == _NAMEDTUPLE)
+def build_container(kind: Kind, name: str, children: Any, context: Any) -> object:
+    if kind in ("namedtuple", "dataclass"):
+        return build_record(name, children, is_tuple=kind == "namedtuple")
     if (known := _by_name.get(name)) and known.unflatten:
         return known.unflatten(children, context)
     if standard := _STANDARD_BY_NAME.get(name):
         return standard.unflatten(children, context)
+    if name.startswith(_TORCH_TUPLES) and (build := _torch_tuple(name)):
+        return build(children)
     if name == _SAME:
         return Same(*children)
     if name == _STATE_DICT:
@@ -194,7 +203,7 @@ def build_container(kind: int, name: str, children: Any, context: Any) -> object
         return state
     if name == _TENSORDICT:
         return _build_tensordict(children, context)
-    if kind == _CUSTOM_DICT and name.startswith(_MAPPING):
+    if kind == "custom dict" and name.startswith(_MAPPING):
         cls = next(classes_named(name.removeprefix(_MAPPING)), dict)
         return mappings.build(cls, children, context)
     raise EncodeError(f"the receiver has not given {name} and its functions to oxcart.register")
@@ -208,23 +217,34 @@ def open_any_container(obj: Any) -> Opened | None:
     if (name := name_of(type(obj))) == "oxcart:Padded" or type(obj) is Same:
         return None
     opened = open_container(obj)
-    if opened and (opened.kind == _DICT or opened.type_name.startswith(_MAPPING)):
-        return opened._replace(kind=_CUSTOM_DICT, type_name=_MAPPING + name, context=None)
+    if opened and (opened.kind == "dict" or opened.type_name.startswith(_MAPPING)):
+        return opened._replace(kind="custom dict", type_name=_MAPPING + name, context=None)
     return opened
 
 
-def build_any_container(kind: int, name: str, children: Any, context: Any, original: Any) -> object:
+def build_any_container(
+    kind: Kind, name: str, children: Any, context: Any, original: Any
+) -> object:
     if name.startswith(_MAPPING):
         return mappings.build_like(original, children)
     return build_container(kind, name, children, context)
 
 
+def _torch_tuple(name: str) -> Callable[[Any], object] | None:
+    """What builds a shape or a result such as `topk`'s. Without torch, they are plain tuples."""
+    if not has_torch():
+        return tuple
+    from oxcart._trees import torch_values
+
+    return torch_values.TUPLES.get(name)
+
+
 def _open_custom(name: str, children: Any, context: object) -> Opened:
     if isinstance(children, Mapping):
-        return Opened(_CUSTOM_DICT, name, context, tuple(children), tuple(children.values()))
-    if isinstance(children, torch.Tensor | np.ndarray | str | bytes):
+        return Opened("custom dict", name, context, tuple(children), tuple(children.values()))
+    if is_tensor(children) or isinstance(children, np.ndarray | str | bytes):
         raise EncodeError(f"flatten for {name} must give its children as a list or a dict")
-    return Opened(_CUSTOM_LIST, name, context, (), tuple(children))
+    return Opened("custom list", name, context, (), tuple(children))
 
 
 def _open_tensordict(tensordict: Any) -> Opened:
@@ -238,18 +258,3 @@ def _build_tensordict(children: dict[str | None, Any], names: list[str | None]) 
     keeps_names = len(names) == len(batch_size) and any(names)
     tensordict = importlib.import_module("tensordict")
     return tensordict.TensorDict(children, batch_size, names=names if keeps_names else None)
-
-
-def _register_tuple(cls: type[Any]) -> None:
-    def build(items: list[object], _: None) -> object:
-        # A batch of shapes has a tensor or an Each for each dim, which a Size cannot hold.
-        is_batch = cls is torch.Size and not all(isinstance(item, int) for item in items)
-        return tuple(items) if is_batch else cls(items)
-
-    register(cls, lambda items: (items, None), build)
-
-
-# A shape, and the results of the likes of `max` and `topk`.
-_TORCH_TUPLES = {torch.Size, *torch.return_types.all_return_types}
-for _cls in _TORCH_TUPLES:
-    _register_tuple(_cls)

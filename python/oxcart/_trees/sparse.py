@@ -65,7 +65,7 @@ def compose(layout: torch.layout, sizes: list[int], parts: list[Tensor], coalesc
 
 
 def _check_parts(parts: list[Tensor], expected: int) -> None:
-    """Torch's validation indexes by the values' rank, and allocates by the sizes of empty indices."""
+    """Torch's validation indexes by the values' rank, and allocates by empty indices' sizes."""
     if len(parts) != expected:
         raise EncodeError("malformed tree: a sparse tensor has the wrong number of parts")
     if any(part.dim() == 0 for part in parts):

@@ -1,63 +1,31 @@
 """Values, such as enums, paths and sets, that travel as a type's name and a plain form."""
 
-from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
-import torch
-from torch.torch_version import TorchVersion
 
 from oxcart._errors import EncodeError
-from oxcart._trees.classes import NOT_IMPORTED, announce, build_record, classes_named, open_record
+from oxcart._optional import has_torch
+from oxcart._trees.classes import (
+    NOT_IMPORTED,
+    announce,
+    build_record,
+    classes_named,
+    is_torchs,
+    open_record,
+)
+from oxcart._trees.value_kinds import ValueKind, checked, in_fields, in_text
 
 _SCALARS = {bool, int, float, complex, str, bytes}
 _zone_names = cache(available_timezones)
-
-
-class _Kind(NamedTuple):
-    cls: type
-    open: Callable[[Any], object]
-    build: Callable[[Any], object]
-
-
-def _in_text(cls: type[Any], to_text: Callable[[Any], str] = str, parse: Any = None) -> _Kind:
-    return _Kind(cls, to_text, lambda text: (parse or cls)(_checked(text, str)))
-
-
-def _in_fields(cls: type[Any], *names: str) -> _Kind:
-    return _Kind(
-        cls,
-        lambda value: {name: getattr(value, name) for name in names},
-        lambda fields: cls(*(fields[name] for name in names)),
-    )
-
-
-def _torch_constants(cls: type) -> _Kind:
-    def name(constant: object) -> str:
-        return str(constant).removeprefix("torch.")
-
-    constants = {name(value): value for value in vars(torch).values() if type(value) is cls}
-
-    def find(text: str) -> object:
-        if text not in constants:
-            raise EncodeError(f"the receiver's torch has no {cls.__name__} {text!r:.60}")
-        return constants[text]
-
-    return _in_text(cls, name, find)
-
-
-def _checked(plain: Any, cls: type) -> Any:
-    if type(plain) is not cls:
-        raise EncodeError(f"malformed tree: a {type(plain).__name__} stands for a {cls.__name__}")
-    return plain
 
 
 def _format_datetime(value: datetime) -> str:
@@ -86,30 +54,24 @@ def _open_dtype(dtype: np.dtype[Any]) -> object:
 
 # The receiver runs only what is listed here, whatever name it is sent.
 _KINDS = {
-    "builtins:set": _Kind(set, lambda items: items, set),
-    "builtins:frozenset": _Kind(frozenset, lambda items: items, frozenset),
-    "builtins:bytearray": _Kind(bytearray, bytes, lambda data: bytearray(_checked(data, bytes))),
-    "builtins:range": _in_fields(range, "start", "stop", "step"),
-    "builtins:slice": _in_fields(slice, "start", "stop", "step"),
-    "builtins:ellipsis": _Kind(EllipsisType, lambda _: None, lambda _: ...),
-    "pathlib:Path": _in_text(type(Path())),
-    "pathlib:PurePosixPath": _in_text(PurePosixPath),
-    "pathlib:PureWindowsPath": _in_text(PureWindowsPath),
-    "datetime:datetime": _in_text(datetime, _format_datetime, _parse_datetime),
-    "datetime:date": _in_text(date, date.isoformat, date.fromisoformat),
-    "datetime:time": _in_text(time, time.isoformat, time.fromisoformat),
-    "datetime:timedelta": _in_fields(timedelta, "days", "seconds", "microseconds"),
-    "decimal:Decimal": _in_text(Decimal),
-    "uuid:UUID": _in_text(UUID),
-    "torch:dtype": _torch_constants(torch.dtype),
-    "torch:layout": _torch_constants(torch.layout),
-    "torch:memory_format": _torch_constants(torch.memory_format),
-    "torch:device": _in_text(torch.device),
-    "torch:TorchVersion": _in_text(TorchVersion),
-    "torch:Size": _Kind(torch.Size, tuple, torch.Size),  # As a key. Elsewhere it is a container.
-    "numpy:dtype": _Kind(np.dtype, _open_dtype, np.lib.format.descr_to_dtype),
-    "numpy:generic": _Kind(
-        np.generic, lambda cls: np.dtype(cls).char, lambda code: np.dtype(_checked(code, str)).type
+    "builtins:set": ValueKind(set, lambda items: items, set),
+    "builtins:frozenset": ValueKind(frozenset, lambda items: items, frozenset),
+    "builtins:bytearray": ValueKind(bytearray, bytes, lambda data: bytearray(checked(data, bytes))),
+    "builtins:range": in_fields(range, "start", "stop", "step"),
+    "builtins:slice": in_fields(slice, "start", "stop", "step"),
+    "builtins:ellipsis": ValueKind(EllipsisType, lambda _: None, lambda _: ...),
+    "pathlib:Path": in_text(type(Path())),
+    "pathlib:PurePosixPath": in_text(PurePosixPath),
+    "pathlib:PureWindowsPath": in_text(PureWindowsPath),
+    "datetime:datetime": in_text(datetime, _format_datetime, _parse_datetime),
+    "datetime:date": in_text(date, date.isoformat, date.fromisoformat),
+    "datetime:time": in_text(time, time.isoformat, time.fromisoformat),
+    "datetime:timedelta": in_fields(timedelta, "days", "seconds", "microseconds"),
+    "decimal:Decimal": in_text(Decimal),
+    "uuid:UUID": in_text(UUID),
+    "numpy:dtype": ValueKind(np.dtype, _open_dtype, np.lib.format.descr_to_dtype),
+    "numpy:generic": ValueKind(
+        np.generic, lambda cls: np.dtype(cls).char, lambda code: np.dtype(checked(code, str)).type
     ),
 }
 _NAMES = {kind.cls: name for name, kind in _KINDS.items()}
@@ -127,6 +89,11 @@ def open_value(value: Any) -> tuple[str, object] | None:
         cls = np.generic
     if name := _NAMES.get(cls):
         return name, _KINDS[name].open(value)
+    if is_torchs(cls):
+        from oxcart._trees import torch_values
+
+        if name := torch_values.NAMES.get(cls):
+            return name, torch_values.KINDS[name].open(value)
     fields = open_record(value)
     return None if fields is None else (announce(cls), fields)
 
@@ -134,6 +101,13 @@ def open_value(value: Any) -> tuple[str, object] | None:
 def build_value(name: str, plain: Any) -> object:
     if kind := _KINDS.get(name):
         return kind.build(plain)
+    if name == "torch:Size" and not has_torch():
+        return tuple(plain)
+    if name.startswith("torch:"):
+        from oxcart._trees import torch_values
+
+        if kind := torch_values.KINDS.get(name):
+            return kind.build(plain)
     if name.count(":") > 1:
         module, qualified, member = name.split(":", 2)
         return _build_member(f"{module}:{qualified}", member, plain)

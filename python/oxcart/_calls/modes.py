@@ -1,0 +1,122 @@
+"""Keeps torch's modes from passing between the handlers that share a thread.
+
+Torch may be imported at any time, even by a handler, or never.
+"""
+
+import threading
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from oxcart._calls.running import serving
+from oxcart._import_hook import after_torch_import_in_each_thread
+from oxcart._optional import imported_torch
+
+
+class _Thread(threading.local):
+    stepping: "WithOwnModes | None" = None  # The coroutine whose step began without torch.
+
+
+_thread = _Thread()
+
+
+@cache
+def _import_torch_modes() -> ModuleType:
+    from oxcart._calls import torch_modes
+
+    return torch_modes
+
+
+def _torch_modes() -> ModuleType | None:
+    return _import_torch_modes() if imported_torch() else None
+
+
+def current_stream() -> object:
+    """The CUDA stream, and with it the device, or None if the program has not started CUDA."""
+    modes = _torch_modes()
+    return modes.current_stream() if modes else None
+
+
+def start_handler(stream: object = None) -> None:
+    """Turns gradients off, and makes `stream` current. On a worker the core does so itself."""
+    if modes := _torch_modes():
+        modes.start_handler(stream)
+
+
+@contextmanager
+def restoring_gradients() -> Iterator[None]:
+    """For a thread that serves handlers only for a while."""
+    torch = imported_torch()
+    were_on = torch.is_grad_enabled() if torch else True
+    try:
+        yield
+    finally:
+        if torch := imported_torch():
+            torch.set_grad_enabled(were_on)
+
+
+class WithOwnModes(Coroutine[Any, Any, Any]):
+    """A `with torch.autocast(...)` around an `await` then holds for this coroutine alone.
+
+    It starts with the modes of the code that made it, as a task does with context variables.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._work = work
+        modes = _torch_modes()
+        self._modes = _to_keep(modes.read()) if modes else None
+        self._switch: Any = None
+
+    def send(self, value: object) -> Any:
+        return self._step(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._work.throw, *error)
+
+    def close(self) -> None:
+        self._step(self._work.close)
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only its task runs this coroutine")
+
+    def __getattr__(self, name: str) -> Any:  # Debuggers and anyio look at a task's frame.
+        return getattr(self._work, name)
+
+    def _step(self, step: Callable[..., Any], *arguments: object) -> Any:
+        outer = _thread.stepping
+        if not self._switch_on():
+            _thread.stepping = self
+        try:
+            return step(*arguments)
+        finally:
+            _thread.stepping = outer
+            if self._switch:
+                self._modes, self._switch = _to_keep(self._switch.undo()), None
+
+    def _switch_on(self) -> bool:
+        if not (modes := _torch_modes()):
+            return False
+        if not self._switch:
+            # One that is older than torch's import has set no mode, but for a handler's.
+            own = self._modes or modes.read()._replace(gradients=serving() is None)
+            self._switch = modes.Switch(own)
+        return True
+
+
+def _to_keep(modes: Any) -> Any:
+    """A loop's own tasks keep no device. They would go back to GPU 0, and make a context there."""
+    is_users = serving() or threading.current_thread() is threading.main_thread()
+    return modes if is_users else modes._replace(stream=None)
+
+
+def _catch_up() -> None:
+    """Does for a handler that has just imported torch what would have been done before it."""
+    if serving():
+        start_handler()
+    if _thread.stepping:
+        _thread.stepping._switch_on()
+
+
+after_torch_import_in_each_thread(_catch_up)

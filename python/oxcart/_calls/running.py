@@ -1,0 +1,21 @@
+"""Which call the running code serves, if any."""
+
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from oxcart import _core
+
+# The peer, the callers, and the rows of each call.
+Serving: TypeAlias = tuple[Any, list[str], list[int]]
+
+# Set in the tasks of event loops. On a worker, the core knows the call.
+task_context: ContextVar[Serving] = ContextVar("oxcart.context")
+
+
+def serving() -> Serving | None:
+    return _core.current_context() or task_context.get(None)
+
+
+def serving_peer() -> _core.Peer | None:
+    fields = serving()
+    return fields[0] if fields else None

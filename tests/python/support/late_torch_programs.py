@@ -1,0 +1,78 @@
+"""Programs that have torch, and import it after Oxcart or never. The first argument names one."""
+
+import asyncio
+import sys
+import threading
+
+import numpy as np
+
+import oxcart
+
+
+def modes():
+    import torch
+
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def never(address):
+    peer = oxcart.Peer(arrays="numpy")
+    peer.connect(address)
+    assert type(peer.call("server", "ones")) is np.ndarray
+    peer.define("double", lambda x: 2 * x, batch=oxcart.Batching(4))
+    assert peer.call(peer.name, "double", np.ones(2)).tolist() == [2, 2]
+    assert not {"torch", "gymnasium", "matplotlib", "rich"} & set(sys.modules)
+
+
+def in_handlers():
+    """Two handlers import it at once, and a third after it has waited for them."""
+    peer = oxcart.Peer("peer")
+    started, imported = threading.Barrier(3), threading.Event()
+
+    @peer.define("modes", workers=3)
+    def handler(waits):
+        started.wait()
+        if waits:
+            imported.wait()
+        return modes()
+
+    *first, last = [peer.submit("peer", "modes", waits) for waits in (False, False, True)]
+    assert [future.result() for future in first] == [(False, False)] * 2
+    imported.set()
+    assert last.result() == (False, False)
+    assert modes() == (True, False)
+
+
+def in_async_handler():
+    peer = oxcart.Peer("peer")
+    inside, done = asyncio.Event(), asyncio.Event()
+
+    @peer.define("bystander")
+    async def bystander():
+        await inside.wait()
+        done.set()
+        return modes()
+
+    @peer.define("importer")
+    async def importer():
+        at_first = modes()
+        with sys.modules["torch"].inference_mode():
+            inside.set()
+            await done.wait()
+            return at_first, modes()
+
+    older = peer.submit("peer", "bystander")
+    assert peer.call("peer", "importer") == ((False, False), (False, True))
+    assert older.result() == (False, False)
+
+
+def by_an_argument(address):
+    peer = oxcart.Peer("late")
+    peer.define("look", lambda x: (type(x).__name__, sys.modules["torch"].is_grad_enabled()))
+    peer.connect(address)
+    assert peer.call("server", "send_tensor") == ("Tensor", False)
+
+
+if __name__ == "__main__":
+    assert "torch" not in sys.modules
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,79 @@
+"""Who holds a tensor's memory, and when it goes."""
+
+import threading
+import weakref
+
+import pytest
+import torch
+from support.waiting import PATIENCE, eventually
+
+import oxcart
+
+
+def test_a_result_is_freed_while_its_worker_is_idle(server, remote):
+    storages = []
+
+    @server.define("make")
+    def make():
+        tensor = torch.ones(100_000)
+        storages.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    assert remote.make().sum() == 100_000
+    eventually(lambda: storages[0]() is None)
+
+
+def test_memory_that_a_tensor_lets_go_of_while_it_is_sent_stays_valid(server, remote):
+    tensor = torch.ones(1 << 22)
+
+    class Swapper:
+        pass
+
+    def flatten(_):
+        tensor.data = torch.zeros(1)
+        return [], None
+
+    oxcart.register(Swapper, flatten, lambda *_: None)
+    server.define("total", lambda x, _: int(x.sum()))
+    assert remote.total(tensor, Swapper()) == 1 << 22
+
+
+def test_a_subclass_has_no_say_in_how_its_data_travels(server, remote):
+    class Touchy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments, **options):
+            raise AssertionError("it was asked")
+
+    server.define("echo", lambda x: x)
+    echoed = remote.echo(torch.tensor([1 + 2j]).conj().as_subclass(Touchy))
+    assert (type(echoed), echoed.tolist()) == (torch.Tensor, [1 - 2j])
+
+
+def test_a_default_device_does_not_reach_what_arrives(server, remote):
+    server.define("echo", lambda x: x)
+    dense = torch.eye(3)
+    sent = [dense, dense.to_sparse(), dense.to_sparse_csr()]
+    with torch.device("meta"):
+        echoed = remote.echo(sent)
+    assert all(tensor.to_dense().equal(dense) for tensor in echoed)
+
+
+def test_a_received_tensor_can_go_on_any_thread_after_its_peers(make_peer):
+    server, client = make_peer("server"), make_peer()
+    server.define("ones", lambda: torch.ones(100_000))
+    client.connect(server.listen())
+    held = [client.call("server", "ones")]
+    client.close()
+    server.close()
+    assert held[0].sum() == 100_000
+    thread = threading.Thread(target=held.clear)
+    thread.start()
+    thread.join(PATIENCE)
+    assert not held
+
+
+def test_a_received_tensor_cannot_grow_in_place(server, remote):
+    server.define("ones", lambda: torch.ones(2))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        remote.ones().resize_(3)
+    assert remote.ones().clone().resize_(3).shape == (3,)
