@@ -31,6 +31,9 @@ if(NOT OXCART_RPC_ONLY)
   target_link_libraries(runtime_test PRIVATE oxcart::oxcart)
   oxcart_add_test(libtorch oxcart_libtorch)
   target_include_directories(libtorch_test PRIVATE ../batching ../src)
+  foreach(target runtime_test libtorch_test)
+    target_link_options(${target} PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
+  endforeach()
 
   add_executable(simulator EXCLUDE_FROM_ALL)
   oxcart_add_sources(simulator "${CMAKE_CURRENT_SOURCE_DIR}/simulator")

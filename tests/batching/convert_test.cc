@@ -12,8 +12,8 @@
 #include <span>
 #include <unordered_map>
 
+#include "oxcart/batching/padded_array.h"
 #include "oxcart/batching/splitter.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 template <>
@@ -42,7 +42,7 @@ struct Branch {
 template <typename... Values>
 void expect_round_trips(const Values&... values) {
   const auto check = []<typename T>(const T& value) {
-    EXPECT_TRUE(from_tree<T>(to_tree(value)) == value) << c10::demangle(typeid(T).name());
+    EXPECT_TRUE(from_tree<T>(to_tree(value)) == value) << typeid(T).name();
   };
   (check(values), ...);
 }
@@ -64,12 +64,12 @@ TEST(Convert, ContainersComeBackAsTheyWere) {
 }
 
 TEST(Convert, EachTypeHasItsPlaceInATree) {
-  const at::Tensor x = counting({2});
+  const Array x = counting_array({2});
   const std::array numbers{1, 2};
   const char* const nothing = nullptr;
-  EXPECT_TRUE(same(
-      to_tree(std::tuple("a", std::string_view("b"), nothing, at::Tensor(), x)),
-      list({text("a"), text("b"), leaf(Value()), leaf(Value()), tensor(x)}, NodeKind::kTuple)));
+  EXPECT_TRUE(
+      same(to_tree(std::tuple("a", std::string_view("b"), nothing, Array(), x)),
+           list({text("a"), text("b"), leaf(Value()), leaf(Value()), leaf(x)}, NodeKind::kTuple)));
   EXPECT_TRUE(same(to_tree(std::span(numbers)), list({number(1), number(2)})));
   EXPECT_TRUE(same(to_tree(Each<Tree>{number(1), list({})}), each({number(1), list({})})));
   EXPECT_TRUE(same(to_tree(Branch{Colour::kGreen, std::chrono::seconds(3)}),
@@ -80,23 +80,20 @@ Tree typed(std::string type_name, std::string literal) {
   return leaf(Value(TypedValue{std::move(type_name), std::move(literal)}));
 }
 
-TEST(Convert, PathsDevicesAndSameComeBackAsTheyWere) {
-  expect_round_trips(std::filesystem::path("a/b"), c10::Device("cuda:1"), c10::kHalf,
-                     std::map<std::filesystem::path, int>{{"a", 1}}, Same{std::vector{1, 2}});
+TEST(Convert, PathsAndSameComeBackAsTheyWere) {
+  expect_round_trips(std::filesystem::path("a/b"), std::map<std::filesystem::path, int>{{"a", 1}},
+                     Same{std::vector{1, 2}});
 }
 
 TEST(Convert, ATypedValueReadsAsItsPlainForm) {
   EXPECT_EQ(from_tree<Colour>(typed("m:Colour:GREEN", int_literal(1))), Colour::kGreen);
   EXPECT_EQ(from_tree<std::string>(typed("uuid:UUID", string_literal("ab"))), "ab");
-  EXPECT_EQ(from_tree<c10::ScalarType>(typed("torch:dtype", string_literal("bfloat16"))),
-            c10::kBFloat16);
   const Tree set = typed("builtins:set", "\x11\x02" + int_literal(4) + int_literal(5));
   EXPECT_EQ(from_tree<std::set<int>>(set), (std::set{4, 5}));
   EXPECT_THAT([&] { (from_tree<std::map<std::string, std::vector<bool>>>(dict({{"s", set}}))); },
               ThrowsMessage<EncodeError>(StrEq("'s.0' must be a bool, not 4")));
   EXPECT_THAT([&] { from_tree<int>(typed("pathlib:Path", string_literal("a"))); },
               ThrowsMessage<EncodeError>(StrEq("the root must be an int, not <pathlib:Path a>")));
-  EXPECT_THROW(from_tree<c10::Device>(text("abacus")), EncodeError);
 }
 
 TEST(Convert, AVectorIsSplitOnlyAsAnEachOrASame) {
@@ -110,15 +107,60 @@ TEST(Convert, AVectorIsSplitOnlyAsAnEachOrASame) {
               ThrowsMessage<BatchError>(testing::HasSubstr("ambiguous")));
   EXPECT_THROW(second_share(std::set{4, 5}), BatchError);
   EXPECT_THROW(second_share(std::map<int, int>{{0, 4}, {1, 5}}), BatchError);
-  EXPECT_THROW(second_share(counting({2, 2}).unbind()), BatchError);
+  EXPECT_THROW(second_share(std::vector(2, counting_array({2}))), BatchError);
 }
 
-TEST(Convert, TensorsAreSharedAndRowsAreOwned) {
-  const at::Tensor x = counting({2, 3});
-  EXPECT_EQ(from_tree<at::Tensor>(to_tree(x)).const_data_ptr(), x.const_data_ptr());
-  const auto rows = from_tree<std::vector<Tree>>(to_tree(x));
-  x.zero_();
-  EXPECT_TRUE(same(rows.at(1), tensor(counting({3}, 3))));
+TEST(Convert, ArraysAreSharedAndRowsAreOwned) {
+  Array x = counting_array({2, 3});
+  EXPECT_EQ(from_tree<Array>(to_tree(x)).data, x.data);
+  const auto trees = from_tree<std::vector<Tree>>(to_tree(x));
+  const auto rows = from_tree<std::vector<Array>>(to_tree(x));
+  std::ranges::fill(x.elements<std::int64_t>(), 0);
+  EXPECT_TRUE(same(trees.at(1), leaf(counting_array({3}, 3))));
+  EXPECT_TRUE(same(leaf(rows.at(1)), leaf(counting_array({3}, 3))));
+}
+
+TEST(Convert, AnArrayIsReadAsAContiguousTensor) {
+  Array numpy = transposed(counting_array<float>({2, 2}));
+  numpy.kind = ArrayKind::kNumpy;
+  const auto read = from_tree<Array>(leaf(numpy));
+  EXPECT_EQ(read.kind, ArrayKind::kTensor);
+  EXPECT_TRUE(std::ranges::equal(read.elements<float>(), std::array{0, 2, 1, 3}));
+}
+
+TEST(Convert, NumbersAndListsAreReadAsArrays) {
+  const auto read = [](const auto& value) { return leaf(from_tree<Array>(to_tree(value))); };
+  EXPECT_TRUE(same(read(true), leaf(Array::of({true}, {}))));
+  EXPECT_TRUE(same(read(std::vector<std::vector<int>>{{0}, {1}}), leaf(counting_array({2, 1}))));
+  EXPECT_TRUE(same(read(std::tuple(1, 0.5)), leaf(Array::of({1.0F, 0.5F}))));
+  EXPECT_THAT([&] { read("x"); },
+              ThrowsMessage<EncodeError>(StrEq("the root must be a tensor, not 'x'")));
+  EXPECT_THAT(
+      [&] { read(leaf(Composite{CompositeKind::kNested, false, {}, {}})); },
+      ThrowsMessage<EncodeError>(StrEq("the root must be a dense tensor, not a nested tensor")));
+}
+
+TEST(Convert, AnArrayOfNoDimsIsReadAsANumber) {
+  const auto scalar = [](auto number) { return leaf(Array::of({number}, {})); };
+  EXPECT_TRUE(from_tree<bool>(scalar(true)));
+  EXPECT_EQ(from_tree<std::int64_t>(scalar(INT64_MIN + 1)), INT64_MIN + 1);
+  EXPECT_EQ(from_tree<std::uint64_t>(scalar(UINT64_MAX)), UINT64_MAX);
+  EXPECT_EQ(from_tree<double>(scalar(0.1)), 0.1);
+  EXPECT_EQ(from_tree<std::complex<double>>(scalar(std::complex(1.0, 0.1))),
+            std::complex(1.0, 0.1));
+  EXPECT_THROW(from_tree<int>(scalar(1.0F)), EncodeError);
+}
+
+TEST(Convert, APaddedArrayKeepsItsForm) {
+  const PaddedArray padded{counting_array({2, 1}),
+                           Array::of({true, true}, {2, 1}),
+                           Array::of<std::int64_t>({2}, {1, 1}),
+                           {{0}, 1, Side::kLeft}};
+  const auto read = from_tree<PaddedArray>(to_tree(padded));
+  EXPECT_EQ(read.form.batch_dim, 1);
+  EXPECT_TRUE(same(to_tree(read), to_tree(padded)));
+  EXPECT_THAT([&] { from_tree<PaddedArray>(to_tree(std::vector(3, padded.data))); },
+              ThrowsMessage<EncodeError>(StrEq("the root must be a Padded, not a list of 3")));
 }
 
 TEST(Convert, AMismatchGivesItsPath) {

@@ -1,12 +1,12 @@
-// Structures, values, arrays and the copy plans that move them.
+// Structures, values, and the copy plans that move arrays.
 
-#include <ATen/Parallel.h>
-
+#include <array>
 #include <cmath>
+#include <cstring>
 
+#include "fake_framework.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "trees.h"
 
 namespace oxcart::test {
@@ -85,57 +85,56 @@ TEST(Value, IsDescribedBrieflyAndInUtf8) {
   EXPECT_LT(describe(Value(std::string(1000, '\x80'))).size(), 100U);
 }
 
-TEST(Array, ResolvesLazyViews) {
-  const at::Tensor z = counting({3}).to(c10::kComplexFloat).mul(c10::complex<double>(1, 2));
-  EXPECT_TRUE(same(tensor(z.conj()), tensor(z.conj_physical())));
-  EXPECT_TRUE(same(tensor(z._neg_view()), tensor(z.neg())));
+// Copies one element at a time, with no use of a plan.
+void copy_slowly(const Array& target, const Array& source) {
+  if (source.rank() == 0) {
+    std::memcpy(target.data, source.data, source.dtype.itemsize);
+    return;
+  }
+  for (std::int64_t i = 0; i < source.sizes[0]; ++i) {
+    copy_slowly(target.select(0, i), source.select(0, i));
+  }
 }
 
-TEST(Array, SharesOnlyMemoryThatItKeepsAlive) {
-  const at::Tensor tail = counting({4, 2}).narrow(0, 1, 3);
-  const Array array = array_of(tail);
-  EXPECT_EQ(tensor_of(array).data_ptr(), tail.data_ptr());
-  EXPECT_NE(tensor_of(array.narrow(0, 0, 3)).data_ptr(), tail.data_ptr());
-}
+std::string_view bytes_in(const Array& array) { return {array.data, array.nbytes()}; }
 
-TEST(Array, RefusesATensorWhoseStorageWasShrunk) {
-  const at::Tensor shrunk = counting({4});
-  shrunk.storage().set_nbytes(31);
-  EXPECT_THAT(thrown<EncodeError>([&] { array_of(shrunk); }), HasSubstr("shrunk"));
-}
-
-TEST(CopyPlan, AgreesWithTorchOnRandomViews) {
+TEST(CopyPlan, AgreesWithAPlainLoopOnRandomViews) {
   for (unsigned seed = 0; seed < 1000; ++seed) {
     std::mt19937 random(seed);
-    const std::array dtypes{c10::kByte, c10::kHalf, c10::kFloat, c10::kLong, c10::kComplexDouble};
-    const c10::ScalarType dtype = dtypes.at(seed % dtypes.size());
+    using enum ScalarType;
+    const std::array types{kUInt8, kFloat16, kFloat32, kInt64, kComplex128};
+    const ScalarType type = types.at(seed % types.size());
     Shape sizes(between(random, 0, 5));
     for (std::int64_t& size : sizes) size = random() % 20 == 0 ? 0 : between(random, 1, 4);
-    const at::Tensor source = random_view(random, sizes, dtype);
+    const Array source = random_array(random, sizes, type);
 
-    // The target is a window in a larger tensor, whose other elements must stay as they are.
+    // The target is a window in a larger array, whose other elements must stay as they are.
     Shape outer = sizes;
     for (std::int64_t& size : outer) size += between(random, 0, 1);
-    const at::Tensor actual = counting(outer).neg().to(dtype);
-    const at::Tensor expected = actual.clone();
-    expected.as_strided(sizes, expected.strides()).copy_(source);
+    const Array actual = Array::zeros(outer, type);
+    const Array expected = Array::zeros(outer, type);
+    const auto window_in = [&sizes](Array whole) {
+      std::fill_n(whole.data, whole.nbytes(), '\xff');
+      whole.sizes = sizes;
+      return whole;
+    };
+    copy_slowly(window_in(expected), source);
     CopyPlan plan;
-    plan.add(array_of(actual.as_strided(sizes, actual.strides())), array_of(source));
+    plan.add(window_in(actual), source);
     plan.run();
-    ASSERT_TRUE(actual.equal(expected)) << "seed " << seed;
+    ASSERT_EQ(bytes_in(actual), bytes_in(expected)) << "seed " << seed;
   }
 }
 
 TEST(CopyPlan, FollowsNegativeStrides) {
-  const at::Tensor source = counting({3, 4});
-  Array reversed = array_of(source);
-  reversed.data += 3 * reversed.strides[1];
+  Array reversed = counting_array({2, 3});
+  reversed.data += 2 * reversed.strides[1];
   reversed.strides[1] *= -1;
-  EXPECT_TRUE(source.flip(1).equal(tensor_of(reversed)));
+  EXPECT_THAT(reversed.to_vector<std::int64_t>(), ElementsAre(2, 1, 0, 5, 4, 3));
 }
 
 TEST(CopyPlan, MergesContiguousDims) {
-  const Array source = array_of(counting({2, 1, 3, 4}));
+  const Array source = counting_array({2, 1, 3, 4});
   const Array target = source.clone();
   CopyPlan plan;
   plan.add(target, source);
@@ -146,13 +145,23 @@ TEST(CopyPlan, MergesContiguousDims) {
 }
 
 TEST(CopyPlan, SharesALargeCopyAmongThreads) {
-  const int threads = at::get_num_threads();
-  at::set_num_threads(3);
-  const at::Tensor large = counting({2, 1001, 1001});
-  for (const at::Tensor& source : {large, large.transpose(1, 2), large.transpose(0, 1)}) {
-    EXPECT_TRUE(source.equal(tensor_of(array_of(source).clone())));
+  const FakeFramework::Installed framework;
+  constexpr std::int64_t kSide = 1001;
+  const Array large = counting_array({2, kSide, kSide});
+  for (const Array& source : {large, transposed(large, 1, 2), transposed(large, 0, 1)}) {
+    const Array copy = source.clone();
+    const std::int64_t* element = copy.elements<std::int64_t>().data();
+    std::int64_t wrong = 0;
+    for (std::int64_t i = 0; i < source.sizes[0]; ++i) {
+      for (std::int64_t j = 0; j < source.sizes[1]; ++j) {
+        // Each element of `large` is its own offset.
+        const std::int64_t first = (i * source.strides[0] + j * source.strides[1]) / 8;
+        const std::int64_t step = source.strides[2] / 8;
+        for (std::int64_t k = 0; k < kSide; ++k) wrong += *element++ != first + k * step;
+      }
+    }
+    EXPECT_EQ(wrong, 0);
   }
-  at::set_num_threads(threads);
 }
 
 }  // namespace

@@ -3,17 +3,22 @@
 
 oxcart_use_internals(base rpc batching src)
 
-set(need_torch tree)  # The others use rpc/ alone, and may include its private headers.
+# The others use rpc/ alone. Each may include the private headers of its layer.
+set(need_core tree tensors)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 foreach(source IN LISTS sources)
   get_filename_component(name "${source}" NAME_WE)
   set(target fuzz_${name})
   set(layer oxcart_rpc)
-  if(name IN_LIST need_torch)
+  if(name IN_LIST need_core)
     set(layer oxcart)
   endif()
-  if(NOT TARGET ${layer})
+  set(library ${layer})
+  if(name STREQUAL "tensors")
+    set(library oxcart_libtorch)
+  endif()
+  if(NOT TARGET ${library})
     continue()
   endif()
 
@@ -24,5 +29,5 @@ foreach(source IN LISTS sources)
     add_library(${target} OBJECT EXCLUDE_FROM_ALL "${source}")
   endif()
   target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:${layer},SOURCE_DIR>)
-  target_link_libraries(${target} PRIVATE ${layer} oxcart::_fmt)
+  target_link_libraries(${target} PRIVATE ${library} oxcart::_fmt)
 endforeach()

@@ -1,15 +1,8 @@
 // The tree decoder, and what a server does with a call before its handler sees it.
-// An input is a byte of choices, then a schema, a body and blocks with separators between them.
-// A block is a `u32` size and a pattern that fills it, so that inputs stay short.
-// With the highest choices, the rest is a recipe for one composite tensor instead.
-
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/_nested_tensor_from_tensor_list.h>
-#include <ATen/ops/arange.h>
 
 #include <array>
 #include <map>
-#include <new>
+#include <numeric>
 #include <variant>
 #include <vector>
 
@@ -18,103 +11,17 @@
 #include "oxcart/batching/ragged_items.h"
 #include "oxcart/batching/splitter.h"
 #include "oxcart/rpc/error.h"
-#include "oxcart/rpc/recycling.h"
 #include "oxcart/tree/convert.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "serving/binder.h"
-#include "support.h"
+#include "tree_input.h"
 
 namespace oxcart::fuzz {
 namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::string_view kSeparator = "\xfe|~";
-constexpr std::uint8_t kCompositeChoices = 192;
-constexpr std::size_t kMostBlocks = 4;
-constexpr std::size_t kLargestBlock = 4 * kSmallestBlock;
-constexpr std::uint64_t kMaxMessageBytes = 1 << 30;
 constexpr DecodeRules kLax{.allow_pickle = true};
 constexpr DecodeRules kStrict{.max_depth = 3, .max_leaves = 6};
-
-// Each buffer has its exact size, so that the sanitizer sees any overrun.
-rpc::Message make_message(std::string_view schema, std::string_view body) {
-  rpc::Message message;
-  message.schema = std::make_shared<const std::string>(schema);
-  message.storage = rpc::recycled_storage(body.size());
-  message.body = {message.storage.get(), body.copy(message.storage.get(), body.size())};
-  return message;
-}
-
-rpc::Block make_block(std::size_t size, std::string_view pattern) {
-  constexpr std::align_val_t kAlignment{64};
-  const std::shared_ptr<char> data(static_cast<char*>(operator new(size, kAlignment)),
-                                   [](char* memory) { operator delete(memory, kAlignment); });
-  if (pattern.empty()) pattern = std::string_view("\0", 1);
-  for (std::size_t done = pattern.copy(data.get(), size); done < size; done *= 2) {
-    std::memcpy(data.get() + done, data.get(), std::min(done, size - done));
-  }
-  return {data, size};
-}
-
-rpc::Message take_message(Input& in) {
-  const std::string_view schema = in.take_until(kSeparator);
-  rpc::Message message = make_message(schema, in.take_until(kSeparator));
-  while (!in.empty() && message.blocks.size() < kMostBlocks) {
-    Input block(in.take_until(kSeparator));
-    const std::size_t size = block.take<std::uint32_t>() % (kLargestBlock + 1);
-    message.blocks.push_back(make_block(size, block.rest()));
-  }
-  return message;
-}
-
-// Mostly small, and now and then close to a power of two.
-Shape take_shape(Input& in) {
-  Shape sizes(in.byte() % 6);
-  for (std::int64_t& size : sizes) {
-    const std::uint8_t code = in.byte();
-    size = code < 192 ? code % 6 : (std::int64_t{1} << code % 63) - in.byte() % 2;
-  }
-  return sizes;
-}
-
-// A composite with a few small numbers in each part. Mutated bytes seldom get far into torch's
-// validation, which gives no coverage, since a new shape or dtype needs new data to match.
-rpc::Message take_composite(Input& in) {
-  constexpr std::size_t kLargestPart = 1024;
-  std::string body;
-  put(body, Tag::kComposite);
-  const auto put_shape = [&body](const Shape& sizes) {
-    put_count(body, sizes.size());
-    for (const std::int64_t size : sizes) put_count(body, size);
-  };
-  const auto kind = static_cast<CompositeKind>(in.byte() % 6);
-  put(body, kind);
-  put(body, in.byte() % 2 == 1);
-  put_shape(take_shape(in));
-  const int parts = kind == CompositeKind::kNested ? in.byte() % 4
-                    : kind == CompositeKind::kCoo  ? 2
-                                                   : 3;
-  put_count(body, parts);
-  for (int part = 0; part < parts; ++part) {
-    const std::uint8_t code = in.byte();
-    const auto scalar = code < static_cast<int>(c10::ScalarType::Undefined)
-                            ? static_cast<c10::ScalarType>(code)
-                            : c10::kLong;
-    const Shape sizes = take_shape(in);
-    put(body, ArrayKind::kTensor);
-    put(body, scalar);
-    put_shape(sizes);
-    const std::size_t width = c10::elementSize(scalar);
-    const std::size_t nbytes = checked_nbytes(sizes, static_cast<std::int64_t>(width));
-    for (std::size_t at = 0; at < std::min(nbytes, kLargestPart); at += width) {
-      const std::uint8_t number = in.byte();
-      body.push_back(static_cast<char>(number < 192 ? number % 4 : number));
-      body.append(width - 1, number < 224 ? '\0' : '\xff');
-    }
-  }
-  return make_message("\7\1\3\6\1x\0"sv, body);  // f(x=leaf)
-}
 
 // The input itself may differ from the encoding, since counts and bools have several spellings.
 void check_round_trip(const Tree& tree, const rpc::Message& source, SmallArrays small) {
@@ -155,32 +62,19 @@ void check_structure(const Structure& structure) {
           "structures that do not match differ somewhere");
 }
 
-// Torch is not instrumented, so each of its complaints counts as coverage instead.
-void note_refusal(std::string_view why) {
-  [[gnu::section("__libfuzzer_extra_counters"), gnu::used]] static std::uint8_t counters[4096];
-  if (!why.starts_with("invalid")) return;  // Our own may quote the input, in endless variety.
-  std::size_t hash = 0;
-  for (const char c : why.substr(0, 80)) {
-    if (c >= 'a' && c <= 'z') hash = hash * 31 + c;
-  }
-  counters[hash % std::size(counters)] = 1;
-}
-
 void open_leaf(const Leaf& leaf) {
   describe(leaf);
   try {
-    if (const auto* array = std::get_if<Array>(&leaf)) {
-      const at::TensorBase tensor = tensor_of(*array);
-      require(tensor.nbytes() == array->nbytes() && tensor.nbytes() <= tensor.storage().nbytes(),
-              "a tensor fits its storage");
-    } else if (const auto* composite = std::get_if<Composite>(&leaf)) {
-      tensor_of(*composite);
-    } else if (std::holds_alternative<TypedValue>(std::get<Value>(leaf))) {
+    if (std::holds_alternative<Array>(leaf)) {
+      const auto array = from_tree<Array>({{}, {leaf}});
+      require(array.is_contiguous() && array.nbytes() <= array.buffer.size(),
+              "an array fits its buffer");
+    } else if (std::get_if<TypedValue>(std::get_if<Value>(&leaf)) != nullptr) {
       from_tree<std::variant<double, std::string, std::vector<int>, std::map<std::string, int>>>(
           {{}, {leaf}});
     }
-  } catch (const EncodeError& error) {
-    note_refusal(error.what());
+  } catch (const EncodeError&) {
+    return;
   }
 }
 
@@ -225,7 +119,7 @@ void run(Input in) {
   const DecodeRules& rules = chosen(0) ? kStrict : kLax;
   Tree tree;
   try {
-    message = choices >= kCompositeChoices ? take_composite(in) : take_message(in);
+    message = message_for(choices, in);
     tree = decode(message, rules, chosen(1) ? SmallArrays::kBorrowed : SmallArrays::kCopied);
   } catch (const EncodeError&) {
     return;
@@ -243,9 +137,13 @@ void run(Input in) {
 }
 
 std::vector<Leaf> seed_leaves() {
-  const auto counting = [](std::int64_t size) { return at::arange(size, c10::kLong); };
-  const at::Tensor matrix = counting(8).view({2, 4}).remainder(3).to(c10::kFloat);
-  const Array offsets = array_of(counting(2));
+  const auto counting = [](ShapeView sizes) {
+    Array array = Array::zeros<std::int64_t>(sizes);
+    const std::span<std::int64_t> elements = array.elements<std::int64_t>();
+    std::iota(elements.begin(), elements.end(), 0);
+    return array;
+  };
+  const Array two = counting({2});
   return {Value(),
           Value(true),
           Value(std::int64_t{-2}),
@@ -258,25 +156,17 @@ std::vector<Leaf> seed_leaves() {
           Value(TypedValue{"m:E:A", int_literal(1)}),
           Value(TypedValue{"builtins:set", "\x11\1" + int_literal(1)}),
           Value(TypedValue{"builtins:slice", "\x12\1" + string_literal("stop") + int_literal(1)}),
-          array_of(matrix),
-          array_of(counting(2048)),
+          Array::of<float>({0, 1, 2, 0, 1, 2, 0, 1}, {2, 4}),
+          counting({2048}),
           Array::over(ArrayKind::kNumpy, {ScalarType::kUndefined, 2, "|S2"}, {2}, "abcd"),
           Array::over(ArrayKind::kNumpyScalar, DType::of(ScalarType::kInt32), {}, "abcd"),
           Array::over(ArrayKind::kBatchSize, DType::of(ScalarType::kUInt8), {2, 0}, ""),
-          composite_of(matrix.to_sparse()),
-          composite_of(matrix.to_sparse(1)),
-          composite_of(matrix.mul(0).to_sparse()),
-          composite_of(matrix.to_sparse_csr()),
-          composite_of(matrix.expand({2, 2, 4}).to_sparse_csr()),
-          Composite{CompositeKind::kCsr,
-                    false,
-                    {1, 2},
-                    {array_of(counting(2).mul(2)), array_of(counting(2).flip(0)), offsets}},
-          composite_of(matrix.to_sparse_csc()),
-          composite_of(matrix.to_sparse_bsr({2, 2})),
-          composite_of(matrix.to_sparse_bsc({2, 2})),
-          composite_of(at::_nested_tensor_from_tensor_list({counting(2), counting(3)})),
-          Composite{CompositeKind::kJagged, false, {1}, {array_of(counting(1)), offsets}}};
+          Composite{CompositeKind::kCoo, true, {2}, {counting({1, 2}), two}},
+          Composite{CompositeKind::kCoo, false, {2, 3}, {counting({1, 2}), counting({2, 3})}},
+          Composite{CompositeKind::kCoo, true, {2, 4}, {counting({2, 0}), counting({0})}},
+          Composite{CompositeKind::kCsr, false, {2, 2}, {counting({3}), two, two}},
+          Composite{CompositeKind::kNested, false, {}, {two, counting({3})}},
+          Composite{CompositeKind::kJagged, false, {1}, {counting({1}), two}}};
 }
 
 // A call whose argument is `leaf`, a Same of it, or a container that holds it twice.
@@ -299,33 +189,14 @@ Tree seed_call(const Leaf& leaf, NodeKind container) {
 }
 
 std::vector<std::string> seeds() {
-  std::vector<std::string> inputs;
-  Encoder encoder(kMaxMessageBytes);
+  std::vector<std::string> inputs = recipe_seeds();
   for (const Leaf& leaf : seed_leaves()) {
     for (const NodeKind container : {NodeKind::kLeaf, NodeKind::kList, NodeKind::kCustomList,
                                      NodeKind::kDict, NodeKind::kDataclass}) {
-      const Tree tree = seed_call(leaf, container);
-      const rpc::Payload payload = encoder.encode(tree);
       // Any choices but strict rules.
-      std::string input(1, static_cast<char>(inputs.size() * 14 % kCompositeChoices));
-      input.append(payload.schema).append(kSeparator).append(payload.body);
-      for (const std::string_view block : payload.blocks) {
-        put(input.append(kSeparator), static_cast<std::uint32_t>(block.size()));
-        input.append(block.substr(0, 16));
-      }
-      inputs.push_back(std::move(input));
+      inputs.push_back(
+          input_for(seed_call(leaf, container), inputs.size() * 14 % kCompositeChoices));
     }
-  }
-  // Recipes for valid tensors of one element: kind, coalesced, shape, and each part.
-  const std::vector<std::vector<std::uint8_t>> recipes{
-      {0, 1, 1, 2, /**/ 4, 2, 1, 1, 0, /**/ 6, 1, 1, 1},
-      {1, 0, 2, 1, 2, /**/ 4, 1, 2, 0, 1, /**/ 4, 1, 1, 0, /**/ 6, 1, 1, 1},
-      {3, 0, 2, 1, 2, /**/ 4, 1, 2, 0, 1, /**/ 4, 1, 1, 0, /**/ 6, 3, 1, 1, 1, 1},
-      {4, 0, 3, 1, 1, 1, /**/ 3, 2, 1, 2, 0, 1, /**/ 3, 2, 1, 1, 0, /**/ 6, 4, 1, 1, 1, 1, 1},
-      {5, 0, 0, 2, /**/ 6, 2, 1, 1, 1, /**/ 6, 2, 0, 1}};
-  for (const auto& recipe : recipes) {
-    inputs.emplace_back(1, static_cast<char>(kCompositeChoices))
-        .append(recipe.begin(), recipe.end());
   }
   return inputs;
 }

@@ -1,14 +1,10 @@
 // Callbacks and coroutines.
 
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
-
 #include <coroutine>
 #include <memory>
 #include <string>
 #include <thread>
 
-#include "oxcart/tree/torch_bridge.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {
@@ -118,23 +114,6 @@ TEST_F(Awaiting, BlockingOnACoroutineWhereItWouldResumeIsAnError) {
   const Future<int> future = outer();
   replies.take()(1);
   EXPECT_THAT(failure_of(future).what(), HasSubstr("Use co_await"));
-}
-
-TEST_F(Awaiting, ACoroutineKeepsItsTorchModesToItself) {
-  client.define("f", [this](bool infers) -> Future<bool> {
-    if (!infers) co_return c10::InferenceMode::is_enabled();
-    {
-      const c10::InferenceMode inference;
-      co_await later();
-      EXPECT_TRUE(c10::InferenceMode::is_enabled());
-    }
-    co_return c10::GradMode::is_enabled();
-  });
-  const auto inferring = server.submit<bool>("client", "f", true);
-  const Reply<int> reply = replies.take();
-  EXPECT_FALSE(server.call<bool>("client", "f", false));
-  reply(1);
-  EXPECT_FALSE(inferring.result());
 }
 
 TEST_F(Awaiting, AHandlersCoroutinesEndBeforeTheirPeerIsGone) {

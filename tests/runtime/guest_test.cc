@@ -1,13 +1,11 @@
 // A peer inside a host: on its executor, and ended from any thread.
 
-#include <c10/core/GradMode.h>
-
 #include <atomic>
 #include <future>
 #include <memory>
 #include <thread>
 
-#include "oxcart/tree/torch_bridge.h"
+#include "../batching/fake_framework.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {
@@ -33,18 +31,19 @@ class Guest : public testing::Test {
 };
 
 TEST_F(Guest, HandlersCallbacksAndCoroutinesRunOnTheExecutor) {
+  const FakeFramework::Installed framework;
   start_on_loop();
   Channel<Reply<>> replies;
   other.define("later", [&replies](Reply<> reply) { replies.put(std::move(reply)); });
   guest->define("f", [this, host = std::this_thread::get_id()]() -> Future<bool> {
     EXPECT_EQ(std::this_thread::get_id(), host);
-    EXPECT_FALSE(c10::GradMode::is_enabled());
+    EXPECT_FALSE(FakeFramework::gradients);
     co_await guest->submit("other", "later");
     co_return std::this_thread::get_id() == host;
   });
   const auto future = other.submit<bool>("guest", "f");
   loop.take()();
-  EXPECT_TRUE(c10::GradMode::is_enabled());
+  EXPECT_TRUE(FakeFramework::gradients);
   replies.take()();
   loop.take()();
   EXPECT_TRUE(future.result());

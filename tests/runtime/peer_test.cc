@@ -1,17 +1,16 @@
 #include "oxcart/peer.h"
 
-#include <c10/core/GradMode.h>
-
 #include <condition_variable>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <thread>
 
+#include "../batching/fake_framework.h"
 #include "../batching/trees.h"
 #include "handlers.h"
 #include "oxcart/batching/batch_policy.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "typed_peers.h"
 
 namespace oxcart::test {
 namespace {
@@ -21,11 +20,10 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Pair;
 
-constexpr auto kPatience = std::chrono::seconds(20);
 constexpr rpc::Duration kOnlyFull = rpc::Duration::max();
 
-Tree echo(const Tree& tree) { return list({tensor(tensor_at(tree))}); }
-Tree echoed(const at::Tensor& x) { return list({tensor(x)}); }
+Tree echo(const Tree& tree) { return list({leaf(array_at(tree))}); }
+Tree echoed(const Array& x) { return list({leaf(x)}); }
 
 rpc::Error error_of(const TreeFuture& future) {
   try {
@@ -60,7 +58,7 @@ class Inbox : public std::enable_shared_from_this<Inbox> {
 
   std::unique_ptr<Invocation> next() {
     std::unique_lock lock(mutex_);
-    if (!arrived_.wait_for(lock, kPatience, [this] { return !waiting_.empty(); })) {
+    if (!arrived_.wait_for(lock, kLongEnough, [this] { return !waiting_.empty(); })) {
       throw std::logic_error("no invocation came");
     }
     std::unique_ptr<Invocation> invocation = std::move(waiting_.front());
@@ -86,7 +84,7 @@ class PeerTest : public testing::TestWithParam<bool> {
     PeerOptions options;
     options.name = std::move(name);
     options.shared_memory = GetParam();
-    options.timeout = kPatience;
+    options.timeout = kLongEnough;
     return options;
   }
 
@@ -96,7 +94,7 @@ class PeerTest : public testing::TestWithParam<bool> {
   TreeFuture submit(const Tree& argument) {
     return Untyped::submit(client, "server", "f", arguments({argument}));
   }
-  TreeFuture submit(const at::Tensor& x) { return submit(tensor(x)); }
+  TreeFuture submit(const Array& x) { return submit(leaf(x)); }
   // Returns once the server has received all that the client sent before.
   void sync() { Untyped::call(client, "server", "ping", arguments({})); }
   FunctionStats stats() const { return server.stats().functions.at("f"); }
@@ -110,17 +108,18 @@ INSTANTIATE_TEST_SUITE_P(Links, PeerTest, testing::Bool(),
                          [](const auto& link) { return link.param ? "shm" : "tcp"; });
 
 TEST_P(PeerTest, ACallCapturesItsArgumentsAndRunsWithoutGradients) {
+  const FakeFramework::Installed framework;
   define(make_handler([](const Tree& tree) {
-    EXPECT_FALSE(c10::GradMode::is_enabled());
+    EXPECT_FALSE(FakeFramework::gradients);
     return echo(tree);
   }));
   for (const std::int64_t size : {0, 3, 1 << 20}) {
-    const at::Tensor x = counting({size});
-    EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({tensor(x)})), echoed(x)));
+    Array x = counting_array({size});
+    EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({leaf(x)})), echoed(x)));
     const TreeFuture future = submit(x);
-    x.zero_();
-    EXPECT_TRUE(same(future.result(), echoed(counting({size}))));
-    EXPECT_TRUE(same(future.result(), echoed(counting({size}))));
+    std::ranges::fill(x.elements<std::int64_t>(), 0);
+    EXPECT_TRUE(same(future.result(), echoed(counting_array({size}))));
+    EXPECT_TRUE(same(future.result(), echoed(counting_array({size}))));
   }
   EXPECT_EQ(stats().calls, 6U);
   EXPECT_EQ(stats().run_time.count, 6U);
@@ -167,7 +166,7 @@ TEST_P(PeerTest, BadDefinitionsDefineNothing) {
   EXPECT_THROW(define(nullptr), std::invalid_argument);
   EXPECT_THROW(define(handler, {}, 0), std::invalid_argument);
   EXPECT_THROW(define(handler, batched(0)), std::invalid_argument);
-  EXPECT_THROW(define(handler, batched(1, JoinMode::kCat, -kPatience)), std::invalid_argument);
+  EXPECT_THROW(define(handler, batched(1, JoinMode::kCat, -kLongEnough)), std::invalid_argument);
   EXPECT_THROW(server.collect("f", nullptr, JoinMode::kCat), std::invalid_argument);
   EXPECT_FALSE(server.stats().functions.contains("f"));
 }
@@ -186,18 +185,19 @@ TEST_P(PeerTest, ABatchBindsNamesAddsFillersAndKeepsOddCallsApart) {
   options.batch->sizes = {3};
   options.signature.parameters.push_back({.name = "k", .fallback = std::int64_t{5}});
   define(inbox->handler(), options);
-  const TreeFuture first = submit(counting({}, 0));
-  const TreeFuture odd = submit(counting({2}));
+  const TreeFuture first = submit(counting_array({}, 0));
+  const TreeFuture odd = submit(counting_array({2}));
   const TreeFuture second = Untyped::submit(
-      client, "server", "f", arguments({}, {{"k", number(5)}, {"x", tensor(counting({}, 1))}}));
+      client, "server", "f", arguments({}, {{"k", number(5)}, {"x", leaf(counting_array({}, 1))}}));
 
   const auto batch = inbox->next();
   EXPECT_THAT(batch->context().callers, ElementsAre("client", "client"));
-  EXPECT_TRUE(same(batch->take_arguments(),
-                   arguments({}, {{"x", tensor(counting({3}).clamp_max(1))}, {"k", number(5)}})));
-  batch->reply(list({tensor(counting({3}, 7)), each({text("a"), text("b")})}));
-  EXPECT_TRUE(same(first.result(), list({tensor(counting({}, 7)), text("a")})));
-  EXPECT_TRUE(same(second.result(), list({tensor(counting({}, 8)), text("b")})));
+  EXPECT_TRUE(
+      same(batch->take_arguments(),
+           arguments({}, {{"x", leaf(Array::of<std::int64_t>({0, 1, 1}))}, {"k", number(5)}})));
+  batch->reply(list({leaf(counting_array({3}, 7)), each({text("a"), text("b")})}));
+  EXPECT_TRUE(same(first.result(), list({leaf(counting_array({}, 7)), text("a")})));
+  EXPECT_TRUE(same(second.result(), list({leaf(counting_array({}, 8)), text("b")})));
   EXPECT_FALSE(odd.done());
   EXPECT_THAT(stats().batch_sizes, ElementsAre(Pair(2, 1)));
   EXPECT_EQ(stats().closed_by[static_cast<int>(CloseReason::kFull)], 1U);
@@ -206,11 +206,11 @@ TEST_P(PeerTest, ABatchBindsNamesAddsFillersAndKeepsOddCallsApart) {
 
 TEST_P(PeerTest, ACallThatCannotBeBatchedFailsAlone) {
   define(make_handler(echo), batched(4, JoinMode::kCat, std::chrono::milliseconds(1)));
-  const Tree x = tensor(counting({1}));
+  const Tree x = leaf(counting_array({1}));
   EXPECT_THAT(error_of(Untyped::submit(client, "server", "f", arguments({x}, {{"x", x}}))).what(),
               HasSubstr("multiple values for argument 'x'"));
-  EXPECT_EQ(error_of(submit(counting({}))).kind(), ErrorKind::kBatch);
-  EXPECT_EQ(error_of(submit(counting({std::int64_t{1} << 39, 0}))).kind(), ErrorKind::kBatch);
+  EXPECT_EQ(error_of(submit(counting_array({}))).kind(), ErrorKind::kBatch);
+  EXPECT_EQ(error_of(submit(counting_array({std::int64_t{1} << 39, 0}))).kind(), ErrorKind::kBatch);
   EXPECT_TRUE(same(submit(x).result(), list({x})));
   EXPECT_EQ(stats().closed_by[static_cast<int>(CloseReason::kMaxWait)], 1U);
 }
@@ -222,9 +222,9 @@ TEST_P(PeerTest, RowsFromManyThreadsComeBackWhole) {
     callers[seed] = std::jthread([this, seed] {
       std::mt19937 random(seed);
       for (int i = 0; i < 100; ++i) {
-        const at::Tensor x =
-            random_view(random, {between(random, 0, 20), i % 2 == 0 ? 2 : 300}, c10::kLong);
-        EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({tensor(x)})), echoed(x)));
+        const Array x = random_array(random, {between(random, 0, 20), i % 2 == 0 ? 2 : 300},
+                                     ScalarType::kInt64);
+        EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({leaf(x)})), echoed(x)));
       }
     });
   }
@@ -234,18 +234,19 @@ TEST_P(PeerTest, RowsFromManyThreadsComeBackWhole) {
 
 TEST_P(PeerTest, ASplitCallIsJoinedInOrderWhicheverPartEndsFirst) {
   define(inbox->handler(), batched(2, JoinMode::kCat));
-  const TreeFuture future = submit(counting({4}));
+  const TreeFuture future = submit(counting_array({4}));
   const auto head = inbox->next();
   const auto tail = inbox->next();
-  const at::Tensor reused = counting({2}, 2);
+  Array reused = counting_array({2}, 2);
   tail->reply(echoed(reused));
-  head->reply(echoed(reused.sub_(2)));
-  EXPECT_TRUE(same(future.result(), echoed(counting({4}))));
+  for (std::int64_t& element : reused.elements<std::int64_t>()) element -= 2;
+  head->reply(echoed(reused));
+  EXPECT_TRUE(same(future.result(), echoed(counting_array({4}))));
 }
 
 TEST_P(PeerTest, ASplitCallFailsAsSoonAsOnePartIsDropped) {
   define(inbox->handler(), batched(2, JoinMode::kCat));
-  const TreeFuture future = submit(counting({3}));
+  const TreeFuture future = submit(counting_array({3}));
   inbox->next();
   EXPECT_THAT(error_of(future).what(), HasSubstr("without an answer"));
   EXPECT_TRUE(error_of(future).may_have_run());
@@ -253,30 +254,32 @@ TEST_P(PeerTest, ASplitCallFailsAsSoonAsOnePartIsDropped) {
 
 TEST_P(PeerTest, ACancelledCallTakesNoRow) {
   define(make_handler(echo), batched(2));
-  const TreeFuture cancelled = submit(counting({}, 0));
+  const TreeFuture cancelled = submit(counting_array({}, 0));
   sync();
   EXPECT_TRUE(cancelled.cancel());
-  const TreeFuture first = submit(counting({}, 1));
-  const TreeFuture second = submit(counting({}, 2));
-  EXPECT_TRUE(same(second.result(), echoed(counting({}, 2))));
-  EXPECT_TRUE(same(first.result(), echoed(counting({}, 1))));
+  const TreeFuture first = submit(counting_array({}, 1));
+  const TreeFuture second = submit(counting_array({}, 2));
+  EXPECT_TRUE(same(second.result(), echoed(counting_array({}, 2))));
+  EXPECT_TRUE(same(first.result(), echoed(counting_array({}, 1))));
 }
 
 TEST_P(PeerTest, ErrorsAreIsolatedEvenAfterUndefine) {
   FunctionOptions options = batched(8);
   options.batch->isolate_errors = true;
   define(make_handler([](const Tree& tree) {
-           if (tensor_at(tree).eq(3).any().item<bool>()) throw std::runtime_error("three");
+           if (std::ranges::count(array_at(tree).elements<std::int64_t>(), 3) > 0) {
+             throw std::runtime_error("three");
+           }
            return echo(tree);
          }),
          options, 3);
   std::vector<TreeFuture> futures;
   futures.reserve(7);
-  for (std::int64_t i = 0; i < 7; ++i) futures.push_back(submit(counting({}, i)));
+  for (std::int64_t i = 0; i < 7; ++i) futures.push_back(submit(counting_array({}, i)));
   sync();
   server.undefine("f");
   for (const int i : {0, 1, 2, 4, 5, 6}) {
-    EXPECT_TRUE(same(futures[i].result(), echoed(counting({}, i))));
+    EXPECT_TRUE(same(futures[i].result(), echoed(counting_array({}, i))));
   }
   EXPECT_STREQ(error_of(futures[3]).what(), "three");
   EXPECT_EQ(error_of(submit(number(0))).kind(), ErrorKind::kNoSuchFunction);
@@ -288,23 +291,23 @@ TEST_P(PeerTest, CollectMakesCallersWaitForRoom) {
   options.capacity = 1;
   const auto batcher = std::make_shared<Batcher>(options);
   server.collect("f", batcher, JoinMode::kCat);
-  submit(counting({3})).result();
-  const TreeFuture waiting = submit(counting({1}, 3));
+  submit(counting_array({3})).result();
+  const TreeFuture waiting = submit(counting_array({1}, 3));
   sync();
   EXPECT_FALSE(waiting.done());
-  EXPECT_TRUE(same(batcher->get().value(), tensor(counting({2}))));
+  EXPECT_TRUE(same(batcher->get().value(), leaf(counting_array({2}))));
   EXPECT_TRUE(same(waiting.result(), leaf(Value())));
-  EXPECT_TRUE(same(batcher->get().value(), tensor(counting({2}, 2))));
+  EXPECT_TRUE(same(batcher->get().value(), leaf(counting_array({2}, 2))));
   batcher->close();
-  EXPECT_EQ(error_of(submit(counting({1}))).kind(), ErrorKind::kBatch);
+  EXPECT_EQ(error_of(submit(counting_array({1}))).kind(), ErrorKind::kBatch);
 }
 
 TEST_P(PeerTest, ADrainRunsAPartialBatch) {
   define(make_handler(echo), batched(8));
-  const TreeFuture future = submit(counting({2}));
+  const TreeFuture future = submit(counting_array({2}));
   sync();
-  server.close(kPatience);
-  EXPECT_TRUE(same(future.result(), echoed(counting({2}))));
+  server.close(kLongEnough);
+  EXPECT_TRUE(same(future.result(), echoed(counting_array({2}))));
   EXPECT_EQ(stats().closed_by[static_cast<int>(CloseReason::kDrain)], 1U);
   EXPECT_THROW(define(make_handler(echo)), rpc::Error);
 }

@@ -1,14 +1,11 @@
 // Defining and calling with C++ types.
 
-#include <ATen/ops/arange.h>
-
 #include <map>
 #include <memory>
 #include <thread>
 #include <tuple>
 
-#include "oxcart/batching/padding.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "../batching/trees.h"
 #include "typed_peers.h"
 
 namespace oxcart::test {
@@ -112,41 +109,62 @@ TEST_F(TypedCalls, ACallEndsByItsOwnDeadlineOrWhenCancelled) {
   EXPECT_EQ(failure_of(late).kind(), ErrorKind::kTimeout);
 }
 
-TEST_F(TypedCalls, ABatchTakesItsRulesFromTheParametersTypes) {
-  using Result = std::tuple<at::Tensor, std::string, int>;
-  server.define("f",
-                [](const Context& context, const Padded& tokens, Each<std::string> id,
-                   std::optional<int> scale) {
-                  EXPECT_THAT(context.rows_per_call, ElementsAre(1, 1));
-                  return std::tuple(tokens.like(tokens.data.mul(scale.value_or(2))), std::move(id),
-                                    tokens.data.size(1));
-                },
-                {.names = {"tokens", "id", "scale"}, .batch = Batching{2, Duration::max()}});
-  const auto first = client.submit<Result>("server", "f", at::arange(3), "a");
-  const auto second =
-      client.submit<Result>("server", "f", keyword("id", "b"), keyword("tokens", std::vector{7}));
-  const auto [tokens, id, longest] = first.result();
-  EXPECT_TRUE(tokens.equal(at::arange(3).mul(2)));
-  EXPECT_EQ(id, "a");
-  EXPECT_EQ(longest, 3);
-  EXPECT_EQ(std::get<0>(second.result()).item<int>(), 14);
-  EXPECT_EQ(std::get<1>(second.result()), "b");
+TEST_F(TypedCalls, ArraysAreArgumentsResultsAndFields) {
+  struct Step {
+    Array frame;
+    std::optional<Array> mask{};
+    OXCART_FIELDS(frame, mask)
+  };
+  server.define("negate", [](Step step) {
+    for (float& element : step.frame.elements<float>()) element = -element;
+    return step;
+  });
+  for (const std::int64_t width : {2, 1 << 16}) {
+    const Array frame = counting_array<float>({2, width});
+    const auto step = client.call<Step>("server", "negate", Step{frame});
+    EXPECT_EQ(step.frame.sizes, frame.sizes);
+    EXPECT_EQ(step.frame.elements<float>().back(), -frame.elements<float>().back());
+    EXPECT_FALSE(step.mask);
+  }
+  EXPECT_STREQ(failure_of(client.submit("server", "negate", Step{counting_array({1})})).what(),
+               "this array holds int64, not float32");
 }
 
-TEST_F(TypedCalls, ListsAndNumbersForATensorAreBatchedAsTensors) {
-  const DefineOptions in_pairs{.names = {"x", "y"}, .batch = Batching{2, Duration::max()}};
-  server.define(
-      "f", [](const at::Tensor& x, const at::Tensor& y) { return x.mul(y.unsqueeze(1)); },
-      in_pairs);
+TEST_F(TypedCalls, ABatchTakesItsRulesFromTheParametersTypes) {
+  using Result = std::tuple<std::vector<int>, std::string, int>;
+  server.define("f",
+                [](const Context& context, const PaddedArray& tokens, Each<std::string> id,
+                   std::optional<int> scale) {
+                  EXPECT_THAT(context.rows_per_call, ElementsAre(1, 1));
+                  Array scaled = tokens.data.clone();
+                  for (auto& token : scaled.elements<std::int64_t>()) token *= scale.value_or(2);
+                  return std::tuple(tokens.like(scaled), std::move(id), tokens.data.sizes[1]);
+                },
+                {.names = {"tokens", "id", "scale"}, .batch = Batching{2, Duration::max()}});
+  const auto first = client.submit<Result>("server", "f", counting_array({3}), "a");
+  const auto second =
+      client.submit<Result>("server", "f", keyword("id", "b"), keyword("tokens", std::vector{7}));
+  EXPECT_EQ(first.result(), Result({0, 2, 4}, "a", 3));
+  EXPECT_EQ(second.result(), Result({14}, "b", 3));
+}
+
+TEST_F(TypedCalls, ListsAndNumbersForAnArrayAreBatchedAsArrays) {
+  const auto scale_rows = [](Array x, const Array& y) {
+    const std::span<std::int64_t> elements = x.elements<std::int64_t>();
+    for (std::size_t i = 0; i < elements.size(); ++i) {
+      elements[i] *= y.elements<std::int64_t>()[i / x.sizes[1]];
+    }
+    return x;
+  };
+  server.define("f", scale_rows, {.names = {"x", "y"}, .batch = Batching{2, Duration::max()}});
   const auto first = client.submit<std::vector<int>>("server", "f", std::vector{7, 8}, 2);
-  const auto second = client.submit<std::vector<int>>("server", "f", at::arange(2), 3);
+  const auto second = client.submit<std::vector<int>>("server", "f", counting_array({2}), 3);
   EXPECT_THAT(first.result(), ElementsAre(14, 16));
   EXPECT_THAT(second.result(), ElementsAre(0, 3));
   EXPECT_STREQ(failure_of(client.submit("server", "f", "x", 1)).what(),
                "f() argument 'x' must be a tensor, not 'x'");
 
-  server.define("nested", [](const std::tuple<at::Tensor>& x) { return x; },
-                {.batch = Batching{2}});
+  server.define("nested", [](const std::tuple<Array>& x) { return x; }, {.batch = Batching{2}});
   EXPECT_THAT(failure_of(client.submit("server", "nested", std::tuple(std::vector{7}))).what(),
               HasSubstr("'arg0.0' must be a tensor or an array, to be batched"));
 }
@@ -159,13 +177,6 @@ TEST_F(TypedCalls, AHandlersOwnFailuresKeepTheirTypes) {
   const Error caught = failure_of(client.submit("server", "caught"));
   EXPECT_EQ(caught.type_name(), "std::out_of_range");
   EXPECT_STREQ(caught.what(), "too far");
-
-  server.define("of_torch", [](const Reply<int>& reply) {
-    reply.fail(c10::Error("no", std::make_shared<c10::PrecomputedLazyValue<std::string>>("stack")));
-  });
-  const Error of_torch = failure_of(client.submit("server", "of_torch"));
-  EXPECT_EQ(of_torch.type_name(), "RuntimeError");
-  EXPECT_STREQ(of_torch.what(), "no");
 
   server.define("converts", [] { return from_tree<int>(to_tree("x")); });
   const Error converting = failure_of(client.submit("server", "converts"));

@@ -7,6 +7,7 @@
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
 #include "oxcart/trace.h"
+#include "oxcart/tree/dlpack.h"
 
 #ifdef OXCART_LIBTORCH
 #include "oxcart/batching/chunks.h"

@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "oxcart/tree/array.h"
+#include "oxcart/tree/errors.h"
 
 // The binary interface of DLPack 1.3, by which array libraries share memory. The structs have the
 // layouts of the standard's, under names of their own, so that any dlpack.h can be included too.
@@ -95,5 +99,50 @@ Array from_dlpack(const AnyDLTensor& tensor) {
 /// Shares the array's buffer until the result's deleter is called, which any thread may do. Throws
 /// `EncodeError` for a dtype that has no code, or a stride that is no whole number of elements.
 dlpack::ManagedTensor* to_dlpack(const Array& array);
+
+/// Takes over a `DLManagedTensorVersioned` or a `DLManagedTensor`. Its deleter runs on any thread
+/// when the array's last copy goes, or at once if this throws.
+template <typename AnyManagedTensor>
+  requires requires(AnyManagedTensor& managed) { managed.dl_tensor; }
+Array from_dlpack(AnyManagedTensor* managed) {
+  const auto release = [](AnyManagedTensor* self) {
+    if (self->deleter != nullptr) self->deleter(self);
+  };
+  if (managed == nullptr) throw EncodeError("a DLPack tensor is null");
+  std::unique_ptr<AnyManagedTensor, decltype(release)> owner(managed, release);
+  if constexpr (requires { managed->version; }) {
+    if (managed->version.major != dlpack::Version().major) {
+      throw EncodeError("a tensor is of DLPack " + std::to_string(managed->version.major) +
+                        ", not of DLPack 1");
+    }
+  }
+  Array array = from_dlpack(managed->dl_tensor);
+  array.buffer = Buffer::adopt(array.data, array.nbytes(), std::move(owner));
+  return array;
+}
+
+/// Like the other `to_dlpack`, as a `DLManagedTensorVersioned` or a `DLManagedTensor`.
+template <typename AnyManagedTensor>
+AnyManagedTensor* to_dlpack(const Array& array) {
+  auto managed = std::make_unique<AnyManagedTensor>();
+  dlpack::ManagedTensor* const own = to_dlpack(array);
+  if constexpr (requires { managed->version; }) {
+    managed->version = {own->version.major, own->version.minor};
+  }
+  const dlpack::Tensor& from = own->dl_tensor;
+  using DeviceCode = decltype(managed->dl_tensor.device.device_type);
+  managed->dl_tensor = {
+      from.data,       {static_cast<DeviceCode>(from.device.device_type), from.device.device_id},
+      from.ndim,       {from.dtype.code, from.dtype.bits, from.dtype.lanes},
+      from.shape,      from.strides,
+      from.byte_offset};
+  managed->manager_ctx = own;
+  managed->deleter = [](AnyManagedTensor* self) {
+    auto* const held = static_cast<dlpack::ManagedTensor*>(self->manager_ctx);
+    held->deleter(held);
+    delete self;
+  };
+  return managed.release();
+}
 
 }  // namespace oxcart

@@ -9,7 +9,6 @@
 
 #include <filesystem>
 #include <string>
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
