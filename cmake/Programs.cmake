@@ -25,3 +25,7 @@ file(GLOB sources CONFIGURE_DEPENDS examples/cpp_service/*.cc)
 if(sources)
   oxcart_add_program(cpp_service examples ${sources})
 endif()
+
+add_executable(cpp_actor EXCLUDE_FROM_ALL examples/cpp_actor/actor.cc)
+target_link_libraries(cpp_actor PRIVATE oxcart::core)
+set_target_properties(cpp_actor PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
