@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "../runtime/typed_peers.h"
+#include "core_only/core_file.h"
 #include "oxcart/batching/padding.h"
 
 namespace oxcart::test {
@@ -70,6 +71,14 @@ TEST_F(TensorCalls, ArraysAndTensorsStandForEachOther) {
   EXPECT_THAT(client.call<Array>("server", "double", Array::of({1, 2})).to_vector<int>(),
               ElementsAre(2, 4));
   EXPECT_EQ(client.call<int>("server", "third", at::arange(6).slice(0, 0, 6, 2)), 4);
+}
+
+TEST_F(TensorCalls, FilesWithAndWithoutLibtorchShareAPeer) {
+  using Sizes = std::vector<std::int64_t>;
+  define_from_core_file(server);
+  EXPECT_THAT(client.call<Sizes>("server", "sizes", at::arange(5)), ElementsAre(5));
+  EXPECT_THAT(client.call<Sizes>("server", "sizes", gift_from_core_file(client, "server")),
+              ElementsAre(2, 3));
 }
 
 }  // namespace

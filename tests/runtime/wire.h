@@ -10,7 +10,6 @@
 #include "../batching/trees.h"
 #include "codec/decoder.h"
 #include "codec/encoder.h"
-#include "oxcart/base/function_ref.h"
 #include "oxcart/rpc/recycling.h"
 
 // What the tests of the codec share.
@@ -70,7 +69,7 @@ inline void* modest_new(std::size_t size) {
 
 /// `use` does with a decoded tree what a receiver would.
 inline void expect_mutations_to_be_decoded_or_refused(const std::vector<Tree>& trees,
-                                                      FunctionRef<void(const Tree&)> use) {
+                                                      void (*use)(const Tree&)) {
   const ModestAllocations allocations;
   ASSERT_THROW(Buffer::allocate(ModestAllocations::kTooMany), std::logic_error);
   int refused = 0;
