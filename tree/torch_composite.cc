@@ -98,10 +98,19 @@ bool can_sort(const CompressedParts& parts) {
          values.sizes().slice(0, indices.dim()) == indices.sizes();
 }
 
+// A copy that the sender cannot change once it has been validated. Indices may have stayed on the
+// host when their values went to a GPU.
+at::Tensor private_indices(const Composite& composite, std::size_t part) {
+  return tensor_of(composite.parts[part].to(composite.parts.back().device));
+}
+
+// Values that were downloaded are pinned, and the copies of their indices are not.
+constexpr bool kCheckPinning = false;
+
 at::Tensor compose_coo(const Composite& composite) {
-  const at::Tensor indices = tensor_of(composite.parts[0].clone());
+  const at::Tensor indices = private_indices(composite, 0);
   const at::Tensor values = tensor_of(composite.parts[1]);
-  at::_validate_sparse_coo_tensor_args(indices, values, composite.sizes, composite.coalesced);
+  at::_validate_sparse_coo_tensor_args(indices, values, composite.sizes, composite.coalesced, kCheckPinning);
   return at::_sparse_coo_tensor_unsafe(indices, values, composite.sizes,
                                        values.options().layout(c10::kSparse), composite.coalesced);
 }
@@ -110,12 +119,12 @@ at::Tensor compose_compressed(const Composite& composite) {
   const c10::Layout layout = kSparseLayouts.at(static_cast<std::size_t>(composite.kind));
   const auto validated = [&](const CompressedParts& parts) {
     const auto& [offsets, indices, values] = parts;
-    at::_validate_sparse_compressed_tensor_args(offsets, indices, values, composite.sizes, layout);
+    at::_validate_sparse_compressed_tensor_args(offsets, indices, values, composite.sizes, layout, kCheckPinning);
     return at::_sparse_compressed_tensor_unsafe(offsets, indices, values, composite.sizes,
                                                 values.options().layout(layout));
   };
-  const CompressedParts parts{tensor_of(composite.parts[0].clone()),
-                              tensor_of(composite.parts[1].clone()), tensor_of(composite.parts[2])};
+  const CompressedParts parts{private_indices(composite, 0),
+                              private_indices(composite, 1), tensor_of(composite.parts[2])};
   try {
     return validated(parts);
   } catch (const c10::Error&) {
