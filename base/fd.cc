@@ -6,36 +6,41 @@
 
 #include <atomic>
 #include <cerrno>
-#include <mutex>
 #include <string>
 #include <system_error>
 #include <unordered_set>
 
+#include "oxcart/base/mutex.h"
+
 namespace oxcart {
 namespace {
 
-// Process-wide, as fork handlers are. Never destroyed, because threads may outlive `main`.
-struct Registry {
-  std::mutex mutex;
-  std::unordered_set<int> open;
+// There is one for the process, as there are fork handlers. It is never destroyed, because threads
+// may outlive `main`.
+struct Descriptors {
+  Mutex mutex;
+  std::unordered_set<int> open OXCART_GUARDED_BY(mutex);
   std::atomic<std::uint32_t> generation{0};
 };
 
-Registry& registry();
+Descriptors& descriptors();
 
-void close_all_in_child() {
-  Registry& all = registry();
+// A fork holds the lock from one handler to the next, which Clang cannot follow.
+void before_fork() OXCART_NO_THREAD_SAFETY_ANALYSIS { descriptors().mutex.lock(); }
+void after_fork_in_parent() OXCART_NO_THREAD_SAFETY_ANALYSIS { descriptors().mutex.unlock(); }
+
+void after_fork_in_child() OXCART_NO_THREAD_SAFETY_ANALYSIS {
+  Descriptors& all = descriptors();
   for (const int fd : all.open) close(fd);
   all.open.clear();
   ++all.generation;
   all.mutex.unlock();
 }
 
-Registry& registry() {
-  static Registry* const instance = [] {
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   close_all_in_child);
-    return new Registry;
+Descriptors& descriptors() {
+  static Descriptors* const instance = [] {
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    return new Descriptors;
   }();
   return *instance;
 }
@@ -47,7 +52,7 @@ void throw_errno(std::string_view action) {
   throw std::system_error(code, std::generic_category(), std::string(action));
 }
 
-std::uint32_t fork_generation() { return registry().generation.load(std::memory_order_relaxed); }
+std::uint32_t fork_generation() { return descriptors().generation.load(std::memory_order_relaxed); }
 
 std::uint64_t descriptor_limit() {
   rlimit limit{};
@@ -55,17 +60,20 @@ std::uint64_t descriptor_limit() {
   return limit.rlim_cur;
 }
 
-Fd::Fd(int fd, std::string_view action) : fd_(fd) {
+Fd::Fd(int fd, std::string_view action, InChild in_child) : fd_(fd) {
   if (fd < 0) throw_errno(action);
+  if (in_child == InChild::kKept) return;
   generation_ = fork_generation();
-  const std::scoped_lock lock(registry().mutex);
-  registry().open.insert(fd);
+  Descriptors& all = descriptors();
+  const Lock lock(all.mutex);
+  all.open.insert(fd);
 }
 
 Fd::~Fd() {
-  if (fd_ < 0 || generation_ != fork_generation()) return;
-  const std::scoped_lock lock(registry().mutex);
-  registry().open.erase(fd_);
+  if (fd_ < 0 || (generation_ && *generation_ != fork_generation())) return;
+  Descriptors& all = descriptors();
+  const Lock lock(all.mutex);
+  all.open.erase(fd_);
   close(fd_);
 }
 

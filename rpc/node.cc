@@ -8,14 +8,16 @@
 #include <optional>
 #include <utility>
 
-#include "call.h"
-#include "directory.h"
+#include "link/call_state.h"
+#include "link/directory.h"
+#include "link/node_state.h"
 #include "net/connector.h"
 #include "net/endpoint.h"
 #include "net/loop.h"
-#include "node_state.h"
 #include "os/memory.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/base/random.h"
+#include "oxcart/rpc/recycling.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -58,8 +60,9 @@ NodeOptions checked(NodeOptions options) {
   return options;
 }
 
-Link::Submission submission_of(std::string_view function, const Payload& payload, Duration timeout,
-                               Interrupt interrupt, std::int32_t priority, Link::Blocks blocks) {
+Destination::Submission submission_of(std::string_view function, const Payload& payload,
+                                      Duration timeout, Interrupt interrupt, std::int32_t priority,
+                                      Blocks blocks) {
   const TimePoint now = Clock::now();
   return {now,
           {function, message_bytes(payload), after(now, timeout), priority, now},
@@ -93,38 +96,42 @@ class Node::Impl {
     if (!ran) directory.check_open();
   }
 
-  std::pair<std::shared_ptr<Link>, std::shared_ptr<Call>> submit(std::string_view to,
-                                                                 Link::Submission submission) {
+  std::shared_ptr<CallState> submit(std::string_view to, Destination::Submission submission) {
     node_state->check_not_inherited();
     const std::string_view function = submission.terms.function;
     check_function_name(function);
-    const auto is_best = [&](const Link& link) { return directory.is_best(link, to, function); };
-    for (;;) {
-      std::shared_ptr<Link> link = directory.get(to, submission.terms);
-      if (to == node_state->options.name && !link->has_stream()) {
+    auto call = make_recycled<CallState>();
+    call->observation = node_state->observer.observe(function);
+    const auto is_best = [&](const Destination& link) {
+      return directory.is_best(link, to, function);
+    };
+    do {
+      call->destination = directory.route(to, submission.terms);
+      if (to == node_state->options.name && !static_cast<Link&>(*call->destination).has_stream()) {
         on_io_thread([](Connector& connector) { connector.connect_to_self(); });
       }
       submission.is_best = nullptr;
-      if (link->name() != to) submission.is_best = std::cref(is_best);
-      if (auto call = link->submit(submission)) return {std::move(link), std::move(call)};
-    }
+      if (call->destination->name() != to) submission.is_best = is_best;
+    } while (!call->destination->submit(submission, call));
+    return call;
   }
 
   template <typename Change>
   void change_functions(const Change& change) {
     node_state->check_not_inherited();
     if (!node_state->options.lists_functions) throw std::logic_error("the node lists no functions");
-    const std::scoped_lock in_order(listing_mutex_);
-    std::unique_lock lock(node_state->functions_mutex);
+    const Lock in_order(listing_mutex_);
+    Lock lock(node_state->functions_mutex);
     const std::vector<FunctionList::Change> changes = change(node_state->functions);
     lock.unlock();
-    for (const auto& link : directory.all()) link->list_functions(changes);
+    for (const auto& link : directory.links()) link->list_functions(changes);
   }
 
   // Closing is rare enough to poll for.
-  void wait_while_any(bool (Link::*condition)() const, TimePoint until, Interrupt interrupt) {
+  template <typename Condition>
+  void wait_while(const Condition& condition, TimePoint until, Interrupt interrupt) {
     Signal never;
-    while (std::ranges::any_of(directory.all(), condition) && Clock::now() < until) {
+    while (condition() && Clock::now() < until) {
       node_state->poller.wait(never, never.epoch(), std::min(until, Clock::now() + 1ms), nullptr);
       if (interrupt != nullptr) interrupt();
     }
@@ -133,10 +140,11 @@ class Node::Impl {
   void close(const Error& reason) {
     if (!directory.close(reason)) return;
     loop.run([this] { connector_->stop_connecting(); });
-    for (const auto& link : directory.all()) link->say_goodbye(reason);
-    wait_while_any(&Link::should_linger, Clock::now() + kLinger, nullptr);
+    for (const auto& destination : directory.destinations()) destination->say_goodbye(reason);
+    wait_while([this] { return std::ranges::any_of(directory.links(), &Link::should_linger); },
+               Clock::now() + kLinger, nullptr);
     loop.run([this, &reason] {
-      for (const auto& link : directory.all()) link->disconnect(reason.what());
+      for (const auto& link : directory.links()) link->disconnect(reason.what());
       node_state->poller.clear();
       connector_.reset();
     });
@@ -151,7 +159,7 @@ class Node::Impl {
   std::atomic<bool> is_listening{false};
 
  private:
-  std::mutex listing_mutex_;  // Links must hear of changes in the order that they were made.
+  Mutex listing_mutex_;  // Links must hear of changes in the order that they were made.
   std::optional<Connector> connector_;
 };
 
@@ -184,7 +192,8 @@ std::string Node::listen(std::string_view address, std::string_view advertise) {
         parsed.to_string()));
   }
   Address bound;
-  impl_->on_io_thread([&](Connector& board) { bound = board.listen(parsed, endpoint, advertise); });
+  impl_->on_io_thread(
+      [&](Connector& connector) { bound = connector.listen(parsed, endpoint, advertise); });
   impl_->is_listening = true;
   return bound.to_string();
 }
@@ -198,13 +207,13 @@ void Node::connect(std::string_view address) {
         "cannot dial {}: port 0 is for listening. Use the address that listen() returned",
         parsed.to_string()));
   }
-  impl_->on_io_thread([&](Connector& board) { board.connect(parsed); });
+  impl_->on_io_thread([&](Connector& connector) { connector.connect(parsed); });
 }
 
 DialStatus Node::dial_status(std::string_view address) const {
   const Address parsed = Address::parse(address);
   DialStatus status;
-  impl_->on_io_thread([&](Connector& board) { status = board.dial_status(parsed); });
+  impl_->on_io_thread([&](Connector& connector) { status = connector.dial_status(parsed); });
   return status;
 }
 
@@ -220,27 +229,23 @@ void Node::remove_function(std::string_view function) {
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  auto [link, call] = impl_->submit(
-      to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kCopied));
-  return {std::move(link), std::move(call)};
+  return Future(impl_->submit(
+      to, submission_of(function, payload, timeout, interrupt, priority, Blocks::kCopied)));
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  auto [shared_link, shared_call] = impl_->submit(
-      to, submission_of(function, payload, timeout, interrupt, priority, Link::Blocks::kLent));
-  Link& link = *shared_link;
-  const Call& call = *shared_call;
-  const Future future(std::move(shared_link), std::move(shared_call));
+  const std::shared_ptr<CallState> call = impl_->submit(
+      to, submission_of(function, payload, timeout, interrupt, priority, Blocks::kBorrowed));
   try {
-    future.wait(kNever, interrupt);
+    call->wait(kNever, interrupt);
   } catch (...) {
-    future.cancel();
-    link.end_loan(call.id);
+    call->cancel();
+    call->destination->copy_borrowed(call->id);
     throw;
   }
-  if (!payload.blocks.empty()) link.end_loan(call.id);
-  return std::move(future.reply());
+  if (!payload.blocks.empty()) call->destination->copy_borrowed(call->id);
+  return std::move(call->reply());
 }
 
 Block Node::allocate(std::string_view to, std::size_t size) {
@@ -261,9 +266,8 @@ NodeStats Node::stats() const {
 
 std::optional<LinkStats> Node::link(std::string_view name) const {
   impl_->node_state->check_not_inherited();
-  NodeStats stats;
-  if (const auto link = impl_->directory.find(name)) link->report(stats);
-  return stats.links.empty() ? std::nullopt : std::optional(stats.links.begin()->second);
+  const std::shared_ptr<Link> link = impl_->directory.find(name);
+  return link ? link->stats() : std::nullopt;
 }
 
 void Node::observe_calls(std::shared_ptr<CallObserver> observer) {
@@ -275,7 +279,11 @@ void Node::drain(TimePoint until, Interrupt interrupt) {
   if (inherited()) return;
   impl_->node_state->draining = true;
   impl_->node_state->sweep.ring_by(Clock::now());  // It tells the other peers.
-  impl_->wait_while_any(&Link::is_busy, until, interrupt);
+  impl_->wait_while(
+      [this] {
+        return std::ranges::any_of(impl_->directory.destinations(), &Destination::is_busy);
+      },
+      until, interrupt);
 }
 
 void Node::close(const Error& reason) {

@@ -102,8 +102,8 @@ Peer::~Peer() {
   join_drainer();
   close();
   if (!waits_for_handlers_) return;
-  // On an errand, one of the workers is waiting for this very thread.
-  if (!dispatcher_->is_on_errand()) {
+  // In a task of the host's executor, one of the workers is waiting for this very thread.
+  if (!dispatcher_->is_in_executor_task()) {
     std::unique_lock lock(mutex_);
     const auto pools = std::move(pools_);
     lock.unlock();
@@ -138,6 +138,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
         fmt::format("workers must be 1 to {}, not {}", kMaxWorkers, workers));
   }
   const auto pool = std::make_shared<WorkerPool>(node_, options);
+  const FunctionHost host{options_, pool, functions_->recorder(), error_log_};
   std::vector<std::shared_ptr<Function>> functions;
   std::vector<rpc::ListedFunction> listed;
   for (Definition& definition : definitions) {
@@ -152,11 +153,9 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
     }
     listed.push_back({definition.name, min_calls(definition.options.batch),
                       static_cast<std::uint32_t>(workers)});
-    functions.push_back(
-        definition.options.batch
-            ? std::make_shared<BatchedFunction>(std::move(definition), pool, options_)
-            : make_plain_function(std::move(definition), pool, options_));
-    functions.back()->set_error_log(error_log_);
+    functions.push_back(definition.options.batch
+                            ? std::make_shared<BatchedFunction>(std::move(definition), host)
+                            : make_plain_function(std::move(definition), host));
   }
   std::unique_lock lock(mutex_);
   std::erase_if(pools_, [](const auto& known) { return known.expired(); });
@@ -190,10 +189,14 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
 
 TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
+  std::function<void()> check_can_wait;
+  if (auto local = local_function(to, function)) {
+    check_can_wait = [local = std::move(local)] { local->check_can_wait(); };
+  }
   Encoder encoder(options_.limits.max_message_bytes);
   return {node_->submit(to, function, encode_call(encoder, *node_, to, function, arguments),
                         options.timeout.value_or(options_.timeout), interrupt, options.priority),
-          rules_, local_function(to, function), function, error_log_};
+          rules_, std::move(check_can_wait), function, error_log_};
 }
 
 bool Peer::may_wait_here() {

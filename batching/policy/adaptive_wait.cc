@@ -83,7 +83,7 @@ void AdaptiveWait::on_start() {
   ++starts_;
 }
 
-void AdaptiveWait::on_end(const Run& run, TimePoint now, bool succeeded) {
+void AdaptiveWait::on_end(const BatchRun& run, TimePoint now, bool succeeded) {
   --running_;
   ++ends_;
   last_end_ = now;

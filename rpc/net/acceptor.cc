@@ -25,11 +25,12 @@ Address Acceptor::listen(const Address& address, const Endpoint& endpoint) {
 
 void Acceptor::add_listener(Fd socket, const std::string& socket_file) {
   listeners_.emplace_back(
-      loop_, std::move(socket), socket_file, [this](Fd accepted) { greet(std::move(accepted)); },
+      loop_, std::move(socket), socket_file,
+      [this](Fd accepted) { start_handshake(std::move(accepted)); },
       [this](const std::string& error) { make_room(error); });
 }
 
-void Acceptor::greet(Fd socket) {
+void Acceptor::start_handshake(Fd socket) {
   const std::uint64_t most = admission_.own().limits.max_handshakes;
   if (handshake_drivers_.size() >= most) {
     make_room(fmt::format("max_handshakes is {}", most));
@@ -43,7 +44,7 @@ void Acceptor::greet(Fd socket) {
     // Diallers hang up when they move to the local socket, or find that they are linked already.
     if (outcome.kind != Kind::kLinked && outcome.kind != Kind::kHungUp &&
         !admission_.is_linked(outcome.peer)) {
-      complain(fmt::format("turned away a connection from {}: {}", caller, outcome.error));
+      warn(fmt::format("turned away a connection from {}: {}", caller, outcome.error));
     }
     handshake_drivers_.erase(place);
   };
@@ -53,12 +54,12 @@ void Acceptor::greet(Fd socket) {
 
 // The oldest is the likeliest to be a stranger's, and a peer dials again.
 void Acceptor::make_room(const std::string& why) {
-  complain("there is no room for another connection: " + why);
+  warn("there is no room for another connection: " + why);
   if (!handshake_drivers_.empty()) handshake_drivers_.pop_front();
 }
 
 // Anyone can cause these, so they must not fill the log.
-void Acceptor::complain(const std::string& message) {
+void Acceptor::warn(const std::string& message) {
   const TimePoint now = Clock::now();
   if (now < quiet_until_) {
     ++unlogged_;

@@ -26,9 +26,9 @@ class Acceptor {
 
  private:
   void add_listener(Fd socket, const std::string& socket_file);
-  void greet(Fd socket);
+  void start_handshake(Fd socket);
   void make_room(const std::string& why);
-  void complain(const std::string& message);
+  void warn(const std::string& message);
 
   Loop& loop_;
   Admission& admission_;

@@ -18,7 +18,7 @@ std::optional<std::string> Admission::lack_of_room() const {
                      most);
 }
 
-Admission::Claim Admission::accept(Handshake& handshake) {
+Admission::ReservedLink Admission::accept(Handshake& handshake) {
   const Hello& peer = handshake.theirs();
   if (peer.instance == own_.instance) throw Refused("a peer needs no connection to itself");
   if (peer.name == own_.name) {
@@ -29,7 +29,7 @@ Admission::Claim Admission::accept(Handshake& handshake) {
   if (const std::optional<std::string> lack = lack_of_room(); lack && added > 0) {
     throw Refused(*lack);
   }
-  const std::shared_ptr<Link> link = directory_.get(peer.name);
+  const std::shared_ptr<Link> link = directory_.link(peer.name);
   const Offer offer = handshake.offer(++last_attempt_);
   const ResumePoint resume_point = link->accept(offer);
   newcomers_ += added;
@@ -41,9 +41,9 @@ Admission::Claim Admission::accept(Handshake& handshake) {
 }
 
 void Admission::connect_to_self() {
-  const std::shared_ptr<Link> link = directory_.get(own_.name);
+  const std::shared_ptr<Link> link = directory_.link(own_.name);
   if (link->has_stream()) return;
-  std::unique_ptr<Stream> stream = make_self_stream(own_.limits.max_shared_bytes);
+  std::unique_ptr<ByteStream> stream = make_self_stream(own_.limits.max_shared_bytes);
   link->accept({own_.instance, ++last_attempt_});
   link->attach(std::move(stream), {own_.instance, last_attempt_, own_.limits, {}, own_.features},
                {});

@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "directory.h"
-#include "node_state.h"
+#include "link/directory.h"
+#include "link/node_state.h"
 #include "protocol/handshake.h"
 
 namespace oxcart::rpc {
@@ -17,7 +17,7 @@ namespace oxcart::rpc {
 class Admission {
  public:
   /// Holds a link for a handshake that this end has accepted, until that is attached or over.
-  struct Claim {
+  struct ReservedLink {
     std::shared_ptr<Link> link;
     ResumePoint resume_point;
   };
@@ -34,7 +34,7 @@ class Admission {
   /// Why there is no room for another link, if there is none.
   std::optional<std::string> lack_of_room() const;
   /// Gives this end's verdict: it throws `Refused` unless that is to accept.
-  Claim accept(Handshake& handshake);
+  ReservedLink accept(Handshake& handshake);
   /// Connects the link that bears this node's own name, unless that has been done.
   void connect_to_self();
 

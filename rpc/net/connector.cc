@@ -29,8 +29,8 @@ Connector::Connector(Loop& loop, NodeState& node_state, Directory& directory,
       node_state_(node_state),
       directory_(directory),
       admission_(node_state, directory, instance),
-      gate_(loop, node_state.poller.gate_fd(), UV_READABLE,
-            [&node_state] { node_state.poller.on_gate(); }),
+      input_(loop, node_state.poller.io_thread_fd(), UV_READABLE,
+             [&node_state] { node_state.poller.on_io_thread_ready(); }),
       tick_(loop, node_state.poller.tick_fd(), UV_READABLE,
             [&node_state] { node_state.poller.on_tick(); }),
       sweep_(loop, node_state.sweep.fd(), UV_READABLE, [this] { sweep(); }),
@@ -70,7 +70,7 @@ void Connector::sweep() {
   for (auto& [address, dialler] : diallers_) dialler.check_link();
   if (discovery_driver_) discovery_driver_->check_links();
   Directory::Reports reports = directory_.sweep(
-      {start, [this](const std::string& name) { return trouble(name); }, auth_failure()});
+      {start, [this](const std::string& name) { return why_unlinked(name); }, auth_failure()});
   if (discovery_driver_) discovery_driver_->follow(reports);
 
   const TimePoint end = Clock::now();
@@ -90,11 +90,11 @@ std::string Connector::dial_errors() const {
   return text;
 }
 
-std::string Connector::trouble(const std::string& name) const {
+std::string Connector::why_unlinked(const std::string& name) const {
   const std::string dialled = diallers_.empty()
                                   ? "no peer of that name is connected, and no address was dialled"
                                   : dial_errors();
-  const std::string sought = discovery_driver_ ? discovery_driver_->account(name) : "";
+  const std::string sought = discovery_driver_ ? discovery_driver_->describe_search(name) : "";
   return sought.empty() ? dialled : sought + (diallers_.empty() ? "" : "; " + dialled);
 }
 

@@ -4,13 +4,13 @@
 #include <optional>
 #include <string>
 
-#include "directory.h"
+#include "link/directory.h"
+#include "link/node_state.h"
 #include "net/acceptor.h"
 #include "net/admission.h"
 #include "net/dialler.h"
 #include "net/discovery_driver.h"
 #include "net/loop.h"
-#include "node_state.h"
 
 namespace oxcart::rpc {
 
@@ -32,14 +32,14 @@ class Connector {
  private:
   void sweep();
   std::string dial_errors() const;
-  std::string trouble(const std::string& name) const;
+  std::string why_unlinked(const std::string& name) const;
   std::optional<std::string> auth_failure() const;
 
   Loop& loop_;
   NodeState& node_state_;
   Directory& directory_;
   Admission admission_;
-  Watch gate_;
+  Watch input_;
   Watch tick_;
   Watch sweep_;
   std::optional<Acceptor> acceptor_;

@@ -82,8 +82,8 @@ void Dialler::try_next_endpoint() {
   retry_later();
 }
 
-void Dialler::give_up_after(Duration adaptive_wait, const char* action) {
-  timer_.emplace(loop_, adaptive_wait, [this, action] {
+void Dialler::give_up_after(Duration timeout, const char* action) {
+  timer_.emplace(loop_, timeout, [this, action] {
     note_failure(std::system_error(ETIMEDOUT, std::generic_category(), action));
     try_next_endpoint();
   });
@@ -107,7 +107,7 @@ void Dialler::on_connect_finished() {
     connected_at_ = Clock::now();
     handshake_driver_.emplace(
         loop_, admission_, std::move(socket_), Handshake::Role::kDialler,
-        [this](const Outcome& outcome) { on_greeted(outcome); }, expected_);
+        [this](const Outcome& outcome) { on_handshake_ended(outcome); }, expected_);
     if (peer_ && has_stream()) {
       give_up_after(DialPace::resume_within(
                         std::min(peer_->limits.dead_after, admission_.own().limits.dead_after)),
@@ -119,7 +119,7 @@ void Dialler::on_connect_finished() {
   }
 }
 
-void Dialler::on_greeted(const Outcome& outcome) {
+void Dialler::on_handshake_ended(const Outcome& outcome) {
   const Hello& peer = outcome.peer;
   failed_auth_ = outcome.kind == Outcome::Kind::kAuthFailed;
   // A refusal is as good as success when the two are linked by another connection.

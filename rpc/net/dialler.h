@@ -34,8 +34,8 @@ class Dialler {
   void dial();
   void try_next_endpoint();
   void on_connect_finished();
-  void on_greeted(const HandshakeDriver::Outcome& outcome);
-  void give_up_after(Duration adaptive_wait, const char* action);
+  void on_handshake_ended(const HandshakeDriver::Outcome& outcome);
+  void give_up_after(Duration timeout, const char* action);
   void note_failure(const std::exception& error);
   void note_refusal(const std::string& reason, Duration took);
   void log_once(LogLevel level);

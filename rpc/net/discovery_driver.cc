@@ -24,14 +24,14 @@ void DiscoveryDriver::follow(Directory::Reports& reports) {
 }
 
 void DiscoveryDriver::update_diallers(const Directory::Reports& reports) {
-  const std::vector<Discovery::Lead> leads = discovery_.leads();
-  if (leads.empty() && diallers_.empty()) return;
+  const std::vector<Discovery::Candidate> candidates = discovery_.candidates();
+  if (candidates.empty() && diallers_.empty()) return;
   Discovery::Names linked;
   for (const auto& [link, report] : reports) {
     if (report.is_up) linked.insert(link->name());
   }
   std::set<std::pair<Expectation, std::string>> pursued;
-  for (const auto& [name, address] : leads) {
+  for (const auto& [name, address] : candidates) {
     if (linked.contains(name) || pursued.size() >= admission_.own().limits.max_connections)
       continue;
     // Or an insecure neighbour would open this peer to every host that can reach that one.
@@ -44,25 +44,25 @@ void DiscoveryDriver::update_diallers(const Directory::Reports& reports) {
   });
 }
 
-void DiscoveryDriver::update_neighbour(const std::string& name, Link::Report& report) {
+void DiscoveryDriver::update_neighbour(const std::string& name, Destination::SweepReport& report) {
   if (report.stream == 0) {
-    if (streams_.erase(name) > 0) discovery_.part(name);
+    if (streams_.erase(name) > 0) discovery_.on_unlinked(name);
     return;
   }
   if (std::exchange(streams_[name], report.stream) != report.stream) {
-    discovery_.meet(name, report.host);
+    discovery_.on_linked(name, report.host);
   }
-  for (Notice& notice : report.notices) discovery_.hear(name, std::move(notice));
+  for (Notice& notice : report.notices) discovery_.on_notice(name, std::move(notice));
 }
 
 void DiscoveryDriver::send_notices() {
-  for (const auto& [name, notice] : discovery_.take_dispatches()) {
+  for (const auto& [name, notice] : discovery_.take_notices()) {
     if (const auto link = directory_.find(name)) link->send_notice(streams_.at(name), notice);
   }
 }
 
-std::string DiscoveryDriver::account(const std::string& pattern) const {
-  std::string text = discovery_.account(pattern);
+std::string DiscoveryDriver::describe_search(const std::string& pattern) const {
+  std::string text = discovery_.describe_search(pattern);
   for (const auto& [key, dialler] : diallers_) {
     if (!matches(pattern, key.first.name)) continue;
     text += fmt::format("{}'{}' was found at {}", text.empty() ? "" : "; ", key.first.name,

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "directory.h"
+#include "link/directory.h"
 #include "net/admission.h"
 #include "net/dialler.h"
 #include "net/loop.h"
@@ -28,10 +28,10 @@ class DiscoveryDriver {
   /// After it.
   void follow(Directory::Reports& reports);
   /// What has come of looking for a name or glob. It may be empty.
-  std::string account(const std::string& pattern) const;
+  std::string describe_search(const std::string& pattern) const;
 
  private:
-  void update_neighbour(const std::string& name, Link::Report& report);
+  void update_neighbour(const std::string& name, Destination::SweepReport& report);
   void send_notices();
   void update_diallers(const Directory::Reports& reports);
 

@@ -7,7 +7,7 @@
 
 #include "net/ownership.h"
 #include "net/socket.h"
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 
@@ -169,7 +169,7 @@ bool HandshakeDriver::may_share_memory_over(const Fd& socket) const {
 
 void HandshakeDriver::decide() {
   try {
-    claim_ = admission_.accept(handshake_);
+    reserved_ = admission_.accept(handshake_);
   } catch (const Overtaken&) {
     throw;
   } catch (const Refused& refusal) {
@@ -179,7 +179,7 @@ void HandshakeDriver::decide() {
   // A stream that resumes stays on sockets. Only the follower knows by now whether it does.
   const bool is_open_to_it =
       handshake_.leads() ? !admission_.take_unmappable(handshake_.theirs())
-                         : handshake_.they_sent_segment() && claim_.resume_point.stream == 0;
+                         : handshake_.they_sent_segment() && reserved_.resume_point.stream == 0;
   if (is_open_to_it && is_unix_ && handshake_.both_have(kFeatureSharedMemory) &&
       may_share_memory_over(socket_)) {
     try {
@@ -189,7 +189,8 @@ void HandshakeDriver::decide() {
       log_staying_on_socket(error);
     }
   }
-  send(handshake_.accept(claim_.resume_point, !!outbound_), outbound_ ? &outbound_->fd() : nullptr);
+  send(handshake_.accept(reserved_.resume_point, !!outbound_),
+       outbound_ ? &outbound_->fd() : nullptr);
 }
 
 void HandshakeDriver::map_inbound() {
@@ -207,7 +208,7 @@ void HandshakeDriver::log_staying_on_socket(const std::exception& error) const {
 void HandshakeDriver::hand_over() {
   const Agreement agreement = handshake_.agreement();
   Link::Hosts hosts{own_host_, is_unix_ ? "" : host_of(other_end(socket_))};
-  std::unique_ptr<Stream> stream;
+  std::unique_ptr<ByteStream> stream;
   if (outbound_ && handshake_.they_sent_segment()) {
     if (agreement.resumes) throw ProtocolError("a stream cannot resume in shared memory");
     try {
@@ -222,7 +223,7 @@ void HandshakeDriver::hand_over() {
     stream = make_socket_stream(std::move(socket_), is_unix_ ? "unix" : "tcp");
     if (tls_) stream = make_tls_stream(std::move(stream), std::move(tls_));
   }
-  claim_.link->attach(std::move(stream), agreement, std::move(hosts));
+  reserved_.link->attach(std::move(stream), agreement, std::move(hosts));
 }
 
 void HandshakeDriver::finish(Outcome::Kind kind, std::string error) {

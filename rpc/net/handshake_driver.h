@@ -35,7 +35,7 @@ class HandshakeDriver {
     std::string error{};
     Hello peer{};  ///< It has no name if its hello never came.
   };
-  /// It is not run from the constructor, and may destroy the greeter.
+  /// It is not run from the constructor, and may destroy the driver.
   using Done = std::function<void(const Outcome&)>;
 
   HandshakeDriver(Loop& loop, Admission& admission, Fd socket, Handshake::Role role, Done done,
@@ -74,7 +74,7 @@ class HandshakeDriver {
   std::uint64_t bytes_read_ = 0;
   std::unique_ptr<Tls> tls_;
   Handshake handshake_;
-  Admission::Claim claim_;
+  Admission::ReservedLink reserved_;
   Fd attachment_;
   std::shared_ptr<Segment> outbound_;
   std::shared_ptr<Segment> inbound_;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "os/events.h"
+#include "oxcart/base/mutex.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -64,7 +65,7 @@ Loop::Loop() {
 Loop::~Loop() { stop(); }
 
 bool Loop::post(std::function<void()> task) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (stopping_) return false;
   tasks_.push_back(std::move(task));
   uv_async_send(&wake_);
@@ -92,7 +93,7 @@ bool Loop::run(const std::function<void()>& task) {
 
 void Loop::stop() {
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (std::exchange(stopping_, true)) return;
     uv_async_send(&wake_);
   }
@@ -100,7 +101,7 @@ void Loop::stop() {
 }
 
 void Loop::run_tasks() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
   const bool last = stopping_;
   lock.unlock();
@@ -127,8 +128,8 @@ Timer::Timer(Loop& loop, Duration delay, std::function<void()> callback)
 
 struct Lookup::Pending {
   EventFd finished;
-  std::mutex mutex;
-  Result result;
+  Mutex mutex;
+  Result result OXCART_GUARDED_BY(mutex);
 };
 
 Lookup::Lookup(Loop& loop, const Address& address, std::function<void(Result)> callback)
@@ -136,19 +137,19 @@ Lookup::Lookup(Loop& loop, const Address& address, std::function<void(Result)> c
       watch_(loop, pending_->finished.fd(), UV_READABLE,
              [pending = pending_, callback = std::move(callback)] {
                pending->finished.clear();
-               std::unique_lock lock(pending->mutex);
+               Lock lock(pending->mutex);
                Result result = std::move(pending->result);
                lock.unlock();
                callback(std::move(result));
              }) {
   std::thread([pending = pending_, address] {
-    const std::scoped_lock lock(pending->mutex);
+    const Lock lock(pending->mutex);
     try {
       pending->result.endpoints = resolve(address, /*numeric_only=*/false);
     } catch (const std::exception& error) {
       pending->result.error = error.what();
     }
-    pending->finished.ring();
+    pending->finished.set();
   }).detach();
 }
 

@@ -4,12 +4,12 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "net/endpoint.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
@@ -37,9 +37,9 @@ class Loop {
 
   uv_loop_t loop_{};
   uv_async_t wake_{};
-  std::mutex mutex_;
-  std::vector<std::function<void()>> tasks_;
-  bool stopping_ = false;
+  Mutex mutex_;
+  std::vector<std::function<void()>> tasks_ OXCART_GUARDED_BY(mutex_);
+  bool stopping_ OXCART_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -23,7 +23,7 @@
 
 #include "net/endpoint.h"
 #include "net/socket.h"
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 namespace {

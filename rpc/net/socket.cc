@@ -12,7 +12,7 @@
 #include <cstring>
 #include <system_error>
 
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <tuple>
 
-#include "os/mapping.h"
+#include "oxcart/base/mapping.h"
 
 namespace oxcart::rpc {
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "oxcart/base/futex.h"
 
@@ -25,7 +26,7 @@ void SharedFd::close() {
 
 EventFd::EventFd() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd") {}
 
-void EventFd::ring() const {
+void EventFd::set() const {
   fd_.use([](int fd) { eventfd_write(fd, 1); });
 }
 
@@ -39,34 +40,33 @@ Alarm::Alarm()
 
 void Alarm::ring_by(TimePoint when) {
   if (when >= when_.load()) return;
-  const std::scoped_lock lock(mutex_);
-  if (when < when_.load()) set(when);
+  const Lock lock(mutex_);
+  if (when < when_.load()) schedule(when);
 }
 
 bool Alarm::postpone(TimePoint soon, TimePoint later) {
   if (when_.load() >= soon) return false;
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (when_.load() >= soon) return false;
-  set(later);
+  schedule(later);
   return true;
 }
 
-// Needs the lock.
-void Alarm::set(TimePoint when) {
+void Alarm::schedule(TimePoint when) {
   when_ = when;
   const itimerspec spec{.it_interval = {}, .it_value = to_timespec(when.time_since_epoch())};
   fd_.use([&spec](int fd) { timerfd_settime(fd, TFD_TIMER_ABSTIME, &spec, nullptr); });
 }
 
 void Alarm::cancel() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (when_.exchange(kNever) == kNever) return;
   const itimerspec never{};
   fd_.use([&never](int fd) { timerfd_settime(fd, 0, &never, nullptr); });
 }
 
 void Alarm::clear() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   when_ = kNever;
   fd_.use([](int fd) {
     std::uint64_t expirations = 0;

@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <shared_mutex>
 #include <string_view>
 
 #include "oxcart/base/fd.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
@@ -19,7 +19,7 @@ class SharedFd {
  public:
   SharedFd(int fd, std::string_view action) : fd_(fd, action) {}
 
-  /// Only where it cannot be closed meanwhile.
+  /// The caller must know that it cannot be closed meanwhile.
   int get() const { return fd_.get(); }
   /// Calls `action` with the descriptor, unless that is closed.
   template <typename Action>
@@ -35,14 +35,14 @@ class SharedFd {
   Fd fd_;
 };
 
-/// A descriptor that is readable from `ring` to `clear`.
+/// A descriptor that is readable from `set` to `clear`.
 class EventFd {
  public:
   EventFd();
   int fd() const { return fd_.get(); }
-  void ring() const;
+  void set() const;
   void clear() const;
-  /// After it, the bell does nothing.
+  /// From then on, `set` and `clear` do nothing.
   void close() { fd_.close(); }
 
  private:
@@ -62,14 +62,14 @@ class Alarm {
   void clear();
   /// Keeps it from ringing, until the next `ring_by`.
   void cancel();
-  /// After it, the alarm does nothing.
+  /// From then on, the alarm does nothing.
   void close() { fd_.close(); }
 
  private:
-  void set(TimePoint when);
+  void schedule(TimePoint when) OXCART_REQUIRES(mutex_);
 
   SharedFd fd_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<TimePoint> when_{kNever};
 };
 

@@ -5,10 +5,12 @@
 #include <unordered_set>
 
 #include "oxcart/base/fd.h"
+#include "oxcart/base/mutex.h"
 
 namespace oxcart::rpc {
 
-// Process-wide, as fork handlers are. Never destroyed, because threads may outlive `main`.
+// There is one for the process, as there are fork handlers. It is never destroyed, because threads
+// may outlive `main`.
 class ForkHook::Registry {
  public:
   static Registry& get() {
@@ -17,12 +19,12 @@ class ForkHook::Registry {
   }
 
   void add(ForkHook* hook) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     hooks_.insert(hook);
   }
 
   void remove(ForkHook* hook) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     hooks_.erase(hook);
   }
 
@@ -35,7 +37,8 @@ class ForkHook::Registry {
                    [] { get().after_fork(&Steps::in_child); });
   }
 
-  void before_fork() {
+  // A fork holds the locks from one of these two to the other, which Clang cannot follow.
+  void before_fork() OXCART_NO_THREAD_SAFETY_ANALYSIS {
     mutex_.lock();
     for (ForkHook* hook : hooks_) {
       hook->mutex_.lock();
@@ -43,7 +46,7 @@ class ForkHook::Registry {
     }
   }
 
-  void after_fork(std::function<void()> Steps::* step) {
+  void after_fork(std::function<void()> Steps::* step) OXCART_NO_THREAD_SAFETY_ANALYSIS {
     for (ForkHook* hook : hooks_) {
       (hook->steps_.*step)();
       hook->mutex_.unlock();
@@ -51,11 +54,11 @@ class ForkHook::Registry {
     mutex_.unlock();
   }
 
-  std::mutex mutex_;
-  std::unordered_set<ForkHook*> hooks_;
+  Mutex mutex_;
+  std::unordered_set<ForkHook*> hooks_ OXCART_GUARDED_BY(mutex_);
 };
 
-ForkHook::ForkHook(std::mutex& mutex, Steps steps) : mutex_(mutex), steps_(std::move(steps)) {
+ForkHook::ForkHook(Mutex& mutex, Steps steps) : mutex_(mutex), steps_(std::move(steps)) {
   Registry::get().add(this);
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <utility>
+
+#include "oxcart/base/mutex.h"
 
 namespace oxcart::rpc {
 
@@ -17,7 +18,7 @@ class ForkHook {
   };
 
   /// A fork holds `mutex` throughout.
-  ForkHook(std::mutex& mutex, Steps steps);
+  ForkHook(Mutex& mutex, Steps steps);
   ForkHook(const ForkHook&) = delete;
   ForkHook& operator=(const ForkHook&) = delete;
   ~ForkHook();
@@ -25,7 +26,7 @@ class ForkHook {
  private:
   class Registry;
 
-  std::mutex& mutex_;
+  Mutex& mutex_;
   const Steps steps_;
 };
 

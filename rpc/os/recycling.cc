@@ -13,24 +13,24 @@ struct Chunk {
 };
 
 // It has no destructor, since other destructors may use it as their thread ends.
-struct Shelves {
+struct FreeLists {
   std::array<Chunk*, kLargestRecycled / kStep + 1> by_steps{};
   std::size_t bytes = 0;
-  std::size_t capacity = 0;  // None until there is a `Keeper`, nor after it.
-  bool has_had_keeper = false;
+  std::size_t capacity = 0;  // None until there is a `ThreadCleanup`, nor after it.
+  bool has_had_cleanup = false;
 };
-constinit thread_local Shelves shelves;
+constinit thread_local FreeLists free_lists;
 
-struct Keeper {
-  Keeper() {
-    shelves.capacity = kMostRecycledBytes;
-    shelves.has_had_keeper = true;
+struct ThreadCleanup {
+  ThreadCleanup() {
+    free_lists.capacity = kMostRecycledBytes;
+    free_lists.has_had_cleanup = true;
   }
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
-  ~Keeper() {
-    shelves.capacity = shelves.bytes = 0;
-    for (Chunk*& top : shelves.by_steps) {
+  ThreadCleanup(const ThreadCleanup&) = delete;
+  ThreadCleanup& operator=(const ThreadCleanup&) = delete;
+  ~ThreadCleanup() {
+    free_lists.capacity = free_lists.bytes = 0;
+    for (Chunk*& top : free_lists.by_steps) {
       while (top != nullptr) operator delete(std::exchange(top, top->next));
     }
   }
@@ -43,21 +43,21 @@ std::size_t steps_of(std::size_t size) { return size / kStep + 1; }
 
 void* take_recycled(std::size_t size) {
   if (size >= kLargestRecycled) return operator new(size);
-  Shelves& own = shelves;
+  FreeLists& own = free_lists;
   const std::size_t steps = steps_of(size);
   Chunk*& top = own.by_steps[steps];
   if (top != nullptr) {
     own.bytes -= steps * kStep;
     return std::exchange(top, top->next);
   }
-  if (!own.has_had_keeper) {
-    thread_local const Keeper keeper;
+  if (!own.has_had_cleanup) {
+    thread_local const ThreadCleanup cleanup;
   }
   return operator new(steps * kStep);
 }
 
 void recycle(void* memory, std::size_t size) noexcept {
-  Shelves& own = shelves;
+  FreeLists& own = free_lists;
   const std::size_t steps = steps_of(size);
   if (size >= kLargestRecycled || own.bytes + steps * kStep > own.capacity) {
     return operator delete(memory);
@@ -66,7 +66,7 @@ void recycle(void* memory, std::size_t size) noexcept {
   own.by_steps[steps] = new (memory) Chunk{own.by_steps[steps]};
 }
 
-std::size_t recycled_bytes() { return shelves.bytes; }
+std::size_t recycled_bytes() { return free_lists.bytes; }
 
 void Message::Release::operator()(char* bytes) const noexcept { recycle(bytes, size); }
 

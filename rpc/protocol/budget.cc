@@ -25,7 +25,7 @@ void Budget::ask(Caller caller, std::string_view function, const Ask& ask) {
   serve(entry);
   const bool waits = std::ranges::find(waiters, caller, &Waiter::caller) != waiters.end();
   if (waits || left() == 0) recall_all();
-  if (waits) orders_.push_back({caller, entry.first});  // It tells the caller that it must wait.
+  if (waits) commands_.push_back({caller, entry.first});  // It tells the caller that it must wait.
 }
 
 void Budget::release(Caller caller, std::string_view function, std::uint64_t bytes) {
@@ -95,8 +95,8 @@ void Budget::grant(Functions::value_type& entry, const Waiter& waiter) {
   account.granted += bytes;
   function.granted += bytes;
   granted_ += bytes;
-  orders_.push_back({waiter.caller, name, bytes});
-  if (account.is_recalled) orders_.push_back({waiter.caller, name});
+  commands_.push_back({waiter.caller, name, bytes});
+  if (account.is_recalled) commands_.push_back({waiter.caller, name});
 }
 
 void Budget::take_back(Function& function, Caller caller, std::uint64_t bytes) {
@@ -112,7 +112,7 @@ void Budget::take_back(Function& function, Caller caller, std::uint64_t bytes) {
 void Budget::recall_all() {
   for (auto& [name, function] : functions_) {
     for (auto& [caller, account] : function.accounts) {
-      if (!std::exchange(account.is_recalled, true)) orders_.push_back({caller, name});
+      if (!std::exchange(account.is_recalled, true)) commands_.push_back({caller, name});
     }
   }
 }

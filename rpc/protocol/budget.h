@@ -37,7 +37,7 @@ class Budget {
   };
 
   /// What a caller is to be told.
-  struct Order {
+  struct Command {
     Caller caller;
     std::string function;
     std::uint64_t bytes = 0;  ///< Of a grant. Zero for a recall.
@@ -51,7 +51,7 @@ class Budget {
   void forget(Caller caller);
 
   /// They must reach each caller in this order.
-  std::vector<Order> take_orders() { return std::exchange(orders_, {}); }
+  std::vector<Command> take_commands() { return std::exchange(commands_, {}); }
   std::uint64_t granted() const { return granted_; }
   /// The asks that wait on behalf of a call.
   std::size_t waiting() const;
@@ -86,7 +86,7 @@ class Budget {
   const std::uint64_t total_;
   std::uint64_t granted_ = 0;
   Functions functions_;
-  std::vector<Order> orders_;
+  std::vector<Command> commands_;
 };
 
 }  // namespace oxcart::rpc

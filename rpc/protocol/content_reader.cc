@@ -43,16 +43,16 @@ void ContentReader::start(const FrameHeader& header, std::uint64_t allowance,
   };
   frame_.name = next(header.name_bytes);
   frame_.schema = next(header.schema_bytes);
-  entries_left_ = table_ = next(table_bytes);
+  entries_left_ = table_ = RecordReader(next(table_bytes));
   frame_.message.body = next(header.body_bytes);
   has_table_ = false;
 }
 
 void ContentReader::advance(std::size_t count) {
   room_ = room_.subspan(count);
-  while (room_.empty() && !entries_left_.empty()) {
+  while (room_.empty() && entries_left_.left() > 0) {
     if (!std::exchange(has_table_, true)) check_table();
-    const auto entry = take<BlockEntry>(entries_left_);
+    const auto entry = entries_left_.take<BlockEntry>();
     Block& block = frame_.message.blocks.emplace_back();
     if (entry.arena_offset != kNotInArena) continue;
     block = blocks_ != nullptr ? blocks_->allocate(entry.size) : allocate_block(entry.size);
@@ -61,15 +61,15 @@ void ContentReader::advance(std::size_t count) {
 }
 
 void ContentReader::check_table() {
-  for (std::string_view entries = table_; !entries.empty();) {
-    const auto entry = take<BlockEntry>(entries);
+  for (RecordReader entries = table_; entries.left() > 0;) {
+    const auto entry = entries.take<BlockEntry>();
     charge(entry.size, entry.arena_offset == kNotInArena);
   }
 }
 
 Frame&& ContentReader::finish(const Adopt& adopt) {
   for (Block& block : frame_.message.blocks) {
-    const auto entry = take<BlockEntry>(table_);
+    const auto entry = table_.take<BlockEntry>();
     if (entry.arena_offset == kNotInArena) continue;
     if (!adopt) throw ProtocolError("a block is said to be in an arena, but the link has none");
     block = adopt(entry);

@@ -38,8 +38,8 @@ class ContentReader {
   Frame frame_;
   std::span<char> room_;
   bool has_table_ = false;
-  std::string_view table_;
-  std::string_view entries_left_;
+  RecordReader table_;
+  RecordReader entries_left_;
   std::uint64_t announced_ = 0;
   std::uint64_t allowance_ = 0;
   std::uint64_t stream_allowance_ = 0;

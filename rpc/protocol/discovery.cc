@@ -47,29 +47,29 @@ void Discovery::want(Names patterns) {
     if (!before.contains(pattern)) tell_all({Kind::kSeek, pattern});
   }
   for (auto& [name, neighbour] : neighbours_) {
-    std::erase_if(neighbour.tips, [this](const auto& tip) {
-      return !tip.second.is_invitation && !is_wanted(tip.first);
+    std::erase_if(neighbour.introductions, [this](const auto& introduction) {
+      return !introduction.second.is_invitation && !is_wanted(introduction.first);
     });
   }
 }
 
-void Discovery::meet(const std::string& name, std::string host) {
-  part(name);
+void Discovery::on_linked(const std::string& name, std::string host) {
+  on_unlinked(name);
   auto& neighbour = *neighbours_.emplace(name, Neighbour{std::move(host)}).first;
-  if (!addresses_.empty()) dispatches_.push_back({name, {Kind::kListening, {}, addresses_}});
-  for (const std::string& pattern : wanted_) dispatches_.push_back({name, {Kind::kSeek, pattern}});
+  if (!addresses_.empty()) notices_.push_back({name, {Kind::kListening, {}, addresses_}});
+  for (const std::string& pattern : wanted_) notices_.push_back({name, {Kind::kSeek, pattern}});
   introduce_to_seekers(neighbour);
 }
 
-void Discovery::part(const std::string& name) {
+void Discovery::on_unlinked(const std::string& name) {
   if (neighbours_.erase(name) == 0) return;
-  std::erase_if(dispatches_, [&name](const auto& dispatch) { return dispatch.first == name; });
+  std::erase_if(notices_, [&name](const auto& dispatch) { return dispatch.first == name; });
   for (auto& [other, neighbour] : neighbours_) {
-    if (neighbour.told_of.erase(name) > 0) dispatches_.push_back({other, {Kind::kGone, name}});
+    if (neighbour.told_of.erase(name) > 0) notices_.push_back({other, {Kind::kGone, name}});
   }
 }
 
-void Discovery::hear(const std::string& from, Notice notice) {
+void Discovery::on_notice(const std::string& from, Notice notice) {
   const auto entry = neighbours_.find(from);
   if (entry == neighbours_.end()) return;
   Neighbour& neighbour = entry->second;
@@ -90,15 +90,15 @@ void Discovery::hear(const std::string& from, Notice notice) {
       break;
     case Kind::kFound:
     case Kind::kSought: {
-      const auto known = neighbour.tips.extract(notice.name);
+      const auto known = neighbour.introductions.extract(notice.name);
       const bool invited = notice.kind == Kind::kSought || (known && known.mapped().is_invitation);
-      if ((invited || is_wanted(notice.name)) && neighbour.tips.size() < kMaxLeads) {
-        neighbour.tips[notice.name] = {std::move(addresses), invited};
+      if ((invited || is_wanted(notice.name)) && neighbour.introductions.size() < kMaxCandidates) {
+        neighbour.introductions[notice.name] = {std::move(addresses), invited};
       }
       break;
     }
     case Kind::kGone:
-      neighbour.tips.erase(notice.name);
+      neighbour.introductions.erase(notice.name);
       break;
     case Kind::kDraining:
       break;
@@ -138,41 +138,41 @@ void Discovery::introduce(Neighbours::value_type& seeker, Neighbours::value_type
 
 void Discovery::tell(Neighbours::value_type& to, Kind kind, const Neighbours::value_type& about) {
   to.second.told_of.insert(about.first);
-  dispatches_.push_back({to.first, {kind, about.first, about.second.addresses}});
+  notices_.push_back({to.first, {kind, about.first, about.second.addresses}});
 }
 
 void Discovery::tell_all(const Notice& notice) {
-  for (const auto& [name, neighbour] : neighbours_) dispatches_.emplace_back(name, notice);
+  for (const auto& [name, neighbour] : neighbours_) notices_.emplace_back(name, notice);
 }
 
-std::vector<Discovery::Lead> Discovery::leads() const {
-  std::vector<Lead> leads;
+std::vector<Discovery::Candidate> Discovery::candidates() const {
+  std::vector<Candidate> candidates;
   for (const auto& [teller, neighbour] : neighbours_) {
-    for (const auto& [name, tip] : neighbour.tips) {
+    for (const auto& [name, introduction] : neighbour.introductions) {
       if (name == own_name_) continue;
-      for (Address address : tip.addresses) {
+      for (Address address : introduction.addresses) {
         // A wildcard that is left came from this host.
         if (address.is_wildcard()) address.host = address.host == "::" ? "::1" : "127.0.0.1";
-        leads.push_back({name, std::move(address)});
+        candidates.push_back({name, std::move(address)});
       }
     }
   }
-  return leads;
+  return candidates;
 }
 
 bool Discovery::is_only_invited_from_this_host(const std::string& name) const {
   return !is_wanted(name) && std::ranges::none_of(neighbours_, [&name](const auto& entry) {
-    return !entry.second.host.empty() && entry.second.tips.contains(name);
+    return !entry.second.host.empty() && entry.second.introductions.contains(name);
   });
 }
 
-std::string Discovery::account(const std::string& pattern) const {
+std::string Discovery::describe_search(const std::string& pattern) const {
   bool is_known = false;
   for (const auto& [teller, neighbour] : neighbours_) {
-    for (const auto& [name, tip] : neighbour.tips) {
+    for (const auto& [name, introduction] : neighbour.introductions) {
       if (!matches(pattern, name)) continue;
       is_known = true;
-      if (!tip.addresses.empty()) continue;
+      if (!introduction.addresses.empty()) continue;
       return fmt::format(
           "'{}' knows '{}', but no address that reaches it from here: it must listen, with "
           "advertise if need be",

@@ -19,15 +19,15 @@ namespace oxcart::rpc {
 /// peer that cannot be dialled is asked to dial the one that wants it.
 class Discovery {
  public:
-  /// What one neighbour may seek at a time, and how many of its leads are kept.
+  /// What one neighbour may seek at a time, and how many of its introductions are kept.
   static constexpr std::size_t kMaxSeeks = 4096;
-  static constexpr std::size_t kMaxLeads = 8192;
+  static constexpr std::size_t kMaxCandidates = 8192;
 
-  using Dispatches = std::vector<std::pair<std::string, Notice>>;
+  using Notices = std::vector<std::pair<std::string, Notice>>;
   using Names = std::set<std::string, std::less<>>;
 
   /// Where to dial for a name.
-  struct Lead {
+  struct Candidate {
     std::string name;
     Address address;
   };
@@ -39,21 +39,21 @@ class Discovery {
   /// Replaces the names and globs that this peer is looking for.
   void want(Names patterns);
 
-  /// A session has begun. `host` is the neighbour's IP address, or empty if it shares this host.
-  void meet(const std::string& name, std::string host);
-  void part(const std::string& name);
-  void hear(const std::string& from, Notice notice);
+  /// A link has come up. `host` is the neighbour's IP address, or empty if it shares this host.
+  void on_linked(const std::string& name, std::string host);
+  void on_unlinked(const std::string& name);
+  void on_notice(const std::string& from, Notice notice);
 
   /// The notices to send, each after its neighbour's name.
-  Dispatches take_dispatches() { return std::exchange(dispatches_, {}); }
-  std::vector<Lead> leads() const;
+  Notices take_notices() { return std::exchange(notices_, {}); }
+  std::vector<Candidate> candidates() const;
   /// Whether this peer does not want that one itself, and no other host has asked it to dial it.
   bool is_only_invited_from_this_host(const std::string& name) const;
   /// What the neighbours have said about `pattern`, apart from addresses. It may be empty.
-  std::string account(const std::string& pattern) const;
+  std::string describe_search(const std::string& pattern) const;
 
  private:
-  struct Tip {
+  struct Introduction {
     std::vector<Address> addresses;
     bool is_invitation = false;
   };
@@ -65,7 +65,7 @@ class Discovery {
     std::vector<Address> addresses{};
     Names seeks{};
     Names told_of{};  // It is to hear when they go.
-    std::map<std::string, Tip> tips{};
+    std::map<std::string, Introduction> introductions{};
   };
   using Neighbours = std::map<std::string, Neighbour>;
 
@@ -80,7 +80,7 @@ class Discovery {
   std::vector<Address> addresses_;
   Names wanted_;
   Neighbours neighbours_;
-  Dispatches dispatches_;
+  Notices notices_;
 };
 
 }  // namespace oxcart::rpc

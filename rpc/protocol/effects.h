@@ -11,17 +11,17 @@
 
 namespace oxcart::rpc {
 
-struct Call;
+class CallState;
 
-/// What a session leaves for its driver to do, once that holds no lock.
+/// What a `LinkProtocol` leaves for its driver to do once the driver holds no lock.
 struct Effects {
   /// An outgoing call has ended. `call` is whatever it was begun with.
   struct Ending {
     template <typename Outcome>
-    Ending(std::shared_ptr<Call> ended, Outcome&& with)
+    Ending(std::shared_ptr<CallState> ended, Outcome&& with)
         : call(std::move(ended)), outcome(std::forward<Outcome>(with)) {}
 
-    std::shared_ptr<Call> call;
+    std::shared_ptr<CallState> call;
     std::variant<Message, Error> outcome;
   };
 

@@ -8,7 +8,7 @@
 
 namespace oxcart::rpc {
 
-/// Judges from the clock whether the other end of a session is alive.
+/// Judges from the clock whether the other end of a link is alive.
 class FailureDetector {
  public:
   /// A closed connection may mean a death or a cut. Within this time it is taken for a cut.

@@ -28,8 +28,8 @@ void put_text(std::string& out, std::string_view text) {
 
 std::uint64_t OutgoingMessage::content_bytes() const {
   std::uint64_t total = schema.size() + body.size();
-  for (const OutgoingBlock& cargo : blocks) {
-    total += sizeof(BlockEntry) + (cargo.placement ? 0 : cargo.bytes.size());
+  for (const OutgoingBlock& block : blocks) {
+    total += sizeof(BlockEntry) + (block.placement ? 0 : block.bytes.size());
   }
   return total;
 }
@@ -41,6 +41,10 @@ void OutgoingMessage::keep() {
   body = {copy.get() + schema.size(), body.copy(copy.get() + schema.size(), body.size())};
 }
 
+void throw_malformed_record(std::string_view why) {
+  throw ProtocolError("malformed record: " + std::string(why));
+}
+
 std::string encode_error(const Error& error) {
   std::string body{static_cast<char>(error.kind()), static_cast<char>(error.may_have_run())};
   put_text(body, error.what());
@@ -50,11 +54,12 @@ std::string encode_error(const Error& error) {
 }
 
 Error decode_error(std::string_view body) {
-  const auto kind = take<ErrorKind>(body);
-  const bool may_have_run = take<std::uint8_t>(body) != 0;
-  const std::string message = take_text<std::uint32_t>(body);
-  std::string type_name = take_text<std::uint32_t>(body);
-  std::string traceback = take_text<std::uint32_t>(body);
+  RecordReader in(body);
+  const auto kind = in.take<ErrorKind>();
+  const bool may_have_run = in.take<std::uint8_t>() != 0;
+  const std::string message = in.take_text<std::uint32_t>();
+  std::string type_name = in.take_text<std::uint32_t>();
+  std::string traceback = in.take_text<std::uint32_t>();
   if (kind == ErrorKind::kRemote) {
     return Error::remote(std::move(type_name), message, std::move(traceback));
   }

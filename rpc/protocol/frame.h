@@ -2,13 +2,13 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "oxcart/base/bytes.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
 
@@ -94,7 +94,7 @@ struct Placement {
   bool sent = false;
 };
 
-/// A block on its way out. With neither a copy nor a placement, it is lent by a waiting caller.
+/// A block on its way out. With neither a copy nor a placement, it is borrowed from its caller.
 struct OutgoingBlock {
   std::string_view bytes;
   std::shared_ptr<char> copy;
@@ -105,7 +105,7 @@ struct OutgoingBlock {
 struct OutgoingMessage {
   /// The bytes that go through the stream.
   std::uint64_t content_bytes() const;
-  /// Copies the schema and body, unless that has been done, so that the parcel can wait.
+  /// Copies the schema and body, unless that has been done, so that the message can wait.
   void keep();
 
   std::string_view schema;
@@ -126,31 +126,10 @@ struct Frame {
   std::uint16_t transfer_slot = 0;  ///< That the long message had.
 };
 
-template <typename T>
-std::string_view bytes_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
+[[noreturn]] void throw_malformed_record(std::string_view why);
 
-/// Takes a `T` off the front of `bytes`.
-template <typename T>
-T take(std::string_view& bytes) {
-  if (bytes.size() < sizeof(T)) throw ProtocolError("a record is cut short");
-  T value;
-  const std::string_view front = bytes.substr(0, sizeof value);
-  std::memcpy(&value, front.data(), front.size());
-  bytes.remove_prefix(sizeof value);
-  return value;
-}
-
-/// Takes a text, which follows its length, off the front of `bytes`.
-template <typename Length>
-std::string take_text(std::string_view& bytes) {
-  const auto size = take<Length>(bytes);
-  if (size > bytes.size()) throw ProtocolError("a text is cut short");
-  std::string text(bytes.substr(0, size));
-  bytes.remove_prefix(size);
-  return text;
-}
+/// Reads the fields of a frame or of a handshake's record. It throws `ProtocolError`.
+using RecordReader = BasicByteReader<throw_malformed_record>;
 
 /// The body fits one frame, however long the texts are.
 std::string encode_error(const Error& error);

@@ -23,11 +23,11 @@ std::uint64_t time_left(TimePoint deadline, TimePoint now) {
 }
 
 void describe(FrameHeader& header, std::string_view name, std::string_view schema,
-              const OutgoingMessage& parcel) {
+              const OutgoingMessage& message) {
   header.name_bytes = static_cast<std::uint8_t>(name.size());
-  header.block_count = static_cast<std::uint32_t>(parcel.blocks.size());
+  header.block_count = static_cast<std::uint32_t>(message.blocks.size());
   header.schema_bytes = schema.size();
-  header.body_bytes = parcel.body.size();
+  header.body_bytes = message.body.size();
 }
 
 }  // namespace
@@ -47,18 +47,18 @@ bool FrameWriter::has_room() const {
   return outbox_.unwritten() < kMaxContentBytes && outbox_.held() < window_.bytes();
 }
 
-void FrameWriter::send(const Envelope& envelope, OutgoingMessage& parcel, bool more_soon,
+void FrameWriter::send(const Envelope& envelope, OutgoingMessage& message, bool more_soon,
                        TimePoint now) {
   if (end_ != End::kOpen) return;
-  const std::uint64_t bytes = parcel.content_bytes();
+  const std::uint64_t bytes = message.content_bytes();
   if (has_waiting() || bytes > kMaxContentBytes || !has_room()) {
-    wait_in_lane(envelope, parcel);
+    wait_in_lane(envelope, message);
     flush(now);
     return;
   }
   const bool deferred =
       more_soon && bytes <= kMaxDeferredBytes && sink_ != nullptr && sink_->defer();
-  emit_whole(stamp(envelope.header, envelope.deadline, now), envelope.function, parcel,
+  emit_whole(stamp(envelope.header, envelope.deadline, now), envelope.function, message,
              deferred ? nullptr : sink_);
   window_.on_sent(outbox_.end(), outbox_.held(), now);
   if (!deferred) write_out(Backlog::kNone);
@@ -90,23 +90,24 @@ void FrameWriter::send_about(std::string_view function, FrameKind kind, std::uin
   send_now({.kind = kind, .name_bytes = name_bytes, .call = bytes, .priority = priority}, function);
 }
 
-void FrameWriter::wait_in_lane(const Envelope& envelope, OutgoingMessage& parcel) {
+void FrameWriter::wait_in_lane(const Envelope& envelope, OutgoingMessage& message) {
   const FrameHeader& header = envelope.header;
-  parcel.keep();
-  Letter letter{header, std::string(envelope.function), envelope.deadline, std::move(parcel)};
-  Lane& lane = lane_for(letter, envelope.queue);
-  lane.push_back(std::move(letter));
+  message.keep();
+  QueuedMessage queued{header, std::string(envelope.function), envelope.deadline,
+                       std::move(message)};
+  Lane& lane = lane_for(queued, envelope.queue);
+  lane.push_back(std::move(queued));
   if (is_request(header)) waiting_requests_.try_emplace(header.call, &lane, std::prev(lane.end()));
 }
 
-FrameWriter::Lane& FrameWriter::lane_for(const Letter& letter, QueueId queue) {
-  const Traffic traffic = is_request(letter.header) ? Traffic::kRequests
-                          : letter.parcel.content_bytes() > kMaxContentBytes
+FrameWriter::Lane& FrameWriter::lane_for(const QueuedMessage& queued, QueueId queue) {
+  const Traffic traffic = is_request(queued.header) ? Traffic::kRequests
+                          : queued.message.content_bytes() > kMaxContentBytes
                               ? Traffic::kLongAnswers
                               : Traffic::kShortAnswers;
   const auto [lane, is_new] = lanes_.try_emplace(
-      {letter.header.priority, traffic, queue, queue == kOwnQueue ? letter.function : ""});
-  const std::int64_t rank = -std::int64_t{letter.header.priority};
+      {queued.header.priority, traffic, queue, queue == kOwnQueue ? queued.function : ""});
+  const std::int64_t rank = -std::int64_t{queued.header.priority};
   if (is_new) order_.emplace(Place{rank, clocks_[rank]}, lane);
   return lane->second;
 }
@@ -118,12 +119,13 @@ void FrameWriter::regroup(const std::function<QueueId(std::string_view)>& queue_
   for (auto& [key, lane] : lanes_) {
     if (std::get<Traffic>(key) == Traffic::kRequests) all.splice(all.end(), lane);
   }
-  all.sort([](const Letter& a, const Letter& b) { return a.header.call < b.header.call; });
+  all.sort(
+      [](const QueuedMessage& a, const QueuedMessage& b) { return a.header.call < b.header.call; });
   while (!all.empty()) {
-    Letter& letter = all.front();
-    Lane& lane = lane_for(letter, queue_of(letter.function));
-    if (!lane.empty()) abort_transfer(letter);
-    waiting_requests_.at(letter.header.call).first = &lane;
+    QueuedMessage& queued = all.front();
+    Lane& lane = lane_for(queued, queue_of(queued.function));
+    if (!lane.empty()) abort_transfer(queued);
+    waiting_requests_.at(queued.header.call).first = &lane;
     lane.splice(lane.end(), all, all.begin());
   }
   write_out(Backlog::kPaused);
@@ -133,9 +135,9 @@ bool FrameWriter::withdraw(CallId call) {
   if (waiting_requests_.empty()) return false;
   const auto found = waiting_requests_.extract(call);
   if (!found) return false;
-  const auto [lane, letter] = found.mapped();
-  abort_transfer(*letter);
-  lane->erase(letter);
+  const auto [lane, queued] = found.mapped();
+  abort_transfer(*queued);
+  lane->erase(queued);
   write_out(Backlog::kPaused);
   return true;
 }
@@ -175,7 +177,7 @@ bool FrameWriter::emit_next(TimePoint now) {
   const auto first = std::ranges::find_if(order_, [this](const auto& entry) {
     const Lane& lane = entry.second->second;
     return !slots_.all() || lane.empty() || lane.front().transfer ||
-           lane.front().parcel.content_bytes() <= kMaxContentBytes;
+           lane.front().message.content_bytes() <= kMaxContentBytes;
   });
   if (first == order_.end()) return false;
   auto entry = order_.extract(first);
@@ -198,56 +200,56 @@ bool FrameWriter::emit_next(TimePoint now) {
 }
 
 void FrameWriter::emit_from(Lane& lane, TimePoint now) {
-  Letter& letter = lane.front();
-  const FrameHeader& header = letter.header;
-  if (!letter.transfer && letter.parcel.content_bytes() <= kMaxContentBytes) {
-    emit_whole(stamp(header, letter.deadline, now), letter.function, letter.parcel, nullptr);
+  QueuedMessage& queued = lane.front();
+  const FrameHeader& header = queued.header;
+  if (!queued.transfer && queued.message.content_bytes() <= kMaxContentBytes) {
+    emit_whole(stamp(header, queued.deadline, now), queued.function, queued.message, nullptr);
   } else {
-    if (!letter.transfer) start_transfer(letter, stamp(header, letter.deadline, now));
-    emit_piece(*letter.transfer, header.call);
-    if (letter.transfer->left > 0) return;
-    end_transfer(letter);
-    record(header, letter.parcel);
+    if (!queued.transfer) start_transfer(queued, stamp(header, queued.deadline, now));
+    emit_piece(*queued.transfer, header.call);
+    if (queued.transfer->left > 0) return;
+    end_transfer(queued);
+    record(header, queued.message);
   }
   if (is_request(header)) waiting_requests_.erase(header.call);
   lane.pop_front();
 }
 
-void FrameWriter::emit_whole(FrameHeader header, std::string_view function, OutgoingMessage& parcel,
-                             ByteSink* sink) {
+void FrameWriter::emit_whole(FrameHeader header, std::string_view function,
+                             OutgoingMessage& message, ByteSink* sink) {
   const std::string_view name = is_request(header) ? function : std::string_view();
-  const SchemaTable::Reference schema = schemas_.refer(parcel.schema);
-  describe(header, name, schema.bytes, parcel);
+  const SchemaTable::Reference schema = schemas_.refer(message.schema);
+  describe(header, name, schema.bytes, message);
   header.slot = schema.slot;
   header.ack = reported_ = received_;
-  outbox_.add_copy(std::array{bytes_of(header), name, schema.bytes, table_of(parcel), parcel.body},
-                   sink);
-  for (OutgoingBlock& cargo : parcel.blocks) {
-    if (!cargo.placement) outbox_.add(cargo.bytes, std::move(cargo.copy), header.call);
+  outbox_.add_copy(
+      std::array{bytes_of(header), name, schema.bytes, table_of(message), message.body}, sink);
+  for (OutgoingBlock& block : message.blocks) {
+    if (!block.placement) outbox_.add(block.bytes, std::move(block.copy), header.call);
   }
-  record(header, parcel);
+  record(header, message);
 }
 
 // The schema goes in full: other frames change the table of schemas before this one is whole.
-void FrameWriter::start_transfer(Letter& letter, FrameHeader header) {
-  const OutgoingMessage& parcel = letter.parcel;
-  const Block table = copy_to_block(table_of(parcel));
+void FrameWriter::start_transfer(QueuedMessage& queued, FrameHeader header) {
+  const OutgoingMessage& message = queued.message;
+  const Block table = copy_to_block(table_of(message));
   Transfer transfer{0,
-                    {{parcel.schema, parcel.copy, nullptr},
+                    {{message.schema, message.copy, nullptr},
                      {{table.data.get(), table.size}, table.data, nullptr},
-                     {parcel.body, parcel.copy, nullptr}},
-                    parcel.content_bytes()};
-  std::ranges::copy_if(parcel.blocks, std::back_inserter(transfer.parts),
-                       [](const OutgoingBlock& cargo) { return !cargo.placement; });
+                     {message.body, message.copy, nullptr}},
+                    message.content_bytes()};
+  std::ranges::copy_if(message.blocks, std::back_inserter(transfer.parts),
+                       [](const OutgoingBlock& block) { return !block.placement; });
   while (slots_[transfer.slot]) ++transfer.slot;
   slots_[transfer.slot] = true;
 
-  const std::string_view name = is_request(header) ? letter.function : std::string_view();
-  describe(header, name, parcel.schema, parcel);
+  const std::string_view name = is_request(header) ? queued.function : std::string_view();
+  describe(header, name, message.schema, message);
   header.kind = is_request(header) ? FrameKind::kLongRequest : FrameKind::kLongReply;
   header.slot = transfer.slot;
   emit_bare(header, name);
-  letter.transfer = std::make_unique<Transfer>(std::move(transfer));
+  queued.transfer = std::make_unique<Transfer>(std::move(transfer));
 }
 
 void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
@@ -264,15 +266,15 @@ void FrameWriter::emit_piece(Transfer& transfer, CallId call) {
   }
 }
 
-void FrameWriter::end_transfer(Letter& letter) {
-  slots_[letter.transfer->slot] = false;
-  letter.transfer.reset();
+void FrameWriter::end_transfer(QueuedMessage& queued) {
+  slots_[queued.transfer->slot] = false;
+  queued.transfer.reset();
 }
 
-void FrameWriter::abort_transfer(Letter& letter) {
-  if (!letter.transfer) return;
-  emit_bare({.kind = FrameKind::kAbort, .slot = letter.transfer->slot});
-  end_transfer(letter);
+void FrameWriter::abort_transfer(QueuedMessage& queued) {
+  if (!queued.transfer) return;
+  emit_bare({.kind = FrameKind::kAbort, .slot = queued.transfer->slot});
+  end_transfer(queued);
 }
 
 void FrameWriter::emit_bare(FrameHeader header, std::string_view rest) {
@@ -280,19 +282,19 @@ void FrameWriter::emit_bare(FrameHeader header, std::string_view rest) {
   outbox_.add_copy(std::array{bytes_of(header), rest});
 }
 
-std::string_view FrameWriter::table_of(const OutgoingMessage& parcel) {
+std::string_view FrameWriter::table_of(const OutgoingMessage& message) {
   table_.clear();
-  for (const OutgoingBlock& cargo : parcel.blocks) {
-    table_.push_back({cargo.bytes.size(), cargo.placement ? cargo.placement->offset : kNotInArena});
+  for (const OutgoingBlock& block : message.blocks) {
+    table_.push_back({block.bytes.size(), block.placement ? block.placement->offset : kNotInArena});
   }
   return {reinterpret_cast<const char*>(table_.data()), table_.size() * sizeof(BlockEntry)};
 }
 
-void FrameWriter::record(const FrameHeader& header, const OutgoingMessage& parcel) {
-  for (const OutgoingBlock& cargo : parcel.blocks) {
-    if (!cargo.placement) continue;
-    cargo.placement->sent = true;
-    placed_bytes_ += cargo.bytes.size();
+void FrameWriter::record(const FrameHeader& header, const OutgoingMessage& message) {
+  for (const OutgoingBlock& block : message.blocks) {
+    if (!block.placement) continue;
+    block.placement->sent = true;
+    placed_bytes_ += block.bytes.size();
   }
   receipts_.push_back({outbox_.end(), header.call, is_request(header)});
 }

@@ -55,7 +55,7 @@ class FrameWriter {
   bool is_attached() const { return sink_ != nullptr; }
 
   /// `more_soon` hints that other frames will follow, with which this one may share a write.
-  void send(const Envelope& envelope, OutgoingMessage& parcel, bool more_soon, TimePoint now);
+  void send(const Envelope& envelope, OutgoingMessage& message, bool more_soon, TimePoint now);
   /// For the frames that carry no message. They wait in no lane.
   void send_now(FrameKind kind, CallId call = 0, std::string_view body = {});
   /// `rest` is the name or the body that `header` announces.
@@ -72,7 +72,7 @@ class FrameWriter {
   void finish_now(std::string_view reason);
   /// Writes what it can, within one turn.
   void flush(TimePoint now);
-  void end_loan(CallId call) { outbox_.end_loan(call); }
+  void copy_borrowed(CallId call) { outbox_.copy_borrowed(call); }
 
   /// Sets the acknowledgement that frames carry from now on.
   void set_received(std::uint64_t position) { received_ = position; }
@@ -106,11 +106,11 @@ class FrameWriter {
     std::uint64_t left;
   };
 
-  struct Letter {
+  struct QueuedMessage {
     FrameHeader header;
     std::string function;
     TimePoint deadline;
-    OutgoingMessage parcel;
+    OutgoingMessage message;
     std::unique_ptr<Transfer> transfer{};  // Only at the front of a lane.
   };
 
@@ -118,7 +118,7 @@ class FrameWriter {
   enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers };
   // The name is empty unless the function is a queue of its own.
   using LaneKey = std::tuple<std::int32_t, Traffic, QueueId, std::string>;
-  using Lane = std::list<Letter>;
+  using Lane = std::list<QueuedMessage>;
   using Lanes = std::map<LaneKey, Lane>;
 
   // Where in the stream a request says how much time it has left.
@@ -131,20 +131,20 @@ class FrameWriter {
   using Place = std::pair<std::int64_t, std::uint64_t>;
 
   bool has_room() const;
-  void wait_in_lane(const Envelope& envelope, OutgoingMessage& parcel);
-  Lane& lane_for(const Letter& letter, QueueId queue);
+  void wait_in_lane(const Envelope& envelope, OutgoingMessage& message);
+  Lane& lane_for(const QueuedMessage& queued, QueueId queue);
   bool emit_next(TimePoint now);
   void emit_from(Lane& lane, TimePoint now);
   FrameHeader stamp(FrameHeader header, TimePoint deadline, TimePoint now);
-  void emit_whole(FrameHeader header, std::string_view function, OutgoingMessage& parcel,
+  void emit_whole(FrameHeader header, std::string_view function, OutgoingMessage& message,
                   ByteSink* sink);
-  void start_transfer(Letter& letter, FrameHeader header);
+  void start_transfer(QueuedMessage& queued, FrameHeader header);
   void emit_piece(Transfer& transfer, CallId call);
   void emit_bare(FrameHeader header, std::string_view rest = {});
-  void end_transfer(Letter& letter);
-  void abort_transfer(Letter& letter);
-  std::string_view table_of(const OutgoingMessage& parcel);
-  void record(const FrameHeader& header, const OutgoingMessage& parcel);
+  void end_transfer(QueuedMessage& queued);
+  void abort_transfer(QueuedMessage& queued);
+  std::string_view table_of(const OutgoingMessage& message);
+  void record(const FrameHeader& header, const OutgoingMessage& message);
   void write_out(ByteSink::Backlog otherwise);
 
   Outbox outbox_;

@@ -58,8 +58,8 @@ std::vector<FunctionList::Change> FunctionList::all() const {
 }
 
 void FunctionList::apply(const Change& change) {
-  for (std::string_view names = change.names; !names.empty();) {
-    std::string function = take_text<std::uint8_t>(names);
+  for (RecordReader in(change.names); in.left() > 0;) {
+    std::string function = in.take_text<std::uint8_t>();
     entries_.erase(function);
     if (change.entry.min_calls > 0 && entries_.size() < kMaxListed) {
       entries_.emplace(std::move(function), change.entry);

@@ -65,16 +65,17 @@ std::string Handshake::greet() {
 
 std::size_t Handshake::wanted() const {
   if (input_.size() < sizeof(RecordHeader)) return sizeof(RecordHeader) - input_.size();
-  std::string_view rest = input_;
-  const auto header = take<RecordHeader>(rest);
-  return header.content_bytes - rest.size();
+  RecordReader in(input_);
+  const auto header = in.take<RecordHeader>();
+  return header.content_bytes - in.left();
 }
 
 void Handshake::feed(std::string_view bytes) {
   input_ += bytes;
   if (input_.size() < sizeof(RecordHeader)) return;
-  std::string_view content = input_;
-  const auto header = take<RecordHeader>(content);
+  RecordReader in(input_);
+  const auto header = in.take<RecordHeader>();
+  const std::string_view content = in.take_bytes(in.left());
   if (header.magic != kMagic || header.content_bytes > kMaxRecordBytes) {
     throw ProtocolError("the other end is not an Oxcart peer");
   }
@@ -102,24 +103,25 @@ void Handshake::feed(std::string_view bytes) {
 
 // Later versions may append fields, so bytes after the name are allowed.
 void Handshake::on_hello(std::string_view content) {
+  RecordReader in(content);
   Hello hello;
-  hello.oldest_version = take<std::uint16_t>(content);
-  hello.newest_version = take<std::uint16_t>(content);
+  hello.oldest_version = in.take<std::uint16_t>();
+  hello.newest_version = in.take<std::uint16_t>();
   if (hello.oldest_version > own_.newest_version || hello.newest_version < own_.oldest_version) {
     throw ProtocolError(fmt::format(
         "no common protocol version: the other end speaks {} to {}, and this one {} to {}",
         hello.oldest_version, hello.newest_version, own_.oldest_version, own_.newest_version));
   }
-  hello.features = take<std::uint32_t>(content);
-  hello.instance = take<std::uint64_t>(content);
-  hello.limits.max_message_bytes = take<std::uint64_t>(content);
-  hello.limits.max_queued_bytes = take<std::uint64_t>(content);
-  hello.limits.max_shared_bytes = take<std::uint64_t>(content);
-  hello.limits.dead_after = Duration(take<Duration::rep>(content));
+  hello.features = in.take<std::uint32_t>();
+  hello.instance = in.take<std::uint64_t>();
+  hello.limits.max_message_bytes = in.take<std::uint64_t>();
+  hello.limits.max_queued_bytes = in.take<std::uint64_t>();
+  hello.limits.max_shared_bytes = in.take<std::uint64_t>();
+  hello.limits.dead_after = Duration(in.take<Duration::rep>());
   if (hello.limits.dead_after < Limits::kShortestDeadAfter) {
     throw ProtocolError("a hello's dead_after is too short");
   }
-  hello.name = take_text<std::uint8_t>(content);
+  hello.name = in.take_text<std::uint8_t>();
   try {
     check_peer_name(hello.name);
   } catch (const std::invalid_argument& error) {
@@ -130,13 +132,14 @@ void Handshake::on_hello(std::string_view content) {
 }
 
 void Handshake::on_accept(std::string_view content) {
-  they_sent_segment_ = take<std::uint8_t>(content) != 0;
-  const auto attempt = take<std::uint64_t>(content);
+  RecordReader in(content);
+  they_sent_segment_ = in.take<std::uint8_t>() != 0;
+  const auto attempt = in.take<std::uint64_t>();
   if (attempt == 0 || (leads() && attempt != attempt_)) {
     throw ProtocolError("an accept has the wrong number");
   }
   attempt_ = attempt;
-  their_resume_point_ = take<ResumePoint>(content);
+  their_resume_point_ = in.take<ResumePoint>();
   step_ = leads() ? Step::kDone : Step::kDecide;
 }
 

@@ -120,7 +120,7 @@ void IncomingCalls::drop_if_idle(const Entry& entry) {
   }
 }
 
-void IncomingCalls::answer(FrameHeader header, OutgoingMessage& parcel, TimePoint now) {
+void IncomingCalls::answer(FrameHeader header, OutgoingMessage& message, TimePoint now) {
   const auto found = calls_.find(header.call);
   if (found == calls_.end() || found->second.abandoned == nullptr) return;
   Incoming& incoming = found->second;
@@ -128,11 +128,11 @@ void IncomingCalls::answer(FrameHeader header, OutgoingMessage& parcel, TimePoin
   incoming.abandoned = nullptr;
   if (!is_reserved(name)) --unanswered_;
   // One or two huge answers do not pause the function, or small calls would be stuck behind them.
-  incoming.answer_bytes = std::min(parcel.content_bytes(), window_ / 2);
+  incoming.answer_bytes = std::min(message.content_bytes(), window_ / 2);
   function.answer_bytes += incoming.answer_bytes;
   if (should_pause(function)) function.flow->paused_ = true;
   header.priority = incoming.priority;
-  writer_.send({header, name}, parcel, unanswered_ > 0, now);
+  writer_.send({header, name}, message, unanswered_ > 0, now);
 }
 
 void IncomingCalls::on_answer_read(CallId call, Effects& effects) {

@@ -19,7 +19,7 @@
 
 namespace oxcart::rpc {
 
-/// The calls that have come in during one session.
+/// The calls that have come in over one stream.
 ///
 /// A call holds its credit until its answer is acknowledged, so a caller that does not read cannot
 /// go on calling. Answers may be far larger than calls, so a function's flow is paused while those
@@ -53,7 +53,7 @@ class IncomingCalls {
   void on_released(std::string_view function, std::uint64_t bytes);
 
   /// `header` gives the kind, call and load.
-  void answer(FrameHeader header, OutgoingMessage& parcel, TimePoint now);
+  void answer(FrameHeader header, OutgoingMessage& message, TimePoint now);
   void on_answer_read(CallId call, Effects& effects);
 
   /// While the connection is cut, the caller may be dead, so no call starts.

@@ -18,17 +18,18 @@ std::string Notice::encode() const {
 }
 
 Notice Notice::decode(std::string_view body) {
-  Notice notice{take<Kind>(body)};
+  RecordReader in(body);
+  Notice notice{in.take<Kind>()};
   // Only these have fields that mean anything.
   if (notice.kind < Kind::kListening || notice.kind > Kind::kGone) return notice;
-  notice.name = take_text<std::uint8_t>(body);
-  const auto count = take<std::uint8_t>(body);
+  notice.name = in.take_text<std::uint8_t>();
+  const auto count = in.take<std::uint8_t>();
   if (count > kMaxAddresses) throw ProtocolError("a notice has too many addresses");
   try {
     if (notice.kind >= Kind::kFound) check_peer_name(notice.name);
     if (notice.kind != Kind::kListening) check_pattern(notice.name);
     for (int i = 0; i < count; ++i) {
-      notice.addresses.push_back(Address::parse(take_text<std::uint16_t>(body)));
+      notice.addresses.push_back(Address::parse(in.take_text<std::uint16_t>()));
     }
   } catch (const std::invalid_argument& error) {
     throw ProtocolError(error.what());

@@ -32,15 +32,16 @@ void Outbox::add_copy(std::span<const std::string_view> pieces, ByteSink* sink) 
   end_ += size;
 }
 
-void Outbox::add(std::string_view bytes, std::shared_ptr<char> owner, CallId lender) {
+void Outbox::add(std::string_view bytes, std::shared_ptr<char> owner, CallId borrowed_from) {
   if (bytes.empty()) return;
-  chunks_.push_back({.start = end_, .kept = bytes, .owner = std::move(owner), .lender = lender});
+  chunks_.push_back(
+      {.start = end_, .kept = bytes, .owner = std::move(owner), .borrowed_from = borrowed_from});
   end_ += bytes.size();
 }
 
-void Outbox::end_loan(CallId lender) {
+void Outbox::copy_borrowed(CallId call) {
   for (Chunk& chunk : chunks_) {
-    if (!chunk.kept.empty() && !chunk.owner && chunk.lender == lender) {
+    if (!chunk.kept.empty() && !chunk.owner && chunk.borrowed_from == call) {
       chunk = {.start = chunk.start, .copied = std::string(chunk.kept)};
     }
   }

@@ -11,10 +11,10 @@
 
 namespace oxcart::rpc {
 
-/// Where the bytes of a session go.
+/// Where the bytes of a stream go.
 class ByteSink {
  public:
-  /// Why a session has bytes that it has not written.
+  /// Why the stream has bytes that are not written.
   enum class Backlog : std::uint8_t {
     kNone,     ///< It has none, or they wait for an acknowledgement.
     kBlocked,  ///< The sink took no more. Flush when it has room.
@@ -30,7 +30,7 @@ class ByteSink {
 };
 
 /// The end of one direction's byte stream: what is not written yet and, if the stream can be
-/// resumed, what is not acknowledged. Positions count from the start of the session.
+/// resumed, what is not acknowledged. Positions count from the start of the stream.
 class Outbox {
  public:
   explicit Outbox(bool resumable) : resumable_(resumable) {}
@@ -44,10 +44,10 @@ class Outbox {
 
   /// Adds a copy of `pieces`. If nothing need be kept, what `sink` takes at once is not copied.
   void add_copy(std::span<const std::string_view> pieces, ByteSink* sink = nullptr);
-  /// `bytes` lie in `owner` or, without one, are lent by the caller of the call `lender`.
-  void add(std::string_view bytes, std::shared_ptr<char> owner, CallId lender);
-  /// Copies what that call's caller lent, so that it may return.
-  void end_loan(CallId lender);
+  /// `bytes` lie in `owner` or, without one, belong to the caller of the call `borrowed_from`.
+  void add(std::string_view bytes, std::shared_ptr<char> owner, CallId borrowed_from);
+  /// Copies what was borrowed from that call's caller, so that it may return.
+  void copy_borrowed(CallId call);
 
   /// Changes bytes that one `add_copy` added, and that are not written yet.
   void overwrite(std::uint64_t position, std::string_view bytes);
@@ -69,7 +69,7 @@ class Outbox {
     std::string copied{};  // Used when `kept` is empty. Small pieces are joined here.
     std::string_view kept{};
     std::shared_ptr<char> owner{};
-    CallId lender = 0;
+    CallId borrowed_from = 0;
   };
 
   void drop_until(std::uint64_t position);

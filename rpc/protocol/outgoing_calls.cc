@@ -120,10 +120,10 @@ OutgoingCalls::Calls::Iterator OutgoingCalls::in_flight(CallId id) {
   return entry;
 }
 
-std::shared_ptr<Call> OutgoingCalls::on_answer(CallId id, std::optional<ErrorKind> error,
-                                               TimePoint now, Effects& effects) {
+std::shared_ptr<CallState> OutgoingCalls::on_answer(CallId id, std::optional<ErrorKind> error,
+                                                    TimePoint now, Effects& effects) {
   const auto entry = in_flight(id);
-  std::shared_ptr<Call> call = std::move(entry->second.call);
+  std::shared_ptr<CallState> call = std::move(entry->second.call);
   if (call) {
     count(entry->second, error, now);
   } else {
@@ -145,21 +145,21 @@ void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> err
 }
 
 // Waiters are served in order, or a flood of small calls would starve a large or urgent one.
-std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_ptr<Call> call,
-                                           Turn& turn) {
+std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_ptr<CallState> call,
+                                           WaiterId& waiter) {
   if (terms.bytes > limits_.max_message_bytes) {
-    if (CallStats* const stats = tally_.of(terms.function)) ++stats->failed;
+    if (CallStats* const stats = counters_.of(terms.function)) ++stats->failed;
     throw too_large(terms.bytes, limits_, false);
   }
   auto& entry = route_to(terms.function);
   Route& route = entry.second;
-  const Place place = place_of(terms.priority, turn != 0 ? turn : last_turn_ + 1);
+  const Place place = place_of(terms.priority, waiter != 0 ? waiter : last_waiter_ + 1);
   const bool is_first = route.waiters.empty() || !(*route.waiters.begin() < place);
   const bool has_room = route.admitted.allows(terms.bytes, limits_.max_queued_bytes);
   if (!is_first || !has_room || must_wait_for_grant(entry, terms)) {
     route.ran_short |= !has_room;
     if (route.waiters.insert(place).second) {
-      turn = ++last_turn_;
+      waiter = ++last_waiter_;
       ++waiters_;
     }
     if (is_first) {
@@ -172,9 +172,9 @@ std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_p
   return admit(entry, terms, std::move(call));
 }
 
-void OutgoingCalls::leave(const CallTerms& terms, Turn turn) {
+void OutgoingCalls::leave(const CallTerms& terms, WaiterId waiter) {
   auto& route = route_to(terms.function);
-  waiters_ -= route.second.waiters.erase(place_of(terms.priority, turn));
+  waiters_ -= route.second.waiters.erase(place_of(terms.priority, waiter));
   route.second.grant.end_promise();
   release_surplus(route);
   drop_if_idle(route);
@@ -192,12 +192,12 @@ Error OutgoingCalls::overloaded(const CallTerms& terms) {
                             "earlier calls to that function filled max_queued_bytes")};
 }
 
-CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<Call> call) {
+CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<CallState> call) {
   return admit(route_to(terms.function), terms, std::move(call));
 }
 
 CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms,
-                            std::shared_ptr<Call> call) {
+                            std::shared_ptr<CallState> call) {
   calls_.add(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
                                     terms.deadline, terms.priority});
   route.second.admitted.take(terms.bytes);
@@ -230,19 +230,19 @@ bool OutgoingCalls::is_next_in_queue(const Route& route) const {
          });
 }
 
-void OutgoingCalls::send(CallId id, OutgoingMessage& parcel, TimePoint now, Effects& effects) {
+void OutgoingCalls::send(CallId id, OutgoingMessage& message, TimePoint now, Effects& effects) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end()) return;
   Routes::Entry& named = *entry->second.route;
   Route& route = named.second;
   const bool is_first = route.listed.queue == kOwnQueue ? route.backlog.empty() : !has_backlog();
   if (is_first && can_send(entry->second)) {
-    transmit(entry, parcel, now, effects);
+    transmit(entry, message, now, effects);
     return;
   }
-  parcel.keep();
+  message.keep();
   entry->second.awaits_grant = has_credit(entry->second);
-  route.backlog.emplace(place_of(entry->second.priority, id), std::move(parcel));
+  route.backlog.emplace(place_of(entry->second.priority, id), std::move(message));
   route.backlogged.take(entry->second.bytes);
   ++backlog_size_;
   release_surplus(named);
@@ -271,7 +271,7 @@ void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
   }
 }
 
-void OutgoingCalls::transmit(Calls::Iterator entry, OutgoingMessage& parcel, TimePoint now,
+void OutgoingCalls::transmit(Calls::Iterator entry, OutgoingMessage& message, TimePoint now,
                              Effects& effects) {
   auto& [id, outgoing] = *entry;
   // The other end's limit was unknown when a call from the backlog began.
@@ -287,7 +287,8 @@ void OutgoingCalls::transmit(Calls::Iterator entry, OutgoingMessage& parcel, Tim
   route.sent.take(outgoing.bytes);
   ++sent_count_;
   const FrameHeader header{.kind = FrameKind::kRequest, .call = id, .priority = outgoing.priority};
-  writer_->send({header, function, outgoing.deadline, route.listed.queue}, parcel, load() > 1, now);
+  writer_->send({header, function, outgoing.deadline, route.listed.queue}, message, load() > 1,
+                now);
 }
 
 void OutgoingCalls::cancel(CallId id, TimePoint now, Effects& effects) {
@@ -299,7 +300,7 @@ void OutgoingCalls::cancel(CallId id, TimePoint now, Effects& effects) {
   send_backlog(now, effects);
 }
 
-TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()>& trouble,
+TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()>& link_problem,
                                 Effects& effects) {
   TimePoint earliest = kNever;
   std::optional<std::string> note;
@@ -309,7 +310,7 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
       earliest = std::min(earliest, outgoing.deadline);
       return;
     }
-    if (!note) note = trouble();
+    if (!note) note = link_problem();
     Route& route = outgoing.route->second;
     if (!outgoing.sent && route.grant.is_refused()) {
       const auto what = [](bool) { return fmt::format("was not sent: {}", kBudgetWasFull); };
@@ -342,8 +343,9 @@ void OutgoingCalls::fail_backlog(ErrorKind kind, std::string_view reason, Effect
   });
 }
 
-void OutgoingCalls::fail_all(ErrorKind kind, std::string_view reason, Effects& effects) {
-  const auto what = [reason](bool) { return fmt::format("ended: {}", reason); };
+void OutgoingCalls::fail_all(const Error& reason, Effects& effects) {
+  const ErrorKind kind = reason.kind() == ErrorKind::kOther ? ErrorKind::kCancelled : reason.kind();
+  const auto what = [&reason](bool) { return fmt::format("ended: {}", reason.what()); };
   for_each_awaited([&](Calls::Iterator entry) { give_up(entry, kind, what, effects); });
   effects.credit_returned = true;
 }
@@ -359,10 +361,10 @@ std::optional<OutgoingCalls::Unsent> OutgoingCalls::peek_unsent() {
 std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {
   std::optional<Unsent> unsent = peek_unsent();
   if (!unsent) return unsent;
-  auto& [place, parcel] = *routes_.find(unsent->function)->second.backlog.begin();
+  auto& [place, message] = *routes_.find(unsent->function)->second.backlog.begin();
   const auto entry = calls_.find(place.second);
   unsent->call = std::move(entry->second.call);
-  unsent->parcel = std::move(parcel);
+  unsent->message = std::move(message);
   forget(entry);
   return unsent;
 }

@@ -14,8 +14,8 @@
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/options.h"
+#include "protocol/call_counters.h"
 #include "protocol/call_map.h"
-#include "protocol/call_tally.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
@@ -41,76 +41,79 @@ Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run);
 /// The calls that a peer has made to one other name, and their credit.
 ///
 /// A call waits in a backlog until the link is up and has credit for it. It is then sent, once:
-/// it belongs to that session, and fails with it. The backlog outlives sessions. Calls to functions
+/// it belongs to that stream, and fails with it. The backlog outlives streams. Calls to functions
 /// that share a queue at the server leave it in order.
 class OutgoingCalls {
  public:
   /// A caller's place among those that wait for credit. Zero before it has one.
-  using Turn = std::uint64_t;
+  using WaiterId = std::uint64_t;
 
-  /// A call that has left the backlog for another link's.
+  /// A call that has left a glob's queue for a link.
   struct Unsent {
-    std::shared_ptr<Call> call;
+    std::shared_ptr<CallState> call;
     std::string function;
     CallTerms terms;
-    OutgoingMessage parcel{};
+    OutgoingMessage message{};
   };
 
   OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call);
 
-  // The session's side.
+  // For `LinkProtocol`.
 
   /// Calls are sent from now on. With `ungranted`, they need a grant to hold more than that.
   void open(FrameWriter& writer, const Limits& agreed, std::optional<std::uint64_t> ungranted,
             TimePoint now, Effects& effects);
   /// New calls wait in the backlog until the next `open`.
   void pause() { sending_ = false; }
-  /// Ends the calls that were sent as lost. They keep their credit, since the session may go on.
+  /// Ends the calls that were sent as lost. They keep their credit, since the stream may go on.
   void give_up_sent(std::string_view reason, Effects& effects);
   enum class Loss : std::uint8_t {
     kSilent,   ///< Any call that was sent may have run.
     kGoodbye,  ///< Those that are unacknowledged have not.
   };
-  /// The session is over. The backlog goes too if its blocks may lie in that session's arena.
+  /// The stream has ended. The backlog goes too if its blocks may lie in that stream's arena.
   void close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects);
   /// Throws `ProtocolError` unless an answer to `id` is due.
   void expect_answer(CallId id) { in_flight(id); }
   /// Returns the call that the answer ends, or null if it has ended here already.
-  std::shared_ptr<Call> on_answer(CallId id, std::optional<ErrorKind> error, TimePoint now,
-                                  Effects& effects);
+  std::shared_ptr<CallState> on_answer(CallId id, std::optional<ErrorKind> error, TimePoint now,
+                                       Effects& effects);
   /// Uses the credit that an answer gave back. It may throw, so that call's end is recorded first.
   void send_backlog(TimePoint now, Effects& effects);
   void on_listed(const FunctionList::Change& change, TimePoint now, Effects& effects);
   void on_granted(std::string_view function, std::uint64_t bytes, TimePoint now, Effects& effects);
   void on_recalled(std::string_view function);
 
-  // The caller's side. Credit is taken first and the bytes follow, so that large ones are copied
+  // For callers. Credit is taken first and the bytes follow, so that large ones are copied
   // with no lock held.
 
-  /// Nothing when the function has no credit for it. The caller then has a `turn`, with which it
-  /// must come back or `leave`. Throws if the message is past the limit.
-  std::optional<CallId> begin(const CallTerms& terms, std::shared_ptr<Call> call, Turn& turn);
-  void leave(const CallTerms& terms, Turn turn);
+  /// Nothing when the function has no credit for it. `waiter` is then set, and the caller must
+  /// come back with it or `leave`. Throws if the message is past the limit.
+  std::optional<CallId> begin(const CallTerms& terms, std::shared_ptr<CallState> call,
+                              WaiterId& waiter);
+  void leave(const CallTerms& terms, WaiterId waiter);
   /// Callers wait for the answer to an ask, so as not to copy what the server has no room for. This
   /// says that it is slow to come, and lets their calls into the backlog meanwhile.
   void stop_expecting_grant(const CallTerms& terms);
-  /// The error of a caller whose deadline has passed while it had a turn. It is counted.
+  /// The error of a caller whose deadline has passed while it waited. It is counted.
   Error overloaded(const CallTerms& terms);
   /// Sends the call, or keeps it until it can. Does nothing if the call has ended since.
-  void send(CallId id, OutgoingMessage& parcel, TimePoint now, Effects& effects);
+  void send(CallId id, OutgoingMessage& message, TimePoint now, Effects& effects);
   void cancel(CallId id, TimePoint now, Effects& effects);
-  /// Fails the calls that are due, and returns the next deadline. `trouble` says what is wrong
+  /// Fails the calls that are due, and returns the next deadline. `link_problem` says what is wrong
   /// with the link, if anything is.
-  TimePoint expire(TimePoint now, const std::function<std::string()>& trouble, Effects& effects);
+  TimePoint expire(TimePoint now, const std::function<std::string()>& link_problem,
+                   Effects& effects);
   void fail_backlog(ErrorKind kind, std::string_view reason, Effects& effects);
-  void fail_all(ErrorKind kind, std::string_view reason, Effects& effects);
+  /// The node is closing. The calls are cancelled, unless `reason` is of a more telling kind.
+  void fail_all(const Error& reason, Effects& effects);
 
-  /// The first call of the backlog, without the call itself and its parcel.
+  /// The first call of the backlog, without the call itself and its message.
   std::optional<Unsent> peek_unsent();
   /// Takes the first call out of the backlog.
   std::optional<Unsent> take_unsent();
   /// Like `begin` for such a call, which has had its wait for credit.
-  CallId adopt(const CallTerms& terms, std::shared_ptr<Call> call);
+  CallId adopt(const CallTerms& terms, std::shared_ptr<CallState> call);
 
   std::size_t size() const { return calls_.size(); }
   std::size_t load() const { return calls_.size() - reserved_; }
@@ -119,7 +122,7 @@ class OutgoingCalls {
   bool is_awaited() const;
   /// All but its load.
   Replica as_replica(std::string_view function, TimePoint now);
-  const CallTally& tally() const { return tally_; }
+  const CallCounters& counters() const { return counters_; }
 
  private:
   // Falling priority, then age.
@@ -136,7 +139,7 @@ class OutgoingCalls {
     bool is_new = true;
     CallStats* stats = nullptr;
 
-    // These are of the present session.
+    // These are of the present stream.
     FunctionList::Entry listed;
     Grant grant;
     Health health;
@@ -146,14 +149,15 @@ class OutgoingCalls {
   using Routes = NameMap<Route>;
 
   struct Outgoing {
-    std::shared_ptr<Call> call;  // Null once it has ended here. The credit waits for the answer.
+    std::shared_ptr<CallState>
+        call;  // Null once it has ended here. The credit waits for the answer.
     Routes::Entry* route;
     std::uint64_t bytes;
     TimePoint start;
     TimePoint deadline;
     std::int32_t priority;
     bool sent = false;
-    bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the session.
+    bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the stream.
   };
   using Calls = CallMap<Outgoing>;
 
@@ -166,7 +170,7 @@ class OutgoingCalls {
   bool must_wait_for_grant(Routes::Entry& route, const CallTerms& terms);
   void ask(Routes::Entry& route, std::uint64_t bytes, std::int32_t priority);
   void release_surplus(Routes::Entry& route);
-  CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<Call> call);
+  CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<CallState> call);
   Calls::Iterator in_flight(CallId id);
   bool has_credit(const Outgoing& outgoing) const;
   bool can_send(const Outgoing& outgoing) const;
@@ -174,7 +178,7 @@ class OutgoingCalls {
   const Outgoing& first_of(const Route& route);
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
-  void transmit(Calls::Iterator entry, OutgoingMessage& parcel, TimePoint now, Effects& effects);
+  void transmit(Calls::Iterator entry, OutgoingMessage& message, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
   void give_up(Calls::Iterator entry, ErrorKind kind, const What& what, Effects& effects);
@@ -192,7 +196,7 @@ class OutgoingCalls {
   bool sending_ = false;
   std::optional<std::uint64_t> ungranted_;
   std::optional<FunctionList> functions_;  // The other end's, if it lists them.
-  CallTally tally_;
+  CallCounters counters_;
 
   Routes routes_;
   Calls calls_;
@@ -201,7 +205,7 @@ class OutgoingCalls {
   std::size_t reserved_ = 0;
   std::size_t waiters_ = 0;
   CallId last_call_;
-  Turn last_turn_ = 0;
+  WaiterId last_waiter_ = 0;
 };
 
 }  // namespace oxcart::rpc

@@ -22,7 +22,7 @@ Duration usual_silence(const Timing& latency) {
 OutgoingCalls::Routes::Entry& OutgoingCalls::route_to(std::string_view function) {
   Routes::Entry& entry = routes_.find_or_add(function);
   if (std::exchange(entry.second.is_new, false)) {
-    entry.second.stats = tally_.of(function);
+    entry.second.stats = counters_.of(function);
     restart(entry);
   }
   return entry;

@@ -14,7 +14,7 @@ struct Replica {
   /// No other can be better, so the search may end here.
   bool is_ideal() const;
 
-  std::uint64_t load = 0;       ///< See `Session::load`.
+  std::uint64_t load = 0;       ///< See `LinkProtocol::load`.
   std::uint64_t in_flight = 0;  ///< The calls to the function that this caller awaits.
   bool lacks_function = false;
   bool is_on_trial = false;  ///< It has calls enough to answer, and none has ended yet.

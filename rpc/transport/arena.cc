@@ -26,7 +26,7 @@ struct Arena::Reservation {
       std::ignore = new std::shared_ptr<Placement>(std::move(placement));
       return;
     }
-    std::unique_lock lock(arena->reserved_mutex_);
+    Lock lock(arena->reserved_mutex_);
     arena->reserved_.erase(entry);
     lock.unlock();
     placement.reset();
@@ -39,9 +39,12 @@ struct Arena::Reservation {
 
 Arena::Arena(std::shared_ptr<Segment> segment)
     : segment_(std::move(segment)),
-      fork_hook_(reserved_mutex_, {.before = [this] { copy_reserved_for_child(); },
-                                   .in_parent = [this] { child_copy_.drop_in_parent(); },
-                                   .in_child = [this] { child_copy_.use_in_child(); }}) {}
+      fork_hook_(
+          reserved_mutex_,
+          {.before = [this]() OXCART_REQUIRES(reserved_mutex_) { copy_reserved_for_child(); },
+           .in_parent = [this]() OXCART_REQUIRES(reserved_mutex_) { child_copy_.drop_in_parent(); },
+           .in_child = [this]() OXCART_REQUIRES(reserved_mutex_) { child_copy_.use_in_child(); }}) {
+}
 
 // They must stay shared here, since that is how they reach the reader.
 void Arena::copy_reserved_for_child() {
@@ -64,11 +67,11 @@ std::shared_ptr<Placement> Arena::place(std::string_view bytes) {
 }
 
 Block Arena::reserve(std::size_t size) {
-  if (size > segment_->size() || !segment_->decide(Remains::kKeptByWriter)) return {};
+  if (size > segment_->size() || !segment_->decide(ArenaCleanup::kKeptByWriter)) return {};
   std::shared_ptr<Placement> placement = make_room(size);
   if (!placement) return {};
   char* const data = segment_->data() + placement->offset;
-  std::unique_lock lock(reserved_mutex_);
+  Lock lock(reserved_mutex_);
   const auto entry = reserved_.emplace(placement->offset, size);
   lock.unlock();
   return {{data, Reservation{this, std::move(placement), entry}}, size};
@@ -85,7 +88,7 @@ std::shared_ptr<Placement> Arena::make_room(std::size_t bytes) {
   if (start == kNotInArena) return nullptr;
   const auto release_unless_sent = [self = shared_from_this(), start](const Placement* placement) {
     if (!placement->sent) {
-      const std::scoped_lock lock(self->mutex_);
+      const Lock lock(self->mutex_);
       self->release(start);
     }
     delete placement;
@@ -96,7 +99,7 @@ std::shared_ptr<Placement> Arena::make_room(std::size_t bytes) {
 }
 
 std::uint64_t Arena::allocate(std::uint64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   collect();
   std::uint64_t start = top_;
   if (const auto fit = gaps_by_size_.lower_bound({bytes, 0}); fit != gaps_by_size_.end()) {
@@ -115,7 +118,7 @@ std::uint64_t Arena::allocate(std::uint64_t bytes) {
 }
 
 bool Arena::back(std::uint64_t start, std::uint64_t end) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   for (std::uint64_t at = std::max(start, backed_); at < end; at += kStepBytes) {
     const std::uint64_t step = std::min(kStepBytes, end - at);
     lock.unlock();
@@ -166,7 +169,7 @@ void Arena::add_gap(std::uint64_t start, std::uint64_t bytes) {
 }
 
 Duration Arena::trim() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   collect();
   if (touched_ > recent_top_) {
     const std::uint64_t bytes = std::min(touched_ - recent_top_, 4 * kStepBytes);

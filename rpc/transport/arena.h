@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string_view>
 #include <unordered_map>
@@ -11,6 +10,7 @@
 
 #include "os/child_copy.h"
 #include "os/fork_hook.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/clock.h"
 #include "protocol/frame.h"
 #include "transport/segment.h"
@@ -43,30 +43,35 @@ class Arena : public std::enable_shared_from_this<Arena> {
   struct Reservation;
 
   bool is_inherited() const { return generation_ != fork_generation(); }
-  void copy_reserved_for_child();
+  void copy_reserved_for_child() OXCART_REQUIRES(reserved_mutex_);
   std::shared_ptr<Placement> make_room(std::size_t bytes);
   std::uint64_t allocate(std::uint64_t bytes);
   bool back(std::uint64_t start, std::uint64_t end);
-  bool release(std::uint64_t start);
-  void collect();
-  void remove_gap(std::map<std::uint64_t, std::uint64_t>::iterator gap);
-  void add_gap(std::uint64_t start, std::uint64_t bytes);
+  bool release(std::uint64_t start) OXCART_REQUIRES(mutex_);
+  void collect() OXCART_REQUIRES(mutex_);
+  void remove_gap(std::map<std::uint64_t, std::uint64_t>::iterator gap) OXCART_REQUIRES(mutex_);
+  void add_gap(std::uint64_t start, std::uint64_t bytes) OXCART_REQUIRES(mutex_);
 
   const std::shared_ptr<Segment> segment_;
   const std::uint32_t generation_ = fork_generation();
 
-  std::mutex mutex_;
-  std::unordered_map<std::uint64_t, std::uint64_t> live_;  // Start to size.
-  std::map<std::uint64_t, std::uint64_t> gaps_;            // Likewise, for the holes below `top_`.
-  std::set<std::pair<std::uint64_t, std::uint64_t>> gaps_by_size_;
-  std::uint64_t top_ = Segment::kArenaOffset;
-  std::uint64_t recent_top_ = Segment::kArenaOffset;
-  std::uint64_t touched_ = Segment::kArenaOffset;  // No memory is reserved from here on.
-  std::uint64_t backed_ = Segment::kArenaOffset;   // All of it is, up to here.
+  Mutex mutex_;
+  std::unordered_map<std::uint64_t, std::uint64_t> live_
+      OXCART_GUARDED_BY(mutex_);  // Start to size.
+  std::map<std::uint64_t, std::uint64_t> gaps_
+      OXCART_GUARDED_BY(mutex_);  // Likewise, for the holes below `top_`.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> gaps_by_size_ OXCART_GUARDED_BY(mutex_);
+  std::uint64_t top_ OXCART_GUARDED_BY(mutex_) = Segment::kArenaOffset;
+  std::uint64_t recent_top_ OXCART_GUARDED_BY(mutex_) = Segment::kArenaOffset;
+  std::uint64_t touched_ OXCART_GUARDED_BY(mutex_) =
+      Segment::kArenaOffset;  // No memory is reserved from here on.
+  std::uint64_t backed_ OXCART_GUARDED_BY(mutex_) =
+      Segment::kArenaOffset;  // All of it is, up to here.
 
-  std::mutex reserved_mutex_;
-  std::multimap<std::uint64_t, std::uint64_t> reserved_;  // Offset to size.
-  ChildCopy child_copy_;
+  Mutex reserved_mutex_;
+  std::multimap<std::uint64_t, std::uint64_t> reserved_
+      OXCART_GUARDED_BY(reserved_mutex_);  // Offset to size.
+  ChildCopy child_copy_ OXCART_GUARDED_BY(reserved_mutex_);
   ForkHook fork_hook_;
 };
 

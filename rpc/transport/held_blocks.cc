@@ -26,9 +26,10 @@ void HeldBlocks::View::shrink_to(Range pages) {
 
 HeldBlocks::HeldBlocks(std::shared_ptr<Segment> segment)
     : segment_(std::move(segment)),
-      fork_hook_(mutex_, {.before = [this] { before_fork(); },
-                          .in_parent = [this] { child_copy_.drop_in_parent(); },
-                          .in_child = [this] { after_fork_in_child(); }}) {}
+      fork_hook_(mutex_,
+                 {.before = [this]() OXCART_REQUIRES(mutex_) { before_fork(); },
+                  .in_parent = [this]() OXCART_REQUIRES(mutex_) { child_copy_.drop_in_parent(); },
+                  .in_child = [this]() OXCART_REQUIRES(mutex_) { after_fork_in_child(); }}) {}
 
 Block HeldBlocks::adopt(const BlockEntry& entry) {
   constexpr std::uint64_t kPrefix = Segment::kPrefixBytes;
@@ -37,9 +38,9 @@ Block HeldBlocks::adopt(const BlockEntry& entry) {
       offset > segment_->size() || entry.size > segment_->size() - offset) {
     throw ProtocolError("a block lies outside the arena");
   }
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (!view_ && segment_->fd()) {
-    Mapping mapping = Mapping::shared(segment_->fd(), segment_->size());
+    Mapping mapping = Mapping::shared(segment_->fd(), 0, segment_->size());
     if (mapping) view_ = std::make_shared<View>(View{std::move(mapping)});
   }
   if (!view_) {
@@ -56,7 +57,7 @@ Block HeldBlocks::adopt(const BlockEntry& entry) {
 }
 
 void HeldBlocks::release(Blocks::const_iterator block) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const std::shared_ptr<View> view = block->second.view;
   if (view->kind == View::Kind::kSharedWithChild) return;
   const bool is_private = view->kind == View::Kind::kPrivate;
@@ -96,12 +97,12 @@ void HeldBlocks::give_to_system(Range pages) const {
 }
 
 void HeldBlocks::end_link() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (state_ != State::kLinked) return;
   if (const auto [start, end] = pages_in_view(); start < end) {
     replacement_ = {Mapping::copy_on_write(segment_->fd(), start, end - start), start};
   }
-  state_ = segment_->decide(Remains::kFreedByReader) ? State::kEnded : State::kEndedButKept;
+  state_ = segment_->decide(ArenaCleanup::kFreedByReader) ? State::kEnded : State::kEndedButKept;
   if (state_ != State::kEnded) return;
   for (auto block = held_.begin();; ++block) {
     give_to_system(gap_before(block));
@@ -157,7 +158,8 @@ void HeldBlocks::before_fork() {
 
 bool HeldBlocks::copy_for_child(Range pages) {
   if (!child_copy_.begin(view_->at(pages))) return false;
-  for_each_in_view([this](Range block) { child_copy_.add(view_->at(block)); });
+  for_each_in_view([this](Range block)
+                       OXCART_REQUIRES(mutex_) { child_copy_.add(view_->at(block)); });
   return true;
 }
 
@@ -171,7 +173,7 @@ bool HeldBlocks::make_view_private(Range pages) {
           : replacement_.mapping && replacement_.mapping.move_over(view_->at(pages).data());
   if (!is_private) return false;
   view_->shrink_to(pages);
-  for_each_in_view([this](Range block) {
+  for_each_in_view([this](Range block) OXCART_REQUIRES(mutex_) {
     constexpr std::size_t kStep = 16 << 20;  // No more than this exists twice.
     for (std::size_t start = block.start; start < block.end;) {
       const std::size_t end = std::min(page_below(start + kStep), block.end);

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 
 #include "os/child_copy.h"
 #include "os/fork_hook.h"
-#include "os/mapping.h"
+#include "oxcart/base/mapping.h"
+#include "oxcart/base/mutex.h"
 #include "protocol/frame.h"
 #include "transport/segment.h"
 
@@ -70,24 +70,25 @@ class HeldBlocks : public std::enable_shared_from_this<HeldBlocks> {
   void return_to_writer(std::uint64_t start) const;
   void give_to_system(Range pages) const;
   static Range pages_within(Range range);
-  // These need `mutex_`.
-  Range gap_before(Blocks::const_iterator block) const;
+  Range gap_before(Blocks::const_iterator block) const OXCART_REQUIRES(mutex_);
   template <typename Visit>
-  void for_each_in_view(const Visit& visit) const;
-  Range pages_in_view() const;
-  void before_fork();
-  bool copy_for_child(Range pages);
-  bool make_view_private(Range pages);
-  void after_fork_in_child();
+  void for_each_in_view(const Visit& visit) const OXCART_REQUIRES(mutex_);
+  Range pages_in_view() const OXCART_REQUIRES(mutex_);
+  void before_fork() OXCART_REQUIRES(mutex_);
+  bool copy_for_child(Range pages) OXCART_REQUIRES(mutex_);
+  bool make_view_private(Range pages) OXCART_REQUIRES(mutex_);
+  void after_fork_in_child() OXCART_REQUIRES(mutex_);
 
   const std::shared_ptr<Segment> segment_;
 
-  std::mutex mutex_;
-  Blocks held_;
-  State state_ = State::kLinked;
-  std::shared_ptr<View> view_;  // The one that new blocks get, if there is one.
-  View replacement_;            // For that one, mapped while there was still a descriptor.
-  ChildCopy child_copy_;
+  Mutex mutex_;
+  Blocks held_ OXCART_GUARDED_BY(mutex_);
+  State state_ OXCART_GUARDED_BY(mutex_) = State::kLinked;
+  std::shared_ptr<View> view_
+      OXCART_GUARDED_BY(mutex_);  // The one that new blocks get, if there is one.
+  View replacement_
+      OXCART_GUARDED_BY(mutex_);  // For that one, mapped while there was still a descriptor.
+  ChildCopy child_copy_ OXCART_GUARDED_BY(mutex_);
   ForkHook fork_hook_;
 };
 

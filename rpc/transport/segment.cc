@@ -2,20 +2,19 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <utility>
 
+#include "oxcart/base/shared_file.h"
 #include "protocol/frame.h"
 
 namespace oxcart::rpc {
 
 std::shared_ptr<Segment> Segment::create(std::uint64_t arena_bytes) {
-  Fd fd(memfd_create("oxcart", MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
+  Fd fd = make_memfd("oxcart", Fd::InChild::kClosed);
   const std::size_t size = kArenaOffset + arena_bytes;
   if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
@@ -53,17 +52,12 @@ std::shared_ptr<Segment> Segment::map(const Fd& fd, std::uint64_t max_arena_byte
 }
 
 Segment::Segment(const Fd& fd, std::size_t size)
-    : data_(
-          static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0))),
-      size_(size) {
-  if (data_ == MAP_FAILED) throw_errno("cannot map shared memory");
+    : mapping_(Mapping::shared(fd, 0, size)), size_(size) {
+  if (!mapping_) throw_errno("cannot map shared memory");
 }
 
-Segment::~Segment() { munmap(data_, size_); }
-
 bool Segment::reserve(std::size_t offset, std::size_t bytes) const {
-  return TEMP_FAILURE_RETRY(
-             fallocate(fd_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes))) == 0;
+  return reserve_pages(fd_, offset, bytes);
 }
 
 void Segment::discard(std::size_t offset, std::size_t bytes) const {

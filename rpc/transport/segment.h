@@ -6,11 +6,12 @@
 #include <memory>
 
 #include "oxcart/base/fd.h"
+#include "oxcart/base/mapping.h"
 
 namespace oxcart::rpc {
 
 /// What a reader may do with the rest of the arena once the link has ended. It changes once.
-enum class Remains : std::uint32_t { kUndecided, kKeptByWriter, kFreedByReader };
+enum class ArenaCleanup : std::uint32_t { kUndecided, kKeptByWriter, kFreedByReader };
 
 /// The first page of a segment. The other process can write to it at any time, so what is read
 /// here is checked, and each end keeps its own position in private memory.
@@ -19,7 +20,7 @@ struct SegmentControl {
   alignas(128) std::atomic<std::uint64_t> read;
   alignas(128) std::atomic<std::uint32_t> reader_asleep;
   std::atomic<std::uint32_t> writer_blocked;
-  std::atomic<Remains> remains;
+  std::atomic<ArenaCleanup> cleanup;
   /// The top of a stack of arena blocks that the reader has finished with.
   alignas(128) std::atomic<std::uint64_t> released;
 };
@@ -40,35 +41,32 @@ class Segment {
   static std::shared_ptr<Segment> map(const Fd& fd, std::uint64_t max_arena_bytes);
 
   Segment(const Fd& fd, std::size_t size);
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
-  ~Segment();
 
-  char* data() const { return data_; }
+  char* data() const { return mapping_.pages().data(); }
   std::size_t size() const { return size_; }
-  SegmentControl& control() const { return *reinterpret_cast<SegmentControl*>(data_); }
+  SegmentControl& control() const { return *reinterpret_cast<SegmentControl*>(data()); }
   /// Returns false if the other end has decided otherwise.
-  bool decide(Remains remains) const {
-    Remains found = Remains::kUndecided;
-    return control().remains.compare_exchange_strong(found, remains) || found == remains;
+  bool decide(ArenaCleanup cleanup) const {
+    ArenaCleanup found = ArenaCleanup::kUndecided;
+    return control().cleanup.compare_exchange_strong(found, cleanup) || found == cleanup;
   }
-  char* ring() const { return data_ + kRingOffset; }
+  char* ring() const { return data() + kRingOffset; }
   /// The first word of the prefix at `start`, which links its block into the released ones.
   std::atomic_ref<std::uint64_t> next_released(std::uint64_t start) const {
-    return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data_ + start));
+    return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data() + start));
   }
 
   /// A reader has none when descriptors are short.
   const Fd& fd() const { return fd_; }
   /// For the end of the link, which blocks may outlive.
   void close_fd() { fd_ = {}; }
-  // These need it.
-  /// Backs a range with memory. Writing to a range without it could end in SIGBUS.
+  // These two need the descriptor.
+  /// See `reserve_pages`.
   bool reserve(std::size_t offset, std::size_t bytes) const;
   void discard(std::size_t offset, std::size_t bytes) const;
 
  private:
-  char* data_;
+  Mapping mapping_;
   std::size_t size_;
   Fd fd_;
 };

@@ -5,14 +5,14 @@
 #include <cerrno>
 #include <utility>
 
+#include "transport/byte_stream.h"
 #include "transport/held_blocks.h"
 #include "transport/ring.h"
-#include "transport/stream.h"
 
 namespace oxcart::rpc {
 namespace {
 
-class ShmStream final : public Stream {
+class ShmStream final : public ByteStream {
  public:
   ShmStream(Fd socket, std::shared_ptr<Segment> outbound, std::shared_ptr<Segment> inbound)
       : socket_(std::move(socket)),
@@ -78,23 +78,24 @@ class ShmStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> make_shm_stream(Fd socket, std::shared_ptr<Segment> outbound,
-                                        std::shared_ptr<Segment> inbound) {
+std::unique_ptr<ByteStream> make_shm_stream(Fd socket, std::shared_ptr<Segment> outbound,
+                                            std::shared_ptr<Segment> inbound) {
   return std::make_unique<ShmStream>(std::move(socket), std::move(outbound), std::move(inbound));
 }
 
-std::unique_ptr<Stream> make_self_stream(std::uint64_t arena_bytes) {
+std::unique_ptr<ByteStream> make_self_stream(std::uint64_t arena_bytes) {
   // A datagram socket that is connected to its own, automatically chosen, address.
-  Fd bell(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket");
+  Fd wake_ups(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket");
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
-  if (bind(bell.get(), generic, sizeof address.sun_family) != 0 ||
-      getsockname(bell.get(), generic, &size) != 0 || connect(bell.get(), generic, size) != 0) {
+  if (bind(wake_ups.get(), generic, sizeof address.sun_family) != 0 ||
+      getsockname(wake_ups.get(), generic, &size) != 0 ||
+      connect(wake_ups.get(), generic, size) != 0) {
     throw_errno("cannot connect a socket to itself");
   }
   const std::shared_ptr<Segment> segment = Segment::create(arena_bytes);
-  return make_shm_stream(std::move(bell), segment, segment);
+  return make_shm_stream(std::move(wake_ups), segment, segment);
 }
 
 }  // namespace oxcart::rpc

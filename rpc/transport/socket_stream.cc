@@ -7,14 +7,14 @@
 #include <system_error>
 #include <utility>
 
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 namespace {
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
-class SocketStream final : public Stream {
+class SocketStream final : public ByteStream {
  public:
   SocketStream(Fd socket, std::string_view transport)
       : socket_(std::move(socket)), transport_(transport) {}
@@ -85,7 +85,7 @@ class SocketStream final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> make_socket_stream(Fd socket, std::string_view transport) {
+std::unique_ptr<ByteStream> make_socket_stream(Fd socket, std::string_view transport) {
   return std::make_unique<SocketStream>(std::move(socket), transport);
 }
 

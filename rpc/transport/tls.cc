@@ -10,7 +10,7 @@
 
 #include "os/fork_delay.h"
 #include "protocol/handshake.h"
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 namespace {

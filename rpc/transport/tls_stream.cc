@@ -1,16 +1,16 @@
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
-#include "transport/stream.h"
+#include "oxcart/base/mutex.h"
+#include "transport/byte_stream.h"
 #include "transport/tls.h"
 
 namespace oxcart::rpc {
 namespace {
 
-class TlsStream final : public Stream {
+class TlsStream final : public ByteStream {
  public:
-  TlsStream(std::unique_ptr<Stream> socket, std::unique_ptr<Tls> tls)
+  TlsStream(std::unique_ptr<ByteStream> socket, std::unique_ptr<Tls> tls)
       : socket_(std::move(socket)), tls_(std::move(tls)) {
     tls_->read_ahead_from([this](std::span<char> into) { return socket_->read(into); });
   }
@@ -28,14 +28,14 @@ class TlsStream final : public Stream {
       socket_->read({});
       if (!socket_->has_input()) return 0;
     }
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     const std::size_t count = tls_->read(into);
     drained_ = count == 0;
     return count;
   }
 
   std::size_t write(std::span<const std::string_view> pieces) override {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (!send_output()) return 0;
     std::size_t taken = 0;
     for (const std::string_view piece : pieces) {
@@ -54,7 +54,7 @@ class TlsStream final : public Stream {
   }
 
   bool flush() override {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     return send_output();
   }
 
@@ -64,7 +64,7 @@ class TlsStream final : public Stream {
   static constexpr std::size_t kMaxJoinedBytes = 4096;
 
   // Small pieces share a record.
-  void encrypt(std::string_view bytes) {
+  void encrypt(std::string_view bytes) OXCART_REQUIRES(mutex_) {
     if (bytes.size() <= kMaxJoinedBytes) {
       joined_ += bytes;
       return;
@@ -74,7 +74,7 @@ class TlsStream final : public Stream {
     tls_->write(bytes);
   }
 
-  bool send_output() {
+  bool send_output() OXCART_REQUIRES(mutex_) {
     std::string& output = tls_->output();
     while (sent_ < output.size()) {
       const std::string_view rest = std::string_view(output).substr(sent_);
@@ -93,18 +93,19 @@ class TlsStream final : public Stream {
     return true;
   }
 
-  const std::unique_ptr<Stream> socket_;
+  const std::unique_ptr<ByteStream> socket_;
   bool drained_ = false;  // The handshake may have left input behind.
 
-  std::mutex mutex_;  // OpenSSL lets one thread use a connection at a time.
-  const std::unique_ptr<Tls> tls_;
-  std::string joined_;
-  std::size_t sent_ = 0;
+  Mutex mutex_;  // OpenSSL lets one thread use a connection at a time.
+  const std::unique_ptr<Tls> tls_ OXCART_PT_GUARDED_BY(mutex_);
+  std::string joined_ OXCART_GUARDED_BY(mutex_);
+  std::size_t sent_ OXCART_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Stream> make_tls_stream(std::unique_ptr<Stream> socket, std::unique_ptr<Tls> tls) {
+std::unique_ptr<ByteStream> make_tls_stream(std::unique_ptr<ByteStream> socket,
+                                            std::unique_ptr<Tls> tls) {
   return std::make_unique<TlsStream>(std::move(socket), std::move(tls));
 }
 

@@ -1,7 +1,6 @@
 #include "envs/channel_memory.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -63,8 +62,7 @@ std::size_t ChannelMemory::lay_out(Counts counts) {
 }
 
 std::uint64_t ChannelMemory::allocate(std::size_t bytes) {
-  const std::size_t page = getpagesize();
-  return header_->end.fetch_add((bytes + page - 1) / page * page);
+  return header_->end.fetch_add(page_above(bytes));
 }
 
 ChannelMemory::Slot& ChannelMemory::slot(std::size_t env) const {

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "envs/shared_counter.h"
-#include "os/shared_file.h"
+#include "oxcart/base/shared_file.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart {

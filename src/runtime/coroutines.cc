@@ -1,10 +1,9 @@
 #include "runtime/coroutines.h"
 
-#include "oxcart/base/scope_exit.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "oxcart/base/scope_exit.h"
 #include "oxcart/rpc/error.h"
 
 namespace oxcart {
@@ -26,30 +25,30 @@ Coroutines::Scope::~Scope() { current_coroutines = outer_; }
 Coroutines* Coroutines::current() { return current_coroutines; }
 
 void Coroutines::enter() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   running_.push_back(std::this_thread::get_id());
 }
 
 void Coroutines::leave() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   running_.erase(std::ranges::find(running_, std::this_thread::get_id()));
   has_left_.notify_all();
 }
 
 void Coroutines::check_not_cancelled() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (is_cancelled_) throw_peer_destroyed();
 }
 
 std::function<void()> Coroutines::suspend(std::coroutine_handle<> waiter) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (is_cancelled_) throw_peer_destroyed();
   suspended_.emplace(next_id_, waiter);
   return [self = shared_from_this(), id = next_id_++] { self->resume(id); };
 }
 
 void Coroutines::resume(std::uint64_t id) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const auto found = suspended_.extract(id);
   if (!found) return;
   running_.push_back(std::this_thread::get_id());
@@ -60,10 +59,11 @@ void Coroutines::resume(std::uint64_t id) {
 
 void Coroutines::cancel_all() {
   const auto is_here = [](std::thread::id thread) { return thread == std::this_thread::get_id(); };
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   is_cancelled_ = true;
   for (;;) {
-    has_left_.wait(lock, [&] { return std::ranges::all_of(running_, is_here); });
+    has_left_.wait(
+        lock, [&]() OXCART_REQUIRES(mutex_) { return std::ranges::all_of(running_, is_here); });
     if (suspended_.empty()) return;
     const std::uint64_t id = suspended_.begin()->first;
     lock.unlock();

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <condition_variable>
 #include <coroutine>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "oxcart/base/mutex.h"
 
 namespace oxcart {
 
@@ -45,12 +45,12 @@ class Coroutines : public std::enable_shared_from_this<Coroutines> {
  private:
   void resume(std::uint64_t id);
 
-  std::mutex mutex_;
-  std::condition_variable has_left_;
-  std::map<std::uint64_t, std::coroutine_handle<>> suspended_;
-  std::vector<std::thread::id> running_;
-  std::uint64_t next_id_ = 0;
-  bool is_cancelled_ = false;
+  Mutex mutex_;
+  ConditionVariable has_left_;
+  std::map<std::uint64_t, std::coroutine_handle<>> suspended_ OXCART_GUARDED_BY(mutex_);
+  std::vector<std::thread::id> running_ OXCART_GUARDED_BY(mutex_);
+  std::uint64_t next_id_ OXCART_GUARDED_BY(mutex_) = 0;
+  bool is_cancelled_ OXCART_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace oxcart

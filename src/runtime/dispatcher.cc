@@ -1,11 +1,12 @@
 #include "runtime/dispatcher.h"
 
 #include <fmt/format.h>
-#include <pthread.h>
-#include "oxcart/base/scope_exit.h"
 
+#include <cstdint>
+#include <exception>
 #include <utility>
 
+#include "oxcart/base/scope_exit.h"
 #include "oxcart/invocation.h"
 
 namespace oxcart {
@@ -15,106 +16,82 @@ thread_local bool runs_callbacks = false;
 thread_local bool is_inside_callback = false;
 thread_local const Dispatcher* callback_owner = nullptr;
 
-// The errands that this thread is in. They nest if a handler runs the host's loop.
-class OnErrand {
+// Marks this thread as being in a task of `run_on_executor`. They nest if a handler runs the host's
+// loop.
+class InExecutorTask {
  public:
-  explicit OnErrand(const Dispatcher* owner)
+  explicit InExecutorTask(const Dispatcher* owner)
       : owner_(owner), outer_(std::exchange(innermost, this)) {}
-  OnErrand(const OnErrand&) = delete;
-  OnErrand& operator=(const OnErrand&) = delete;
-  ~OnErrand() { innermost = outer_; }
+  InExecutorTask(const InExecutorTask&) = delete;
+  InExecutorTask& operator=(const InExecutorTask&) = delete;
+  ~InExecutorTask() { innermost = outer_; }
 
   static std::size_t count_for(const Dispatcher* owner) {
     std::size_t count = 0;
-    for (const OnErrand* at = innermost; at != nullptr; at = at->outer_) {
+    for (const InExecutorTask* at = innermost; at != nullptr; at = at->outer_) {
       count += at->owner_ == owner ? 1 : 0;
     }
     return count;
   }
 
  private:
-  static inline thread_local const OnErrand* innermost = nullptr;
+  static inline thread_local const InExecutorTask* innermost = nullptr;
 
   const Dispatcher* owner_;
-  const OnErrand* outer_;
+  const InExecutorTask* outer_;
 };
 
 }  // namespace
 
-// Keeps the thread going until its callback has been queued, or never can be.
-class Dispatcher::Ticket {
+// A callback from `defer` until it has run, or never can. It keeps the callback thread going.
+class Dispatcher::PendingCallback {
  public:
-  Ticket(std::shared_ptr<Dispatcher> owner, Task callback)
-      : owner_(std::move(owner)), callback_(std::move(callback)) {}
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket() { redeem(nullptr); }
+  PendingCallback(std::shared_ptr<Dispatcher> owner, Task callback)
+      : owner_(std::move(owner)), callback_(std::move(callback)) {
+    const Lock lock(owner_->mutex_);
+    // After a stop, the thread ends whenever it is idle.
+    if (!owner_->callback_thread_ || (owner_->is_stopped_ && owner_->pending_callbacks_ == 0)) {
+      owner_->callback_thread_ = std::make_shared<SerialExecutor>("oxcart-callback");
+      owner_->callback_thread_->detach();
+    }
+    thread_ = owner_->callback_thread_.get();
+    ++owner_->pending_callbacks_;
+  }
+  PendingCallback(const PendingCallback&) = delete;
+  PendingCallback& operator=(const PendingCallback&) = delete;
+  ~PendingCallback() {
+    callback_ = nullptr;  // What it holds may use the peer as it goes.
+    const Lock lock(owner_->mutex_);
+    --owner_->pending_callbacks_;
+    owner_->stop_thread_if_idle();
+  }
 
-  void queue() { redeem(std::exchange(callback_, nullptr)); }
+  SerialExecutor& thread() const { return *thread_; }
+
+  void run() {
+    runs_callbacks = !owner_->has_executor();
+    if (runs_callbacks) return run_callback(callback_, owner_.get());
+    const auto hand_to_host = [this] {
+      owner_->host_executor_([callback = std::move(callback_), owner = owner_] {
+        run_callback(callback, owner.get());
+      });
+    };
+    run_callback(hand_to_host, owner_.get());
+  }
 
  private:
-  void redeem(Task callback) {
-    const std::shared_ptr<Dispatcher> owner = std::move(owner_);
-    if (!owner) return;
-    const std::scoped_lock lock(owner->mutex_);
-    --owner->tickets_;
-    if (callback) owner->callbacks_.push_back(std::move(callback));
-    owner->has_work_.notify_one();
-  }
-
-  std::shared_ptr<Dispatcher> owner_;
+  const std::shared_ptr<Dispatcher> owner_;
   Task callback_;
+  SerialExecutor* thread_;
 };
-
-// A task that a worker waits for. `mutex_` guards it.
-struct Dispatcher::Errand {
-  enum class State : std::uint8_t { kQueued, kRunning, kDone, kWithdrawn };
-  State state = State::kQueued;
-};
-
-Dispatcher::~Dispatcher() {
-  if (thread_.joinable()) thread_.detach();
-}
 
 Dispatcher::Task Dispatcher::defer(Task callback) {
-  std::unique_lock lock(mutex_);
-  if (!is_working_) {
-    if (thread_.joinable()) thread_.detach();  // It has ended, after `stop`.
-    thread_ = std::thread([self = shared_from_this()] { self->work(); });
-    is_working_ = true;
-  }
-  ++tickets_;
-  lock.unlock();
-  return [ticket = std::make_shared<Ticket>(shared_from_this(), std::move(callback))] {
-    ticket->queue();
-  };
+  const auto pending = std::make_shared<PendingCallback>(shared_from_this(), std::move(callback));
+  return pending->thread().defer([pending] { pending->run(); });
 }
 
-void Dispatcher::work() {
-  pthread_setname_np(pthread_self(), "oxcart-callback");
-  runs_callbacks = !executor_;
-  std::unique_lock lock(mutex_);
-  for (;;) {
-    has_work_.wait(lock, [this] { return !callbacks_.empty() || (is_stopped_ && tickets_ == 0); });
-    if (callbacks_.empty()) break;
-    Task callback = std::move(callbacks_.front());
-    callbacks_.pop_front();
-    lock.unlock();
-    if (executor_) {
-      run_callback(
-          [&] {
-            executor_([callback = std::move(callback), self = shared_from_this()] {
-              run_callback(callback, self.get());
-            });
-          },
-          this);
-    } else {
-      run_callback(callback, this);
-    }
-    callback = nullptr;  // What it holds may use the peer as it goes.
-    lock.lock();
-  }
-  is_working_ = false;
+void Dispatcher::stop_thread_if_idle() {
+  if (is_stopped_ && pending_callbacks_ == 0 && callback_thread_) callback_thread_->stop();
 }
 
 void Dispatcher::run_callback(const Task& callback, const Dispatcher* owner) {
@@ -133,25 +110,25 @@ void Dispatcher::run_callback(const Task& callback, const Dispatcher* owner) {
 }
 
 bool Dispatcher::run_on_executor(const Task& task) {
-  using State = Errand::State;
-  const auto errand = std::make_shared<Errand>();
-  const auto advance = [self = shared_from_this(), errand](State from, State to) {
-    const std::scoped_lock lock(self->mutex_);
-    if (errand->state != from || (to == State::kRunning && self->is_stopped_)) return false;
-    errand->state = to;
-    if (to == State::kRunning) ++self->running_errands_;
-    if (from == State::kRunning) --self->running_errands_;
-    self->errand_changed_.notify_all();
+  enum class State : std::uint8_t { kQueued, kRunning, kDone, kWithdrawn };
+  const auto state = std::make_shared<State>(State::kQueued);  // `mutex_` guards it.
+  const auto advance = [self = shared_from_this(), state](State from, State to) {
+    const Lock lock(self->mutex_);
+    if (*state != from || (to == State::kRunning && self->is_stopped_)) return false;
+    *state = to;
+    if (to == State::kRunning) ++self->running_tasks_;
+    if (from == State::kRunning) --self->running_tasks_;
+    self->task_changed_.notify_all();
     return true;
   };
-  // It goes with the last copy of the posted task.
+  // This withdraws the task if the executor drops its last copy.
   std::shared_ptr<void> unless_run(
       nullptr, [advance](void*) { advance(State::kQueued, State::kWithdrawn); });
   std::exception_ptr refusal;
   try {
-    executor_([this, &task, advance, unless_run = std::move(unless_run)] {
+    host_executor_([this, &task, advance, unless_run = std::move(unless_run)] {
       if (!advance(State::kQueued, State::kRunning)) return;
-      const OnErrand inside(this);
+      const InExecutorTask inside(this);
       run_callback(task, this);
       advance(State::kRunning, State::kDone);
     });
@@ -159,13 +136,12 @@ bool Dispatcher::run_on_executor(const Task& task) {
     refusal = std::current_exception();
   }
 
-  std::unique_lock lock(mutex_);
-  errand_changed_.wait(lock, [&] {
-    return errand->state == State::kQueued ? is_stopped_ || refusal
-                                           : errand->state != State::kRunning;
+  Lock lock(mutex_);
+  task_changed_.wait(lock, [&]() OXCART_REQUIRES(mutex_) {
+    return *state == State::kQueued ? is_stopped_ || refusal : *state != State::kRunning;
   });
-  if (errand->state == State::kDone) return true;
-  errand->state = State::kWithdrawn;
+  if (*state == State::kDone) return true;
+  *state = State::kWithdrawn;
   lock.unlock();
   if (refusal) std::rethrow_exception(refusal);
   return false;
@@ -176,23 +152,25 @@ void Dispatcher::warn(std::string_view message) const {
 }
 
 void Dispatcher::stop() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   is_stopped_ = true;
-  has_work_.notify_one();
-  errand_changed_.notify_all();
+  stop_thread_if_idle();
+  task_changed_.notify_all();
 }
 
 void Dispatcher::join() {
-  std::unique_lock lock(mutex_);
-  errand_changed_.wait(lock, [this] { return running_errands_ == OnErrand::count_for(this); });
-  // The thread may be inside an executor that waits for the errand which called this.
-  if (is_on_errand() || thread_.get_id() == std::this_thread::get_id()) return;
-  std::thread thread = std::move(thread_);
+  Lock lock(mutex_);
+  task_changed_.wait(lock, [this]() OXCART_REQUIRES(mutex_) {
+    return running_tasks_ == InExecutorTask::count_for(this);
+  });
+  // The callback thread may be inside an executor that waits for the task which called this.
+  if (is_in_executor_task()) return;
+  const std::shared_ptr<SerialExecutor> thread = callback_thread_;
   lock.unlock();
-  if (thread.joinable()) thread.join();
+  if (thread) thread->join();
 }
 
-bool Dispatcher::is_on_errand() const { return OnErrand::count_for(this) > 0; }
+bool Dispatcher::is_in_executor_task() const { return InExecutorTask::count_for(this) > 0; }
 
 bool Dispatcher::is_callback_thread() { return runs_callbacks; }
 

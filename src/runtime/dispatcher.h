@@ -1,77 +1,73 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
+#include <cstddef>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <thread>
+#include <string_view>
+#include <utility>
 
+#include "oxcart/base/mutex.h"
+#include "oxcart/base/serial_executor.h"
 #include "oxcart/options.h"
 #include "runtime/coroutines.h"
 
 namespace oxcart {
 
-/// Runs the host's code where it may block and use the peer: on the host's executor, or on a thread
-/// that starts with the first callback. The executor is never called by a thread that reads the
-/// links, so it may block too. Any thread may use this.
+/// Runs the host program's code where it may block and use the peer: on the host's executor, or on
+/// a thread that starts with the first callback. The host's executor is never called by a thread
+/// that reads the links, so it may block too. Any thread may use this.
 class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
  public:
   using Task = std::function<void()>;
 
-  Dispatcher(Executor executor, rpc::LogSink log)
-      : executor_(std::move(executor)), log_(std::move(log)) {}
-  Dispatcher(const Dispatcher&) = delete;
-  Dispatcher& operator=(const Dispatcher&) = delete;
-  ~Dispatcher();
+  Dispatcher(Executor host_executor, rpc::LogSink log)
+      : host_executor_(std::move(host_executor)), log_(std::move(log)) {}
 
-  /// Returns what starts `callback`, which neither blocks nor throws.
+  /// Returns a function that queues `callback`, and that neither blocks nor throws.
   Task defer(Task callback);
-  /// Lets nothing that `callback` throws through. `owner` logs that, unless it is null.
+  /// Runs `callback` here, and catches what it throws. `owner` logs that, unless it is null.
   static void run_callback(const Task& callback, const Dispatcher* owner);
 
   Coroutines& coroutines() const { return *coroutines_; }
 
-  bool has_executor() const { return static_cast<bool>(executor_); }
-  /// Runs `task` on the executor, and waits for its end. Returns false, and never runs it, if the
-  /// executor drops it or `stop` comes first. Throws what the executor throws.
+  bool has_executor() const { return static_cast<bool>(host_executor_); }
+  /// Runs `task` on the host's executor, and waits for its end. Returns false, and never runs it,
+  /// if the executor drops it or `stop` comes first. Throws what the executor throws.
   bool run_on_executor(const Task& task);
 
   void warn(std::string_view message) const;
 
   /// The callbacks that were deferred still run.
   void stop();
-  /// After `stop`, waits for those and for the tasks that are running on the executor, but for any
-  /// that the calling thread is in.
+  /// After `stop`, waits for those callbacks and for the tasks of `run_on_executor` that have
+  /// begun. It does not wait for one that the calling thread is in.
   void join();
-  /// Whether the calling thread is in `run_on_executor`'s task.
-  bool is_on_errand() const;
-  /// Whether it is the own thread of any dispatcher that has no executor.
+
+  // Where the calling thread is.
+  /// In a task of this dispatcher's `run_on_executor`.
+  bool is_in_executor_task() const;
+  /// On the callback thread of any dispatcher whose host gave no executor.
   static bool is_callback_thread();
-  /// Whether it is in `run_callback`, as is a coroutine that has been resumed.
+  /// In `run_callback`, as is a coroutine that has been resumed.
   static bool is_in_callback();
-  /// Whether it is in one of this dispatcher's.
+  /// In one of this dispatcher's callbacks.
   bool is_in_own_callback() const;
 
  private:
-  class Ticket;
-  struct Errand;
+  class PendingCallback;
 
-  void work();
+  void stop_thread_if_idle() OXCART_REQUIRES(mutex_);
 
-  const Executor executor_;
+  const Executor host_executor_;
   const rpc::LogSink log_;
   const std::shared_ptr<Coroutines> coroutines_ = std::make_shared<Coroutines>();
 
-  std::mutex mutex_;
-  std::condition_variable has_work_;
-  std::condition_variable errand_changed_;
-  std::deque<Task> callbacks_;
-  std::size_t tickets_ = 0;  // Callbacks whose futures have yet to end.
-  std::size_t running_errands_ = 0;
-  bool is_stopped_ = false;
-  bool is_working_ = false;
-  std::thread thread_;
+  Mutex mutex_;
+  ConditionVariable task_changed_;
+  std::shared_ptr<SerialExecutor> callback_thread_ OXCART_GUARDED_BY(mutex_);
+  std::size_t pending_callbacks_ OXCART_GUARDED_BY(mutex_) = 0;
+  std::size_t running_tasks_ OXCART_GUARDED_BY(mutex_) = 0;
+  bool is_stopped_ OXCART_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace oxcart

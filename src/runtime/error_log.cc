@@ -19,7 +19,7 @@ void ErrorLog::log_unread(std::string_view function, const rpc::Error& error, rp
 void ErrorLog::log(std::string_view function, std::string_view what, const rpc::Error& error,
                    rpc::TimePoint now) {
   if (!sink_) return;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (now >= period_end_) {
     period_end_ = now + kPeriod;
     logged_.clear();

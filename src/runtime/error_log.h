@@ -1,16 +1,15 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "oxcart/base/fd.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/options.h"
@@ -20,7 +19,7 @@ namespace oxcart {
 /// Logs a peer's errors that reach nobody, at a limited rate. Any thread may use it.
 class ErrorLog {
  public:
-  /// In each period it logs so many errors at most, and each type once for each function.
+  /// In each period it logs at most this many errors, and each type once for each function.
   static constexpr std::size_t kMostPerPeriod = 5;
   static constexpr rpc::Duration kPeriod = std::chrono::seconds(10);
 
@@ -34,21 +33,22 @@ class ErrorLog {
   /// The peer is closing, which may well make the handlers that still run fail.
   void stop_logging_late() { logs_late_ = false; }
   /// Whether this is a forked child, where the peer's calls never end.
-  bool is_inherited() const { return getpid() != process_; }
+  bool is_inherited() const { return generation_ != fork_generation(); }
 
  private:
   void log(std::string_view function, std::string_view what, const rpc::Error& error,
            rpc::TimePoint now);
 
-  const pid_t process_ = getpid();
+  const std::uint32_t generation_ = fork_generation();
   const std::string peer_;
   const rpc::LogSink sink_;
   std::atomic<bool> logs_late_{true};
 
-  std::mutex mutex_;
-  rpc::TimePoint period_end_;
-  std::set<std::pair<std::string, std::string>> logged_;  // Functions and types, in this period.
-  std::uint64_t left_out_ = 0;
+  Mutex mutex_;
+  rpc::TimePoint period_end_ OXCART_GUARDED_BY(mutex_);
+  std::set<std::pair<std::string, std::string>> logged_
+      OXCART_GUARDED_BY(mutex_);  // Functions and types, in this period.
+  std::uint64_t left_out_ OXCART_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace oxcart

@@ -1,40 +1,35 @@
 #include "runtime/promise.h"
 
 #include <utility>
-
-#include "runtime/waiting.h"
+#include <vector>
 
 namespace oxcart {
 
 void Promise::settle(Outcome outcome, std::exception_ptr thrown) {
-  std::unique_lock lock(mutex_);
-  if (done_) return;
+  std::vector<Callback> callbacks;
+  Lock lock(mutex_);
+  if (done()) return;
   outcome_ = std::move(outcome);
   thrown_ = std::move(thrown);
-  done_ = true;
-  const auto callbacks = std::exchange(callbacks_, {});
+  mark_done(callbacks);
   lock.unlock();
   settled_.notify_all();
-  for (const auto& callback : callbacks) callback();
+  for (const Callback& callback : callbacks) callback();
 }
 
-bool Promise::wait(rpc::TimePoint until, rpc::Interrupt interrupt) {
-  if (done_) return true;
-  if (getpid() != process_) {
+bool Promise::wait(TimePoint until, Interrupt interrupt) {
+  if (done()) return true;
+  if (generation_ != fork_generation()) {
     throw rpc::Error(rpc::ErrorKind::kOther, "this future was inherited through a fork");
   }
-  std::unique_lock lock(mutex_);
-  return wait_until(settled_, lock, until, interrupt, [this] { return done(); });
+  Lock lock(mutex_);
+  return settled_.wait_until(lock, until, [this] { return done(); }, interrupt);
 }
 
-void Promise::on_done(std::function<void()> callback) {
-  std::unique_lock lock(mutex_);
-  if (!done_) {
-    callbacks_.push_back(std::move(callback));
-    return;
-  }
-  lock.unlock();
-  callback();
+const Tree& Promise::result() const {
+  if (thrown_) std::rethrow_exception(thrown_);
+  if (const auto* error = std::get_if<rpc::Error>(&outcome_)) throw rpc::Error(*error);
+  return std::get<Tree>(outcome_);
 }
 
 }  // namespace oxcart

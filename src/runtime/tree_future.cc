@@ -2,15 +2,14 @@
 
 #include <atomic>
 #include <string>
+#include <utility>
 
 #include "codec/decoder.h"
 #include "oxcart/rpc/recycling.h"
 #include "runtime/error_log.h"
 #include "runtime/promise.h"
-#include "serving/function.h"
 
 namespace oxcart {
-
 namespace {
 
 // A lost link has a message of its own, and the others come of cancelling or closing.
@@ -22,65 +21,70 @@ bool is_worth_logging(const rpc::Error* error) {
 
 }  // namespace
 
-struct TreeFuture::Call {
-  Call(rpc::Future future, DecodeRules rules, std::shared_ptr<const Function> local,
-       std::string_view function, std::shared_ptr<ErrorLog> log)
-      : future(std::move(future)),
+// What it takes to read a call's reply. It goes with the last copy of the future, even while the
+// call is in flight, which is how an error that nobody will read is noticed.
+struct TreeFuture::ReplyReader {
+  ReplyReader(rpc::Future call, DecodeRules rules, std::function<void()> check_can_wait,
+              std::string_view function, std::shared_ptr<ErrorLog> log)
+      : call(std::move(call)),
         rules(rules),
-        local(std::move(local)),
+        check_can_wait(std::move(check_can_wait)),
         function(function),
         log(std::move(log)) {}
 
-  ~Call() {
+  ~ReplyReader() {
     if (is_read.load(std::memory_order_relaxed) || log->is_inherited()) return;
-    future.on_done([future = future, function = std::move(function), log = std::move(log)] {
-      if (!is_worth_logging(future.error())) return;
-      log->log_unread(function, *future.error(), rpc::Clock::now());
+    call.on_done([call = call, function = std::move(function), log = std::move(log)] {
+      if (is_worth_logging(call.error())) log->log_unread(function, *call.error(), Clock::now());
     });
   }
 
-  const rpc::Future future;
+  const rpc::Future call;
   const DecodeRules rules;
-  const std::shared_ptr<const Function> local;
+  const std::function<void()> check_can_wait;
   std::string function;
   std::shared_ptr<ErrorLog> log;
   std::atomic<bool> is_read{false};
 };
 
-TreeFuture::TreeFuture(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local,
-                       std::string_view function, std::shared_ptr<ErrorLog> log)
-    : call_(rpc::make_recycled<Call>(std::move(call), rules, std::move(local), function,
-                                     std::move(log))) {}
-
-bool TreeFuture::done() const { return call_ ? call_->future.done() : promise_->done(); }
-
-bool TreeFuture::wait(rpc::TimePoint until, rpc::Interrupt interrupt) const {
-  if (!call_) return promise_->wait(until, interrupt);
-  if (call_->local && !done() && until > rpc::Clock::now()) call_->local->check_can_wait();
-  return call_->future.wait(until, interrupt);
+TreeFuture::TreeFuture(rpc::Future call, DecodeRules rules, std::function<void()> check_can_wait,
+                       std::string_view function, std::shared_ptr<ErrorLog> log) {
+  const auto reader = rpc::make_recycled<ReplyReader>(
+      std::move(call), rules, std::move(check_can_wait), function, std::move(log));
+  state_ = {reader, &reader->call.state()};
+  reader_ = reader.get();
 }
 
-bool TreeFuture::cancel() const { return call_ && call_->future.cancel(); }
+TreeFuture::TreeFuture(std::shared_ptr<Promise> promise) : state_(std::move(promise)) {}
+
+bool TreeFuture::done() const { return state_->done(); }
+
+bool TreeFuture::wait(TimePoint until, Interrupt interrupt) const {
+  if (done()) return true;
+  if (reader_ != nullptr && reader_->check_can_wait && until > Clock::now()) {
+    reader_->check_can_wait();
+  }
+  return state_->wait(until, interrupt);
+}
+
+bool TreeFuture::cancel() const { return state_->cancel(); }
 
 bool TreeFuture::cancelled() const {
-  return call_ && done() && call_->future.error() != nullptr &&
-         call_->future.error()->kind() == rpc::ErrorKind::kCancelled;
+  const rpc::Error* const error = reader_ != nullptr && done() ? reader_->call.error() : nullptr;
+  return error != nullptr && error->kind() == rpc::ErrorKind::kCancelled;
 }
 
 void TreeFuture::on_done(std::function<void()> callback) const {
-  if (call_) return call_->future.on_done(std::move(callback));
-  promise_->on_done(std::move(callback));
+  state_->on_done(std::move(callback));
 }
 
-Tree TreeFuture::result() const {
-  wait();
-  if (call_) {
-    call_->is_read.store(true, std::memory_order_relaxed);
-    return decode(call_->future.reply(), call_->rules);
+Tree TreeFuture::result(Deadline until) const {
+  if (!wait(until.time, until.interrupt)) {
+    throw rpc::Error(rpc::ErrorKind::kTimeout, "no result came in time; the call goes on", true);
   }
-  if (promise_->thrown()) std::rethrow_exception(promise_->thrown());
-  if (const auto* error = std::get_if<rpc::Error>(&promise_->outcome())) throw rpc::Error(*error);
-  return std::get<Tree>(promise_->outcome());
+  if (reader_ == nullptr) return static_cast<const Promise&>(*state_).result();
+  reader_->is_read.store(true, std::memory_order_relaxed);
+  return decode(reader_->call.reply(), reader_->rules);
 }
 
 }  // namespace oxcart

@@ -63,7 +63,7 @@ class BatchJob final : public Job {
   std::shared_ptr<DeviceStage> stage_;
   std::optional<Transfer> arguments_;
   std::int64_t rows_ = 0;  // Fillers included.
-  Meter::Run run_;
+  Meter::HandlerRun run_;
   std::function<void(bool)> on_run_end_;
   JobTrace trace_;
   bool has_started_ = false;

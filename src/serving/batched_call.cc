@@ -6,7 +6,7 @@
 namespace oxcart {
 
 bool BatchedCall::is_over(Function& function, rpc::TimePoint now) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (started_ && !request_->wanted(now)) {
     function.reject(*request_,
                     {rpc::ErrorKind::kTimeout, "the call timed out between two batches", true});
@@ -15,7 +15,7 @@ bool BatchedCall::is_over(Function& function, rpc::TimePoint now) {
 }
 
 void BatchedCall::mark_started() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   started_ = true;
 }
 
@@ -25,7 +25,7 @@ void BatchedCall::deliver(Function& function, const Share& share, std::int64_t o
     fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
     return;
   }
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (request_->answered()) return;
   if (rows == rows_) {
     function.reply(*request_, encoder.encode(share.tree), now);
@@ -51,7 +51,7 @@ void BatchedCall::reply_to_part(Function& function, const Share& share, std::int
 }
 
 void BatchedCall::fail(Function& function, const rpc::Error& error) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   const bool understates = started_ && !error.may_have_run();
   function.reject(*request_, understates ? rpc::Error(error.kind(), error.what(), true) : error);
 }

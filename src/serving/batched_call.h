@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "codec/encoder.h"
 #include "oxcart/base/mutex.h"
@@ -20,8 +19,8 @@ namespace oxcart {
 /// once, so any thread may answer it.
 class BatchedCall {
  public:
-  /// How it stands in its function's queue. The pool's lock guards it.
-  struct MemberState {
+  /// Its place in its function's queue.
+  struct QueueState {
     FairShare::Ticket ticket;
     std::uint64_t lane = 0;
     Extents extents;
@@ -41,7 +40,7 @@ class BatchedCall {
   std::span<const LeafRule> rules() const { return binding_->rules; }
   const rpc::Request& request() const { return *request_; }
   std::int64_t rows() const { return rows_; }
-  MemberState& standing() { return standing_; }
+  QueueState& queue_state() OXCART_REQUIRES(pool_lock) { return queue_state_; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
   bool is_over(Function& function, rpc::TimePoint now);
@@ -54,18 +53,18 @@ class BatchedCall {
 
  private:
   void reply_to_part(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
-                     Encoder& encoder);
+                     Encoder& encoder) OXCART_REQUIRES(mutex_);
 
   const std::unique_ptr<rpc::Request> request_;
   const Tree arguments_;
   const std::shared_ptr<const Binding> binding_;
   const std::int64_t rows_;
-  MemberState standing_;
+  QueueState queue_state_ OXCART_GUARDED_BY(pool_lock);
 
-  Mutex mutex_;  // Guards answering the request, and the rest.
-  bool started_ = false;
-  std::map<std::int64_t, Share> parts_;  // By offset.
-  std::int64_t rows_delivered_ = 0;
+  Mutex mutex_;  // It is held to answer the request, too.
+  bool started_ OXCART_GUARDED_BY(mutex_) = false;
+  std::map<std::int64_t, Share> parts_ OXCART_GUARDED_BY(mutex_);  // By offset.
+  std::int64_t rows_delivered_ OXCART_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace oxcart

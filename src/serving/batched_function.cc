@@ -16,8 +16,9 @@ namespace {
 
 // A batch that is still running may keep the call alive, and must not hold up later ones.
 bool leaves_queue(BatchedCall& call, Function& function, rpc::TimePoint now) {
+  function.pool().assert_locked();
   if (!call.is_over(function, now)) return false;
-  call.standing().place = nullptr;
+  call.queue_state().place = nullptr;
   return true;
 }
 
@@ -65,9 +66,8 @@ void Batching::validate() const {
   }
 }
 
-BatchedFunction::BatchedFunction(Definition definition, std::shared_ptr<WorkerPool> pool,
-                                 const PeerOptions& peer)
-    : Function(std::move(definition), std::move(pool), peer),
+BatchedFunction::BatchedFunction(Definition definition, const FunctionHost& host)
+    : Function(std::move(definition), host),
       batching_(options().batch.value()),
       limits_{batching_.max_size, batching_.max_cost, batching_.sizes},
       binder_(name(), options().signature, batching_),
@@ -92,7 +92,7 @@ void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
   if (!is_bulky(request->message())) {
     admit(std::move(request), binder_, nullptr);
   } else {
-    pool().enqueue([&] {
+    pool().enqueue([&]() OXCART_REQUIRES(pool_lock) {
       CallOrder::Place place = pool().place(*request, *this, std::nullopt);
       bulky_.push_back({std::move(request), std::move(place)});
     });
@@ -111,7 +111,7 @@ std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
 void BatchedFunction::admit_bulky(std::unique_ptr<rpc::Request> request) {
   Binder binder(name(), options().signature, batching_);
   admit(std::move(request), binder, pool().is_actor() ? std::move(bulky_place_) : nullptr);
-  pool().enqueue([this] { --being_admitted_; });
+  pool().enqueue([this]() OXCART_REQUIRES(pool_lock) { --being_admitted_; });
 }
 
 void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder,
@@ -138,65 +138,73 @@ void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binde
     return;
   }
   const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
-  pool().enqueue([&] {
+  pool().enqueue([&]() OXCART_REQUIRES(pool_lock) {
     splits_.observe(call, print, policy_.size() > 0);
     if (place) {
       place->lane = print.whole;
     } else {
       place = pool().place(call->request(), *this, print.whole);
     }
-    const CallOrder::Run* const run = place.get();
-    call->standing() = {{}, print.whole, std::move(extents), false, std::move(place)};
-    if (run != nullptr && run->is_held) {
-      held_.add(*run, std::move(call));
+    const CallOrder::Sequence* const sequence = place.get();
+    call->queue_state() = {{}, print.whole, std::move(extents), false, std::move(place)};
+    if (sequence != nullptr && sequence->is_held) {
+      held_.add(*sequence, std::move(call));
     } else {
       enter(std::move(call));
     }
   });
 }
 
-void BatchedFunction::release(const CallOrder::Run& run) {
-  held_.release(run, [this](std::shared_ptr<BatchedCall> call) { enter(std::move(call)); });
+void BatchedFunction::release(const CallOrder::Sequence& sequence) {
+  held_.release(sequence, [this](std::shared_ptr<BatchedCall> call) {
+    pool().assert_locked();
+    enter(std::move(call));
+  });
 }
 
 void BatchedFunction::enter(std::shared_ptr<BatchedCall> call) {
-  call->standing().ticket = pool().admit(call->request(), call->rows());
+  call->queue_state().ticket = pool().admit(call->request(), call->rows());
   // Only a full batch will do, and the calls that fill it may come after any that waited for it.
-  if (batching_.max_wait == rpc::Duration::max()) call->standing().place = nullptr;
+  if (batching_.max_wait == rpc::Duration::max()) call->queue_state().place = nullptr;
   push(std::move(call));
 }
 
 void BatchedFunction::push(std::shared_ptr<BatchedCall> call) {
   BatchedCall& added = *call;
-  const BatchedCall::MemberState& standing = added.standing();
-  policy_.add(std::move(call), standing.lane, added.rows(), added.request().arrival(),
-              standing.extents, standing.ticket.rank(),
+  const BatchedCall::QueueState& queue_state = added.queue_state();
+  policy_.add(std::move(call), queue_state.lane, added.rows(), added.request().arrival(),
+              queue_state.extents, queue_state.ticket.rank(),
               {added.request().caller_key(), added.request().deadline()});
 }
 
 void BatchedFunction::requeue_resumed() {
-  siding_.release([this](std::shared_ptr<BatchedCall> call) { push(std::move(call)); });
+  paused_.release([this](std::shared_ptr<BatchedCall> call) {
+    pool().assert_locked();
+    push(std::move(call));
+  });
 }
 
 std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
   std::optional<CallPolicy::Batch> batch = policy_.take(now, [&](const auto& call) {
+    pool().assert_locked();
     if (leaves_queue(*call, *this, now)) return true;
-    if (call->standing().is_taken || !siding_.is_for(call->request())) return false;
-    siding_.add(call->request().flow(), call);
+    if (call->queue_state().is_taken || !paused_.is_for(call->request())) return false;
+    paused_.add(call->request().flow(), call);
     return true;
   });
   if (!batch) return nullptr;
   for (const auto& slice : batch->slices) {
-    slice.task->standing().ticket.redeem();
-    slice.task->standing().is_taken = true;
-    if (slice.offset + slice.rows == slice.task->rows()) slice.task->standing().place = nullptr;
+    slice.task->queue_state().ticket.redeem();
+    slice.task->queue_state().is_taken = true;
+    if (slice.offset + slice.rows == slice.task->rows()) slice.task->queue_state().place = nullptr;
   }
   count(*batch, now);
   auto job = std::make_unique<BatchJob>(
       shared_from_this(), buffers_, limits_, records_, std::move(batch->slices),
       kCloseReasons.at(static_cast<std::size_t>(batch->reason)), splits_.take_warning());
   job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
-    pool().enqueue([&] { policy_.finish(run, rpc::Clock::now(), succeeded); });
+    pool().enqueue(
+        [&]() OXCART_REQUIRES(pool_lock) { policy_.finish(run, rpc::Clock::now(), succeeded); });
   });
   return job;
 }
@@ -211,7 +219,7 @@ void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) 
 void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
   const auto is_over = [&](const auto& call) { return leaves_queue(*call, *this, now); };
   policy_.remove_if(is_over);
-  siding_.remove_if(is_over);
+  paused_.remove_if(is_over);
   held_.remove_if(is_over);
   std::erase_if(bulky_, [&](const Bulky& call) { return drop_if_unwanted(*call.request, now); });
 }
@@ -222,7 +230,7 @@ void BatchedFunction::fail_all(const rpc::Error& error) {
     return true;
   };
   policy_.remove_if(fail);
-  siding_.remove_if(fail);
+  paused_.remove_if(fail);
   held_.remove_if(fail);
   for (const Bulky& call : std::exchange(bulky_, {})) reject(*call.request, error);
 }

@@ -6,14 +6,15 @@
 namespace oxcart {
 namespace {
 
-bool has_calls(const CallOrder::Place& run) { return run.use_count() > 1; }
+bool has_calls(const CallOrder::Place& sequence) { return sequence.use_count() > 1; }
 
-bool goes_with(const CallOrder::Run& run, const CallOrder::Run& other) {
-  return run.queue == other.queue && run.lane && run.lane == other.lane;
+bool goes_with(const CallOrder::Sequence& sequence, const CallOrder::Sequence& other) {
+  return sequence.queue == other.queue && sequence.lane && sequence.lane == other.lane;
 }
 
-void release_run(const CallOrder::Place& run) {
-  if (std::exchange(run->is_held, false) && has_calls(run)) run->queue->release(*run);
+void release_sequence(const CallOrder::Place& sequence) {
+  if (std::exchange(sequence->is_held, false) && has_calls(sequence))
+    sequence->queue->release(*sequence);
 }
 
 }  // namespace
@@ -21,40 +22,41 @@ void release_run(const CallOrder::Place& run) {
 CallOrder::Place CallOrder::add(const rpc::Request& request, Queue& queue,
                                 std::optional<std::uint64_t> lane) {
   forget_idle();
-  Runs& runs = callers_[{request.caller_key(), request.priority()}];
-  Run run{&queue, lane, false};
-  if (runs.empty()) return runs.emplace_back(std::make_shared<Run>(run));
-  if (has_calls(runs.back()) && goes_with(run, *runs.back())) return runs.back();
-  if (runs.size() == 1 && !has_calls(runs.back())) {
-    *runs.back() = run;
-    return runs.back();
+  Sequences& sequences = callers_[{request.caller_key(), request.priority()}];
+  Sequence sequence{&queue, lane, false};
+  if (sequences.empty()) return sequences.emplace_back(std::make_shared<Sequence>(sequence));
+  if (has_calls(sequences.back()) && goes_with(sequence, *sequences.back()))
+    return sequences.back();
+  if (sequences.size() == 1 && !has_calls(sequences.back())) {
+    *sequences.back() = sequence;
+    return sequences.back();
   }
-  if (runs.size() == 1) waiting_.push_back(&runs);
-  run.is_held = true;
-  return runs.emplace_back(std::make_shared<Run>(run));
+  if (sequences.size() == 1) waiting_.push_back(&sequences);
+  sequence.is_held = true;
+  return sequences.emplace_back(std::make_shared<Sequence>(sequence));
 }
 
 void CallOrder::advance() {
   for (Queue* queue : hurried_) queue->set_hurried(false);
   hurried_.clear();
-  for (Runs* runs : waiting_) advance(*runs);
-  std::erase_if(waiting_, [](const Runs* runs) { return runs->size() == 1; });
+  for (Sequences* sequences : waiting_) advance(*sequences);
+  std::erase_if(waiting_, [](const Sequences* sequences) { return sequences->size() == 1; });
 }
 
-void CallOrder::advance(Runs& runs) {
+void CallOrder::advance(Sequences& sequences) {
   for (;;) {
-    release_run(runs.front());
-    if (runs.size() == 1 || has_calls(runs.front())) break;
-    runs.pop_front();
+    release_sequence(sequences.front());
+    if (sequences.size() == 1 || has_calls(sequences.front())) break;
+    sequences.pop_front();
   }
-  const Run& first = *runs.front();
-  for (auto next = std::next(runs.begin()); next != runs.end(); ++next) {
+  const Sequence& first = *sequences.front();
+  for (auto next = std::next(sequences.begin()); next != sequences.end(); ++next) {
     if (has_calls(*next) && !goes_with(**next, first)) {
       first.queue->set_hurried(true);
       hurried_.push_back(first.queue);
       return;
     }
-    release_run(*next);
+    release_sequence(*next);
   }
 }
 

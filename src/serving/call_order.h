@@ -17,13 +17,13 @@ namespace oxcart {
 /// the caller's earlier calls to other queues and lanes have started. The pool's lock guards this.
 class CallOrder {
  public:
-  struct Run;
+  struct Sequence;
 
   /// A method's side.
   class Queue {
    public:
-    /// Queues the calls of `run`, which it has held until now.
-    virtual void release(const Run& run) = 0;
+    /// Queues the calls of `sequence`, which it has held until now.
+    virtual void release(const Sequence& sequence) = 0;
     /// While later calls wait for some of its own, it must not wait for a batch to fill.
     virtual void set_hurried(bool /*is_hurried*/) {}
 
@@ -32,28 +32,28 @@ class CallOrder {
   };
 
   /// Consecutive calls of one caller to one lane of one queue.
-  struct Run {
+  struct Sequence {
     Queue* queue;
     std::optional<std::uint64_t> lane;  ///< Unknown for a call that has yet to be decoded.
     bool is_held;
   };
 
   /// A call keeps this until it starts, or never will.
-  using Place = std::shared_ptr<Run>;
+  using Place = std::shared_ptr<Sequence>;
 
   Place add(const rpc::Request& request, Queue& queue, std::optional<std::uint64_t> lane);
-  /// Releases the runs whose turn has come. It must be called before a queue is destroyed.
+  /// Releases the sequences whose turn has come. It must be called before a queue is destroyed.
   void advance();
 
  private:
-  using Runs = std::deque<Place>;
+  using Sequences = std::deque<Place>;
 
-  void advance(Runs& runs);
+  void advance(Sequences& sequences);
   void forget_idle();
 
-  std::map<std::pair<const void*, std::int32_t>, Runs> callers_;  // And their priorities.
+  std::map<std::pair<const void*, std::int32_t>, Sequences> callers_;  // And their priorities.
   std::size_t callers_kept_ = 0;
-  std::vector<Runs*> waiting_;  // Those with more than one run.
+  std::vector<Sequences*> waiting_;  // Those with more than one sequence.
   std::vector<Queue*> hurried_;
 };
 

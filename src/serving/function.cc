@@ -8,11 +8,13 @@
 
 namespace oxcart {
 
-Function::Function(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer)
+Function::Function(Definition definition, const FunctionHost& host)
     : definition_(std::move(definition)),
-      pool_(std::move(pool)),
-      rules_{peer.max_depth, peer.max_leaves, peer.allow_pickle},
-      max_message_bytes_(peer.limits.max_message_bytes) {}
+      pool_(host.pool),
+      rules_{host.options.max_depth, host.options.max_leaves, host.options.allow_pickle},
+      max_message_bytes_(host.options.limits.max_message_bytes),
+      recorder_(host.recorder),
+      error_log_(host.error_log) {}
 
 void Function::check_can_wait() const {
   if (pool_->is_only_worker() || options().runs_on == pthread_self()) {

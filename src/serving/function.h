@@ -3,13 +3,13 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 
 #include "inspect/recorder.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/fair_share.h"
 #include "oxcart/definition.h"
 #include "oxcart/detail/tree_future.h"
-#include "oxcart/peer.h"
+#include "oxcart/options.h"
 #include "oxcart/rpc/request.h"
 #include "oxcart/stats.h"
 #include "runtime/error_log.h"
@@ -17,8 +17,21 @@
 
 namespace oxcart {
 
+class Function;
 class WorkerPool;
 class WorkerStages;
+
+/// In annotations, this stands for the mutex of whichever `WorkerPool` is at hand, since Clang
+/// cannot tell that a function's pool is the one that calls it. It is never defined.
+extern Mutex pool_lock;
+
+/// What a function gets from its peer.
+struct FunctionHost {
+  const PeerOptions& options;
+  std::shared_ptr<WorkerPool> pool;
+  std::shared_ptr<Recorder> recorder;
+  std::shared_ptr<ErrorLog> error_log;
+};
 
 /// An invocation as a worker takes it from the queue.
 class Job : public Invocation {
@@ -31,7 +44,7 @@ class Job : public Invocation {
 /// A defined function and the calls that wait for it.
 class Function : public std::enable_shared_from_this<Function> {
  public:
-  Function(Definition definition, std::shared_ptr<WorkerPool> pool, const PeerOptions& peer);
+  Function(Definition definition, const FunctionHost& host);
   virtual ~Function() = default;
 
   const std::string& name() const { return definition_.name; }
@@ -46,33 +59,31 @@ class Function : public std::enable_shared_from_this<Function> {
 
   /// For the thread that reads the links.
   virtual void accept(std::unique_ptr<rpc::Request> request) = 0;
-  /// For a worker: what `accept` has put off, since a long decoding there would stop heartbeats.
+  /// For a worker. Decodes a large request that `accept` has put off, since a long decoding on the
+  /// thread that reads the links would stop heartbeats.
   virtual void admit_bulky(std::unique_ptr<rpc::Request> /*request*/) {}
 
-  // The queue. These need the pool's lock.
+  // The queue.
 
   /// A request for `admit_bulky`, or null. It still counts as queued.
-  virtual std::unique_ptr<rpc::Request> take_bulky() { return nullptr; }
+  virtual std::unique_ptr<rpc::Request> take_bulky() OXCART_REQUIRES(pool_lock) { return nullptr; }
   /// Puts the calls of flows that have resumed back in the queue.
-  virtual void requeue_resumed() = 0;
-  /// That of the first call of the job that `take` would give.
-  virtual std::optional<Rank> ready_rank(rpc::TimePoint now) const = 0;
+  virtual void requeue_resumed() OXCART_REQUIRES(pool_lock) = 0;
+  /// The rank of the first call in the job that `take` would give.
+  virtual std::optional<Rank> ready_rank(rpc::TimePoint now) const OXCART_REQUIRES(pool_lock) = 0;
   /// When a job becomes ready if nothing else arrives.
-  virtual rpc::TimePoint next_due() const { return rpc::kNever; }
+  virtual rpc::TimePoint next_due() const OXCART_REQUIRES(pool_lock) { return rpc::kNever; }
   /// Null if the calls that were ready are no longer wanted, or paused.
-  virtual std::unique_ptr<Job> take(rpc::TimePoint now) = 0;
-  virtual void drop_unwanted(rpc::TimePoint now) = 0;
-  virtual void fail_all(const rpc::Error& error) = 0;
-  virtual void on_departed(const void* /*caller_key*/) {}
+  virtual std::unique_ptr<Job> take(rpc::TimePoint now) OXCART_REQUIRES(pool_lock) = 0;
+  virtual void drop_unwanted(rpc::TimePoint now) OXCART_REQUIRES(pool_lock) = 0;
+  virtual void fail_all(const rpc::Error& error) OXCART_REQUIRES(pool_lock) = 0;
+  virtual void on_departed(const void* /*caller_key*/) OXCART_REQUIRES(pool_lock) {}
   /// From now on no call waits for others to join it.
-  virtual void drain() {}
-  virtual std::size_t queued() const = 0;
+  virtual void drain() OXCART_REQUIRES(pool_lock) {}
+  virtual std::size_t queued() const OXCART_REQUIRES(pool_lock) = 0;
 
   Meter& meter() { return meter_; }
-  /// It must be given a recorder and a log before it accepts a call.
-  void set_recorder(std::shared_ptr<Recorder> recorder) { recorder_ = std::move(recorder); }
   Recorder& recorder() const { return *recorder_; }
-  void set_error_log(std::shared_ptr<ErrorLog> log) { error_log_ = std::move(log); }
 
   // The three ends of a request. Each counts it, and leaves one that is answered alone.
 
@@ -92,14 +103,11 @@ class Function : public std::enable_shared_from_this<Function> {
   const std::shared_ptr<WorkerPool> pool_;
   const DecodeRules rules_;
   const std::uint64_t max_message_bytes_;
-
+  const std::shared_ptr<Recorder> recorder_;
+  const std::shared_ptr<ErrorLog> error_log_;
   Meter meter_;
-  std::shared_ptr<Recorder> recorder_;
-  std::shared_ptr<ErrorLog> error_log_;
 };
 
-std::shared_ptr<Function> make_plain_function(Definition definition,
-                                              std::shared_ptr<WorkerPool> pool,
-                                              const PeerOptions& peer);
+std::shared_ptr<Function> make_plain_function(Definition definition, const FunctionHost& host);
 
 }  // namespace oxcart

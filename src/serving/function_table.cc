@@ -29,7 +29,7 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
                         const std::shared_ptr<WorkerPool>& pool) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (stopped_) throw rpc::Error(*stopped_);
   std::set<std::string_view> names;
   for (const auto& function : functions) {
@@ -38,7 +38,6 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
           fmt::format("'{}' is already defined; undefine it first", function->name()));
     }
   }
-  for (const auto& function : functions) function->set_recorder(recorder_);
   std::erase_if(pools_, [](const auto& old) { return old->has_ended(); });
   pools_.push_back(pool);
   try {
@@ -53,7 +52,7 @@ void FunctionTable::add(const std::vector<std::shared_ptr<Function>>& functions,
 }
 
 void FunctionTable::remove(std::string_view name) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   auto* const found = functions_.find(name);
   if (found == nullptr) throw no_such_function(name);
   const std::shared_ptr<Function> function = std::move(found->second);
@@ -63,20 +62,20 @@ void FunctionTable::remove(std::string_view name) {
 }
 
 std::shared_ptr<Function> FunctionTable::find(std::string_view name) const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   const auto* found = functions_.find(name);
   return found != nullptr ? found->second : nullptr;
 }
 
 std::map<std::string, FunctionStats> FunctionTable::stats() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   std::map<std::string, FunctionStats> stats = final_stats_;
   for (const auto& [name, function] : functions_) stats.emplace(name, function->stats());
   return stats;
 }
 
 void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (const auto* found = functions_.find(function)) {
     found->second->accept(std::move(request));
   } else {
@@ -85,27 +84,27 @@ void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::R
 }
 
 void FunctionTable::on_abandoned(std::size_t count) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   for (const auto& pool : pools_) pool->on_abandoned(count);
 }
 
 void FunctionTable::on_resumed() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   for (const auto& pool : pools_) pool->on_resumed();
 }
 
 void FunctionTable::on_departed(const void* caller_key) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   for (const auto& pool : pools_) pool->on_departed(caller_key);
 }
 
 void FunctionTable::drain() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   for (const auto& pool : pools_) pool->drain();
 }
 
 std::vector<std::shared_ptr<WorkerPool>> FunctionTable::stop(const rpc::Error& error) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   stopped_ = error;
   const std::map functions(functions_.begin(), functions_.end());
   functions_.clear();

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,17 +37,18 @@ class FunctionTable final : public rpc::Service {
   std::vector<std::shared_ptr<WorkerPool>> stop(const rpc::Error& error);
 
  private:
-  rpc::Error no_such_function(std::string_view name) const;
+  rpc::Error no_such_function(std::string_view name) const OXCART_REQUIRES(mutex_);
 
   const std::shared_ptr<Recorder> recorder_ = std::make_shared<Recorder>();
 
   // Routing holds the lock rather than a reference, so a handler is never destroyed by the thread
   // that reads the links.
   mutable Mutex mutex_;
-  rpc::NameMap<std::shared_ptr<Function>> functions_;
-  std::vector<std::shared_ptr<WorkerPool>> pools_;
-  std::optional<rpc::Error> stopped_;
-  std::map<std::string, FunctionStats> final_stats_;  // What a closed peer reports.
+  rpc::NameMap<std::shared_ptr<Function>> functions_ OXCART_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<WorkerPool>> pools_ OXCART_GUARDED_BY(mutex_);
+  std::optional<rpc::Error> stopped_ OXCART_GUARDED_BY(mutex_);
+  std::map<std::string, FunctionStats> final_stats_
+      OXCART_GUARDED_BY(mutex_);  // What a closed peer reports.
 };
 
 }  // namespace oxcart

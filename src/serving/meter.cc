@@ -6,10 +6,10 @@ namespace oxcart {
 
 // What runs for each call is not inlined, so that `make counters` can weigh it by its name.
 
-[[gnu::noinline]] Meter::Run::Run(Meter& meter, rpc::TimePoint start,
-                                  std::optional<rpc::Duration> wait)
+[[gnu::noinline]] Meter::HandlerRun::HandlerRun(Meter& meter, rpc::TimePoint start,
+                                                std::optional<rpc::Duration> wait)
     : meter_(&meter) {
-  const std::scoped_lock lock(meter.mutex_);
+  const Lock lock(meter.mutex_);
   if (meter.spare_.empty()) meter.spare_.emplace_back();
   start_ = meter.spare_.begin();
   *start_ = start;
@@ -17,32 +17,35 @@ namespace oxcart {
   if (wait) meter.stats_.queue_time.add(*wait);
 }
 
-Meter::Run::Run(Run&& other) noexcept { *this = std::move(other); }
+Meter::HandlerRun::HandlerRun(HandlerRun&& other) noexcept { *this = std::move(other); }
 
-Meter::Run& Meter::Run::operator=(Run&& other) noexcept {
+Meter::HandlerRun& Meter::HandlerRun::operator=(HandlerRun&& other) noexcept {
   std::swap(meter_, other.meter_);
   std::swap(start_, other.start_);
   return *this;
 }
 
-[[gnu::noinline]] Meter::Run::~Run() {
+[[gnu::noinline]] Meter::HandlerRun::~HandlerRun() {
   if (meter_ == nullptr) return;
-  const std::scoped_lock lock(meter_->mutex_);
+  const Lock lock(meter_->mutex_);
   meter_->spare_.splice(meter_->spare_.begin(), meter_->running_, start_);
 }
 
-[[gnu::noinline]] void Meter::Run::finish(rpc::TimePoint now) {
+[[gnu::noinline]] void Meter::HandlerRun::finish(rpc::TimePoint now) {
   if (meter_ == nullptr) return;
   Meter& meter = *std::exchange(meter_, nullptr);
   const rpc::Duration took = now - *start_;
   meter.last_run_time_.store(took, std::memory_order_relaxed);
-  const std::scoped_lock lock(meter.mutex_);
+  const Lock lock(meter.mutex_);
   meter.spare_.splice(meter.spare_.begin(), meter.running_, start_);
   meter.stats_.run_time.add(took);
 }
 
-[[gnu::noinline]] Meter::Batch::Batch(Meter& meter, std::int64_t rows, CloseReason reason)
-    : lock_(meter.mutex_), stats_(meter.stats_) {
+// Clang cannot follow a lock that is a member.
+[[gnu::noinline]] Meter::Batch::Batch(Meter& meter, std::int64_t rows,
+                                      CloseReason reason) OXCART_NO_THREAD_SAFETY_ANALYSIS
+    : lock_(meter.mutex_),
+      stats_(meter.stats_) {
   ++stats_.batch_sizes[rows];
   ++stats_.closed_by.at(static_cast<std::size_t>(reason));
 }
@@ -54,24 +57,24 @@ Meter::Run& Meter::Run::operator=(Run&& other) noexcept {
 [[gnu::noinline]] void Meter::count_call() { ++calls_; }
 
 void Meter::count_error(bool may_have_run) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   ++stats_.errors;
   if (!may_have_run) ++stats_.refused;
 }
 
 void Meter::count_unwanted(rpc::Request::Status status) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   ++(status == rpc::Request::Status::kExpired ? stats_.expired : stats_.cancelled);
 }
 
 void Meter::count_padding(Positions positions) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   stats_.positions.real += positions.real;
   stats_.positions.all += positions.all;
 }
 
 FunctionStats Meter::stats() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   FunctionStats stats = stats_;
   stats.calls = calls_;
   stats.running = running_.size();

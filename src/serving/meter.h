@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 #include <list>
-#include <mutex>
 #include <optional>
 
 #include "oxcart/base/mutex.h"
@@ -19,14 +18,14 @@ namespace oxcart {
 class Meter {
  public:
   /// A run of the handler, which counts as running until `finish` or its destruction.
-  class Run {
+  class HandlerRun {
    public:
-    Run() = default;
+    HandlerRun() = default;
     /// `wait` is that of an unbatched call.
-    Run(Meter& meter, rpc::TimePoint start, std::optional<rpc::Duration> wait = {});
-    Run(Run&& other) noexcept;
-    Run& operator=(Run&& other) noexcept;
-    ~Run();
+    HandlerRun(Meter& meter, rpc::TimePoint start, std::optional<rpc::Duration> wait = {});
+    HandlerRun(HandlerRun&& other) noexcept;
+    HandlerRun& operator=(HandlerRun&& other) noexcept;
+    ~HandlerRun();
 
     /// Counts its time, if it has not been.
     void finish(rpc::TimePoint now = rpc::Clock::now());
@@ -47,7 +46,7 @@ class Meter {
     void count_wait(rpc::Duration wait);
 
    private:
-    const std::scoped_lock<Mutex> lock_;
+    const Lock<> lock_;
     FunctionStats& stats_;
   };
 
@@ -61,11 +60,12 @@ class Meter {
   rpc::Duration last_run_time() const { return last_run_time_.load(std::memory_order_relaxed); }
 
  private:
-  std::atomic<std::uint64_t> calls_{0};  // Apart, to spare the thread that reads the links a lock.
+  std::atomic<std::uint64_t> calls_{
+      0};  // It is kept apart, to spare the thread that reads the links a lock.
   mutable Mutex mutex_;
-  FunctionStats stats_;
-  std::list<rpc::TimePoint> running_;  // Their starts, the oldest first.
-  std::list<rpc::TimePoint> spare_;    // Nodes for that list.
+  FunctionStats stats_ OXCART_GUARDED_BY(mutex_);
+  std::list<rpc::TimePoint> running_ OXCART_GUARDED_BY(mutex_);  // Their starts, the oldest first.
+  std::list<rpc::TimePoint> spare_ OXCART_GUARDED_BY(mutex_);    // Nodes for that list.
   std::atomic<rpc::Duration> last_run_time_{};
 };
 

@@ -8,8 +8,8 @@
 
 namespace oxcart {
 
-/// Where calls wait, out of their queue's way, while their flow is paused or their run is held. The
-/// pool's lock guards it.
+/// Where calls wait, out of their queue's way, while their flow is paused or `CallOrder` holds
+/// them. The pool's lock guards it.
 template <typename Call, typename Key = rpc::Flow>
 class PausedCalls {
  public:

@@ -88,7 +88,7 @@ class PlainJob final : public Job {
   std::shared_ptr<Function> function_;
   std::unique_ptr<rpc::Request> request_;
   rpc::TimePoint start_;
-  Meter::Run run_;
+  Meter::HandlerRun run_;
   JobTrace trace_;
   std::shared_ptr<DeviceStage> stage_;
   Transfer arguments_;
@@ -101,50 +101,56 @@ class PlainFunction final : public Function, CallOrder::Queue {
 
   void accept(std::unique_ptr<rpc::Request> request) override {
     meter().count_call();
-    pool().enqueue([&] {
+    pool().enqueue([&]() OXCART_REQUIRES(pool_lock) {
       Queued call{{}, pool().place(*request, *this, 0), std::move(request)};
-      if (const CallOrder::Run* run = call.place.get(); run != nullptr && run->is_held) {
-        held_.add(*run, std::move(call));
+      if (const CallOrder::Sequence* sequence = call.place.get();
+          sequence != nullptr && sequence->is_held) {
+        held_.add(*sequence, std::move(call));
       } else {
         enter(std::move(call));
       }
     });
   }
 
-  void requeue_resumed() override {
-    siding_.release([this](Queued call) { push(std::move(call)); });
+  void requeue_resumed() override OXCART_REQUIRES(pool_lock) {
+    paused_.release([this](Queued call) {
+      pool().assert_locked();
+      push(std::move(call));
+    });
   }
 
-  std::optional<Rank> ready_rank(rpc::TimePoint /*now*/) const override {
+  std::optional<Rank> ready_rank(rpc::TimePoint /*now*/) const override OXCART_REQUIRES(pool_lock) {
     return heap_.empty() ? std::nullopt : std::optional(heap_.front().ticket.rank());
   }
 
-  std::unique_ptr<Job> take(rpc::TimePoint now) override {
+  std::unique_ptr<Job> take(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock) {
     std::ranges::pop_heap(heap_, goes_later);
     Queued call = std::move(heap_.back());
     heap_.pop_back();
     rpc::Request& request = *call.request;
     if (drop_if_unwanted(request, now)) return nullptr;
-    if (siding_.is_for(request)) {
-      siding_.add(request.flow(), std::move(call));
+    if (paused_.is_for(request)) {
+      paused_.add(request.flow(), std::move(call));
       return nullptr;
     }
     call.ticket.redeem();
     return std::make_unique<PlainJob>(shared_from_this(), std::move(call.request), now);
   }
 
-  void drop_unwanted(rpc::TimePoint now) override {
+  void drop_unwanted(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock) {
     remove_if([&](const Queued& call) { return drop_if_unwanted(*call.request, now); });
   }
 
-  void fail_all(const rpc::Error& error) override {
+  void fail_all(const rpc::Error& error) override OXCART_REQUIRES(pool_lock) {
     remove_if([&](const Queued& call) {
       reject(*call.request, error);
       return true;
     });
   }
 
-  std::size_t queued() const override { return heap_.size() + siding_.size() + held_.size(); }
+  std::size_t queued() const override OXCART_REQUIRES(pool_lock) {
+    return heap_.size() + paused_.size() + held_.size();
+  }
 
  private:
   struct Queued {
@@ -157,38 +163,39 @@ class PlainFunction final : public Function, CallOrder::Queue {
     return a.ticket.rank() > b.ticket.rank();
   }
 
-  void release(const CallOrder::Run& run) override {
-    held_.release(run, [this](Queued call) { enter(std::move(call)); });
+  void release(const CallOrder::Sequence& sequence) override OXCART_REQUIRES(pool_lock) {
+    held_.release(sequence, [this](Queued call) {
+      pool().assert_locked();
+      enter(std::move(call));
+    });
   }
 
-  void enter(Queued call) {
+  void enter(Queued call) OXCART_REQUIRES(pool_lock) {
     call.ticket = pool().admit(*call.request, 1);
     push(std::move(call));
   }
 
-  void push(Queued call) {
+  void push(Queued call) OXCART_REQUIRES(pool_lock) {
     heap_.push_back(std::move(call));
     std::ranges::push_heap(heap_, goes_later);
   }
 
   template <typename IsOver>
-  void remove_if(const IsOver& is_over) {
-    siding_.remove_if(is_over);
+  void remove_if(const IsOver& is_over) OXCART_REQUIRES(pool_lock) {
+    paused_.remove_if(is_over);
     held_.remove_if(is_over);
     if (std::erase_if(heap_, is_over) > 0) std::ranges::make_heap(heap_, goes_later);
   }
 
-  std::vector<Queued> heap_;
-  PausedCalls<Queued> siding_;
-  PausedCalls<Queued, CallOrder::Run> held_;
+  std::vector<Queued> heap_ OXCART_GUARDED_BY(pool_lock);
+  PausedCalls<Queued> paused_ OXCART_GUARDED_BY(pool_lock);
+  PausedCalls<Queued, CallOrder::Sequence> held_ OXCART_GUARDED_BY(pool_lock);
 };
 
 }  // namespace
 
-std::shared_ptr<Function> make_plain_function(Definition definition,
-                                              std::shared_ptr<WorkerPool> pool,
-                                              const PeerOptions& peer) {
-  return std::make_shared<PlainFunction>(std::move(definition), std::move(pool), peer);
+std::shared_ptr<Function> make_plain_function(Definition definition, const FunctionHost& host) {
+  return std::make_shared<PlainFunction>(std::move(definition), host);
 }
 
 }  // namespace oxcart

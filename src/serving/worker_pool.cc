@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "oxcart/tree/detail/framework.h"
-#include "runtime/waiting.h"
 #include "serving/device_stage.h"
 
 namespace oxcart {
@@ -23,9 +22,10 @@ thread_local const WorkerPool* current_pool = nullptr;
 
 }  // namespace
 
-WorkerPool::StandIn::StandIn(const WorkerPool* pool) : outer_(std::exchange(current_pool, pool)) {}
+WorkerPool::WorkerScope::WorkerScope(const WorkerPool* pool)
+    : outer_(std::exchange(current_pool, pool)) {}
 
-WorkerPool::StandIn::~StandIn() { current_pool = outer_; }
+WorkerPool::WorkerScope::~WorkerScope() { current_pool = outer_; }
 
 WorkerPool::WorkerPool(std::shared_ptr<rpc::Node> node, const PoolOptions& options)
     : node_(std::move(node)), options_(options), workers_(options.workers) {}
@@ -37,7 +37,7 @@ WorkerPool::~WorkerPool() {
 }
 
 void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex());
   for (const auto& function : functions) {
     members_.push_back({function});
     batches_ |= function->options().batch.has_value();
@@ -56,12 +56,12 @@ void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) 
 }
 
 void WorkerPool::work_here(rpc::Interrupt interrupt) {
-  const StandIn worker(this);
+  const WorkerScope worker(this);
   const GradientsOff restores_gradients;
   try {
     work(workers_.front(), interrupt);
   } catch (...) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex());
     --running_;
     throw;
   }
@@ -87,8 +87,17 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn, rpc::Interru
     std::vector<Member> removed;  // Destroyed with no lock held, as their handlers may need one.
     if (workers_.size() > 1 && !take_turn(self, turn)) return nullptr;
     const std::uint32_t seen = changed_.epoch();
-    std::unique_lock lock(mutex_);
-    if (batches_ && admit_bulky(self, turn, lock)) continue;
+    Lock lock(mutex());
+    if (batches_) {
+      if (auto [function, request] = take_bulky(); request) {
+        self.busy = true;
+        lock.unlock();
+        if (turn) turn.unlock();
+        node_->step_away();
+        function->admit_bulky(std::move(request));
+        continue;
+      }
+    }
     std::unique_ptr<Job> job = take(rpc::Clock::now());
     self.busy = job != nullptr;
     if (job) {
@@ -123,7 +132,7 @@ void WorkerPool::wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::In
 // for a worker that is behind it.
 bool WorkerPool::take_turn(Worker& self, Turn& turn) {
   if (turn.try_lock()) return true;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex());
   self.busy = !stopped_;
   if (stopped_) {
     --running_;
@@ -134,20 +143,11 @@ bool WorkerPool::take_turn(Worker& self, Turn& turn) {
   return true;
 }
 
-// If it returns true, it has released both locks.
-bool WorkerPool::admit_bulky(Worker& self, Turn& turn, std::unique_lock<Mutex>& lock) {
+std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> WorkerPool::take_bulky() {
   for (const Member& member : members_) {
-    std::unique_ptr<rpc::Request> request = member.function->take_bulky();
-    if (!request) continue;
-    const std::shared_ptr<Function> function = member.function;
-    self.busy = true;
-    lock.unlock();
-    if (turn) turn.unlock();
-    node_->step_away();
-    function->admit_bulky(std::move(request));
-    return true;
+    if (auto request = member.function->take_bulky()) return {member.function, std::move(request)};
   }
-  return false;
+  return {};
 }
 
 void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
@@ -191,7 +191,7 @@ std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
 }
 
 std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
-  const auto stays = [](const Member& member) {
+  const auto stays = [](const Member& member) OXCART_REQUIRES(pool_lock) {
     return !member.retired || member.function->queued() > 0;
   };
   if (std::ranges::all_of(members_, stays)) return {};
@@ -203,9 +203,10 @@ std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
 }
 
 bool WorkerPool::has_queued() const {
-  return !retries_.empty() || std::ranges::any_of(members_, [](const Member& member) {
-    return member.function->queued() > 0;
-  });
+  return !retries_.empty() ||
+         std::ranges::any_of(members_, [](const Member& member) OXCART_REQUIRES(pool_lock) {
+           return member.function->queued() > 0;
+         });
 }
 
 rpc::TimePoint WorkerPool::next_due() const {
@@ -215,7 +216,7 @@ rpc::TimePoint WorkerPool::next_due() const {
 }
 
 void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
-  enqueue([&] {
+  enqueue([&]() OXCART_REQUIRES(pool_lock) {
     if (running_ > 0 && !stopped_) retries_.emplace_front().swap(job);
   });
   if (job) job->fail(error);
@@ -225,7 +226,7 @@ void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
 // otherwise seldom enough that cancelling all of a long queue takes linear time.
 void WorkerPool::on_abandoned(std::size_t count) {
   constexpr std::size_t kCallsPerAbandonment = 256;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex());
   std::size_t queued = 0;
   for (const Member& member : members_) queued += member.function->queued();
   abandonments_ += count;
@@ -235,7 +236,7 @@ void WorkerPool::on_abandoned(std::size_t count) {
 }
 
 void WorkerPool::on_resumed() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex());
   has_resumed_ = has_queued();
   if (!has_resumed_) return;
   lock.unlock();
@@ -244,7 +245,7 @@ void WorkerPool::on_resumed() {
 
 void WorkerPool::on_departed(const void* caller_key) {
   if (!batches_) return;
-  enqueue([&] {
+  enqueue([&]() OXCART_REQUIRES(pool_lock) {
     for (const Member& member : members_) member.function->on_departed(caller_key);
   });
 }
@@ -255,7 +256,7 @@ void WorkerPool::drop_unwanted(rpc::TimePoint now) {
 }
 
 std::size_t WorkerPool::queued(const Function& function) const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex());
   return function.queued();
 }
 
@@ -264,13 +265,13 @@ bool WorkerPool::is_only_worker() const { return current_pool == this && workers
 const WorkerPool* WorkerPool::current() { return current_pool; }
 
 void WorkerPool::drain() {
-  enqueue([this] {
+  enqueue([this]() OXCART_REQUIRES(pool_lock) {
     for (const Member& member : members_) member.function->drain();
   });
 }
 
 void WorkerPool::retire(const Function& function) {
-  enqueue([&] {
+  enqueue([&]() OXCART_REQUIRES(pool_lock) {
     for (Member& member : members_) {
       if (member.function.get() != &function) continue;
       member.retired = true;
@@ -280,12 +281,12 @@ void WorkerPool::retire(const Function& function) {
 }
 
 bool WorkerPool::has_ended() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex());
   return running_ == 0;
 }
 
 void WorkerPool::stop(const rpc::Error& error) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex());
   stopped_ = true;
   order_ = {};
   const std::vector<Member> members = std::exchange(members_, {});
@@ -297,9 +298,10 @@ void WorkerPool::stop(const rpc::Error& error) {
 }
 
 void WorkerPool::join(rpc::TimePoint until) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex());
   const std::size_t own = current_pool == this ? 1 : 0;
-  wait_until(worker_ended_, lock, until, nullptr, [this, own] { return running_ <= own; });
+  worker_ended_.wait_until(lock, until,
+                           [this, own]() OXCART_REQUIRES(pool_lock) { return running_ <= own; });
   std::vector<std::thread> ending;
   for (Worker& worker : workers_) {
     if (!worker.busy && worker.thread.joinable() &&

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "oxcart/base/mutex.h"
@@ -20,12 +19,12 @@ namespace oxcart {
 class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
  public:
   /// While it lives, this thread counts as the worker of `pool` that is waiting for it.
-  class StandIn {
+  class WorkerScope {
    public:
-    explicit StandIn(const WorkerPool* pool);
-    StandIn(const StandIn&) = delete;
-    StandIn& operator=(const StandIn&) = delete;
-    ~StandIn();
+    explicit WorkerScope(const WorkerPool* pool);
+    WorkerScope(const WorkerScope&) = delete;
+    WorkerScope& operator=(const WorkerScope&) = delete;
+    ~WorkerScope();
 
    private:
     const WorkerPool* outer_;
@@ -48,18 +47,21 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   template <typename Push>
   void enqueue(const Push& push) {
     {
-      const std::scoped_lock lock(mutex_);
+      const Lock lock(mutex());
       push();
     }
     node_->notify_one(changed_);
   }
-  /// For `push`. The functions of a pool share their callers' turns.
-  FairShare::Ticket admit(const rpc::Request& request, std::int64_t rows) {
-    return turns_.admit(request.caller_key(), request.priority(), rows);
+  /// For a callback that runs under the lock.
+  void assert_locked() const OXCART_ASSERT_CAPABILITY(pool_lock) { mutex_.assert_held(); }
+  /// Ranks a call. The functions of a pool share one `FairShare`.
+  FairShare::Ticket admit(const rpc::Request& request, std::int64_t rows)
+      OXCART_REQUIRES(pool_lock) {
+    return fair_share_.admit(request.caller_key(), request.priority(), rows);
   }
-  /// For `push`. Null unless the pool is an actor's.
+  /// Null unless the pool is an actor's.
   CallOrder::Place place(const rpc::Request& request, CallOrder::Queue& queue,
-                         std::optional<std::uint64_t> lane) {
+                         std::optional<std::uint64_t> lane) OXCART_REQUIRES(pool_lock) {
     return is_actor() ? order_.add(request, queue, lane) : nullptr;
   }
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
@@ -95,36 +97,40 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     bool busy = false;  // It runs a handler, or waits for the turn that one holds.
   };
 
+  Mutex& mutex() const OXCART_RETURN_CAPABILITY(pool_lock) { return mutex_; }
+
   void work(Worker& self, rpc::Interrupt interrupt);
   std::unique_ptr<Job> next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt);
   void wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt);
   bool take_turn(Worker& self, Turn& turn);
-  bool admit_bulky(Worker& self, Turn& turn, std::unique_lock<Mutex>& lock);
+  /// Returns the function and one of its large requests, or nulls.
+  std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> take_bulky()
+      OXCART_REQUIRES(pool_lock);
   void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
-  // These need the lock.
-  std::unique_ptr<Job> take(rpc::TimePoint now);
-  void drop_unwanted(rpc::TimePoint now);
-  std::vector<Member> remove_retired();
-  bool has_queued() const;
-  rpc::TimePoint next_due() const;
+  std::unique_ptr<Job> take(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
+  void drop_unwanted(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
+  std::vector<Member> remove_retired() OXCART_REQUIRES(pool_lock);
+  bool has_queued() const OXCART_REQUIRES(pool_lock);
+  rpc::TimePoint next_due() const OXCART_REQUIRES(pool_lock);
 
   const std::shared_ptr<rpc::Node> node_;
   const PoolOptions options_;
   rpc::Signal changed_;
-  bool batches_ = false;  // Set before the workers start.
-  std::mutex turn_mutex_;
+  bool batches_ = false;         // Set before the workers start.
+  std::vector<Worker> workers_;  // The lock guards its items, and its size never changes.
+  Mutex turn_mutex_;
 
   mutable Mutex mutex_;
-  std::condition_variable_any worker_ended_;
-  std::vector<Member> members_;
-  FairShare turns_;
-  CallOrder order_;
-  std::deque<std::unique_ptr<Job>> retries_;
-  std::vector<Worker> workers_;
-  std::size_t running_ = 0;
-  bool has_resumed_ = false;      // Some flow has, since the sidings were last looked at.
-  std::size_t abandonments_ = 0;  // Since the queues were last swept.
-  bool stopped_ = false;
+  ConditionVariable worker_ended_;
+  std::vector<Member> members_ OXCART_GUARDED_BY(pool_lock);
+  FairShare fair_share_ OXCART_GUARDED_BY(pool_lock);
+  CallOrder order_ OXCART_GUARDED_BY(pool_lock);
+  std::deque<std::unique_ptr<Job>> retries_ OXCART_GUARDED_BY(pool_lock);
+  std::size_t running_ OXCART_GUARDED_BY(pool_lock) = 0;
+  bool has_resumed_ OXCART_GUARDED_BY(pool_lock) =
+      false;  // Some flow has, since the paused calls were last looked at.
+  std::size_t abandonments_ OXCART_GUARDED_BY(pool_lock) = 0;  // Since the queues were last swept.
+  bool stopped_ OXCART_GUARDED_BY(pool_lock) = false;
 };
 
 }  // namespace oxcart

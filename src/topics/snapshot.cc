@@ -61,7 +61,7 @@ std::shared_ptr<const Snapshot> Snapshot::open(const Locator& locator) {
 }
 
 Snapshot::Snapshot(std::unique_ptr<SharedFile> file, std::uint64_t nonce)
-    : file_(std::move(file)), nonce_(nonce), shared_(file_->map_privately()) {}
+    : file_(std::move(file)), nonce_(nonce), shared_{file_->map_privately(), file_->size()} {}
 
 // A large one stays mapped: the subscribers of a host share its pages, and may all close at once.
 std::shared_ptr<const Snapshot> Snapshot::without_file() const {
@@ -83,7 +83,8 @@ rpc::Message Snapshot::message() const {
   }
   if (message.blocks.empty()) return message;
 
-  const rpc::Block own = file_ ? file_->map_privately() : copy_of(bytes());
+  const rpc::Block own =
+      file_ ? rpc::Block{file_->map_privately(), shared_.size} : copy_of(bytes());
   std::uint64_t end = own.size - in.left();
   for (rpc::Block& block : message.blocks) {
     const std::uint64_t start = aligned(end);

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "os/shared_file.h"
+#include "oxcart/base/shared_file.h"
 #include "oxcart/rpc/message.h"
 
 namespace oxcart {

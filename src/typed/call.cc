@@ -72,6 +72,14 @@ void send(Answer& answer, const std::exception& thrown) {
   if (const auto invocation = answer.take()) invocation->fail(remote_error(thrown));
 }
 
+void send_outcome(Answer& answer, const TreeFuture& future) {
+  try {
+    send(answer, future.result());
+  } catch (...) {
+    send(answer, std::current_exception());
+  }
+}
+
 bool is_wanted(Answer& answer) { return answer.is_wanted(); }
 
 const Context& context_of(const Answer& answer) { return answer.context(); }
@@ -145,16 +153,6 @@ void Call::reply() {
 std::shared_ptr<Answer> Call::defer() {
   if (!answer_) answer_ = std::make_shared<Answer>(std::move(invocation_));
   return answer_;
-}
-
-void Call::reply_when_done(const FutureBase& future, std::shared_ptr<void> keep) {
-  future.when_done([answer = defer(), outcome = future.future_, keep = std::move(keep)] {
-    try {
-      send(*answer, outcome.result());
-    } catch (...) {
-      send(*answer, std::current_exception());
-    }
-  });
 }
 
 }  // namespace oxcart::detail

@@ -58,12 +58,12 @@ class Runner {
     if (!dispatcher_->has_executor()) return run(std::move(invocation));
 
     std::string why = "the peer was closed first, or its executor dropped the task";
-    const auto errand = [&, pool = WorkerPool::current()] {
-      const WorkerPool::StandIn worker(pool);
+    const auto task = [&, pool = WorkerPool::current()] {
+      const WorkerPool::WorkerScope worker(pool);
       run_late(std::move(invocation));
     };
     try {
-      if (dispatcher_->run_on_executor(errand)) return;
+      if (dispatcher_->run_on_executor(task)) return;
     } catch (...) {
       why = fmt::format("its executor threw: {}", current_error(false).what());
     }

@@ -1,5 +1,6 @@
-// The handshake and the frame decoder, with a session, a budget and discovery behind them. An input
-// is a script: bytes from the other end, between the things that this end and its network do.
+// The handshake and the frame decoder, with a `LinkProtocol`, a budget and discovery behind them.
+// An input is a script: bytes from the other end, between the things that this end and its network
+// do.
 
 #include <array>
 #include <list>
@@ -7,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "call.h"
+#include "link/call_state.h"
 #include "protocol/discovery.h"
-#include "protocol/session.h"
+#include "protocol/link_protocol.h"
 #include "support.h"
 #include "wire_script.h"
 #include "wire_seeds.h"
@@ -27,7 +28,7 @@ using namespace std::chrono_literals;
 using rpc::FrameKind;
 using rpc::Handshake;
 using rpc::Notice;
-using State = rpc::Session::State;
+using State = rpc::LinkProtocol::State;
 
 constexpr int kMostSteps = 64;
 constexpr rpc::TimePoint kStart{1h};
@@ -51,7 +52,7 @@ std::string_view take_filler(Input& in) {
   return std::string_view(bytes).substr(0, size < 250 ? size * 4 : kMaxContent + in.byte() - 128);
 }
 
-// Takes a session's output, which must be well formed whatever its input was.
+// Takes a `LinkProtocol`'s output, which must be well formed whatever its input was.
 class Wire final : public rpc::ByteSink {
  public:
   void restart() {
@@ -107,13 +108,13 @@ class Peer {
                 .dead_after = 1s,
                 .max_total_queued_bytes = (options & 8) != 0 ? 4096 : 1U << 20},
         host_((options & 4) != 0 ? "192.0.2.1" : ""),
-        session_("them", limits_),
+        protocol_("them", limits_),
         budget_(limits_.max_total_queued_bytes) {
     functions_.add(std::array{rpc::ListedFunction{"f"}, rpc::ListedFunction{"g", 2}});
     discovery_.announce(rpc::Address::parse("0.0.0.0:1"));
     discovery_.want({"w*", "x"});
-    discovery_.meet("third", "192.0.2.3");
-    discovery_.hear("third", {Notice::Kind::kSeek, "*"});
+    discovery_.on_linked("third", "192.0.2.3");
+    discovery_.on_notice("third", {Notice::Kind::kSeek, "*"});
   }
 
   void step(Input in) {
@@ -123,7 +124,7 @@ class Peer {
     } catch (const rpc::Refused&) {
       drop_handshake();
     } catch (const rpc::ProtocolError& error) {
-      if (!handshake_) session_.end(error.what(), effects_);
+      if (!handshake_) protocol_.end(error.what(), effects_);
       drop_handshake();
     }
     settle();
@@ -131,19 +132,19 @@ class Peer {
 
   void finish() {
     drop_handshake();
-    session_.end("the script is over", effects_);
-    session_.outgoing().fail_all(rpc::ErrorKind::kCancelled, "the script is over", effects_);
+    protocol_.end("the script is over", effects_);
+    protocol_.outgoing().fail_all({rpc::ErrorKind::kCancelled, "the script is over"}, effects_);
     settle();
-    for (const auto& call : calls_) require(call->done, "every call ends");
+    for (const auto& call : calls_) require(call->done(), "every call ends");
     for (const Held& held : held_) require(held.abandoned, "requests go with their stream");
-    require(session_.is_idle(), "nothing outlasts the stream and its calls");
+    require(protocol_.is_idle(), "nothing outlasts the stream and its calls");
     require(budget_.granted() == 0 && budget_.waiting() == 0, "grants go with their stream");
   }
 
  private:
   struct Held {
     std::atomic<bool> abandoned{false};
-    rpc::Session::Ticket ticket;
+    rpc::LinkProtocol::RequestId ticket;
   };
 
   void act(Action action, Input& in) {
@@ -160,12 +161,12 @@ class Peer {
         return link(in);
       case kCut:
         drop_handshake();
-        session_.cut("the script cut it", now_, effects_);
-        return session_.on_redial(static_cast<rpc::FailureDetector::Redial>(in.byte() % 3));
+        protocol_.cut("the script cut it", now_, effects_);
+        return protocol_.on_redial(static_cast<rpc::FailureDetector::Redial>(in.byte() % 3));
       case kCall:
         return call(in);
       case kCancel:
-        return session_.outgoing().cancel(in.byte(), now_, effects_);
+        return protocol_.outgoing().cancel(in.byte(), now_, effects_);
       case kAnswer:
         return answer(in);
       case kTick:
@@ -173,12 +174,12 @@ class Peer {
       case kRoom:
         wire_.defers = in.byte() % 2 != 0;
         wire_.room = in.empty() ? ~std::size_t{0} : take_filler(in).size();
-        return session_.flush(now_);
+        return protocol_.flush(now_);
       case kClose:
       case kActions:
         drop_handshake();
         is_closed_ = true;
-        return session_.say_goodbye({rpc::ErrorKind::kOther, "closed"}, now_, effects_);
+        return protocol_.say_goodbye({rpc::ErrorKind::kOther, "closed"}, now_, effects_);
     }
   }
 
@@ -235,7 +236,7 @@ class Peer {
 
   void drop_handshake() {
     handshake_.reset();
-    session_.forgo(std::exchange(claim_, 0));
+    protocol_.forgo(std::exchange(claim_, 0));
   }
 
   // A sound handshake in one step, so that most of the mutations fall on frames.
@@ -253,9 +254,9 @@ class Peer {
   }
 
   rpc::ResumePoint accept(const rpc::Offer& offer) {
-    const rpc::ResumePoint bookmark = session_.accept(offer, now_, effects_);
+    const rpc::ResumePoint resume_point = protocol_.accept(offer, now_, effects_);
     claim_ = offer.attempt;
-    return bookmark;
+    return resume_point;
   }
 
   void attach(const rpc::Agreement& agreement, bool has_arena) {
@@ -264,13 +265,13 @@ class Peer {
     } else {
       wire_.restart();
     }
-    decoder_ = session_.attach(wire_, agreement, has_arena ? adopt : rpc::Adopt(), now_, effects_,
-                               functions_.all());
-    if (!agreement.resumes) discovery_.meet("them", host_);
+    decoder_ = protocol_.attach(wire_, agreement, has_arena ? adopt : rpc::Adopt(), now_, effects_,
+                                functions_.all());
+    if (!agreement.resumes) discovery_.on_linked("them", host_);
   }
 
   bool is_attached() const {
-    return session_.state() != State::kDown && session_.state() != State::kCut;
+    return protocol_.state() != State::kDown && protocol_.state() != State::kCut;
   }
 
   std::size_t feed_decoder(std::string_view bytes) {
@@ -281,12 +282,12 @@ class Peer {
     std::optional<AllocationCap> cap(kMaxContent + 1024 + 3 * limits_.max_message_bytes);
     std::optional<rpc::Frame> frame = decoder_->advance(count);
     if (!frame) {
-      session_.on_heard(now_);
+      protocol_.on_heard(now_);
     } else if (frame->header.kind == FrameKind::kRequest) {
       receive_request(*frame);
     } else {
       if (frame->header.kind == FrameKind::kGoodbye) cap.reset();  // Its text is escaped.
-      session_.receive(*frame, now_, effects_);
+      protocol_.receive(*frame, now_, effects_);
       if (std::exchange(effects_.is_for_budget, false)) tell_budget(*frame);
     }
     return count;
@@ -301,62 +302,63 @@ class Peer {
       const std::uint32_t min_calls = functions_.find(frame.name).min_calls;
       budget_.ask({this, stream_}, frame.name, {bytes, frame.header.priority, min_calls});
     }
-    for (const rpc::Budget::Order& order : budget_.take_orders()) session_.carry_out(order);
+    for (const rpc::Budget::Command& command : budget_.take_commands())
+      protocol_.carry_out(command);
   }
 
   void follow_stream() {
-    if (stream_ != session_.stream())
-      budget_.forget({this, std::exchange(stream_, session_.stream())});
+    if (stream_ != protocol_.stream())
+      budget_.forget({this, std::exchange(stream_, protocol_.stream())});
   }
 
   void receive_request(rpc::Frame& frame) {
     std::list<Held> held(1);
-    const auto arrival = session_.receive_request(frame, held.front().abandoned, now_, effects_);
+    const auto arrival = protocol_.receive_request(frame, held.front().abandoned, now_, effects_);
     if (!arrival) return;
-    require(rpc::message_bytes(frame.message) <= session_.limits().max_message_bytes ||
+    require(rpc::message_bytes(frame.message) <= protocol_.limits().max_message_bytes ||
                 frame.schema.empty(),
             "a request is within the limit");
     require(arrival->deadline >= kStart, "a deadline does not wrap");
-    held.front().ticket = arrival->ticket;
+    held.front().ticket = arrival->request;
     for (const Held& other : held_) {
-      require(other.ticket.stream != arrival->ticket.stream ||
-                  other.ticket.call != arrival->ticket.call,
+      require(other.ticket.stream != arrival->request.stream ||
+                  other.ticket.call != arrival->request.call,
               "an unanswered call does not come twice");
     }
     held_.splice(held_.end(), held);
   }
 
-  static rpc::OutgoingMessage take_parcel(Input& in) {
-    rpc::OutgoingMessage parcel{std::string_view("schema").substr(0, in.byte() % 7),
-                                take_filler(in)};
-    if (!in.empty()) parcel.blocks.push_back({take_filler(in), nullptr, nullptr});
-    return parcel;
+  static rpc::OutgoingMessage take_message(Input& in) {
+    rpc::OutgoingMessage message{std::string_view("schema").substr(0, in.byte() % 7),
+                                 take_filler(in)};
+    if (!in.empty()) message.blocks.push_back({take_filler(in), nullptr, nullptr});
+    return message;
   }
 
   void call(Input& in) {
     if (is_closed_) return;
     const std::uint8_t options = in.byte();
-    rpc::OutgoingMessage parcel = take_parcel(in);
-    const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", parcel.content_bytes(),
+    rpc::OutgoingMessage message = take_message(in);
+    const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", message.content_bytes(),
                                (options & 2) != 0 ? now_ + 100ms : rpc::kNever, options / 64};
-    if (terms.bytes > session_.limits().max_message_bytes) return;
-    const auto call = std::make_shared<rpc::Call>();
-    rpc::OutgoingCalls::Turn turn = 0;
+    if (terms.bytes > protocol_.limits().max_message_bytes) return;
+    const auto call = std::make_shared<rpc::CallState>();
+    rpc::OutgoingCalls::WaiterId turn = 0;
     std::optional<rpc::CallId> id;
     try {
-      id = session_.outgoing().begin(terms, call, turn);
+      id = protocol_.outgoing().begin(terms, call, turn);
     } catch (const rpc::Error& error) {
       require(error.kind() == rpc::ErrorKind::kEncode, "only its size keeps a call out");
       return;
     }
     if (!id && (options & 4) != 0) {
-      session_.outgoing().stop_expecting_grant(terms);
-      id = session_.outgoing().begin(terms, call, turn);
+      protocol_.outgoing().stop_expecting_grant(terms);
+      id = protocol_.outgoing().begin(terms, call, turn);
     }
-    if (turn != 0) session_.outgoing().leave(terms, turn);
+    if (turn != 0) protocol_.outgoing().leave(terms, turn);
     if (!id) return;
     calls_.push_back(call);
-    session_.outgoing().send(*id, parcel, now_, effects_);
+    protocol_.outgoing().send(*id, message, now_, effects_);
   }
 
   void answer(Input& in) {
@@ -364,38 +366,40 @@ class Peer {
     const std::uint8_t options = in.byte();
     const auto held = std::next(held_.begin(), options / 2 % std::ssize(held_));
     if (options % 2 == 0) {
-      rpc::OutgoingMessage parcel = take_parcel(in);
-      session_.reply(held->ticket, parcel, 0, now_);
+      rpc::OutgoingMessage message = take_message(in);
+      protocol_.reply(held->ticket, message, 0, now_);
     } else {
-      session_.fail(held->ticket, rpc::Error::remote("T", "m", "tb"), 0, now_);
+      protocol_.fail(held->ticket, rpc::Error::remote("T", "m", "tb"), 0, now_);
     }
     held_.erase(held);
   }
 
   void tick(rpc::Duration pause) {
     now_ += pause;
-    require(session_.tick(now_, effects_) > now_, "a tick leaves nothing due");
-    const auto trouble = [this] { return discovery_.account("w*"); };
-    require(session_.outgoing().expire(now_, trouble, effects_) > now_, "no call is overdue");
-    session_.flush(now_);
-    session_.as_replica("f", now_);
+    require(protocol_.tick(now_, effects_) > now_, "a tick leaves nothing due");
+    const auto trouble = [this] { return discovery_.describe_search("w*"); };
+    require(protocol_.outgoing().expire(now_, trouble, effects_) > now_, "no call is overdue");
+    protocol_.flush(now_);
+    protocol_.as_replica("f", now_);
   }
 
   void settle() {
-    for (const auto& [call, outcome] : std::exchange(effects_, {}).ended) {
-      require(call && !call->done.exchange(true), "a call ends once");
+    for (auto& [call, outcome] : std::exchange(effects_, {}).ended) {
+      require(call && !call->done(), "a call ends once");
+      std::vector<FutureState::Callback> callbacks;
+      call->finish(std::move(outcome), "them", callbacks);
     }
     follow_stream();
-    if (session_.stream() == 0) discovery_.part("them");
-    std::vector<Notice> notices = session_.take_notices();
-    for (Notice& notice : notices) discovery_.hear("them", std::move(notice));
+    if (protocol_.stream() == 0) discovery_.on_unlinked("them");
+    std::vector<Notice> notices = protocol_.take_notices();
+    for (Notice& notice : notices) discovery_.on_notice("them", std::move(notice));
     // Neither may throw: a neighbour's nonsense must not be passed on to another.
-    for (const auto& [to, notice] : discovery_.take_dispatches()) {
+    for (const auto& [to, notice] : discovery_.take_notices()) {
       require(Notice::decode(notice.encode()) == notice, "a notice reads back");
-      if (to == "them") session_.send_notice(notice);
+      if (to == "them") protocol_.send_notice(notice);
     }
     if (notices.empty()) return;
-    for (const auto& [name, address] : discovery_.leads()) {
+    for (const auto& [name, address] : discovery_.candidates()) {
       require(rpc::Address::parse(address.to_string()) == address, "a lead reads back");
     }
   }
@@ -405,13 +409,13 @@ class Peer {
   rpc::TimePoint now_ = kStart;
   Wire wire_;
   std::list<Held> held_;
-  rpc::Session session_;
+  rpc::LinkProtocol protocol_;
   rpc::Budget budget_;
   std::uint64_t stream_ = 0;  // That the budget knows of.
   rpc::FunctionList functions_;
   rpc::Discovery discovery_{"own"};
   rpc::Effects effects_;
-  std::vector<std::shared_ptr<rpc::Call>> calls_;
+  std::vector<std::shared_ptr<rpc::CallState>> calls_;
   std::shared_ptr<rpc::FrameDecoder> decoder_;
   bool is_closed_ = false;
 

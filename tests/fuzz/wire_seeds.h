@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "protocol/discovery.h"
-#include "protocol/session.h"
+#include "protocol/link_protocol.h"
 #include "wire_script.h"
 
 // Sound scripts for the wire target, from which the fuzzer's mutations start.
@@ -27,7 +27,7 @@ inline std::string arrive(std::string_view bytes) {
 }
 
 inline std::string frame(FrameHeader header, std::string_view rest = {}) {
-  return arrive(std::string(rpc::bytes_of(header)).append(rest));
+  return arrive(std::string(bytes_of(header)).append(rest));
 }
 
 // The other end's frames, a step for each write.
@@ -35,8 +35,8 @@ class Recorder final : public rpc::ByteSink {
  public:
   Recorder() { writer.attach(*this, 0, {}); }
 
-  void send(FrameKind kind, rpc::CallId call, rpc::OutgoingMessage parcel) {
-    writer.send({{.kind = kind, .call = call}, "f"}, parcel, false, {});
+  void send(FrameKind kind, rpc::CallId call, rpc::OutgoingMessage message) {
+    writer.send({{.kind = kind, .call = call}, "f"}, message, false, {});
   }
   std::string take() { return std::exchange(script_, {}); }
 
@@ -56,7 +56,7 @@ class Recorder final : public rpc::ByteSink {
 };
 
 inline std::string handshake_seed(std::uint8_t options, std::uint64_t instance,
-                                  rpc::ResumePoint bookmark) {
+                                  rpc::ResumePoint resume_point) {
   const bool listens = (options & 1) != 0;
   Handshake other(listens ? Handshake::Role::kListener : Handshake::Role::kDialler,
                   {"them", instance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants},
@@ -65,8 +65,8 @@ inline std::string handshake_seed(std::uint8_t options, std::uint64_t instance,
   if (options == 3) script += arrive(other.challenge());
   script += arrive(other.greet());
   // Having read no hello, it takes itself for the follower, which numbers nothing.
-  std::string accept = other.accept(bookmark, false);
-  accept.at(9) = static_cast<char>(bookmark.stream + 1);
+  std::string accept = other.accept(resume_point, false);
+  accept.at(9) = static_cast<char>(resume_point.stream + 1);
   return script + arrive(accept);
 }
 

@@ -29,9 +29,9 @@ class Budgets : public testing::Test {
   }
 
   std::uint64_t granted_to(std::uint64_t caller, std::string_view function) {
-    for (const Budget::Order& order : budget.take_orders()) {
-      held_[{order.caller.stream, order.function}] += order.bytes;
-      recalls += order.bytes == 0 ? 1 : 0;
+    for (const Budget::Command& command : budget.take_commands()) {
+      held_[{command.caller.stream, command.function}] += command.bytes;
+      recalls += command.bytes == 0 ? 1 : 0;
     }
     return held_[{caller, std::string(function)}];
   }
@@ -86,11 +86,11 @@ TEST_F(Budgets, ServeByPriorityThenThoseThatHoldNothingThenAge) {
   EXPECT_TRUE(ask(9, "f", {60 * kMib}));
   for (const std::uint64_t caller : {0, 1, 2}) ask(caller, "f", {60 * kMib});
   ask(3, "f", {60 * kMib, 1});
-  budget.take_orders();
+  budget.take_commands();
   std::vector<std::uint64_t> served{9};
   while (budget.waiting() > 0) {
     budget.release({nullptr, served.back()}, "f", 60 * kMib);
-    served.push_back(budget.take_orders().at(0).caller.stream);
+    served.push_back(budget.take_commands().at(0).caller.stream);
   }
   EXPECT_EQ(served, (std::vector<std::uint64_t>{9, 3, 1, 2, 0}));
 }

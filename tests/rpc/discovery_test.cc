@@ -22,7 +22,7 @@ Notice notice(Notice::Kind kind, std::string name, const std::vector<std::string
 
 std::vector<std::string> leads_of(const Discovery& discovery) {
   std::vector<std::string> leads;
-  for (const auto& [name, address] : discovery.leads()) {
+  for (const auto& [name, address] : discovery.candidates()) {
     leads.push_back(fmt::format("{} {}", name, address.to_string()));
   }
   return leads;
@@ -52,58 +52,58 @@ TEST(Notices, AreCheckedUnlessTheirKindIsNew) {
 class Hubs : public testing::Test {
  protected:
   Hubs() {
-    hub.meet("client", "10.0.0.9");
-    hub.meet("model-1", "10.0.0.1");
-    hub.hear("model-1", notice(kListening, "", {"0.0.0.0:7", "127.0.0.1:8", "unix:///tmp/a"}));
+    hub.on_linked("client", "10.0.0.9");
+    hub.on_linked("model-1", "10.0.0.1");
+    hub.on_notice("model-1", notice(kListening, "", {"0.0.0.0:7", "127.0.0.1:8", "unix:///tmp/a"}));
   }
 
   Discovery hub{"hub"};
 };
 
 TEST_F(Hubs, AnswerASeekWithTheAddressesThatWorkElsewhere) {
-  hub.hear("client", notice(kSeek, "model-1"));
-  hub.hear("client", notice(kSeek, "unknown"));
-  hub.hear("stranger", notice(kSeek, "model-1"));
-  EXPECT_THAT(hub.take_dispatches(),
+  hub.on_notice("client", notice(kSeek, "model-1"));
+  hub.on_notice("client", notice(kSeek, "unknown"));
+  hub.on_notice("stranger", notice(kSeek, "model-1"));
+  EXPECT_THAT(hub.take_notices(),
               ElementsAre(Pair("client", notice(kFound, "model-1", {"10.0.0.1:7"}))));
 }
 
 TEST_F(Hubs, FollowAGlobUntilItIsNoLongerSought) {
-  hub.hear("client", notice(kSeek, "model-*"));
-  hub.take_dispatches();
-  hub.meet("model-2", "10.0.0.2");
-  hub.hear("model-2", notice(kListening, "", {"10.0.0.2:7"}));
-  hub.part("model-1");
-  EXPECT_THAT(hub.take_dispatches(),
+  hub.on_notice("client", notice(kSeek, "model-*"));
+  hub.take_notices();
+  hub.on_linked("model-2", "10.0.0.2");
+  hub.on_notice("model-2", notice(kListening, "", {"10.0.0.2:7"}));
+  hub.on_unlinked("model-1");
+  EXPECT_THAT(hub.take_notices(),
               ElementsAre(Pair("client", notice(kFound, "model-2")),
                           Pair("client", notice(kFound, "model-2", {"10.0.0.2:7"})),
                           Pair("client", notice(kGone, "model-1"))));
-  hub.hear("client", notice(kUnseek, "model-*"));
-  hub.meet("model-3", "10.0.0.3");
-  EXPECT_THAT(hub.take_dispatches(), IsEmpty());
+  hub.on_notice("client", notice(kUnseek, "model-*"));
+  hub.on_linked("model-3", "10.0.0.3");
+  EXPECT_THAT(hub.take_notices(), IsEmpty());
 }
 
 TEST_F(Hubs, AskAPeerThatHasNoAddressToDialItsSeeker) {
-  hub.hear("model-1", notice(kSeek, "client"));
-  EXPECT_THAT(hub.take_dispatches(),
+  hub.on_notice("model-1", notice(kSeek, "client"));
+  EXPECT_THAT(hub.take_notices(),
               ElementsAre(Pair("model-1", notice(kFound, "client")),
                           Pair("client", notice(kSought, "model-1", {"10.0.0.1:7"}))));
 }
 
 TEST_F(Hubs, AskAPeerThatListensOnlyWithinTheirHostToDialItsSeeker) {
-  hub.meet("local", "");
-  hub.hear("local", notice(kListening, "", {"127.0.0.1:9"}));
-  hub.hear("model-1", notice(kSeek, "local"));
-  EXPECT_THAT(hub.take_dispatches(),
+  hub.on_linked("local", "");
+  hub.on_notice("local", notice(kListening, "", {"127.0.0.1:9"}));
+  hub.on_notice("model-1", notice(kSeek, "local"));
+  EXPECT_THAT(hub.take_notices(),
               testing::Contains(Pair("local", notice(kSought, "model-1", {"10.0.0.1:7"}))));
 }
 
 TEST_F(Hubs, KeepOnlySoManySeeksOfOneNeighbour) {
   for (std::size_t i = 0; i < Discovery::kMaxSeeks; ++i) {
-    hub.hear("client", notice(kSeek, std::to_string(i)));
+    hub.on_notice("client", notice(kSeek, std::to_string(i)));
   }
-  hub.hear("client", notice(kSeek, "model-1"));
-  EXPECT_THAT(hub.take_dispatches(), IsEmpty());
+  hub.on_notice("client", notice(kSeek, "model-1"));
+  EXPECT_THAT(hub.take_notices(), IsEmpty());
 }
 
 class Seekers : public testing::Test {
@@ -111,47 +111,46 @@ class Seekers : public testing::Test {
   Seekers() {
     seeker.announce(Address::parse("0.0.0.0:5"));
     seeker.want({"model-*"});
-    seeker.meet("hub", "");
+    seeker.on_linked("hub", "");
   }
 
   Discovery seeker{"model-0"};
 };
 
 TEST_F(Seekers, TellANewNeighbourEverythingAndThenOnlyChanges) {
-  EXPECT_THAT(seeker.take_dispatches(),
-              ElementsAre(Pair("hub", notice(kListening, "", {"0.0.0.0:5"})),
-                          Pair("hub", notice(kSeek, "model-*"))));
+  EXPECT_THAT(seeker.take_notices(), ElementsAre(Pair("hub", notice(kListening, "", {"0.0.0.0:5"})),
+                                                 Pair("hub", notice(kSeek, "model-*"))));
   seeker.want({"model-*"});
   seeker.want({"other"});
-  EXPECT_THAT(seeker.take_dispatches(), ElementsAre(Pair("hub", notice(kUnseek, "model-*")),
-                                                    Pair("hub", notice(kSeek, "other"))));
+  EXPECT_THAT(seeker.take_notices(), ElementsAre(Pair("hub", notice(kUnseek, "model-*")),
+                                                 Pair("hub", notice(kSeek, "other"))));
 }
 
 TEST_F(Seekers, FollowLeadsOnlyToPeersThatTheyWantOrThatWantThem) {
-  seeker.hear("hub", notice(kFound, "model-0", {"10.0.0.5:7"}));
-  seeker.hear("hub", notice(kFound, "model-1", {"0.0.0.0:7"}));
-  seeker.hear("hub", notice(kFound, "unwanted", {"10.0.0.2:7"}));
-  seeker.hear("hub", notice(kSought, "admirer", {"10.0.0.3:7"}));
+  seeker.on_notice("hub", notice(kFound, "model-0", {"10.0.0.5:7"}));
+  seeker.on_notice("hub", notice(kFound, "model-1", {"0.0.0.0:7"}));
+  seeker.on_notice("hub", notice(kFound, "unwanted", {"10.0.0.2:7"}));
+  seeker.on_notice("hub", notice(kSought, "admirer", {"10.0.0.3:7"}));
   EXPECT_THAT(leads_of(seeker), ElementsAre("admirer 10.0.0.3:7", "model-1 127.0.0.1:7"));
   seeker.want({});
   EXPECT_THAT(leads_of(seeker), ElementsAre("admirer 10.0.0.3:7"));
 }
 
 TEST_F(Seekers, ForgetALeadWhenItsPeerOrItsTellerGoes) {
-  seeker.hear("hub", notice(kFound, "model-1", {"10.0.0.1:7"}));
-  seeker.hear("hub", notice(kFound, "model-2", {"10.0.0.2:7"}));
-  seeker.hear("hub", notice(kGone, "model-1"));
+  seeker.on_notice("hub", notice(kFound, "model-1", {"10.0.0.1:7"}));
+  seeker.on_notice("hub", notice(kFound, "model-2", {"10.0.0.2:7"}));
+  seeker.on_notice("hub", notice(kGone, "model-1"));
   EXPECT_THAT(leads_of(seeker), ElementsAre("model-2 10.0.0.2:7"));
-  seeker.part("hub");
+  seeker.on_unlinked("hub");
   EXPECT_THAT(leads_of(seeker), IsEmpty());
 }
 
 TEST_F(Seekers, SayWhyANameCannotBeReached) {
-  EXPECT_EQ(seeker.account("model-1"), "no neighbour knows of it, of 1 asked");
-  seeker.hear("hub", notice(kFound, "model-1"));
-  EXPECT_CONTAINS(seeker.account("model-1"), "'hub' knows 'model-1', but no address");
-  seeker.hear("hub", notice(kFound, "model-1", {"10.0.0.1:7"}));
-  EXPECT_EQ(seeker.account("model-1"), "");
+  EXPECT_EQ(seeker.describe_search("model-1"), "no neighbour knows of it, of 1 asked");
+  seeker.on_notice("hub", notice(kFound, "model-1"));
+  EXPECT_CONTAINS(seeker.describe_search("model-1"), "'hub' knows 'model-1', but no address");
+  seeker.on_notice("hub", notice(kFound, "model-1", {"10.0.0.1:7"}));
+  EXPECT_EQ(seeker.describe_search("model-1"), "");
 }
 
 }  // namespace

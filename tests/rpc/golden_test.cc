@@ -1,7 +1,7 @@
 // The bytes that this release writes, worked out from docs/wire-format.md.
 
-#include "call.h"
-#include "protocol/session.h"
+#include "link/call_state.h"
+#include "protocol/link_protocol.h"
 #include "string_sink.h"
 #include "support.h"
 
@@ -34,8 +34,8 @@ TEST(GoldenRecords, OfEveryKind) {
 class GoldenFrames : public testing::Test {
  protected:
   void SetUp() override {
-    session.accept({2, 1}, now, effects);
-    session.attach(sink, {2, 1}, nullptr, now, effects);
+    protocol.accept({2, 1}, now, effects);
+    protocol.attach(sink, {2, 1}, nullptr, now, effects);
     EXPECT_EQ(sink.take(),
               hex("05 00 ffff 00000000 0000000000000000 0000000000000000"
                   "0000000000000000 0000000000000000 0000000000000000 0000000000000000"));
@@ -44,16 +44,16 @@ class GoldenFrames : public testing::Test {
                   .schema = {},
                   .message = {},
                   .end = 0x39};
-    ticket = session.receive_request(request, abandoned, now, effects).value().ticket;
+    ticket = protocol.receive_request(request, abandoned, now, effects).value().request;
   }
 
-  CallId call(OutgoingMessage parcel, TimePoint deadline = kNever, std::int32_t priority = 0) {
-    OutgoingCalls::Turn turn = 0;
-    const CallId id = session.outgoing()
-                          .begin({"fn", parcel.content_bytes(), deadline, priority},
-                                 std::make_shared<Call>(), turn)
+  CallId call(OutgoingMessage message, TimePoint deadline = kNever, std::int32_t priority = 0) {
+    OutgoingCalls::WaiterId turn = 0;
+    const CallId id = protocol.outgoing()
+                          .begin({"fn", message.content_bytes(), deadline, priority},
+                                 std::make_shared<CallState>(), turn)
                           .value();
-    session.outgoing().send(id, parcel, now, effects);
+    protocol.outgoing().send(id, message, now, effects);
     return id;
   }
 
@@ -62,8 +62,8 @@ class GoldenFrames : public testing::Test {
   StringSink sink;
   std::atomic<bool> abandoned{false};
   Effects effects;
-  Session session{"other", {}};
-  Session::Ticket ticket;
+  LinkProtocol protocol{"other", {}};
+  LinkProtocol::RequestId ticket;
 };
 
 TEST_F(GoldenFrames, RequestAndCancel) {
@@ -76,15 +76,15 @@ TEST_F(GoldenFrames, RequestAndCancel) {
                              "3900000000000000 0100000000000000 0201000000000000 feffffff 00000000"
                              "666e  0300000000000000 0000000000000000"
                              "0200000000000000 4010040000000000  6869 78797a"));
-  session.outgoing().cancel(id, now, effects);
+  protocol.outgoing().cancel(id, now, effects);
   EXPECT_EQ(sink.take(),
             hex("04 00 ffff 00000000 0000000000000000 0000000000000000"
                 "3900000000000000 0100000000000000 0000000000000000 0000000000000000"));
 }
 
 TEST_F(GoldenFrames, ReplyAndARepeatedSchema) {
-  OutgoingMessage parcel{"S", "ok"};
-  session.reply(ticket, parcel, 5, now);
+  OutgoingMessage message{"S", "ok"};
+  protocol.reply(ticket, message, 5, now);
   const std::string reply = sink.take();
   const std::string slot = reply.substr(2, 1) + '\0';  // It is the sender's choice, below 256.
   EXPECT_EQ(reply, hex("02 00") + slot +
@@ -100,15 +100,15 @@ TEST_F(GoldenFrames, ReplyAndARepeatedSchema) {
 }
 
 TEST_F(GoldenFrames, Error) {
-  session.fail(ticket, Error(ErrorKind::kOverloaded, "m"), 5, now);
+  protocol.fail(ticket, Error(ErrorKind::kOverloaded, "m"), 5, now);
   EXPECT_EQ(sink.take(), hex("03 00 ffff 00000000 0000000000000000 0f00000000000000"
                              "3900000000000000 0900000000000000 0000000000000000 03000000 05000000"
                              "05 00 01000000 6d 00000000 00000000"));
 }
 
 TEST_F(GoldenFrames, LongReplyAndPieces) {
-  OutgoingMessage parcel{"S", long_body};
-  session.reply(ticket, parcel, 5, now);
+  OutgoingMessage message{"S", long_body};
+  protocol.reply(ticket, message, 5, now);
   const std::string bytes = sink.take();
   EXPECT_EQ(bytes.substr(0, 113),
             hex("08 00 0000 00000000 0100000000000000 0100040000000000"
@@ -125,38 +125,38 @@ TEST_F(GoldenFrames, LongReplyAndPieces) {
 TEST_F(GoldenFrames, LongRequestAndAbort) {
   sink.room = 58;
   const CallId id = call({{}, long_body});
-  session.outgoing().cancel(id, now, effects);
+  protocol.outgoing().cancel(id, now, effects);
   EXPECT_EQ(sink.take(),
             hex("07 02 0000 00000000 0000000000000000 0100040000000000"
                 "3900000000000000 0100000000000000 ffffffffffffffff 0000000000000000  666e"));
   sink.room = std::string::npos;
-  session.flush(now);
+  protocol.flush(now);
   EXPECT_EQ(sink.take().substr(56 + 0x40000),
             hex("0a 00 0000 00000000 0000000000000000 0000000000000000"
                 "3900000000000000 0000000000000000 0000000000000000 0000000000000000"));
 }
 
 TEST_F(GoldenFrames, Notice) {
-  session.send_notice({Notice::Kind::kSeek, "a"});
+  protocol.send_notice({Notice::Kind::kSeek, "a"});
   EXPECT_EQ(sink.take(), hex("0b 00 ffff 00000000 0000000000000000 0400000000000000"
                              "3900000000000000 0000000000000000 0000000000000000 0000000000000000"
                              "02 01 61 00"));
 }
 
 TEST_F(GoldenFrames, GoodbyeOnClosing) {
-  session.say_goodbye(Error(ErrorKind::kOther, "closed"), now, effects);
+  protocol.say_goodbye(Error(ErrorKind::kOther, "closed"), now, effects);
   EXPECT_EQ(sink.take(),
             hex("06 00 ffff 00000000 0000000000000000 0000000000000000"
                 "3900000000000000 0000000000000000 0000000000000000 0000000000000000"));
   // Goodbyes that cross end the stream, so that neither end lingers.
   Frame theirs;
   theirs.header.kind = FrameKind::kGoodbye;
-  session.receive(theirs, now, effects);
-  EXPECT_EQ(session.state(), Session::State::kDown);
+  protocol.receive(theirs, now, effects);
+  EXPECT_EQ(protocol.state(), LinkProtocol::State::kDown);
 }
 
 TEST_F(GoldenFrames, GoodbyeWithAReason) {
-  session.end("why", effects);
+  protocol.end("why", effects);
   EXPECT_EQ(sink.take(), hex("06 00 ffff 00000000 0000000000000000 0300000000000000"
                              "3900000000000000 0000000000000000 0000000000000000 0000000000000000"
                              "776879"));
@@ -165,7 +165,7 @@ TEST_F(GoldenFrames, GoodbyeWithAReason) {
 TEST_F(GoldenFrames, CancelForATimeout) {
   call({}, now + 1s);
   sink.take();
-  session.outgoing().expire(now + 1s, [] { return ""; }, effects);
+  protocol.outgoing().expire(now + 1s, [] { return ""; }, effects);
   EXPECT_EQ(sink.take(),
             hex("04 00 ffff 00000000 0000000000000000 0000000000000000"
                 "3900000000000000 0100000000000000 0000000000000000 00000000 01000000"));
@@ -175,11 +175,11 @@ TEST(GoldenGrants, OfEveryKind) {
   const TimePoint now{1h};
   StringSink sink;
   Effects effects;
-  Session session{"other", {}};
+  LinkProtocol protocol{"other", {}};
   FunctionList functions;
   functions.add(std::array{ListedFunction{"a", 7}, ListedFunction{"bc", 7}});
-  session.accept({2, 1}, now, effects);
-  session.attach(sink, {2, 1, {}, {}, 0x2}, nullptr, now, effects, functions.all());
+  protocol.accept({2, 1}, now, effects);
+  protocol.attach(sink, {2, 1, {}, {}, 0x2}, nullptr, now, effects, functions.all());
   EXPECT_EQ(sink.take(),
             hex("0c 00 ffff 00000000 0000000000000000 0500000000000000"
                 "0000000000000000 0100000000000000 0000000000000000 00000000 07000000"
@@ -188,7 +188,7 @@ TEST(GoldenGrants, OfEveryKind) {
                 "0000000000000000 0000000000000000 0000000000000000 0000000000000000"));
   const auto hear = [&](FrameKind kind, std::uint64_t bytes) {
     Frame frame{.header = {.kind = kind, .call = bytes}, .name = "f", .schema = {}, .message = {}};
-    session.receive(frame, now, effects);
+    protocol.receive(frame, now, effects);
   };
   const auto about_f = [](const std::string& kind, const std::string& bytes,
                           const std::string& priority = "00000000") {
@@ -197,13 +197,13 @@ TEST(GoldenGrants, OfEveryKind) {
   };
   hear(FrameKind::kAck, 0);
   const CallTerms terms{"f", 0x10000, kNever, -2};
-  OutgoingCalls::Turn turn = 0;
-  EXPECT_FALSE(session.outgoing().begin(terms, std::make_shared<Call>(), turn));
+  OutgoingCalls::WaiterId turn = 0;
+  EXPECT_FALSE(protocol.outgoing().begin(terms, std::make_shared<CallState>(), turn));
   EXPECT_EQ(sink.take(), about_f("0d", "0004010000000000", "feffffff"));
-  session.outgoing().leave(terms, turn);
-  session.carry_out({{nullptr, 1}, "f", 0x0102});
+  protocol.outgoing().leave(terms, turn);
+  protocol.carry_out({{nullptr, 1}, "f", 0x0102});
   EXPECT_EQ(sink.take(), about_f("0e", "0201000000000000"));
-  session.carry_out({{nullptr, 1}, "f"});
+  protocol.carry_out({{nullptr, 1}, "f"});
   EXPECT_EQ(sink.take(), about_f("0f", "0000000000000000"));
   hear(FrameKind::kGrant, 0x0304);
   hear(FrameKind::kRecall, 0);

@@ -1,7 +1,7 @@
 // What each end knows of a call's deadline, and of how it ended.
 
+#include "protocol_pair.h"
 #include "raw_peer.h"
-#include "session_pair.h"
 #include "test_node.h"
 
 namespace oxcart::rpc {
@@ -9,7 +9,7 @@ namespace {
 
 // Cuts after `offset` bytes, for 3 s. Returns whether the request had so many.
 bool resend_after(std::size_t offset, const std::string& body) {
-  SessionPair pair(Limits{});
+  ProtocolPair pair(Limits{});
   pair.open();
   const TimePoint deadline = pair.now + 5s;
   pair.call("f", body, {.deadline = deadline});
@@ -29,7 +29,7 @@ TEST(TimeLeft, IsAllThatAResentRequestCarriesWhereverItWasCut) {
 }
 
 TEST(TimeLeft, CountsFromTheHeadOfALongRequest) {
-  SessionPair pair(Limits{});
+  ProtocolPair pair(Limits{});
   pair.open();
   const TimePoint deadline = pair.now + 5s;
   pair.call("f", noise(3 * kMaxContentBytes), {.deadline = deadline});

@@ -11,7 +11,7 @@
 #include "protocol/frame_decoder.h"
 #include "protocol/handshake.h"
 #include "support.h"
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 
@@ -106,7 +106,7 @@ class RawPeer {
     return std::move(*frame);
   }
 
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<ByteStream> stream_;
   FrameDecoder decoder_{64 << 20, nullptr};
 };
 

@@ -7,8 +7,8 @@
 #include <deque>
 #include <tuple>
 
-#include "call.h"
-#include "protocol/session.h"
+#include "link/call_state.h"
+#include "protocol/link_protocol.h"
 #include "string_sink.h"
 #include "support.h"
 
@@ -105,8 +105,8 @@ class WireVersion1 : public testing::TestWithParam<std::size_t> {
     }
     ASSERT_EQ(handshake.step(), Handshake::Step::kDecide);
     EXPECT_EQ(handshake.theirs().name, "old");
-    handshake.accept(session.accept(handshake.offer(99), now, effects), false);
-    const auto decoder = session.attach(sink, handshake.agreement(), nullptr, now, effects);
+    handshake.accept(protocol.accept(handshake.offer(99), now, effects), false);
+    const auto decoder = protocol.attach(sink, handshake.agreement(), nullptr, now, effects);
     while (!bytes.empty()) {
       const std::span<char> room = decoder->room();
       const std::size_t count = bytes.copy(room.data(), std::min(GetParam(), room.size()));
@@ -119,19 +119,19 @@ class WireVersion1 : public testing::TestWithParam<std::size_t> {
     if (frame.header.kind == FrameKind::kRequest) {
       Received& request = requests.emplace_back(std::move(frame));
       request.deadline =
-          session.receive_request(request.frame, request.abandoned, now, effects).value().deadline;
+          protocol.receive_request(request.frame, request.abandoned, now, effects).value().deadline;
       return;
     }
-    session.receive(frame, now, effects);
-    for (Notice& notice : session.take_notices()) notices.push_back(std::move(notice));
+    protocol.receive(frame, now, effects);
+    for (Notice& notice : protocol.take_notices()) notices.push_back(std::move(notice));
   }
 
-  std::shared_ptr<Call> call() {
-    auto call = std::make_shared<Call>();
-    OutgoingCalls::Turn turn = 0;
-    OutgoingMessage parcel;
-    session.outgoing().send(session.outgoing().begin({"h"}, call, turn).value(), parcel, now,
-                            effects);
+  std::shared_ptr<CallState> call() {
+    auto call = std::make_shared<CallState>();
+    OutgoingCalls::WaiterId turn = 0;
+    OutgoingMessage message;
+    protocol.outgoing().send(protocol.outgoing().begin({"h"}, call, turn).value(), message, now,
+                             effects);
     return call;
   }
 
@@ -140,19 +140,19 @@ class WireVersion1 : public testing::TestWithParam<std::size_t> {
   Effects effects;
   std::deque<Received> requests;
   std::vector<Notice> notices;
-  Session session{"old", {}};
+  LinkProtocol protocol{"old", {}};
 };
 INSTANTIATE_TEST_SUITE_P(, WireVersion1, testing::Values(1, 13, 4096));
 
 TEST_P(WireVersion1, IsUnderstood) {
   const std::array calls{call(), call(), call(), call()};
   read_connection(kFirstConnection);
-  EXPECT_EQ(session.limits().max_message_bytes, 1 << 20);
-  EXPECT_EQ(session.limits().dead_after, 0x100000000ns);
+  EXPECT_EQ(protocol.limits().max_message_bytes, 1 << 20);
+  EXPECT_EQ(protocol.limits().dead_after, 0x100000000ns);
   ASSERT_EQ(requests.size(), 2);
   EXPECT_FALSE(requests[0].abandoned);
   EXPECT_TRUE(requests[1].abandoned);
-  session.cut("the recording ends", now, effects);
+  protocol.cut("the recording ends", now, effects);
   read_connection(kSecondConnection);
 
   std::vector<std::string> seen;
@@ -187,8 +187,8 @@ TEST_P(WireVersion1, IsUnderstood) {
                                      {kSought, "c", {Address::parse("h:3")}},
                                      {kGone, "b"}};
   EXPECT_TRUE(notices == expected);
-  EXPECT_EQ(session.state(), Session::State::kDown);
-  EXPECT_TRUE(session.was_orderly());
+  EXPECT_EQ(protocol.state(), LinkProtocol::State::kDown);
+  EXPECT_TRUE(protocol.was_orderly());
 }
 
 }  // namespace

@@ -1,11 +1,12 @@
-// A glob's choice among four replicas, each behind a real session, on a clock that the test sets.
+// A glob's choice among four replicas, each behind a real `LinkProtocol`, on a clock that the test
+// sets.
 
 #include "protocol/replica_choice.h"
 
 #include <array>
 #include <random>
 
-#include "session_pair.h"
+#include "protocol_pair.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -16,8 +17,8 @@ class Replicas : public testing::Test {
   static constexpr Duration kTimeout = 1s;
 
   /// It answers in one step, except that it fails within the step.
-  struct Server : SessionPair {
-    Server() : SessionPair(Limits{}) {
+  struct Server : ProtocolPair {
+    Server() : ProtocolPair(Limits{}) {
       features = kFeatureGrants;
       server.functions.add(std::array{ListedFunction{"f"}});
       open();
@@ -52,7 +53,7 @@ class Replicas : public testing::Test {
     std::vector<Replica> replicas;
     for (std::size_t i = 0; i < servers.size(); ++i) {
       Server& one = servers.at((next_ + i) % servers.size());
-      replicas.push_back(one.client.session.as_replica("f", one.now).value());
+      replicas.push_back(one.client.protocol.as_replica("f", one.now).value());
     }
     const std::size_t chosen = (next_ + choose_replica(replicas).index) % servers.size();
     next_ = chosen + 1;
@@ -64,8 +65,8 @@ class Replicas : public testing::Test {
     one.deliver();
     const std::size_t index = one.looked_at++;
     if (std::bernoulli_distribution(one.failure_rate)(random_)) {
-      one.server.session.fail(one.server.served.at(index).arrival.ticket,
-                              Error::remote("T", "m", "tb"), 0, one.now);
+      one.server.protocol.fail(one.server.served.at(index).arrival.request,
+                               Error::remote("T", "m", "tb"), 0, one.now);
     } else if (!one.hangs) {
       one.running.push_back(index);
     }
@@ -142,10 +143,10 @@ TEST_F(Replicas, ThatAllFailAlikeAllGetCalls) {
 }
 
 TEST_F(Replicas, ThatLackTheFunctionGetNoneUntilTheyHaveIt) {
-  SessionEnd& first = servers[0].server;
-  first.session.list_functions(first.functions.remove("f"));
+  ProtocolEnd& first = servers[0].server;
+  first.protocol.list_functions(first.functions.remove("f"));
   EXPECT_EQ(run(16, 200).to_first, 0);
-  first.session.list_functions(first.functions.add(std::array{ListedFunction{"f"}}));
+  first.protocol.list_functions(first.functions.add(std::array{ListedFunction{"f"}}));
   EXPECT_NEAR(run(16, 400).to_first, 100, 5);
 }
 

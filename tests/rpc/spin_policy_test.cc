@@ -1,4 +1,4 @@
-#include "spin_policy.h"
+#include "link/spin_policy.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -49,7 +49,7 @@ TEST(SpinPolicy, PastAQuotaItSpinsOnlyForShortWaitsAndInTrials) {
   spin(policy, 30us);
   EXPECT_FALSE(policy.may_spin(kBetween));
   EXPECT_TRUE(policy.may_spin(kTrial + SpinPolicy::kTrialEvery));
-  EXPECT_TRUE(policy.may_spin(kBetween + SpinPolicy::kFrugalFor));
+  EXPECT_TRUE(policy.may_spin(kBetween + SpinPolicy::kThrottledFor));
 
   spin(policy, 2us);
   EXPECT_TRUE(policy.may_spin(kBetween));

@@ -3,11 +3,11 @@
 #include <string>
 #include <utility>
 
-#include "protocol/session.h"
+#include "protocol/link_protocol.h"
 
 namespace oxcart::rpc {
 
-/// Keeps a session's output, up to `room` bytes.
+/// Keeps a `LinkProtocol`'s output, up to `room` bytes.
 class StringSink final : public ByteSink {
  public:
   std::size_t write(std::span<const std::string_view> pieces) override {

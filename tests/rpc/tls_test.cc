@@ -13,7 +13,7 @@
 
 #include "protocol/handshake.h"
 #include "support.h"
-#include "transport/stream.h"
+#include "transport/byte_stream.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -269,7 +269,7 @@ TEST(Tls, ReadsOnThroughTheOtherEndsKeyUpdates) {
 
 // What has reached the other end may be acknowledged when the stream resumes.
 TEST(Tls, CountsBytesAsTakenWhenTheSocketFailsPartWayThroughThem) {
-  class FailingSocket final : public Stream {
+  class FailingSocket final : public ByteStream {
    public:
     std::string_view transport() const override { return "tcp"; }
     int fd() const override { return -1; }

@@ -10,9 +10,9 @@
 #include "os/memory.h"
 #include "protocol/outbox.h"
 #include "test_node.h"
+#include "transport/byte_stream.h"
 #include "transport/held_blocks.h"
 #include "transport/ring.h"
-#include "transport/stream.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -33,7 +33,7 @@ std::string get(Reader& reader, std::size_t at_most) {
 
 class StreamSink final : public ByteSink {
  public:
-  explicit StreamSink(Stream& stream) : stream_(stream) {}
+  explicit StreamSink(ByteStream& stream) : stream_(stream) {}
   std::size_t write(std::span<const std::string_view> pieces) override {
     return stream_.write(pieces);
   }
@@ -41,7 +41,7 @@ class StreamSink final : public ByteSink {
   void on_flushed(Backlog) override {}
 
  private:
-  Stream& stream_;
+  ByteStream& stream_;
 };
 
 class Streams : public OverEachTransport {
@@ -70,13 +70,13 @@ class Streams : public OverEachTransport {
 
   void secure() {
     const auto context = std::make_shared<TlsContext>(kToken);
-    const auto start = [&context](Stream& stream, bool is_server) {
+    const auto start = [&context](ByteStream& stream, bool is_server) {
       return std::make_unique<Tls>(context, is_server, [&stream](std::span<char> into) {
         stream.on_readable();
         return stream.read(into);
       });
     };
-    const auto advance = [](Tls& tls, Stream& stream) {
+    const auto advance = [](Tls& tls, ByteStream& stream) {
       const bool is_up = tls.handshake();
       tls.output().erase(0, put(stream, tls.output()));
       return is_up;
@@ -90,14 +90,14 @@ class Streams : public OverEachTransport {
     a = make_tls_stream(std::move(a), std::move(client));
     b = make_tls_stream(std::move(b), std::move(server));
     // A TLS stream starts with a read, since its handshake may have left input behind.
-    for (Stream* stream : {a.get(), b.get()}) {
+    for (ByteStream* stream : {a.get(), b.get()}) {
       ASSERT_TRUE(stream->has_input());
       ASSERT_EQ(get(*stream, 1), "");
     }
   }
 
   /// Sleeps as the poller does, so a lost wake-up fails the test.
-  static std::string receive(Stream& stream, std::size_t size, std::size_t piece = 1 << 20) {
+  static std::string receive(ByteStream& stream, std::size_t size, std::size_t piece = 1 << 20) {
     std::string bytes;
     while (bytes.size() < size) {
       if (!stream.has_input() && stream.arm()) {
@@ -109,15 +109,15 @@ class Streams : public OverEachTransport {
     return bytes;
   }
 
-  static void send_all(Stream& stream, Outbox& outbox) {
+  static void send_all(ByteStream& stream, Outbox& outbox) {
     for (StreamSink sink(stream); !outbox.flush(sink) || !stream.flush();) {
       ASSERT_TRUE(is_ready(stream.fd(), stream.is_socket() ? POLLOUT : POLLIN, kPatience));
       if (!stream.is_socket()) stream.on_readable();
     }
   }
 
-  std::unique_ptr<Stream> a;
-  std::unique_ptr<Stream> b;
+  std::unique_ptr<ByteStream> a;
+  std::unique_ptr<ByteStream> b;
 
  private:
   TemporaryFolder folder_;
@@ -179,7 +179,7 @@ TEST_P(Streams, KeepTheOrderOfCopiedOwnedAndLentBytes) {
     if (i % 3 == 1) outbox.add(view(owner), owner.data, i);
     if (i % 3 == 2) outbox.add(bytes, nullptr, i);
     if (i % 7 == 0) outbox.flush(sink);
-    outbox.end_loan(i);
+    outbox.copy_borrowed(i);
     bytes.assign(bytes.size(), '\0');
   }
   const std::jthread writer([&] { send_all(*a, outbox); });
@@ -196,8 +196,7 @@ TEST_P(Streams, EndAfterTheLastByte) {
 TEST(Segment, GoldenLayout) {
   const auto segment = Segment::create(1 << 20);
   const auto word = [&](std::size_t offset) {
-    std::string_view bytes(segment->data() + offset, 8);
-    return take<std::uint64_t>(bytes);
+    return RecordReader({segment->data() + offset, 8}).take<std::uint64_t>();
   };
   RingWriter writer(*segment);
   RingReader reader(*segment);

@@ -12,19 +12,19 @@ using Redial = FailureDetector::Redial;
 bool is_linked(const Process& process, const Hello& peer) {
   const auto found = process.links.find(peer.name);
   return found != process.links.end() &&
-         found->second->session().is_sound(peer.instance, process.world.now);
+         found->second->protocol().is_sound(peer.instance, process.world.now);
 }
 
 }  // namespace
 
-HandshakeDriver::HandshakeDriver(Process& process, Socket socket, Role role, Duration patience)
+HandshakeDriver::HandshakeDriver(Process& process, Socket socket, Role role, Duration timeout)
     : process_(process),
       socket_(std::move(socket)),
       handshake_(role, process.own, /*has_token=*/false),
-      deadline_(process.world.now + std::min(patience, process.own.limits.handshake_timeout)) {}
+      deadline_(process.world.now + std::min(timeout, process.own.limits.handshake_timeout)) {}
 
 HandshakeDriver::~HandshakeDriver() {
-  if (claimed_) claimed_->session().forgo(attempt_);
+  if (claimed_) claimed_->protocol().forgo(attempt_);
 }
 
 HandshakeDriver::Outcome HandshakeDriver::step() {
@@ -66,23 +66,23 @@ HandshakeDriver::Outcome HandshakeDriver::advance() {
 void HandshakeDriver::decide() {
   const std::shared_ptr<Link> link = Link::to(process_, theirs().name);
   const Offer offer = handshake_.offer(++process_.last_attempt);
-  ResumePoint bookmark;
+  ResumePoint resume_point;
   try {
     link->update([&](Effects& effects) {
-      bookmark = link->session().accept(offer, process_.world.now, effects);
+      resume_point = link->protocol().accept(offer, process_.world.now, effects);
     });
   } catch (const Refused& refusal) {
     socket_.write_all(Handshake::refuse(refusal.what()));
     throw;
   }
   process_.world.trace("{} accepts attempt {} with {}, at byte {} of stream {}", process_.own.name,
-                       offer.attempt, theirs().name, bookmark.position, bookmark.stream);
+                       offer.attempt, theirs().name, resume_point.position, resume_point.stream);
   claimed_ = link;
   attempt_ = offer.attempt;
   offers_segment_ =
       handshake_.both_have(kFeatureSharedMemory) &&
-      (handshake_.leads() || (handshake_.they_sent_segment() && bookmark.stream == 0));
-  socket_.write_all(handshake_.accept(bookmark, offers_segment_));
+      (handshake_.leads() || (handshake_.they_sent_segment() && resume_point.stream == 0));
+  socket_.write_all(handshake_.accept(resume_point, offers_segment_));
 }
 
 Dialler::Dialler(Process& process, const Address& address)
@@ -94,7 +94,7 @@ Link* Dialler::link() const {
   if (!peer_) return nullptr;
   const auto found = process_.links.find(peer_->name);
   const bool is_with =
-      found != process_.links.end() && found->second->session().is_with(peer_->instance);
+      found != process_.links.end() && found->second->protocol().is_with(peer_->instance);
   return is_with ? found->second.get() : nullptr;
 }
 
@@ -111,7 +111,7 @@ void Dialler::step() {
     timer_ = kNever;
     connects_at_ ? on_connect_finished() : dial();
   }
-  if (greeter_) on_greeted(greeter_->step());
+  if (handshake_) on_handshake_ended(handshake_->step());
   process_.host.wake_by(timer_);
 }
 
@@ -119,15 +119,15 @@ void Dialler::on_connect_finished() {
   if (process_.world.now < std::exchange(connects_at_, {})) return retry_later(Redial::kTrying);
   std::optional<Socket> socket = process_.stage.network.connect(process_.host, target_);
   if (!socket) return retry_later(Redial::kRefused);
-  greeter_.emplace(process_, std::move(*socket), Role::kDialler,
-                   has_stream() ? DialPace::resume_within(link()->session().limits().dead_after)
-                                : Duration::max());
+  handshake_.emplace(process_, std::move(*socket), Role::kDialler,
+                     has_stream() ? DialPace::resume_within(link()->protocol().limits().dead_after)
+                                  : Duration::max());
 }
 
-void Dialler::on_greeted(HandshakeDriver::Outcome outcome) {
+void Dialler::on_handshake_ended(HandshakeDriver::Outcome outcome) {
   if (outcome == HandshakeDriver::Outcome::kPending) return;
-  const Hello peer = greeter_.value().theirs();
-  greeter_.reset();
+  const Hello peer = handshake_.value().theirs();
+  handshake_.reset();
   if (outcome == HandshakeDriver::Outcome::kLinked || is_linked(process_, peer)) {
     peer_ = peer;
     linked_since_ = process_.world.now;
@@ -147,7 +147,7 @@ void Dialler::check_link() {
 
 void Dialler::retry_later(Redial redial) {
   if (Link* known = link()) {
-    known->session().on_redial(redial);
+    known->protocol().on_redial(redial);
     if (redial == Redial::kRefused) process_.sweep_soon();
   }
   timer_ = process_.world.now + pace_.next_wait(has_stream());

@@ -11,13 +11,13 @@
 
 namespace oxcart::rpc::simulator {
 
-/// Drives a handshake as rpc/net/greeter.cc and rpc/net/admission.cc do.
+/// Drives a handshake as rpc/net/handshake_driver.cc and rpc/net/admission.cc do.
 class HandshakeDriver {
  public:
   enum class Outcome : std::uint8_t { kPending, kLinked, kFailed };
 
   HandshakeDriver(Process& process, Socket socket, Handshake::Role role,
-                  Duration patience = Duration::max());
+                  Duration timeout = Duration::max());
   HandshakeDriver(const HandshakeDriver&) = delete;
   HandshakeDriver& operator=(const HandshakeDriver&) = delete;
   ~HandshakeDriver();
@@ -51,7 +51,7 @@ class Dialler {
   Link* link() const;
   void dial();
   void on_connect_finished();
-  void on_greeted(HandshakeDriver::Outcome outcome);
+  void on_handshake_ended(HandshakeDriver::Outcome outcome);
   void retry_later(FailureDetector::Redial redial);
 
   Process& process_;
@@ -61,7 +61,7 @@ class Dialler {
   std::optional<TimePoint> linked_since_;
   TimePoint timer_ = kNever;
   std::optional<TimePoint> connects_at_;
-  std::optional<HandshakeDriver> greeter_;
+  std::optional<HandshakeDriver> handshake_;
 };
 
 }  // namespace oxcart::rpc::simulator

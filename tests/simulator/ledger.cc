@@ -52,8 +52,7 @@ Record& Ledger::open(const Plan& plan, const Host& host, std::uint64_t caller) {
 }
 
 Record& Ledger::on_arrival(const Frame& frame, TimePoint deadline, const Hello& server) {
-  std::string_view body = frame.message.body;
-  const auto number = take<std::uint64_t>(body);
+  const auto number = RecordReader(frame.message.body).take<std::uint64_t>();
   require(number < records_.size(), "a request is corrupted");
   Record& record = records_[number];
   world_.trace("{} receives call {}", server.name, number);

@@ -7,7 +7,7 @@
 namespace oxcart::rpc::simulator {
 namespace {
 
-using State = Session::State;
+using State = LinkProtocol::State;
 
 CallTerms terms_of(const Record& record) {
   return {record.function, message_bytes(record.request.payload()), record.deadline,
@@ -52,7 +52,7 @@ Link::Link(Process& process, std::string name)
     : process_(process),
       world_(process.world),
       name_(std::move(name)),
-      session_(name_, process.own.limits) {}
+      protocol_(name_, process.own.limits) {}
 
 std::shared_ptr<Link> Link::to(Process& process, const std::string& name) {
   std::shared_ptr<Link>& link = process.links[name];
@@ -61,13 +61,13 @@ std::shared_ptr<Link> Link::to(Process& process, const std::string& name) {
 }
 
 void Link::settle(Effects& effects) {
-  const State state = session_.state();
-  const std::uint64_t earlier_stream = std::exchange(last_stream_, session_.stream());
+  const State state = protocol_.state();
+  const std::uint64_t earlier_stream = std::exchange(last_stream_, protocol_.stream());
   const bool is_new_stream = earlier_stream != last_stream_;
   const bool has_changed = std::exchange(last_state_, state) != state || is_new_stream;
   if (has_changed) {
     world_.trace("{} has stream {} to {} in State {}; last error: {}", process_.own.name,
-                 last_stream_, name_, static_cast<int>(state), session_.last_error());
+                 last_stream_, name_, static_cast<int>(state), protocol_.last_error());
     if (state == State::kDown || state == State::kCut) connection_.reset();
     process_.sweep_soon();
   }
@@ -75,7 +75,7 @@ void Link::settle(Effects& effects) {
     unanswered_.clear();
     last_in_queue_.clear();
     process_.budget.forget({this, earlier_stream});
-    deliver_orders();
+    deliver_commands();
   }
   for (Effects::Ending& ending : effects.ended) finish(ending);
   process_.service.on_effects(effects);
@@ -90,85 +90,86 @@ void Link::finish(Effects::Ending& ending) {
   auto& call = static_cast<Pending&>(*ending.call);
   process_.stage.ledger.on_end(*call.record, ending.outcome);
   if (call.lent.empty()) return;
-  session_.end_loan(call.id);
+  protocol_.copy_borrowed(call.id);
   for (std::string& block : call.lent) std::ranges::fill(block, '!');
 }
 
 OutgoingMessage Link::prepare(const Content& content, std::vector<std::string>* lent) {
-  const bool is_up = session_.state() == State::kUp;
+  const bool is_up = protocol_.state() == State::kUp;
   Stage& stage = process_.stage;
-  OutgoingMessage parcel{content.schema, content.body};
+  OutgoingMessage message{content.schema, content.body};
   if (lent != nullptr) lent->reserve(content.blocks.size());
   for (const std::string_view bytes : content.blocks) {
-    OutgoingBlock& cargo = parcel.blocks.emplace_back(OutgoingBlock{bytes, nullptr, nullptr});
+    OutgoingBlock& block = message.blocks.emplace_back(OutgoingBlock{bytes, nullptr, nullptr});
     if (is_up && connection_->shares_memory && world_.random.one_in(2)) {
-      cargo.placement = std::make_shared<Placement>(Placement{++stage.last_offset});
+      block.placement = std::make_shared<Placement>(Placement{++stage.last_offset});
       stage.arena[stage.last_offset] = copy_to_block(bytes);
     } else if (is_up && lent != nullptr) {
-      cargo.bytes = lent->emplace_back(bytes);
+      block.bytes = lent->emplace_back(bytes);
     } else {
-      cargo.copy = copy_to_block(bytes).data;
-      cargo.bytes = {cargo.copy.get(), bytes.size()};
+      block.copy = copy_to_block(bytes).data;
+      block.bytes = {block.copy.get(), bytes.size()};
     }
   }
-  return parcel;
+  return message;
 }
 
-std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::Turn& turn) {
+std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::WaiterId& turn) {
   auto call = std::make_shared<Pending>();
   call->record = &record;
   std::uint64_t& largest = process_.stage.largest_call;
   largest = std::max(largest, terms_of(record).bytes + Credit::kCallOverhead);
-  const std::optional<CallId> id = session_.outgoing().begin(terms_of(record), call, turn);
+  const std::optional<CallId> id = protocol_.outgoing().begin(terms_of(record), call, turn);
   if (!id) return nullptr;
   record.admission = process_.stage.admissions++;
   leave(record, turn);
-  OutgoingMessage parcel = prepare(record.request, record.lends ? &call->lent : nullptr);
-  send(*call, *id, parcel);
+  OutgoingMessage message = prepare(record.request, record.lends ? &call->lent : nullptr);
+  send(*call, *id, message);
   return call;
 }
 
-void Link::leave(const Record& record, OutgoingCalls::Turn turn) {
+void Link::leave(const Record& record, OutgoingCalls::WaiterId turn) {
   if (turn == 0) return;
-  session_.outgoing().leave(terms_of(record), turn);
+  protocol_.outgoing().leave(terms_of(record), turn);
   process_.has_credit_news = true;
 }
 
 void Link::stop_expecting_grant(const Record& record) {
-  session_.outgoing().stop_expecting_grant(terms_of(record));
+  protocol_.outgoing().stop_expecting_grant(terms_of(record));
 }
 
-void Link::send(Pending& call, CallId id, OutgoingMessage& parcel) {
+void Link::send(Pending& call, CallId id, OutgoingMessage& message) {
   call.id = id;
   call.link = weak_from_this();
-  if (session_.state() != State::kUp && !session_.outgoing().has_backlog()) process_.sweep_soon();
-  update([&](Effects& effects) { session_.outgoing().send(id, parcel, world_.now, effects); });
+  if (protocol_.state() != State::kUp && !protocol_.outgoing().has_backlog()) process_.sweep_soon();
+  update([&](Effects& effects) { protocol_.outgoing().send(id, message, world_.now, effects); });
   process_.sweep_by(call.record->deadline);
 }
 
 void Link::hand_over(Link& target) {
-  OutgoingCalls::Unsent unsent = session_.outgoing().take_unsent().value();
+  OutgoingCalls::Unsent unsent = protocol_.outgoing().take_unsent().value();
   process_.has_credit_news = true;
   unsent.terms.function = unsent.function;
   target.send(static_cast<Pending&>(*unsent.call),
-              target.session_.outgoing().adopt(unsent.terms, unsent.call), unsent.parcel);
+              target.protocol_.outgoing().adopt(unsent.terms, unsent.call), unsent.message);
 }
 
 void Link::mark_answered(Request& request) {
   request.is_answered = true;
   --process_.unanswered;
-  if (request.arrival.ticket.stream == last_stream_) unanswered_.erase(request.arrival.ticket.call);
+  if (request.arrival.request.stream == last_stream_)
+    unanswered_.erase(request.arrival.request.call);
 }
 
 void Link::reply(Request& request) {
   mark_answered(request);
-  OutgoingMessage parcel = prepare(request.record->reply, nullptr);
-  session_.reply(request.arrival.ticket, parcel, process_.unanswered, world_.now);
+  OutgoingMessage message = prepare(request.record->reply, nullptr);
+  protocol_.reply(request.arrival.request, message, process_.unanswered, world_.now);
 }
 
 void Link::fail(Request& request, const Error& error) {
   mark_answered(request);
-  session_.fail(request.arrival.ticket, error, process_.unanswered, world_.now);
+  protocol_.fail(request.arrival.request, error, process_.unanswered, world_.now);
 }
 
 void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory) {
@@ -179,8 +180,8 @@ void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory)
   };
   const auto connection = std::make_shared<Connection>(process_, std::move(socket), shares_memory);
   update([&](Effects& effects) {
-    connection->decoder = session_.attach(*connection, agreement, shares_memory ? adopt : nullptr,
-                                          world_.now, effects, process_.functions.all());
+    connection->decoder = protocol_.attach(*connection, agreement, shares_memory ? adopt : nullptr,
+                                           world_.now, effects, process_.functions.all());
     connection_ = connection;
   });
   host_ = connection->socket.other_end().address.host;
@@ -193,14 +194,14 @@ void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory)
 void Link::pump() {
   const std::shared_ptr<Connection> connection = connection_;
   if (!connection) return;
-  if (connection->needs_flush) session_.flush(world_.now);
+  if (connection->needs_flush) protocol_.flush(world_.now);
   bool has_bytes = false;
   bool has_frames = false;
   while (connection == connection_) {
     const std::optional<std::size_t> count = connection->socket.read(connection->decoder->room());
     if (count == 0) break;
     if (!count) {
-      update([&](Effects& effects) { session_.cut("it was closed", world_.now, effects); });
+      update([&](Effects& effects) { protocol_.cut("it was closed", world_.now, effects); });
       return;
     }
     has_bytes = true;
@@ -210,7 +211,7 @@ void Link::pump() {
       receive(*frame);
     }
   }
-  if (has_bytes && !has_frames) session_.on_heard(world_.now);
+  if (has_bytes && !has_frames) protocol_.on_heard(world_.now);
 }
 
 void Link::receive(Frame& frame) {
@@ -221,7 +222,7 @@ void Link::receive(Frame& frame) {
   }
   bool is_for_budget = false;
   update([&](Effects& effects) {
-    session_.receive(frame, world_.now, effects);
+    protocol_.receive(frame, world_.now, effects);
     is_for_budget = effects.is_for_budget;
   });
   if (kind == FrameKind::kNotice) process_.sweep_soon();
@@ -238,27 +239,27 @@ void Link::tell_budget(const Frame& frame) {
   } else {
     process_.budget.release({this, last_stream_}, frame.name, header.call);
   }
-  deliver_orders();
+  deliver_commands();
 }
 
 // The budget goes through its callers by their addresses, which a replay does not repeat.
-void Link::deliver_orders() {
-  std::multimap<std::string_view, Budget::Order> by_name;
-  for (const Budget::Order& order : process_.budget.take_orders()) {
-    by_name.emplace(static_cast<Link*>(order.caller.link)->name_, order);
+void Link::deliver_commands() {
+  std::multimap<std::string_view, Budget::Command> by_name;
+  for (const Budget::Command& command : process_.budget.take_commands()) {
+    by_name.emplace(static_cast<Link*>(command.caller.link)->name_, command);
   }
-  for (const auto& [name, order] : by_name) {
-    world_.trace("{} grants {} {} bytes for {}", process_.own.name, name, order.bytes,
-                 order.function);
-    static_cast<Link*>(order.caller.link)->session_.carry_out(order);
+  for (const auto& [name, command] : by_name) {
+    world_.trace("{} grants {} {} bytes for {}", process_.own.name, name, command.bytes,
+                 command.function);
+    static_cast<Link*>(command.caller.link)->protocol_.carry_out(command);
   }
 }
 
 void Link::receive_request(Frame& frame) {
   auto request = std::make_shared<Request>();
-  std::optional<Session::Arrival> arrival;
+  std::optional<LinkProtocol::Arrival> arrival;
   update([&](Effects& effects) {
-    arrival = session_.receive_request(frame, request->abandoned, world_.now, effects);
+    arrival = protocol_.receive_request(frame, request->abandoned, world_.now, effects);
   });
   if (!arrival) return;
   request->link = shared_from_this();
@@ -298,7 +299,7 @@ void Link::check_budget() const {
   std::uint64_t bytes = 0;
   for (const auto& [name, link] : process_.links) {
     if (!link->has_grants_) continue;
-    const std::uint64_t ungranted = ungranted_bytes(link->session_.limits());
+    const std::uint64_t ungranted = ungranted_bytes(link->protocol_.limits());
     for (const std::string_view function : kFunctions) {
       bytes += std::max(link->held_by(function).bytes, ungranted) - ungranted;
     }
@@ -310,9 +311,9 @@ void Link::check_budget() const {
           process_.own.name, bytes, granted);
 }
 
-void Link::check_vigilance() const {
+void Link::check_failure_detection() const {
   const TimePoint since = std::max(last_heard_, process_.host.frozen_until);
-  require(session_.stream() == 0 || world_.now <= since + session_.limits().dead_after,
+  require(protocol_.stream() == 0 || world_.now <= since + protocol_.limits().dead_after,
           "{} has not noticed the silence of {}", process_.own.name, name_);
 }
 

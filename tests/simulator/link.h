@@ -6,21 +6,21 @@
 #include <string>
 #include <vector>
 
-#include "call.h"
+#include "link/call_state.h"
 #include "process.h"
-#include "protocol/session.h"
+#include "protocol/link_protocol.h"
 #include "service.h"
 
 namespace oxcart::rpc::simulator {
 
 /// A call that has its credit.
-struct Pending : Call {
+struct Pending : CallState {
   Record* record = nullptr;
   std::weak_ptr<Link> link;
   std::vector<std::string> lent;
 };
 
-/// Drives a session as rpc/link.cc and rpc/connection.cc do.
+/// Drives a `LinkProtocol` as rpc/link/link.cc and rpc/link/connection.cc do.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   Link(Process& process, std::string name);
@@ -28,13 +28,13 @@ class Link : public std::enable_shared_from_this<Link> {
   static std::shared_ptr<Link> to(Process& process, const std::string& name);
 
   const std::string& name() const { return name_; }
-  Session& session() { return session_; }
+  LinkProtocol& protocol() { return protocol_; }
   /// The other end's IP address.
   const std::string& host() const { return host_; }
 
   /// Null while there is no credit.
-  std::shared_ptr<Pending> submit(Record& record, OutgoingCalls::Turn& turn);
-  void leave(const Record& record, OutgoingCalls::Turn turn);
+  std::shared_ptr<Pending> submit(Record& record, OutgoingCalls::WaiterId& turn);
+  void leave(const Record& record, OutgoingCalls::WaiterId turn);
   void stop_expecting_grant(const Record& record);
   void hand_over(Link& target);
   void reply(Request& request);
@@ -44,9 +44,9 @@ class Link : public std::enable_shared_from_this<Link> {
   /// Writes and reads what it can.
   void pump();
   /// Throws if the other end should have been given up by now.
-  void check_vigilance() const;
+  void check_failure_detection() const;
 
-  /// Applies `change` to the session, and carries out what comes of it.
+  /// Applies `change` to the `LinkProtocol`, and carries out what comes of it.
   template <typename Change>
   void update(const Change& change) {
     Effects effects;
@@ -68,14 +68,14 @@ class Link : public std::enable_shared_from_this<Link> {
   };
 
   OutgoingMessage prepare(const Content& content, std::vector<std::string>* lent);
-  void send(Pending& call, CallId id, OutgoingMessage& parcel);
+  void send(Pending& call, CallId id, OutgoingMessage& message);
   void receive(Frame& frame);
   void receive_request(Frame& frame);
   Held held_by(std::string_view function) const;
   void check_credit(std::string_view function) const;
   void check_budget() const;
   void tell_budget(const Frame& frame);
-  void deliver_orders();
+  void deliver_commands();
   void mark_answered(Request& request);
   void settle(Effects& effects);
   void finish(Effects::Ending& ending);
@@ -83,10 +83,10 @@ class Link : public std::enable_shared_from_this<Link> {
   Process& process_;
   World& world_;
   const std::string name_;
-  Session session_;
+  LinkProtocol protocol_;
   std::shared_ptr<Connection> connection_;
   std::string host_;
-  Session::State last_state_ = Session::State::kDown;
+  LinkProtocol::State last_state_ = LinkProtocol::State::kDown;
   std::uint64_t last_stream_ = 0;
   TimePoint last_heard_;
   // Of the present stream.

@@ -4,7 +4,7 @@
 
 namespace oxcart::rpc::simulator {
 
-using State = Session::State;
+using State = LinkProtocol::State;
 
 Node::Node(Stage& stage, Host& host, Hello own)
     : world_(stage.world),
@@ -43,7 +43,7 @@ void Node::call(const Plan& plan) {
 bool Node::try_submit(Waiter& waiter) {
   Record& record = *waiter.record;
   const std::shared_ptr<Link>& link = waiter.link;
-  if (link && link->name() != record.to && link->session().state() != State::kUp) {
+  if (link && link->name() != record.to && link->protocol().state() != State::kUp) {
     link->leave(record, waiter.turn);
     waiter = {&record};
   }
@@ -78,7 +78,7 @@ void Node::serve_waiters() {
 std::shared_ptr<Link> Node::route(const std::string& to) {
   if (is_glob(to) && !process_.links.contains(to)) process_.sweep_soon();
   std::shared_ptr<Link> link = Link::to(process_, to);
-  if (!is_glob(to) || link->session().outgoing().has_backlog()) return link;
+  if (!is_glob(to) || link->protocol().outgoing().has_backlog()) return link;
   const std::shared_ptr<Link> match = least_loaded(to);
   return match ? match : link;
 }
@@ -86,8 +86,8 @@ std::shared_ptr<Link> Node::route(const std::string& to) {
 std::shared_ptr<Link> Node::least_loaded(const std::string& pattern) const {
   std::shared_ptr<Link> best;
   for (const auto& [name, link] : process_.links) {
-    if (link->session().state() != State::kUp || !matches(pattern, name)) continue;
-    if (!best || link->session().load(world_.now) < best->session().load(world_.now)) best = link;
+    if (link->protocol().state() != State::kUp || !matches(pattern, name)) continue;
+    if (!best || link->protocol().load(world_.now) < best->protocol().load(world_.now)) best = link;
   }
   return best;
 }
@@ -100,20 +100,20 @@ void Node::cancel_one() {
   if (!link) return;
   call.record->was_cancelled = true;
   link->update(
-      [&](Effects& effects) { link->session().outgoing().cancel(call.id, world_.now, effects); });
+      [&](Effects& effects) { link->protocol().outgoing().cancel(call.id, world_.now, effects); });
   require(call.record->has_ended, "call {} outlived its cancellation", call.record->number);
 }
 
 void Node::say_goodbye() {
   is_closing_ = true;
   stop_listening();
-  greeters_.clear();
+  handshakes_.clear();
   diallers_.clear();
-  scouts_.clear();
+  discovery_diallers_.clear();
   for (const auto& entry : process_.links) {
     Link& link = *entry.second;
     link.update([&](Effects& effects) {
-      link.session().say_goodbye({ErrorKind::kOther, "it is closed"}, world_.now, effects);
+      link.protocol().say_goodbye({ErrorKind::kOther, "it is closed"}, world_.now, effects);
     });
   }
   process_.has_credit_news = true;
@@ -126,26 +126,26 @@ void Node::say_goodbye() {
 void Node::disconnect() {
   for (const auto& entry : process_.links) {
     Link& link = *entry.second;
-    link.update([&](Effects& effects) { link.session().end("it is closed", effects); });
+    link.update([&](Effects& effects) { link.protocol().end("it is closed", effects); });
   }
 }
 
 void Node::step() {
   Host& host = process_.host;
   host.wake_at = kNever;
-  for (const auto& [name, link] : process_.links) link->check_vigilance();
+  for (const auto& [name, link] : process_.links) link->check_failure_detection();
   // After a freeze, timers and input are both due, and either thread may be first.
   if (world_.now >= process_.sweep_at &&
       (world_.now == host.frozen_until || world_.random.one_in(2)))
     sweep();
   for (; !host.unaccepted.empty(); host.unaccepted.pop_front()) {
-    greeters_.emplace_back(process_, std::move(host.unaccepted.front()),
-                           Handshake::Role::kListener);
+    handshakes_.emplace_back(process_, std::move(host.unaccepted.front()),
+                             Handshake::Role::kListener);
   }
-  greeters_.remove_if(
+  handshakes_.remove_if(
       [](HandshakeDriver& one) { return one.step() != HandshakeDriver::Outcome::kPending; });
   for (Dialler& dialler : diallers_) dialler.step();
-  for (auto& [name, dialler] : scouts_) dialler.step();
+  for (auto& [name, dialler] : discovery_diallers_) dialler.step();
   for (const auto& [name, link] : process_.links) link->pump();
   if (world_.now >= process_.sweep_at) sweep();
   serve_waiters();
@@ -156,64 +156,65 @@ void Node::step() {
 void Node::sweep() {
   process_.sweep_at = kNever;
   for (Dialler& dialler : diallers_) dialler.check_link();
-  for (auto& [name, dialler] : scouts_) dialler.check_link();
+  for (auto& [name, dialler] : discovery_diallers_) dialler.check_link();
   for (const auto& [name, link] : process_.links) sweep_link(*link);
   if (is_closing_) return;
   follow_neighbours();
   follow_leads();
   std::erase_if(process_.links, [](const auto& entry) {
-    return entry.second->session().is_idle() && !is_glob(entry.first);
+    return entry.second->protocol().is_idle() && !is_glob(entry.first);
   });
 }
 
 void Node::sweep_link(Link& link) {
-  Session& session = link.session();
-  while (session.outgoing().has_backlog() && is_glob(link.name())) {
+  LinkProtocol& protocol = link.protocol();
+  while (protocol.outgoing().has_backlog() && is_glob(link.name())) {
     const std::shared_ptr<Link> target = least_loaded(link.name());
     if (!target) break;
     link.hand_over(*target);
   }
   link.update([&](Effects& effects) {
-    process_.sweep_by(session.tick(world_.now, effects));
-    process_.sweep_by(session.outgoing().expire(world_.now, [] { return ""; }, effects));
+    process_.sweep_by(protocol.tick(world_.now, effects));
+    process_.sweep_by(protocol.outgoing().expire(world_.now, [] { return ""; }, effects));
   });
 }
 
 void Node::follow_neighbours() {
   Discovery::Names wanted;
   for (const auto& [name, link] : process_.links) {
-    const Session& session = link->session();
-    const bool is_linked = session.state() == State::kUp || session.state() == State::kOpening;
-    if (!is_linked && (session.outgoing().has_backlog() || is_glob(name))) wanted.insert(name);
+    const LinkProtocol& protocol = link->protocol();
+    const bool is_linked = protocol.state() == State::kUp || protocol.state() == State::kOpening;
+    if (!is_linked && (protocol.outgoing().has_backlog() || is_glob(name))) wanted.insert(name);
   }
   discovery_.want(std::move(wanted));
   for (const auto& [name, link] : process_.links) {
-    const std::uint64_t stream = link->session().stream();
+    const std::uint64_t stream = link->protocol().stream();
     if (stream == 0) {
-      if (streams_.erase(name) > 0) discovery_.part(name);
+      if (streams_.erase(name) > 0) discovery_.on_unlinked(name);
       continue;
     }
-    if (std::exchange(streams_[name], stream) != stream) discovery_.meet(name, link->host());
-    for (Notice& notice : link->session().take_notices()) discovery_.hear(name, std::move(notice));
+    if (std::exchange(streams_[name], stream) != stream) discovery_.on_linked(name, link->host());
+    for (Notice& notice : link->protocol().take_notices())
+      discovery_.on_notice(name, std::move(notice));
   }
-  for (const auto& [name, notice] : discovery_.take_dispatches()) {
+  for (const auto& [name, notice] : discovery_.take_notices()) {
     world_.trace("{} tells {}: Notice {} of '{}', with {} addresses", process_.own.name, name,
                  static_cast<int>(notice.kind), notice.name, notice.addresses.size());
-    process_.links.at(name)->session().send_notice(notice);
+    process_.links.at(name)->protocol().send_notice(notice);
   }
 }
 
 // A name has one address here, so that is not part of the key.
 void Node::follow_leads() {
   Discovery::Names pursued;
-  for (const auto& [name, address] : discovery_.leads()) {
+  for (const auto& [name, address] : discovery_.candidates()) {
     const auto link = process_.links.find(name);
-    if (link != process_.links.end() && link->second->session().state() == State::kUp) continue;
+    if (link != process_.links.end() && link->second->protocol().state() == State::kUp) continue;
     require(process_.stage.network.host_at(address).name == name, "a lead to {} is wrong", name);
     pursued.insert(name);
-    scouts_.try_emplace(name, process_, address);
+    discovery_diallers_.try_emplace(name, process_, address);
   }
-  std::erase_if(scouts_, [&pursued](const auto& entry) {
+  std::erase_if(discovery_diallers_, [&pursued](const auto& entry) {
     return !pursued.contains(entry.first) && !entry.second.has_stream();
   });
 }
@@ -223,11 +224,11 @@ void Node::check_at_rest() const {
   require(process_.unanswered == 0, "{} has requests left", own);
   require(process_.budget.waiting() == 0, "{} has asks left", own);
   for (const auto& [name, link] : process_.links) {
-    const Session& session = link->session();
-    require(session.outgoing().is_idle() && !session.is_busy(), "{} has calls left for {}", own,
+    const LinkProtocol& protocol = link->protocol();
+    require(protocol.outgoing().is_idle() && !protocol.is_busy(), "{} has calls left for {}", own,
             name);
-    require(is_glob(name) || session.state() == State::kUp, "the link from {} to {} is not up", own,
-            name);
+    require(is_glob(name) || protocol.state() == State::kUp, "the link from {} to {} is not up",
+            own, name);
   }
 }
 

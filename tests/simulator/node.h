@@ -14,8 +14,8 @@
 
 namespace oxcart::rpc::simulator {
 
-/// One process, in the place of rpc/node.cc, rpc/directory.cc, the switchboard and the scout.
-/// Destroying it kills it.
+/// One process, in the place of rpc/node.cc, rpc/link/directory.cc, `Connector` and
+/// `DiscoveryDriver`. Destroying it kills it.
 class Node {
  public:
   Node(Stage& stage, Host& host, Hello own);
@@ -43,7 +43,7 @@ class Node {
   struct Waiter {
     Record* record;
     std::shared_ptr<Link> link{};
-    OutgoingCalls::Turn turn = 0;
+    OutgoingCalls::WaiterId turn = 0;
   };
 
   bool try_submit(Waiter& waiter);
@@ -61,9 +61,9 @@ class Node {
   Process process_;
   Discovery discovery_;
   std::map<std::string, std::uint64_t> streams_;  // That discovery knows of.
-  std::list<HandshakeDriver> greeters_;
+  std::list<HandshakeDriver> handshakes_;
   std::list<Dialler> diallers_;
-  std::map<std::string, Dialler> scouts_;
+  std::map<std::string, Dialler> discovery_diallers_;
   std::vector<Waiter> waiters_;
   std::vector<std::shared_ptr<Pending>> calls_;
   bool is_closing_ = false;

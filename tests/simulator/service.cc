@@ -24,7 +24,7 @@ struct Function {
   std::int64_t max_size;
   Duration longest_run;
   Policy policy;
-  std::vector<Task> siding{};
+  std::vector<Task> paused{};
   std::optional<Policy::Batch> running{};
   TimePoint done_at = kNever;
 };
@@ -88,11 +88,11 @@ class BatchingService final : public Service {
   void drop_unwanted(Function& function) const {
     const auto is_dead = [this](const Task& task) { return is_over(task); };
     function.policy.remove_if(is_dead);
-    std::erase_if(function.siding, is_dead);
+    std::erase_if(function.paused, is_dead);
   }
 
   static void requeue_resumed(Function& function) {
-    std::erase_if(function.siding, [&function](const Task& task) {
+    std::erase_if(function.paused, [&function](const Task& task) {
       if (task.request->arrival.flow->is_paused()) return false;
       push(function, task);
       return true;
@@ -104,14 +104,14 @@ class BatchingService final : public Service {
       return other.request->arrival.flow == request.arrival.flow;
     };
     return request.record->rows_started == 0 &&
-           (request.arrival.flow->is_paused() || std::ranges::any_of(function.siding, shares_flow));
+           (request.arrival.flow->is_paused() || std::ranges::any_of(function.paused, shares_flow));
   }
 
   void start(Function& function) {
     function.running = function.policy.take(world_.now, [&](const Task& task) {
       if (is_over(task)) return true;
       if (!must_wait(function, *task.request)) return false;
-      function.siding.push_back(task);
+      function.paused.push_back(task);
       return true;
     });
     if (!function.running) return;

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "ledger.h"
-#include "protocol/session.h"
+#include "protocol/link_protocol.h"
 
 namespace oxcart::rpc::simulator {
 
@@ -17,7 +17,7 @@ inline constexpr std::array<std::string_view, 3> kFunctions{"quick", "slow", "ba
 struct Request {
   std::shared_ptr<Link> link;
   Record* record = nullptr;
-  Session::Arrival arrival{};
+  LinkProtocol::Arrival arrival{};
   std::atomic<bool> abandoned{false};
   bool is_answered = false;
 };

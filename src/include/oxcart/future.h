@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "oxcart/detail/future_base.h"
+#include "oxcart/detail/coroutine.h"
 #include "oxcart/rpc/error.h"
 
 namespace oxcart {
@@ -14,24 +14,29 @@ using rpc::Error;
 using rpc::ErrorKind;
 
 /// A call in flight, the work of a group, or a coroutine that has it as its return type. Copies
-/// refer to the same one, and any thread may use them. It also has `done`, `wait`, `cancel` and
+/// refer to the same one, and any thread may use them. It also has `done`, `cancel` and
 /// `cancelled`.
 template <typename T = Tree>
-class Future : public detail::FutureBase {
+class Future : public TreeFuture {
  public:
-  using FutureBase::FutureBase;
+  Future(TreeFuture future, std::shared_ptr<Dispatcher> dispatcher)
+      : TreeFuture(std::move(future)), dispatcher_(std::move(dispatcher)) {}
+
+  /// Returns `done()`. Throws if only the calling thread could end it.
+  bool wait(Deadline until = {}) const { return TreeFuture::wait(until.time, until.interrupt); }
 
   /// Waits, and can be read any number of times, which may give tensors that share memory. Throws
   /// the call's `Error`, an `EncodeError` if the result is no `T`, or a `kTimeout` if `until`
   /// passes, after which the call goes on.
-  T result(Deadline until = {}) const { return detail::result_as<T>(tree(until)); }
+  T result(Deadline until = {}) const { return detail::result_as<T>(TreeFuture::result(until)); }
 
   /// Runs `callback(future)` here and now if it is done, and otherwise on the peer's executor or
   /// its thread for callbacks. What it throws there is logged. A coroutine's future belongs to no
   /// peer: its callbacks run where it ends, and what they throw is dropped.
   template <std::invocable<const Future&> Callback>
   void add_done_callback(Callback callback) const {
-    when_done(
+    detail::when_done(
+        *this, dispatcher_.get(),
         [self = *this, held = std::make_shared<Callback>(std::move(callback))] { (*held)(self); });
   }
 
@@ -43,7 +48,8 @@ class Future : public detail::FutureBase {
     if constexpr (std::derived_from<Promise, detail::CoroutineBase>) {
       owner = waiter.promise().owner();
     }
-    Future(*this).resume_when_done(waiter, owner);  // A copy, since resuming may destroy this one.
+    const Future copy = *this;  // Resuming may destroy this one.
+    detail::resume_when_done(copy, copy.dispatcher_.get(), waiter, owner);
   }
   T await_resume() const { return result(); }
 
@@ -51,6 +57,9 @@ class Future : public detail::FutureBase {
     Future get_return_object() const { return {this->future(), nullptr}; }
   };
   using promise_type = Coroutine;
+
+ private:
+  std::shared_ptr<Dispatcher> dispatcher_;  // Null for a coroutine's future.
 };
 
 }  // namespace oxcart

@@ -28,6 +28,7 @@ class Node;
 }
 
 class ErrorLog;
+class Function;
 class FunctionTable;
 class Publisher;
 class Remote;

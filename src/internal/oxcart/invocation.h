@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/context.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/tree/tree.h"
@@ -33,7 +34,7 @@ class Invocation {
 
 /// While a handler holds its turn, the function's next call does not start. It gives the turn up
 /// once its own work has begun, so that calls start in order on several workers too.
-using Turn = std::unique_lock<std::mutex>;
+using Turn = std::unique_lock<Mutex>;
 
 /// Runs on a worker thread, with gradients off.
 using Handler = std::function<void(std::unique_ptr<Invocation>, Turn)>;

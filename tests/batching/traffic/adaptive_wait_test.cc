@@ -53,7 +53,7 @@ class PromptCallers : public testing::Test {
   AdaptiveWait trained(std::size_t workers = 1) {
     AdaptiveWait patience(workers);
     for (int round = 0; round < 10; ++round) {
-      AdaptiveWait::Run run{now, kCallers, {}};
+      AdaptiveWait::BatchRun run{now, kCallers, {}};
       for (const char& key : keys) {
         patience.on_arrival(&key, now);
         run.callers.push_back(&key);
@@ -98,7 +98,7 @@ TEST_F(PromptCallers, AreForgottenOnceTheyHaveLeft) {
   for (int round = 0; round < 300; ++round) {
     patience.on_arrival(keys.data(), now);
     patience.on_start();
-    const AdaptiveWait::Run run{now, 1, {keys.data()}};
+    const AdaptiveWait::BatchRun run{now, 1, {keys.data()}};
     patience.on_end(run, now += 10ms, true);
     if (round == 0) {
       EXPECT_EQ(wait_with(patience, 1), 0s);

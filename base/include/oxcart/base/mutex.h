@@ -101,6 +101,19 @@ class OXCART_SCOPED_CAPABILITY Lock {
   bool is_held_ = true;
 };
 
+/// Releases a mutex that this thread holds, until the end of its scope.
+template <typename Lockable>
+class OXCART_SCOPED_CAPABILITY Unlock {
+ public:
+  explicit Unlock(Lockable& mutex) OXCART_RELEASE(mutex) : mutex_(mutex) { mutex_.unlock(); }
+  Unlock(const Unlock&) = delete;
+  Unlock& operator=(const Unlock&) = delete;
+  ~Unlock() OXCART_RELEASE() { mutex_.lock(); }
+
+ private:
+  Lockable& mutex_;
+};
+
 /// Lets threads sleep until a condition on guarded state holds. The condition runs under the lock.
 class ConditionVariable {
  public:

@@ -24,6 +24,8 @@
 #define OXCART_RELEASE(...) OXCART_THREAD_ANNOTATION(release_capability(__VA_ARGS__))
 /// Once the function has returned, its caller is taken to hold the lock.
 #define OXCART_ASSERT_CAPABILITY(lock) OXCART_THREAD_ANNOTATION(assert_capability(lock))
+/// Locking what the function returns counts as locking `lock`.
+#define OXCART_RETURN_CAPABILITY(lock) OXCART_THREAD_ANNOTATION(lock_returned(lock))
 
 #define OXCART_CAPABILITY(kind) OXCART_THREAD_ANNOTATION(capability(kind))
 #define OXCART_SCOPED_CAPABILITY OXCART_THREAD_ANNOTATION(scoped_lockable)

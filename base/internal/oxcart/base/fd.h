@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -15,13 +16,16 @@ std::uint32_t fork_generation();
 /// How many descriptors this process may have open.
 std::uint64_t descriptor_limit();
 
-/// An owned descriptor. A forked child closes them all, since a socket held open there would hide
-/// this process's death from its peers.
+/// An owned descriptor.
 class Fd {
  public:
+  /// What a forked child does with it. A socket that stayed open there would hide this process's
+  /// death from its peers.
+  enum class InChild : std::uint8_t { kClosed, kKept };
+
   Fd() = default;
   /// Takes the result of a system call, and throws if it failed.
-  Fd(int fd, std::string_view action);
+  Fd(int fd, std::string_view action, InChild in_child = InChild::kClosed);
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), generation_(other.generation_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
@@ -35,7 +39,7 @@ class Fd {
 
  private:
   int fd_ = -1;
-  std::uint32_t generation_ = 0;
+  std::optional<std::uint32_t> generation_;  // Set if a forked child closes it.
 };
 
 }  // namespace oxcart

@@ -22,7 +22,7 @@ class AdaptiveWait {
   using Duration = TimePoint::duration;
   using CallerKey = const void*;
 
-  struct Run {
+  struct BatchRun {
     TimePoint start;
     std::int64_t rows = 0;
     std::vector<CallerKey> callers;  ///< One for each call that it completes.
@@ -45,7 +45,7 @@ class AdaptiveWait {
   void on_departure(CallerKey key);
   void on_start();
   /// Before the answers leave. Only a run that succeeded says what the function costs.
-  void on_end(const Run& run, TimePoint now, bool succeeded);
+  void on_end(const BatchRun& run, TimePoint now, bool succeeded);
 
   /// When the queue should become a batch, if nothing else happens. It may be in the past.
   TimePoint due(const Queue& queue) const;

@@ -42,7 +42,7 @@ class BatchPolicy {
     std::vector<Slice> slices;
     std::int64_t rows = 0;
     CloseReason reason = CloseReason::kFull;
-    AdaptiveWait::Run run;  ///< For `finish`.
+    AdaptiveWait::BatchRun run;  ///< For `finish`.
   };
 
   /// With no `max_wait`, it learns how long to wait. With `Duration::max()`, only a full batch is
@@ -75,7 +75,7 @@ class BatchPolicy {
   }
 
   /// Says that a batch has run, before its answers leave.
-  void finish(const AdaptiveWait::Run& run, TimePoint now, bool succeeded) {
+  void finish(const AdaptiveWait::BatchRun& run, TimePoint now, bool succeeded) {
     if (!max_wait_) adaptive_wait_.on_end(run, now, succeeded);
   }
 

@@ -8,17 +8,19 @@
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
 
+namespace oxcart {
+class FutureState;
+}
+
 namespace oxcart::rpc {
 
-class Link;
-struct Call;
+class CallState;
 
 /// The caller's end of a call. The call ends by its deadline, in one reply or one error.
 /// Copies refer to the same call, and any thread may use them.
 class Future {
  public:
-  Future(std::shared_ptr<Link> link, std::shared_ptr<Call> call)
-      : link_(std::move(link)), call_(std::move(call)) {}
+  explicit Future(std::shared_ptr<CallState> call) : call_(std::move(call)) {}
 
   bool operator==(const Future& other) const { return call_ == other.call_; }
 
@@ -36,9 +38,11 @@ class Future {
   /// Throws the call's error, if it has one. Needs `done()`.
   Message& reply() const;
 
+  /// For the futures that are built on this one. It lives as long as any copy.
+  FutureState& state() const;
+
  private:
-  std::shared_ptr<Link> link_;
-  std::shared_ptr<Call> call_;
+  std::shared_ptr<CallState> call_;
 };
 
 }  // namespace oxcart::rpc

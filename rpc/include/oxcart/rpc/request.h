@@ -61,7 +61,7 @@ class Request {
   Status why_unwanted() const;
 
   std::shared_ptr<Link> link_;
-  std::shared_ptr<const Flow> flow_;  // Null until the session has admitted the request.
+  std::shared_ptr<const Flow> flow_;  // Null until the link has admitted the request.
   std::uint64_t stream_ = 0;
   std::uint64_t call_ = 0;
   std::int32_t priority_ = 0;

@@ -28,15 +28,16 @@ class YieldPolicy {
 
   void on_yield(TimePoint start, TimePoint end) {
     if (!may_yield(start)) return;  // Another thread has reported the same delay.
-    const int doubt = doubt_.load(kRelaxed);
+    const int short_yields_needed = short_yields_needed_.load(kRelaxed);
     if (end - start < kLongYield) {
-      if (doubt > 0) doubt_.store(doubt - 1, kRelaxed);
+      if (short_yields_needed > 0) short_yields_needed_.store(short_yields_needed - 1, kRelaxed);
       return;
     }
     const Duration pause =
-        doubt > 0 ? std::clamp(kPauseGrowth * pause_.load(kRelaxed), kFirstPause, kLongestPause)
-                  : Duration::zero();
-    doubt_.store(kShortYieldsToForget, kRelaxed);
+        short_yields_needed > 0
+            ? std::clamp(kPauseGrowth * pause_.load(kRelaxed), kFirstPause, kLongestPause)
+            : Duration::zero();
+    short_yields_needed_.store(kShortYieldsToForget, kRelaxed);
     pause_.store(pause, kRelaxed);
     paused_until_.store(end + pause, kRelaxed);
   }
@@ -46,7 +47,8 @@ class YieldPolicy {
 
   std::atomic<TimePoint> paused_until_{TimePoint::min()};
   std::atomic<Duration> pause_{Duration::zero()};
-  std::atomic<int> doubt_{0};  // The short yields that it takes to forget the last long one.
+  std::atomic<int> short_yields_needed_{
+      0};  // The short yields that it takes to forget the last long one.
 };
 
 }  // namespace oxcart::rpc

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "oxcart/context.h"
-#include "oxcart/detail/future_base.h"
+#include "oxcart/future.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/tree/convert.h"
 
@@ -23,6 +23,8 @@ class Answer;
 void send(Answer& answer, const Tree& result);
 void send(Answer& answer, const std::exception_ptr& thrown);
 void send(Answer& answer, const std::exception& thrown);
+/// Sends the result or the error of a future that is done.
+void send_outcome(Answer& answer, const TreeFuture& future);
 bool is_wanted(Answer& answer);
 const Context& context_of(const Answer& answer);
 
@@ -59,7 +61,12 @@ class Call {
   /// Hands the duty to answer to what is returned.
   std::shared_ptr<Answer> defer();
   /// Answers with the outcome of `future`, and holds `keep` until then.
-  void reply_when_done(const FutureBase& future, std::shared_ptr<void> keep);
+  template <typename T>
+  void reply_when_done(const Future<T>& future, std::shared_ptr<void> keep) {
+    future.add_done_callback([answer = defer(), keep = std::move(keep)](const TreeFuture& done) {
+      send_outcome(*answer, done);
+    });
+  }
 
  private:
   static constexpr std::size_t kAbsent = 0;

@@ -3,15 +3,14 @@
 #include <functional>
 #include <memory>
 #include <string_view>
-#include <utility>
 
+#include "oxcart/deadline.h"
 #include "oxcart/rpc/future.h"
 #include "oxcart/tree/tree.h"
 
 namespace oxcart {
 
 class ErrorLog;
-class Function;
 class Promise;
 
 /// What a receiver accepts.
@@ -21,32 +20,35 @@ struct DecodeRules {
   bool allow_pickle = false;
 };
 
-/// A call in flight, or the work of a group or a coroutine. Any thread may use it.
+/// A handle on a `FutureState` whose result is a tree: that of a call in flight, or of the work of
+/// a group or a coroutine. `Future<T>` and Python's `Future` only add their language's types and
+/// threads to it. Copies refer to the same state, and any thread may use them.
 class TreeFuture {
  public:
-  /// `local` is the function that was called, if it belongs to the calling peer. The call's error
-  /// goes to `log` if no copy of this future is ever asked for its result.
-  TreeFuture(rpc::Future call, DecodeRules rules, std::shared_ptr<const Function> local,
+  /// `check_can_wait` may be null. Otherwise it throws on a thread where a wait would deadlock. The
+  /// call's error goes to `log` if no copy of this future is ever asked for its result.
+  TreeFuture(rpc::Future call, DecodeRules rules, std::function<void()> check_can_wait,
              std::string_view function, std::shared_ptr<ErrorLog> log);
-  explicit TreeFuture(std::shared_ptr<Promise> promise) : promise_(std::move(promise)) {}
+  explicit TreeFuture(std::shared_ptr<Promise> promise);
 
   bool done() const;
-  /// Returns `done()`. Throws if only the calling thread could run the call.
-  bool wait(rpc::TimePoint until = rpc::kNever, rpc::Interrupt interrupt = nullptr) const;
-  /// The work of a group cannot be cancelled, since the other members count on it.
+  /// Returns `done()`. Throws if only the calling thread could end it.
+  bool wait(TimePoint until = kNever, Interrupt interrupt = nullptr) const;
+  /// Returns false if it has ended. The work of a group or a coroutine cannot be cancelled.
   bool cancel() const;
   bool cancelled() const;
   /// See `rpc::Future::on_done`.
   void on_done(std::function<void()> callback) const;
 
-  /// Waits, and throws the call's error if it has one.
-  Tree result() const;
+  /// Waits, and throws the error that it ends with, or a `kTimeout` if `until` passes first.
+  Tree result(Deadline until = {}) const;
 
  private:
-  struct Call;
+  struct ReplyReader;
 
-  std::shared_ptr<Call> call_;
-  std::shared_ptr<Promise> promise_;  // If there is no call.
+  std::shared_ptr<FutureState> state_;
+  ReplyReader* reader_ =
+      nullptr;  // For a call, and `state_` owns it. Otherwise that is a `Promise`.
 };
 
 }  // namespace oxcart

@@ -1,0 +1,73 @@
+#include "link/call_state.h"
+
+#include <thread>
+#include <utility>
+
+#include "link/destination.h"
+#include "oxcart/rpc/future.h"
+
+namespace oxcart::rpc {
+
+bool CallState::wait(TimePoint until, Interrupt interrupt) {
+  const std::uint32_t seen = signal.epoch();
+  if (done()) return true;
+  NodeState& node = destination->node_state();
+  node.check_not_inherited();
+  return node.poller.wait(signal, seen, until, interrupt) || done();
+}
+
+bool CallState::cancel() {
+  if (done()) return false;
+  destination->node_state().check_not_inherited();
+  for (; !done(); std::this_thread::yield()) {  // Another thread may be moving or ending it.
+    Lock lock(mutex_);
+    Destination& holder = moved_to_ ? *moved_to_ : *destination;
+    const CallId present_id = moved_to_ ? moved_id_ : id;
+    lock.unlock();
+    if (holder.cancel(present_id)) return true;
+  }
+  return false;
+}
+
+void CallState::on_done(Callback callback) {
+  if (done()) return callback();
+  // The callback may run at once, and destroy the last future.
+  const std::shared_ptr<Destination> holder = destination;
+  holder->node_state().check_not_inherited();
+  FutureState::on_done(std::move(callback));
+  holder->node_state().poller.step_away();  // This thread is not going to wait for the reply.
+}
+
+void CallState::finish(Outcome&& outcome, std::string_view peer, std::vector<Callback>& due) {
+  outcome_ = std::move(outcome);
+  const Lock lock(mutex_);
+  if (observation) {
+    observation->observer->on_ended(
+        {moved_to_ ? moved_id_ : id, peer, observation->function, observation->start, error()});
+  }
+  mark_done(due);
+}
+
+void CallState::move_to(std::shared_ptr<Destination> link, CallId new_id) {
+  const Lock lock(mutex_);
+  moved_to_ = std::move(link);
+  moved_id_ = new_id;
+}
+
+FutureState& Future::state() const { return *call_; }
+
+bool Future::done() const { return call_->done(); }
+
+bool Future::wait(TimePoint until, Interrupt interrupt) const {
+  return call_->wait(until, interrupt);
+}
+
+bool Future::cancel() const { return call_->cancel(); }
+
+void Future::on_done(std::function<void()> callback) const { call_->on_done(std::move(callback)); }
+
+const Error* Future::error() const { return call_->error(); }
+
+Message& Future::reply() const { return call_->reply(); }
+
+}  // namespace oxcart::rpc

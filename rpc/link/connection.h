@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "link/poller.h"
+#include "protocol/frame_decoder.h"
+#include "protocol/outbox.h"
+#include "transport/byte_stream.h"
+
+namespace oxcart::rpc {
+
+class Link;
+
+/// Carries a link's bytes over one stream. The poller's current thread reads. Whoever holds the
+/// link's lock writes.
+class Connection final : public Poller::Source, public ByteSink {
+ public:
+  Connection(std::shared_ptr<Link> link, std::unique_ptr<ByteStream> stream);
+
+  /// Call it before the first `pump`.
+  void decode_with(std::shared_ptr<FrameDecoder> decoder) { decoder_ = std::move(decoder); }
+  /// Ends it at both ends. It reads nothing more from the next `pump` on.
+  void drop();
+  /// It reads no further frame meanwhile. The poller keeps trying, so the pause must be brief.
+  void pause_input(bool is_paused);
+  ByteStream& stream() const { return *stream_; }
+  bool has_unsent() const { return needs_flush_.load(); }
+
+  int fd() const override { return stream_->fd(); }
+  bool is_socket() const override { return stream_->is_socket(); }
+  void on_readable() override { stream_->on_readable(); }
+  bool pump(TimePoint lately) override;
+  bool arm() override { return !flush_missed_ && !is_paused_.load() && stream_->arm(); }
+
+  std::size_t write(std::span<const std::string_view> pieces) override;
+  bool defer() override;
+  void on_flushed(Backlog backlog) override;
+
+ private:
+  void read_frames(TimePoint lately);
+  void fail(std::string_view reason);
+
+  const std::shared_ptr<Link> link_;
+  Poller& poller_;
+  const std::unique_ptr<ByteStream> stream_;
+
+  // The reader's.
+  std::shared_ptr<FrameDecoder> decoder_;
+  bool flush_missed_ = false;
+
+  // The writer's.
+  TimePoint last_write_;
+  bool awaits_room_ = false;
+  std::string failure_;  // Written once, before `failed_`.
+
+  std::atomic<bool> needs_flush_{false};
+  std::atomic<bool> is_paused_{false};
+  std::atomic<bool> is_input_paused_{false};
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> dropped_{false};
+};
+
+}  // namespace oxcart::rpc
