@@ -73,7 +73,7 @@ std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType
 }
 
 // The fast path, which runs no Python code. DLPack would export a conjugate or negative view
-// without a word, and spends a millisecond on refusing a sparse or nested tensor.
+// without a word, and it builds a C++ backtrace to refuse a sparse or nested tensor.
 std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
   if (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type)) {
     return std::nullopt;

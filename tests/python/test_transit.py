@@ -71,14 +71,14 @@ def test_sending_leaves_a_tensor_where_it_was(shared_link, size):
     assert not x.is_shared()
 
 
-def test_small_tensors_are_aligned_and_can_be_cloned_lazily(shared_link):
+def test_small_tensors_are_aligned_and_own_their_memory(shared_link):
     sent = [torch.arange(size, dtype=torch.uint8) for size in range(1, 200)]
     received = shared_link.server.echo(sent)
     assert {tensor.data_ptr() % 64 for tensor in received} == {0}
-    clones = [torch._lazy_clone(tensor) for tensor in received]
-    for tensor in received:
+    assert [tensor.untyped_storage().nbytes() for tensor in received] == list(range(1, 200))
+    for tensor in received[::2]:
         tensor.zero_()
-    assert_same(clones, sent)
+    assert_same(received[1::2], sent[1::2])
 
 
 def test_containers_are_captured_on_submission(link):

@@ -9,7 +9,7 @@ import torch
 
 from oxcart._calls.remote import Remote
 from oxcart._cli.findings import Finding
-from oxcart._cli.main import text
+from oxcart._cli import text
 from oxcart._cli.probe import PING, Dialling, Probe
 from oxcart._core import DialStep
 from oxcart._errors import EncodeError, Error
