@@ -157,8 +157,8 @@ def test_a_cancelled_waiter_swallows_no_item(pair):
         waiters[0].cancel()
         await asyncio.sleep(0)
         futures = [caller.async_("host", "f", i) for i in range(2)]
-        eventually(lambda: len(queue._entries._waiters) == 1)
-        waiters[1].cancel()  # It has been given the first call.
+        wait_until_queued(queue, 2)
+        waiters[1].cancel()  # It has been woken for the first call.
         for waiter in waiters[2:]:
             reply, args, kwargs = await waiter
             reply((args, kwargs))

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import pickletools
 import queue
 import re
 import signal
@@ -146,6 +147,13 @@ def test_a_subclass_that_the_receiver_lacks_arrives_as_its_base(monkeypatch):
     assert type(steps[0][1]) is collections.OrderedDict
 
 
+def test_pickles_name_what_those_of_the_first_release_name():
+    pickled, _ = pack(collections.OrderedDict(x=torch.ones(2, 3).t()))
+    texts = {argument for _, argument, _ in pickletools.genops(pickled)}
+    assert texts >= {"oxcart.moolib._subclasses", "_reunited"}
+    assert texts >= {"oxcart.moolib._packing", "_Place", "index", "strides"}
+
+
 def test_tensors_keep_their_strides_and_lose_their_autograd_state(caller):
     base = torch.nn.Parameter(torch.arange(12.0).view(3, 4))
     sent = [base, base.t(), base[:, ::2], base[:1].expand(5, 4), Point(base[1, 1], None)]
@@ -249,7 +257,7 @@ def test_a_late_reply_replaces_a_cancellation(caller, held):
         future.result()
     asyncio.run(await_it())
     held()("late")
-    eventually(lambda: future.done() and future._operation.has_ended)
+    eventually(lambda: future.done() and future._outcome)
     assert future.result() == "late"
 
 

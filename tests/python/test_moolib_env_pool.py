@@ -226,6 +226,17 @@ def test_blas_has_one_thread_unless_a_variable_says_otherwise():
     assert in_a_worker() == 3
 
 
+@in_child
+def test_a_pool_leaves_no_process_though_a_later_pool_has_inherited_its_sockets():
+    def report_parent():
+        return Reporter(os.getppid())
+
+    first, second = (moolib.EnvPool(report_parent, 1, 1, 1) for _ in range(2))
+    servers = [speeds(pool, 0).item() for pool in (first, second)]
+    del first
+    assert [is_running(server) for server in servers] == [False, True]
+
+
 def hold_a_pool(parent):
     pool = moolib.EnvPool(Counter, 1, 3, 1)
     parent.send(int(pool.step(0, ZEROS).result()["pid"][0]))

@@ -2,13 +2,17 @@
 
 import asyncio
 import operator
+import signal
+import time
+from unittest import mock
 
 import pytest
 import torch
 from support.moolib import Cluster, make_rpc
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, eventually, in_background, is_blocked
 
 from oxcart import moolib
+from oxcart.moolib import _broker, _futures, _log
 
 
 @pytest.fixture(scope="module")
@@ -161,3 +165,76 @@ def test_an_op_may_change_tensors_that_were_made_under_inference_mode(five):
         groups = five.groups.values()
         futures = [group.all_reduce("add", torch.ones(()), operator.iadd) for group in groups]
     assert results(futures) == [5] * 5
+
+
+def test_a_sum_of_bools_or_of_sparse_tensors_keeps_their_kind(five):
+    groups = list(enumerate(five.groups.values()))
+    flags = results([group.all_reduce("any", torch.tensor([i > 2, False])) for i, group in groups])
+    assert (flags[0].dtype, flags[0].tolist()) == (torch.bool, [True, False])
+    sparse = results([group.all_reduce("sparse", torch.eye(2).to_sparse()) for _, group in groups])
+    assert sparse[0].is_sparse and sparse[0].to_dense().equal(5 * torch.eye(2))
+
+
+def test_an_all_reduce_never_succeeds_with_fewer_members_than_are_listed():
+    cluster, a, b = cluster_of("abc")[:3]
+    before = [group.all_reduce("before", torch.ones(())) for group in (a, b)]
+    del cluster.rpcs["c"], cluster.groups["c"]
+    eventually(lambda: all(len(group._membership._native.members) == 2 for group in (a, b)))
+    after = [group.all_reduce("after", torch.ones(())) for group in (a, b)]
+    waiting = in_background(after[0].wait)
+    assert is_blocked(waiting) and a.members() == list("abc")
+    cluster.settle()
+    waiting.result(PATIENCE)
+    assert all("changed" in str(future.exception()) for future in (*before, *after))
+
+
+def test_a_member_keeps_its_place_when_it_forces_a_new_epoch():
+    cluster, older = cluster_of("b")
+    newer = cluster.join("a")
+    cluster.settle()
+    before, stalled = older.sync_id(), older.all_reduce("x", torch.ones(()))
+    cluster.rpcs["b"].set_timeout(0)
+    stalled.wait()
+    cluster.rpcs["b"].set_timeout(PATIENCE)
+    cluster.poll_until(lambda: older.sync_id() == newer.sync_id() != before)
+    assert older.members() == newer.members() == ["b", "a"]
+
+
+def be_a_member(parent, address):
+    group = moolib.Group(make_rpc("child", connect=address), "all")
+    group.set_timeout(2)
+    while True:
+        group.update()
+        time.sleep(0.01)
+
+
+def test_a_frozen_member_is_evicted_while_its_link_lasts_and_rejoins_when_it_thaws(start_child):
+    cluster = Cluster()
+    child = start_child(be_a_member, cluster.address)
+    group = cluster.join("a")
+    cluster.poll_until(lambda: len(group.members()) == 2)
+    child.signal(signal.SIGSTOP)
+    cluster.poll_until(lambda: group.members() == ["a"])
+    assert "child" in cluster.broker._rpc._endpoint.peer().stats()["links"]
+    child.signal(signal.SIGCONT)
+    cluster.poll_until(lambda: group.members() == ["a", "child"])
+
+
+def test_a_broker_logs_a_member_of_the_first_release_once(monkeypatch):
+    monkeypatch.setattr(_log, "_logger", logger := mock.Mock())
+    cluster = Cluster()
+    old = make_rpc("old", connect=cluster.address)
+    for _ in range(2):
+        _futures.ask(old._endpoint, "broker", "Broker", "heartbeat", "all", "old", 10.0, 0).wait()
+    logger.error.assert_called_once()
+    assert "'old' cannot join 'all', since it runs Oxcart's first" in logger.error.call_args.args[0]
+
+
+def test_a_member_logs_a_broker_of_the_first_release(monkeypatch):
+    monkeypatch.setattr(_log, "_logger", logger := mock.Mock())
+    monkeypatch.delattr(_broker._Leases, "renew")
+    cluster = Cluster()
+    group = cluster.join("a")
+    cluster.poll_until(lambda: logger.error.called)
+    assert "upgrade its broker and all its members" in logger.error.call_args.args[0]
+    assert not group.active()

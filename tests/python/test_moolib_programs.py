@@ -86,6 +86,12 @@ def test_a_module_runs_with_its_relative_imports(start, tmp_path):
     assert module.communicate(timeout=PATIENCE) == ("__main__ package oxcart.moolib ['x=1']\n", "")
 
 
+def test_without_torch_the_layer_says_how_to_install_it():
+    program = "import sys; sys.modules['torch'] = None; import oxcart.moolib"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'oxcart[torch]'" in run.stderr
+
+
 def test_the_broker_command_refuses_its_wide_default_without_a_token(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["broker"])
     monkeypatch.setattr(oxcart.Peer, "listen", mock.Mock(side_effect=AssertionError))

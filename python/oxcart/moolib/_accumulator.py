@@ -1,19 +1,22 @@
-"""moolib's Accumulator: a state machine that its program polls."""
+"""moolib's Accumulator: a state machine that its program polls, over the native all-reduce.
+
+The native Accumulator cannot serve here: it waits for its round, steps the optimizer and picks a
+joiner's source by itself, and moolib leaves all three to the program.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from oxcart import _checks
 from oxcart.moolib import _arguments, _log
-from oxcart.moolib._gradients import ReductionFailed, Slots, Tally
+from oxcart.moolib._all_reduce import Epoch
+from oxcart.moolib._gradients import STATISTICS, ReductionFailed, Slots
 from oxcart.moolib._group import Group
-from oxcart.moolib._leadership import Leadership
-from oxcart.moolib._model import Model, copy_to_cpu
-from oxcart.moolib._reductions import INACTIVE, Epoch
+from oxcart.moolib._leadership import Leadership, copy_to_cpu
 from oxcart.moolib._rpc import Rpc
-from oxcart.moolib._trees import map_tensors
 
 
 class Accumulator:
@@ -30,19 +33,24 @@ class Accumulator:
         group: Group | None = None,
     ) -> None:
         self._name = _arguments.text("name", name)
-        self._model = Model(parameters, buffers)
+        parameters = [_checks.instance("a parameter", each, Tensor) for each in parameters]
+        buffers = [_checks.instance("a buffer", each, Tensor) for each in buffers]
+        self._trainable = [each for each in parameters if each.requires_grad]
+        for parameter in self._trainable:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         self._owns_group = group is None
         self._group = (
             Group(Rpc(), name) if group is None else _checks.instance("group", group, Group)
         )
-        self._membership = self._group._membership
-        self._leadership = Leadership(self._membership, name, self._model)
-        self._epoch = INACTIVE
+        self._epoch = Epoch(self._group._rpc._endpoint)
+        key = "Accumulator", self._group.name(), name
+        self._leadership = Leadership(self._epoch, key, parameters, buffers)
         self._has_failed = False  # In this epoch.
         self._version = 0
         self._virtual_batch_size = self._slot_count = 1
         self._slots = self._new_slots()
-        self._delivered = Tally()
+        self._statistics = dict.fromkeys(STATISTICS, 0)
         self._has_gradients = self._has_new_state = False
         self._state: tuple[Any, ...] = ()  # Empty until there is one, which may be None.
 
@@ -54,15 +62,14 @@ class Accumulator:
         """Never waits. Only here do elections, models and reduced gradients take effect."""
         if self._owns_group:
             self._group.update()
-        if self._membership.epoch != self._epoch:
-            self._enter(self._membership.epoch)
+        if (epoch := self._group._membership.epoch) is not self._epoch:
+            self._enter(epoch)
         elif not self._has_failed:
             try:
                 self._advance()
             except ReductionFailed as error:
                 _log.error(f"the accumulator {self._name!r} asks for a new epoch: {error}")
-                self._has_failed = True
-                self._membership.ask_to_replace(self._epoch.id)
+                self._has_failed = self._epoch.needs_replacing = True
 
     def connected(self) -> bool:
         """The election is over, and this peer leads or has had a model."""
@@ -91,7 +98,7 @@ class Accumulator:
 
     def set_state(self, state: object) -> None:
         """Sends a copy of `state`, with the model, to the members that are due one."""
-        self._state = (map_tensors(copy_to_cpu, state),)
+        self._state = (copy_to_cpu(state),)
         self._leadership.send_model(self._version_of_weights(), *self._state)
 
     def has_new_state(self) -> bool:
@@ -113,9 +120,9 @@ class Accumulator:
         batch_size = _arguments.integer("batch_size", batch_size, 0)
         if not self._takes_gradients():
             raise RuntimeError("gradients were reduced or skipped while wants_gradients() is false")
-        self._slots.contribute(self._model.trainable, batch_size)
+        self._slots.contribute(batch_size)
         if batch_size:
-            self._model.zero_gradients()
+            self.zero_gradients()
 
     def skip_gradients(self) -> None:
         """Lets the others go on without a contribution from this peer."""
@@ -127,12 +134,13 @@ class Accumulator:
 
     def zero_gradients(self) -> None:
         """For after the optimizer's step. Clears `has_gradients`."""
-        self._model.zero_gradients()
+        for parameter in self._trainable:
+            _dense_gradient(parameter).zero_()
         self._has_gradients = False
 
     def get_gradient_stats(self) -> dict[str, int]:
         """The group's totals for the last delivery."""
-        return {name: total for name, total in vars(self._delivered).items() if name != "sums"}
+        return dict(self._statistics)
 
     def set_virtual_batch_size(self, size: int) -> None:
         """The fewest samples in a step. It must be the same on all members."""
@@ -153,10 +161,7 @@ class Accumulator:
         return self._version - self._has_gradients
 
     def _new_slots(self) -> Slots:
-        epoch, name, reductions = self._epoch, self._name, self._membership.reductions
-        return Slots(
-            self._slot_count, lambda what, data, op: reductions.start(epoch, (name, what), data, op)
-        )
+        return Slots(self._epoch, self._name, self._trainable, self._slot_count)
 
     def _enter(self, epoch: Epoch) -> None:
         if self._has_gradients:  # That step will never be taken.
@@ -172,17 +177,27 @@ class Accumulator:
             self._leadership.lead()
         elif self.get_leader() and not self._has_gradients and self._adopt_model():
             return  # The program loads the state before it takes another step.
-        if not self._has_gradients and (tally := self._slots.take_reduced()):
-            self._model.set_gradients(tally.sums, tally.num_gradients)
-            tally.sums = []
-            self._delivered, self._has_gradients = tally, True
+        if not self._has_gradients and (total := self._slots.take_reduced()):
+            for parameter, summed in zip(self._trainable, total.pop("sums"), strict=True):
+                _dense_gradient(parameter).copy_(summed / max(total["num_gradients"], 1))
+            self._statistics, self._has_gradients = total, True
             self._version += 1
         self._slots.follow_count(self._virtual_batch_size)
 
     def _adopt_model(self) -> bool:
         if snapshot := self._leadership.follow(self._version):
             # A copy, since an optimizer keeps the tensors that it loads, and these may be shared.
-            self._state = (map_tensors(copy_to_cpu, snapshot.state),)
+            self._state = (copy_to_cpu(snapshot.state),)
             self._version = snapshot.version
             self._has_new_state = True
         return snapshot is not None
+
+
+@torch.inference_mode(False)
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    """Optimizers set it to None."""
+    if parameter.grad is None or parameter.grad.layout != torch.strided:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.requires_grad:
+        parameter.grad = parameter.grad.detach()
+    return parameter.grad

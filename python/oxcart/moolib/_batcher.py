@@ -1,11 +1,15 @@
-"""moolib's Batcher."""
+"""moolib's Batcher. It fits items to a batch by lenient rules, and a native one joins them."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
-from oxcart.moolib._channel import Channel
-from oxcart.moolib._joiner import Joiner
+from torch import Tensor
+
+import oxcart
+from oxcart._batching.conversion import is_unchanged
+from oxcart.moolib import _arguments
+from oxcart.moolib._trees import map_leaves, map_tensors
 
 
 class Batcher:
@@ -16,33 +20,96 @@ class Batcher:
     """
 
     def __init__(self, size: int, device: str = "cpu", dim: int = 0) -> None:
-        self._joiner = Joiner(size, device, dim)
+        self._size = _arguments.integer("the batch size", size, 1)
+        self._dim = _arguments.integer("dim", dim, 0)
+        with _arguments.runtime_errors():
+            device = _arguments.text("device", device)
+            # Its items are the batch's number and a list of tensors.
+            self._native = oxcart.Batcher(self._size, dim=self._dim, device=device)
         self._adding = threading.Lock()
-        self._finished = Channel[Any]()
+        self._rows = 0  # Of all batches so far.
+        self._mode = "stack"  # Of the open batch.
+        self._firsts: dict[int, Any] = {}  # Each unread batch's first item, without the data.
 
     def stack(self, tensors: object) -> None:
         """Adds one item, on a new `dim`."""
-        self._add(self._joiner.stack, tensors)
+        with self._adding:
+            number, pairs = self._match("stack", tensors)
+            self._native.stack((number, [_fit(each, first, first.shape) for first, each in pairs]))
+            self._rows += 1
 
     def cat(self, tensors: object) -> None:
         """Appends along `dim`. What overflows begins the next batch."""
-        self._add(self._joiner.cat, tensors)
+        with self._adding:
+            lengths = {tensor.shape[self._dim] for _, tensor in self._match("cat", tensors)[1]}
+            if len(lengths) > 1:
+                raise RuntimeError(f"the tensors of one cat have the lengths {sorted(lengths)}")
+            start, length, dim = 0, max(lengths, default=0), self._dim
+            while start < length:
+                number, pairs = self._match("cat", tensors)
+                rows, parts = min(length - start, self._size - self._rows % self._size), []
+                for first, tensor in pairs:
+                    shape = *first.shape[:dim], rows, *first.shape[dim + 1 :]
+                    parts.append(_fit(tensor.narrow(dim, start, rows), first, shape))
+                self._native.cat((number, parts))
+                self._rows += rows
+                start += rows
 
     def empty(self) -> bool:
-        return not self._finished
+        return self._native.empty()
 
     def size(self) -> int:
         """The number of finished batches."""
-        return len(self._finished)
+        return len(self._native)
 
     def get(self) -> Any:
         """Waits for the oldest finished batch."""
-        return self._finished.get()
+        return self._rebuild(*self._native.get())
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._finished.get_async()
+        return self._rebuild(*(yield from self._native.__await__()))
 
-    def _add(self, join: Callable[[object], list[Any]], item: object) -> None:
-        with self._adding:
-            for batch in join(item):
-                self._finished.put(batch)
+    def _match(self, mode: str, item: object) -> tuple[int, list[tuple[Tensor, Tensor]]]:
+        """The open batch's number, and each tensor of its first item with this item's."""
+        number, filled = divmod(self._rows, self._size)
+        if not filled:
+            self._mode = mode
+            self._firsts[number] = map_tensors(lambda tensor: tensor.detach().to("meta"), item)
+        elif mode != self._mode:
+            raise RuntimeError(f"cannot {mode} onto a batch that was begun with {self._mode}")
+        pairs = []
+
+        def collect(first: object, leaf: object) -> None:
+            if not isinstance(first, Tensor):
+                return
+            if not isinstance(leaf, Tensor):
+                raise RuntimeError(f"the batch has a tensor where a {type(leaf).__name__} came")
+            rank, least = (leaf.dim(), self._dim + 1) if mode == "cat" else (first.dim(), self._dim)
+            if rank < least:
+                raise RuntimeError(
+                    f"cannot {mode} a tensor of {rank} dimensions along dim {self._dim}"
+                )
+            pairs.append((first, leaf))
+
+        map_leaves(collect, self._firsts[number], item)
+        return number, pairs
+
+    def _rebuild(self, number: int, tensors: list[Tensor]) -> Any:
+        joined = iter(tensors)
+        return map_tensors(lambda _: next(joined), self._firsts.pop(number))
+
+
+def _fit(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Floats are rounded, as moolib's programs expect. No number is truncated or overflows."""
+    cast = tensor.detach().to(first.dtype)
+    if tensor.dtype != cast.dtype:
+        if tensor.is_floating_point() and cast.is_floating_point():
+            is_kept = cast.isfinite().equal(tensor.isfinite())
+        else:
+            is_kept = is_unchanged(tensor, cast)
+        if not is_kept:
+            raise RuntimeError(
+                f"the batch's first item has {cast.dtype}, which cannot hold the {tensor.dtype} "
+                "that came"
+            )
+    return cast.expand(shape)

@@ -1,23 +1,25 @@
 """An Rpc's native peer. It never refers to the Rpc, whose last reference closes it."""
 
+import hashlib
+import itertools
 import math
 import os
 import secrets
+import string
 import threading
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias
+from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 import oxcart
 from oxcart import _core, _exit
 from oxcart._calls.handlers import Definition
-from oxcart.moolib._addresses import native_address, native_name
 from oxcart.moolib._arguments import runtime_errors
-from oxcart.moolib._calls import Call, Caller
-from oxcart.moolib._listeners import Listeners, has_opted_out
-from oxcart.moolib._packing import pack, unpack
-from oxcart.moolib._requests import RepeatGuard, Request
+from oxcart.moolib._listeners import Listeners, has_opted_out, native_address
+from oxcart.moolib._packing import unpack
+from oxcart.moolib._requests import RepeatGuard, Request, RpcDeferredReturn
 
 # Takes each request on a thread that is the function's own, and so must not wait.
 Receiver: TypeAlias = Callable[[Request], object]
@@ -25,8 +27,19 @@ Transport: TypeAlias = Literal["auto", "tcp"]
 
 # moolib's calls never wait for flow control, and outlast a peer that is stopped for a while.
 _LIMITS = oxcart.Limits(max_queued_bytes=1 << 44, max_total_queued_bytes=1 << 44, dead_after=60.0)
-_SERVICES = "moolib/services"  # No program's function has a slash in its native name.
+SERVICES = "moolib/services"  # No program's function has a slash in its native name.
 _TEND_EVERY = 0.25  # Seconds.
+_PLAIN_IN_NAMES = " " + "".join(sorted(set(string.punctuation) - set("%*?[/")))
+
+
+@lru_cache(maxsize=4096)
+def native_name(name: str, longest: int = 255) -> str:
+    """moolib takes any name. Oxcart has globs, reserved prefixes and limits on the length."""
+    quoted = quote(name, _PLAIN_IN_NAMES, errors="surrogatepass") or "%"
+    if len(quoted) <= longest:
+        return quoted
+    digest = hashlib.sha256(quoted.encode()).hexdigest()[:32]
+    return f"{quoted[: longest - len(digest) - 2]}%%{digest}"  # Quoting never gives %%.
 
 
 class Endpoint:
@@ -34,22 +47,31 @@ class Endpoint:
 
     def __init__(self) -> None:
         self.name = f"{secrets.token_hex(8)}-{secrets.token_hex(8)}"
-        self.caller = Caller(self.peer)
-        self.is_closed = False
+        self.timeout = 120.0
+        self.closed = threading.Event()
+        self.caller_id, self.call_numbers = secrets.randbits(63), itertools.count()
+        self.known_functions: set[tuple[str, str]] = set()
+        self.pending: set[Any] = set()  # Futures and AllReduces, which time out when polled.
         # The broker, groups and accumulators, which other peers reach through `ask`.
         self.services: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._transport: Transport = "auto"
-        self._receivers: dict[str, Receiver] = {_SERVICES: self._serve}
+        self._receivers: dict[str, Receiver] = {SERVICES: self._serve}
         self._listening: list[str] = []
         self._dialling: list[str] = []
         self._repeats = RepeatGuard()
         self._lock = threading.RLock()
         self._started: tuple[oxcart.Peer, Listeners] | None = None
-        self._closing = threading.Event()
+        self._broker: oxcart.Broker | None = None
         self._pid = os.getpid()
 
     def peer(self) -> oxcart.Peer:
         return self._start()[0]
+
+    def broker(self) -> oxcart.Broker:
+        """Makes the peer a broker, unless it is one already."""
+        with self._lock:
+            self._broker = self._broker or oxcart.Broker(self.peer())
+            return self._broker
 
     def configure(self, name: str | None = None, transport: Transport | None = None) -> None:
         """A peer that has started is replaced, and its calls are sent again."""
@@ -59,7 +81,7 @@ class Endpoint:
             self._transport = transport or self._transport
             if self._started and (self.name, self._transport) != before:
                 self._stop()
-                self._started = None
+                self._started = self._broker = None
                 self._start()
 
     def listen(self, address: str) -> None:
@@ -89,23 +111,14 @@ class Endpoint:
             if self._receivers.pop(native, None) and self._started:
                 self._started[0].undefine(native)
 
-    def call(self, to: str, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if to == self.name:
-            raise RuntimeError(f"the Rpc {to!r} cannot call itself")
-        arguments = pack((args, kwargs))
-        with runtime_errors():
-            return Call(self.caller, to, function, native_name(function), arguments)
-
-    def ask(self, to: str, service: Hashable, method: str, *args: object) -> Call:
-        """Calls a method of one of the `services` of the peer `to`, which may be this one."""
-        return Call(self.caller, to, method, _SERVICES, pack(((service, method, *args), {})))
-
     def close(self) -> None:
-        if self.is_closed or os.getpid() != self._pid:
+        """Cancels what has no answer yet."""
+        if self.closed.is_set() or os.getpid() != self._pid:
             return
-        self.is_closed = True
-        self._closing.set()
-        self.caller.close()
+        self.closed.set()
+        for operation in self.pending.copy():
+            operation.cancel()
+        self.pending.clear()
         self._stop()
         self._receivers.clear()
 
@@ -160,24 +173,24 @@ class Endpoint:
     def _accept(self, receiver: Receiver, run: _core.Run) -> None:
         if (arguments := run.start()) is None:
             return
-        request = Request(run, lambda: self.caller.timeout)
+        reply = RpcDeferredReturn(run, lambda: self.timeout)
         try:
             stamp, packed = arguments[0]
             self._repeats.check(stamp)
-            request.args, request.kwargs = unpack(packed)
-            receiver(request)
+            receiver(Request(reply, *unpack(packed)))
         except Exception as error:
-            request.fail(error)
+            reply.fail(error)
 
     def _serve(self, request: Request) -> None:
         service, method, *args = request.args
         if (found := self.services.get(service)) is None:
             raise LookupError(f"the Rpc {self.name!r} has no {service}")
-        request.answer(getattr(found, method)(*args))
+        request.reply(getattr(found, method)(*args))
 
     def _tend(self) -> None:
-        while not self._closing.wait(_TEND_EVERY):
-            self.caller.poll()
+        while not self.closed.wait(_TEND_EVERY):
+            for operation in self.pending.copy():
+                operation.done()
             with self._lock:
                 if self._started:
                     self._started[1].take_over_free_ports()

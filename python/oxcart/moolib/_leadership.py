@@ -4,12 +4,14 @@ import math
 import time
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from oxcart.moolib import _log
-from oxcart.moolib._calls import Call
-from oxcart.moolib._gradients import ReductionFailed
-from oxcart.moolib._membership import Membership
-from oxcart.moolib._model import Model, copy_to_cpu, overwrite
-from oxcart.moolib._reductions import INACTIVE, Epoch, Reduction
+from oxcart.moolib._all_reduce import AllReduce, Epoch
+from oxcart.moolib._futures import Future, ask
+from oxcart.moolib._gradients import value_of
+from oxcart.moolib._trees import map_tensors
 
 # Seconds.
 _SEND_MODEL_EVERY = 600.0
@@ -19,8 +21,8 @@ _LONGEST_WITHOUT_MODEL = 1800.0
 
 class Snapshot(NamedTuple):
     version: int
-    parameters: list[Any]
-    buffers: list[Any]
+    parameters: list[Tensor]
+    buffers: list[Tensor]
     state: Any
 
 
@@ -30,43 +32,42 @@ class Leadership:
     The election tells the leader who needs the model, so nobody has to ask for it.
     """
 
-    def __init__(self, membership: Membership, name: str, model: Model) -> None:
-        self.leader = ""
-        self.has_had_model = self.is_fetching = self.wants_state = False
-        self._membership, self._endpoint, self._model = membership, membership.endpoint, model
-        self._name, self._service = name, ("Accumulator", membership.group, name)
-        self._epoch = INACTIVE
-        self._election: Reduction | None = None
-        self._needy: list[str] = []
-        self._sent: list[Call] = []
-        # By epoch, since they may come before this member has seen the election end.
-        self._models: dict[int, Snapshot] = {}
-        self._buffers: dict[int, list[Any]] = {}
+    def __init__(
+        self, epoch: Epoch, key: tuple[str, ...], parameters: list[Tensor], buffers: list[Tensor]
+    ) -> None:
+        self.has_had_model = False
+        self._key, self._parameters, self._own_buffers = key, parameters, buffers
         self._model_sent_at = self._buffers_sent_at = self._model_seen_at = -math.inf
-        self._endpoint.services[self._service] = self
+        self._endpoint = epoch.endpoint
+        self._reset(epoch)
+        self._endpoint.services[key] = self
+
+    def _reset(self, epoch: Epoch) -> None:
+        self._epoch, self.leader, self.is_fetching, self.wants_state = epoch, "", False, False
+        self._election: AllReduce | None = None
+        self._needy: list[str] = []
+        self._sent: list[Future] = []
+        # By epoch, since one of an earlier epoch may come late.
+        self._models: dict[int, Snapshot] = {}
+        self._buffers: dict[int, list[Tensor]] = {}
 
     def is_leader(self) -> bool:
         return self.leader == self._endpoint.name
 
     def enter(self, epoch: Epoch, version: int) -> None:
-        self._epoch, self._election, self._needy, self._sent = epoch, None, [], []
-        self.leader, self.is_fetching, self.wants_state = "", False, False
-        self._models, self._buffers = {}, {}
+        self._reset(epoch)
         if self._endpoint.name in epoch.members:
             ballot = [(version, self._endpoint.name, self.has_had_model)]
-            reductions = self._membership.reductions
-            self._election = reductions.start(epoch, (self._name, "election"), ballot, list.__add__)
+            self._election = AllReduce(epoch, (self._key[-1], "election"), ballot, list.__add__)
 
     def follow_election(self) -> None:
         if not self._election or not self._election.done():
             return
-        election, self._election = self._election, None
-        if election.error is not None:
-            raise ReductionFailed(election.error)
-        highest, self.leader, _ = max(election.value)
+        ballots, self._election = value_of(self._election), None
+        highest, self.leader, _ = max(ballots)
         self._needy = [
             name
-            for version, name, has_had_model in election.value
+            for version, name, has_had_model in ballots
             if name != self.leader and (version != highest or not has_had_model)
         ]
         self.is_fetching = self._endpoint.name in self._needy
@@ -74,23 +75,21 @@ class Leadership:
         _log.info(f"{self._endpoint.name}: {self.leader!r} leads, at model version {highest}")
 
     def lead(self) -> None:
-        self._sent = [call for call in self._sent if not call.done() or call.error]
-        if errors := [call.error for call in self._sent if call.error]:
-            self._sent = []
-            raise ReductionFailed(errors[0])
+        for call in [call for call in self._sent if call.done()]:
+            self._sent.remove(call)
+            value_of(call)
         self.wants_state = bool(self._needy) or self._is_broadcast_due()
         now = time.monotonic()
-        if self._model.buffers and now - self._buffers_sent_at >= _SEND_BUFFERS_EVERY:
+        if self._own_buffers and now - self._buffers_sent_at >= _SEND_BUFFERS_EVERY:
             self._buffers_sent_at = now
-            self._send(self._followers(), "take_buffers", [*map(copy_to_cpu, self._model.buffers)])
+            self._send(self._followers(), "take_buffers", copy_to_cpu(self._own_buffers))
 
     def send_model(self, version: int, state: object) -> None:
         if not self.is_leader():
             return
         is_broadcast = self._is_broadcast_due()
         if members := self._followers() if is_broadcast else self._needy:
-            parameters = [*map(copy_to_cpu, self._model.parameters)]
-            buffers = [*map(copy_to_cpu, self._model.buffers)]
+            parameters, buffers = copy_to_cpu((self._parameters, self._own_buffers))
             self._send(members, "take_model", Snapshot(version, parameters, buffers, state))
         if is_broadcast:
             self._model_sent_at = time.monotonic()
@@ -100,9 +99,9 @@ class Leadership:
         """Overwrites the model with what has come, if that is for `version` or was waited for."""
         epoch_id, now = self._epoch.id, time.monotonic()
         if buffers := self._buffers.pop(epoch_id, None):
-            overwrite("buffers", self._model.buffers, buffers)
+            _overwrite("buffers", self._own_buffers, buffers)
         if now - self._model_seen_at >= _LONGEST_WITHOUT_MODEL:
-            self._membership.ask_to_replace(epoch_id)
+            self._epoch.needs_replacing = True
         snapshot = self._models.get(epoch_id)
         if snapshot is None or (not self.is_fetching and snapshot.version > version):
             return None
@@ -110,15 +109,15 @@ class Leadership:
         self._model_seen_at = now
         if not self.is_fetching and snapshot.version < version:
             return None
-        overwrite("parameters", self._model.parameters, snapshot.parameters)
-        overwrite("buffers", self._model.buffers, snapshot.buffers)
+        _overwrite("parameters", self._parameters, snapshot.parameters)
+        _overwrite("buffers", self._own_buffers, snapshot.buffers)
         self.has_had_model, self.is_fetching = True, False
         return snapshot
 
     def take_model(self, epoch_id: int, snapshot: Snapshot) -> None:
         self._models[epoch_id] = snapshot
 
-    def take_buffers(self, epoch_id: int, buffers: list[Any]) -> None:
+    def take_buffers(self, epoch_id: int, buffers: list[Tensor]) -> None:
         self._buffers[epoch_id] = buffers
 
     def _is_broadcast_due(self) -> bool:
@@ -129,4 +128,23 @@ class Leadership:
 
     def _send(self, members: list[str], method: str, what: object) -> None:
         for name in members:
-            self._sent.append(self._endpoint.ask(name, self._service, method, self._epoch.id, what))
+            self._sent.append(ask(self._endpoint, name, self._key, method, self._epoch.id, what))
+
+
+@torch.inference_mode(False)
+def copy_to_cpu(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
+
+
+def _overwrite(kind: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
+    if len(ours) != len(theirs):
+        raise RuntimeError(f"this model has {len(ours)} {kind}, but the group's has {len(theirs)}")
+    pairs = list(zip(ours, theirs, strict=True))
+    for index, (target, source) in enumerate(pairs):
+        if target.shape != source.shape:
+            raise RuntimeError(
+                f"number {index} of this model's {kind} has the shape {list(target.shape)}, but "
+                f"the group's has {list(source.shape)}"
+            )
+    for target, source in pairs:
+        target.detach().copy_(source)

@@ -1,13 +1,14 @@
-"""Where an Rpc listens: where it is told to, and by itself so that other peers can find it."""
+"""moolib's addresses, and where an Rpc listens: as told, and by itself so that it can be found."""
 
 import gc
+import hashlib
+import ipaddress
 import os
 import socket
 from contextlib import suppress
 
 import oxcart
 from oxcart.moolib import _log
-from oxcart.moolib._addresses import ip_of, is_tcp
 
 _OPT_OUT = "OXCART_MOOLIB_INSECURE"
 OPT_OUT_HELP = (
@@ -22,6 +23,35 @@ def opt_out() -> None:
 
 def has_opted_out() -> bool:
     return os.environ.get(_OPT_OUT) == "1"
+
+
+def native_address(address: str, any_host: str) -> str:
+    """`any_host` stands in where the address has only a port."""
+    if address.startswith("ipc://"):  # The name need not be a path, and is the same for the host.
+        return f"unix:///tmp/oxcart-ipc-{hashlib.sha256(address.encode()).hexdigest()[:32]}"
+    rest = address.strip().removeprefix("tcp://")
+    host, _, port = rest.rpartition(":")
+    if "://" in rest or not port.isdecimal() or int(port) >= 1 << 16:
+        raise RuntimeError(
+            f"bad address {address!r}: use host:port, [v6]:port, tcp://host:port, a port from 0 to "
+            "65535, or ipc://name"
+        )
+    return f"{any_host if host in ('', '*') else host}:{int(port)}"
+
+
+def _is_tcp(address: str) -> bool:
+    return not address.startswith("unix://")
+
+
+def _ip_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a Unix socket, and for a host that has no address at present."""
+    if not _is_tcp(address):
+        return None
+    try:
+        found = socket.getaddrinfo(address.rpartition(":")[0].strip("[]"), None)
+    except socket.gaierror:
+        return None
+    return ipaddress.ip_address(found[0][4][0])
 
 
 class Listeners:
@@ -40,21 +70,21 @@ class Listeners:
         self._claims: list[socket.socket] = []
 
     def listen(self, address: str) -> None:
-        ip = ip_of(address) if is_tcp(address) else None
+        ip = _ip_of(address)
         if ip is not None and not ip.is_loopback:
             self._check_guarded(f"{address} is beyond loopback")
         if ip is None or address.endswith(":0"):
             self._peer.listen(address)
         else:
             self._listen_or_stand_by(address)
-        self._has_tcp |= is_tcp(address)
+        self._has_tcp |= _is_tcp(address)
 
     def become_reachable(self, dialled: str) -> None:
         """For the other peers that dial the same address."""
         if self._has_tcp:
             return
-        ip = ip_of(dialled) if is_tcp(dialled) else None
-        if not is_tcp(dialled) or (ip is not None and (ip.is_loopback or ip.is_unspecified)):
+        ip = _ip_of(dialled)
+        if not _is_tcp(dialled) or (ip is not None and (ip.is_loopback or ip.is_unspecified)):
             address = "127.0.0.1:0"
         else:
             self._check_guarded(

@@ -1,4 +1,7 @@
-"""What travels: a pickle, and beside it the tensors, which Oxcart moves without one."""
+"""What travels: a pickle, and beside it the tensors, which Oxcart moves without one.
+
+Pickles name `_Place` and `_subclasses._reunited`, so those names are part of the wire format.
+"""
 
 import pickle
 from dataclasses import dataclass

@@ -1,62 +1,68 @@
 """Queues of calls, for asyncio to serve."""
 
+import asyncio
+import concurrent.futures
 import math
+import threading
 import time
+from collections import deque
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any
 
-from oxcart.moolib._call_batches import join_dynamic, outline
-from oxcart.moolib._channel import Channel
-from oxcart.moolib._replies import Work
+from oxcart.moolib._batched_calls import join_dynamic, outline
 from oxcart.moolib._requests import MoolibExpired, Request
 
 
-class _Entry(NamedTuple):
-    arrived: float
-    item: Any
-    outline: object = None
-
-
 class Queue:
-    """`await queue` gives `(reply, args, kwargs)`. `Rpc.define_queue` makes one."""
+    """`await queue` gives `(reply, args, kwargs)`. `Rpc.define_queue` makes one.
 
-    def __init__(self, timeout: float = math.inf, /) -> None:
-        self._timeout = timeout
-        self._entries = Channel[_Entry]()
+    With `most`, an await joins up to so many of the queued calls, or else takes the next to arrive.
+    """
 
-    def enqueue(self, work: Work, /) -> None:
-        for stale in self._put(_Entry(time.monotonic(), work)):
-            stale.item[0].fail(MoolibExpired())
+    def __init__(self, timeout: float = math.inf, most: int | None = None, /) -> None:
+        self._timeout, self._most = timeout, most
+        self._lock = threading.RLock()
+        self._entries: deque[tuple[float, object, Request]] = deque()  # With arrival and outline.
+        self._waiters: list[concurrent.futures.Future[None]] = []
 
-    def __await__(self) -> Generator[Any, None, Work]:
-        work: Work = (yield from self._entries.get_async()).item
-        return work
+    def enqueue(self, request: Request, /) -> None:
+        now = time.monotonic()
+        with self._lock:
+            while self._entries and self._entries[0][0] < now - self._timeout:
+                self._entries.popleft()[2].reply.fail(MoolibExpired())
+            self._entries.append((now, outline(request) if self._most else None, request))
+            # All are woken, oldest first, so that one which is cancelled takes nothing with it.
+            for waiter in self._waiters:
+                if not waiter.done() and waiter.set_running_or_notify_cancel():
+                    waiter.set_result(None)
 
-    def __iter__(self) -> Generator[Any, None, Work]:
+    def __await__(self) -> Generator[Any, None, Request]:
+        taken = self._take(self._most or 1)
+        while not taken:
+            yield from self._await_arrival()
+            taken = self._take(1)
+        return join_dynamic(taken) if self._most else taken[0]
+
+    def __iter__(self) -> Generator[Any, None, Request]:
         return self.__await__()
 
-    def _put(self, entry: _Entry) -> list[_Entry]:
-        """Returns the entries that it evicts."""
-        oldest = entry.arrived - self._timeout
-        stale = self._entries.take_while(lambda queued, _: queued.arrived < oldest)
-        self._entries.put(entry)
-        return stale
+    def _take(self, most: int) -> list[Request]:
+        """The oldest calls, as far as their outlines are equal."""
+        taken: list[Request] = []
+        with self._lock:
+            wanted = self._entries[0][1] if self._entries else None
+            while self._entries and len(taken) < most and self._entries[0][1] == wanted:
+                taken.append(self._entries.popleft()[2])
+        return taken
 
-
-class DynamicQueue(Queue):
-    """Each await takes up to `most` of the calls that are queued, or else the next to arrive."""
-
-    def __init__(self, timeout: float, most: int) -> None:
-        super().__init__(timeout)
-        self._most = most
-
-    def _receive(self, request: Request) -> None:
-        for stale in self._put(_Entry(request.arrived, request, outline(request))):
-            stale.item.fail(MoolibExpired())
-
-    def __await__(self) -> Generator[Any, None, Work]:
-        entries = self._entries.take_while(self._fits) or [(yield from self._entries.get_async())]
-        return join_dynamic([entry.item for entry in entries])
-
-    def _fits(self, entry: _Entry, taken: list[_Entry]) -> bool:
-        return not taken or (len(taken) < self._most and entry.outline == taken[0].outline)
+    def _await_arrival(self) -> Generator[Any, None, None]:
+        waiter = concurrent.futures.Future[None]()
+        with self._lock:
+            if self._entries:
+                return
+            self._waiters.append(waiter)
+        try:
+            yield from asyncio.wrap_future(waiter, loop=asyncio.get_running_loop())
+        finally:
+            with self._lock:
+                self._waiters.remove(waiter)

@@ -8,13 +8,12 @@ from typing import Any
 
 from oxcart import _checks
 from oxcart.moolib import _arguments, _threads
-from oxcart.moolib._call_batches import FixedBatches
-from oxcart.moolib._calls import Call
-from oxcart.moolib._endpoint import Endpoint, Receiver
-from oxcart.moolib._futures import Future
-from oxcart.moolib._handlers import Handler
-from oxcart.moolib._queue import DynamicQueue, Queue
-from oxcart.moolib._replies import Work, alone
+from oxcart.moolib._batched_calls import FixedBatches
+from oxcart.moolib._endpoint import Endpoint, Receiver, native_name
+from oxcart.moolib._futures import Future, Outcome
+from oxcart.moolib._packing import pack
+from oxcart.moolib._queue import Queue
+from oxcart.moolib._requests import Handler
 
 
 def create_uid() -> str:
@@ -47,7 +46,7 @@ class Rpc:
 
     def set_timeout(self, seconds: float, /) -> None:
         """For calls and all-reduces, those in flight included. It is 120 s at first."""
-        self._endpoint.caller.timeout = _arguments.seconds("the timeout", seconds)
+        self._endpoint.timeout = _arguments.seconds("the timeout", seconds)
 
     def set_transports(self, names: Sequence[str], /) -> None:
         """Takes "tcp" and "ipc". Without "ipc", links stay off shared memory."""
@@ -70,7 +69,12 @@ class Rpc:
 
     def async_(self, peer: str, function: str, /, *args: object, **kwargs: object) -> Future:
         """Starts a call. Its tensors must stay unchanged until it is done."""
-        return Future(self._call(peer, function, args, kwargs))
+        if _arguments.text("a peer's name", peer) == self._endpoint.name:
+            raise RuntimeError(f"the Rpc {peer!r} cannot call itself")
+        defined_as = native_name(_arguments.text("a function's name", function))
+        arguments = pack((args, kwargs))
+        with _arguments.runtime_errors():
+            return Future(self._endpoint, peer, function, defined_as, arguments)
 
     def sync(self, peer: str, function: str, /, *args: object, **kwargs: object) -> Any:
         return self.async_(peer, function, *args, **kwargs).result()
@@ -86,13 +90,11 @@ class Rpc:
     ) -> None:
         """A pool thread later runs `callback(result, None)` or `callback(None, message)`."""
         _checks.function("callback", callback)
-        call = self._call(peer, function, args, kwargs)
 
-        def report() -> None:
-            if call.has_ended:
-                _threads.submit(partial(callback, call.value, call.error))
+        def report(outcome: Outcome) -> None:
+            _threads.submit(partial(callback, outcome.value, outcome.error and str(outcome.error)))
 
-        call.when_done(report)
+        self.async_(peer, function, *args, **kwargs)._when_answered(report)
 
     def define(
         self,
@@ -131,12 +133,11 @@ class Rpc:
         **_: object,
     ) -> Queue:
         """With `dynamic_batching`, `batch_size` is the most that one await takes."""
-        name, timeout = _arguments.text("name", name), self._endpoint.caller.timeout
+        name, timeout = _arguments.text("name", name), self._endpoint.timeout
+        most = None
         if dynamic_batching and batch_size is not None:
-            dynamic = DynamicQueue(timeout, _arguments.integer("batch_size", batch_size, 1))
-            self._endpoint.define(name, dynamic._receive)
-            return dynamic
-        queue = Queue(timeout)
+            most, batch_size = _arguments.integer("batch_size", batch_size, 1), None
+        queue = Queue(timeout, most)
         self._endpoint.define(name, _receiver(queue.enqueue, batch_size, device))
         return queue
 
@@ -145,14 +146,6 @@ class Rpc:
         self._endpoint.undefine(_arguments.text("name", name))
         if handler := self._handlers.pop(name, None):
             handler.retire()
-
-    def _call(
-        self, peer: str, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call:
-        _arguments.text("a peer's name", peer)
-        return self._endpoint.call(
-            peer, _arguments.text("a function's name", function), args, kwargs
-        )
 
     def _define(
         self,
@@ -163,12 +156,11 @@ class Rpc:
         device: str,
     ) -> None:
         _arguments.text("name", name)
-        handler = Handler(self._endpoint, name, _checks.function("function", function), is_deferred)
+        _checks.function("function", function)
+        handler = Handler(name, function, is_deferred, self._endpoint.closed)
         self._endpoint.define(name, _receiver(handler.start, batch_size, device))
         self._handlers[name] = handler
 
 
-def _receiver(start: Callable[[Work], object], batch_size: int | None, device: str) -> Receiver:
-    if batch_size is None:
-        return lambda request: start(alone(request))
-    return FixedBatches(batch_size, device, start)
+def _receiver(start: Receiver, batch_size: int | None, device: str) -> Receiver:
+    return start if batch_size is None else FixedBatches(batch_size, device, start)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_PLAIN = {type(None), bool, int, float, str, bytes}
+PLAIN = {type(None), bool, int, float, str, bytes}
 
 
 def is_container(node: object) -> bool:
@@ -61,7 +61,7 @@ def replace(
     `of_subclass` then maps each outermost container that is no plain dict, list or tuple.
     """
     cls = type(tree)
-    if cls in _PLAIN:
+    if cls in PLAIN:
         return tree
     if cls is tuple or cls is list:
         return cls([replace(kind, function, child, of_subclass) for child in tree])

@@ -1,29 +1,87 @@
-"""moolib's two ways of dealing a batch's result out to its calls."""
+"""moolib's two ways of joining calls, and of dealing a batch's result out to them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from oxcart import Each, Same, _core
-from oxcart.moolib._trees import is_container, map_leaves
+from oxcart.moolib._batcher import Batcher
+from oxcart.moolib._requests import Reply, Request
+from oxcart.moolib._trees import PLAIN, is_container, map_leaves
 
-_PLAIN = {type(None), bool, int, float, str, bytes}
+
+class _BatchReply:
+    """`deal` turns each leaf of a result into an iterator over the calls' parts of it."""
+
+    def __init__(self, replies: list[Reply], deal: Callable[[Any, int], Any]) -> None:
+        self._replies, self._deal = replies, deal
+
+    def __call__(self, value: object, /) -> None:
+        """If `value` cannot be split or pickled, this raises and the calls fail."""
+        try:
+            dealers = self._deal(value, len(self._replies))
+            for reply in self._replies:
+                reply(map_leaves(next, dealers))
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException, /) -> None:
+        for reply in self._replies:
+            reply.fail(error)
 
 
-def split_fixed(result: Any, count: int) -> list[Any]:
+class FixedBatches:
+    """Gives `start` each `size` calls. One that does not fit the open batch fails alone."""
+
+    def __init__(self, size: int, device: str, start: Callable[[Request], object]) -> None:
+        self._batcher, self._start = Batcher(size, device), start
+        self._replies: list[Reply] = []
+
+    def __call__(self, request: Request) -> None:
+        self._batcher.stack((request.args, request.kwargs))
+        self._replies.append(request.reply)
+        if not self._batcher.empty():
+            replies, self._replies = self._replies, []
+            self._start(Request(_BatchReply(replies, _deal_fixed), *self._batcher.get()))
+
+
+def outline(request: Request) -> object:
+    """Calls can share a dynamic batch if theirs are equal."""
+
+    def describe(leaf: object) -> object:
+        return repr((leaf.shape, leaf.dtype, leaf.layout)) if isinstance(leaf, Tensor) else None
+
+    return map_leaves(describe, (request.args, request.kwargs))
+
+
+def join_dynamic(requests: list[Request]) -> Request:
+    texts: set[str] = set()
+
+    def join(*leaves: Any) -> object:
+        if isinstance(leaves[0], Tensor):
+            return torch.stack(leaves)
+        texts.update(leaf for leaf in leaves if isinstance(leaf, str))
+        return leaves
+
+    args, kwargs = map_leaves(join, *[(request.args, request.kwargs) for request in requests])
+    reply = _BatchReply([request.reply for request in requests], partial(_deal_dynamic, texts))
+    return Request(reply, args, kwargs)
+
+
+def _deal_fixed(result: Any, count: int) -> Any:
     def opens(node: Any) -> bool:
         if not is_container(node) or isinstance(node, Each):
             return False
-        if (
-            _is_collection(node)
-            and len(node) == count > 1
-            and not _is_dealt(node, deals_tuples=False)
-        ):
+        has_one_each = _is_collection(node) and len(node) == count > 1
+        if has_one_each and not _is_dealt(node, deals_tuples=False):
             raise _ambiguous(node, count)
         return True
 
@@ -35,10 +93,10 @@ def split_fixed(result: Any, count: int) -> list[Any]:
         rows = leaf.detach().cpu()
         return (rows[index] for index in range(count))
 
-    return _parts(map_leaves(deal, result, opens=opens), count)
+    return map_leaves(deal, result, opens=opens)
 
 
-def split_dynamic(texts: set[str], result: Any, count: int) -> list[Any]:
+def _deal_dynamic(texts: set[str], result: Any, count: int) -> Any:
     """`texts` are the strings among the calls' arguments."""
 
     def opens(node: Any) -> bool:
@@ -60,11 +118,7 @@ def split_dynamic(texts: set[str], result: Any, count: int) -> list[Any]:
             raise _misfit(f"a tuple of {len(leaf)} values", count)
         return iter(leaf)
 
-    return _parts(map_leaves(deal, result, opens=opens), count)
-
-
-def _parts(dealers: Any, count: int) -> list[Any]:
-    return [map_leaves(next, dealers) for _ in range(count)]
+    return map_leaves(deal, result, opens=opens)
 
 
 def _is_collection(container: Any) -> bool:
@@ -98,7 +152,7 @@ def _deal_object(leaf: Any, count: int) -> Iterator[Any]:
         if len(leaf) != count:
             raise _misfit(f"an Each of {len(leaf)} items", count)
         return iter(leaf)
-    if count > 1 and type(leaf) not in _PLAIN and _has_entry_for_each(leaf, count):
+    if count > 1 and type(leaf) not in PLAIN and _has_entry_for_each(leaf, count):
         raise _ambiguous(leaf, count)
     return repeat(leaf)
 
