@@ -10,7 +10,7 @@ Group::Group(const Peer& peer, std::string name, GroupOptions options)
     : Group(peer, GroupSetup{std::move(options.broker), options.min_size}, std::move(name)) {}
 
 Group::Group(const Peer& peer, GroupSetup setup, std::string name)
-    : membership_(GroupService::join(PeerContext::of(peer), std::move(name), std::move(setup))),
+    : membership_(GroupService::join(PeerContext::of(peer), name, setup)),
       dispatcher_(peer.dispatcher_) {}
 
 std::vector<std::string> Group::members() const {
@@ -25,7 +25,7 @@ std::vector<std::string> Group::members() const {
 std::uint64_t Group::epoch() const { return membership_->view().epoch; }
 
 void Group::wait(std::size_t size, Deadline until) const {
-  membership_->await_seat(size, until.time, until.interrupt);
+  membership_->await_coordinator(size, until.time, until.interrupt);
 }
 
 void Group::leave() { membership_->leave(); }

@@ -2,21 +2,23 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
+#include "oxcart/base/mutex.h"
 #include "runtime/promise.h"
 
 namespace oxcart {
 
-/// Where what members send meets those who wait for it, in either order. Any thread may use it.
+/// Matches the messages that members post with those who wait for them, whichever comes first. Any
+/// thread may use it.
 class Inbox {
  public:
-  /// It is called twice for each label: to settle the promise, and to wait on it.
-  std::shared_ptr<Promise> meet(std::string_view label) {
-    const std::scoped_lock lock(mutex_);
+  /// It is called twice for each label: once to settle the promise, and once to wait on it.
+  std::shared_ptr<Promise> promise_for(std::string_view label) {
+    const Lock lock(mutex_);
     if (auto waiting = promises_.extract(std::string(label))) return std::move(waiting.mapped());
     auto promise = std::make_shared<Promise>();
     if (closed_) {
@@ -27,17 +29,19 @@ class Inbox {
     return promise;
   }
 
+  /// Fails all present and future waits.
   void close(const rpc::Error& error) {
-    const std::scoped_lock lock(mutex_);
+    Lock lock(mutex_);
     closed_ = error;
-    for (const auto& [label, promise] : promises_) promise->settle(error);
-    promises_.clear();
+    const auto promises = std::exchange(promises_, {});
+    lock.unlock();
+    for (const auto& [label, promise] : promises) promise->settle(error);
   }
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Promise>> promises_;
-  std::optional<rpc::Error> closed_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Promise>> promises_ OXCART_GUARDED_BY(mutex_);
+  std::optional<rpc::Error> closed_ OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart

@@ -13,14 +13,14 @@ namespace oxcart {
 /// Takes a job through its phases in a trace. It does nothing unless it was given a recorder.
 class JobTrace {
  public:
-  static JobRecord::Call call_of(const rpc::Request& request, std::int64_t rows) {
+  static JobRecord::TakenCall call_of(const rpc::Request& request, std::int64_t rows) {
     return {request.id(), request.arrival(), static_cast<std::uint64_t>(rows), request.caller()};
   }
 
   JobTrace() = default;
   /// `recorder` must outlive it. `closed_by` is empty unless the job is a batch.
   JobTrace(Recorder& recorder, std::string_view function, std::string_view closed_by,
-           std::vector<JobRecord::Call> calls)
+           std::vector<JobRecord::TakenCall> calls)
       : recorder_(&recorder),
         job_(recorder.add_job({0, {}, function, closed_by, std::move(calls)})) {}
   JobTrace(JobTrace&& other) noexcept { *this = std::move(other); }

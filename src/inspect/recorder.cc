@@ -17,7 +17,7 @@ std::string summary_of(const rpc::Error* error) {
 }  // namespace
 
 void Recorder::start(std::size_t max_bytes) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   pages_.clear();
   bytes_ = 0;
   max_bytes_ = std::max(max_bytes, kPageBytes);
@@ -26,13 +26,13 @@ void Recorder::start(std::size_t max_bytes) {
 }
 
 bool Recorder::stop() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   is_on_ = false;
   return has_dropped_;
 }
 
 std::string Recorder::take(std::size_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   std::string taken;
   while (!pages_.empty() && (taken.empty() || taken.size() + pages_.front().size() <= bytes)) {
     taken += pages_.front();
@@ -43,7 +43,7 @@ std::string Recorder::take(std::size_t bytes) {
 }
 
 void Recorder::clear() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   is_on_ = false;
   pages_ = {};
   bytes_ = 0;
@@ -55,31 +55,31 @@ void Recorder::add(const Encode& encode) {
   try {
     append(encode());
   } catch (const std::bad_alloc&) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     has_dropped_ = true;
   }
 }
 
 std::uint64_t Recorder::add_job(JobRecord job) {
   job.job = ++last_job_;
-  job.time = rpc::Clock::now();
+  job.time = Clock::now();
   add([&] { return to_bytes(job); });
   return job.job;
 }
 
 void Recorder::add_phase(std::uint64_t job, Phase phase, const rpc::Error* error) {
-  add([&] { return to_bytes(PhaseRecord{job, rpc::Clock::now(), phase, summary_of(error)}); });
+  add([&] { return to_bytes(PhaseRecord{job, Clock::now(), phase, summary_of(error)}); });
 }
 
 void Recorder::on_ended(const rpc::EndedCall& call) {
   add([&] {
-    return to_bytes(CallRecord{call.id, call.start, rpc::Clock::now(), call.function, call.peer,
+    return to_bytes(CallRecord{call.id, call.start, Clock::now(), call.function, call.peer,
                                summary_of(call.error)});
   });
 }
 
 void Recorder::append(std::string_view record) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (!is_on()) return;
   if (pages_.empty() || pages_.back().size() + record.size() > kPageBytes) {
     std::string page;

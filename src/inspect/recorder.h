@@ -3,10 +3,10 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
-#include <mutex>
 #include <string>
 
 #include "inspect/records.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/observer.h"
 
 namespace oxcart {
@@ -38,11 +38,11 @@ class Recorder final : public rpc::CallObserver {
   std::atomic<bool> is_on_{false};
   std::atomic<std::uint64_t> last_job_{0};
 
-  std::mutex mutex_;
-  std::deque<std::string> pages_;  // Of whole records.
-  std::size_t bytes_ = 0;
-  std::size_t max_bytes_ = 0;
-  bool has_dropped_ = false;
+  Mutex mutex_;
+  std::deque<std::string> pages_ OXCART_GUARDED_BY(mutex_);  // Each holds whole records.
+  std::size_t bytes_ OXCART_GUARDED_BY(mutex_) = 0;
+  std::size_t max_bytes_ OXCART_GUARDED_BY(mutex_) = 0;
+  bool has_dropped_ OXCART_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace oxcart

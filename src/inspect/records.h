@@ -6,17 +6,21 @@
 #include <vector>
 
 #include "oxcart/rpc/clock.h"
-#include "oxcart/tree/detail/bytes.h"
 
-// What a traced peer writes down. docs/wire-format.md specifies the bytes.
+// The records that a traced peer keeps. docs/wire-format.md specifies the bytes.
 
 namespace oxcart {
 
 /// A call that the peer made, once it has ended.
 struct CallRecord {
+  static void fields(auto& self, auto& io) {
+    io.fixed(self.id).time(self.start).time(self.end);
+    io.string(self.function).string(self.peer).string(self.error);
+  }
+
   std::uint64_t id = 0;
-  rpc::TimePoint start;
-  rpc::TimePoint end;
+  TimePoint start;
+  TimePoint end;
   std::string_view function;
   std::string_view peer;
   std::string_view error;
@@ -24,33 +28,46 @@ struct CallRecord {
 
 /// A worker has taken a call, or a batch of them.
 struct JobRecord {
-  struct Call {
+  struct TakenCall {
+    static void fields(auto& self, auto& io) {
+      io.fixed(self.id).time(self.arrival).count(self.rows).string(self.caller);
+    }
+
     std::uint64_t id = 0;
-    rpc::TimePoint arrival;
+    TimePoint arrival;
     std::uint64_t rows = 0;
     std::string_view caller;
   };
 
+  static void fields(auto& self, auto& io) {
+    io.count(self.job).time(self.time).string(self.function).string(self.closed_by);
+    io.list(self.calls);
+  }
+
   std::uint64_t job = 0;
-  rpc::TimePoint time;
+  TimePoint time;
   std::string_view function;
   std::string_view closed_by;  ///< Empty unless it is a batch.
-  std::vector<Call> calls;
+  std::vector<TakenCall> calls;
 };
 
 enum class Phase : std::uint8_t { kPrepare, kHandler, kReply, kOver };
 
 /// A job has entered a phase.
 struct PhaseRecord {
+  static void fields(auto& self, auto& io) {
+    io.count(self.job).time(self.time).fixed(self.phase).string(self.error);
+  }
+
   std::uint64_t job = 0;
-  rpc::TimePoint time;
+  TimePoint time;
   Phase phase = Phase::kOver;
-  std::string_view error;  ///< That ended the phase before.
+  std::string_view error;  ///< What ended the phase before, if that failed.
 };
 
-std::string to_bytes(const CallRecord& record);
+std::string to_bytes(CallRecord record);
 std::string to_bytes(const JobRecord& record);
-std::string to_bytes(const PhaseRecord& record);
+std::string to_bytes(PhaseRecord record);
 
 struct Records {
   /// The result points into `bytes`. Throws `EncodeError`.
@@ -60,9 +77,5 @@ struct Records {
   std::vector<JobRecord> jobs;
   std::vector<PhaseRecord> phases;
 };
-
-void put_time(std::string& out, rpc::TimePoint time);
-/// It is small enough to add to others without overflow, whatever the bytes are.
-rpc::TimePoint take_time(ByteReader& in);
 
 }  // namespace oxcart

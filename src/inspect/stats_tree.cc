@@ -66,7 +66,7 @@ class StatsWriter {
          timing.longest, "histogram", timing.histogram());
   }
 
-  void write(const std::vector<std::pair<rpc::Duration, std::uint64_t>>& histogram) {
+  void write(const std::vector<std::pair<Duration, std::uint64_t>>& histogram) {
     tree_.open(NodeKind::kList, histogram.size());
     for (const auto& [bound, count] : histogram) {
       tree_.open(NodeKind::kList, 2);
@@ -97,7 +97,7 @@ class StatsWriter {
   void write(bool flag) { tree_.leaf(Value(flag)); }
   void write(std::uint64_t count) { tree_.leaf(Value(static_cast<std::int64_t>(count))); }
   void write(double number) { tree_.leaf(Value(number)); }
-  void write(rpc::Duration duration) { write(rpc::in_seconds(duration)); }
+  void write(Duration duration) { write(rpc::in_seconds(duration)); }
   void write(const std::string& text) { tree_.leaf(Value(text)); }
 
   /// Takes keys and values in turn.

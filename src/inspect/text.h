@@ -6,11 +6,11 @@
 
 namespace oxcart {
 
-/// By `CloseReason`.
+/// The names of the values of `CloseReason`.
 inline constexpr std::array<std::string_view, 5> kCloseReasons{"full", "max_wait", "idle", "drain",
                                                                "max_cost"};
 
-/// Bytes from elsewhere as valid UTF-8. Those that are not become `\xNN`.
+/// Makes another peer's bytes valid UTF-8. Those that are not become `\xNN`.
 std::string as_text(std::string_view bytes);
 /// Likewise, as a JSON string.
 std::string as_json(std::string_view bytes);

@@ -25,7 +25,7 @@ std::string error_argument(std::string_view error) {
 
 std::string job_arguments(const JobRecord& job) {
   std::uint64_t rows = 0;
-  for (const JobRecord::Call& call : job.calls) rows += call.rows;
+  for (const JobRecord::TakenCall& call : job.calls) rows += call.rows;
   std::string text = R"("function":)" + as_json(job.function);
   if (job.closed_by.empty()) return text;
   return text + fmt::format(R"(,"calls":{},"rows":{},"closed_by":{})", job.calls.size(), rows,
@@ -73,7 +73,7 @@ class Timeline {
     const std::string arguments =
         fmt::format(R"({},"function":{},"to":{}{})", call_argument(call.id), as_json(call.function),
                     as_json(call.peer), error_argument(call.error));
-    const rpc::TimePoint last_moment = std::max(call.start, call.end) + TraceFile::kShortest;
+    const TimePoint last_moment = std::max(call.start, call.end) + TraceFile::kShortest;
     file_.begin_group("call", call.function);
     calls_[call.id] = {
         file_.add_slice("call", call.start, last_moment + TraceFile::kShortest, arguments),
@@ -81,7 +81,7 @@ class Timeline {
   }
 
   // A phase that has no next was still going on at the `end` of the recording.
-  void add_job(const JobRecord& job, const Phases& phases, rpc::TimePoint end) {
+  void add_job(const JobRecord& job, const Phases& phases, TimePoint end) {
     const std::string arguments = job_arguments(job);
     file_.begin_group("run", job.function);
     std::vector<SliceId> steps;
@@ -94,15 +94,16 @@ class Timeline {
                                       arguments + error_argument(following.error) +
                                           (is_unfinished ? R"(,"unfinished":true)" : "")));
       if (present.phase == Phase::kReply) {
-        for (const JobRecord::Call& call : job.calls) replies_[call.id] = steps.back();
+        for (const JobRecord::TakenCall& call : job.calls) replies_[call.id] = steps.back();
       }
       present = following;
     }
     for (std::size_t i = 1; i < steps.size(); ++i) file_.add_arrow(steps[i - 1], steps[i]);
-    for (const JobRecord::Call& call : job.calls) file_.add_arrow(add_wait(job, call), steps[0]);
+    for (const JobRecord::TakenCall& call : job.calls)
+      file_.add_arrow(add_wait(job, call), steps[0]);
   }
 
-  SliceId add_wait(const JobRecord& job, const JobRecord::Call& call) {
+  SliceId add_wait(const JobRecord& job, const JobRecord::TakenCall& call) {
     file_.begin_group("queue", job.function);
     const SliceId wait = file_.add_slice(
         "queue", call.arrival, job.time,
@@ -116,7 +117,7 @@ class Timeline {
   // By the id of a call. One that is split or retried waits, and is replied to, more than once.
   std::unordered_map<std::uint64_t, CallerSlices> calls_;
   std::vector<std::pair<std::uint64_t, SliceId>> queues_;
-  std::unordered_map<std::uint64_t, SliceId> replies_;  // The last.
+  std::unordered_map<std::uint64_t, SliceId> replies_;  // The last reply to each.
 };
 
 }  // namespace

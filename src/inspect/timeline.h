@@ -7,12 +7,12 @@
 
 namespace oxcart {
 
-/// What one peer has given to a trace.
+/// One peer's part of a trace.
 struct Recording {
   std::string peer;
   std::string records;
-  rpc::Duration clock_ahead{};  ///< Of the tracer's.
-  rpc::TimePoint end;           ///< By its own clock, like the records.
+  Duration clock_ahead{};  ///< How far its clock is ahead of the tracer's.
+  TimePoint end;           ///< By its own clock, like the records.
   bool has_dropped = false;
 };
 

@@ -12,7 +12,7 @@
 namespace oxcart {
 namespace {
 
-std::string microseconds(rpc::Duration duration) {
+std::string microseconds(Duration duration) {
   const auto count = std::chrono::nanoseconds(duration).count();
   return fmt::format("{}.{:03}", count / 1000, count % 1000);
 }
@@ -26,7 +26,7 @@ void write_event(std::string& out, fmt::format_string<Args...> members, Args&&..
 
 }  // namespace
 
-void TraceFile::add_process(std::string name, rpc::Duration clock_ahead) {
+void TraceFile::add_process(std::string name, Duration clock_ahead) {
   processes_.push_back(std::move(name));
   clock_ahead_ = clock_ahead;
 }
@@ -36,8 +36,8 @@ void TraceFile::begin_group(std::string_view work, std::string_view function) {
   groups_.push_back({.process = processes_.size()});
 }
 
-TraceFile::SliceId TraceFile::add_slice(std::string_view name, rpc::TimePoint start,
-                                        rpc::TimePoint end, std::string arguments) {
+TraceFile::SliceId TraceFile::add_slice(std::string_view name, TimePoint start, TimePoint end,
+                                        std::string arguments) {
   start -= clock_ahead_;
   end = std::max(end - clock_ahead_, start + kShortest);
   Group& group = groups_.back();
@@ -50,7 +50,7 @@ TraceFile::SliceId TraceFile::add_slice(std::string_view name, rpc::TimePoint st
 
 std::size_t TraceFile::lay_out(std::vector<std::size_t>& groups, std::size_t first_thread) {
   std::ranges::stable_sort(groups, {}, [this](std::size_t group) { return groups_[group].start; });
-  std::multimap<rpc::TimePoint, std::size_t> busy_until;
+  std::multimap<TimePoint, std::size_t> busy_until;
   std::set<std::size_t> free;
   for (const std::size_t index : groups) {
     Group& group = groups_[index];
@@ -79,7 +79,7 @@ void TraceFile::write_names(std::string& out) {
   }
 }
 
-std::string TraceFile::place_of(const Slice& slice, rpc::TimePoint time) const {
+std::string TraceFile::place_of(const Slice& slice, TimePoint time) const {
   const Group& group = groups_[slice.group];
   return fmt::format(R"("cat":"oxcart","pid":{},"tid":{},"ts":{})", group.process, group.thread,
                      microseconds(time - origin_));
@@ -97,7 +97,7 @@ std::string TraceFile::json() && {
     const Slice& from = slices_[arrows_[i].first];
     const Slice& to = slices_[arrows_[i].second];
     // It cannot point back in time, as it would after a timeout, or between clocks that disagree.
-    const rpc::TimePoint arrival = std::max(from.start, to.start);
+    const TimePoint arrival = std::max(from.start, to.start);
     if (arrival >= to.end) continue;
     write_event(out, R"("ph":"s","name":"call","id":{},{})", i + 1, place_of(from, from.start));
     write_event(out, R"("ph":"f","bp":"e","name":"call","id":{},{})", i + 1, place_of(to, arrival));

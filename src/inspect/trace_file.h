@@ -21,31 +21,30 @@ class TraceFile {
   using SliceId = std::size_t;
 
   /// An arrow cannot start or end on a slice of no length.
-  static constexpr rpc::Duration kShortest{1};
+  static constexpr Duration kShortest{1};
 
-  /// It has the slices that follow, whose times are by its clock.
-  void add_process(std::string name, rpc::Duration clock_ahead);
+  /// The slices that follow belong to this process, and their times are by its clock.
+  void add_process(std::string name, Duration clock_ahead);
   /// The slices that follow share a lane. They must nest, and be added in the order of their
   /// starts.
   void begin_group(std::string_view work, std::string_view function);
   /// `name` must be a plain word that outlives the file. `arguments` are members of a JSON object.
-  SliceId add_slice(std::string_view name, rpc::TimePoint start, rpc::TimePoint end,
-                    std::string arguments);
+  SliceId add_slice(std::string_view name, TimePoint start, TimePoint end, std::string arguments);
   void add_arrow(SliceId from, SliceId to) { arrows_.emplace_back(from, to); }
 
   std::string json() &&;
 
  private:
   struct Group {
-    rpc::TimePoint start = rpc::TimePoint::max();
-    rpc::TimePoint end = rpc::TimePoint::min();
+    TimePoint start = TimePoint::max();
+    TimePoint end = TimePoint::min();
     std::size_t process = 0;
     std::size_t thread = 0;
   };
   struct Slice {
     std::string_view name;
-    rpc::TimePoint start;
-    rpc::TimePoint end;
+    TimePoint start;
+    TimePoint end;
     std::string arguments;
     std::size_t group;
   };
@@ -54,11 +53,11 @@ class TraceFile {
   /// Gives the groups their threads, from `first_thread` on. Returns how many they need.
   std::size_t lay_out(std::vector<std::size_t>& groups, std::size_t first_thread);
   void write_names(std::string& out);
-  std::string place_of(const Slice& slice, rpc::TimePoint time) const;
+  std::string place_of(const Slice& slice, TimePoint time) const;
 
   std::vector<std::string> processes_;
-  rpc::Duration clock_ahead_{};
-  rpc::TimePoint origin_ = rpc::TimePoint::max();
+  Duration clock_ahead_{};
+  TimePoint origin_ = TimePoint::max();
   std::map<Track, std::vector<std::size_t>> tracks_;
   std::vector<Group> groups_;
   std::vector<Slice> slices_;

@@ -2,80 +2,72 @@
 
 #include <utility>
 
-#include "inspect/inspector.h"
-#include "inspect/records.h"
+#include "inspect/messages.h"
 
 namespace oxcart {
 
-TracedPeer::TracedPeer(const PeerContext& peer_context, std::string name, rpc::Interrupt interrupt)
+TracedPeer::TracedPeer(const PeerContext& peer_context, std::string name, Interrupt interrupt)
     : peer_context_(peer_context), interrupt_(interrupt) {
-  put(id_, random_id());
   recording_.peer = std::move(name);
 }
 
 TracedPeer::~TracedPeer() {
-  if (held_ && !peer_context_.node->inherited()) held_->cancel();
+  if (trace_call_ && !peer_context_.node->inherited()) trace_call_->cancel();
 }
 
-// The quickest round trip pins the other clock down best. A reading that lies within it shows no
-// difference, as within one host, where guessing one would put effects before their causes.
+template <typename Request>
+rpc::Message TracedPeer::ask(const Request& request) const {
+  return peer_context_.node->call(
+      name(), ServiceRouter::function(Request::kVerb, wire::kInspectorService),
+      wire::write(request).payload(), peer_context_.options.timeout, interrupt_);
+}
+
+// The quickest round trip gives the best estimate of the other clock. If that clock's reading lies
+// within the round trip, as it does on one host, the clocks are taken to agree. An estimated offset
+// could then only put effects before their causes.
 void TracedPeer::read_clock() {
   constexpr int kRoundTrips = 16;
-  rpc::Duration quickest = rpc::Duration::max();
+  Duration quickest = Duration::max();
   for (int i = 0; i < kRoundTrips; ++i) {
-    const rpc::TimePoint before = rpc::Clock::now();
-    const std::string reply = ask("clock");
-    const rpc::TimePoint after = rpc::Clock::now();
+    const TimePoint before = Clock::now();
+    const rpc::Message reply = ask(wire::ReadClock{id_});
+    const TimePoint after = Clock::now();
     if (after - before >= quickest) continue;
     quickest = after - before;
-    ByteReader in(reply);
-    const rpc::TimePoint theirs = take_time(in);
+    const TimePoint theirs = wire::read<wire::ReadClock::Reply>(reply).now;
     const bool agrees = before <= theirs && theirs <= after;
-    recording_.clock_ahead = agrees ? rpc::Duration() : theirs - (before + quickest / 2);
+    recording_.clock_ahead = agrees ? Duration() : theirs - (before + quickest / 2);
   }
 }
 
 void TracedPeer::start(std::size_t max_bytes) {
-  std::string request = id_;
-  put_count(request, max_bytes);
-  held_ = peer_context_.node->submit(name(), ServiceRouter::function("trace", Inspector::kName),
-                                     note(request), rpc::Duration::max(), interrupt_);
+  trace_call_ = peer_context_.submit(name(), wire::kInspectorService,
+                                     wire::StartTrace{id_, max_bytes}, Duration::max(), interrupt_);
   // Calls to different functions may pass each other, so one question may not be enough.
-  for (bool is_recording = false; !is_recording;) {
-    check_held();
-    const std::string reply = ask("clock");
-    ByteReader in(reply);
-    take_time(in);
-    is_recording = in.take<std::uint8_t>() != 0;
-  }
+  do {
+    check_still_tracing();
+  } while (!wire::read<wire::ReadClock::Reply>(ask(wire::ReadClock{id_})).has_begun);
 }
 
 void TracedPeer::stop() {
-  check_held();
-  const std::string reply = ask("stop");
-  ByteReader in(reply);
-  recording_.has_dropped = in.take<std::uint8_t>() != 0;
-  recording_.end = take_time(in);
+  check_still_tracing();
+  const auto reply = wire::read<wire::StopTrace::Reply>(ask(wire::StopTrace{id_}));
+  recording_.has_dropped = reply.has_dropped;
+  recording_.end = reply.now;
 }
 
 Recording TracedPeer::take() {
-  std::string most;
-  put_count(most, peer_context_.options.limits.max_message_bytes / 2);
-  for (std::string more; !(more = ask("take", most)).empty();) recording_.records += more;
+  const wire::TakeRecords request{id_, peer_context_.options.limits.max_message_bytes / 2};
+  for (rpc::Message more = ask(request); !more.body.empty(); more = ask(request)) {
+    recording_.records += more.body;
+  }
   return recording_;
 }
 
-std::string TracedPeer::ask(std::string_view verb, std::string_view rest) const {
-  const rpc::Message reply = peer_context_.node->call(
-      name(), ServiceRouter::function(verb, Inspector::kName), note(id_ + std::string(rest)),
-      peer_context_.options.timeout, interrupt_);
-  return std::string(reply.body);
-}
-
-// A peer that has died is thus not waited for.
-void TracedPeer::check_held() const {
-  if (!held_.value().done()) return;
-  held_->reply();
+// With this check first, no later call waits for a peer that has died.
+void TracedPeer::check_still_tracing() const {
+  if (!trace_call_.value().done()) return;
+  trace_call_->reply();
   throw rpc::Error(rpc::ErrorKind::kOther, "the peer has ended the trace");
 }
 

@@ -3,18 +3,17 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "inspect/timeline.h"
 #include "runtime/peer_context.h"
 
 namespace oxcart {
 
-/// A tracer's dealings with one peer's `Inspector`. Its methods block, throw `rpc::Error`, and are
+/// Traces one peer, through its `Inspector`. Its methods block, throw `rpc::Error`, and are
 /// to be called in the order below.
 class TracedPeer {
  public:
-  TracedPeer(const PeerContext& peer_context, std::string name, rpc::Interrupt interrupt);
+  TracedPeer(const PeerContext& peer_context, std::string name, Interrupt interrupt);
   TracedPeer(const TracedPeer&) = delete;
   TracedPeer& operator=(const TracedPeer&) = delete;
   ~TracedPeer();
@@ -28,14 +27,14 @@ class TracedPeer {
   Recording take();
 
  private:
-  /// The request is the trace's id, and then `rest`.
-  std::string ask(std::string_view verb, std::string_view rest = {}) const;
-  void check_held() const;
+  template <typename Request>
+  rpc::Message ask(const Request& request) const;
+  void check_still_tracing() const;
 
   const PeerContext& peer_context_;
-  const rpc::Interrupt interrupt_;
-  std::string id_;
-  std::optional<rpc::Future> held_;  // The call that keeps the peer recording.
+  const Interrupt interrupt_;
+  const std::uint64_t id_ = random_id();
+  std::optional<rpc::Future> trace_call_;  // The peer records for as long as it lasts.
   Recording recording_;
 };
 

@@ -1,19 +1,31 @@
 #include "runtime/peer_context.h"
 
+#include <exception>
+
 namespace oxcart {
 
-void PeerContext::settle(const std::string& name, const std::shared_ptr<BuiltinService>& resident,
-                         Strand& strand, Strand::Task on_alarm) const {
-  // The resident, which has this site, lives for as long as its thread.
-  strand.start(std::move(on_alarm), [this, name, resident](const std::exception& error) {
+// The executor starts first, since the peer may stop a service as soon as it has one.
+void PeerContext::add_service(const std::string& name,
+                              const std::shared_ptr<BuiltinService>& service,
+                              SerialExecutor& executor, SerialExecutor::Task on_alarm) const {
+  executor.on_alarm(std::move(on_alarm));
+  // This context is a member of the service, which the handler keeps alive.
+  executor.on_error([this, name, service](const std::exception& error) {
     log(rpc::LogLevel::kError, "in the {}: {}", name, error.what());
   });
   try {
-    service_router->add(name, resident);
+    executor.start();
+    service_router->add(name, service);
   } catch (...) {
-    strand.stop([] {});
+    executor.stop();
+    executor.join();
     throw;
   }
+}
+
+void when_done(const rpc::Future& call, SerialExecutor& executor,
+               std::function<void(const rpc::Future&)> task) {
+  call.on_done(executor.defer([call, task = std::move(task)] { task(call); }));
 }
 
 }  // namespace oxcart

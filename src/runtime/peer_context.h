@@ -2,29 +2,40 @@
 
 #include <fmt/format.h>
 
-#include <cstdint>
+#include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 
 #include "oxcart/base/random.h"
+#include "oxcart/base/serial_executor.h"
 #include "oxcart/peer.h"
 #include "oxcart/rpc/node.h"
 #include "runtime/service_router.h"
-#include "runtime/strand.h"
 
 namespace oxcart {
 
-/// What a resident needs of its peer. It may outlive the peer, whose node then refuses all work.
+/// What a built-in service needs of its peer. It may outlive the peer, whose node then refuses all
+/// work.
 struct PeerContext {
   static PeerContext of(const Peer& peer) {
     peer.node_->check_open();
     return {peer.node_, peer.service_router_, peer.options_, peer.rules_};
   }
 
-  /// The strand starts first, since the peer may stop a resident as soon as it has one.
-  void settle(const std::string& name, const std::shared_ptr<BuiltinService>& resident,
-              Strand& strand, Strand::Task on_alarm) const;
+  /// Adds a service whose state belongs to `executor`. That keeps the service alive until its last
+  /// task, so tasks need not. Throws if the name is taken, or the peer is closed.
+  void add_service(const std::string& name, const std::shared_ptr<BuiltinService>& service,
+                   SerialExecutor& executor, SerialExecutor::Task on_alarm) const;
+
+  /// Sends a request to a built-in service of the peer `to`.
+  template <typename Request>
+  rpc::Future submit(std::string_view to, std::string_view service, const Request& request,
+                     Duration timeout, Interrupt interrupt = nullptr) const {
+    return node->submit(to, ServiceRouter::function(Request::kVerb, service),
+                        wire::write(request).payload(), timeout, interrupt);
+  }
 
   template <typename... Args>
   void log(rpc::LogLevel level, fmt::format_string<Args...> text, Args&&... args) const {
@@ -37,7 +48,8 @@ struct PeerContext {
   DecodeRules rules;
 };
 
-/// A message of a resident's, which holds no tree.
-inline rpc::Payload note(std::string_view body) { return {{}, body, {}}; }
+/// Runs `task` on `executor` once the call has ended, unless the executor has stopped by then.
+void when_done(const rpc::Future& call, SerialExecutor& executor,
+               std::function<void(const rpc::Future&)> task);
 
 }  // namespace oxcart

@@ -2,36 +2,39 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <exception>
 #include <stdexcept>
 
 #include "oxcart/rpc/names.h"
+#include "runtime/background_error.h"
 
 namespace oxcart {
 
-std::string ServiceRouter::function(std::string_view verb, std::string_view resident) {
-  return fmt::format("{}{}/{}", rpc::kReservedPrefix, verb, resident);
+std::string ServiceRouter::function(std::string_view verb, std::string_view service) {
+  return fmt::format("{}{}/{}", rpc::kReservedPrefix, verb, service);
 }
 
-void ServiceRouter::add(const std::string& name, const std::shared_ptr<BuiltinService>& resident) {
-  const std::scoped_lock lock(mutex_);
+void ServiceRouter::add(const std::string& name, const std::shared_ptr<BuiltinService>& service) {
+  const Lock lock(mutex_);
   if (stopped_) throw rpc::Error(*stopped_);
-  if (!residents_.try_emplace(name, resident).second) {
+  if (!services_.try_emplace(name, service).second) {
     throw std::invalid_argument(fmt::format("this peer already has a {}", name));
   }
 }
 
-void ServiceRouter::remove(const std::string& name, const BuiltinService& resident) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = residents_.find(name);
-  if (found != residents_.end() && found->second.get() == &resident) residents_.erase(found);
+void ServiceRouter::remove(const std::string& name, const BuiltinService& service) {
+  const Lock lock(mutex_);
+  const auto found = services_.find(name);
+  if (found != services_.end() && found->second.get() == &service) services_.erase(found);
 }
 
 void ServiceRouter::stop(const rpc::Error& reason) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (!stopped_) stopped_ = reason;
-  const auto residents = std::exchange(residents_, {});
+  const auto services = std::exchange(services_, {});
   lock.unlock();
-  for (const auto& [name, resident] : residents) resident->stop(reason);
+  for (const auto& [name, service] : services) service->stop(reason);
 }
 
 void ServiceRouter::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
@@ -40,9 +43,13 @@ void ServiceRouter::on_request(std::string_view function, std::unique_ptr<rpc::R
   const std::string_view verb = function.substr(0, function.find('/'));
   const std::string_view name = function.substr(std::min(function.size(), verb.size() + 1));
 
-  const std::scoped_lock lock(mutex_);
-  if (const auto found = residents_.find(name); found != residents_.end()) {
-    found->second->on_request(verb, std::move(request));
+  const Lock lock(mutex_);
+  if (const auto found = services_.find(name); found != services_.end()) {
+    try {
+      found->second->on_request(verb, request);
+    } catch (const std::exception&) {
+      if (request) request->fail(BackgroundError::current().error);
+    }
   } else if (stopped_) {
     request->fail({rpc::ErrorKind::kPeerLost, stopped_->what()});
   } else {
@@ -52,8 +59,8 @@ void ServiceRouter::on_request(std::string_view function, std::unique_ptr<rpc::R
 
 void ServiceRouter::on_abandoned(std::size_t count) {
   functions_->on_abandoned(count);
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [name, resident] : residents_) resident->on_abandoned();
+  const Lock lock(mutex_);
+  for (const auto& [name, service] : services_) service->on_abandoned();
 }
 
 }  // namespace oxcart

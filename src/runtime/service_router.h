@@ -1,14 +1,16 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/rpc/request.h"
+#include "runtime/service_messages.h"
 
 namespace oxcart {
 
@@ -17,26 +19,29 @@ namespace oxcart {
 class BuiltinService {
  public:
   virtual ~BuiltinService() = default;
-  virtual void on_request(std::string_view /*verb*/, std::unique_ptr<rpc::Request> /*request*/) {}
+  /// It answers the request, or takes it to answer later. If it throws, the caller gets the error.
+  virtual void on_request(std::string_view verb, std::unique_ptr<rpc::Request>& /*request*/) {
+    wire::throw_unknown_verb(verb);
+  }
   /// Some requests to this peer are no longer wanted.
   virtual void on_abandoned() {}
   virtual void stop(const rpc::Error& reason) = 0;
 };
 
-/// Routes the functions "oxcart/VERB/RESIDENT" to a peer's residents, and the rest to its own.
-/// Any thread may use it.
+/// Routes calls of "oxcart/VERB/SERVICE" to a peer's built-in services, and all others to the
+/// functions that its program has defined. Any thread may use it.
 class ServiceRouter final : public rpc::Service {
  public:
-  static std::string function(std::string_view verb, std::string_view resident);
+  static std::string function(std::string_view verb, std::string_view service);
 
   explicit ServiceRouter(std::shared_ptr<rpc::Service> functions)
       : functions_(std::move(functions)) {}
 
   /// Throws `std::invalid_argument` if the name is taken.
-  void add(const std::string& name, const std::shared_ptr<BuiltinService>& resident);
-  /// Does nothing if the name has passed to another.
-  void remove(const std::string& name, const BuiltinService& resident);
-  /// Stops all residents, and refuses further ones.
+  void add(const std::string& name, const std::shared_ptr<BuiltinService>& service);
+  /// Does nothing if the name has passed to another service.
+  void remove(const std::string& name, const BuiltinService& service);
+  /// Stops all services, and refuses further ones.
   void stop(const rpc::Error& reason);
 
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
@@ -47,9 +52,10 @@ class ServiceRouter final : public rpc::Service {
  private:
   const std::shared_ptr<rpc::Service> functions_;
 
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<BuiltinService>, std::less<>> residents_;
-  std::optional<rpc::Error> stopped_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<BuiltinService>, std::less<>> services_
+      OXCART_GUARDED_BY(mutex_);
+  std::optional<rpc::Error> stopped_ OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart

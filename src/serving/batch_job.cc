@@ -59,7 +59,7 @@ bool BatchJob::prepare(WorkerStages& stages) {
 }
 
 void BatchJob::begin_trace() {
-  std::vector<JobRecord::Call> calls;
+  std::vector<JobRecord::TakenCall> calls;
   calls.reserve(slices_.size());
   for (const auto& slice : slices_)
     calls.push_back(JobTrace::call_of(slice.task->request(), slice.rows));

@@ -9,18 +9,17 @@
 #include <limits>
 #include <stdexcept>
 #include <utility>
+#include <variant>
 
-#include "oxcart/tree/detail/bytes.h"
-#include "runtime/background_error.h"
-#include "runtime/peer_context.h"
+#include "oxcart/base/random.h"
 
 namespace oxcart {
 namespace {
 
 // A value of up to this size costs little more to send than the news of it.
 constexpr std::size_t kSmallValueBytes = 256 << 10;
-// A subscriber that is not back so long after a notice is taken to be slow, or gone.
-constexpr rpc::Duration kTakenWithin = std::chrono::seconds(1);
+// A subscriber that has not polled again this long after a notice is taken to be slow, or gone.
+constexpr Duration kTakenWithin = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -32,139 +31,136 @@ void check_topic(std::string_view topic) {
   }
 }
 
-void Publisher::Topic::forget_those_gone(rpc::TimePoint now) {
-  std::erase_if(told, [now](const auto& entry) { return entry.second + kTakenWithin < now; });
+void Publisher::Topic::forget_silent_subscribers(TimePoint now) {
+  std::erase_if(notified, [now](const auto& entry) { return entry.second + kTakenWithin < now; });
 }
 
-Publisher::Publisher() : life_(random_id()) {}
+Publisher::Publisher() : id_(random_id()) {}
 
 std::int64_t Publisher::publish(std::string_view peer, std::string_view name,
-                                std::shared_ptr<const Snapshot> image,
+                                std::shared_ptr<const Snapshot> snapshot,
                                 std::optional<std::int64_t> version) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   Topic& topic = topics_[std::string(name)];
-  const std::int64_t last = topic.stamp.version;
+  const std::int64_t last = topic.version.number;
   if (version ? *version < last : last == std::numeric_limits<std::int64_t>::max()) {
     throw std::invalid_argument(
         fmt::format("the topic '{}' is at version {}, and versions never go back", name, last));
   }
-  const TopicVersion stamp =
-      topic.stamp = {life_, topic.stamp.serial + 1, version ? *version : last + 1};
-  std::string notice;
-  put(notice, stamp);
-  put(notice, image->locator());
-  put_string(notice, peer);
-  topic.notice = notice;
-  std::swap(topic.image, image);  // Freeing the old one takes time, so that waits for the unlock.
+  const std::int64_t number = version ? *version : last + 1;
+  topic.version = {id_, topic.version.serial + 1, number};
+  const wire::Packet notice = topic.notice =
+      wire::write(wire::Notice{topic.version, snapshot->locator(), std::string(peer)});
+  std::swap(topic.snapshot, snapshot);  // Freeing the old one is slow, so it follows the unlock.
   const auto polls = std::exchange(topic.polls, {});
-  const rpc::TimePoint now = rpc::Clock::now();
-  topic.forget_those_gone(now);
-  for (const auto& poll : polls) topic.told.emplace(poll->caller_key(), now);
+  const TimePoint now = Clock::now();
+  topic.forget_silent_subscribers(now);
+  for (const auto& poll : polls) topic.notified.emplace(poll->caller_key(), now);
   lock.unlock();
-  for (const auto& poll : polls) poll->reply(note(notice));
-  return stamp.version;
+  for (const auto& poll : polls) poll->reply(notice.payload());
+  return number;
+}
+
+TimePoint Publisher::last_poll_due() const {
+  TimePoint due;
+  for (const auto& [name, topic] : topics_) {
+    for (const auto& [key, time] : topic.notified) due = std::max(due, time + kTakenWithin);
+  }
+  return due;
 }
 
 void Publisher::wait_for_subscribers() {
-  const rpc::TimePoint limit = rpc::Clock::now() + kTakenWithin;
-  std::unique_lock lock(mutex_);
-  while (true) {
-    rpc::TimePoint until;
-    for (const auto& [name, topic] : topics_) {
-      for (const auto& [key, time] : topic.told) until = std::max(until, time + kTakenWithin);
-    }
-    until = std::min(until, limit);
-    if (rpc::Clock::now() >= until) return;
-    polled_.wait_until(lock, until);
+  const TimePoint limit = Clock::now() + kTakenWithin;
+  Lock lock(mutex_);
+  for (TimePoint due = last_poll_due(); Clock::now() < std::min(due, limit);
+       due = last_poll_due()) {
+    polled_.wait_until(lock, std::min(due, limit),
+                       [&]() OXCART_REQUIRES(mutex_) { return last_poll_due() != due; });
   }
 }
 
-void Publisher::on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) {
-  try {
-    answer(verb, request);
-  } catch (const std::exception&) {
-    request->fail(BackgroundError::current().error);
-  }
+void Publisher::on_request(std::string_view verb, std::unique_ptr<rpc::Request>& request) {
+  std::visit([&](const auto& message) { serve(message, request); },
+             wire::read_request<wire::TopicRequest>(verb, wire::payload_of(request->message())));
 }
 
-void Publisher::answer(std::string_view verb, std::unique_ptr<rpc::Request>& request) {
-  ByteReader in(request->message().body);
-  const std::string name(in.take_string());
-  const auto known = in.take<TopicVersion>();
-  check_topic(name);
-
-  const std::scoped_lock lock(mutex_);
-  const auto found = topics_.find(name);
-  Topic* topic = found != topics_.end() && found->second.image ? &found->second : nullptr;
-  if (verb == "fetch" && topic != nullptr) {
-    const rpc::Duration last_fetch =
-        in.left() > 0 ? rpc::Duration(in.take<std::int64_t>()) : rpc::Duration::max();
-    send_value(*topic, known.life == life_ ? known.serial : 0, last_fetch, *request);
-  } else if (verb != "poll") {
-    request->fail({rpc::ErrorKind::kNoSuchFunction, fmt::format("cannot {} '{}'", verb, name)});
-  } else {
-    answer_poll(topics_[name], known, request);
-  }
-}
-
-void Publisher::answer_poll(Topic& topic, const TopicVersion& known,
-                            std::unique_ptr<rpc::Request>& request) {
-  const auto [first, end] = topic.told.equal_range(request->caller_key());
-  if (first != end && known.life == life_) {
-    topic.told.erase(std::prev(end));
+void Publisher::serve(const wire::Poll& poll, std::unique_ptr<rpc::Request>& request) {
+  check_topic(poll.topic);
+  const Lock lock(mutex_);
+  Topic& topic = topics_[poll.topic];
+  const bool is_new = poll.known.publisher_id != id_;
+  const auto [first, end] = topic.notified.equal_range(request->caller_key());
+  if (first != end && !is_new) {
+    topic.notified.erase(std::prev(end));
     polled_.notify_all();
   }
-  if (topic.image && (known.life != life_ || known.serial != topic.stamp.serial)) {
-    const rpc::TimePoint now = rpc::Clock::now();
-    if (known.life != life_) topic.forget_those_gone(now);
-    topic.told.emplace(request->caller_key(), now);
-    request->reply(note(topic.notice));
+  if (topic.snapshot && (is_new || poll.known.serial != topic.version.serial)) {
+    const TimePoint now = Clock::now();
+    if (is_new) topic.forget_silent_subscribers(now);
+    topic.notified.emplace(request->caller_key(), now);
+    request->reply(topic.notice.payload());
   } else {
     topic.polls.push_back(std::move(request));
   }
 }
 
-// Subscribers share two transfers, however many they are. Two more are for those that are much
-// quicker than the ones that hold these up.
-void Publisher::send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
-                           rpc::Request& request) {
-  const auto send = [&request](const std::shared_ptr<const Snapshot>& image,
-                               std::string_view notice) {
-    const std::array blocks{image->bytes()};
-    request.reply({{}, notice, blocks, image});
-  };
-  if (topic.image->bytes().size() <= kSmallValueBytes) return send(topic.image, topic.notice);
+void Publisher::serve(const wire::Fetch& fetch, std::unique_ptr<rpc::Request>& request) {
+  check_topic(fetch.topic);
+  const Lock lock(mutex_);
+  const auto found = topics_.find(fetch.topic);
+  if (found == topics_.end() || !found->second.snapshot) {
+    throw rpc::Error(rpc::ErrorKind::kNoSuchFunction,
+                     fmt::format("the topic '{}' has no value to fetch", fetch.topic));
+  }
+  const Duration last_fetch =
+      fetch.speed ? std::chrono::nanoseconds(fetch.speed->last_fetch_nanoseconds) : Duration::max();
+  send_value(found->second, fetch.known.publisher_id == id_ ? fetch.known.serial : 0, last_fetch,
+             *request);
+}
 
-  const rpc::TimePoint now = rpc::Clock::now();
+// However many subscribers there are, at most two values are on their way to them. Two more may go
+// to subscribers that are much quicker than those which hold up the first two.
+void Publisher::send_value(Topic& topic, std::uint64_t known_serial, Duration last_fetch,
+                           rpc::Request& request) {
+  const auto send = [&request](const std::shared_ptr<const Snapshot>& snapshot,
+                               const wire::Packet& notice) {
+    const std::array blocks{snapshot->bytes()};
+    request.reply({{}, notice.body, blocks, snapshot});
+  };
+  if (topic.snapshot->bytes().size() <= kSmallValueBytes) return send(topic.snapshot, topic.notice);
+
+  const TimePoint now = Clock::now();
   std::vector<Transfer>& transfers = topic.transfers;
-  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.image.expired(); });
+  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.snapshot.expired(); });
   const bool is_quick = transfers.size() >= 2 && last_fetch < (now - transfers[1].began) / 2;
   const std::size_t places = is_quick ? 4 : 2;
   if (transfers.size() < places &&
-      (transfers.empty() || transfers.back().serial != topic.stamp.serial)) {
-    transfers.push_back({topic.stamp.serial, topic.image, topic.notice, now});
+      (transfers.empty() || transfers.back().serial != topic.version.serial)) {
+    transfers.push_back({topic.version.serial, topic.snapshot, topic.notice, now});
   }
   const Transfer& best = transfers[std::min(places, transfers.size()) - 1];
-  const bool is_news = best.serial > known_serial || best.serial == topic.stamp.serial;
-  if (const auto image = best.image.lock(); image && is_news) return send(image, best.notice);
+  const bool is_news = best.serial > known_serial || best.serial == topic.version.serial;
+  if (const auto snapshot = best.snapshot.lock(); snapshot && is_news)
+    return send(snapshot, best.notice);
   request.fail({rpc::ErrorKind::kOverloaded, "earlier values are still on their way to others"});
 }
 
 void Publisher::on_abandoned() {
-  const rpc::TimePoint now = rpc::Clock::now();
-  const std::scoped_lock lock(mutex_);
+  const TimePoint now = Clock::now();
+  const Lock lock(mutex_);
   for (auto& [name, topic] : topics_) {
     for (const auto& poll : topic.polls) {
       if (!poll->wanted(now)) poll->drop();
     }
     std::erase_if(topic.polls, [](const auto& poll) { return poll->answered(); });
   }
-  std::erase_if(
-      topics_, [](const auto& entry) { return !entry.second.image && entry.second.polls.empty(); });
+  std::erase_if(topics_, [](const auto& entry) {
+    return !entry.second.snapshot && entry.second.polls.empty();
+  });
 }
 
 void Publisher::stop(const rpc::Error& reason) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   for (const auto& [name, topic] : std::exchange(topics_, {})) {
     for (const auto& poll : topic.polls) poll->fail({rpc::ErrorKind::kPeerLost, reason.what()});
   }

@@ -1,79 +1,75 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
 #include "runtime/service_router.h"
+#include "topics/messages.h"
 #include "topics/snapshot.h"
 
 namespace oxcart {
 
-/// Tells one value of a topic from all others.
-struct TopicVersion {
-  std::uint64_t life = 0;  ///< Of the publisher.
-  std::uint64_t serial = 0;
-  std::int64_t version = 0;
-};
-
 /// Throws `std::invalid_argument`.
 void check_topic(std::string_view topic);
 
-/// A peer's topics. Subscribers ask, so a slow one costs nothing: "poll" is answered once there is
-/// a value that the caller lacks, and "fetch" gives its bytes to one that cannot open the image.
-/// A link holds a value until it has sent it, so only a few of a topic's may be on their way.
+/// A peer's topics. Subscribers ask for each value, so a slow one costs nothing. One that cannot
+/// open a snapshot fetches its bytes. A link holds a snapshot until it has sent it, so the number
+/// of a topic's values that may be on their way is limited.
 class Publisher final : public BuiltinService {
  public:
-  static constexpr std::string_view kName = "topics";
+  static constexpr std::string_view kName = wire::kTopicService;
 
   Publisher();
 
   /// `peer` is this peer's name. Returns the version.
   std::int64_t publish(std::string_view peer, std::string_view name,
-                       std::shared_ptr<const Snapshot> image, std::optional<std::int64_t> version);
+                       std::shared_ptr<const Snapshot> snapshot,
+                       std::optional<std::int64_t> version);
 
   /// Gives subscribers a moment to take the values that they have just been told of.
   void wait_for_subscribers();
 
-  void on_request(std::string_view verb, std::unique_ptr<rpc::Request> request) override;
+  void on_request(std::string_view verb, std::unique_ptr<rpc::Request>& request) override;
   void on_abandoned() override;
   void stop(const rpc::Error& reason) override;
 
  private:
   struct Transfer {
     std::uint64_t serial;
-    std::weak_ptr<const Snapshot> image;
-    std::string notice;
-    rpc::TimePoint began;
+    std::weak_ptr<const Snapshot> snapshot;
+    wire::Packet notice;
+    TimePoint began;
   };
 
   struct Topic {
-    void forget_those_gone(rpc::TimePoint now);
+    void forget_silent_subscribers(TimePoint now);
 
-    TopicVersion stamp;
-    std::shared_ptr<const Snapshot> image;
-    std::string notice;
+    TopicVersion version;
+    std::shared_ptr<const Snapshot> snapshot;
+    wire::Packet notice;
     std::vector<std::unique_ptr<rpc::Request>> polls;
     std::vector<Transfer> transfers;  // Oldest first.
     // When each subscriber that has yet to poll again was sent a notice, by its peer's key.
-    std::multimap<const void*, rpc::TimePoint> told;
+    std::multimap<const void*, TimePoint> notified;
   };
 
-  void answer(std::string_view verb, std::unique_ptr<rpc::Request>& request);
-  void answer_poll(Topic& topic, const TopicVersion& known, std::unique_ptr<rpc::Request>& request);
-  static void send_value(Topic& topic, std::uint64_t known_serial, rpc::Duration last_fetch,
+  void serve(const wire::Poll& poll, std::unique_ptr<rpc::Request>& request);
+  void serve(const wire::Fetch& fetch, std::unique_ptr<rpc::Request>& request);
+  static void send_value(Topic& topic, std::uint64_t known_serial, Duration last_fetch,
                          rpc::Request& request);
+  /// When the last subscriber that was notified is due to poll again.
+  TimePoint last_poll_due() const OXCART_REQUIRES(mutex_);
 
-  const std::uint64_t life_;
-  std::mutex mutex_;
-  std::condition_variable polled_;
-  std::map<std::string, Topic, std::less<>> topics_;
+  const std::uint64_t id_;
+  Mutex mutex_;
+  ConditionVariable polled_;
+  std::map<std::string, Topic, std::less<>> topics_ OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart

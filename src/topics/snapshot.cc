@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "oxcart/base/random.h"
 #include "oxcart/tree/detail/bytes.h"
-#include "runtime/peer_context.h"
 
 namespace oxcart {
 namespace {
@@ -25,7 +25,7 @@ rpc::Block copy_of(std::string_view bytes) {
 }
 
 template <typename Write>
-std::shared_ptr<const Snapshot> make_image(const Write& write) {
+std::shared_ptr<const Snapshot> make_snapshot(const Write& write) {
   const std::uint64_t nonce = random_id();
   auto file = std::make_unique<SharedFile>(file_name(nonce));
   write(*file);
@@ -41,7 +41,7 @@ std::shared_ptr<const Snapshot> Snapshot::of(const rpc::Payload& payload) {
   put_string(head, payload.body);
   put_count(head, payload.blocks.size());
   for (const std::string_view block : payload.blocks) put_count(head, block.size());
-  return make_image([&](const SharedFile& file) {
+  return make_snapshot([&](const SharedFile& file) {
     file.write(0, head);
     std::uint64_t end = head.size();
     for (const std::string_view block : payload.blocks) {
@@ -52,7 +52,7 @@ std::shared_ptr<const Snapshot> Snapshot::of(const rpc::Payload& payload) {
 }
 
 std::shared_ptr<const Snapshot> Snapshot::from_bytes(std::string_view bytes) {
-  return make_image([bytes](const SharedFile& file) { file.write(0, bytes); });
+  return make_snapshot([bytes](const SharedFile& file) { file.write(0, bytes); });
 }
 
 std::shared_ptr<const Snapshot> Snapshot::open(const Locator& locator) {

@@ -29,13 +29,13 @@ class Snapshot {
   /// With no file, each message copies the bytes.
   explicit Snapshot(rpc::Block bytes) : shared_(std::move(bytes)) {}
 
-  /// One that holds nothing of the system's but memory, for keeping after a subscription's end.
+  /// A copy that holds no descriptor, to keep after a subscription has ended.
   std::shared_ptr<const Snapshot> without_file() const;
 
-  /// It needs the file.
+  /// Only a snapshot with a file has one.
   Locator locator() const;
   std::string_view bytes() const { return {shared_.data.get(), shared_.size}; }
-  /// Its blocks are the caller's own. Its body lasts as long as the image. Throws `EncodeError`.
+  /// Its blocks are the caller's own. Its body lasts as long as the snapshot. Throws `EncodeError`.
   rpc::Message message() const;
 
  private:

@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <exception>
+#include <new>
 #include <utility>
 
 #include "codec/decoder.h"
-#include "oxcart/tree/detail/bytes.h"
-#include "runtime/waiting.h"
+#include "oxcart/rpc/names.h"
+#include "topics/publisher.h"
 
 namespace oxcart {
 namespace {
@@ -15,8 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // How long one try to find a publisher lasts, after which a glob turns to its next match.
-constexpr rpc::Duration kSearchFor = 1s;
-constexpr rpc::Duration kPauseAfterError = 50ms;
+constexpr Duration kSearchFor = 1s;
+constexpr Duration kPauseAfterError = 50ms;
 
 }  // namespace
 
@@ -26,9 +28,9 @@ std::shared_ptr<Subscriber> Subscriber::start(PeerContext peer_context, std::str
   check_topic(topic);
   auto self =
       std::make_shared<Subscriber>(std::move(peer_context), std::move(publisher), std::move(topic));
-  const std::scoped_lock lock(self->mutex_);
-  self->peer_context_.service_router->add(self->resident_name_, self);
-  self->thread_ = std::thread([self] { self->follow(); });
+  self->peer_context_.add_service(self->service_name_, self, self->executor_,
+                                  [self] { self->check_source(); });
+  self->executor_.post([self] { self->poll(); });
   return self;
 }
 
@@ -36,151 +38,171 @@ Subscriber::Subscriber(PeerContext peer_context, std::string publisher, std::str
     : peer_context_(std::move(peer_context)),
       publisher_(std::move(publisher)),
       topic_(std::move(topic)),
-      resident_name_(fmt::format("subscription {}", random_id())) {}
+      service_name_(fmt::format("subscription {}", random_id())) {}
 
 std::optional<Published<>> Subscriber::latest() {
   if (peer_context_.node->inherited()) peer_context_.node->check_open();
-  std::unique_lock lock(mutex_);
-  return image_ ? std::optional(hand_out(lock)) : std::nullopt;
-}
-
-Published<> Subscriber::wait(std::int64_t newer_than, rpc::TimePoint until,
-                             rpc::Interrupt interrupt) {
-  if (peer_context_.node->inherited()) peer_context_.node->check_open();
-  std::unique_lock lock(mutex_);
-  std::uint64_t life = life_awaited_;
-  const auto has_news = [&] {
-    if (life == 0) life = stamp_.life;
-    return image_ && (stamp_.version > newer_than || stamp_.life != life);
-  };
-  const auto has_failed = [&] { return closed_ || (trouble_ && trouble_->is_lasting); };
-  wait_until(changed_, lock, until, interrupt, [&] { return has_news() || has_failed(); });
-  if (has_news()) {
-    life_awaited_ = stamp_.life;
-    return hand_out(lock);
-  }
-  if (closed_) throw rpc::Error(*closed_);
-  if (has_failed()) std::rethrow_exception(trouble_->exception);
-  throw timeout_error(fmt::format("no version of '{}' above {} came from '{}' in time", topic_,
-                                  newer_than, publisher_),
-                      trouble_);
-}
-
-Published<> Subscriber::hand_out(std::unique_lock<std::mutex>& lock) {
-  const TopicVersion stamp = stamp_;
-  const std::shared_ptr<const Snapshot> image = image_;
-  if (life_awaited_ == 0) life_awaited_ = stamp.life;
+  Lock lock(mutex_);
+  const Newest value = newest_;
+  if (awaited_publisher_ == 0) awaited_publisher_ = value.version.publisher_id;
   lock.unlock();
-  return {stamp.version, decode(image->message(), peer_context_.rules)};
+  return value.snapshot ? std::optional(decode_value(value)) : std::nullopt;
+}
+
+Published<> Subscriber::wait(std::int64_t newer_than, TimePoint until, Interrupt interrupt) {
+  if (peer_context_.node->inherited()) peer_context_.node->check_open();
+  Lock lock(mutex_);
+  std::uint64_t awaited = awaited_publisher_;
+  const auto has_news = [&]() OXCART_REQUIRES(mutex_) {
+    const TopicVersion& version = newest_.version;
+    if (awaited == 0) awaited = version.publisher_id;
+    return newest_.snapshot && (version.number > newer_than || version.publisher_id != awaited);
+  };
+  const auto is_over = [&]() OXCART_REQUIRES(mutex_) {
+    return has_news() || closed_ || (error_ && error_->is_lasting);
+  };
+  if (!changed_.wait_until(lock, until, is_over, interrupt)) {
+    throw timeout_error(fmt::format("no version of '{}' above {} came from '{}' in time", topic_,
+                                    newer_than, publisher_),
+                        error_);
+  }
+  if (!has_news()) {
+    if (closed_) throw rpc::Error(*closed_);
+    std::rethrow_exception(error_->exception);
+  }
+  const Newest value = newest_;
+  awaited_publisher_ = value.version.publisher_id;
+  lock.unlock();
+  return decode_value(value);
+}
+
+Published<> Subscriber::decode_value(const Newest& value) const {
+  return {value.version.number, decode(value.snapshot->message(), peer_context_.rules)};
 }
 
 void Subscriber::close() {
   if (peer_context_.node->inherited()) return;
-  peer_context_.service_router->remove(resident_name_, *this);
+  peer_context_.service_router->remove(service_name_, *this);
   stop({rpc::ErrorKind::kOther, fmt::format("the subscription to '{}' is closed", topic_)});
 }
 
 void Subscriber::discard() {
   if (peer_context_.node->inherited()) return;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   keeps_last_ = false;
   lock.unlock();
   close();
 }
 
 void Subscriber::stop(const rpc::Error& reason) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (!closed_) closed_ = reason;
   lock.unlock();
   changed_.notify_all();
-  std::call_once(joined_, [this] {
-    if (thread_.joinable()) thread_.join();
-  });
+  executor_.stop([this] { shut_down(); });
+  executor_.join();
 }
 
-void Subscriber::follow() {
-  while (true) {
-    try {
-      take_next();
-    } catch (const std::exception&) {
-      source_.clear();
-      std::unique_lock lock(mutex_);
-      trouble_ = BackgroundError::current();
-      changed_.notify_all();
-      if (changed_.wait_for(lock, kPauseAfterError, [this] { return closed_.has_value(); })) break;
+// On the executor.
+
+template <typename Request>
+void Subscriber::ask(const Request& request, void (Subscriber::*then)(const rpc::Future&)) {
+  executor_.assert_current();
+  if (const Lock lock(mutex_); closed_) return;
+  try {
+    asked_at_ = Clock::now();
+    call_ = source_.empty()
+                ? peer_context_.submit(publisher_, wire::kTopicService, request, kSearchFor)
+                : peer_context_.submit(source_, wire::kTopicService, request, Duration::max());
+    executor_.alarm_by(asked_at_ + kSearchFor);
+    when_done(*call_, executor_, [this, then](const rpc::Future& call) {
+      executor_.assert_current();
+      call_.reset();
+      try {
+        (this->*then)(call);
+      } catch (const std::exception&) {
+        start_over(BackgroundError::current());
+      }
+    });
+  } catch (const std::exception&) {
+    start_over(BackgroundError::current());
+  }
+}
+
+void Subscriber::poll() {
+  executor_.assert_current();
+  ask(wire::Poll{topic_, known_}, &Subscriber::on_notice);
+}
+
+void Subscriber::on_notice(const rpc::Future& call) {
+  executor_.assert_current();
+  const auto notice = wire::read<wire::Notice>(call.reply());
+  source_ = notice.publisher;
+  const std::optional<rpc::LinkStats> link = peer_context_.node->link(source_);
+  if (link && link->transport != "tcp" && peer_context_.options.shared_memory) {
+    auto snapshot = Snapshot::open(notice.locator);
+    if (snapshot && snapshot->bytes().size() <= peer_context_.options.limits.max_message_bytes) {
+      return accept({notice.version, std::move(snapshot)});
     }
   }
-  const std::scoped_lock lock(mutex_);
-  try {
-    if (image_) image_ = keeps_last_ ? image_->without_file() : nullptr;
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-    // The value stays in its file.
-  }
+  const wire::Fetch::Speed speed{std::chrono::nanoseconds(last_fetch_took_).count()};
+  ask(wire::Fetch{topic_, known_, speed}, &Subscriber::on_fetched);
 }
 
-void Subscriber::take_next() {
-  const rpc::Message notice = ask("poll");
-  ByteReader in(notice.body);
-  auto stamp = in.take<TopicVersion>();
-  const auto locator = in.take<Snapshot::Locator>();
-  source_ = in.take_string();
-
-  const std::optional<rpc::LinkStats> link = peer_context_.node->link(source_);
-  std::shared_ptr<const Snapshot> image;
-  if (link && link->transport != "tcp" && peer_context_.options.shared_memory) {
-    image = Snapshot::open(locator);
+void Subscriber::on_fetched(const rpc::Future& call) {
+  executor_.assert_current();
+  if (call.error() != nullptr && call.error()->kind() == rpc::ErrorKind::kOverloaded) {
+    return poll_after_pause();  // The publisher has no room for the transfer yet.
   }
-  if (!image || image->bytes().size() > peer_context_.options.limits.max_message_bytes) {
-    image = fetch(stamp);
-    if (!image) return;
-  }
-  known_ = stamp;
+  const rpc::Message& value = call.reply();
+  last_fetch_took_ = Clock::now() - asked_at_;
+  if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
+  accept({wire::read<wire::Notice>(value).version,
+          Snapshot::from_bytes({value.blocks[0].data.get(), value.blocks[0].size})});
+}
 
-  const std::scoped_lock lock(mutex_);
-  stamp_ = stamp;
-  std::swap(image_, image);
-  trouble_.reset();
+void Subscriber::accept(Newest value) {
+  executor_.assert_current();
+  known_ = value.version;
+  Lock lock(mutex_);
+  std::swap(newest_, value);
+  error_.reset();
+  lock.unlock();
+  changed_.notify_all();
+  poll();
+}
+
+void Subscriber::start_over(const BackgroundError& error) {
+  executor_.assert_current();
+  source_.clear();
+  poll_after_pause();
+  const Lock lock(mutex_);
+  error_ = error;
   changed_.notify_all();
 }
 
-std::shared_ptr<const Snapshot> Subscriber::fetch(TopicVersion& stamp) {
-  const rpc::TimePoint start = rpc::Clock::now();
-  try {
-    const rpc::Message value = ask("fetch");
-    last_fetch_ = rpc::Clock::now() - start;
-    if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
-    stamp = ByteReader(value.body).take<TopicVersion>();
-    return Snapshot::from_bytes({value.blocks[0].data.get(), value.blocks[0].size});
-  } catch (const rpc::Error& error) {
-    if (error.kind() != rpc::ErrorKind::kOverloaded) throw;
-  }
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kPauseAfterError, [this] { return closed_.has_value(); });
-  return nullptr;
+void Subscriber::poll_after_pause() {
+  executor_.post_at(Clock::now() + kPauseAfterError, [this] { poll(); });
 }
 
-rpc::Message Subscriber::ask(std::string_view verb) {
-  if (const std::scoped_lock lock(mutex_); closed_) throw rpc::Error(*closed_);
-  std::string body;
-  put_string(body, topic_);
-  put(body, known_);
-  if (verb == "fetch") put(body, std::int64_t{last_fetch_.count()});
-  const rpc::Future call = peer_context_.node->submit(
-      source_.empty() ? publisher_ : source_, ServiceRouter::function(verb, Publisher::kName),
-      note(body), source_.empty() ? kSearchFor : rpc::Duration::max());
-  call.on_done([self = shared_from_this()] {
-    const std::scoped_lock lock(self->mutex_);
-    self->changed_.notify_all();
-  });
-  while (!call.done()) {
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kSearchFor, [&] { return closed_ || call.done(); });
-    const bool is_closed = closed_.has_value();
-    lock.unlock();
-    // A source that was lost just before the call would be waited for without end.
-    if (is_closed || (!source_.empty() && !peer_context_.node->link(source_))) call.cancel();
+// A call to a source that was lost just before it would wait without end for that peer's return.
+void Subscriber::check_source() {
+  executor_.assert_current();
+  if (!call_ || source_.empty()) return;
+  if (!peer_context_.node->link(source_)) call_->cancel();
+  executor_.alarm_by(Clock::now() + kSearchFor);
+}
+
+void Subscriber::shut_down() {
+  executor_.assert_current();
+  if (const auto call = std::exchange(call_, std::nullopt)) call->cancel();
+  const Lock lock(mutex_);
+  std::shared_ptr<const Snapshot>& snapshot = newest_.snapshot;
+  try {
+    if (snapshot) snapshot = keeps_last_ ? snapshot->without_file() : nullptr;
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    // The value stays in its file.
   }
-  return std::move(call.reply());
 }
 
 Subscription::~Subscription() {

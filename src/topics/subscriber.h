@@ -1,64 +1,77 @@
 #pragma once
 
-#include <condition_variable>
+#include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <thread>
 
+#include "oxcart/base/mutex.h"
+#include "oxcart/base/serial_executor.h"
 #include "oxcart/subscription.h"
 #include "runtime/background_error.h"
 #include "runtime/peer_context.h"
-#include "topics/publisher.h"
+#include "topics/messages.h"
 #include "topics/snapshot.h"
 
 namespace oxcart {
 
-/// What is behind a `Subscription`: a thread that asks the publisher for each newest value.
-class Subscriber final : public BuiltinService, public std::enable_shared_from_this<Subscriber> {
+/// What is behind a `Subscription`. Its executor polls the publisher, opens or fetches each newest
+/// value, and polls again. Any thread may use it.
+class Subscriber final : public BuiltinService {
  public:
   static std::shared_ptr<Subscriber> start(PeerContext peer_context, std::string publisher,
                                            std::string topic);
   Subscriber(PeerContext peer_context, std::string publisher, std::string topic);
 
   std::optional<Published<>> latest();
-  Published<> wait(std::int64_t newer_than, rpc::TimePoint until, rpc::Interrupt interrupt);
+  Published<> wait(std::int64_t newer_than, TimePoint until, Interrupt interrupt);
   void close();
   /// Like `close`, when nobody can ask for the last value.
   void discard();
   void stop(const rpc::Error& reason) override;
 
  private:
-  // On its thread.
-  void follow();
-  void take_next();
-  /// Null if the publisher has no room for the transfer yet.
-  std::shared_ptr<const Snapshot> fetch(TopicVersion& stamp);
-  rpc::Message ask(std::string_view verb);
+  struct Newest {
+    TopicVersion version;
+    std::shared_ptr<const Snapshot> snapshot;
+  };
 
-  Published<> hand_out(std::unique_lock<std::mutex>& lock);
+  Published<> decode_value(const Newest& value) const;
+
+  // These run on the executor.
+  void poll();
+  void on_notice(const rpc::Future& call);
+  void on_fetched(const rpc::Future& call);
+  void accept(Newest value);
+  /// Makes the next call. If that or `then` throws, it pauses and starts over.
+  template <typename Request>
+  void ask(const Request& request, void (Subscriber::*then)(const rpc::Future&));
+  void start_over(const BackgroundError& error);
+  void poll_after_pause();
+  void check_source();
+  void shut_down();
 
   const PeerContext peer_context_;
   const std::string publisher_;  // It may be a glob.
   const std::string topic_;
-  const std::string resident_name_;
+  const std::string service_name_;
 
-  std::string source_;  // The peer that last answered, if it has not failed since.
-  TopicVersion known_;
-  rpc::Duration last_fetch_ = rpc::Duration::max();  // How long it took.
+  Mutex mutex_;
+  ConditionVariable changed_;
+  Newest newest_ OXCART_GUARDED_BY(mutex_);
+  bool keeps_last_ OXCART_GUARDED_BY(mutex_) = true;
+  // The publisher to whose versions a waiter's `newer_than` is taken to refer.
+  std::uint64_t awaited_publisher_ OXCART_GUARDED_BY(mutex_) = 0;
+  std::optional<BackgroundError> error_ OXCART_GUARDED_BY(mutex_);
+  std::optional<rpc::Error> closed_ OXCART_GUARDED_BY(mutex_);
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  TopicVersion stamp_;
-  std::shared_ptr<const Snapshot> image_;
-  bool keeps_last_ = true;
-  std::uint64_t life_awaited_ = 0;  // Whose versions a waiter's `newer_than` is taken to be.
-  std::optional<BackgroundError> trouble_;
-  std::optional<rpc::Error> closed_;
-  std::once_flag joined_;
-  std::thread thread_;
+  // The peer that last answered, if it has not failed since.
+  std::string source_ OXCART_GUARDED_BY(executor_);
+  TopicVersion known_ OXCART_GUARDED_BY(executor_);
+  std::optional<rpc::Future> call_ OXCART_GUARDED_BY(executor_);
+  TimePoint asked_at_ OXCART_GUARDED_BY(executor_);
+  Duration last_fetch_took_ OXCART_GUARDED_BY(executor_) = Duration::max();
+  SerialExecutor executor_{"oxcart-topic"};
 };
 
 }  // namespace oxcart

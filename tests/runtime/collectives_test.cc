@@ -19,6 +19,7 @@
 #include "oxcart/broker.h"
 #include "oxcart/tree/torch_bridge.h"
 #include "oxcart/untyped.h"
+#include "runtime/service_messages.h"
 #include "serving/function_table.h"
 #include "topics/snapshot.h"
 
@@ -69,7 +70,7 @@ TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
 }
 
 // Bytes of this wire version, which later releases must still read.
-constexpr std::string_view kClaim(
+constexpr std::string_view kStatus(
     "\1g"
     "\1a"
     "\7\0\0\0\0\0\0\0"
@@ -83,13 +84,10 @@ constexpr std::string_view kClaim(
     "\1",
     35);
 
-TEST(Claim, HasItsRecordedBytes) {
-  std::string bytes;
-  put_claim(bytes, {"g", {"a", 7}, 2, {3, 9, {{"a", 7}}, true}, true});
-  EXPECT_EQ(bytes, kClaim);
-  ByteReader in(kClaim);
-  put_claim(bytes.erase(), take_claim(in));
-  EXPECT_EQ(bytes, kClaim);
+TEST(MemberStatus, HasItsRecordedBytes) {
+  EXPECT_EQ(wire::write(MemberStatus{"g", {"a", 7}, 2, {3, 9, {{"a", 7}}, true}, true}).body,
+            kStatus);
+  EXPECT_EQ(wire::write(wire::read<MemberStatus>({{}, kStatus, {}})).body, kStatus);
 }
 
 std::string mutated(std::string bytes, std::mt19937& random) {
@@ -133,7 +131,7 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
   stranger.connect(address);
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (int turn = 0; turn < 500; ++turn) {
-    const std::string body = mutated(std::string(kClaim), random);
+    const std::string body = mutated(std::string(kStatus), random);
     for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics"}) {
       stranger.submit("broker", std::string("oxcart/") + function, {{}, body, {}}, 5ms);
     }

@@ -118,8 +118,7 @@ TEST(Trace, RecordsOnlyBetweenItsStartAndItsFinish) {
   Peer client;
   client.connect(server.listen());
   const auto call = [&](std::string_view function) {
-    EXPECT_THROW(PeerContext::of(client).node->call(server.name(), function, note({}), 20s),
-                 rpc::Error);
+    EXPECT_THROW(PeerContext::of(client).node->call(server.name(), function, {}, 20s), rpc::Error);
   };
   {
     const Trace abandoned(client, {.others = {server.name()}});
@@ -143,7 +142,7 @@ TEST(Inspector, FailsMalformedRequestsAndCarriesOn) {
   Peer peer;
   const auto ask = [&](std::string_view verb) {
     PeerContext::of(peer).node->call(peer.name(), ServiceRouter::function(verb, "inspector"),
-                                     note("x"), 20s);
+                                     {{}, "x", {}}, 20s);
   };
   for (const char* verb : {"trace", "clock", "stop", "take", "dance"}) {
     EXPECT_THROW(ask(verb), rpc::Error) << verb;

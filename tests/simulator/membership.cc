@@ -22,10 +22,10 @@ template <typename T>
 using InFlight = std::deque<std::pair<TimePoint, T>>;
 
 // A member's stream with one life of the broker. Each end learns of its loss in its own time.
-struct Stream {
-  InFlight<Claim> to_broker{};  // The first attends, and all ask.
+struct BrokerStream {
+  InFlight<MemberStatus> to_broker{};  // The first attends, and all ask.
   InFlight<View> to_member{};
-  std::optional<Claim> asking{};
+  std::optional<MemberStatus> asking{};
   bool has_attended = false;
   bool is_lost = false;
   TimePoint broker_notices = kNever;
@@ -33,8 +33,8 @@ struct Stream {
 };
 
 struct GroupProcess {
-  Claim claim;
-  std::optional<Stream> stream{};
+  MemberStatus status;
+  std::optional<BrokerStream> stream{};
   bool is_alive = true;
   TimePoint dial_at{};
   TimePoint frozen_until{};
@@ -82,24 +82,24 @@ class GroupScenario {
     if (kind == 3) return roster_ ? kill_broker() : restart_broker();
     GroupProcess& process =
         *std::next(processes_.begin(), std::int64_t(random().below(processes_.size())));
-    world_.trace("fault {} for {}", kind, process.claim.member.name);
+    world_.trace("fault {} for {}", kind, process.status.member.name);
     if (kind == 4) process.is_alive = false;
     if (kind == 5) process.frozen_until = after_up_to(2 * kDeadAfter);
     if (kind == 4 || kind == 6 || process.frozen_until > world_.now + kDeadAfter) {
       lose_stream(process, kDeadAfter);
     }
-    if (kind == 7 && process.is_alive) complain(process);
+    if (kind == 7 && process.is_alive) ask_for_new_view(process);
   }
 
   // It may bear the name of one that has died.
   void join() {
     const std::string name = fmt::format("m{}", random().below(6));
     const bool is_taken = std::ranges::any_of(processes_, [&](const GroupProcess& each) {
-      return each.is_alive && each.claim.member.name == name;
+      return each.is_alive && each.status.member.name == name;
     });
     const std::uint64_t id = ++last_id_;
     processes_.push_back({{"group", {is_taken ? fmt::format("n{}", id) : name, id}, min_size_}});
-    world_.trace("{} joins", processes_.back().claim.member.name);
+    world_.trace("{} joins", processes_.back().status.member.name);
   }
 
   void kill_broker() {
@@ -122,15 +122,16 @@ class GroupScenario {
     process.stream->member_notices = after_up_to(noticed_within);
   }
 
-  void complain(GroupProcess& process) {
-    if (!process.claim.view.is_quorate || std::exchange(process.claim.is_broken, true)) return;
+  void ask_for_new_view(GroupProcess& process) {
+    if (!process.status.view.is_quorate || std::exchange(process.status.needs_new_view, true))
+      return;
     ask(process);
   }
 
   void ask(GroupProcess& process) {
     if (!process.stream) return;
     process.stream->to_member.clear();  // The call before is cancelled.
-    process.stream->to_broker.emplace_back(after_up_to(kLongestDelay), process.claim);
+    process.stream->to_broker.emplace_back(after_up_to(kLongestDelay), process.status);
   }
 
   void pass(Duration length) {
@@ -148,7 +149,7 @@ class GroupScenario {
   }
 
   void step_member(GroupProcess& process) {
-    std::optional<Stream>& stream = process.stream;
+    std::optional<BrokerStream>& stream = process.stream;
     // A link has one stream at a time, so the broker has ended the old one when it takes the new.
     if (stream && world_.now >= stream->member_notices && !stream->has_attended) {
       stream.reset();
@@ -161,33 +162,33 @@ class GroupScenario {
     }
     if (stream && !stream->is_lost && is_due(stream->to_member)) {
       const View view = std::move(stream->to_member.front().second);
-      require(process.claim.wants(view), "{} was given a view that is old, or not its own",
-              process.claim.member.name);
-      process.claim.enter(view);
+      require(process.status.wants(view), "{} was given a view that is old, or not its own",
+              process.status.member.name);
+      process.status.enter(view);
       ask(process);
     }
-    if (random().one_in(8) && has_lost_a_fellow(process)) complain(process);
+    if (random().one_in(8) && has_lost_a_member(process)) ask_for_new_view(process);
   }
 
-  bool has_lost_a_fellow(const GroupProcess& process) const {
-    const View& view = process.claim.view;
+  bool has_lost_a_member(const GroupProcess& process) const {
+    const View& view = process.status.view;
     return std::cmp_less(std::ranges::count_if(processes_,
                                                [&](const GroupProcess& each) {
                                                  return each.is_alive &&
-                                                        view.rank_of(each.claim.member) &&
-                                                        each.claim.view.epoch <= view.epoch;
+                                                        view.rank_of(each.status.member) &&
+                                                        each.status.view.epoch <= view.epoch;
                                                }),
                          view.members.size());
   }
 
-  void step_broker(const GroupProcess& process, Stream& stream) {
+  void step_broker(const GroupProcess& process, BrokerStream& stream) {
     if (world_.now >= stream.broker_notices && std::exchange(stream.has_attended, false)) {
-      roster_->leave(process.claim.member, world_.now);
+      roster_->leave(process.status.member, world_.now);
     }
     if (stream.is_lost) return;
     for (; is_due(stream.to_broker); stream.to_broker.pop_front()) {
       stream.asking = std::move(stream.to_broker.front().second);
-      if (!std::exchange(stream.has_attended, true)) roster_->attend(*stream.asking, world_.now);
+      if (!std::exchange(stream.has_attended, true)) roster_->join(*stream.asking, world_.now);
       roster_->learn(*stream.asking, world_.now);
     }
     if (stream.to_broker.empty() && stream.asking && stream.asking->wants(roster_->view())) {
@@ -219,8 +220,8 @@ class GroupScenario {
     require(view.members.size() == processes_.size(), "the view has {} of {} members",
             view.members.size(), processes_.size());
     for (const GroupProcess& process : processes_) {
-      require(process.claim.view.id == view.id && !process.claim.is_broken, "{} is left behind",
-              process.claim.member.name);
+      require(process.status.view.id == view.id && !process.status.needs_new_view,
+              "{} is left behind", process.status.member.name);
     }
     return view;
   }

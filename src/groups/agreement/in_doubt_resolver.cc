@@ -1,67 +1,121 @@
 #include "groups/agreement/in_doubt_resolver.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <utility>
+#include <variant>
 
 namespace oxcart {
+namespace {
 
-void InDoubtResolver::Doubt::settle(std::uint64_t held_by_all) {
-  for (auto& [ticket, held] : std::exchange(remains.in_doubt, {})) {
-    held.promise->settle(ticket < held_by_all ? std::move(held.outcome) : remains.error);
+constexpr std::size_t kEpochsRemembered = 1024;
+
+// Nothing if the call has failed, or its reply is malformed.
+std::optional<std::uint64_t> answer_in(const CallOutcome& outcome) {
+  const auto* reply = std::get_if<rpc::Payload>(&outcome);
+  try {
+    return reply != nullptr ? std::optional(wire::read<wire::Count>(*reply).value) : std::nullopt;
+  } catch (const EncodeError&) {
+    return std::nullopt;
   }
 }
 
-void InDoubtResolver::add(const View& view, EpochHandle::Remains remains) {
-  constexpr std::size_t kRemembered = 1024;
-  if (history_.size() == kRemembered) history_.pop_front();
-  history_.emplace_back(view.id, remains.tickets_held);
-  if (remains.in_doubt.empty()) return;
-  const rpc::TimePoint deadline = rpc::after(rpc::Clock::now(), peer_context_.options.timeout);
-  in_doubt_.push_back(std::make_shared<Doubt>(Doubt{view, std::move(remains), deadline}));
-  strand_.ring_by(deadline);
+}  // namespace
+
+void InDoubtResolver::add(UnresolvedResults results, TimePoint now) {
+  if (history_.size() == kEpochsRemembered) history_.pop_front();
+  history_.push_back({results.view.id, results.tickets_held});
+  if (!results.in_doubt.empty()) inquiries_.push_back({std::move(results), after(now, timeout_)});
 }
 
-std::uint64_t InDoubtResolver::tickets_held(std::uint64_t view) const {
-  const auto found = std::ranges::find(history_, view, [](const auto& each) { return each.first; });
-  return found != history_.end() ? found->second : 0;
+std::optional<std::uint64_t> InDoubtResolver::tickets_held(std::uint64_t view_id) const {
+  const auto found = std::ranges::find(history_, view_id, &PastEpoch::view_id);
+  return found != history_.end() ? std::optional(found->tickets_held) : std::nullopt;
 }
 
-void InDoubtResolver::on_view(const View& view) {
-  expire(rpc::Clock::now());
-  for (const auto& doubt : in_doubt_) ask(doubt, view);
+void InDoubtResolver::on_view(const View& view, const Member& self, TimePoint now,
+                              CommitEffects& effects) {
+  for (Inquiry& inquiry : inquiries_) {
+    cancel_questions(inquiry, effects);
+    inquiry.state = Inquiry::State::kAsking;
+    for (const Member& member : view.members) {
+      if (member == self || !inquiry.results.view.rank_of(member)) continue;
+      inquiry.questions.push_back({.member = member, .ask_at = now});
+    }
+  }
+  advance(now, effects);
 }
 
-// If one of them is lost meanwhile, the next view starts the asking over.
-void InDoubtResolver::ask(const std::shared_ptr<Doubt>& doubt, const View& later) {
-  struct Poll {
-    std::size_t unanswered = 0;
-    std::uint64_t held_by_all = 0;
-  };
-  const auto poll = std::make_shared<Poll>(Poll{0, doubt->remains.tickets_held});
-  std::string body;
-  put_count(body, doubt->view.epoch);
-  put(body, doubt->view.id);
-  for (const Member& member : later.members) {
-    if (!doubt->view.rank_of(member)) continue;
-    ++poll->unanswered;
-    strand_.when_done(
-        peer_context_.node->submit(member.name, ServiceRouter::function("recall", resident_),
-                                   note(body), peer_context_.options.timeout),
-        [doubt, poll](const rpc::Future& call) {
-          if (call.error() != nullptr) return;
-          const std::uint64_t held = ByteReader(call.reply().body).take_count();
-          poll->held_by_all = std::min(poll->held_by_all, held);
-          if (--poll->unanswered == 0) doubt->settle(poll->held_by_all);
-        });
+void InDoubtResolver::on_reply(GroupCallId call, const CallOutcome& outcome, TimePoint now,
+                               CommitEffects& effects) {
+  for (Inquiry& inquiry : inquiries_) {
+    const auto question = std::ranges::find(inquiry.questions, call, &Question::call);
+    if (question == inquiry.questions.end()) continue;
+    if (const std::optional<std::uint64_t> answer = answer_in(outcome)) {
+      inquiry.questions.erase(question);
+      on_answer(inquiry, *answer);
+    } else {
+      // A link between two survivors can fail and heal without any new view.
+      *question = {.member = question->member, .ask_at = after(now, kPauseAfterError)};
+    }
+    return advance(now, effects);
   }
 }
 
-void InDoubtResolver::expire(rpc::TimePoint now) {
-  in_doubt_.remove_if([&](const auto& doubt) {
-    if (now >= doubt->deadline) doubt->settle(0);
-    if (doubt->remains.in_doubt.empty()) return true;
-    strand_.ring_by(doubt->deadline);
-    return false;
-  });
+// The member that lacks a result may die before the others ask it, so this one passes the news on.
+void InDoubtResolver::on_answer(Inquiry& inquiry, std::uint64_t tickets_held) {
+  UnresolvedResults& results = inquiry.results;
+  results.tickets_held = std::min(results.tickets_held, tickets_held);
+  const auto past = std::ranges::find(history_, results.view.id, &PastEpoch::view_id);
+  if (past != history_.end()) past->tickets_held = results.tickets_held;
+}
+
+void InDoubtResolver::advance(TimePoint now, CommitEffects& effects) {
+  for (Inquiry& inquiry : inquiries_) {
+    if (inquiry.state == Inquiry::State::kAsking && inquiry.questions.empty()) {
+      resolve(inquiry, inquiry.results.tickets_held, effects);
+    } else if (now >= inquiry.deadline) {
+      resolve(inquiry, 0, effects);
+    }
+    const wire::Recall recall{{inquiry.results.view.epoch, inquiry.results.view.id}};
+    for (Question& question : inquiry.questions) {
+      if (question.call || now < question.ask_at) continue;
+      question.call = effects.call(question.member, recall, timeout_);
+    }
+  }
+  inquiries_.remove_if([](const Inquiry& inquiry) { return inquiry.results.in_doubt.empty(); });
+}
+
+TimePoint InDoubtResolver::next_deadline() const {
+  TimePoint next = kNever;
+  for (const Inquiry& inquiry : inquiries_) {
+    next = std::min(next, inquiry.deadline);
+    for (const Question& question : inquiry.questions) {
+      if (!question.call) next = std::min(next, question.ask_at);
+    }
+  }
+  return next;
+}
+
+void InDoubtResolver::give_up(CommitEffects& effects) {
+  for (Inquiry& inquiry : std::exchange(inquiries_, {})) resolve(inquiry, 0, effects);
+}
+
+void InDoubtResolver::cancel_questions(Inquiry& inquiry, CommitEffects& effects) {
+  for (const Question& question : std::exchange(inquiry.questions, {})) {
+    if (question.call) effects.add(effect::CancelCall{*question.call});
+  }
+}
+
+void InDoubtResolver::resolve(Inquiry& inquiry, std::uint64_t held_by_all, CommitEffects& effects) {
+  cancel_questions(inquiry, effects);
+  for (const auto& [ticket, reduction] : std::exchange(inquiry.results.in_doubt, {})) {
+    if (ticket < held_by_all) {
+      effects.add(effect::Commit{reduction});
+    } else {
+      effects.add(effect::Abort{reduction, inquiry.results.error});
+    }
+  }
 }
 
 }  // namespace oxcart

@@ -1,49 +1,83 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <list>
-#include <memory>
-#include <string>
-#include <utility>
+#include <map>
+#include <optional>
+#include <vector>
 
-#include "groups/epoch_handle.h"
+#include "groups/agreement/effects.h"
 
 namespace oxcart {
 
-/// Settles the results that a member held when their epoch ended, before it learned whether all
-/// the others did. It asks those who are in a later view too, and hands over what all of them hold.
-/// They come to the same answer, and it is the answer of any member that had acted on a result.
+/// What an epoch leaves behind on one member.
+struct UnresolvedResults {
+  View view;
+  std::uint64_t tickets_held;
+  /// By ticket, the results that it held without knowing whether all the others did.
+  std::map<std::uint64_t, ReductionId> in_doubt;
+  rpc::Error error;  ///< For those that are aborted.
+};
+
+/// Decides the results that were in doubt when their epoch ended. It does no I/O.
 ///
-/// It is used on the strand only, and must outlive that.
+/// It asks the survivors, who are the members of that epoch that are in the latest view too, and
+/// commits what all of them hold. They all come to the same answer. If any member has committed a
+/// result during the epoch, all hold it, so they commit it too.
 class InDoubtResolver {
  public:
-  InDoubtResolver(const PeerContext& peer_context, Strand& strand, std::string resident)
-      : peer_context_(peer_context), strand_(strand), resident_(std::move(resident)) {}
+  /// How long it waits before it asks again a survivor whose answer was lost.
+  static constexpr Duration kPauseAfterError = std::chrono::milliseconds(100);
 
-  void add(const View& view, EpochHandle::Remains remains);
-  /// How many results this member held in the view of that id.
-  std::uint64_t tickets_held(std::uint64_t view) const;
-  void on_view(const View& view);
-  /// Fails those that have waited for the peer's timeout.
-  void expire(rpc::TimePoint now);
+  /// A result that is still in doubt `timeout` after its epoch ended is aborted.
+  explicit InDoubtResolver(Duration timeout) : timeout_(timeout) {}
+
+  void add(UnresolvedResults results, TimePoint now);
+  /// The answer to a `Recall`: how many results this member held in that view, but for those that
+  /// it knows another member to lack. Nothing if it was not in that view.
+  std::optional<std::uint64_t> tickets_held(std::uint64_t view_id) const;
+
+  /// Starts the asking over, with the survivors that are in `view`.
+  void on_view(const View& view, const Member& self, TimePoint now, CommitEffects& effects);
+  /// Ignores a call that is not its own.
+  void on_reply(GroupCallId call, const CallOutcome& outcome, TimePoint now,
+                CommitEffects& effects);
+  void advance(TimePoint now, CommitEffects& effects);
+  TimePoint next_deadline() const;
+  /// Aborts all that is in doubt.
+  void give_up(CommitEffects& effects);
 
  private:
-  struct Doubt {
-    void settle(std::uint64_t held_by_all);
-
-    View view;
-    EpochHandle::Remains remains;
-    rpc::TimePoint deadline;
+  struct PastEpoch {
+    std::uint64_t view_id;
+    std::uint64_t tickets_held;
   };
 
-  void ask(const std::shared_ptr<Doubt>& doubt, const View& later);
+  // A survivor that has yet to answer. It has either a call in flight, or a time for the next.
+  struct Question {
+    Member member;
+    std::optional<GroupCallId> call{};
+    TimePoint ask_at{};
+  };
 
-  const PeerContext& peer_context_;
-  Strand& strand_;
-  const std::string resident_;
-  std::deque<std::pair<std::uint64_t, std::uint64_t>> history_;  // View id and tickets held.
-  std::list<std::shared_ptr<Doubt>> in_doubt_;
+  struct Inquiry {
+    enum class State : std::uint8_t { kAwaitingView, kAsking };
+
+    UnresolvedResults results;  // Its `tickets_held` falls to the lowest of the answers.
+    TimePoint deadline;
+    State state = State::kAwaitingView;
+    std::vector<Question> questions{};
+  };
+
+  void on_answer(Inquiry& inquiry, std::uint64_t tickets_held);
+  static void cancel_questions(Inquiry& inquiry, CommitEffects& effects);
+  static void resolve(Inquiry& inquiry, std::uint64_t held_by_all, CommitEffects& effects);
+
+  const Duration timeout_;
+  std::deque<PastEpoch> history_;
+  std::list<Inquiry> inquiries_;
 };
 
 }  // namespace oxcart

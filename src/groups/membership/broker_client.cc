@@ -3,16 +3,19 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <exception>
 #include <utility>
+
+#include "groups/membership/messages.h"
 
 namespace oxcart {
 namespace {
 
 using namespace std::chrono_literals;
 
-// A greeting that times out says why the broker has no link.
-constexpr rpc::Duration kGreetWithin = 500ms;
-constexpr rpc::Duration kPauseAfterError = 50ms;
+// It is short because the error of a greeting that times out says why the broker has no link.
+constexpr Duration kGreetWithin = 500ms;
+constexpr Duration kPauseBeforeGreeting = 50ms;
 
 void cancel(std::optional<rpc::Future>& slot) {
   if (const auto call = std::exchange(slot, std::nullopt)) call->cancel();
@@ -20,46 +23,68 @@ void cancel(std::optional<rpc::Future>& slot) {
 
 }  // namespace
 
-BrokerClient::BrokerClient(const PeerContext& peer_context, Strand& strand, std::string broker,
-                           Claim claim, Events events)
+BrokerClient::BrokerClient(const PeerContext& peer_context, SerialExecutor& executor,
+                           std::string broker, MemberStatus status, Events events)
     : peer_context_(peer_context),
-      strand_(strand),
+      executor_(executor),
       broker_(std::move(broker)),
       events_(std::move(events)),
-      claim_(std::move(claim)) {}
+      status_(std::move(status)) {}
 
-void BrokerClient::advance(rpc::TimePoint now) {
-  if (now < greet_at_) return strand_.ring_by(greet_at_);
-  greet_at_ = rpc::kNever;
-  call(greeting_, "greet", kGreetWithin, [this](const rpc::Message&) { attend(); });
+template <typename Request>
+void BrokerClient::call(std::optional<rpc::Future>& slot, Duration timeout,
+                        std::function<void(const rpc::Message&)> then) {
+  cancel(slot);
+  slot = peer_context_.submit(broker_, wire::kBrokerService, Request{status_}, timeout);
+  when_done(*slot, executor_, [this, &slot, then = std::move(then)](const rpc::Future& call) {
+    if (slot != call) return;
+    try {
+      then(call.reply());
+    } catch (const std::exception&) {
+      cancel_calls();
+      executor_.alarm_by(greet_at_ = Clock::now() + kPauseBeforeGreeting);
+      events_.on_error(BackgroundError::current());
+    }
+  });
 }
 
-void BrokerClient::complain() {
-  claim_.is_broken = true;
+void BrokerClient::advance(TimePoint now) {
+  executor_.assert_current();
+  if (now < greet_at_) return executor_.alarm_by(greet_at_);
+  greet_at_ = kNever;
+  call<wire::GreetBroker>(greeting_, kGreetWithin, [this](const rpc::Message&) { attend(); });
+}
+
+void BrokerClient::ask_for_new_view() {
+  executor_.assert_current();
+  status_.needs_new_view = true;
   if (attending_) ask();
 }
 
-void BrokerClient::hang_up() {
-  for (auto* slot : {&greeting_, &attending_, &asking_}) cancel(*slot);
-}
-
 void BrokerClient::suspend() {
-  hang_up();
-  greet_at_ = rpc::kNever;
+  executor_.assert_current();
+  cancel_calls();
+  greet_at_ = kNever;
   is_suspended_ = true;
 }
 
 void BrokerClient::resume() {
+  executor_.assert_current();
   if (!std::exchange(is_suspended_, false)) return;
-  claim_.member.id = random_id();
-  strand_.ring_by(greet_at_ = rpc::Clock::now());
+  status_.member.id = random_id();
+  executor_.alarm_by(greet_at_ = Clock::now());
+}
+
+void BrokerClient::cancel_calls() {
+  for (auto* slot : {&greeting_, &attending_, &asking_}) cancel(*slot);
 }
 
 void BrokerClient::attend() {
   listen_if_needed();
-  events_.on_trouble(std::nullopt);
-  call(attending_, "attend", rpc::Duration::max(),
-       [](const rpc::Message&) { throw_malformed("a broker has answered an attendance"); });
+  events_.on_error(std::nullopt);
+  call<wire::Attend>(attending_, Duration::max(), [](const rpc::Message&) {
+    throw_malformed("a broker has answered a call that it should hold");
+  });
   ask();
 }
 
@@ -74,32 +99,12 @@ void BrokerClient::listen_if_needed() const {
 }
 
 void BrokerClient::ask() {
-  call(asking_, "ask", rpc::Duration::max(), [this](const rpc::Message& reply) {
-    ByteReader in(reply.body);
-    View view = take_view(in);
-    if (!claim_.wants(view)) throw_malformed("a broker's view is not for this member");
-    claim_.enter(std::move(view));
+  call<wire::AskForView>(asking_, Duration::max(), [this](const rpc::Message& reply) {
+    auto view = wire::read<View>(reply);
+    if (!status_.wants(view)) throw_malformed("a broker's view is not for this member");
+    status_.enter(std::move(view));
     ask();
-    events_.on_view(claim_.view);
-  });
-}
-
-void BrokerClient::call(std::optional<rpc::Future>& slot, std::string_view verb,
-                        rpc::Duration timeout, std::function<void(const rpc::Message&)> then) {
-  cancel(slot);
-  std::string body;
-  put_claim(body, claim_);
-  slot = peer_context_.node->submit(broker_, ServiceRouter::function(verb, kBroker), note(body),
-                                    timeout);
-  strand_.when_done(*slot, [this, &slot, then = std::move(then)](const rpc::Future& call) {
-    if (slot != call) return;
-    try {
-      then(call.reply());
-    } catch (const std::exception&) {
-      hang_up();
-      strand_.ring_by(greet_at_ = rpc::Clock::now() + kPauseAfterError);
-      events_.on_trouble(BackgroundError::current());
-    }
+    events_.on_view(status_.view);
   });
 }
 

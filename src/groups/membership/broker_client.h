@@ -1,41 +1,33 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "groups/membership/view.h"
 #include "runtime/background_error.h"
 #include "runtime/peer_context.h"
-#include "runtime/strand.h"
 
 namespace oxcart {
 
-inline constexpr std::string_view kBroker = "broker";  ///< The resident's name.
-
-/// A member's dealings with its broker. "greet" finds it. "attend" is never answered, so the member
-/// is present for as long as that call lasts. "ask" is answered with the next view.
-///
-/// It is used on the strand only, and must outlive that.
+/// Keeps a member present at its broker, and follows the broker's views. If a call fails, it starts
+/// over from the greeting. Only the executor may use it, and it must outlive the executor's tasks.
 class BrokerClient {
  public:
   struct Events {
     std::function<void(const View&)> on_view;
-    /// Why the broker cannot be reached, or nothing once it can.
-    std::function<void(std::optional<BackgroundError>)> on_trouble;
+    /// Says why the broker cannot be reached, or gives nothing once it can.
+    std::function<void(std::optional<BackgroundError>)> on_error;
   };
 
-  BrokerClient(const PeerContext& peer_context, Strand& strand, std::string broker, Claim claim,
-               Events events);
+  BrokerClient(const PeerContext& peer_context, SerialExecutor& executor, std::string broker,
+               MemberStatus status, Events events);
 
-  const Claim& claim() const { return claim_; }
-  /// Does what is due. The strand's alarm rings when there is more.
-  void advance(rpc::TimePoint now);
-  /// Asks for a new view in the place of this one.
-  void complain();
-  void hang_up();
+  const MemberStatus& status() const { return status_; }
+  /// Does what is due, and sets the executor's alarm for the rest.
+  void advance(TimePoint now);
+  /// Asks for a new view in the place of the present one.
+  void ask_for_new_view();
   /// Gives up this member's place, until `resume` joins again as a new member.
   void suspend();
   void resume();
@@ -44,20 +36,22 @@ class BrokerClient {
   void attend();
   void listen_if_needed() const;
   void ask();
-  /// Puts a new call in `slot`. Its failure starts everything over.
-  void call(std::optional<rpc::Future>& slot, std::string_view verb, rpc::Duration timeout,
+  void cancel_calls();
+  /// Replaces the call in `slot`. `then` gets its reply.
+  template <typename Request>
+  void call(std::optional<rpc::Future>& slot, Duration timeout,
             std::function<void(const rpc::Message&)> then);
 
   const PeerContext& peer_context_;
-  Strand& strand_;
+  SerialExecutor& executor_;
   const std::string broker_;
   const Events events_;
-  Claim claim_;
+  MemberStatus status_;
 
   std::optional<rpc::Future> greeting_;
   std::optional<rpc::Future> attending_;
   std::optional<rpc::Future> asking_;
-  rpc::TimePoint greet_at_{};
+  TimePoint greet_at_{};
   bool is_suspended_ = false;
 };
 

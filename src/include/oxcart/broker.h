@@ -8,7 +8,7 @@
 
 namespace oxcart {
 
-class Registry;
+class BrokerService;
 
 /// Tells the members of each `Group` who else is in it. It runs until it or its peer is closed,
 /// even if this handle goes. It keeps nothing that a restart would lose.
@@ -23,7 +23,7 @@ class Broker {
   /// Evicts the group's other members, without telling them. They are out until they join again.
   void keep_only(std::string group, std::set<std::string> names);
 
-  std::shared_ptr<Registry> registry_;
+  std::shared_ptr<BrokerService> service_;
 };
 
 }  // namespace oxcart
