@@ -107,7 +107,10 @@ TEST(Convert, AVectorIsSplitOnlyAsAnEachOrASame) {
               ThrowsMessage<BatchError>(testing::HasSubstr("ambiguous")));
   EXPECT_THROW(second_share(std::set{4, 5}), BatchError);
   EXPECT_THROW(second_share(std::map<int, int>{{0, 4}, {1, 5}}), BatchError);
-  EXPECT_THROW(second_share(std::vector(2, counting_array({2}))), BatchError);
+  const Array whole = counting_array({2, 2});
+  std::vector rows{whole.select(0, 0), whole.select(0, 1)};
+  for (Array& row : rows) row.buffer = whole.buffer;
+  EXPECT_THROW(second_share(rows), BatchError);
 }
 
 TEST(Convert, ArraysAreSharedAndRowsAreOwned) {
