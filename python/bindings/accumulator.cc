@@ -1,6 +1,5 @@
 #include "oxcart/accumulator.h"
 
-#include <ATen/core/Tensor.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -9,25 +8,24 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "bindings.h"
 #include "flatten.h"
 #include "gil.h"
 #include "options.h"
-#include "torch_scaffold.h"
+#include "tensors.h"
 #include "unflatten.h"
 
 namespace oxcart::python {
 namespace {
 
 // Over an `oxcart._learning.learner.Learner`. It is used on the thread that calls `step`.
-class PythonLearner final : public Learner {
+class PythonLearner final : public detail::ArrayLearner {
  public:
   PythonLearner(py::object learner, const FlattenRules& rules)
       : learner_(share(std::move(learner))), rules_(rules) {}
 
-  NamedParameters parameters() override { return tensors_from("parameters"); }
-  NamedParameters buffers() override { return tensors_from("buffers"); }
   Tree outline() override { return tree_from("outline"); }
   Tree state() override { return tree_from("portable_state", rules_.allow_pickle); }
 
@@ -46,14 +44,57 @@ class PythonLearner final : public Learner {
     call(learner_->attr("skip"));
   }
 
- private:
-  NamedParameters tensors_from(const char* method) const {
+  std::vector<detail::Parameter> parameter_arrays() override {
     const Gil gil;
-    NamedParameters tensors;
-    for (const auto& [name, tensor] : py::dict(call(learner_->attr(method)))) {
-      tensors.emplace_back(name.cast<std::string>(), unpack(tensor));
+    std::vector<detail::Parameter> parameters;
+    for (const auto& [name, tensor] : py::dict(call_on_tensors("parameters"))) {
+      parameters.push_back(
+          {name.cast<std::string>(), to_array(tensor), tensor.attr("requires_grad").cast<bool>()});
     }
-    return tensors;
+    return parameters;
+  }
+
+  detail::GradientsByName take_gradients(const std::set<std::string>& sparse) override {
+    const Gil gil;
+    detail::GradientsByName gradients;
+    for (const auto& [name, tensor] : py::dict(call_on_tensors("take_gradients", sparse))) {
+      std::optional<Leaf> gradient = to_leaf(tensor);
+      gradients.emplace(name.cast<std::string>(), gradient ? *gradient : to_array(tensor));
+    }
+    return gradients;
+  }
+
+  void set_gradients(const detail::GradientsByName& gradients) override {
+    const Gil gil;
+    py::dict tensors;
+    for (const auto& [name, gradient] : gradients) {
+      const auto* dense = std::get_if<Array>(&gradient);
+      tensors[py::str(name)] =
+          dense != nullptr ? to_tensor(*dense) : to_tensor(std::get<Composite>(gradient));
+    }
+    call_on_tensors("set_gradients", tensors);
+  }
+
+  detail::ArraysByName buffer_arrays() override {
+    const Gil gil;
+    detail::ArraysByName buffers;
+    for (const auto& [name, tensor] : py::dict(call_on_tensors("buffers"))) {
+      buffers.emplace(name.cast<std::string>(), to_array(tensor));
+    }
+    return buffers;
+  }
+
+  void write_buffers(const detail::ArraysByName& values) override {
+    const Gil gil;
+    py::dict tensors;
+    for (const auto& [name, value] : values) tensors[py::str(name)] = to_tensor(value);
+    call_on_tensors("write_buffers", tensors);
+  }
+
+ private:
+  template <typename... Args>
+  py::object call_on_tensors(const char* method, const Args&... args) const {
+    return call(learner_->attr("tensors").attr(method), args...);
   }
 
   template <typename... Args>

@@ -165,7 +165,8 @@ class Group:
         broker: str,
         min_size: int,
         backend: str,
-        make_backend: Callable[[Communicator], Callable[[Tensor, str], bool] | None] | None,
+        make_backend: Callable[[Communicator], Callable[[Tensor, str], bool]] | None,
+        has_torch: bool,
         /,
     ) -> None: ...
     def members(self) -> list[str]: ...

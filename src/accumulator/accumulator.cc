@@ -1,177 +1,235 @@
 #include "oxcart/accumulator.h"
 
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
-#include <mutex>
+#include <map>
 #include <stdexcept>
+#include <utility>
+#include <variant>
+#include <vector>
 
 #include "accumulator/round.h"
 #include "accumulator/state_sync.h"
 #include "groups/group_service.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/base/mutex.h"
+#include "oxcart/base/scope_exit.h"
 
 namespace oxcart {
 namespace {
 
-// A member that is short of samples gives a roll call so long, once, before it goes back to work.
-constexpr rpc::Duration kGlance = std::chrono::milliseconds(100);
-// Or so long, if its share would do once the others come.
-constexpr rpc::Duration kLongGlance = std::chrono::seconds(1);
+// The longest wait for state sync by a member that is short of samples, and has work to go back to.
+constexpr rpc::Duration kShortSyncWait = std::chrono::milliseconds(100);
+// The same, if its samples would do once the others have brought theirs.
+constexpr rpc::Duration kLongSyncWait = std::chrono::seconds(1);
 
-bool is_passing(const rpc::Error& error) {
+bool is_transient(const rpc::Error& error) {
   return error.kind() == rpc::ErrorKind::kGroupChanged || error.kind() == rpc::ErrorKind::kTimeout;
 }
 
-// What is made under the caller's inference mode could not be updated by a later step.
-struct PlainMode {
-  c10::InferenceMode no_inference{false};
-  c10::NoGradGuard no_grad;
-};
-
 }  // namespace
 
+// In each epoch a member goes from `Unsynced` through `StateSync` to `Gathering`, and then back and
+// forth between that and `Reducing`. Once the epoch is over, it starts again.
 class Accumulator::Impl {
  public:
-  Impl(std::shared_ptr<GroupService> group, std::shared_ptr<Learner> learner,
+  Impl(std::shared_ptr<GroupService> group, std::shared_ptr<detail::ArrayLearner> learner,
        AccumulatorOptions options)
       : group_(std::move(group)),
         learner_(std::move(learner)),
         options_(std::move(options)),
         key_("oxcart/accumulator/" + options_.key),
         owner_(group_->take_key(key_)) {
-    shared_buffers_.reset(learner_->buffers());
+    shared_buffers_.reset(learner_->buffer_arrays());
   }
 
   bool step(std::int64_t count, const StepOptions& options, rpc::Interrupt interrupt) {
     if (count < 0) throw std::invalid_argument("samples cannot be negative");
-    begin_call(interrupt);
-    take(count, options);
-    while (true) {
-      try {
-        advance();
-        return has_applied_;
-      } catch (const rpc::Error& error) {
-        if (!is_passing(error)) throw;
-        if (has_applied_) return true;
-        if (rpc::Clock::now() < deadline_) continue;
-        throw rpc::Error(rpc::ErrorKind::kTimeout,
-                         fmt::format("no step could be taken in time: {}", error.what()));
-      }
-    }
+    return run_call(interrupt, [&] {
+      take(count, options);
+      advance_in_time();
+    });
   }
 
   bool flush(rpc::Interrupt interrupt) {
-    begin_call(interrupt);
-    try {
-      if (round_) finish_round();
-    } catch (const rpc::Error& error) {
-      if (error.kind() != rpc::ErrorKind::kGroupChanged) throw;
-    }
-    return has_applied_;
+    return run_call(interrupt, [this] {
+      try {
+        if (is<Reducing>()) finish_round();
+      } catch (const rpc::Error& error) {
+        if (error.kind() != rpc::ErrorKind::kGroupChanged) throw;
+      }
+    });
   }
 
   void restore(std::int64_t restored) {
     version = restored;
-    is_new_ = true;
+    origin_ = StateOrigin::kOutside;
     own_ = {};
-    round_.reset();
-    shared_buffers_.reset(learner_->buffers());
-    start_afresh("a member has loaded a checkpoint");
+    end_epoch("a member has loaded a checkpoint");
+    shared_buffers_.reset(learner_->buffer_arrays());
   }
 
   Tree last_metrics() const {
-    const std::scoped_lock lock(metrics_mutex_);
+    const Lock lock(metrics_mutex_);
     return metrics_.result();
   }
 
-  std::int64_t version = 0;
-  std::int64_t samples = 0;
-  std::int64_t skipped = 0;
+  // A thread that logs these, or the metrics, need not be the one that steps.
+  std::atomic<std::int64_t> version{0};
+  std::atomic<std::int64_t> samples{0};
+  std::atomic<std::int64_t> skipped{0};
 
  private:
-  struct OpenRound {
+  // It has no epoch.
+  struct Unsynced {};
+  // It has the group's state, and adds to the batch of the next round.
+  struct Gathering {
+    bool is_retry = false;  // The last round was not applied, so all still hold its samples.
+    std::map<std::size_t, std::int64_t> unreported{};  // The samples that state sync told of.
+  };
+  // A round is under way. With `overlap`, the next batch is gathered meanwhile.
+  struct Reducing {
     Round round;
     Contribution own;  // To take back if the round is not applied.
   };
 
-  void begin_call(rpc::Interrupt interrupt) {
+  // What the last call of `step` brought.
+  struct Share {
+    std::int64_t samples = 0;
+    std::int64_t samples_before = 0;
+    double loss_scale = 1;
+  };
+
+  // The call of `step` or `flush` that is in progress.
+  struct CallState {
+    rpc::Interrupt interrupt = nullptr;
+    rpc::TimePoint deadline{};
+    bool has_applied = false;
+    std::vector<detail::Parameter> parameters{};
+    ArraysByName buffers{};
+  };
+
+  template <typename State>
+  bool is() const {
+    return std::holds_alternative<State>(state_);
+  }
+
+  // Returns whether `work` has applied a step.
+  bool run_call(rpc::Interrupt interrupt, FunctionRef<void()> work) {
     group_->find_epoch(1);
     if (!group_->owns_key(key_, owner_)) {
       throw rpc::Error(rpc::ErrorKind::kOther,
                        "a newer Accumulator on this group has taken this one's place; to use both, "
                        "give each a key");
     }
-    interrupt_ = interrupt;
-    deadline_ = rpc::after(rpc::Clock::now(), group_->peer_context().options.timeout);
-    has_applied_ = false;
-    parameters_ = learner_->parameters();
-    buffers_ = learner_->buffers();
+    const ScopeExit forget([this] { call_ = {}; });
+    call_ = {interrupt, rpc::after(rpc::Clock::now(), group_->peer_context().options.timeout)};
+    learner_->run_accumulator_call([&] {
+      look_at_model();
+      work();
+    });
+    return call_.has_applied;
+  }
+
+  // The learner's own code may have given its parameters and buffers other memory.
+  void look_at_model() {
+    call_.parameters = learner_->parameter_arrays();
+    call_.buffers = learner_->buffer_arrays();
+  }
+
+  void write_buffers(const ArraysByName& values) {
+    const ArraysByName writes = values_to_write(call_.buffers, values);
+    if (!writes.empty()) learner_->write_buffers(writes);
   }
 
   void take(std::int64_t count, const StepOptions& options) {
-    if (options.metrics)
+    if (options.metrics) {
       own_.metrics = own_.metrics.merged(MetricMeans::of(*options.metrics, count));
-    own_.gradients.take(parameters_, options_.sparse, count, options.loss_scale);
-    loss_scale_ = options.loss_scale;
-    is_steady_ = std::exchange(share_, count) == count;
+    }
+    own_.gradients.add(call_.parameters, learner_->take_gradients(options_.sparse), options_.sparse,
+                       count, options.loss_scale);
+    share_ = {count, share_.samples, options.loss_scale};
     // The batch that spoils a step must not spoil running statistics for good.
-    if (shared_buffers_.has_overflowed(buffers_) && !own_.gradients.is_finite()) {
-      shared_buffers_.roll_back(buffers_);
+    if (shared_buffers_.has_overflowed(call_.buffers) && !own_.gradients.is_finite()) {
+      write_buffers(shared_buffers_.agreed());
+      look_at_model();
+    }
+  }
+
+  void advance_in_time() {
+    while (true) {
+      try {
+        return advance();
+      } catch (const rpc::Error& error) {
+        if (!is_transient(error)) throw;
+        if (call_.has_applied) return;
+        if (rpc::Clock::now() < call_.deadline) continue;
+        throw rpc::Error(rpc::ErrorKind::kTimeout,
+                         fmt::format("no step could be taken in time: {}", error.what()));
+      }
     }
   }
 
   void advance() {
-    if (round_) {
-      if (options_.overlap && !round_->round.future().done() && is_in_step() && !is_full()) return;
-      if (finish_round() && !options_.overlap) return;
+    if (const auto* reducing = std::get_if<Reducing>(&state_)) {
+      if (options_.overlap && !reducing->round.future().done() && !epoch_->is_over() &&
+          !is_batch_full()) {
+        return;
+      }
+      if (finish_round()) {
+        if (!options_.overlap) return;
+        look_at_model();
+      }
     }
+    if (epoch_ && epoch_->is_over()) forget_epoch();
     // The caller must see each step before a joiner is given the state, for its scheduler's sake.
-    if (!is_in_step() && (has_applied_ || !call_roll())) return;
-    while (is_full()) {
+    if (!is<Gathering>() && (call_.has_applied || !sync_state())) return;
+    while (is_batch_full()) {
       start_round();
       if (options_.overlap || finish_round() || !options_.batch_size) return;
     }
   }
 
-  bool is_in_step() const { return epoch_ && !epoch_->is_over() && !state_sync_; }
-
-  // The next roll call mends whatever has left this member unlike the others.
-  void start_afresh(const std::string& reason) {
-    if (epoch_) epoch_->end(reason);
+  void forget_epoch() {
+    state_.emplace<Unsynced>();
     epoch_.reset();
-    state_sync_.reset();
+  }
+
+  // The next epoch's state sync mends whatever has left this member unlike the others.
+  void end_epoch(const std::string& reason) {
+    if (epoch_) epoch_->end(reason);
+    forget_epoch();
   }
 
   // Returns false if the others have yet to answer, and this member has other things to do.
-  bool call_roll() {
+  bool sync_state() {
     bool must_wait = has_part_of_batch(1);
     rpc::TimePoint until{};
-    if (!epoch_ || epoch_->is_over()) {
-      state_sync_.reset();
-      epoch_.reset();
-      const auto epoch = has_part_of_batch(group_->expected_size())
-                             ? group_->await_epoch(1, deadline_, interrupt_)
-                             : group_->find_epoch(1);
+    if (is<Unsynced>()) {
+      auto epoch = has_part_of_batch(group_->expected_size())
+                       ? group_->await_epoch(1, call_.deadline, call_.interrupt)
+                       : group_->find_epoch(1);
       if (!epoch) return false;
       rounds_ = 0;
       const bool is_due = !must_wait && is_told_to_join(*epoch);
-      state_sync_.emplace(epoch, key_, *learner_, version, own_.gradients.samples(), loss_scale_,
-                          is_new_);
-      epoch_ = epoch;
-      until = rpc::Clock::now() + (is_due ? kLongGlance : kGlance);
+      const StateSync::MemberState own =
+          StateSync::member_state(*learner_, call_.parameters, version, own_.gradients.samples(),
+                                  share_.loss_scale, origin_);
+      state_.emplace<StateSync>(StateSync(epoch, key_, *learner_, own));
+      epoch_ = std::move(epoch);
+      until = rpc::Clock::now() + (is_due ? kLongSyncWait : kShortSyncWait);
     } else if (!must_wait) {
       must_wait = is_told_to_join(*epoch_);
     }
     // A little past the deadline, so that the coordinator gets to say who is late.
-    if (must_wait) until = std::max(until, rpc::after(deadline_, kLongGlance));
-    const bool is_over = advance_state_sync(until);
-    if (!is_over && must_wait) {
+    if (must_wait) until = std::max(until, rpc::after(call_.deadline, kLongSyncWait));
+    advance_state_sync(until);
+    if (must_wait && !is<Gathering>()) {
       throw rpc::Error(rpc::ErrorKind::kTimeout, "the group has yet to give this member its state");
     }
-    return is_over;
+    return is<Gathering>();
   }
 
   bool has_part_of_batch(std::size_t parts) const {
@@ -179,59 +237,62 @@ class Accumulator::Impl {
     return size == 0 || own_.gradients.samples() > (size - 1) / static_cast<std::int64_t>(parts);
   }
 
-  bool advance_state_sync(rpc::TimePoint until) {
+  void advance_state_sync(rpc::TimePoint until) {
     try {
-      std::optional<StateSync::Result> result = state_sync_->advance(until, interrupt_);
-      if (result) end_state_sync(std::move(*result));
-      return result.has_value();
+      auto result = std::get<StateSync>(state_).advance(until, call_.interrupt);
+      if (result) finish_state_sync(std::move(*result));
     } catch (const rpc::Error& error) {
-      // All members get a verdict, and try again together.
-      if (!is_passing(error) && error.kind() != rpc::ErrorKind::kBatch) start_afresh(error.what());
-      state_sync_.reset();
-      epoch_.reset();
+      // These errors reach all members, which then try again together.
+      if (!is_transient(error) && error.kind() != rpc::ErrorKind::kBatch) end_epoch(error.what());
+      forget_epoch();
       throw;
     } catch (const std::exception& error) {
-      start_afresh(fmt::format("a member could not pass or load the state: {}", error.what()));
+      end_epoch(fmt::format("a member could not pass or load the state: {}", error.what()));
       throw;
     }
   }
 
-  void end_state_sync(StateSync::Result result) {
+  void finish_state_sync(StateSync::Result result) {
     if (!result.samples.contains(epoch_->rank())) own_ = {};
     if (result.state) {
       // A member that keeps its gradients keeps what their batches did to its buffers.
-      const TensorsByName changes =
-          own_.gradients.samples() > 0 ? shared_buffers_.changes(buffers_) : TensorsByName{};
+      const ArraysByName changes =
+          own_.gradients.samples() > 0 ? shared_buffers_.changes(call_.buffers) : ArraysByName{};
       learner_->load(*result.state);
-      parameters_ = learner_->parameters();
-      buffers_ = learner_->buffers();
-      shared_buffers_.reset(buffers_);
-      SharedBuffers::overwrite(buffers_, changes);
+      look_at_model();
+      shared_buffers_.reset(call_.buffers);
+      write_buffers(changes);
+      look_at_model();
     }
-    shared_buffers_.distrust();
+    shared_buffers_.send_all_next();
     version = result.version;
-    unreported_ = std::move(result.samples);
-    state_sync_.reset();
-    is_new_ = false;
+    origin_ = StateOrigin::kGroup;
+    state_.emplace<Gathering>(Gathering{.unreported = std::move(result.samples)});
   }
 
-  bool is_full() {
+  bool is_batch_full() {
     if (!options_.batch_size) return true;
     if (epoch_->is_extended()) return is_told_to_join(*epoch_);
-    unreported_[epoch_->rank()] = own_.gradients.samples();
-    return answer_to(epoch_->count(key_, rounds_, std::exchange(unreported_, {}))) >=
-           options_.batch_size;
+    std::map<std::size_t, std::int64_t> held;
+    if (auto* gathering = std::get_if<Gathering>(&state_)) held.swap(gathering->unreported);
+    held[epoch_->rank()] = own_.gradients.samples();
+    return answer_to(epoch_->count(key_, rounds_, held)) >= options_.batch_size;
   }
 
   bool is_told_to_join(EpochHandle& epoch) {
+    const auto* gathering = std::get_if<Gathering>(&state_);
     const ShareReport report{
-        rounds_,    options_.batch_size.value(),   own_.gradients.samples(), share_,
-        is_steady_, is_retry_ && !options_.overlap};
+        .round = rounds_,
+        .batch_size = options_.batch_size.value(),
+        .held = own_.gradients.samples(),
+        .share = share_.samples,
+        .is_steady = share_.samples == share_.samples_before,
+        .is_retry = gathering != nullptr && gathering->is_retry && !options_.overlap};
     return answer_to(epoch.report_share(key_, report)) != 0;
   }
 
   std::int64_t answer_to(const TreeFuture& question) const {
-    question.wait(rpc::kNever, interrupt_);
+    question.wait(rpc::kNever, call_.interrupt);
     return from_tree<std::int64_t>(question.result());
   }
 
@@ -239,35 +300,36 @@ class Accumulator::Impl {
     const bool is_extended = epoch_->is_extended();
     if (!is_extended && !own_.gradients.is_finite()) {
       own_ = {};  // A member of the first release would apply it.
-      note_skip();
+      skip_step();
     }
-    Round round(*epoch_, key_, own_.gradients.to_tree(parameters_, options_.sparse), own_,
-                is_extended ? shared_buffers_.contribution(buffers_) : TensorsByName{},
+    Round round(*epoch_, key_, own_.gradients.to_tree(call_.parameters, options_.sparse), own_,
+                is_extended ? shared_buffers_.contribution(call_.buffers) : ArraysByName{},
                 options_.batch_size.value_or(1));
-    round_ = {std::move(round), std::exchange(own_, {})};
+    state_.emplace<Reducing>(Reducing{std::move(round), std::exchange(own_, {})});
     ++rounds_;
   }
 
   // Returns false if the round was short of samples.
   bool finish_round() {
-    round_->round.future().wait(rpc::kNever, interrupt_);
-    OpenRound open = *std::exchange(round_, std::nullopt);
+    std::get<Reducing>(state_).round.future().wait(rpc::kNever, call_.interrupt);
+    Reducing finished = std::get<Reducing>(std::move(state_));
+    bool& is_retry = state_.emplace<Gathering>(Gathering{.is_retry = true}).is_retry;
     std::optional<Round::Total> total;
-    is_retry_ = true;
     try {
-      total = open.round.total();
+      total = finished.round.total();
     } catch (const rpc::Error& error) {
-      if (error.kind() == rpc::ErrorKind::kBatch) open.own.metrics = {};  // They may be the cause.
-      take_back(std::move(open.own));
+      // The metrics may be what the members disagree on.
+      if (error.kind() == rpc::ErrorKind::kBatch) finished.own.metrics = {};
+      take_back(std::move(finished.own));
       throw;
     }
     if (!total) {
-      take_back(std::move(open.own));
+      take_back(std::move(finished.own));
       return false;
     }
-    is_retry_ = false;
-    open.own = {};
-    apply(*total, open.round.buffers());
+    is_retry = false;
+    finished.own = {};
+    apply(*total, finished.round.buffers());
     return true;
   }
 
@@ -276,75 +338,67 @@ class Accumulator::Impl {
     own_.metrics = earlier.metrics.merged(own_.metrics);
   }
 
-  void apply(const Round::Total& total, const TensorsByName& sent_buffers) {
+  void apply(const Round::Total& total, const ArraysByName& sent_buffers) {
     const std::int64_t count = GradientSum::samples_in(total.gradients);
-    GradientSum::clear(parameters_);
     try {
-      shared_buffers_.adopt(buffers_, sent_buffers, total.attachment.buffers, count);
-      if (GradientSum::hand_out(total.gradients, total.attachment.sparse, parameters_)) {
+      write_buffers(
+          shared_buffers_.adopt(call_.buffers, sent_buffers, total.attachment.buffers, count));
+      const detail::GradientsByName means =
+          mean_gradients(total.gradients, total.attachment.sparse, call_.parameters);
+      learner_->set_gradients(means);
+      if (are_finite(means)) {
         learner_->apply();
-        ++version;
         samples = count;
-        has_applied_ = true;
-        const std::scoped_lock lock(metrics_mutex_);
+        ++version;
+        call_.has_applied = true;
+        const Lock lock(metrics_mutex_);
         metrics_ = total.attachment.metrics;
       } else {
-        note_skip();
+        skip_step();
       }
     } catch (...) {
-      GradientSum::clear(parameters_);
-      is_new_ = true;
-      start_afresh("a member could not apply a step");
+      origin_ = StateOrigin::kOutside;
+      end_epoch("a member could not apply a step");
+      learner_->set_gradients({});
       throw;
     }
-    GradientSum::clear(parameters_);
+    learner_->set_gradients({});
   }
 
-  void note_skip() {
+  void skip_step() {
     ++skipped;
     group_->peer_context().log(rpc::LogLevel::kInfo,
-                               "'{}' stays at version {}: a gradient is not finite", key_, version);
+                               "'{}' stays at version {}: a gradient is not finite", key_,
+                               version.load());
     learner_->skip();
   }
 
   const std::shared_ptr<GroupService> group_;
-  const std::shared_ptr<Learner> learner_;
+  const std::shared_ptr<detail::ArrayLearner> learner_;
   const AccumulatorOptions options_;
   const std::string key_;
   const std::uint64_t owner_;
 
-  bool is_new_ = true;
+  std::variant<Unsynced, StateSync, Gathering, Reducing> state_;
+  std::shared_ptr<EpochHandle> epoch_;  // Null while `Unsynced`.
+  std::uint64_t rounds_ = 0;            // Begun in that epoch.
+
+  StateOrigin origin_ = StateOrigin::kOutside;
   Contribution own_;
   SharedBuffers shared_buffers_;
-  std::optional<OpenRound> round_;
+  Share share_;
+  CallState call_;
 
-  mutable std::mutex metrics_mutex_;  // A thread that logs them need not be the one that steps.
-  MetricMeans metrics_;
-
-  // Of the last call of `step`.
-  std::int64_t share_ = 0;
-  bool is_steady_ = false;
-  double loss_scale_ = 1;
-
-  std::shared_ptr<EpochHandle> epoch_;  // Whose roll call has begun.
-  std::optional<StateSync> state_sync_;
-  std::uint64_t rounds_ = 0;  // Begun in that epoch.
-  bool is_retry_ = false;     // The last of them was not applied.
-  std::map<std::size_t, std::int64_t> unreported_;
-
-  // Of the call in progress.
-  rpc::Interrupt interrupt_ = nullptr;
-  rpc::TimePoint deadline_;
-  bool has_applied_ = false;
-  NamedParameters parameters_;
-  NamedParameters buffers_;
+  mutable Mutex metrics_mutex_;
+  MetricMeans metrics_ OXCART_GUARDED_BY(metrics_mutex_);
 };
 
-Accumulator::Accumulator(const Group& group, std::shared_ptr<Learner> learner,
+Accumulator::Accumulator(const Group& group, std::shared_ptr<detail::ArrayLearner> learner,
                          AccumulatorOptions options) {
-  if (options.batch_size.value_or(1) < 1)
+  if (!learner) throw std::invalid_argument("an Accumulator needs a learner, not null");
+  if (options.batch_size.value_or(1) < 1) {
     throw std::invalid_argument("batch_size must be positive");
-  const PlainMode mode;
+  }
   impl_ = std::make_unique<Impl>(group.membership_, std::move(learner), std::move(options));
 }
 
@@ -356,19 +410,12 @@ bool Accumulator::step(std::int64_t samples, rpc::Interrupt interrupt) {
 }
 
 bool Accumulator::step(std::int64_t samples, const StepOptions& options, rpc::Interrupt interrupt) {
-  const PlainMode mode;
   return impl_->step(samples, options, interrupt);
 }
 
-bool Accumulator::flush(rpc::Interrupt interrupt) {
-  const PlainMode mode;
-  return impl_->flush(interrupt);
-}
+bool Accumulator::flush(rpc::Interrupt interrupt) { return impl_->flush(interrupt); }
 
-void Accumulator::restore(std::int64_t version) {
-  const PlainMode mode;
-  impl_->restore(version);
-}
+void Accumulator::restore(std::int64_t version) { impl_->restore(version); }
 
 std::int64_t Accumulator::version() const { return impl_->version; }
 

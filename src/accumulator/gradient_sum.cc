@@ -1,147 +1,184 @@
 #include "accumulator/gradient_sum.h"
 
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/isfinite.h>
-#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <complex>
+#include <array>
+#include <stdexcept>
 #include <string_view>
 #include <utility>
-#include "oxcart/tree/torch_bridge.h"
+#include <vector>
+
+#include "accumulator/sparse_sum.h"
+#include "groups/collectives/arithmetic.h"
+#include "oxcart/batching/copy_plan.h"
 
 namespace oxcart {
 namespace {
 
-c10::ScalarType sum_type(const at::TensorBase& parameter) {
-  return c10::promoteTypes(parameter.scalar_type(), c10::kFloat);
+Array empty_sum(const Array& parameter, ShapeView sizes) {
+  return Array::empty(ArrayKind::kTensor, DType::of(sum_type(parameter)), sizes, parameter.device);
 }
 
-at::Tensor& gradient_of(const at::TensorBase& parameter) {
-  return parameter.unsafeGetTensorImpl()->mutable_grad();
+Array zero_sum(const Array& parameter, ShapeView sizes) {
+  Array zeros = empty_sum(parameter, sizes);
+  CopyPlan plan;
+  plan.fill({zeros.data, zeros.strides, zeros.sizes, zeros.dtype.itemsize, zeros.device}, {});
+  plan.run();
+  return zeros;
+}
+
+// Zeros of the parameter's sizes, which take the memory of one.
+Array broadcast_zero(const Array& parameter) {
+  Array zeros = zero_sum(parameter, {});
+  zeros.sizes = parameter.sizes;
+  zeros.strides = Shape(parameter.sizes.size());
+  return zeros;
+}
+
+void check_gradient(const detail::Parameter& parameter, const Leaf& gradient) {
+  const auto* dense = std::get_if<Array>(&gradient);
+  const ShapeView sizes = dense != nullptr ? dense->sizes : std::get<Composite>(gradient).sizes;
+  if (sizes == ShapeView(parameter.value.sizes)) return;
+  throw std::invalid_argument(
+      fmt::format("the parameter '{}' has shape {}, but its gradient has {}", parameter.name,
+                  describe(parameter.value.sizes), describe(sizes)));
+}
+
+Composite scaled(const Composite& sparse, double factor) {
+  Composite product = sparse;
+  const Array& values = values_of(sparse);
+  product.parts[1] = Array::empty(ArrayKind::kTensor, DType::of(sum_type(values)), values.sizes);
+  assign_scaled(std::array{Operands{product.parts[1], values}}, factor);
+  return product;
 }
 
 std::int64_t integer_at(const Tree& tree, std::size_t leaf) {
   return std::get<std::int64_t>(std::get<Value>(tree.leaves[leaf]));
 }
 
-at::Tensor values_of(const at::Tensor& tensor) {
-  return tensor.is_sparse() ? tensor._values() : tensor;
+// The array that holds a gradient's numbers.
+template <typename AnyLeaf>
+auto& numbers_of(AnyLeaf& gradient) {
+  auto* const dense = std::get_if<Array>(&gradient);
+  return dense != nullptr ? *dense : std::get<Composite>(gradient).parts[1];
 }
 
 }  // namespace
 
-// A sum is much quicker than a look at each element, and is finite unless it overflows.
-bool are_finite(const std::vector<at::Tensor>& tensors) {
-  const auto is_finite = [](const at::Tensor& each) {
-    return at::isfinite(each).all().item<bool>();
-  };
-  std::vector<std::pair<at::Tensor, at::Tensor>> summed;
-  summed.reserve(tensors.size());
-  for (const at::Tensor& each : tensors) summed.emplace_back(each, values_of(each).sum());
-  return std::ranges::all_of(summed, [&](const auto& each) {
-    return std::isfinite(std::abs(each.second.item().toComplexDouble())) ||
-           is_finite(values_of(each.first));
-  });
-}
-
 bool GradientSum::is_finite() const {
-  std::vector<at::Tensor> sums;
-  sums.reserve(sums_.size());
-  for (const auto& [name, sum] : sums_) sums.push_back(sum);
+  std::vector<Array> sums;
+  sums.reserve(dense_.size() + sparse_.size());
+  for (const auto& [name, sum] : dense_) sums.push_back(sum);
+  for (const auto& [name, sum] : sparse_) sums.push_back(values_of(sum));
   return are_finite(sums);
 }
 
-void GradientSum::take(const NamedParameters& parameters, const std::set<std::string>& sparse,
-                       std::int64_t samples, double scale) {
+void GradientSum::add(Parameters parameters, const detail::GradientsByName& gradients,
+                      const std::set<std::string>& sparse, std::int64_t samples, double scale) {
+  if (samples == 0) return;
+  for (const detail::Parameter& parameter : parameters) {
+    const auto gradient = gradients.find(parameter.name);
+    if (gradient != gradients.end()) check_gradient(parameter, gradient->second);
+  }
   const double weight = static_cast<double>(samples) / scale;
-  for (const auto& [name, parameter] : parameters) {
-    at::Tensor gradient = std::exchange(gradient_of(parameter), {});
-    if (!gradient.defined() || samples == 0) continue;
-    const bool stays_sparse = sparse.contains(name);
-    if (stays_sparse && !gradient.is_sparse()) gradient = gradient.to_sparse(1);
-    if (gradient.is_sparse()) gradient = gradient.to(sum_type(parameter));
-    if (at::Tensor& sum = sums_[name]; sum.defined()) {
-      sum.add_(gradient, weight);
+  detail::ArraysByName begun;  // They join the others only once they hold numbers.
+  std::vector<Operands> firsts;
+  std::vector<Operands> laters;
+  for (const auto& [name, value, is_trained] : parameters) {
+    const auto found = gradients.find(name);
+    if (found == gradients.end()) continue;
+    const Leaf& gradient = found->second;
+    const auto sum = dense_.find(name);
+    if (sparse.contains(name)) {
+      add_sparse(sparse_, name, scaled(std::get<Composite>(gradient), weight));
+    } else if (const auto* rows = std::get_if<Composite>(&gradient)) {
+      add_scaled(sum != dense_.end() ? sum->second : begun[name] = zero_sum(value, value.sizes),
+                 *rows, weight);
+    } else if (sum != dense_.end()) {
+      laters.push_back({sum->second, std::get<Array>(gradient)});
     } else {
-      sum = (stays_sparse ? gradient : gradient.to_dense()).to(sum_type(parameter)).mul(weight);
+      firsts.push_back({begun[name] = empty_sum(value, value.sizes), std::get<Array>(gradient)});
     }
   }
+  assign_scaled(firsts, weight);
+  add_scaled(laters, weight);
+  dense_.merge(begun);
   samples_ += samples;
 }
 
 void GradientSum::merge(GradientSum other) {
-  sums_.merge(other.sums_);
-  for (const auto& [name, sum] : other.sums_) sums_[name].add_(sum);
+  dense_.merge(other.dense_);
+  std::vector<Operands> shared;
+  shared.reserve(other.dense_.size());
+  for (const auto& [name, sum] : other.dense_) shared.push_back({dense_.at(name), sum});
+  add_scaled(shared, 1);
+  for (const auto& [name, sum] : other.sparse_) add_sparse(sparse_, name, sum);
   samples_ += other.samples_;
 }
 
 // The tree is {"samples": n, "parameters": {name: (members that have a gradient, sum)}}.
-Tree GradientSum::to_tree(const NamedParameters& parameters,
-                          const std::set<std::string>& sparse) const {
-  NamedParameters trained = parameters;
-  std::erase_if(trained, [&](const auto& each) {
-    return !each.second.requires_grad() || sparse.contains(each.first);
-  });
+Tree GradientSum::to_tree(Parameters parameters, const std::set<std::string>& sparse) const {
+  std::vector<const detail::Parameter*> included;
+  for (const detail::Parameter& each : parameters) {
+    if (each.is_trained && !sparse.contains(each.name)) included.push_back(&each);
+  }
   TreeBuilder tree;
   tree.open(NodeKind::kDict, 2);
-  tree.key(string_literal("samples"));
+  tree.text_key("samples");
   tree.leaf(samples_);
-  tree.key(string_literal("parameters"));
-  tree.open(NodeKind::kDict, trained.size());
-  for (const auto& [name, parameter] : trained) {
-    const auto sum = sums_.find(name);
-    const bool has_sum = sum != sums_.end();
-    tree.key(string_literal(name));
+  tree.text_key("parameters");
+  tree.open(NodeKind::kDict, included.size());
+  for (const detail::Parameter* parameter : included) {
+    const auto sum = dense_.find(parameter->name);
+    const bool has_sum = sum != dense_.end();
+    tree.text_key(parameter->name);
     tree.open(NodeKind::kTuple, 2);
     tree.leaf(std::int64_t{has_sum ? 1 : 0});
-    tree.leaf(array_of(has_sum ? sum->second
-                               : at::zeros({}, parameter.options().dtype(sum_type(parameter)))
-                                     .expand(parameter.sizes())));
+    tree.leaf(has_sum ? sum->second : broadcast_zero(parameter->value));
   }
   return std::move(tree).finish();
 }
 
-TensorsByName GradientSum::sparse() const {
-  TensorsByName sparse;
-  for (const auto& [name, sum] : sums_) {
-    if (sum.is_sparse()) sparse.emplace(name, sum.coalesce());
-  }
-  return sparse;
-}
-
 std::int64_t GradientSum::samples_in(const Tree& tree) { return integer_at(tree, 0); }
 
-bool GradientSum::hand_out(const Tree& total, const TensorsByName& sparse,
-                           const NamedParameters& parameters) {
-  const std::int64_t samples = samples_in(total);
+detail::GradientsByName mean_gradients(const Tree& total, const SparseByName& sparse,
+                                       Parameters parameters) {
   std::map<std::string_view, std::size_t> leaves;  // By key.
   for (const Node& node : total.structure.nodes()) {
     if (node.kind == NodeKind::kTuple) leaves.emplace(node.key, node.first_leaf);
   }
-  std::vector<at::Tensor> gradients;
-  for (const auto& [name, base] : parameters) {
-    const at::Tensor parameter(base);
+  detail::GradientsByName means;
+  std::vector<Array> sums;
+  for (const auto& [name, value, is_trained] : parameters) {
     const auto leaf = leaves.find(string_literal(name));
     if (leaf != leaves.end() && integer_at(total, leaf->second) > 0) {
-      at::Tensor mean(tensor_of(std::get<Array>(total.leaves[leaf->second + 1])));
-      mean.div_(samples);
-      const bool fits = parameter.is_contiguous() && parameter.dtype() == mean.dtype();
-      gradients.push_back(fits ? mean : at::empty_like(parameter).copy_(mean));
-    } else if (sparse.contains(name) && parameter.requires_grad()) {
-      const at::Tensor mean = sparse.at(name).coalesce().div(samples);
-      gradients.push_back(mean.to(parameter.device(), parameter.scalar_type()));
-    } else {
-      continue;
+      sums.push_back(numbers_of(means[name] = total.leaves[leaf->second + 1]));
+    } else if (sparse.contains(name) && is_trained) {
+      sums.push_back(numbers_of(means[name] = sparse_sum({&sparse.at(name), 1})));
     }
-    gradient_of(parameter) = gradients.back();
   }
-  return are_finite(gradients);
+  divide(sums, static_cast<double>(GradientSum::samples_in(total)));
+  for (const detail::Parameter& parameter : parameters) {
+    const auto mean = means.find(parameter.name);
+    if (mean == means.end()) continue;
+    check_gradient(parameter, mean->second);
+    numbers_of(mean->second) = as_type(numbers_of(mean->second), parameter.value.dtype.scalar);
+  }
+  return means;
 }
 
-void GradientSum::clear(const NamedParameters& parameters) {
-  for (const auto& [name, parameter] : parameters) gradient_of(parameter).reset();
+bool are_finite(const detail::GradientsByName& gradients) {
+  std::vector<Array> numbers;
+  numbers.reserve(gradients.size());
+  for (const auto& [name, gradient] : gradients) numbers.push_back(numbers_of(gradient));
+  return are_finite(numbers);
+}
+
+void add_sparse(SparseByName& sums, const std::string& name, const Composite& term) {
+  const auto sum = sums.find(name);
+  Composite total =
+      sum == sums.end() ? sparse_sum({&term, 1}) : sparse_sum(std::array{sum->second, term});
+  sums.insert_or_assign(name, std::move(total));
 }
 
 }  // namespace oxcart

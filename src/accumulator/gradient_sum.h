@@ -1,49 +1,49 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
-#include <vector>
 
-#include "oxcart/accumulator.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/detail/array_learner.h"
 
 namespace oxcart {
 
-using TensorsByName = std::map<std::string, at::Tensor>;
+using Parameters = std::span<const detail::Parameter>;
+using SparseByName = std::map<std::string, Composite>;
 
 /// Gradients summed over samples, in float32 at least. The names in `sparse` are those of the
-/// parameters whose sums are sparse.
+/// parameters whose sums are sparse. Those sums are on the host, and the others beside their
+/// parameters.
 class GradientSum {
  public:
   std::int64_t samples() const { return samples_; }
+  const SparseByName& sparse() const { return sparse_; }
   bool is_finite() const;
 
-  /// Adds the parameters' gradients as `scale` times a mean over `samples`, and clears them.
-  void take(const NamedParameters& parameters, const std::set<std::string>& sparse,
-            std::int64_t samples, double scale);
+  /// Adds gradients that are `scale` times a mean over `samples`. Throws `std::invalid_argument`
+  /// for one whose sizes are not its parameter's.
+  void add(Parameters parameters, const detail::GradientsByName& gradients,
+           const std::set<std::string>& sparse, std::int64_t samples, double scale);
   void merge(GradientSum other);
 
   /// For the group to sum. It leaves out frozen and sparse parameters, and has zeros for want of a
   /// gradient.
-  Tree to_tree(const NamedParameters& parameters, const std::set<std::string>& sparse) const;
-  TensorsByName sparse() const;
+  Tree to_tree(Parameters parameters, const std::set<std::string>& sparse) const;
   /// Of such a tree, or of its outline.
   static std::int64_t samples_in(const Tree& tree);
-  /// Gives the parameters the means of the group's sums as their gradients. Returns whether those
-  /// are finite.
-  static bool hand_out(const Tree& total, const TensorsByName& sparse,
-                       const NamedParameters& parameters);
-  static void clear(const NamedParameters& parameters);
 
  private:
   std::int64_t samples_ = 0;
-  TensorsByName sums_;
+  detail::ArraysByName dense_;
+  SparseByName sparse_;
 };
 
-bool are_finite(const std::vector<at::Tensor>& tensors);
+/// The means of the group's sums, in their parameters' dtypes. It divides `total` in place.
+detail::GradientsByName mean_gradients(const Tree& total, const SparseByName& sparse,
+                                       Parameters parameters);
+bool are_finite(const detail::GradientsByName& gradients);
+void add_sparse(SparseByName& sums, const std::string& name, const Composite& term);
 
 }  // namespace oxcart

@@ -1,15 +1,17 @@
 #include "accumulator/metric_means.h"
 
-#include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 
 #include <map>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 
+#include "groups/collectives/arithmetic.h"
 #include "groups/collectives/outline.h"
 #include "groups/collectives/reduction.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/elements.h"
 
 namespace oxcart {
 namespace {
@@ -19,33 +21,32 @@ bool is_none(const Leaf& leaf) {
   return value != nullptr && std::holds_alternative<std::monostate>(*value);
 }
 
-std::optional<at::Tensor> number_in(const Leaf& leaf) {
+std::optional<Array> number_in(const Leaf& leaf) {
   if (const auto* array = std::get_if<Array>(&leaf)) {
-    if (torch_type(array->dtype) == c10::ScalarType::Undefined) return std::nullopt;
-    return widest(tensor_of(*array));
+    if (kind_of(array->dtype.scalar) == NumberKind::kNone) return std::nullopt;
+    Array number = widest(*array);
+    number.kind = ArrayKind::kTensor;
+    return number;
   }
   const auto* value = std::get_if<Value>(&leaf);
   const std::optional<double> real = value != nullptr ? as_real(*value) : std::nullopt;
   if (!real) return std::nullopt;
-  return at::scalar_tensor(*real, c10::kDouble);
+  return Array::of<double>({*real}, {});
 }
 
 // Of the mean of such leaves.
-c10::ScalarType mean_type(const Leaf& leaf) {
+ScalarType mean_type(const Leaf& leaf) {
   const auto* array = std::get_if<Array>(&leaf);
-  const bool is_exact = array == nullptr || c10::isIntegralType(torch_type(array->dtype), true);
-  return is_exact ? c10::kDouble : torch_type(array->dtype);
+  return array != nullptr && is_inexact(*array) ? array->dtype.scalar : ScalarType::kFloat64;
 }
 
 // One of the two, and an array if either is, in a dtype that holds both.
 Leaf promoted(const Leaf& ours, const Leaf& theirs) {
   const Leaf& leaf = std::holds_alternative<Array>(ours) ? ours : theirs;
-  const c10::ScalarType type = c10::promoteTypes(mean_type(ours), mean_type(theirs));
+  const ScalarType type = promote_types(mean_type(ours), mean_type(theirs));
   if (type == mean_type(leaf)) return leaf;
   const auto& narrow = std::get<Array>(leaf);
-  Array wide = array_of(tensor_of(narrow).to(type));
-  wide.kind = narrow.kind;
-  return wide;
+  return type == ScalarType::kUndefined ? widest(narrow) : as_type(narrow, type);
 }
 
 bool is_mapping(NodeKind kind) {
@@ -139,7 +140,7 @@ MetricMeans MetricMeans::of(const Tree& tree, std::int64_t samples) {
   if (samples == 0) return {};
   MetricMeans metrics{capture(tree), {}};
   for (const Leaf& leaf : metrics.like.leaves) {
-    std::optional<at::Tensor> number = number_in(leaf);
+    std::optional<Array> number = number_in(leaf);
     if (!number && !is_none(leaf)) {
       throw BatchError(fmt::format("metrics must be numbers or dense arrays, but {} is {}",
                                    quote_path(tree.structure.leaf_path(metrics.means.size())),
@@ -159,15 +160,16 @@ MetricMeans MetricMeans::merged(const MetricMeans& other) const {
 Tree MetricMeans::result() const {
   Tree tree = like;
   for (std::size_t i = 0; i < tree.leaves.size(); ++i) {
-    const std::optional<at::Tensor>& mean = means.at(i).value;
+    const std::optional<Array>& mean = means.at(i).value;
     auto* array = std::get_if<Array>(&tree.leaves[i]);
     if (!mean || (array != nullptr && array->kind == ArrayKind::kBatchSize)) continue;
     if (array == nullptr) {
-      tree.leaves[i] = Value(mean->item<double>());
+      if (element_count(mean->sizes) != 1) throw_malformed("a member's metric is no number");
+      tree.leaves[i] = static_cast<double>(load_element(mean->dtype.scalar, mean->data).real());
       continue;
     }
     const ArrayKind kind = array->kind;
-    *array = array_of(mean->to(mean_type(tree.leaves[i]))).clone();
+    *array = as_type(*mean, mean_type(tree.leaves[i])).clone();
     array->kind = kind;
   }
   return tree;

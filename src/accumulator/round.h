@@ -21,10 +21,9 @@ struct Contribution {
 /// The part of a round that may differ in shape between members, which the coordinator therefore
 /// folds.
 struct Attachment {
-  TensorsByName sparse{};
+  SparseByName sparse{};
   BufferMeans buffers{};
   MetricMeans metrics{};
-  OXCART_FIELDS(sparse, buffers, metrics)
 };
 
 /// One reduction of the members' contributions.
@@ -38,15 +37,15 @@ class Round {
   /// `dense` is the tree of `own`'s gradients. If the members have under `least` samples in all,
   /// no data moves. With a member of the first release, only `dense` is reduced.
   Round(EpochHandle& epoch, const std::string& key, const Tree& dense, const Contribution& own,
-        TensorsByName buffers, std::int64_t least);
+        ArraysByName buffers, std::int64_t least);
 
   const TreeFuture& future() const { return future_; }
-  const TensorsByName& buffers() const { return buffers_; }
+  const ArraysByName& buffers() const { return buffers_; }
   /// Needs `future().done()`, and throws its error. Nothing if the round was short of samples.
   std::optional<Total> total() const;
 
  private:
-  TensorsByName buffers_;
+  ArraysByName buffers_;
   std::int64_t least_;
   std::shared_ptr<Reduction> reduction_;
   TreeFuture future_;

@@ -5,15 +5,16 @@
 #include <set>
 #include <string>
 
-#include "accumulator/gradient_sum.h"
 #include "accumulator/weighted_mean.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/detail/array_learner.h"
 
 namespace oxcart {
 
+using detail::ArraysByName;
+
 /// The buffers that some members have changed, and their means.
 struct BufferMeans {
-  static BufferMeans of(const TensorsByName& changes, std::int64_t samples);
+  static BufferMeans of(const ArraysByName& changes, std::int64_t samples);
   void add(const BufferMeans& other);
 
   std::map<std::string, WeightedMean> means{};
@@ -22,33 +23,36 @@ struct BufferMeans {
 };
 
 /// Keeps a model's buffers like those of the other members. It has a copy of them as they were last
-/// agreed, so that only those which change need travel.
+/// agreed, so that only those which change need travel. It only reads `buffers`.
 class SharedBuffers {
  public:
   /// Takes the buffers as they are for the agreed ones.
-  void reset(const NamedParameters& buffers);
+  void reset(const ArraysByName& buffers);
   /// Until the next `adopt`, `contribution` has every buffer: a new member may have other ones.
-  void distrust() { is_trusted_ = false; }
+  void send_all_next() { sends_all_ = true; }
 
-  /// These two give copies on the CPU.
-  TensorsByName changes(const NamedParameters& buffers) const;
-  TensorsByName contribution(const NamedParameters& buffers) const;
-  /// Gives the buffers the means of a round of `samples`, to which this member had `sent`.
-  void adopt(const NamedParameters& buffers, const TensorsByName& sent, const BufferMeans& total,
-             std::int64_t samples);
+  // These two give copies on the host.
+  ArraysByName changes(const ArraysByName& buffers) const;
+  ArraysByName contribution(const ArraysByName& buffers) const;
+  /// Agrees on the means of a round of `samples`, to which this member had `sent`. Returns the
+  /// values that the buffers are to be given.
+  ArraysByName adopt(const ArraysByName& buffers, const ArraysByName& sent,
+                     const BufferMeans& total, std::int64_t samples);
 
   /// Whether any buffer has become infinite or NaN.
-  bool has_overflowed(const NamedParameters& buffers) const;
-  void roll_back(const NamedParameters& buffers) const { overwrite(buffers, agreed_); }
-  /// It leaves out those of other shapes.
-  static void overwrite(const NamedParameters& buffers, const TensorsByName& values);
+  bool has_overflowed(const ArraysByName& buffers) const;
+  const ArraysByName& agreed() const { return agreed_; }
 
  private:
-  bool has_changed(const std::string& name, const at::Tensor& buffer) const;
+  bool has_changed(const std::string& name, const Array& buffer) const;
 
-  TensorsByName agreed_;  // On the buffers' devices.
-  TensorsByName newer_;   // Changes that an overlapped round has overwritten, for the next one.
-  bool is_trusted_ = false;
+  ArraysByName agreed_;  // On the buffers' devices.
+  ArraysByName newer_;   // Changes that an overlapped round has overwritten, for the next one.
+  bool sends_all_ = true;
 };
+
+/// The values that fit a buffer and differ from it. No others may be written, since a constant may
+/// be an expanded view, and a cache may have another shape.
+ArraysByName values_to_write(const ArraysByName& buffers, const ArraysByName& values);
 
 }  // namespace oxcart

@@ -1,35 +1,38 @@
 #include "accumulator/state_sync.h"
 
-#include <c10/util/hash.h>
-
 #include <algorithm>
+#include <functional>
 #include <string_view>
 #include <utility>
 
 #include "codec/encoder.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
 
 using MemberState = StateSync::MemberState;
 
+// Members of all releases compare digests, so this formula must stay as it is.
+std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {
+  return seed ^ (value + 0x9e3779b9 + (seed << 6) + (seed >> 2));
+}
+
 // Never 0. It only has to tell honest members' states apart.
 std::uint64_t digest(const Tree& tree) {
   Encoder encoder(kAnyLeaves);
   const rpc::Payload payload = encoder.encode(tree);
   const std::hash<std::string_view> hash;
-  std::uint64_t total = c10::hash_combine(hash(payload.schema), hash(payload.body));
-  for (const std::string_view block : payload.blocks) total = c10::hash_combine(total, hash(block));
+  std::uint64_t total = mix(hash(payload.schema), hash(payload.body));
+  for (const std::string_view block : payload.blocks) total = mix(total, hash(block));
   return total | 1;
 }
 
 // A skipped step changes the scale and nothing else, so the scale shows who has missed one.
-Tree weights_of(const NamedParameters& parameters, double loss_scale) {
+Tree weights_of(Parameters parameters, double loss_scale) {
   const bool is_scaled = loss_scale != 1;
   TreeBuilder tree;
   tree.open(NodeKind::kList, parameters.size() + (is_scaled ? 1 : 0));
-  for (const auto& [name, parameter] : parameters) tree.leaf(array_of(parameter));
+  for (const detail::Parameter& parameter : parameters) tree.leaf(parameter.value);
   if (is_scaled) tree.leaf(Value(loss_scale));
   return std::move(tree).finish();
 }
@@ -53,25 +56,29 @@ TreeFuture gather(EpochHandle& epoch, const std::string& key, const MemberState&
 
 }  // namespace
 
-StateSync::StateSync(std::shared_ptr<EpochHandle> epoch, std::string key, Learner& learner,
-                     std::int64_t version, std::int64_t samples, double loss_scale, bool is_new)
+MemberState StateSync::member_state(detail::ArrayLearner& learner, Parameters parameters,
+                                    std::int64_t version, std::int64_t samples, double loss_scale,
+                                    StateOrigin origin) {
+  return {version, samples, digest(weights_of(parameters, loss_scale)),
+          origin == StateOrigin::kOutside ? digest(learner.state()) : 0};
+}
+
+StateSync::StateSync(std::shared_ptr<EpochHandle> epoch, std::string key,
+                     detail::ArrayLearner& learner, const MemberState& own)
     : epoch_(std::move(epoch)),
       key_(std::move(key)),
       learner_(learner),
-      standings_(gather(*epoch_, key_,
-                        {version, samples, digest(weights_of(learner.parameters(), loss_scale)),
-                         is_new ? digest(learner.state()) : 0},
-                        learner.outline())) {}
+      member_states_(gather(*epoch_, key_, own, learner.outline())) {}
 
 std::optional<StateSync::Result> StateSync::advance(rpc::TimePoint until,
                                                     rpc::Interrupt interrupt) {
   if (!result_) {
-    if (!standings_.wait(until, interrupt)) return std::nullopt;
-    Tree all = standings_.result();
+    if (!member_states_.wait(until, interrupt)) return std::nullopt;
+    Tree all = member_states_.result();
     ByteReader in(bytes_in(all));
-    std::vector<MemberState> standings(epoch_->size());
-    for (MemberState& standing : standings) standing = in.take<MemberState>();
-    compare(standings);
+    std::vector<MemberState> members(epoch_->size());
+    for (MemberState& member : members) member = in.take<MemberState>();
+    compare(members);
   }
   if (state_) {
     if (!state_->wait(until, interrupt)) return std::nullopt;
@@ -80,12 +87,12 @@ std::optional<StateSync::Result> StateSync::advance(rpc::TimePoint until,
   return result_;
 }
 
-void StateSync::compare(const std::vector<MemberState>& standings) {
-  const auto source = std::ranges::max_element(standings, {}, &MemberState::version);
+void StateSync::compare(const std::vector<MemberState>& members) {
+  const auto source = std::ranges::max_element(members, {}, &MemberState::version);
   Result result{source->version, {}};
   std::vector<std::size_t> behind;
-  for (std::size_t rank = 0; rank < standings.size(); ++rank) {
-    const MemberState& each = standings[rank];
+  for (std::size_t rank = 0; rank < members.size(); ++rank) {
+    const MemberState& each = members[rank];
     const bool has_weights =
         each.version == source->version && each.parameter_digest == source->parameter_digest;
     if (has_weights) result.samples.emplace(rank, each.samples);
@@ -96,7 +103,7 @@ void StateSync::compare(const std::vector<MemberState>& standings) {
   const std::string label = "state/" + key_;
   if (std::ranges::binary_search(behind, epoch_->rank())) {
     state_ = epoch_->receive(label);
-  } else if (&*source == &standings[epoch_->rank()] && !behind.empty()) {
+  } else if (&*source == &members[epoch_->rank()] && !behind.empty()) {
     epoch_->send_outcome(behind, label, learner_.state());  // Too large is the joiner's error.
   }
   result_ = std::move(result);

@@ -14,12 +14,14 @@ CommitDriver::CommitDriver(const GroupContext& group, GroupSetup setup, Events e
     : group_(group),
       setup_(std::move(setup)),
       events_(std::move(events)),
-      protocol_({.group = group.service,
-                 .backend = setup_.backend_name,
-                 .features = kExtendedGroup | (group.peer.options.insecure ? kInsecureGroup : 0),
-                 .timeout = group.peer.options.timeout,
-                 .dead_after = group.peer.options.limits.dead_after,
-                 .rules = group.peer.rules}) {}
+      protocol_(
+          {.group = group.service,
+           .backend = setup_.backend_name,
+           .features = kExtendedGroup |
+                       (group.peer.options.insecure && setup_.can_use_gloo ? kInsecureGroup : 0),
+           .timeout = group.peer.options.timeout,
+           .dead_after = group.peer.options.limits.dead_after,
+           .rules = group.peer.rules}) {}
 
 // Events.
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,6 +134,15 @@ def test_it_works_under_inference_mode(trio, op):
     with torch.inference_mode():
         totals = reduce_all(trio, [torch.ones(2) for _ in trio], op=op)
     assert totals[0].tolist() == [1 if op == "mean" else 3] * 2
+
+
+def test_a_function_runs_with_gradients_off(trio):
+    assert reduce_all(trio, [0] * 3, op=lambda a, b: torch.is_grad_enabled()) == [False] * 3
+
+
+def test_a_function_gets_the_kind_of_array_that_its_peer_asks_for(club):
+    groups = club.found(2, arrays="numpy")
+    assert reduce_all(groups, [torch.ones(1)] * 2, op=lambda a, b: type(b).__name__)[1] == "ndarray"
 
 
 def test_an_error_that_a_retry_would_meet_again_is_no_change_of_group(club, monkeypatch):
@@ -317,7 +327,7 @@ def _reduce_between_hosts(parent):
         libc.setns(host, new_network)
         ip("link set lo up", f"address add 10.9.0.{number}/24 dev eth0", "link set eth0 up")
 
-    def uses_links(second_host, **options):
+    def uses_links(second_host, has_torch=True, **options):
         libc.setns(hosts[0], new_network)
         with oxcart.Peer("broker", transport="tcp", **options) as first:
             oxcart.Broker(first)
@@ -327,7 +337,8 @@ def _reduce_between_hosts(parent):
             libc.setns(hosts[second_host], new_network)
             with oxcart.Peer(transport="tcp", **options) as second:
                 second.connect(address)
-                groups.append(oxcart.Group(second, "auto"))
+                with mock.patch("oxcart._learning.groups.has_torch", return_value=has_torch):
+                    groups.append(oxcart.Group(second, "auto"))
                 await_members(groups, 2)
                 assert reduce_all(groups, [torch.ones(MIB)] * 2)[0][0] == 2
                 return second.stats()["bytes_sent"] > MIB
@@ -335,6 +346,7 @@ def _reduce_between_hosts(parent):
     return {
         "two hosts": uses_links(1, insecure=True),
         "one host": uses_links(0, insecure=True),
+        "no torch": uses_links(1, has_torch=False, insecure=True),
         "a token": uses_links(1, token="a secret of some length"),
     }
 
@@ -344,4 +356,4 @@ def test_auto_takes_gloo_only_between_insecure_hosts(start_child):
     uses_links = start_child(_reduce_between_hosts).receive()
     if uses_links is None:
         pytest.skip("needs network namespaces")
-    assert uses_links == {"two hosts": False, "one host": True, "a token": True}
+    assert uses_links == {"two hosts": False, "one host": True, "no torch": True, "a token": True}

@@ -1,12 +1,9 @@
-// Topics, groups and the accumulator, as a C++ program uses them.
+// Topics and groups, as a C++ program uses them.
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <chrono>
-#include <deque>
 #include <future>
 #include <memory>
 #include <random>
@@ -14,11 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "groups.h"
 #include "groups/membership/view.h"
-#include "oxcart/accumulator.h"
-#include "oxcart/broker.h"
-#include "oxcart/tree/torch_bridge.h"
-#include "oxcart/untyped.h"
 #include "runtime/service_messages.h"
 #include "serving/function_table.h"
 #include "topics/snapshot.h"
@@ -28,39 +22,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-rpc::TimePoint soon() { return rpc::Clock::now() + 30s; }
+using test::soon;
 
-Tree filled(double value) { return {{}, {array_of(at::full({10'000}, value))}}; }
+Tree filled(double value) { return {{}, {Array::of(std::vector(10'000, value))}}; }
 
 double first_of(const Tree& tree) {
-  return at::Tensor(tensor_of(std::get<Array>(tree.leaves.at(0))))[0].item<double>();
+  return std::get<Array>(tree.leaves.at(0)).elements<double>().front();
 }
 
-class Collectives : public testing::Test {
- protected:
-  Collectives() { std::ignore = Broker(broker); }
-
-  Peer& add_peer() {
-    Peer& peer = peers.emplace_back();
-    peer.connect(address);
-    return peer;
-  }
-
-  // Oldest first, and in one epoch.
-  std::vector<Group> found(const std::vector<GroupSetup>& members) {
-    std::vector<Group> groups;
-    groups.reserve(members.size());
-    for (const GroupSetup& options : members) {
-      groups.push_back(Untyped::join(add_peer(), "group", options));
-      for (const Group& group : groups) group.wait(groups.size(), soon());
-    }
-    return groups;
-  }
-
-  Peer broker{{.name = "broker"}};
-  const std::string address = broker.listen();
-  std::deque<Peer> peers;
-};
+class Collectives : public test::WithBroker {};
 
 TEST_F(Collectives, ASubscriberGetsTheNewestValue) {
   const Subscription subscription = add_peer().subscribe("broker", "weights");
@@ -168,7 +138,7 @@ TEST(Snapshot, ThatIsCorruptIsRefusedOrLiesWithinItsFile) {
 class Stalling final : public Backend {
  public:
   explicit Stalling(std::shared_future<void> go) : go_(std::move(go)) {}
-  bool reduce(const at::TensorBase& /*flat*/, ReduceOp /*op*/) override {
+  bool reduce(const Array& /*flat*/, ReduceOp /*op*/) override {
     if (go_.valid()) go_.wait();
     return true;
   }
@@ -210,31 +180,18 @@ TEST_F(InDoubt, NobodyGetsAResultThatASurvivorLacks) {
   }
 }
 
-struct Descent final : Learner {
-  explicit Descent(double start) : weights(at::full({3}, start).set_requires_grad(true)) {}
-
-  NamedParameters parameters() override { return {{"weights", weights}}; }
-  Tree outline() override { return {{}, {Value{"three weights"}}}; }
-  Tree state() override { return {{}, {array_of(weights)}}; }
-  void load(const Tree& state) override { weights.fill_(first_of(state)); }
-  void apply() override { weights.sub_(weights.grad()); }
-
-  at::Tensor weights;
-};
-
-TEST_F(Collectives, MembersTakeTheOldestsWeightsAndApplyTheWeightedMean) {
-  const std::vector<Group> groups = found({{}, {}});
-  const auto train = [&](std::size_t rank, double gradient, std::int64_t samples) {
-    const auto learner = std::make_shared<Descent>(10.0 * static_cast<double>(rank + 1));
-    Accumulator accumulator(groups[rank], learner, {});
-    accumulator.step(0);
-    learner->weights.mutable_grad() = at::full({3}, gradient);
-    EXPECT_TRUE(accumulator.step(samples));
-    return learner->weights[0].item<double>();
-  };
-  auto other = std::async(std::launch::async, train, 1, 5, 3);
-  EXPECT_EQ(train(0, 1, 1), 6);
-  EXPECT_EQ(other.get(), 6);
+TEST_F(Collectives, AFoldThatHangsIsLeftBehind) {
+  std::vector<Group> groups = found({{}, {}}, {.timeout = 1s});
+  std::promise<void> go;
+  const auto hang = [until = go.get_future().share()](int, int) { return until.wait(), 0; };
+  const Future<int> other = groups[1].all_reduce(1, hang);
+  for (const Future<int>& result : {groups[0].all_reduce(1, hang), other}) {
+    EXPECT_THAT([&] { result.result(); },
+                testing::ThrowsMessage<rpc::Error>(testing::HasSubstr("did not return in time")));
+  }
+  groups[1].all_reduce(2, std::multiplies());
+  EXPECT_EQ(groups[0].all_reduce(3, std::multiplies()).result(), 6);
+  go.set_value();
 }
 
 }  // namespace

@@ -1,17 +1,19 @@
 """Accumulator: the core runs the rounds, and calls back here for the model and its optimizer."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from oxcart import _checks, _core
 from oxcart._errors import Error
 from oxcart._learning.groups import Group
-from oxcart._learning.learner import Learner
+from oxcart._optional import extra as needs_extra
+
+if TYPE_CHECKING:
+    import torch
 
 _FORMAT = 1
 
@@ -33,7 +35,7 @@ class Accumulator:
     def __init__(
         self,
         group: Group,
-        model: nn.Module,
+        model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         batch_size: int | None = None,
@@ -43,6 +45,9 @@ class Accumulator:
         overlap: bool = False,
         key: str = "",
     ) -> None:
+        with needs_extra("torch"):
+            from oxcart._learning.learner import Learner
+
         self._group = _checks.instance("group", group, Group)
         size = None if batch_size is None else _checks.integer("batch_size", batch_size, 1)
         overlap = _checks.flag("overlap", overlap)
@@ -88,12 +93,12 @@ class Accumulator:
         an error, what it took is kept for the next call, unless `clip` or the optimizer raised.
         """
         count = _checks.integer("samples", samples, 0, 2**53)
-        with self._alone():
+        with self._in_call():
             return self._core.step(count, metrics, self._learner.loss_scale())
 
     def flush(self) -> bool:
         """Applies the round that `overlap` has left under way, if there is one."""
-        with self._alone():
+        with self._in_call():
             return self._core.flush()
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,16 +113,17 @@ class Accumulator:
         if state["format"] != _FORMAT:
             raise ValueError(f"this release reads format {_FORMAT}, not {state['format']!r}")
         version = _checks.integer("the state's version", state["version"], 0)
-        with self._alone(), torch.inference_mode(False):
+        with self._in_call():
             self._learner.check(state)
             self._learner.load(state)
             self._core.restore(version)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _in_call(self) -> Iterator[None]:
         if not self._in_use.acquire(blocking=False):
             raise Error("this Accumulator is in use, by another thread or by its own step")
         try:
-            yield
+            with self._learner.updating():
+                yield
         finally:
             self._in_use.release()

@@ -1,14 +1,23 @@
 """Broker and Group: they check their arguments, and pick a backend."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal, Self
-
-import torch
-import torch.distributed as dist
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from oxcart import _checks, _core
 from oxcart._calls.peer import Peer
+from oxcart._optional import extra, has_torch, imported_torch
+
+if TYPE_CHECKING:
+    import torch
+
+# What carries the arrays of each type of device. Those of any other type go over the peers' links.
+_KINDS_BY_DEVICE = {
+    "auto": {"cpu": "gloo", "cuda": "nccl"},
+    "gloo": {"cpu": "gloo", "cuda": "gloo"},
+    "nccl": {"cuda": "nccl"},
+    "oxcart": {},
+}
 
 
 class Broker:
@@ -38,7 +47,7 @@ class Group:
     min_size: with fewer than so many, the group has no members and its work waits.
     backend: what carries reductions. "oxcart" is the peers' own links. "auto" is that, except
         without a token: then CUDA tensors go by NCCL, and the others by Gloo if the members are on
-        several hosts and all have `insecure=True`. The sockets of those two take anyone.
+        several hosts and all have torch and `insecure=True`. The sockets of those two take anyone.
     """
 
     def __init__(
@@ -55,14 +64,18 @@ class Group:
         _checks.choice("backend", backend, "auto", "gloo", "nccl", "oxcart")
         if backend == "auto" and peer._has_token():
             backend = "oxcart"
-        kinds = _kinds_by_device(backend)
+        if backend in ("gloo", "nccl") and not _is_available(backend):
+            raise ValueError(
+                f"the backend {backend!r} is not available with this torch on this host"
+            )
         self._core = _core.Group(
             peer,
             name,
             _checks.instance("broker", broker, str),
             _checks.integer("min_size", min_size, 1),
             backend,
-            partial(_make_backend, backend, kinds, peer._timeout()) if kinds else None,
+            None if backend == "oxcart" else partial(_TorchBackend, backend, peer._timeout()),
+            has_torch(),
         )
         peer._keep_open()
 
@@ -94,7 +107,9 @@ class Group:
 
         If membership changes under it, the future fails with GroupChanged on all who remain.
         """
-        if not callable(op):
+        if callable(op):
+            op = partial(_fold, op)
+        else:
             _checks.choice("op", op, "sum", "mean", "min", "max")
         _checks.instance("key", key, str)
         return self._core.all_reduce(self._peer, self._name, tree, op, key)
@@ -112,32 +127,43 @@ class Group:
         return f"<oxcart.Group {self._name!r} of {self._peer.name!r}>"
 
 
-def _kinds_by_device(backend: str) -> dict[str, str]:
-    """Tensors on any other type of device go over the peers' links."""
-    has = {
-        "gloo": dist.is_available() and dist.is_gloo_available(),
-        "nccl": dist.is_available() and dist.is_nccl_available() and torch.cuda.is_available(),
-    }
-    if not has.get(backend, True):
-        raise ValueError(f"the backend {backend!r} is not available with this torch on this host")
-    kinds = {
-        "auto": {"cpu": "gloo", "cuda": "nccl"},
-        "gloo": {"cpu": "gloo", "cuda": "gloo"},
-        "nccl": {"cuda": "nccl"},
-        "oxcart": {},
-    }[backend]
-    return {device: kind for device, kind in kinds.items() if has[kind]}
+def _fold(op: Callable[[Any, Any], Any], left: object, right: object) -> object:
+    if (torch := imported_torch()) is None:
+        return op(left, right)
+    with torch.no_grad():
+        return op(left, right)
 
 
-def _make_backend(
-    backend: str, kinds: dict[str, str], timeout: float, communicator: _core.Communicator
-) -> Any:
-    if backend == "auto" and not communicator.defaults_to_gloo():
-        kinds = {device: kind for device, kind in kinds.items() if kind != "gloo"}
-    if not kinds:
-        return None
-    from oxcart._learning.process_groups import (
-        Backend,  # Some builds of torch lack what it imports.
-    )
+def _is_available(kind: str) -> bool:
+    with extra("torch"):
+        import torch
+        import torch.distributed as dist
 
-    return Backend(kinds, timeout, communicator)
+    if not dist.is_available():
+        return False
+    if kind == "gloo":
+        return dist.is_gloo_available()
+    return dist.is_nccl_available() and torch.cuda.is_available()
+
+
+class _TorchBackend:
+    """The process groups of one epoch. It imports torch only once it is given an array."""
+
+    def __init__(self, backend: str, timeout: float, communicator: _core.Communicator) -> None:
+        self.kinds = dict(_KINDS_BY_DEVICE[backend])
+        if backend == "auto" and not communicator.defaults_to_gloo():
+            del self.kinds["cpu"]
+        self._timeout, self._communicator = timeout, communicator
+
+    def __call__(self, flat: "torch.Tensor", op: str) -> bool:
+        return self._reduce is not None and self._reduce(flat, op)
+
+    @cached_property
+    def _reduce(self) -> "Callable[[torch.Tensor, str], bool] | None":
+        kinds = {device: kind for device, kind in self.kinds.items() if _is_available(kind)}
+        if not kinds:
+            return None
+        # Some builds of torch lack what this imports.
+        from oxcart._learning.process_groups import Backend
+
+        return Backend(kinds, self._timeout, self._communicator)

@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from oxcart import _checks
 from oxcart._learning import optimizers, plain_state
+from oxcart._learning.model_tensors import ModelTensors, buffers_with_data
 from oxcart._logs import logger
 
 
@@ -28,6 +30,7 @@ class Learner:
         settings: dict[str, str],
     ) -> None:
         self._model = _checks.instance("model", model, nn.Module)
+        self.tensors = ModelTensors(model)
         self._optimizers = optimizers.listed(optimizer)
         self._extra = dict(_checks.instance("extra", extra, Mapping))
         self._settings = {**settings, "clip": _describe_clip(clip)}
@@ -46,11 +49,11 @@ class Learner:
         for each in self._optimizers:
             self._optimized_names(each)
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return dict(self._model.named_parameters())
-
-    def buffers(self) -> dict[str, Tensor]:
-        return dict(self._model.named_buffers())
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """What is made under the caller's inference mode could not be updated by a later step."""
+        with torch.inference_mode(False), torch.no_grad():
+            yield
 
     def sparse_parameters(self) -> set[str]:
         """SparseAdam takes only sparse gradients. Torch's other optimizers all take dense ones."""
@@ -160,23 +163,16 @@ class Learner:
             "optimizer": self._of_optimizers(lambda each: each.state_dict()),
             "extra": {name: each.state_dict() for name, each in self._extra.items()},
         }
-        buffers = self._buffers_with_data().items()
+        buffers = buffers_with_data(self._model).items()
         if unsaved := {name: each.detach() for name, each in buffers if name not in state["model"]}:
             state["buffers"] = unsaved
         if self._scaler:
             state["scaler"] = self._scaler.state_dict()
         return state
 
-    def _buffers_with_data(self) -> dict[str, Tensor]:
-        return {
-            name: each
-            for name, each in self._model.named_buffers()
-            if not (is_lazy(each) or each.is_meta or each.is_mkldnn or each.is_nested)
-        }
-
     def _load_buffers(self, saved: Mapping[str, Tensor]) -> None:
         """Those that are not persistent. One of another shape is a cache, and stays as it is."""
-        for name, buffer in self._buffers_with_data().items():
+        for name, buffer in buffers_with_data(self._model).items():
             if name in saved and saved[name].shape == buffer.shape:
                 module, _, attribute = name.rpartition(".")
                 value = saved[name].to(buffer)

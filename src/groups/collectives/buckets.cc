@@ -1,60 +1,57 @@
 #include "groups/collectives/buckets.h"
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/bitwise_right_shift.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/view_as_real.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <utility>
 
+#include "groups/collectives/arithmetic.h"
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/tree/detail/accelerator.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/errors.h"
 
 namespace oxcart {
 namespace {
 
-using Type = c10::ScalarType;
-
-bool is_ordering(ReduceOp op) { return op == ReduceOp::kMin || op == ReduceOp::kMax; }
-
-Type result_type(Type type, ReduceOp op) {
-  if (op == ReduceOp::kMean && c10::isIntegralType(type, /*includeBool=*/true)) return Type::Double;
-  return op == ReduceOp::kSum && type == Type::Bool ? Type::Long : type;
+ScalarType result_type(ScalarType type, ReduceOp op) {
+  const bool is_bool = type == ScalarType::kBool;
+  if (op == ReduceOp::kMean && (is_bool || is_integer(kind_of(type)))) return ScalarType::kFloat64;
+  return op == ReduceOp::kSum && is_bool ? ScalarType::kInt64 : type;
 }
 
-// Undefined for one that cannot be reduced.
-Type travelling_type(Type type, ReduceOp op) {
-  switch (result_type(type, op)) {
-    case Type::Bool:
-      return Type::Byte;
-    case Type::Short:
-    case Type::UInt16:
-    case Type::UInt32:
-      return Type::Long;
-    case Type::Half:
-    case Type::BFloat16:
-      return op == ReduceOp::kMean ? Type::Float : type;  // The sum must not overflow.
-    case Type::ComplexFloat:
-    case Type::ComplexDouble:
-      return is_ordering(op) ? Type::Undefined : type;
-    case Type::Byte:
-    case Type::Char:
-    case Type::Int:
-    case Type::Long:
-    case Type::Float:
-    case Type::Double:
-      return result_type(type, op);
+// `kUndefined` for a type that cannot be reduced.
+ScalarType travelling_type(ScalarType type, ReduceOp op) {
+  using enum ScalarType;
+  switch (const ScalarType result = result_type(type, op)) {
+    case kBool:
+      return kUInt8;
+    case kInt16:
+    case kUInt16:
+    case kUInt32:
+      return kInt64;
+    case kFloat16:
+    case kBFloat16:
+      return op == ReduceOp::kMean ? kFloat32 : result;  // The sum must not overflow.
+    case kComplex64:
+    case kComplex128:
+      return op == ReduceOp::kMin || op == ReduceOp::kMax ? kUndefined : result;
+    case kUInt8:
+    case kInt8:
+    case kInt32:
+    case kInt64:
+    case kFloat32:
+    case kFloat64:
+      return result;
     default:
-      return Type::Undefined;
+      return kUndefined;
   }
 }
 
-at::Tensor high_half(const at::Tensor& longs) { return at::bitwise_right_shift(longs, 32); }
+void use_device(Device device) {
+  if (!device.is_cpu()) Accelerator::get().make_current(device);
+}
 
 // `part`'s place in `flat`. It moves `offset` on, in bytes.
 Array next_slice(const Array& flat, const Array& part, std::size_t& offset) {
@@ -64,24 +61,52 @@ Array next_slice(const Array& flat, const Array& part, std::size_t& offset) {
   return slice;
 }
 
+// The numbers, and then their high halves. The sum of those shows whether the numbers' overflowed.
+Array with_high_halves(const Array& flat) {
+  const Array host = dense_on(kCpu, flat);
+  const std::span numbers = host.elements<std::int64_t>();
+  Array both = Array::empty(flat.kind, flat.dtype, {2 * std::ssize(numbers)});
+  const auto halves = std::ranges::copy(numbers, both.elements<std::int64_t>().begin()).out;
+  std::ranges::transform(numbers, halves, [](std::int64_t number) { return number >> 32; });
+  return dense_on(flat.device, both);
+}
+
+// Of the sum of such arrays. Each member's low half carries at most 1 into the high one.
+std::optional<std::int64_t> first_overflow(const Array& sums, std::size_t members) {
+  const Array host = dense_on(kCpu, sums);
+  const std::span both = host.elements<std::int64_t>();
+  const std::int64_t count = std::ssize(both) / 2;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const auto carry = static_cast<std::uint64_t>(both[i] >> 32) - both[count + i];
+    if (carry > members) return i;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::int64_t> first_difference(const Array& a, const Array& b) {
+  if (are_identical(a, b)) return std::nullopt;
+  const Array ours = dense_on(kCpu, a);
+  const Array theirs = dense_on(kCpu, b);
+  const char* const found = std::mismatch(ours.data, ours.data + ours.nbytes(), theirs.data).first;
+  return (found - ours.data) / a.dtype.itemsize;
+}
+
 }  // namespace
 
 bool Buckets::can_reduce(const Array& array, ReduceOp op) {
   return array.kind == ArrayKind::kBatchSize ||
-         travelling_type(torch_type(array.dtype), op) != Type::Undefined;
+         travelling_type(array.dtype.scalar, op) != ScalarType::kUndefined;
 }
 
 Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
-  const c10::InferenceMode normal(false);  // Another thread is to update them.
   for (const std::size_t leaf : tree.structure.sorted_leaves()) {
     const auto* array = std::get_if<Array>(&tree.leaves[leaf]);
     if (array == nullptr || array->kind == ArrayKind::kBatchSize) continue;
     auto bucket = std::ranges::find_if(buckets_, [array](const Bucket& each) {
-      return each.dtype == torch_type(array->dtype) &&
-             each.device.is_cpu() == array->device.is_cpu();
+      return each.type == array->dtype.scalar && each.device.is_cpu() == array->device.is_cpu();
     });
     if (bucket == buckets_.end()) {
-      bucket = buckets_.insert(bucket, {torch_type(array->dtype), array->device});
+      bucket = buckets_.insert(bucket, {array->dtype.scalar, array->device});
     }
     if (bucket->device != array->device) throw BatchError("a tree to reduce may use one GPU only");
     bucket->size += element_count(array->sizes);
@@ -89,7 +114,7 @@ Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
   }
   for (Bucket& bucket : buckets_) {
     const Array flat =
-        Array::empty(ArrayKind::kTensor, dtype_of(bucket.dtype), {bucket.size}, bucket.device);
+        Array::empty(ArrayKind::kTensor, DType::of(bucket.type), {bucket.size}, bucket.device);
     CopyPlan plan;
     std::size_t offset = 0;
     for (const std::size_t leaf : bucket.leaves) {
@@ -98,57 +123,61 @@ Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
       part.buffer = {};
     }
     plan.run();
-    bucket.flat = tensor_of(flat).to(travelling_type(bucket.dtype, op));
-    finish_queued_work(bucket.device);
+    bucket.flat = as_type(flat, travelling_type(bucket.type, op));
+    finish_queued_work(bucket.device);  // The reducer's thread goes on, on another stream.
   }
 }
 
 void Buckets::widen(std::size_t members) {
+  using enum ScalarType;
   if (op_ != ReduceOp::kSum || members == 1) return;
-  for (Bucket& bucket : buckets_) {
-    const at::Tensor flat(bucket.flat);
-    if (bucket.dtype == Type::Byte || bucket.dtype == Type::Char) {
-      bucket.flat = flat.to(Type::Int);
-    } else if (bucket.dtype == Type::Int) {
-      bucket.flat = flat.to(Type::Long);
-    } else if (bucket.dtype == Type::Long) {
-      bucket.flat = at::cat({flat, high_half(flat)});  // Whose sum shows an overflow.
-    } else if ((bucket.dtype == Type::Half || bucket.dtype == Type::BFloat16) && members > 2) {
-      bucket.flat = flat.to(Type::Float);  // So that it is rounded once.
+  for (auto& [type, device, size, leaves, flat] : buckets_) {
+    use_device(device);
+    if (type == kUInt8 || type == kInt8) {
+      flat = as_type(flat, kInt32);
+    } else if (type == kInt32) {
+      flat = as_type(flat, kInt64);
+    } else if (type == kInt64) {
+      flat = with_high_halves(flat);
+    } else if ((type == kFloat16 || type == kBFloat16) && members > 2) {
+      flat = as_type(flat, kFloat32);  // Then the sum is rounded once.
     }
   }
 }
 
-at::TensorBase Buckets::narrowed_sum(const Bucket& bucket, std::size_t members) const {
-  const at::Tensor flat(bucket.flat);
-  const at::Tensor wide = flat.slice(0, 0, bucket.size);
-  at::Tensor sum = wide.to(result_type(bucket.dtype, op_));
-  at::Tensor is_wrong;
-  if (flat.numel() > bucket.size) {
-    const at::Tensor carry = high_half(sum).sub(flat.slice(0, bucket.size));
-    is_wrong = carry.abs().gt(static_cast<std::int64_t>(members));
-  } else if (sum.dtype() != wide.dtype() && c10::isIntegralType(sum.scalar_type(), false)) {
-    is_wrong = sum.to(wide.scalar_type()).ne(wide);
+void Buckets::for_each_flat(FunctionRef<void(const Array&)> visit) const {
+  using enum ScalarType;
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.size == 0) continue;
+    use_device(bucket.device);
+    const ScalarType type = bucket.flat.dtype.scalar;
+    const ScalarType real = type == kComplex64 ? kFloat32 : type == kComplex128 ? kFloat64 : type;
+    visit(flat_view(bucket.flat, real));
   }
-  if (!is_wrong.defined() || !is_wrong.any().item<bool>()) return sum;
-  auto index = is_wrong.nonzero()[0].item<std::int64_t>();
+}
+
+// The reduced elements, in the type of the result.
+Array Buckets::narrowed(const Bucket& bucket, std::size_t members) const {
+  const Array& wide = bucket.flat;
+  Array result = as_type(wide, result_type(bucket.type, op_));
+  std::optional<std::int64_t> wrong;
+  if (wide.sizes[0] > bucket.size) {
+    wrong = first_overflow(wide, members);
+  } else if (result.dtype != wide.dtype && is_integer(kind_of(result.dtype.scalar))) {
+    wrong = first_difference(as_type(result, wide.dtype.scalar), wide);
+  }
+  if (wrong) refuse_sum(bucket, *wrong);
+  return result;
+}
+
+void Buckets::refuse_sum(const Bucket& bucket, std::int64_t index) const {
   const auto leaf = std::ranges::find_if(bucket.leaves, [&](std::size_t each) {
     index -= element_count(std::get<Array>(tree_.leaves[each]).sizes);
     return index < 0;
   });
   throw BatchError(fmt::format("the sum at {} does not fit {}",
                                quote_path(tree_.structure.leaf_path(*leaf)),
-                               dtype_of(bucket.dtype).name()));
-}
-
-std::vector<at::TensorBase> Buckets::flats() const {
-  std::vector<at::TensorBase> flats;
-  for (const Bucket& bucket : buckets_) {
-    const at::Tensor flat(bucket.flat);
-    if (bucket.size > 0)
-      flats.push_back(flat.is_complex() ? at::view_as_real(flat).view(-1) : flat);
-  }
-  return flats;
+                               DType::of(bucket.type).name()));
 }
 
 Tree Buckets::finish(const Tree& outline, std::size_t members) && {
@@ -159,8 +188,9 @@ Tree Buckets::finish(const Tree& outline, std::size_t members) && {
     }
   }
   for (const Bucket& bucket : buckets_) {
-    if (op_ == ReduceOp::kMean) at::Tensor(bucket.flat).div_(static_cast<double>(members));
-    const Array flat = array_of(narrowed_sum(bucket, members));
+    use_device(bucket.device);
+    if (op_ == ReduceOp::kMean) divide({&bucket.flat, 1}, static_cast<double>(members));
+    const Array flat = narrowed(bucket, members);
     finish_queued_work(bucket.device);
     std::size_t offset = 0;
     for (const std::size_t leaf : bucket.leaves) {

@@ -1,15 +1,18 @@
 #include "groups/collectives/reducer.h"
 
-#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
-#include <thread>
+#include <map>
+#include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include "groups/collectives/arithmetic.h"
 #include "groups/collectives/ring.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/framework.h"
 #include "runtime/background_error.h"
 
 namespace oxcart {
@@ -18,7 +21,6 @@ namespace {
 constexpr std::uint64_t kPieceBytes = 2 << 20;
 
 Promise::Outcome fold_all(const detail::Fold& fold, std::vector<Tree> trees) {
-  const c10::NoGradGuard no_grad;
   try {
     for (std::size_t i = 1; i < trees.size(); ++i) {
       trees[0] = fold(std::move(trees[0]), std::move(trees[i]));
@@ -29,18 +31,19 @@ Promise::Outcome fold_all(const detail::Fold& fold, std::vector<Tree> trees) {
   }
 }
 
-// A user's function cannot be interrupted, so it gets a thread that can be left behind.
+// A user's function cannot be interrupted, so it gets an executor that can be left behind.
 Promise::Outcome fold_in_time(const PeerContext& peer_context, detail::Fold fold,
                               std::vector<Tree> trees) {
   const auto promise = std::make_shared<Promise>();
-  std::thread thread([promise, fold = std::move(fold), trees = std::move(trees)]() mutable {
+  SerialExecutor executor("oxcart-fold");
+  executor.post([promise, fold = std::move(fold), trees = std::move(trees)]() mutable {
+    const GradientsOff gradients_off;
     promise->settle(fold_all(fold, std::move(trees)));
   });
   if (promise->wait(rpc::after(rpc::Clock::now(), peer_context.options.timeout), nullptr)) {
-    thread.join();
     return promise->outcome();
   }
-  thread.detach();
+  executor.detach();
   return rpc::Error(rpc::ErrorKind::kTimeout,
                     fmt::format("the function given as op did not return in time on '{}'",
                                 peer_context.node->name()));
@@ -81,13 +84,13 @@ Promise::Outcome reduce_buckets(ReducerContext& epoch, Reduction& reduction, std
   Buckets& buckets = reduction.buckets.value();
   if (epoch.is_extended()) buckets.widen(epoch.size());
   std::size_t index = 0;
-  for (const at::TensorBase& flat : buckets.flats()) {
+  buckets.for_each_flat([&](const Array& flat) {
     const std::string label = fmt::format("ring/{}/{}", ticket, index++);
     // Gloo and NCCL may lose a NaN when they compare.
-    const bool needs_ring = epoch.is_extended() && op != ReduceOp::kSum && flat.is_floating_point();
+    const bool needs_ring = epoch.is_extended() && op != ReduceOp::kSum && is_inexact(flat);
     const bool is_done = backend != nullptr && !needs_ring && backend->reduce(flat, op);
     if (!is_done && epoch.size() > 1) reduce_round_ring(epoch, label, flat, op, piece_bytes);
-  }
+  });
   try {
     return std::move(buckets).finish(reduction.outline, epoch.size());
   } catch (const BatchError&) {
@@ -108,53 +111,51 @@ Promise::Outcome carry_out(ReducerContext& epoch, Reduction& reduction, std::uin
 
 }  // namespace
 
-void Reducer::start(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend) {
-  const std::scoped_lock lock(mutex_);
-  std::thread([this, epoch, make_backend = std::move(make_backend)]() mutable {
-    try {
-      run(epoch, std::exchange(make_backend, nullptr));
-    } catch (const std::exception&) {
-      epoch->fail(BackgroundError::current().error);
+// What the executor's tasks work on.
+class Reducer::Worker {
+ public:
+  Worker(std::shared_ptr<ReducerContext> epoch, MakeBackend make_backend, SerialExecutor& executor)
+      : epoch_(std::move(epoch)), executor_(executor), make_backend_(std::move(make_backend)) {}
+
+  // Tickets may come out of order.
+  void add(std::uint64_t ticket, std::shared_ptr<Reduction> reduction) {
+    executor_.assert_current();
+    waiting_.emplace(ticket, std::move(reduction));
+    for (; waiting_.contains(next_ticket_) && !epoch_->is_over(); ++next_ticket_) {
+      const std::shared_ptr<Reduction> next = std::move(waiting_.extract(next_ticket_).mapped());
+      if (next->op && make_backend_) backend_ = std::exchange(make_backend_, nullptr)(epoch_);
+      epoch_->hold(next_ticket_, carry_out(*epoch_, *next, next_ticket_, backend_.get()));
     }
-    const std::scoped_lock ending(mutex_);
-    is_running_ = false;
-    changed_.notify_all();
-  }).detach();
-  is_running_ = true;
+  }
+
+  void fail(rpc::Error error) {
+    executor_.cancel();
+    epoch_->fail(std::move(error));
+  }
+
+ private:
+  const std::shared_ptr<ReducerContext> epoch_;
+  SerialExecutor& executor_;
+  MakeBackend make_backend_ OXCART_GUARDED_BY(executor_);
+  std::unique_ptr<Backend> backend_ OXCART_GUARDED_BY(executor_);
+  std::map<std::uint64_t, std::shared_ptr<Reduction>> waiting_ OXCART_GUARDED_BY(executor_);
+  std::uint64_t next_ticket_ OXCART_GUARDED_BY(executor_) = 0;
+};
+
+void Reducer::start(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend) {
+  const auto worker = std::make_shared<Worker>(epoch, std::move(make_backend), executor_);
+  worker_ = worker;
+  executor_.on_error([worker](const std::exception& /*error*/) {
+    worker->fail(BackgroundError::current().error);
+  });
+  // The epoch's last owner may hold the GIL, which the thread needs in order to end.
+  executor_.detach();
 }
 
 void Reducer::add(std::uint64_t ticket, std::shared_ptr<Reduction> reduction) {
-  const std::scoped_lock lock(mutex_);
-  queue_.emplace(ticket, std::move(reduction));
-  changed_.notify_all();
-}
-
-void Reducer::stop() {
-  std::unique_lock lock(mutex_);
-  is_stopped_ = true;
-  const auto dropped = std::exchange(queue_, {});
-  changed_.notify_all();
-  lock.unlock();
-}
-
-void Reducer::await_end(rpc::TimePoint until) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, until, [this] { return !is_running_; });
-}
-
-void Reducer::run(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend) {
-  const c10::NoGradGuard no_grad;
-  std::unique_ptr<Backend> backend;
-  for (std::uint64_t ticket = 0; const auto reduction = next(ticket); ++ticket) {
-    if (reduction->op && make_backend) backend = std::exchange(make_backend, nullptr)(epoch);
-    epoch->hold(ticket, carry_out(*epoch, *reduction, ticket, backend.get()));
-  }
-}
-
-std::shared_ptr<Reduction> Reducer::next(std::uint64_t ticket) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return is_stopped_ || queue_.contains(ticket); });
-  return is_stopped_ ? nullptr : std::move(queue_.extract(ticket).mapped());
+  executor_.post([worker = worker_, ticket, reduction = std::move(reduction)]() mutable {
+    worker.lock()->add(ticket, std::move(reduction));
+  });
 }
 
 }  // namespace oxcart

@@ -1,41 +1,35 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
-#include <functional>
-#include <map>
 #include <memory>
-#include <mutex>
 
 #include "groups/collectives/reducer_context.h"
 #include "groups/collectives/reduction.h"
 #include "oxcart/backend.h"
+#include "oxcart/base/serial_executor.h"
 
 namespace oxcart {
 
-/// The thread that moves an epoch's data, one reduction at a time in the order of their tickets.
-/// Any thread may use it.
+/// Moves an epoch's data, one reduction at a time in the order of their tickets. Each epoch has an
+/// executor of its own for that, because a call into Gloo cannot be interrupted: one that is stuck
+/// is left behind. After `start`, any thread may use it.
 class Reducer {
  public:
   using MakeBackend = decltype(GroupSetup::make_backend);
 
-  /// Starts a thread, which keeps `epoch` and this, a part of it, alive until `stop`.
+  /// Keeps `epoch`, of which this is a part, alive until `stop` and the end of the work in hand.
   void start(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend);
   void add(std::uint64_t ticket, std::shared_ptr<Reduction> reduction);
-  void stop();
-  /// For an orderly exit. A thread that is stuck in its backend is left behind at `until`.
-  void await_end(rpc::TimePoint until);
+  /// Drops the reductions that have not begun. It does not wait.
+  void stop() { executor_.cancel(); }
+  /// For an orderly exit, after `stop`. A thread that is still busy at `until` is left behind.
+  void await_end(rpc::TimePoint until) { executor_.join(until); }
 
  private:
-  void run(const std::shared_ptr<ReducerContext>& epoch, MakeBackend make_backend);
-  /// Null after `stop`.
-  std::shared_ptr<Reduction> next(std::uint64_t ticket);
+  class Worker;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::uint64_t, std::shared_ptr<Reduction>> queue_;
-  bool is_stopped_ = false;
-  bool is_running_ = false;
+  std::weak_ptr<Worker> worker_;  // The executor owns it, and so frees the backend on its thread.
+  SerialExecutor executor_{"oxcart-reducer"};
 };
 
 }  // namespace oxcart

@@ -1,40 +1,19 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
-#include <vector>
 
+#include "oxcart/detail/array_learner.h"
 #include "oxcart/group.h"
-#include "oxcart/tree/torch_bridge.h"
+
+#ifdef OXCART_LIBTORCH
+#include "oxcart/learner.h"
+#endif
 
 namespace oxcart {
-
-using NamedParameters = std::vector<std::pair<std::string, at::TensorBase>>;
-
-/// A model and its optimizer. An `Accumulator` uses it only inside its own calls.
-class Learner {
- public:
-  virtual ~Learner() = default;
-
-  virtual NamedParameters parameters() = 0;
-  /// A tree of texts that all members must have alike, such as the parameters' shapes.
-  virtual Tree outline() = 0;
-  /// What a joiner needs. It may point into the model.
-  virtual Tree state() = 0;
-  virtual void load(const Tree& state) = 0;
-  /// Updates the parameters from their gradients, in the same way on every member.
-  virtual void apply() = 0;
-  /// Tensors that a forward pass may change. Each step makes them alike on all members.
-  virtual NamedParameters buffers() { return {}; }
-  /// Runs in the place of `apply` when the group's gradient is not finite.
-  virtual void skip() {}
-};
 
 struct AccumulatorOptions {
   /// The samples that the group must hold for a step. With none, each member contributes once.
@@ -55,10 +34,12 @@ struct StepOptions {
 };
 
 /// Keeps the members of a group on the same weights, by applying the sample-weighted mean of their
-/// gradients on each. It is for one thread at a time.
+/// gradients on each. It is for one thread at a time, but any thread may call its const methods.
 class Accumulator {
  public:
-  Accumulator(const Group& group, std::shared_ptr<Learner> learner, AccumulatorOptions options);
+  /// With libtorch, `learner` is an `oxcart::Learner`.
+  Accumulator(const Group& group, std::shared_ptr<detail::ArrayLearner> learner,
+              AccumulatorOptions options);
   Accumulator(Accumulator&&) noexcept;
   ~Accumulator();
 

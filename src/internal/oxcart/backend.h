@@ -1,7 +1,6 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
-
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <span>
@@ -10,7 +9,6 @@
 #include <vector>
 
 #include "oxcart/group.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 
@@ -32,8 +30,9 @@ class Communicator {
   /// The IP address at which the others reach this host.
   virtual std::string host() const = 0;
   virtual bool is_over() const = 0;
-  /// Whether the backend "auto" means Gloo. It does across hosts if every peer is `insecure`, and
-  /// beside a member of the first release, for which it always does. All members agree on it.
+  /// Whether the backend "auto" means Gloo. It does across hosts if every peer is `insecure` and
+  /// has torch, and beside a member of the first release, for which it always does. All members
+  /// agree on it.
   virtual bool defaults_to_gloo() const = 0;
 
   /// A member takes each `label` once.
@@ -51,7 +50,7 @@ class Backend {
   /// Reduces `flat` in place, or returns false to leave it to the peers' links. `op` is never
   /// `kMean`. An exception ends the epoch. Unless it is `kGroupChanged`, or a member has been lost,
   /// the members get it as their error.
-  virtual bool reduce(const at::TensorBase& flat, ReduceOp op) = 0;
+  virtual bool reduce(const Array& flat, ReduceOp op) = 0;
 };
 
 /// `GroupOptions`, and the way that the group reduces.
@@ -60,6 +59,8 @@ struct GroupSetup {
   std::size_t min_size = 1;
   /// Members must agree on it.
   std::string backend_name = "oxcart";
+  /// A member that has no torch keeps the backend "auto" from meaning Gloo.
+  bool can_use_gloo = true;
   /// It may give null.
   std::function<std::unique_ptr<Backend>(std::shared_ptr<Communicator>)> make_backend{};
 };

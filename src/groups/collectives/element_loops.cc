@@ -1,0 +1,211 @@
+#include "groups/collectives/element_loops.h"
+
+#include <bit>
+#include <complex>
+#include <concepts>
+#include <limits>
+#include <stdexcept>
+#include <type_traits>
+
+#include "oxcart/tree/detail/elements.h"
+
+namespace oxcart::loops {
+namespace {
+
+// At -O2, GCC vectorises only a loop that needs no check for overlap and leaves no remainder.
+constexpr std::int64_t kBlock = 32;
+
+template <typename T>
+concept Half = std::same_as<T, Float16> || std::same_as<T, BFloat16>;
+template <typename T>
+concept Float = std::floating_point<T> || Half<T>;
+template <typename T>
+concept Complex = requires(const T& number) { number.imag(); };
+
+// A bool is read as a byte, since NumPy's may hold any.
+template <typename T>
+using Stored = std::conditional_t<std::same_as<T, bool>, std::uint8_t, T>;
+// The type in which an element is computed.
+template <typename T>
+using Computed = std::conditional_t<Half<T>, float, T>;
+
+template <typename T>
+T* data_as(const Array& array) {
+  return reinterpret_cast<T*>(array.data);
+}
+
+template <typename T>
+std::int64_t count_as(const Array& array) {
+  return static_cast<std::int64_t>(array.nbytes() / sizeof(T));
+}
+
+template <typename Target, typename Source, typename Update>
+void update_each(Target* __restrict target, const Source* __restrict source, std::int64_t count,
+                 Update update) {
+  std::int64_t start = 0;
+  for (; start + kBlock <= count; start += kBlock) {
+    for (std::int64_t i = 0; i < kBlock; ++i) update(target[start + i], source[start + i]);
+  }
+  for (; start < count; ++start) update(target[start], source[start]);
+}
+
+template <typename T, typename Update>
+void update_each(const Array& target, const Array& source, Update update) {
+  update_each(data_as<T>(target), data_as<T>(source), count_as<T>(target), update);
+}
+
+template <typename T, typename Visit>
+void visit_each(const Array& array, Visit visit) {
+  T* const data = data_as<T>(array);
+  const std::int64_t count = count_as<T>(array);
+  std::int64_t start = 0;
+  for (; start + kBlock <= count; start += kBlock) {
+    for (std::int64_t i = 0; i < kBlock; ++i) visit(data[start + i]);
+  }
+  for (; start < count; ++start) visit(data[start]);
+}
+
+// Calls `visit` with a float or a double, whichever the array's elements or their parts are.
+template <typename Visit>
+void with_precision(const Array& array, double number, Visit visit) {
+  using enum ScalarType;
+  const ScalarType type = array.dtype.scalar;
+  if (type == kFloat32 || type == kComplex64) return visit(static_cast<float>(number));
+  if (type == kFloat64 || type == kComplex128) return visit(number);
+  throw std::invalid_argument("cannot scale an array of " + array.dtype.name());
+}
+
+using ConvertLoop = void (*)(const Array& target, const Array& source);
+
+template <typename From, typename To>
+void convert_each(const Array& target, const Array& source) {
+  update_each(data_as<To>(target), data_as<Stored<From>>(source), count_as<To>(target),
+              [](To& result, Stored<From> element) {
+                result = To(static_cast<Computed<To>>(static_cast<Computed<From>>(element)));
+              });
+}
+
+template <typename From, typename To>
+constexpr bool has_loop() {
+  if (std::same_as<From, To>) return false;
+  if (Float<From>) return Float<To> && !(Half<From> && Half<To>);
+  if (!std::integral<From>) return false;
+  constexpr auto kIsWide = []<typename T>(T) { return std::is_signed_v<T> && sizeof(T) >= 4; };
+  return std::same_as<To, double> || (std::integral<To> && (kIsWide(From()) || kIsWide(To())));
+}
+
+// Null if there is none.
+ConvertLoop convert_loop(ScalarType from, ScalarType to) {
+  const auto is_plain = [](ScalarType type) {
+    const NumberKind kind = kind_of(type);
+    return kind == NumberKind::kBool || is_integer(kind) ||
+           (kind == NumberKind::kFloat && DType::of(type).itemsize > 1);
+  };
+  if (!is_plain(from) || !is_plain(to)) return nullptr;
+  return dispatch(from, [to]<typename From>(std::type_identity<From>) {
+    return dispatch(to, []<typename To>(std::type_identity<To>) -> ConvertLoop {
+      if constexpr (has_loop<From, To>()) return convert_each<From, To>;
+      return nullptr;
+    });
+  });
+}
+
+template <typename T>
+void combine_each(const Array& target, const Array& source, ReduceOp op) {
+  using Number = Computed<T>;
+  // NOLINTBEGIN(misc-redundant-expression): only a NaN differs from itself.
+  if (op == ReduceOp::kMin) {
+    update_each<T>(target, source, [](T& own, Number other) {
+      const Number kept = other < own ? other : Number(own);
+      own = T(other != other ? other : kept);
+    });
+  } else if (op == ReduceOp::kMax) {
+    update_each<T>(target, source, [](T& own, Number other) {
+      const Number kept = other > own ? other : Number(own);
+      own = T(other != other ? other : kept);
+    });
+    // NOLINTEND(misc-redundant-expression)
+  } else if constexpr (std::integral<T>) {
+    using Wrapping = std::make_unsigned_t<T>;
+    update_each<Wrapping>(target, source, [](Wrapping& own, Wrapping other) { own += other; });
+  } else {
+    update_each<T>(target, source, [](T& own, Number other) { own = T(own + other); });
+  }
+}
+
+// Adding 1 to an exponent whose bits are all set, as only those of infinity and NaN are, carries
+// into the sign.
+template <typename T, typename Bits>
+bool has_finite_exponents(const Array& array) {
+  const auto exponent = std::bit_cast<Bits>(T(std::numeric_limits<float>::infinity()));
+  const auto one = static_cast<Bits>(exponent & -exponent);
+  Bits seen = 0;
+  visit_each<const T>(array, [&](T element) {
+    seen |= static_cast<Bits>((std::bit_cast<Bits>(element) & exponent) + one);
+  });
+  return std::countl_zero(seen) > 0;
+}
+
+}  // namespace
+
+bool can_convert(ScalarType from, ScalarType to) { return convert_loop(from, to) != nullptr; }
+
+void convert(const Array& target, const Array& source) {
+  convert_loop(source.dtype.scalar, target.dtype.scalar)(target, source);
+}
+
+void combine(const Array& target, const Array& source, ReduceOp op) {
+  dispatch(target.dtype.scalar, [&]<typename T>(std::type_identity<T>) {
+    if constexpr (Complex<T>) {
+      throw std::invalid_argument("complex numbers are combined as pairs of real ones");
+    } else {
+      combine_each<Stored<T>>(target, source, op);
+    }
+  });
+}
+
+void assign(const Array& target, const Array& source, double factor) {
+  with_precision(target, factor, [&]<typename T>(T rounded) {
+    update_each<T>(target, source, [rounded](T& own, T other) { own = other * rounded; });
+  });
+}
+
+void add(const Array& target, const Array& source, double factor) {
+  with_precision(target, factor, [&]<typename T>(T rounded) {
+    update_each<T>(target, source, [rounded](T& own, T other) { own += other * rounded; });
+  });
+}
+
+void divide(const Array& target, double divisor) {
+  with_precision(target, divisor, [&]<typename T>(T rounded) {
+    if (kind_of(target.dtype.scalar) != NumberKind::kComplex) {
+      return visit_each<T>(target, [rounded](T& own) { own /= rounded; });
+    }
+    // Earlier releases divide as torch does: by Smith's method, with a divisor of `rounded + 0i`.
+    const T inverse = 1 / rounded;
+    visit_each<std::complex<T>>(target, [inverse](std::complex<T>& own) {
+      own = {(own.real() + own.imag() * 0) * inverse, (own.imag() - own.real() * 0) * inverse};
+    });
+  });
+}
+
+bool are_finite(const Array& array) {
+  switch (array.dtype.scalar) {
+    case ScalarType::kFloat16:
+    case ScalarType::kComplex32:
+      return has_finite_exponents<Float16, std::uint16_t>(array);
+    case ScalarType::kBFloat16:
+    case ScalarType::kBComplex32:
+      return has_finite_exponents<BFloat16, std::uint16_t>(array);
+    case ScalarType::kFloat32:
+    case ScalarType::kComplex64:
+      return has_finite_exponents<float, std::uint32_t>(array);
+    case ScalarType::kFloat64:
+    case ScalarType::kComplex128:
+      return has_finite_exponents<double, std::uint64_t>(array);
+    default:
+      throw std::invalid_argument("cannot look for infinity in an array of " + array.dtype.name());
+  }
+}
+
+}  // namespace oxcart::loops
