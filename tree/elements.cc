@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -152,6 +153,12 @@ void store_element(ScalarType type, const Number& number, void* data) {
     }
     std::memcpy(data, &element, sizeof element);
   });
+}
+
+Number converted(const Number& number, ScalarType type) {
+  std::array<char, sizeof(std::complex<double>)> element{};
+  store_element(type, number, element.data());
+  return load_element(type, element.data());
 }
 
 void for_each_element(const Array& array, FunctionRef<void(const Number&)> visit) {

@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <new>
+
 #include "collate/column.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/detail/framework.h"
 
 namespace oxcart {
 
@@ -21,10 +23,10 @@ BatchBuilder::BatchBuilder(const Tree& first, Join join, std::span<const LeafRul
     for (std::size_t i = 0; i < first.leaves.size(); ++i) {
       columns_.push_back(Column::like(first.leaves[i], rules[i], {join, capacity, pool, items}));
     }
-  } catch (const std::runtime_error& error) {
-    throw refusal(error.what());
-  } catch (const c10::Error& error) {
-    throw refusal(error.what_without_backtrace());
+  } catch (const std::bad_alloc&) {
+    throw refusal("there is not enough memory");
+  } catch (const std::exception& error) {
+    throw refusal(Framework::current().message_of(error).value_or(error.what()));
   }
 }
 

@@ -7,15 +7,10 @@
 #include <utility>
 
 #include "oxcart/batching/ragged_items.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "ragged/sparse.h"
 
 namespace oxcart {
 namespace {
-
-const Shape& shape_of(const Leaf& leaf) {
-  const Array* array = std::get_if<Array>(&leaf);
-  return array != nullptr ? array->sizes : std::get<Composite>(leaf).sizes;
-}
 
 struct RuleFinder {
   void visit(std::size_t node, const std::string& path, LeafRule rule) {
@@ -118,7 +113,7 @@ std::int64_t count_rows(const Tree& item, Join join, std::span<const LeafRule> r
     std::optional<std::int64_t> dim;
     try {
       dim = joined_dim(leaf, join);
-      if (const auto* sparse = std::get_if<Composite>(&leaf)) tensor_of(*sparse);  // Validates it.
+      if (const auto* sparse = std::get_if<Composite>(&leaf)) check_coo(*sparse);
     } catch (const std::runtime_error& error) {
       throw BatchError(fmt::format("at {}: {}", path(i), error.what()));
     }

@@ -10,7 +10,6 @@
 #include "oxcart/batching/buffer_pool.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/tree/tree.h"
 
 namespace oxcart {
@@ -50,10 +49,10 @@ class Column {
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
 
 /// The dtype for numbers of both. It need not hold every integer exactly.
-c10::ScalarType common_type(c10::ScalarType a, c10::ScalarType b);
+ScalarType common_type(ScalarType a, ScalarType b);
 /// A tensor of the common dtype of the numbers and `least`. Nothing unless all are numbers, which
 /// it holds exactly.
-std::optional<Array> to_array(std::span<const Leaf> leaves, c10::ScalarType least);
+std::optional<Array> array_of_numbers(std::span<const Leaf> leaves, ScalarType least);
 
 std::unique_ptr<Column> make_number_column();
 std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,

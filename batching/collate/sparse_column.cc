@@ -1,10 +1,8 @@
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/cat.h>
-
+#include <algorithm>
 #include <vector>
 
 #include "collate/column.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "ragged/sparse.h"
 
 namespace oxcart {
 namespace {
@@ -32,25 +30,39 @@ class SparseColumn final : public Column {
   std::string expected() const override { return expected_; }
 
   void append(const Leaf& leaf, Rows rows, CopyPlan& /*plan*/) override {
-    const at::Tensor item = tensor_of(std::get<Composite>(leaf)).to(torch_device(device_));
-    pieces_.push_back(stacks_ ? item.unsqueeze(dim_).clone()
-                              : item.narrow_copy(dim_, rows.source, rows.count));
-  }
-
-  void fill(std::int64_t rows, std::int64_t count, CopyPlan& /*plan*/) override {
-    pieces_ = {at::cat(pieces_, dim_)};
-    pieces_.insert(pieces_.end(), count, pieces_.front().narrow_copy(dim_, rows - 1, 1));
-  }
-
-  void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
-    out.leaf(composite_of(at::cat(pieces_, dim_)));
-    if (device_.is_cpu()) return;
-    for (const at::Tensor& piece : pieces_) {  // Other threads' streams may have made them.
-      pool_.use_on_current_stream(composite_of(piece).parts);
+    const auto& item = std::get<Composite>(leaf);
+    if (stacks_) {
+      Composite& piece = pieces_.emplace_back(item);
+      for (Array& part : piece.parts) part = part.to(device_);
+    } else {
+      pieces_.push_back(narrow_coo(item, dim_, rows.source, rows.count, device_));
     }
   }
 
+  void fill(std::int64_t /*rows*/, std::int64_t count, CopyPlan& /*plan*/) override {
+    const auto has_rows = [this](const Composite& piece) { return rows_of(piece) > 0; };
+    const Composite& last = *std::find_if(pieces_.rbegin(), pieces_.rend(), has_rows);
+    const Composite row = stacks_ ? last : narrow_coo(last, dim_, rows_of(last) - 1, 1, device_);
+    pieces_.insert(pieces_.end(), count, row);
+  }
+
+  void finish(std::int64_t /*rows*/, TreeBuilder& out) override {
+    Shape sizes = sizes_;
+    if (stacks_) sizes.insert(sizes.begin() + dim_, 0);
+    Shape origin(sizes.size());
+    std::vector<CooPiece> placed;
+    for (const Composite& piece : pieces_) {
+      pool_.use_on_current_stream(piece.parts);  // Other threads' streams may have made them.
+      placed.push_back({&piece, origin});
+      origin[dim_] += rows_of(piece);
+    }
+    sizes[dim_] = origin[dim_];
+    out.leaf(join_coo(placed, sizes, stacks_ ? std::optional(dim_) : std::nullopt));
+  }
+
  private:
+  std::int64_t rows_of(const Composite& piece) const { return stacks_ ? 1 : piece.sizes[dim_]; }
+
   bool stacks_;
   std::int64_t dim_;
   BufferPool& pool_;
@@ -59,7 +71,7 @@ class SparseColumn final : public Column {
   DType dtype_;
   std::int64_t values_rank_;
   std::string expected_;
-  std::vector<at::Tensor> pieces_;
+  std::vector<Composite> pieces_;
 };
 
 }  // namespace

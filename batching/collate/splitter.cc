@@ -1,6 +1,5 @@
 #include "oxcart/batching/splitter.h"
 
-#include <ATen/core/Tensor.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,8 +8,8 @@
 
 #include "collate/ambiguity.h"
 #include "oxcart/batching/batch_builder.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "ragged/padded_node.h"
+#include "ragged/sparse.h"
 
 namespace oxcart {
 namespace {
@@ -24,8 +23,8 @@ std::optional<std::int64_t> rows_of(const Leaf& leaf) {
         fmt::format("{} has no dim 0 to split along. {}", describe(leaf), kUseEachOrSame));
   }
   if (!joined_dim(leaf, kRows)) return std::nullopt;
-  const Array* array = std::get_if<Array>(&leaf);
-  return array != nullptr ? array->sizes[0] : std::get<Composite>(leaf).sizes[0];
+  if (const auto* sparse = std::get_if<Composite>(&leaf)) check_coo(*sparse);
+  return shape_of(leaf)[0];
 }
 
 // Copies the subtree at `node`, less the Same nodes in it.
@@ -48,7 +47,7 @@ std::string digest_of(const Array& array) {
   return fmt::format("{:x}", std::hash<std::string_view>{}({dense.data, dense.nbytes()}));
 }
 
-// Each array from a Same becomes a text that stands for it, so that it is compared and not joined.
+// Replaces each array from a Same by a digest, so that it is compared and not joined.
 Tree with_digests(const Share& share) {
   Tree tree = share.tree;
   for (std::size_t i = 0; i < share.dealt.size(); ++i) {
@@ -181,10 +180,8 @@ Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t row
 Leaf Splitter::cut(const Leaf& leaf, std::int64_t first_row, std::int64_t rows) const {
   if (!joined_dim(leaf, kRows)) return leaf;
   if (const auto* sparse = std::get_if<Composite>(&leaf)) {
-    const at::Tensor whole = tensor_of(*sparse);
-    const at::Tensor part = mode_ == JoinMode::kStack ? whole.select(0, first_row)
-                                                      : whole.narrow_copy(0, first_row, rows);
-    return part.is_sparse() ? Leaf(composite_of(part)) : Leaf(array_of(part));
+    if (mode_ == JoinMode::kStack) return select_coo(*sparse, first_row);
+    return narrow_coo(*sparse, 0, first_row, rows, sparse->parts.back().device);
   }
   const auto& whole = std::get<Array>(leaf);
   if (mode_ == JoinMode::kCat) return whole.narrow(0, first_row, rows);

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "oxcart/tree/tree.h"
-#include "ragged/layout.h"
+#include "oxcart/batching/ragged_layout.h"
 
 // In a tree, a Padded is a registered container of three arrays. Its context is the literal
 // `(batch_dim, pads_on_the_left, dims)`.

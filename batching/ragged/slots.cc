@@ -64,11 +64,15 @@ void Slots::fill_around(std::int64_t row, ShapeView sizes, const Pattern& patter
 
 void Slots::put(std::int64_t row, const Array& source, const Pattern& pattern,
                 CopyPlan& plan) const {
+  if (are_sequences_ && source.device == padded_.device && source.is_contiguous()) {
+    return put_sequence(row, source.data, source.sizes[0], pattern, plan);
+  }
   plan.add(item(row, source.sizes), source);
   fill_around(row, source.sizes, pattern, plan);
 }
 
 void plan_mask(const Array& mask, const RaggedLayout& layout, CopyPlan& plan) {
+  if (mask.rank() == 0) return plan.add_run(mask.device, mask.data, nullptr, 1, kTrue);
   const Slots slots(mask, layout.form);
   const std::size_t covered = mask.rank() - 1;
   Shape item = layout.slot_shape();

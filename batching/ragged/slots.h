@@ -5,7 +5,7 @@
 
 #include "oxcart/batching/copy_plan.h"
 #include "oxcart/tree/array.h"
-#include "ragged/layout.h"
+#include "oxcart/batching/ragged_layout.h"
 
 // The copy plans of padding. Padded data has one slot for each item.
 

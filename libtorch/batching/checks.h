@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

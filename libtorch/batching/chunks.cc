@@ -1,16 +1,14 @@
 #include "oxcart/batching/chunks.h"
 
 #include <ATen/ops/cat.h>
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "allocation.h"
 #include "checks.h"
+#include "oxcart/batching/array_to_fill.h"
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/tree/errors.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/libtorch/bridge.h"
 #include "split.h"
 
 namespace oxcart {
@@ -27,8 +25,7 @@ std::optional<std::int64_t> common_rows(at::TensorList inputs, std::int64_t dim)
     if (!has_dim(inputs[i], dim)) continue;
     first = first.value_or(i);
     if (inputs[i].size(dim) == inputs[*first].size(dim)) continue;
-    throw BatchError(fmt::format("input {} has {} rows on dim {}, but input {} has {}", i,
-                                 inputs[i].size(dim), dim, *first, inputs[*first].size(dim)));
+    throw BatchError(c10::str("input ", i, " has ", inputs[i].size(dim), " rows on dim ", dim, ", but input ", *first, " has ", inputs[*first].size(dim)));
   }
   return first ? std::optional(inputs[*first].size(dim)) : std::nullopt;
 }
@@ -52,8 +49,7 @@ void ChunkJoiner::add(const at::Tensor& output, std::int64_t input_rows) {
 void ChunkJoiner::check(const at::Tensor& output) const {
   if (output.is_nested()) throw BatchError("nested tensors cannot be joined");
   if (!has_dim(output, options_.dim)) {
-    throw BatchError(fmt::format("a tensor of shape {} has no dim {} to be joined along",
-                                 describe(output.sizes()), options_.dim));
+    throw BatchError(c10::str("a tensor of shape ", describe(output.sizes()), " has no dim ", options_.dim, " to be joined along"));
   }
   if (!kind_) return;
   std::vector<std::int64_t> shape = output.sizes().vec();
@@ -61,11 +57,9 @@ void ChunkJoiner::check(const at::Tensor& output) const {
   if (shape.size() == shape_.size()) shape[dim] = shape_[dim];
   if (shape != shape_ || output.dtype() != kind_->dtype() || output.layout() != kind_->layout()) {
     const auto summary = [](const at::TensorOptions& kind, c10::IntArrayRef sizes) {
-      return fmt::format("{}{} of shape {}", kind.layout() == c10::kStrided ? "" : "sparse ",
-                         dtype_of(kind.dtype().toScalarType()).name(), describe(sizes));
+      return c10::str(kind.layout() == c10::kStrided ? "" : "sparse ", dtype_of(kind.dtype().toScalarType()).name(), " of shape ", describe(sizes));
     };
-    throw BatchError(fmt::format("one chunk gave {}, and a later one {}", summary(*kind_, shape_),
-                                 summary(output.options(), output.sizes())));
+    throw BatchError("one chunk gave " + summary(*kind_, shape_) + ", and a later one " + summary(output.options(), output.sizes()));
   }
 }
 
@@ -79,7 +73,9 @@ bool ChunkJoiner::write_in_place(const at::Tensor& output, std::int64_t input_ro
   if (!whole_.defined()) {
     std::vector<std::int64_t> shape = shape_;
     shape[c10::maybe_wrap_dim(options_.dim, output.dim())] = rows_;
-    whole_ = empty_to_fill(shape, kind_->device(options_.out_device.value_or(kind_->device())));
+    const c10::Device device = options_.out_device.value_or(kind_->device());
+    whole_ = device.is_cpu() ? tensor_of(array_to_fill(dtype_of(output.scalar_type()), shape, kCpu))
+                             : output.new_empty(shape, kind_->device(device));
   }
   const at::Tensor target = whole_.narrow(options_.dim, written_, count);
   if (target.device() == output.device()) {
@@ -137,7 +133,7 @@ std::vector<at::Tensor> chunked(const TensorFunction& function, at::TensorList i
     }
     if (!std::ranges::equal(outputs, joiners, {}, &at::Tensor::defined,
                             &std::optional<ChunkJoiner>::has_value)) {
-      throw BatchError(fmt::format("chunk {} gave other outputs than the chunks before it", index));
+      throw BatchError(c10::str("chunk ", index, " gave other outputs than the chunks before it"));
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (joiners[i]) joiners[i]->add(outputs[i], std::min(chunk_size, rows - index * chunk_size));

@@ -1,11 +1,8 @@
+#include "gradients.h"
+
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <algorithm>
 #include <utility>
-
-#include "allocation.h"
-#include "dense.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -13,79 +10,37 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// The forward pass has run already. This carries its result in, and its layout to the backward one.
-struct Step final : torch::CustomClassHolder {
-  Step(at::Tensor result, RaggedLayout layout, Packing packing)
-      : result(std::move(result)), layout(std::move(layout)), packing(packing) {}
+struct SavedBackward final : torch::CustomClassHolder {
+  explicit SavedBackward(Backward function) : function(std::move(function)) {}
 
-  static const Step& saved_in(AutogradContext* context) {
-    return static_cast<const Step&>(*context->saved_data.at("step").toCapsule());
-  }
-
-  at::Tensor result;
-  RaggedLayout layout;
-  Packing packing;
+  Backward function;
 };
 
-at::Tensor save(AutogradContext* context, Step* step) {
-  at::Tensor result = std::move(step->result);
-  context->saved_data["step"] =
-      c10::IValue::make_capsule(c10::make_intrusive<Step>(std::move(*step)));
-  return result;
-}
-
-at::Tensor dense(const at::Tensor& gradient) {
-  return gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
-}
-
-struct PadItems : torch::autograd::Function<PadItems> {
-  static at::Tensor forward(AutogradContext* context, at::TensorList /*items*/, Step* step) {
-    return save(context, step);
+// The result comes by pointer, or autograd would take it for an input.
+struct RaggedCopy : torch::autograd::Function<RaggedCopy> {
+  static at::Tensor forward(AutogradContext* context, at::TensorList /*inputs*/, at::Tensor* result,
+                            Backward* backward) {
+    context->saved_data["backward"] =
+        c10::IValue::make_capsule(c10::make_intrusive<SavedBackward>(std::move(*backward)));
+    return std::move(*result);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Step& step = Step::saved_in(context);
-    const at::Tensor packed = pack(dense(gradients[0]), step.layout, step.packing);
-    variable_list items = split_packed(packed, step.layout, step.packing);
-    items.emplace_back();  // For the step.
-    return items;
+    const auto saved = context->saved_data.at("backward").toCapsule();
+    variable_list inputs = static_cast<SavedBackward&>(*saved).function(gradients[0].to_dense());
+    inputs.resize(inputs.size() + 2);  // For the two pointers.
+    return inputs;
   }
 };
 
-struct PackItems : torch::autograd::Function<PackItems> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*data*/, Step* step) {
-    return save(context, step);
-  }
+}  // namespace
 
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Step& step = Step::saved_in(context);
-    const at::Tensor packed = dense(gradients[0]);
-    CopyPlan plan;
-    return {pad_into(empty_to_fill(step.layout.shape, packed.options()),
-                     split_packed(packed, step.layout, step.packing), step.layout, {}, plan),
-            {}};
-  }
-};
-
-// A forward-mode tangent counts, so that torch refuses it rather than have it dropped.
 bool is_tracked(const at::Tensor& tensor) {
   return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
 }
 
-}  // namespace
-
-at::Tensor with_pad_gradient(at::Tensor data, at::TensorList items, const RaggedLayout& layout) {
-  if (std::ranges::none_of(items, is_tracked)) return data;
-  const bool joins = layout.form.dims.size() == 1 && layout.form.dims[0] == 0;
-  Step step(std::move(data), layout, joins ? Packing::kJoined : Packing::kFlat);
-  return PadItems::apply(items, &step);
-}
-
-at::Tensor with_pack_gradient(at::Tensor packed, const at::Tensor& data, const RaggedLayout& layout,
-                              Packing packing) {
-  if (!is_tracked(data)) return packed;
-  Step step(std::move(packed), layout, packing);
-  return PackItems::apply(data, &step);
+at::Tensor with_gradient(at::Tensor result, at::TensorList inputs, Backward backward) {
+  return RaggedCopy::apply(inputs, &result, &backward);
 }
 
 }  // namespace oxcart

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <vector>
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <c10/core/Scalar.h>
-
 #include <cstdint>
 #include <optional>
 
 #include "oxcart/tree/array.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/tree/number.h"
 
 namespace oxcart {
 
@@ -27,7 +25,7 @@ struct Pad {
 
   /// The dims of an item that may differ. Nothing means all.
   std::optional<Shape> dims = Shape{0};
-  c10::Scalar value = 0;
+  Number value = 0;
   Side side = Side::kRight;
   // Each of these two has one entry for all of `dims`, or one for each.
   Shape multiple_of{1};

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "oxcart/batching/rules.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "oxcart/tree/tree.h"
 
 // Applies the rules by which items become a batch.
@@ -30,8 +29,8 @@ std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules
 
 /// The dtype that a number is stacked as, which is that of torch's `default_collate`: 64 bits for a
 /// plain number, and its own for a NumPy scalar. Nothing for what is no number.
-std::optional<c10::ScalarType> number_type(const Value& value);
-std::optional<c10::ScalarType> number_type(const Leaf& leaf);
+std::optional<ScalarType> number_type(const Value& value);
+std::optional<ScalarType> number_type(const Leaf& leaf);
 
 /// Whether `leaf` gives each of its item's rows one entry of a tensor, whichever dim is joined.
 inline bool is_stacked_number(const Leaf& leaf, const LeafRule& rule) {

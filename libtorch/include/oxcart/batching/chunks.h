@@ -6,7 +6,9 @@
 #include <functional>
 #include <optional>
 #include <vector>
-#include "oxcart/tree/torch_bridge.h"
+
+#include "oxcart/libtorch/install_batching.h"
+#include "oxcart/tree/errors.h"
 
 namespace oxcart {
 

@@ -30,6 +30,12 @@ void check_leaves(const Tree& tree);
 /// The leaves of the subtree at `node`.
 std::span<const Leaf> leaves_under(const Tree& tree, std::size_t node);
 
+/// Needs an array or a composite.
+inline const Shape& shape_of(const Leaf& leaf) {
+  const Array* array = std::get_if<Array>(&leaf);
+  return array != nullptr ? array->sizes : std::get<Composite>(leaf).sizes;
+}
+
 /// A copy that owns its memory.
 Leaf clone(const Leaf& leaf);
 /// A short text for messages.

@@ -22,6 +22,8 @@ Number load_element(ScalarType type, const void* data);
 /// Converts as torch's casts do: a float is rounded or cut to an integer, an integer wraps, and a
 /// real type drops the imaginary part.
 void store_element(ScalarType type, const Number& number, void* data);
+/// What an element of `type` holds once `number` is stored in it.
+Number converted(const Number& number, ScalarType type);
 /// In row-major order.
 void for_each_element(const Array& array, FunctionRef<void(const Number&)> visit);
 /// A contiguous copy. It costs some nanoseconds an element: loop with `dispatch` for bulk data.

@@ -1,17 +1,15 @@
-#include "ragged/layout.h"
+#include "oxcart/batching/ragged_layout.h"
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
+#include "oxcart/tree/detail/elements.h"
 #include "oxcart/tree/errors.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -25,30 +23,29 @@ std::int64_t checked_batch_dim(std::int64_t batch_dim, std::int64_t data_rank) {
 }
 
 std::vector<std::int64_t> read_integers(const Array& array) {
-  if (!array.dtype.numpy.empty() || !c10::isIntegralType(torch_type(array.dtype), false)) {
-    if (array.nbytes() == 0) return {};  // As from an empty list.
+  if (array.nbytes() == 0) return {};  // An empty list has any dtype.
+  if (!is_integer(kind_of(array.dtype.scalar))) {
     throw BatchError("sizes must be integers, not " + array.dtype.name());
   }
-  const Array dense = array.dtype.scalar == ScalarType::kInt64
-                          ? array.is_contiguous() ? array : array.clone()
-                          : array_of(tensor_of(array).to(c10::kLong));
+  const bool is_ready = array.dtype.scalar == ScalarType::kInt64 && array.is_contiguous();
+  const Array dense = is_ready ? array : cast(array, ScalarType::kInt64);
   std::vector<std::int64_t> integers(dense.nbytes() / sizeof(std::int64_t));
-  std::copy_n(dense.data, dense.nbytes(), reinterpret_cast<char*>(integers.data()));
+  std::memcpy(integers.data(), dense.data, dense.nbytes());
   return integers;
 }
 
 // A float may be rounded, as by `torch.full`, but not to zero or infinity. An int, such as a token,
 // must stay as it is.
-bool keeps(const c10::Scalar& value, const c10::Scalar& stored, bool is_float) {
-  const c10::complex<double> before = value.toComplexDouble();
-  const c10::complex<double> after = stored.toComplexDouble();
-  if (!is_float) return before == after;
-  if (value.isIntegral(true)) return static_cast<long double>(value.toLong()) == after.real();
-  const auto alike = [](double a, double b) {
+bool keeps(const Number& value, const Number& stored) {
+  if (value.kind() < NumberKind::kFloat || stored.kind() < NumberKind::kFloat) {
+    return value == stored;
+  }
+  const auto alike = [](long double a, long double b) {
     if (std::isnan(a)) return std::isnan(b);
-    return std::isfinite(a) ? std::isfinite(b) && (a == 0) == (b == 0) : a == b;
+    if (std::isinf(a)) return a == b;
+    return std::isfinite(b) && (a < 0) == (b < 0) && (a > 0) == (b > 0);
   };
-  return alike(before.real(), after.real()) && alike(before.imag(), after.imag());
+  return alike(value.real(), stored.real()) && alike(value.imag(), stored.imag());
 }
 
 }  // namespace
@@ -91,11 +88,13 @@ RaggedLayout RaggedLayout::fitting(std::span<const ShapeView> items, std::int64_
   return layout;
 }
 
-RaggedLayout RaggedLayout::of(ShapeView shape, const Array& sizes, const Raggedness& form) {
-  const std::int64_t rank = std::ssize(shape);
+Raggedness RaggedLayout::resolve(const Raggedness& form, std::int64_t rank) {
   const std::int64_t batch_dim = checked_batch_dim(form.batch_dim, rank);
-  RaggedLayout layout{
-      Shape(shape), {Pad{.dims = form.dims}.dims_for(rank - 1), batch_dim, form.side}, {}};
+  return {Pad{.dims = form.dims}.dims_for(rank - 1), batch_dim, form.side};
+}
+
+RaggedLayout RaggedLayout::of(ShapeView shape, const Array& sizes, const Raggedness& form) {
+  RaggedLayout layout{Shape(shape), resolve(form, std::ssize(shape)), {}};
   const Shape& dims = layout.form.dims;
   const Shape expected{layout.rows(), std::ssize(dims)};
   const bool may_be_flat = dims.size() == 1 || layout.rows() == 0;
@@ -104,7 +103,7 @@ RaggedLayout RaggedLayout::of(ShapeView shape, const Array& sizes, const Raggedn
         fmt::format("sizes has the shape {}, but data of shape {} with dims {} needs {}",
                     describe(sizes.sizes), describe(shape), describe(dims), describe(expected)));
   }
-  layout.sizes = read_integers(sizes);
+  layout.sizes = read_integers(sizes.device.is_cpu() ? sizes : sizes.to(kCpu));
   const std::int64_t* size = layout.sizes.data();
   for (std::int64_t row = 0; row < layout.rows() && !dims.empty(); ++row) {
     for (const std::int64_t dim : dims) {
@@ -132,7 +131,7 @@ Shape RaggedLayout::packed_shape(Packing packing) const {
       throw BatchError("items can be packed along one ragged dim, but dims is " +
                        describe(form.dims));
     }
-    item[form.dims[0]] = c10::sum_integers(sizes);
+    item[form.dims[0]] = std::reduce(sizes.begin(), sizes.end());
     return item;
   }
   std::int64_t elements = 0;
@@ -143,30 +142,39 @@ Shape RaggedLayout::packed_shape(Packing packing) const {
   return {elements};
 }
 
-Array RaggedLayout::sizes_array() const {
-  Array array = Array::empty(ArrayKind::kTensor, DType::of(ScalarType::kInt64),
-                             {rows(), std::ssize(form.dims)});
-  std::ranges::copy(sizes, reinterpret_cast<std::int64_t*>(array.data));
-  return array;
+Array RaggedLayout::sizes_array() const { return Array::of(sizes, {rows(), std::ssize(form.dims)}); }
+
+FlatViews RaggedLayout::flat_views() const {
+  Shape item = slot_shape();
+  const std::int64_t rank = std::ssize(item);
+  std::vector<std::int64_t> shapes(rows() * rank);
+  std::vector<std::int64_t> strides(rows() * rank);
+  std::vector<std::int64_t> offsets(rows());
+  for (std::int64_t row = 0, offset = 0; row < rows(); ++row) {
+    narrow_to_item(item, row);
+    std::int64_t stride = 1;
+    for (std::int64_t dim = rank - 1; dim >= 0; stride *= item[dim--]) {
+      shapes[row * rank + dim] = item[dim];
+      strides[row * rank + dim] = stride;
+    }
+    offsets[row] = std::exchange(offset, offset + stride);
+  }
+  return {Array::of(shapes, {rows(), rank}), Array::of(strides, {rows(), rank}), Array::of(offsets)};
 }
 
-Pattern pattern_of(const c10::Scalar& value, const DType& dtype) {
-  if (!dtype.numpy.empty()) throw BatchError("torch has no dtype like " + dtype.numpy);
-  const c10::complex<double> number = value.toComplexDouble();
+Pattern pattern_of(const Number& value, const DType& dtype) {
+  if (!dtype.numpy.empty()) throw BatchError("an array of " + dtype.numpy + " cannot be padded");
   Pattern pattern{};
-  if (std::bit_cast<Pattern>(number) == pattern) return pattern;  // Even a dtype of mere bits.
-  try {
-    const at::Tensor element = at::scalar_tensor(value, torch_type(dtype));
-    if (keeps(value, element.item(), element.is_floating_point() || element.is_complex())) {
-      for (std::size_t at = 0; at < pattern.size(); at += dtype.itemsize) {
-        std::memcpy(&pattern[at], element.const_data_ptr(), dtype.itemsize);
-      }
-      return pattern;
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next line says it better.
+  // Even a dtype of mere bits has a zero.
+  if (value == 0 && !std::signbit(value.real()) && !std::signbit(value.imag())) return pattern;
+  if (kind_of(dtype.scalar) == NumberKind::kNone || !keeps(value, converted(value, dtype.scalar))) {
+    throw BatchError(
+        fmt::format("the padding value {} cannot be held by {}", value.str(), dtype.name()));
   }
-  throw BatchError(
-      fmt::format("the padding value {} cannot be held by {}", c10::toString(value), dtype.name()));
+  for (std::size_t at = 0; at < pattern.size(); at += dtype.itemsize) {
+    store_element(dtype.scalar, value, &pattern[at]);
+  }
+  return pattern;
 }
 
 }  // namespace oxcart

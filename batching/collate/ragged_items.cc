@@ -8,8 +8,7 @@
 #include <utility>
 
 #include "collate/column.h"
-#include "oxcart/tree/torch_bridge.h"
-#include "ragged/layout.h"
+#include "oxcart/batching/ragged_layout.h"
 
 namespace oxcart {
 namespace {
@@ -64,10 +63,10 @@ bool is_number_of_any_size(const Leaf& leaf) {
 }
 
 // Lists that are padded with NaN or 0.5 stand for floats, even one that is empty or has only ints.
-c10::ScalarType least_type_for(const Pad& pad) {
-  if (!pad.value.isFloatingPoint()) return c10::kBool;
-  const double value = pad.value.toDouble();
-  return std::isfinite(value) && value == std::trunc(value) ? c10::kBool : c10::kDouble;
+ScalarType least_type_for(const Pad& pad) {
+  const long double value = pad.value.real();
+  const bool is_whole = std::isfinite(value) && value == std::trunc(value);
+  return pad.value.kind() == NumberKind::kFloat && !is_whole ? ScalarType::kFloat64 : ScalarType::kBool;
 }
 
 // Nothing unless the node is a list or tuple of numbers alone.
@@ -78,7 +77,7 @@ std::optional<Array> numbers_at(const Tree& item, std::size_t index, const Pad& 
   const auto is_leaf = [](const Node& child) { return child.kind == NodeKind::kLeaf; };
   if (!std::ranges::all_of(nodes.subspan(index + 1, node.arity), is_leaf)) return std::nullopt;
   const auto leaves = std::span(item.leaves).subspan(node.first_leaf, node.arity);
-  std::optional<Array> array = to_array(leaves, least_type_for(pad));
+  std::optional<Array> array = array_of_numbers(leaves, least_type_for(pad));
   if (array || !std::ranges::all_of(leaves, is_number_of_any_size)) return array;
   throw BatchError(fmt::format("at {}: no dtype of at most 64 bits holds all its numbers exactly",
                                quote_path(item.structure.node_path(index))));

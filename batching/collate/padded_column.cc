@@ -1,52 +1,19 @@
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/real.h>
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "collate/column.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/batching/exact_cast.h"
+#include "oxcart/tree/detail/elements.h"
 #include "ragged/padded_node.h"
 #include "ragged/slots.h"
 
 namespace oxcart {
 namespace {
-
-double rounded(double number, int digits) {
-  const std::string text = fmt::format("{:.{}g}", number, digits);
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return number;
-}
-
-// Whether a cast keeps a list's numbers. A float need only read the same: float32 holds 0.1.
-bool survives_cast(const Array& list, c10::ScalarType type) {
-  if (torch_type(list.dtype) == type || list.nbytes() == 0) return true;
-  const at::Tensor before = tensor_of(list.to(kCpu));
-  if (before.is_complex() && !c10::isComplexType(type)) return false;
-  const bool may_wrap = c10::isBarebonesUnsignedType(type) || type == c10::kByte;
-  if (may_wrap && before.to(c10::kDouble).lt(0).any().item<bool>()) return false;
-  at::Tensor after = before.to(type);
-  if (after.is_complex() && !before.is_complex()) after = at::real(after);
-  if (!before.is_floating_point() || !after.is_floating_point()) {
-    return after.to(before.scalar_type()).equal(before);
-  }
-  const int digits = type == c10::kFloat ? 6 : type == c10::kHalf ? 3 : 2;
-  const at::Tensor written = before.to(c10::kDouble).contiguous();
-  const at::Tensor held = after.to(c10::kDouble).contiguous();
-  const auto numbers = [](const at::Tensor& tensor) {
-    return std::span(tensor.const_data_ptr<double>(), tensor.numel());
-  };
-  return std::ranges::equal(numbers(written), numbers(held), [digits](double a, double b) {
-    return a == b || std::isnan(a) || a == rounded(b, digits);
-  });
-}
 
 // The padded size is not known ahead, so the rows are kept and padded at the end.
 class PaddedColumn final : public Column {
@@ -107,7 +74,7 @@ class PaddedColumn final : public Column {
     for (Array& row : rows_) {
       if (row.dtype == dtype_) continue;
       pool_.use_on_current_stream({&row, 1});
-      row = array_of(tensor_of(row).to(torch_type(dtype_)));
+      row = cast(row.device.is_cpu() ? row : row.to(kCpu), dtype_.scalar);
     }
     const RaggedLayout layout = fit_rows();
     Array data = pool_.allocate(ArrayKind::kTensor, dtype_, layout.shape, device_);
@@ -132,14 +99,14 @@ class PaddedColumn final : public Column {
   DType dtype_with(const Array& array) const {
     if (!has_only_lists_ || (array.is_from_list && array.nbytes() == 0)) return dtype_;
     if (!array.is_from_list || std::ranges::none_of(rows_, &Array::nbytes)) return array.dtype;
-    return dtype_of(common_type(torch_type(dtype_), torch_type(array.dtype)));
+    return DType::of(common_type(dtype_.scalar, array.dtype.scalar));
   }
 
   bool fits_dtype(const Array& array) const {
     if (array.dtype == dtype_) return true;
     const DType dtype = dtype_with(array);
     const auto survives = [&dtype](const Array& list) {
-      return survives_cast(list, torch_type(dtype));
+      return survives_cast(list, dtype.scalar);
     };
     return dtype.numpy.empty() && (array.is_from_list ? survives(array) : array.dtype == dtype) &&
            (dtype == dtype_ || std::ranges::all_of(rows_, survives));
