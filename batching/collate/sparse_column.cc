@@ -33,7 +33,7 @@ class SparseColumn final : public Column {
     const auto& item = std::get<Composite>(leaf);
     if (stacks_) {
       Composite& piece = pieces_.emplace_back(item);
-      for (Array& part : piece.parts) part = part.to(device_);
+      piece.parts = {item.parts[0].to(kCpu), item.parts[1].to(device_)};
     } else {
       pieces_.push_back(narrow_coo(item, dim_, rows.source, rows.count, device_));
     }

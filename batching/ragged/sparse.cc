@@ -44,11 +44,6 @@ Array empty_indices(std::int64_t dims, std::int64_t entries) {
   return array_to_fill(DType::of(ScalarType::kInt64), {dims, entries}, kCpu);
 }
 
-Composite coo_of(ShapeView sizes, const Array& host_indices, Array values) {
-  Array indices = moved_to(host_indices, values.device);
-  return {CompositeKind::kCoo, false, Shape(sizes), {std::move(indices), std::move(values)}};
-}
-
 // `new_dim` is a sparse dim that the pieces lack, or is past all sparse dims.
 Array join_indices(std::span<const CooPiece> pieces, std::int64_t dims, std::int64_t new_dim,
                    std::int64_t entries) {
@@ -149,8 +144,8 @@ Composite join_coo(std::span<const CooPiece> pieces, ShapeView sizes,
     start += entry_count(*coo);
   }
   plan.run();
-  const Array indices = join_indices(pieces, dims, stacked_dim.value_or(dims), shape[0]);
-  return coo_of(sizes, indices, std::move(values));
+  Array indices = join_indices(pieces, dims, stacked_dim.value_or(dims), shape[0]);
+  return {CompositeKind::kCoo, false, Shape(sizes), {std::move(indices), std::move(values)}};
 }
 
 Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
@@ -160,7 +155,7 @@ Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
   const std::int64_t dims = sparse_dims(coo);
   const Array& values = coo.parts[1];
   if (dim >= dims) {
-    part.parts = {coo.parts[0].to(device), values.narrow(dim - dims + 1, start, length).to(device)};
+    part.parts = {coo.parts[0].to(kCpu), values.narrow(dim - dims + 1, start, length).to(device)};
     return part;
   }
   const IndexReader indices(coo);
@@ -185,7 +180,7 @@ Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
     plan.add(kept_values.narrow(0, first, count), values.narrow(0, kept[first], count));
   }
   plan.run();
-  part.parts = {moved_to(kept_indices, device), moved_to(kept_values, device)};
+  part.parts = {kept_indices, moved_to(kept_values, device)};
   return part;
 }
 

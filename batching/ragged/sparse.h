@@ -7,7 +7,7 @@
 #include "oxcart/tree/tree.h"
 
 // Joins and cuts sparse COO tensors, in time and memory that grow with their entries. Values stay
-// on their device. Indices are worked on by the host, which waits for a GPU that holds them.
+// on their device. Results have their indices on the host, which waits for a GPU that holds them.
 
 namespace oxcart {
 
@@ -27,7 +27,7 @@ struct CooPiece {
 Composite join_coo(std::span<const CooPiece> pieces, ShapeView sizes,
                    std::optional<std::int64_t> stacked_dim);
 
-/// A copy, on `device`.
+/// A copy, with its values on `device`.
 Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
                      std::int64_t length, Device device);
 /// A copy of one row of dim 0. As in torch, it is dense if that was the only sparse dim.

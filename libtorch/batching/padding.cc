@@ -46,7 +46,7 @@ std::vector<Leaf> leaves_of(at::TensorList items) {
 }
 
 at::Tensor coo_tensor(const Composite& coo, const at::Tensor& values) {
-  return at::_sparse_coo_tensor_unsafe(tensor_of(coo.parts[0]), values, coo.sizes,
+  return at::_sparse_coo_tensor_unsafe(tensor_of(coo.parts[0]).to(values.device()), values, coo.sizes,
                                        values.options().layout(c10::kSparse));
 }
 

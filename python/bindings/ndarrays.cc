@@ -41,6 +41,15 @@ constexpr std::array<SharedDType, 14> kSharedDTypes{{
     {'c', ScalarType::kComplex128, kNumber<std::complex<double>>},
 }};
 
+py::dtype to_numpy(const DType& dtype) {
+  if (!dtype.numpy.empty()) return call(package().parse_dtype, dtype.numpy, dtype.itemsize);
+  const auto* shared = std::ranges::find(kSharedDTypes, dtype.scalar, &SharedDType::scalar);
+  if (shared == kSharedDTypes.end()) throw EncodeError("NumPy has no dtype like " + dtype.name());
+  return py::dtype(shared->number);
+}
+
+}  // namespace
+
 DType from_numpy(const py::dtype& dtype) {
   if (dtype.byteorder() != '>' && dtype.num() <= kHalfNumber) {
     for (const SharedDType& shared : kSharedDTypes) {
@@ -51,15 +60,6 @@ DType from_numpy(const py::dtype& dtype) {
   return {ScalarType::kUndefined, dtype.itemsize(),
           call(package().describe_dtype, dtype).cast<std::string>()};
 }
-
-py::dtype to_numpy(const DType& dtype) {
-  if (!dtype.numpy.empty()) return call(package().parse_dtype, dtype.numpy, dtype.itemsize);
-  const auto* shared = std::ranges::find(kSharedDTypes, dtype.scalar, &SharedDType::scalar);
-  if (shared == kSharedDTypes.end()) throw EncodeError("NumPy has no dtype like " + dtype.name());
-  return py::dtype(shared->number);
-}
-
-}  // namespace
 
 bool is_plain_numpy(py::handle object) {
   constexpr std::uint64_t kHoldsObjects = 0x01;  // NPY_ITEM_HASOBJECT

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
 #include "oxcart/tree/array.h"
@@ -10,6 +11,8 @@ namespace py = pybind11;
 
 /// A NumPy array or scalar whose bytes are all that there is to it.
 bool is_plain_numpy(py::handle object);
+
+DType from_numpy(const py::dtype& dtype);
 
 struct NumpyView {
   Array array;

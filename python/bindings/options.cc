@@ -6,7 +6,6 @@
 #include <string>
 
 #include "oxcart/base/cases.h"
-#include "oxcart/tree/torch_bridge.h"
 #include "tensors.h"
 #include "values.h"
 
@@ -19,12 +18,12 @@ ValueMode read_value_mode(py::handle mode) {
   return name == "stack" ? ValueMode::kStack : ValueMode::kMatch;
 }
 
-c10::Scalar read_scalar(py::handle number) {
-  return std::visit<c10::Scalar>(
+Number read_number(py::handle number) {
+  return std::visit<Number>(
       Cases{[](bool flag) { return flag; }, [](std::int64_t integer) { return integer; },
             [](double real) { return real; },
-            [](std::complex<double> z) { return c10::complex<double>(z); },
-            [](const auto&) -> c10::Scalar {
+            [](std::complex<double> z) { return z; },
+            [](const auto&) -> Number {
               throw std::invalid_argument("the padding value must be a number of at most 64 bits");
             }},
       to_value(number).value_or(Value()));
@@ -113,7 +112,7 @@ Pad read_pad(py::handle pad) {
   const py::object dims = pad.attr("dims");
   const py::object length = pad.attr("length");
   return {.dims = py::isinstance<py::str>(dims) ? std::nullopt : std::optional(read_shape(dims)),
-          .value = read_scalar(pad.attr("value")),
+          .value = read_number(pad.attr("value")),
           .side = read_side(pad.attr("side")),
           .multiple_of = read_shape(pad.attr("multiple_of")),
           .length = length.is_none() ? Shape() : read_shape(length)};

@@ -1,126 +1,163 @@
+#include <fmt/format.h>
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "bindings.h"
 #include "gil.h"
+#include "ndarrays.h"
 #include "options.h"
-#include "oxcart/batching/chunks.h"
-#include "oxcart/batching/padding.h"
-#include "oxcart/tree/torch_bridge.h"
-#include "torch_scaffold.h"
+#include "oxcart/batching/exact_cast.h"
+#include "oxcart/batching/pad_arrays.h"
+#include "oxcart/tree/detail/elements.h"
+#include "oxcart/tree/errors.h"
+#include "tensors.h"
+
+// Padding on tensors or on NumPy's arrays, with results of the same kind. The package adds
+// gradients. A `form` is `(dims, batch_dim, side)`.
 
 namespace oxcart::python {
 namespace {
 
-// The tensors of a list that nothing else changes. Counting a reference to each would cost a call
-// into Python, and as much as copying a short sequence.
-class Borrowed {
- public:
-  explicit Borrowed(const py::list& list) {
-    for (const py::handle tensor : list)
-      unpack(tensor);  // May throw, which the next loop must not.
-    tensors_.reserve(list.size());
-    for (const py::handle tensor : list)
-      tensors_.emplace_back(Handle::reclaim(unpack(tensor).unsafeGetTensorImpl()));
-  }
-  Borrowed(const Borrowed&) = delete;
-  Borrowed& operator=(const Borrowed&) = delete;
-  ~Borrowed() {
-    for (at::Tensor& tensor : tensors_) tensor.unsafeReleaseTensorImpl();
-  }
-
-  at::TensorList all() const { return tensors_; }
-
- private:
-  using Handle = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  std::vector<at::Tensor> tensors_;
-};
-
-std::optional<c10::Device> read_torch_device(py::handle device) {
-  if (device.is_none()) return std::nullopt;
-  return c10::Device(std::string(py::str(device)));
-}
-
-// `form` is `(dims, batch_dim, side)`.
 Raggedness read_form(const py::tuple& form) {
   return {read_shape(form[0]), form[1].cast<std::int64_t>(), read_side(form[2])};
 }
 
-py::tuple pad_items(const py::list& items, py::handle how, std::int64_t batch_dim,
-                    py::handle device) {
-  const Borrowed tensors(items);
-  const PadOptions options{read_pad(how), batch_dim, read_torch_device(device)};
-  const Padded padded = without_gil([&] { return pad(tensors.all(), options); });
-  py::list dims;
-  for (const std::int64_t dim : padded.form.dims) dims.append(dim);
-  return py::make_tuple(wrap(padded.data), wrap(padded.mask), wrap(padded.sizes), py::tuple(dims),
-                        padded.form.batch_dim);
+py::tuple to_tuple(ShapeView numbers) {
+  py::tuple tuple(numbers.size());
+  for (std::size_t i = 0; i < numbers.size(); ++i) tuple[i] = numbers[i];
+  return tuple;
 }
 
-py::object pad_data(const py::list& items, py::handle how, std::int64_t batch_dim) {
-  const Borrowed tensors(items);
-  const PadOptions options{read_pad(how), batch_dim};
-  return wrap(without_gil([&] { return pad_without_mask(tensors.all(), options); }));
+ScalarType read_scalar_type(py::handle dtype) {
+  if (!py::isinstance<py::dtype>(dtype)) return to_dtype(dtype).scalar;
+  return from_numpy(py::reinterpret_borrow<py::dtype>(dtype)).scalar;
 }
 
-py::tuple tensor_and_mask(const py::list& items, std::optional<std::int64_t> mask_dim) {
-  const Borrowed tensors(items);
-  const auto [data, mask] = without_gil([&] { return to_tensor_mask(tensors.all(), mask_dim); });
-  return py::make_tuple(wrap(data), wrap(mask));
+// Why a copy plan cannot serve `tensor`, as the end of a sentence. Null if it can.
+const char* why_unsupported(py::handle tensor) {
+  const auto is = [tensor](const char* flag) { return tensor.attr(flag).cast<bool>(); };
+  if (is("is_nested")) return "is a nested tensor";
+  if (is("is_quantized")) return "is quantized";
+  if (is("is_mkldnn")) return "has the mkldnn layout";
+  return is("is_cpu") || is("is_cuda") ? nullptr : "is neither on the CPU nor on CUDA";
 }
 
-py::object mask_like(py::handle data, py::handle mask, py::handle sizes, const py::tuple& form,
-                     py::handle other) {
-  const Padded padded{unpack(data), unpack(mask), unpack(sizes), read_form(form)};
-  const at::Tensor& tensor = unpack(other);
-  return wrap(without_gil([&] { return padded.like(tensor); }).mask);
+// The caller keeps a NumPy array alive. A sparse tensor of any layout is read as COO.
+Leaf read_operand(py::handle operand, const std::string& name) {
+  if (!is_tensor(operand)) return view_numpy(operand).array;
+  if (std::optional<Array> plain = to_array_if_plain(operand)) return std::move(*plain);
+  if (const char* why = why_unsupported(operand)) throw BatchError(name + " " + why);
+  if (std::string(py::str(operand.attr("layout"))) != "torch.strided") {
+    const py::object coo = call(operand.attr("to_sparse"));
+    return Composite{.sizes = read_shape(coo.attr("shape")),
+                     .parts = {to_array(call(coo.attr("_indices"))), to_array(call(coo.attr("_values")))}};
+  }
+  std::optional<Leaf> leaf = to_leaf(operand);
+  if (!leaf) throw BatchError(name + " is of a subclass with its own dispatch");
+  return std::move(*leaf);
 }
 
-template <auto Unpad>
-auto unpad_by(py::handle data, py::handle sizes, const py::tuple& form) {
-  const at::Tensor& padded = unpack(data);
-  const at::Tensor& item_sizes = unpack(sizes);
-  const Raggedness raggedness = read_form(form);
-  return without_gil([&] { return Unpad(padded, item_sizes, raggedness); });
+Array read_dense(py::handle operand, const std::string& name) {
+  Leaf leaf = read_operand(operand, name);
+  if (auto* dense = std::get_if<Array>(&leaf)) return std::move(*dense);
+  throw BatchError(name + " is sparse, and only dense data can be unpadded");
 }
 
-template <auto Unpad>
-py::object unpad_to_tensor(py::handle data, py::handle sizes, const py::tuple& form) {
-  return wrap(unpad_by<Unpad>(data, sizes, form));
+py::object to_result(const Array& array, bool as_tensor) {
+  return as_tensor ? to_tensor(array) : to_numpy(array);
 }
 
-py::list unpad_to_list(py::handle data, py::handle sizes, const py::tuple& form) {
-  py::list items;
-  for (const at::Tensor& item : unpad_by<unpad>(data, sizes, form)) items.append(wrap(item));
-  return items;
+// `mask` is None, "ragged" to cover the ragged dims, "fewest", or a number of dims.
+std::optional<std::int64_t> read_mask_rank(py::handle mask, const RaggedLayout& layout) {
+  if (mask.is_none()) return std::nullopt;
+  if (!py::isinstance<py::str>(mask)) return choose_mask_rank(layout, mask.cast<std::int64_t>());
+  if (mask.cast<std::string>() == "fewest") return choose_mask_rank(layout, std::nullopt);
+  return layout.form.mask_rank();
+}
+
+// Nothing else may change `items`. `dtype` is that of no items. Sparse data is returned as its
+// indices, values and shape.
+py::tuple pad(const py::list& items, py::handle how, std::int64_t batch_dim, py::handle mask,
+              py::handle destination, py::handle dtype) {
+  BorrowedTensors borrowed = borrow_tensors(items);
+  std::vector<Leaf>& leaves = borrowed.views;
+  for (std::size_t i = leaves.size(); i < items.size(); ++i) {
+    leaves.push_back(read_operand(items[i], fmt::format("item {}", i)));
+  }
+  const Pad options = read_pad(how);
+  const RaggedLayout layout = layout_of_items(leaves, options, batch_dim);
+  PadTarget target{options.value, read_mask_rank(mask, layout),
+                   read_device(destination).value_or(kCpu)};
+  if (items.empty()) target.type_of_no_items = read_scalar_type(dtype);
+  const PaddedParts padded = without_gil([&] { return pad_items(leaves, layout, target); });
+
+  const bool as_tensors = items.empty() ? !py::isinstance<py::dtype>(dtype) : is_tensor(items[0]);
+  const auto* const coo = std::get_if<Composite>(&padded.data);
+  return py::make_tuple(
+      coo == nullptr ? to_result(std::get<Array>(padded.data), as_tensors)
+                     : py::make_tuple(to_tensor(coo->parts[0]), to_tensor(coo->parts[1]), to_tuple(coo->sizes)),
+      target.mask_rank ? to_result(padded.mask, as_tensors) : py::none(),
+      to_result(layout.sizes_array(), as_tensors), to_tuple(layout.form.dims), layout.form.batch_dim);
+}
+
+RaggedLayout read_layout(ShapeView shape, py::handle sizes, const py::tuple& form) {
+  return RaggedLayout::of(shape, read_dense(sizes, "sizes"), read_form(form));
+}
+
+py::object pack(py::handle data, py::handle sizes, const py::tuple& form, bool is_joined) {
+  const Array padded = read_dense(data, "the data");
+  const RaggedLayout layout = read_layout(padded.sizes, sizes, form);
+  const Packing packing = is_joined ? Packing::kJoined : Packing::kFlat;
+  return to_result(without_gil([&] { return pack_items(padded, layout, packing); }), is_tensor(data));
+}
+
+py::list item_shapes(py::handle shape, py::handle sizes, const py::tuple& form) {
+  const RaggedLayout layout = read_layout(read_shape(shape), sizes, form);
+  Shape item = layout.slot_shape();
+  py::list shapes;
+  for (std::int64_t row = 0; row < layout.rows(); ++row) {
+    layout.narrow_to_item(item, row);
+    shapes.append(to_tuple(item));
+  }
+  return shapes;
+}
+
+// A `device` of None asks for a NumPy array.
+py::object mask_for(py::handle shape, py::handle sizes, const py::tuple& form, py::handle device) {
+  const RaggedLayout layout = read_layout(read_shape(shape), sizes, form);
+  const Device where = read_device(device).value_or(kCpu);
+  return to_result(without_gil([&] { return make_mask(layout, where); }), !device.is_none());
+}
+
+std::optional<std::string> promoted_name(const py::list& dtypes) {
+  ScalarType common = read_scalar_type(dtypes[0]);
+  for (const py::handle dtype : dtypes) common = promote_types(common, read_scalar_type(dtype));
+  if (common == ScalarType::kUndefined) return std::nullopt;
+  return DType::of(common).name();
 }
 
 }  // namespace
 
 void bind_ragged(py::module_& module) {
-  module.def("pad", &pad_items);
-  module.def("pad_without_mask", &pad_data);
-  module.def("to_tensor_mask", &tensor_and_mask);
-  module.def("mask_like", &mask_like);
-  module.def("unpad_list", &unpad_to_list);
-  module.def("unpad_packed", &unpad_to_tensor<unpad_packed>);
-  module.def("unpad_nested", &unpad_to_tensor<unpad_nested>);
-
-  py::class_<ChunkJoiner>(module, "ChunkJoiner")
-      .def(py::init([](std::int64_t rows, std::int64_t dim, py::handle out_device) {
-        return ChunkJoiner(rows, {dim, read_torch_device(out_device)});
-      }))
-      .def("add",
-           [](ChunkJoiner& joiner, py::handle output, std::int64_t input_rows) {
-             const at::Tensor& tensor = unpack(output);
-             without_gil([&] { joiner.add(tensor, input_rows); });
-           })
-      .def("finish", [](ChunkJoiner& joiner) {
-        return wrap(without_gil([&] { return std::move(joiner).finish(); }));
-      });
+  module.def("pad", &pad);
+  module.def("pack", &pack);
+  module.def("item_shapes", &item_shapes);
+  module.def("mask_for", &mask_for);
+  module.def("check_padded_alike", [](py::handle other, py::handle data, const py::tuple& form) {
+    check_padded_alike(read_shape(other), read_shape(data), read_form(form));
+  });
+  module.def("promoted_name", &promoted_name);
+  module.def("survives_cast", [](py::handle item, py::handle dtype, const std::string& name) {
+    const Array array = read_dense(item, name);
+    const ScalarType type = read_scalar_type(dtype);
+    return without_gil([&] { return survives_cast(array, type); });
+  });
 }
 
 }  // namespace oxcart::python

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -41,7 +42,7 @@ std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
 }
 
 // Sharded training frees a parameter's memory by shrinking its storage.
-bool is_inside(const Array& array, const Buffer& buffer) {
+bool is_inside(const Array& array, std::span<const char> buffer) {
   auto reach = static_cast<std::size_t>(array.dtype.itemsize);
   for (std::int64_t dim = 0; dim < array.rank(); ++dim) {
     if (array.sizes[dim] == 0) return true;
@@ -68,7 +69,7 @@ std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType
   void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
   const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
   array->buffer = Buffer::adopt(address, size, HeldStorage{PythonRef(std::move(storage))});
-  if (!is_inside(*array, array->buffer)) array.reset();
+  if (!is_inside(*array, {array->buffer.data(), size})) array.reset();
   return array;
 }
 
@@ -165,6 +166,49 @@ Array to_array(py::handle tensor) {
     throw EncodeError("expected a dense tensor, not a " + composite->kind_name() + " one");
   }
   return std::get<Array>(std::move(*leaf));
+}
+
+std::optional<Array> to_array_if_plain(py::handle tensor) {
+  const TorchApi* const torch = imported_torch();
+  return torch != nullptr ? view_if_plain(*torch, tensor) : std::nullopt;
+}
+
+// Each call into torch costs as much as copying a short sequence. So after the first item, it
+// leaves the dtype and the layout to DLPack, whose slow refusal can then come only once.
+BorrowedTensors borrow_tensors(const py::list& items) {
+  BorrowedTensors borrowed;
+  const std::optional<Array> first = items.empty() ? std::nullopt : to_array_if_plain(items[0]);
+  const auto code = first ? dlpack::code_of(first->dtype.scalar) : std::nullopt;
+  if (!code) return borrowed;
+  const TorchApi& torch = import_torch();
+  const py::handle type = py::type::handle_of(items[0]);
+  const bool is_complex = kind_of(first->dtype.scalar) == NumberKind::kComplex;
+  // Torch exports its integers of fewer bits as whole bytes.
+  const bool code_is_shared = first->dtype.itemsize == 1 && is_integer(kind_of(first->dtype.scalar));
+  const py::object dtype = read(torch.dtype, items[0]);
+  borrowed.views.reserve(items.size());
+  borrowed.storages.reserve(items.size());
+  for (const py::handle item : items) {
+    if (!is_exactly(item, type) || is_true(call_fast(torch.is_neg, item)) ||
+        (is_complex && is_true(call_fast(torch.is_conj, item))) ||
+        (code_is_shared && !read(torch.dtype, item).is(dtype))) {
+      break;
+    }
+    dlpack::Tensor exported;
+    if (torch.exchange().borrow(item.ptr(), &exported) != 0) {
+      PyErr_Clear();
+      break;
+    }
+    const std::optional<Device> device = dlpack::device_of(exported.device);
+    if (!device || exported.dtype != *code) break;
+    Array view = dlpack::view_of(exported, first->dtype, *device);
+    const py::handle storage = borrowed.storages.emplace_back(call_fast(torch.untyped_storage, item));
+    const void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
+    const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
+    if (!is_inside(view, {static_cast<const char*>(address), size})) break;
+    borrowed.views.emplace_back(std::move(view));
+  }
+  return borrowed;
 }
 
 py::object to_tensor(const Array& array) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "oxcart/tree/tree.h"
 
@@ -30,6 +31,17 @@ bool is_tensor(py::handle object);
 std::optional<Leaf> to_leaf(py::handle tensor);
 /// Likewise, for a tensor that must be dense.
 Array to_array(py::handle tensor);
+/// Likewise, or nothing if the tensor is not dense, is of a subclass or would have to be copied.
+std::optional<Array> to_array_if_plain(py::handle tensor);
+
+struct BorrowedTensors {
+  std::vector<Leaf> views;  ///< Arrays, whose memory `storages` may hold in place of a buffer.
+  std::vector<py::object> storages;
+};
+
+/// What `to_array_if_plain` gives for the first items of a list, at half the cost for each. It
+/// stops at one that is no plain tensor of the first one's class and dtype.
+BorrowedTensors borrow_tensors(const py::list& items);
 
 /// Shares the memory if the array owns it and is contiguous, and copies otherwise.
 py::object to_tensor(const Array& array);

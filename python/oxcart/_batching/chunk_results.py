@@ -5,20 +5,26 @@ from dataclasses import is_dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from oxcart import _checks, _core
+from oxcart._batching.conversion import is_sparse, library_of
+from oxcart._batching.copies import pad_items
 from oxcart._batching.options import Pad
 from oxcart._batching.padding import Padded
+from oxcart._checks import Device
 from oxcart._errors import BatchError
+from oxcart._optional import is_tensor
 from oxcart._trees.containers import BatchSize, Each, Same
 
 
-def moved(leaf: Any, device: torch.device | None) -> Any:
+def is_array(leaf: object) -> bool:
+    return is_tensor(leaf) or isinstance(leaf, np.ndarray)
+
+
+def moved(leaf: Any, device: Device | None) -> Any:
     if isinstance(leaf, Padded):
         return replace(leaf, data=moved(leaf.data, device), mask=moved(leaf.mask, device))
-    return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+    return leaf.to(device) if is_tensor(leaf) else leaf
 
 
 class _Joiner(Protocol):
@@ -29,7 +35,7 @@ class _Joiner(Protocol):
 class ChunkResults:
     """The chunks' results, joined leaf by leaf."""
 
-    def __init__(self, rows: int, dim: int, device: torch.device | None) -> None:
+    def __init__(self, rows: int, dim: int, device: Device | None) -> None:
         self._rows, self._dim, self._device = rows, dim, device
         self._structure: _core.Structure | None = None
         self._joiners: list[_Joiner] = []
@@ -67,8 +73,8 @@ class ChunkResults:
         return self._structure.build([joiner.finish() for joiner in self._joiners])
 
     def _joiner_for(self, leaf: object) -> _Joiner:
-        if isinstance(leaf, Tensor):
-            return _core.ChunkJoiner(self._rows, self._dim, self._device)
+        if is_tensor(leaf):
+            return _TensorJoiner(self._rows, self._dim, self._device)
         if isinstance(leaf, np.ndarray):
             return _ArrayJoiner(self._dim)
         if isinstance(leaf, BatchSize) and -len(leaf) <= self._dim < len(leaf):
@@ -80,9 +86,9 @@ class ChunkResults:
         return _SameValue(leaf)
 
 
-def _has_rows(leaf: object, rows: int, dim: int) -> bool:
-    if isinstance(leaf, Tensor | np.ndarray):
-        return -leaf.ndim <= dim < leaf.ndim and leaf.shape[dim] == rows
+def _has_rows(leaf: Any, rows: int, dim: int) -> bool:
+    if is_array(leaf):
+        return bool(-leaf.ndim <= dim < leaf.ndim and leaf.shape[dim] == rows)
     return isinstance(leaf, Each | Padded)
 
 
@@ -100,6 +106,62 @@ def _find_row_list(tree: Any, rows: int, dim: int) -> str | None:
     elif is_dataclass(tree) and not isinstance(tree, Same):
         children = getattr(tree, "__dict__", {}).values()
     return next(filter(None, (_find_row_list(child, rows, dim) for child in children)), None)
+
+
+class _TensorJoiner:
+    """While chunks give a row for each row and need no gradients, they go straight to the result."""
+
+    def __init__(self, rows: int, dim: int, device: Device | None) -> None:
+        self._rows, self._dim, self._device = rows, dim, device
+        self._first: tuple[object, str] | None = None  # What must not differ, and in words.
+        self._whole: Any = None  # It has the first `_written` rows, and `_pieces` any others.
+        self._written = 0
+        self._pieces: list[Any] = []
+
+    def add(self, output: Any, input_rows: int, /) -> None:
+        if not is_tensor(output):
+            raise BatchError(f"expected a tensor, not {type(output).__name__}")
+        if output.is_nested:
+            raise BatchError("nested tensors cannot be joined")
+        if is_sparse(output):
+            output = output.to_sparse()  # Only COO can be joined.
+        self._check(output)
+        self._device = self._device or output.device
+        is_plain = type(output) is library_of(output).Tensor and not (
+            output.requires_grad or output.is_sparse or output.is_quantized or output.is_mkldnn
+        )
+        if self._pieces or not is_plain or output.shape[self._dim] != input_rows:
+            # The function may reuse its buffer.
+            self._pieces.append(output.to(self._device, copy=not output.requires_grad))
+            return
+        if self._whole is None:
+            shape = list(output.shape)
+            shape[self._dim] = self._rows
+            self._whole = output.new_empty(shape, device=self._device)
+        self._whole.narrow(self._dim, self._written, input_rows).copy_(output)
+        self._written += input_rows
+
+    def _check(self, output: Any) -> None:
+        shape = tuple(output.shape)
+        if not -len(shape) <= self._dim < len(shape):
+            raise BatchError(f"a tensor of shape {shape} has no dim {self._dim} to be joined along")
+        row = list(shape)
+        del row[self._dim]
+        form = output.is_sparse, output.dtype, row
+        if self._first is not None and form == self._first[0]:
+            return
+        dtype = str(output.dtype).removeprefix("torch.")
+        summary = f"{'sparse ' if output.is_sparse else ''}{dtype} of shape {shape}"
+        if self._first is not None:
+            raise BatchError(f"one chunk gave {self._first[1]}, and a later one {summary}")
+        self._first = form, summary
+
+    def finish(self) -> object:
+        if self._whole is not None:
+            if not self._pieces and self._written == self._rows:
+                return self._whole
+            self._pieces.insert(0, self._whole.narrow(self._dim, 0, self._written))
+        return library_of(self._pieces[0]).cat(self._pieces, self._dim)
 
 
 class _ArrayJoiner:
@@ -153,7 +215,7 @@ class _EachJoiner:
 class _PaddedJoiner:
     """Each chunk may be padded to a size of its own. All are widened to the largest."""
 
-    def __init__(self, first: Padded, device: torch.device | None) -> None:
+    def __init__(self, first: Padded, device: Device | None) -> None:
         self._form = first.dims, first.batch_dim, first.side
         self._value, self._device = first._value, device
         self._chunks: list[Padded] = []
@@ -164,30 +226,34 @@ class _PaddedJoiner:
             raise BatchError(
                 f"one chunk gave the dims, batch_dim and side {self._form}, and a later one {form}"
             )
-        if padded.data.layout != torch.strided:
+        if is_sparse(padded.data):
             raise BatchError("only a Padded of dense data can be joined")
         # The function may reuse its buffers.
-        data, mask, sizes = (part.clone() for part in (padded.data, padded.mask, padded.sizes))
+        data, mask, sizes = map(_copy, (padded.data, padded.mask, padded.sizes))
         self._chunks.append(replace(padded, data=data, mask=mask, sizes=sizes))
 
     def finish(self) -> object:
         chunks = self._chunks
         # Only one that is straight from `pad` knows its value, but any padding shows it.
-        paddings = (chunk.data.detach()[~chunk.mask].flatten() for chunk in chunks)
+        paddings = (chunk.data[~chunk.mask].flatten() for chunk in chunks)
         value = next((padding[0].item() for padding in paddings if len(padding)), self._value)
         return Padded(
             self._join([chunk.data for chunk in chunks], value),
             self._join([chunk.mask for chunk in chunks], False),
-            torch.cat([chunk.sizes for chunk in chunks]),
+            library_of(chunks[0].sizes).concatenate([chunk.sizes for chunk in chunks]),
             *self._form,
         )
 
-    def _join(self, parts: list[Tensor], value: complex) -> Tensor:
+    def _join(self, parts: list[Any], value: complex) -> Any:
         dims, batch_dim, side = self._form
-        rows = [row for part in parts for row in part.unbind(batch_dim)]
+        rows = [row for part in parts for row in library_of(part).moveaxis(part, batch_dim, 0)]
         if not rows:
             return parts[0]
-        return _core.pad_without_mask(rows, Pad(dims, value, side=side), batch_dim)
+        return pad_items(rows, Pad(dims, value, side=side), batch_dim)[0]
+
+
+def _copy(array: Any) -> Any:
+    return array.clone() if is_tensor(array) else array.copy()
 
 
 class _SameValue:
@@ -205,13 +271,13 @@ class _SameValue:
         return self._value
 
 
-def _are_equal(a: object, b: object) -> bool:
+def _are_equal(a: Any, b: Any) -> bool:
     try:
         if isinstance(a, Same) and isinstance(b, Same):
             ours, leaves = _core.take_apart(a.value, False)
             others = ours.align(*_core.take_apart(b.value, False))
             return all(x is y or _are_equal(x, y) for x, y in zip(leaves, others, strict=True))
-        if isinstance(a, Tensor | np.ndarray) and isinstance(b, type(a)):
+        if is_array(a) and isinstance(b, type(a)):
             is_alike = (a.shape, a.dtype) == (b.shape, b.dtype)
             matches: Any = is_alike and (a == b) | ((a != a) & (b != b))
             return is_alike and bool(matches.all())

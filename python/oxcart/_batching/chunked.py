@@ -7,15 +7,14 @@ from functools import wraps
 from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from oxcart import _checks, _core
-from oxcart._batching.chunk_results import ChunkResults, moved
+from oxcart._batching.chunk_results import ChunkResults, is_array, moved
+from oxcart._batching.conversion import is_sparse, library_of
+from oxcart._batching.copies import split
 from oxcart._batching.padding import Padded
 from oxcart._checks import Device
 from oxcart._errors import BatchError
+from oxcart._optional import imported_torch, is_tensor
 from oxcart._trees.containers import BatchSize, Each
 
 P = ParamSpec("P")
@@ -79,8 +78,9 @@ def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key
         key if isinstance(key, str) else _checks.integer("a position in static", key, 0)
         for key in _checks.several(static)
     }
+    torch = imported_torch()
+    target = fn.forward if torch and isinstance(fn, torch.nn.Module) else fn
     try:
-        target = fn.forward if isinstance(fn, torch.nn.Module) else fn
         parameters = list(inspect.signature(target).parameters.values())
     except ValueError:  # Most built-in functions have no signature.
         return keys, set()
@@ -102,27 +102,28 @@ def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key
     return keys, declared
 
 
-def _rows(leaf: object, dim: int) -> int | None:
+def _rows(leaf: Any, dim: int) -> int | None:
     """None for a leaf that is not sliced."""
-    if isinstance(leaf, Tensor) and leaf.is_nested:
+    if is_tensor(leaf) and leaf.is_nested:
         raise BatchError("a nested tensor cannot be cut into chunks; pad it, or make it static")
     if isinstance(leaf, Each):
         return len(leaf)
     if isinstance(leaf, Padded):
         leaf = leaf.data
     shape: Sequence[int] = leaf if isinstance(leaf, BatchSize) else ()
-    if isinstance(leaf, Tensor | np.ndarray):
+    if is_array(leaf):
         shape = leaf.shape
     return shape[dim] if -len(shape) <= dim < len(shape) else None
 
 
-def _split_in_tree(tensor: Tensor, size: int, dim: int) -> Sequence[Tensor]:
-    """The gradient of one split is quadratic in its parts, so none has many."""
-    group = 256 * size
-    if tensor.shape[dim] <= group or not tensor.requires_grad:
-        return torch.split(tensor, size, dim)
-    groups = _split_in_tree(tensor, group, dim)
-    return [part for parts in groups for part in torch.split(parts, size, dim)]
+def _split_sparse(tensor: Any, spans: list[tuple[int, int]], dim: int) -> Iterator[object]:
+    """The parts keep the tensor's layout."""
+    torch, coo = library_of(tensor), tensor.to_sparse()
+    has_blocks = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    block = tensor.values().shape[1:3] if has_blocks else None
+    for start, count in spans:
+        part = coo.index_select(dim, torch.arange(start, start + count, device=tensor.device))
+        yield part if tensor.is_sparse else part.to_sparse(layout=tensor.layout, blocksize=block)
 
 
 class _Input:
@@ -151,30 +152,16 @@ class _Input:
             return [Each(leaf[start : start + count]) for start, count in spans]
         if isinstance(leaf, BatchSize):
             return [leaf.resized(self.dim, count) for _, count in spans]
+        counts = [count for _, count in spans]
         if isinstance(leaf, Padded):
-            if self.dim % leaf.data.dim() != leaf.batch_dim:
+            if self.dim % leaf.data.ndim != leaf.batch_dim:
                 raise BatchError(f"a Padded can be cut only on its batch dim, {leaf.batch_dim}")
-            data, mask = (_split_in_tree(x, size, leaf.batch_dim) for x in (leaf.data, leaf.mask))
-            pieces = zip(data, mask, torch.split(leaf.sizes, size), strict=True)
+            data, mask = (split(part, counts, leaf.batch_dim) for part in (leaf.data, leaf.mask))
+            pieces = zip(data, mask, split(leaf.sizes, counts, 0), strict=True)
             return [replace(leaf, data=d, mask=m, sizes=s) for d, m, s in pieces]
-        if isinstance(leaf, np.ndarray):
-            return np.split(leaf, range(size, rows, size), self.dim)
-        if leaf.layout == torch.strided:
-            return _split_in_tree(leaf, size, self.dim)
-        coo = leaf.to_sparse()
-        block = (
-            leaf.values().shape[1:3]
-            if leaf.layout in (torch.sparse_bsr, torch.sparse_bsc)
-            else None
-        )
-        parts = (
-            coo.index_select(self.dim, torch.arange(a, a + n, device=leaf.device)) for a, n in spans
-        )
-        return (
-            parts
-            if leaf.is_sparse
-            else (part.to_sparse(layout=leaf.layout, blocksize=block) for part in parts)
-        )
+        if is_sparse(leaf):
+            return _split_sparse(leaf, spans, self.dim)
+        return split(leaf, counts, self.dim)
 
 
 def _common_rows(inputs: list[_Input], dim: int) -> int:
@@ -191,7 +178,7 @@ def _common_rows(inputs: list[_Input], dim: int) -> int:
     return found[0][0] if found else 0
 
 
-def _moved(tree: object, device: torch.device | None) -> object:
+def _moved(tree: object, device: Device | None) -> object:
     if device is None:
         return tree
     structure, leaves = _core.take_apart(tree, False)

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from oxcart import _checks, _core
-from oxcart._batching.conversion import as_promoted_tensors
+from oxcart._batching.conversion import as_promoted_items
+from oxcart._batching.copies import pad_items
 from oxcart._batching.options import Pad
 from oxcart._checks import Dims
 from oxcart._errors import BatchError
+from oxcart._optional import is_tensor
 from oxcart._trees.containers import BatchSize
 
 T = TypeVar("T")
@@ -75,16 +76,16 @@ class PadCollate:
         are_empty = all(type(leaf) is list and not leaf for leaf in column)
         if not (any(map(_is_array, column)) or all(map(_is_number, column)) or are_empty):
             return column
-        tensors = as_promoted_tensors(column)
-        rank, dims = tensors[0].dim(), _lookup(self._dims, path, (0,))
-        is_ragged = any(tensor.shape != tensors[0].shape for tensor in tensors)
+        arrays = as_promoted_items(column)
+        rank, dims = arrays[0].ndim, _lookup(self._dims, path, (0,))
+        is_ragged = any(array.shape != arrays[0].shape for array in arrays)
         how = Pad(
             dims if dims == "all" else [dim for dim in dims if -rank <= dim < rank],
             # The dtype of a leaf that needs no padding need not hold the value.
             _lookup(self._values, path, 0) if is_ragged else 0,
         )
         default_dim = 0 if self._batch_first or rank == 0 else 1
-        return _core.pad_without_mask(tensors, how, _lookup(self._batch_dims, path, default_dim))
+        return pad_items(arrays, how, _lookup(self._batch_dims, path, default_dim))[0]
 
 
 def _by_path(option: Any) -> list[tuple[str, Any]]:
@@ -108,7 +109,7 @@ def _is_array(leaf: object) -> bool:
         return leaf.dtype.kind in "biufc"
     if type(leaf) is list:
         return _is_number(_first_in(leaf))
-    return isinstance(leaf, torch.Tensor | range)
+    return is_tensor(leaf) or isinstance(leaf, range)
 
 
 def _first_in(items: object) -> object:

@@ -1,141 +1,150 @@
-"""Takes arrays and lists where tensors are meant. No number is changed on the way."""
+"""Takes arrays and lists where tensors are meant. No number is changed on the way.
 
-import math
+A `library` is torch or NumPy. What is converted becomes one of its arrays.
+"""
+
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from itertools import chain
 from numbers import Integral
 from operator import countOf
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from oxcart import _core
 from oxcart._errors import BatchError
+from oxcart._optional import imported_torch, is_tensor
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
+def default_library() -> ModuleType:
+    """Torch if the program has imported it, so that a program without it never pays for it."""
+    return imported_torch() or np
+
+
+def library_of(array: object) -> ModuleType:
+    return default_library() if is_tensor(array) else np
+
+
+def empty_dtype(library: ModuleType) -> Any:
+    """The dtype of an array that is made from no numbers."""
+    return np.dtype(float) if library is np else library.get_default_dtype()
+
+
+def as_array(name: str, value: Any, library: ModuleType) -> Any:
+    """A tensor stays as it is."""
+    if is_tensor(value):
         return value
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
     try:
         if not isinstance(value, np.ndarray | np.generic):
-            return _from_numbers(name, value)
-        # Torch takes neither negative strides, nor another byte order, nor read-only memory.
+            return _from_numbers(name, value, library)
         array = np.asarray(value, value.dtype.newbyteorder("="))
+        if library is np:
+            return _of_numbers(array)
+        # Torch takes neither negative strides, nor another byte order, nor read-only memory.
         is_usable = array.flags.carray and min(array.strides, default=0) >= 0
-        return torch.from_numpy(array if is_usable else array.copy())
+        return library.from_numpy(array if is_usable else array.copy())
     except BatchError:
         raise
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise TypeError(f"{name}, a {type(value).__name__}, is not a tensor: {error}") from None
+        wanted = "an array" if library is np else "a tensor"
+        raise TypeError(f"{name}, a {type(value).__name__}, is not {wanted}: {error}") from None
 
 
-def _from_numbers(name: str, numbers: Any) -> Tensor:
+def _of_numbers(array: np.ndarray) -> np.ndarray:
+    if _core.promoted_name([array.dtype]) is None:
+        raise TypeError(f"its dtype, {array.dtype}, is not that of numbers of at most 64 bits")
+    return array
+
+
+def _from_numbers(name: str, numbers: Any, library: ModuleType) -> Any:
     """Python's floats have 64 bits, which `torch.as_tensor` would round to its default dtype."""
-    tensor = torch.as_tensor(numbers)
-    if not _has_fractions(tensor.dtype) or not isinstance(numbers, Sequence | float | complex):
-        return tensor
+    convert = np.asarray if library is np else library.as_tensor
+    array = _of_numbers(convert(numbers)) if library is np else convert(numbers)
+    kind = str(array.dtype)
+    has_fractions = "float" in kind or "complex" in kind
+    if not has_fractions or not isinstance(numbers, Sequence | float | complex):
+        return array
     flat: list[Any] = [numbers]
-    for _ in range(tensor.dim()):
+    for _ in range(array.ndim):
         flat = list(chain.from_iterable(flat))
     kinds = set(map(type, flat))
-    if len(kinds) <= 1 and all(issubclass(kind, np.generic | Tensor) for kind in kinds):
-        return tensor
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    if len(kinds) <= 1 and all(hasattr(each, "dtype") for each in kinds):
+        return array
+    wide = "complex128" if "complex" in kind else "float64"
     if kinds != {float} and any(isinstance(n, Integral) and float(n) != int(n) for n in flat):
         raise BatchError(f"{name} has numbers that its dtype, {wide}, cannot hold")
-    return torch.as_tensor(numbers, dtype=wide)
+    return convert(numbers, dtype=getattr(library, wide))
 
 
-def as_tensors(items: Iterable[Any]) -> list[Tensor]:
+def as_items(items: Iterable[Any]) -> list[Any]:
     """Items made of Python's numbers take the dtype of the others, or else a common one."""
-    if isinstance(items, Tensor) and items.dim() == 0:
+    if is_tensor(items) and items.dim() == 0:
         raise BatchError("items must be a sequence, not a tensor without dims")
-    given = list(items.unbind() if isinstance(items, Tensor) else items)
-    if countOf(map(type, given), Tensor) == len(given):
+    given = list(items.unbind() if is_tensor(items) else items)
+    if _are_tensors(given):
         return given
-    tensors = _each_as_tensor(given)
+    arrays = _each_as_array(given)
     typed = next((index for index, item in enumerate(given) if hasattr(item, "dtype")), None)
-    dtype = _common_dtype(tensors) if typed is None else tensors[typed].dtype
+    dtype = _common_dtype(arrays) if typed is None else arrays[typed].dtype
     return [
-        tensor if hasattr(item, "dtype") else _cast(tensor, dtype, index)
-        for index, (item, tensor) in enumerate(zip(given, tensors, strict=True))
+        array if hasattr(item, "dtype") else _cast(array, dtype, index)
+        for index, (item, array) in enumerate(zip(given, arrays, strict=True))
     ]
 
 
-def as_promoted_tensors(items: Sequence[Any]) -> list[Tensor]:
+def as_promoted_items(items: list[Any]) -> list[Any]:
     """All items take a common dtype, as in `torch.stack`."""
-    tensors = _each_as_tensor(items)
-    if len({tensor.dtype for tensor in tensors}) == 1:
-        return tensors
-    dtype = _common_dtype(tensors)
+    arrays = items if _are_tensors(items) else _each_as_array(items)
+    if len({array.dtype for array in arrays}) == 1:
+        return arrays
+    dtype = _common_dtype(arrays)
     return [
-        _cast(tensor, dtype, index) if tensor.layout == torch.strided else tensor
-        for index, tensor in enumerate(tensors)
+        array if is_sparse(array) else _cast(array, dtype, index)
+        for index, array in enumerate(arrays)
     ]
 
 
-def _each_as_tensor(items: Sequence[Any]) -> list[Tensor]:
+def is_sparse(array: object) -> bool:
+    return is_tensor(array) and array.layout != library_of(array).strided
+
+
+def _are_tensors(items: list[Any]) -> bool:
+    return countOf(map(type, items), getattr(imported_torch(), "Tensor", None)) == len(items)
+
+
+def _each_as_array(items: list[Any]) -> list[Any]:
     """An empty list has no shape of its own, so it gets that of another item."""
-    if countOf(map(type, items), Tensor) == len(items):
-        return list(items)
-    tensors = [as_tensor(f"item {index}", item) for index, item in enumerate(items)]
+    library = default_library()
+    arrays = [as_array(f"item {index}", item, library) for index, item in enumerate(items)]
     empty = [
         index
         for index, item in enumerate(items)
-        if not hasattr(item, "dtype") and tensors[index].shape == (0,)
+        if not hasattr(item, "dtype") and arrays[index].shape == (0,)
     ]
     if 0 < len(empty) < len(items):
-        model = tensors[min(set(range(len(items))).difference(empty))]
+        model = arrays[min(set(range(len(items))).difference(empty))]
+        shape = 0, *model.shape[1:]
         for index in empty:
-            tensors[index] = model.new_empty(0, *model.shape[1:])
-    return tensors
+            arrays[index] = np.empty(shape, model.dtype) if library is np else model.new_empty(shape)
+    return arrays
 
 
-def _common_dtype(tensors: list[Tensor]) -> torch.dtype:
+def _common_dtype(arrays: list[Any]) -> Any:
     """Empty items have no say: `torch.tensor([])` is a float, whatever it stands for."""
-    dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
-    try:
-        return reduce(torch.promote_types, sorted(dtypes, key=str))
-    except RuntimeError:
-        raise BatchError(f"torch has no dtype for all of {sorted(map(str, dtypes))}") from None
+    found = {array.dtype for array in arrays if 0 not in array.shape} or {arrays[0].dtype}
+    dtypes = sorted(found, key=str)
+    if (name := _core.promoted_name(dtypes)) is None:
+        raise BatchError(f"no dtype suits all of {list(map(str, dtypes))}")
+    library = library_of(arrays[0])
+    return np.dtype(name) if library is np else getattr(library, name)
 
 
-def _has_fractions(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype, index: int) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor
-    cast = tensor.to(dtype)
-    if not is_unchanged(tensor.detach(), cast.detach()):
+def _cast(array: Any, dtype: Any, index: int) -> Any:
+    if array.dtype == dtype:
+        return array
+    if not _core.survives_cast(array, dtype, f"item {index}"):
         raise BatchError(f"item {index} has numbers that the batch's dtype, {dtype}, cannot hold")
-    return cast
-
-
-def is_unchanged(before: Tensor, after: Tensor) -> bool:
-    """Whether a cast kept the numbers. A float need only read the same: float32 holds 0.1."""
-    if before.is_complex() and not after.is_complex():
-        return False
-    # Wrapping around can be undone by the cast back.
-    signed = [x.real for x in (before, after) if x.dtype.is_signed]
-    if len(signed) == 1 and (signed[0] < 0).any():
-        return False
-    back = (after if before.is_complex() else after.real).to(before.dtype)
-    if back.equal(before):
-        return True
-    if not (_has_fractions(before.dtype) and _has_fractions(after.dtype)):
-        return False
-    digits = round(-math.log10(torch.finfo(after.dtype).resolution))
-    return all(
-        old == new or math.isnan(old) or old == float(f"{new:.{digits}g}")
-        for old, new in zip(_real_numbers(before), _real_numbers(back), strict=True)
-    )
-
-
-def _real_numbers(tensor: Tensor) -> list[float]:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten().tolist()
+    return array.to(dtype) if is_tensor(array) else array.astype(dtype)

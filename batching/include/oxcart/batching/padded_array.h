@@ -1,6 +1,7 @@
 #pragma once
 
-#include <utility>
+#include <cstdint>
+#include <vector>
 
 #include "oxcart/batching/raggedness.h"
 #include "oxcart/tree/array.h"
@@ -8,10 +9,15 @@
 
 namespace oxcart {
 
-/// Python's `Padded`, with no libtorch.
+/// Python's `Padded`, with no libtorch. Input that does not fit together throws `BatchError`.
 struct PaddedArray {
+  /// Pads arrays of one rank and dtype. No items give float32, and size 0 on every dim.
+  static PaddedArray of(const std::vector<Array>& items, const Pad& pad = {}, std::int64_t batch_dim = 0);
+
   /// The same raggedness on other data, such as a model's output for `data`.
-  PaddedArray like(Array other) const { return {std::move(other), mask, sizes, form}; }
+  PaddedArray like(Array other) const;
+  /// The items, as contiguous views of one new buffer.
+  std::vector<Array> unpad() const;
 
   Array data;
   Array mask;   ///< True on real elements.

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
+
+#include "oxcart/base/mutex.h"
 
 namespace oxcart {
 
@@ -13,20 +14,20 @@ namespace oxcart {
 class KnownRecords {
  public:
   void add(std::string path, std::size_t length) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (records_.size() < kMostRecords) records_.emplace(std::move(path), length);
   }
 
   bool contains(std::string path, std::size_t length) const {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     return records_.contains({std::move(path), length});
   }
 
  private:
   static constexpr std::size_t kMostRecords = 256;  // A handler may keep making new paths.
 
-  mutable std::mutex mutex_;
-  std::set<std::pair<std::string, std::size_t>> records_;
+  mutable Mutex mutex_;
+  std::set<std::pair<std::string, std::size_t>> records_ OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart

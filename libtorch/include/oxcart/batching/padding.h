@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "oxcart/batching/raggedness.h"
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/libtorch/install_batching.h"
+#include "oxcart/tree/errors.h"
 
 // Between items of different sizes and one padded tensor, on the CPU or on CUDA. Dense tensors pass
 // gradients. Input that does not fit together throws `BatchError`, which names the item.
