@@ -104,3 +104,20 @@ def test_gradients_reach_each_of_many_items():
     loss = sum(index * item.sum() for index, item in enumerate(oxcart.pad(items).unpad()))
     for index, gradient in enumerate(torch.autograd.grad(loss, items)):
         assert gradient.tolist() == [index] * (index % 4)
+
+
+def test_a_tangent_is_refused_on_any_item_and_only_there():
+    with forward_ad.dual_level():
+        assert oxcart.pad([torch.ones(1), torch.ones(2)]).data.shape == (2, 2)
+        dual = forward_ad.make_dual(torch.ones(1, 2), torch.ones(1, 2))
+        for use in (lambda: oxcart.pad([torch.ones(2, 2), dual]), lambda: oxcart.unpad(dual, [1])):
+            with pytest.raises(RuntimeError, match="jvp"):
+                use()
+
+
+def test_gradients_do_not_depend_on_sizes_that_change_later():
+    items = inputs((1,), (2,))
+    padded = oxcart.pad(items)
+    total = padded.unpad("packed").sum()
+    padded.sizes.zero_()
+    assert [gradient.tolist() for gradient in torch.autograd.grad(total, items)] == [[1], [1, 1]]

@@ -3,6 +3,9 @@
 import math
 import pickle
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -344,3 +347,40 @@ def test_plain_numbers_that_the_dtype_would_change_are_refused(items):
 def test_a_masked_array_is_refused():
     with pytest.raises(TypeError, match="masked"):
         pad([np.ma.array([1, 2], mask=[0, 1])])
+
+
+@pytest.mark.parametrize("torch_is", ["forbid", "leave"])
+def test_a_program_that_has_not_imported_torch_gets_numpy_arrays(torch_is):
+    script = Path(__file__).parent / "support" / "padding_on_numpy.py"
+    # Without -P, modules beside the script would hide those of the standard library.
+    run = subprocess.run([sys.executable, "-P", script, torch_is], capture_output=True, text=True)
+    assert (run.stdout, run.stderr) == ("passed\n", "")
+
+
+def test_a_padded_of_numpy_arrays_stays_so_beside_torch():
+    padded = oxcart.Padded(*(part.numpy() for part in parts(pad([[1], [2, 3]]))))
+    assert_same(padded.like(padded.data * 2).unpad(), [np.array([2]), np.array([4, 6])])
+    assert_same(parts(padded.like(torch.ones(2, 2)))[1], t([[True, False], [True, True]]))
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_each_item_is_checked_for_what_its_memory_does_not_show(position):
+    def beside_plain(odd):
+        items = [torch.ones(2, dtype=odd.dtype)]
+        items.insert(position, odd)
+        return pad(items).data[position]
+
+    for lazy in (t([1.0, 2.0])._neg_view(), t([1j, 2]).conj(), torch._efficientzerotensor(2)):
+        assert_same(beside_plain(lazy), lazy.clone())
+    for nbytes in (0, 8):
+        shrunk = torch.ones(3)[1:]
+        shrunk.untyped_storage().resize_(nbytes)
+        with pytest.raises(oxcart.EncodeError, match="freed or shrunk"):
+            beside_plain(shrunk)
+    with pytest.raises(BatchError, match=f"item {position} is a nested tensor"):
+        beside_plain(torch.nested.nested_tensor([torch.ones(1)]))
+
+
+def test_dtypes_that_dlpack_does_not_tell_apart_still_differ():
+    with pytest.raises(BatchError, match=r"item 1 is uint4.*dtypes"):
+        pad([torch.zeros(1, dtype=dtype) for dtype in (torch.uint8, torch.uint4)])
