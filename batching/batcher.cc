@@ -14,14 +14,6 @@
 namespace oxcart {
 namespace {
 
-template <typename Ready>
-bool wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-          Batcher::TimePoint until, const Ready& ready) {
-  if (until != Batcher::TimePoint::max()) return changed.wait_until(lock, until, ready);
-  changed.wait(lock, ready);
-  return true;
-}
-
 BatchLimits limits_of(const BatcherOptions& options) { return {options.size, options.max_cost}; }
 
 }  // namespace
@@ -76,8 +68,8 @@ bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, std::span<const Leaf
   limits_of(options_).check_cost(extents);
   check_spread(item, rows, limits_of(options_).rows_allowed(extents));
 
-  std::unique_lock lock(mutex_);
-  if (!wait(room_made_, lock, until, [this] { return has_room(); })) return false;
+  Lock lock(mutex_);
+  if (!await_room(lock, until)) return false;
   if (closed_) throw BatchError("the batcher is closed");
   if (open_) {
     if (open_->join().mode != mode) {
@@ -125,7 +117,7 @@ void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows, const Exte
   }
 }
 
-// In the open batch. It is none only if that has rows already.
+// How many of the rows the open batch can take. An empty batch takes at least one.
 std::int64_t Batcher::rows_that_fit(std::int64_t rows, const Extents& extents) const {
   if (extents.empty()) return std::min(rows, open_->room());
   PaddedRows padded = *open_rows_;
@@ -143,13 +135,16 @@ void Batcher::follow_last_write() const {
 }
 
 bool Batcher::wait_for_room(TimePoint until) {
-  std::unique_lock lock(mutex_);
-  return wait(room_made_, lock, until, [this] { return has_room(); });
+  Lock lock(mutex_);
+  return await_room(lock, until);
 }
 
 // A closed batcher keeps nobody waiting.
-bool Batcher::has_room() const {
-  return closed_ || !options_.capacity || finished_.size() < *options_.capacity;
+bool Batcher::await_room(Lock<>& lock, TimePoint until) {
+  const auto has_room = [this]() OXCART_REQUIRES(mutex_) {
+    return closed_ || !options_.capacity || finished_.size() < *options_.capacity;
+  };
+  return has_room() || room_made_.wait_until(lock, until, has_room);
 }
 
 void Batcher::finish_batch() {
@@ -159,7 +154,7 @@ void Batcher::finish_batch() {
   last_write_.reset();
 }
 
-void Batcher::announce(std::unique_lock<std::mutex>& lock) {
+void Batcher::announce(Lock<>& lock) OXCART_NO_THREAD_SAFETY_ANALYSIS {
   const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();
   has_batch_.notify_all();
@@ -167,8 +162,9 @@ void Batcher::announce(std::unique_lock<std::mutex>& lock) {
 }
 
 std::optional<Tree> Batcher::get(TimePoint until) {
-  std::unique_lock lock(mutex_);
-  wait(has_batch_, lock, until, [this] { return closed_ || !finished_.empty(); });
+  Lock lock(mutex_);
+  has_batch_.wait_until(lock, until,
+                        [this]() OXCART_REQUIRES(mutex_) { return closed_ || !finished_.empty(); });
   if (finished_.empty()) return std::nullopt;
   Transfer batch = std::move(finished_.front());
   finished_.pop_front();
@@ -178,7 +174,7 @@ std::optional<Tree> Batcher::get(TimePoint until) {
 }
 
 void Batcher::flush() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (!open_) return;
   follow_last_write();
   finish_batch();
@@ -186,7 +182,7 @@ void Batcher::flush() {
 }
 
 void Batcher::close(bool drop_last) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   closed_ = true;
   room_made_.notify_all();
   try {
@@ -202,18 +198,18 @@ void Batcher::close(bool drop_last) {
 }
 
 std::size_t Batcher::size() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   return finished_.size();
 }
 
 bool Batcher::exhausted() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   return closed_ && finished_.empty();
 }
 
 std::uint64_t Batcher::when_ready(std::function<void()> callback) {
   if (!callback) throw std::invalid_argument("when_ready needs a callback");
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const std::uint64_t number = next_callback_++;
   callbacks_.emplace(number, std::move(callback));
   if (closed_ || !finished_.empty()) announce(lock);
@@ -221,7 +217,7 @@ std::uint64_t Batcher::when_ready(std::function<void()> callback) {
 }
 
 void Batcher::remove_callback(std::uint64_t number) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const auto removed = callbacks_.extract(number);  // Destroyed with no lock held.
   lock.unlock();
 }

@@ -105,9 +105,7 @@ class PaddedColumn final : public Column {
   bool fits_dtype(const Array& array) const {
     if (array.dtype == dtype_) return true;
     const DType dtype = dtype_with(array);
-    const auto survives = [&dtype](const Array& list) {
-      return survives_cast(list, dtype.scalar);
-    };
+    const auto survives = [&dtype](const Array& list) { return survives_cast(list, dtype.scalar); };
     return dtype.numpy.empty() && (array.is_from_list ? survives(array) : array.dtype == dtype) &&
            (dtype == dtype_ || std::ranges::all_of(rows_, survives));
   }

@@ -66,7 +66,8 @@ bool is_number_of_any_size(const Leaf& leaf) {
 ScalarType least_type_for(const Pad& pad) {
   const long double value = pad.value.real();
   const bool is_whole = std::isfinite(value) && value == std::trunc(value);
-  return pad.value.kind() == NumberKind::kFloat && !is_whole ? ScalarType::kFloat64 : ScalarType::kBool;
+  return pad.value.kind() == NumberKind::kFloat && !is_whole ? ScalarType::kFloat64
+                                                             : ScalarType::kBool;
 }
 
 // Nothing unless the node is a list or tuple of numbers alone.

@@ -51,10 +51,10 @@ bool survives_cast(const Array& array, ScalarType type) {
   for_each_element(array.device.is_cpu() ? array : array.to(kCpu), [&](const Number& before) {
     if (!survives) return;
     const Number after = converted(before, type);
-    survives = before == after ||
-               (may_round && reads_the_same(static_cast<double>(before.real()),
-                                            static_cast<double>(after.real()), digits) &&
-                reads_the_same(before.imag(), after.imag(), digits));
+    survives = before == after || (may_round &&
+                                   reads_the_same(static_cast<double>(before.real()),
+                                                  static_cast<double>(after.real()), digits) &&
+                                   reads_the_same(before.imag(), after.imag(), digits));
   });
   return survives;
 }

@@ -114,7 +114,8 @@ std::int64_t choose_mask_rank(const RaggedLayout& layout, std::optional<std::int
 
 PaddedParts pad_items(std::span<const Leaf> items, const RaggedLayout& layout,
                       const PadTarget& target) {
-  const DType dtype = items.empty() ? DType::of(target.type_of_no_items) : values_of(items[0]).dtype;
+  const DType dtype =
+      items.empty() ? DType::of(target.type_of_no_items) : values_of(items[0]).dtype;
   const Device device = items.empty() ? kCpu : values_of(items[0]).device;
   const Pattern pattern = pattern_of(target.value, dtype);
   PaddedParts padded;

@@ -9,17 +9,20 @@
 
 namespace oxcart {
 
-PaddedArray PaddedArray::of(const std::vector<Array>& items, const Pad& pad, std::int64_t batch_dim) {
+PaddedArray PaddedArray::of(const std::vector<Array>& items, const Pad& pad,
+                            std::int64_t batch_dim) {
   const std::vector<Leaf> leaves(items.begin(), items.end());
   const RaggedLayout layout = layout_of_items(leaves, pad, batch_dim);
   PaddedParts parts = pad_items(leaves, layout, {pad.value, layout.form.mask_rank()});
-  return {std::get<Array>(std::move(parts.data)), std::move(parts.mask), layout.sizes_array(), layout.form};
+  return {std::get<Array>(std::move(parts.data)), std::move(parts.mask), layout.sizes_array(),
+          layout.form};
 }
 
 PaddedArray PaddedArray::like(Array other) const {
   check_padded_alike(other.sizes, data.sizes, form);
   const RaggedLayout layout = RaggedLayout::of(other.sizes, sizes, form);
-  const bool mask_fits = mask.device == other.device && mask.sizes == layout.mask_shape(layout.form.mask_rank());
+  const bool mask_fits =
+      mask.device == other.device && mask.sizes == layout.mask_shape(layout.form.mask_rank());
   Array own_mask = mask_fits ? mask : make_mask(layout, other.device);
   return {std::move(other), std::move(own_mask), sizes, form};
 }
@@ -32,7 +35,8 @@ std::vector<Array> PaddedArray::unpad() const {
   const char* next = packed.data;
   for (std::int64_t row = 0; row < layout.rows(); ++row) {
     layout.narrow_to_item(shape, row);
-    Array& item = items.emplace_back(Array::over(packed.kind, packed.dtype, shape, next, packed.buffer));
+    Array& item =
+        items.emplace_back(Array::over(packed.kind, packed.dtype, shape, next, packed.buffer));
     item.device = packed.device;
     next += item.nbytes();
   }

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "oxcart/tree/tree.h"
 #include "oxcart/batching/ragged_layout.h"
+#include "oxcart/tree/tree.h"
 
 // In a tree, a Padded is a registered container of three arrays. Its context is the literal
 // `(batch_dim, pads_on_the_left, dims)`.

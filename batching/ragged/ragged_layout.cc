@@ -142,7 +142,9 @@ Shape RaggedLayout::packed_shape(Packing packing) const {
   return {elements};
 }
 
-Array RaggedLayout::sizes_array() const { return Array::of(sizes, {rows(), std::ssize(form.dims)}); }
+Array RaggedLayout::sizes_array() const {
+  return Array::of(sizes, {rows(), std::ssize(form.dims)});
+}
 
 FlatViews RaggedLayout::flat_views() const {
   Shape item = slot_shape();
@@ -159,7 +161,8 @@ FlatViews RaggedLayout::flat_views() const {
     }
     offsets[row] = std::exchange(offset, offset + stride);
   }
-  return {Array::of(shapes, {rows(), rank}), Array::of(strides, {rows(), rank}), Array::of(offsets)};
+  return {Array::of(shapes, {rows(), rank}), Array::of(strides, {rows(), rank}),
+          Array::of(offsets)};
 }
 
 Pattern pattern_of(const Number& value, const DType& dtype) {

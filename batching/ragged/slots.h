@@ -4,8 +4,8 @@
 #include <span>
 
 #include "oxcart/batching/copy_plan.h"
-#include "oxcart/tree/array.h"
 #include "oxcart/batching/ragged_layout.h"
+#include "oxcart/tree/array.h"
 
 // The copy plans of padding. Padded data has one slot for each item.
 

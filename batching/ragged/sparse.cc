@@ -107,7 +107,8 @@ void check_coo(const Composite& coo) {
     for (std::int64_t entry = 0; entry < entry_count(coo); ++entry) {
       const std::int64_t index = reader.at(dim, entry);
       if (index >= 0 && index < coo.sizes[dim]) continue;
-      require(false, fmt::format("dim {} has size {}, and the index {}", dim, coo.sizes[dim], index));
+      require(false,
+              fmt::format("dim {} has size {}, and the index {}", dim, coo.sizes[dim], index));
     }
   }
 }

@@ -25,7 +25,8 @@ std::optional<std::int64_t> common_rows(at::TensorList inputs, std::int64_t dim)
     if (!has_dim(inputs[i], dim)) continue;
     first = first.value_or(i);
     if (inputs[i].size(dim) == inputs[*first].size(dim)) continue;
-    throw BatchError(c10::str("input ", i, " has ", inputs[i].size(dim), " rows on dim ", dim, ", but input ", *first, " has ", inputs[*first].size(dim)));
+    throw BatchError(c10::str("input ", i, " has ", inputs[i].size(dim), " rows on dim ", dim,
+                              ", but input ", *first, " has ", inputs[*first].size(dim)));
   }
   return first ? std::optional(inputs[*first].size(dim)) : std::nullopt;
 }
@@ -49,7 +50,8 @@ void ChunkJoiner::add(const at::Tensor& output, std::int64_t input_rows) {
 void ChunkJoiner::check(const at::Tensor& output) const {
   if (output.is_nested()) throw BatchError("nested tensors cannot be joined");
   if (!has_dim(output, options_.dim)) {
-    throw BatchError(c10::str("a tensor of shape ", describe(output.sizes()), " has no dim ", options_.dim, " to be joined along"));
+    throw BatchError(c10::str("a tensor of shape ", describe(output.sizes()), " has no dim ",
+                              options_.dim, " to be joined along"));
   }
   if (!kind_) return;
   std::vector<std::int64_t> shape = output.sizes().vec();
@@ -57,9 +59,11 @@ void ChunkJoiner::check(const at::Tensor& output) const {
   if (shape.size() == shape_.size()) shape[dim] = shape_[dim];
   if (shape != shape_ || output.dtype() != kind_->dtype() || output.layout() != kind_->layout()) {
     const auto summary = [](const at::TensorOptions& kind, c10::IntArrayRef sizes) {
-      return c10::str(kind.layout() == c10::kStrided ? "" : "sparse ", dtype_of(kind.dtype().toScalarType()).name(), " of shape ", describe(sizes));
+      return c10::str(kind.layout() == c10::kStrided ? "" : "sparse ",
+                      dtype_of(kind.dtype().toScalarType()).name(), " of shape ", describe(sizes));
     };
-    throw BatchError("one chunk gave " + summary(*kind_, shape_) + ", and a later one " + summary(output.options(), output.sizes()));
+    throw BatchError("one chunk gave " + summary(*kind_, shape_) + ", and a later one " +
+                     summary(output.options(), output.sizes()));
   }
 }
 

@@ -25,7 +25,8 @@ at::Tensor as_coo(const at::Tensor& sparse) {
 }
 
 Leaf coo_leaf(const at::Tensor& coo, const at::Tensor& values) {
-  return Composite{.sizes = Shape(coo.sizes()), .parts = {array_of(coo._indices()), array_of(values)}};
+  return Composite{.sizes = Shape(coo.sizes()),
+                   .parts = {array_of(coo._indices()), array_of(values)}};
 }
 
 std::vector<Leaf> leaves_of(at::TensorList items) {
@@ -46,8 +47,8 @@ std::vector<Leaf> leaves_of(at::TensorList items) {
 }
 
 at::Tensor coo_tensor(const Composite& coo, const at::Tensor& values) {
-  return at::_sparse_coo_tensor_unsafe(tensor_of(coo.parts[0]).to(values.device()), values, coo.sizes,
-                                       values.options().layout(c10::kSparse));
+  return at::_sparse_coo_tensor_unsafe(tensor_of(coo.parts[0]).to(values.device()), values,
+                                       coo.sizes, values.options().layout(c10::kSparse));
 }
 
 // It pads the positions of the values, and then looks them up, which autograd can follow.
@@ -119,7 +120,8 @@ at::Tensor pack(const at::Tensor& data, const RaggedLayout& layout, Packing pack
   return with_gradient(std::move(packed), data, [layout, packing](const at::Tensor& gradient) {
     if (layout.rows() == 0) return std::vector{gradient.new_zeros(layout.shape)};
     const std::vector<at::Tensor> items = split_packed(gradient, layout, packing);
-    return std::vector{tensor_of_padded(pad_items(leaves_of(items), layout, {}).data, items, layout)};
+    return std::vector{
+        tensor_of_padded(pad_items(leaves_of(items), layout, {}).data, items, layout)};
   });
 }
 
@@ -153,7 +155,8 @@ RaggedLayout layout_of(const at::Tensor& data, const at::Tensor& sizes, const Ra
 }  // namespace
 
 Padded pad(at::TensorList items, const PadOptions& options) {
-  return pad_tensors(items, options, [](const RaggedLayout& layout) { return layout.form.mask_rank(); });
+  return pad_tensors(items, options,
+                     [](const RaggedLayout& layout) { return layout.form.mask_rank(); });
 }
 
 at::Tensor pad_without_mask(at::TensorList items, const PadOptions& options) {
@@ -162,9 +165,9 @@ at::Tensor pad_without_mask(at::TensorList items, const PadOptions& options) {
 
 std::pair<at::Tensor, at::Tensor> to_tensor_mask(at::TensorList items,
                                                  std::optional<std::int64_t> mask_dim) {
-  Padded padded = pad_tensors(items, {.pad = {.dims = std::nullopt}}, [&](const RaggedLayout& layout) {
-    return choose_mask_rank(layout, mask_dim);
-  });
+  Padded padded =
+      pad_tensors(items, {.pad = {.dims = std::nullopt}},
+                  [&](const RaggedLayout& layout) { return choose_mask_rank(layout, mask_dim); });
   return {std::move(padded.data), std::move(padded.mask)};
 }
 

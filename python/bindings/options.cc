@@ -21,8 +21,7 @@ ValueMode read_value_mode(py::handle mode) {
 Number read_number(py::handle number) {
   return std::visit<Number>(
       Cases{[](bool flag) { return flag; }, [](std::int64_t integer) { return integer; },
-            [](double real) { return real; },
-            [](std::complex<double> z) { return z; },
+            [](double real) { return real; }, [](std::complex<double> z) { return z; },
             [](const auto&) -> Number {
               throw std::invalid_argument("the padding value must be a number of at most 64 bits");
             }},

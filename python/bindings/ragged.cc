@@ -55,8 +55,9 @@ Leaf read_operand(py::handle operand, const std::string& name) {
   if (const char* why = why_unsupported(operand)) throw BatchError(name + " " + why);
   if (std::string(py::str(operand.attr("layout"))) != "torch.strided") {
     const py::object coo = call(operand.attr("to_sparse"));
-    return Composite{.sizes = read_shape(coo.attr("shape")),
-                     .parts = {to_array(call(coo.attr("_indices"))), to_array(call(coo.attr("_values")))}};
+    return Composite{
+        .sizes = read_shape(coo.attr("shape")),
+        .parts = {to_array(call(coo.attr("_indices"))), to_array(call(coo.attr("_values")))}};
   }
   std::optional<Leaf> leaf = to_leaf(operand);
   if (!leaf) throw BatchError(name + " is of a subclass with its own dispatch");
@@ -99,11 +100,13 @@ py::tuple pad(const py::list& items, py::handle how, std::int64_t batch_dim, py:
 
   const bool as_tensors = items.empty() ? !py::isinstance<py::dtype>(dtype) : is_tensor(items[0]);
   const auto* const coo = std::get_if<Composite>(&padded.data);
-  return py::make_tuple(
-      coo == nullptr ? to_result(std::get<Array>(padded.data), as_tensors)
-                     : py::make_tuple(to_tensor(coo->parts[0]), to_tensor(coo->parts[1]), to_tuple(coo->sizes)),
-      target.mask_rank ? to_result(padded.mask, as_tensors) : py::none(),
-      to_result(layout.sizes_array(), as_tensors), to_tuple(layout.form.dims), layout.form.batch_dim);
+  return py::make_tuple(coo == nullptr
+                            ? to_result(std::get<Array>(padded.data), as_tensors)
+                            : py::make_tuple(to_tensor(coo->parts[0]), to_tensor(coo->parts[1]),
+                                             to_tuple(coo->sizes)),
+                        target.mask_rank ? to_result(padded.mask, as_tensors) : py::none(),
+                        to_result(layout.sizes_array(), as_tensors), to_tuple(layout.form.dims),
+                        layout.form.batch_dim);
 }
 
 RaggedLayout read_layout(ShapeView shape, py::handle sizes, const py::tuple& form) {
@@ -114,7 +117,8 @@ py::object pack(py::handle data, py::handle sizes, const py::tuple& form, bool i
   const Array padded = read_dense(data, "the data");
   const RaggedLayout layout = read_layout(padded.sizes, sizes, form);
   const Packing packing = is_joined ? Packing::kJoined : Packing::kFlat;
-  return to_result(without_gil([&] { return pack_items(padded, layout, packing); }), is_tensor(data));
+  return to_result(without_gil([&] { return pack_items(padded, layout, packing); }),
+                   is_tensor(data));
 }
 
 py::list item_shapes(py::handle shape, py::handle sizes, const py::tuple& form) {

@@ -184,7 +184,8 @@ BorrowedTensors borrow_tensors(const py::list& items) {
   const py::handle type = py::type::handle_of(items[0]);
   const bool is_complex = kind_of(first->dtype.scalar) == NumberKind::kComplex;
   // Torch exports its integers of fewer bits as whole bytes.
-  const bool code_is_shared = first->dtype.itemsize == 1 && is_integer(kind_of(first->dtype.scalar));
+  const bool code_is_shared =
+      first->dtype.itemsize == 1 && is_integer(kind_of(first->dtype.scalar));
   const py::object dtype = read(torch.dtype, items[0]);
   borrowed.views.reserve(items.size());
   borrowed.storages.reserve(items.size());
@@ -202,7 +203,8 @@ BorrowedTensors borrow_tensors(const py::list& items) {
     const std::optional<Device> device = dlpack::device_of(exported.device);
     if (!device || exported.dtype != *code) break;
     Array view = dlpack::view_of(exported, first->dtype, *device);
-    const py::handle storage = borrowed.storages.emplace_back(call_fast(torch.untyped_storage, item));
+    const py::handle storage =
+        borrowed.storages.emplace_back(call_fast(torch.untyped_storage, item));
     const void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
     const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
     if (!is_inside(view, {static_cast<const char*>(address), size})) break;

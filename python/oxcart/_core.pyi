@@ -235,7 +235,13 @@ class _BuildInfo(TypedDict):
 
 def take_apart(tree: object, keep_plain_lists: bool, /) -> tuple[Structure, list[Any]]: ...
 def pad(
-    items: list[Any], how: oxcart.Pad, batch_dim: int, mask: str | int | None, destination: object, dtype: object, /
+    items: list[Any],
+    how: oxcart.Pad,
+    batch_dim: int,
+    mask: str | int | None,
+    destination: object,
+    dtype: object,
+    /,
 ) -> tuple[Any, Any, Any, tuple[int, ...], int]: ...
 def pack(data: Any, sizes: Any, form: _Form, is_joined: bool, /) -> Any: ...
 def item_shapes(shape: tuple[int, ...], sizes: Any, form: _Form, /) -> list[tuple[int, ...]]: ...

@@ -34,7 +34,8 @@ TEST(Batcher, LongRowsOfAnyLengthLandInALargeTimeMajorBatch) {
     options.dim = 1;
     Batcher batcher(options);
     std::mt19937 random(row_bytes);
-    const Array bytes = random_array(random, {(kSteps + options.size) * row_bytes}, ScalarType::kUInt8).clone();
+    const Array bytes =
+        random_array(random, {(kSteps + options.size) * row_bytes}, ScalarType::kUInt8).clone();
     const auto item = [&](std::int64_t i) {
       return Array::over(bytes.kind, bytes.dtype, {kSteps, row_bytes}, bytes.data + i * row_bytes);
     };
@@ -80,7 +81,8 @@ void check_rows_of_random_items(unsigned seed, JoinMode mode, bool sparse) {
 
 TEST(Batcher, JoinsDenseAndSparseItemsOnAnyDim) {
   for (unsigned seed = 0; seed < 600; ++seed) {
-    check_rows_of_random_items(seed, seed % 2 == 0 ? JoinMode::kStack : JoinMode::kCat, seed >= 300);
+    check_rows_of_random_items(seed, seed % 2 == 0 ? JoinMode::kStack : JoinMode::kCat,
+                               seed >= 300);
   }
 }
 
@@ -171,7 +173,8 @@ TEST(Batcher, ChecksItsCapacityOnEntryOnly) {
   EXPECT_EQ(announced, 2);
   batcher.close();
   EXPECT_EQ(announced, 2);
-  EXPECT_THAT(thrown<BatchError>([&] { batcher.cat(leaf(counting_array({1}))); }), HasSubstr("closed"));
+  EXPECT_THAT(thrown<BatchError>([&] { batcher.cat(leaf(counting_array({1}))); }),
+              HasSubstr("closed"));
   EXPECT_TRUE(same(next(batcher), leaf(counting_array({2}, 2))));
   EXPECT_TRUE(batcher.exhausted());
   EXPECT_FALSE(batcher.get());
@@ -193,7 +196,8 @@ TEST(Batcher, LosesNothingBetweenThreads) {
   std::vector<std::jthread> adders(4);
   for (std::int64_t i = 0; i < 4; ++i) {
     adders[i] = std::jthread([&batcher, i] {
-      for (std::int64_t at = 0; at < 300; at += 3) batcher.cat(leaf(counting_array({3}, 300 * i + at)));
+      for (std::int64_t at = 0; at < 300; at += 3)
+        batcher.cat(leaf(counting_array({3}, 300 * i + at)));
     });
   }
   std::vector<std::int64_t> rows;
@@ -283,7 +287,9 @@ TEST(Splitter, DropsTheStackedDim) {
 }
 
 TEST(Splitter, ARowOfOneSparseDimIsTheSumOfItsEntries) {
-  const Tree result = leaf(Composite{.sizes = {3, 2}, .parts = {Array::of<std::int64_t>({2, 0, 2}, {1, 3}), counting_array({3, 2})}});
+  const Tree result = leaf(
+      Composite{.sizes = {3, 2},
+                .parts = {Array::of<std::int64_t>({2, 0, 2}, {1, 3}), counting_array({3, 2})}});
   const Splitter splitter(result, JoinMode::kStack, 3, 3);
   EXPECT_TRUE(same(splitter.share(0, 0, 1).tree, leaf(counting_array({2}, 2))));
   EXPECT_TRUE(same(splitter.share(1, 1, 1).tree, leaf(Array::zeros<std::int64_t>({2}))));

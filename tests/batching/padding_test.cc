@@ -58,7 +58,8 @@ TEST(PaddedArray, RandomItemsComeBackAndSparseOnesPadAlike) {
 }
 
 TEST(PaddedArray, LikeChecksTheDataAndFitsTheMask) {
-  const PaddedArray padded = PaddedArray::of({counting_array({1, 2}), counting_array({1, 1})}, {.dims = Shape{1}});
+  const PaddedArray padded =
+      PaddedArray::of({counting_array({1, 2}), counting_array({1, 1})}, {.dims = Shape{1}});
   const PaddedArray wider = padded.like(counting_array({2, 2, 2}));
   EXPECT_THAT(wider.mask.to_vector<bool>(), ElementsAre(1, 1, 1, 1, 1, 0, 1, 0));
   EXPECT_THAT(wider.unpad().at(1).to_vector<std::int64_t>(), ElementsAre(4, 6));
@@ -87,9 +88,11 @@ TEST(PaddedArray, TheValueIsNeverChangedIntoAnother) {
 TEST(PaddedArray, ABatchersListsTakeTheDtypeOfAnArrayIfItHoldsThem) {
   Batcher batcher({.size = 2, .pad = {{"", Pad()}}});
   batcher.stack(to_tree(std::vector{0.1, 2.0}));
-  EXPECT_THAT(thrown<BatchError>([&] { batcher.stack(leaf(counting_array({1}))); }), HasSubstr("does not fit"));
+  EXPECT_THAT(thrown<BatchError>([&] { batcher.stack(leaf(counting_array({1}))); }),
+              HasSubstr("does not fit"));
   batcher.stack(leaf(counting_array<float>({1}, 5)));
-  EXPECT_THAT(from_tree<PaddedArray>(batcher.get().value()).data.to_vector<float>(), ElementsAre(0.1F, 2, 5, 0));
+  EXPECT_THAT(from_tree<PaddedArray>(batcher.get().value()).data.to_vector<float>(),
+              ElementsAre(0.1F, 2, 5, 0));
 }
 
 TEST(SurvivesCast, AFloatNeedOnlyReadTheSame) {

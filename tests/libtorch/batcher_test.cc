@@ -60,7 +60,8 @@ TEST(Splitter, CutsSparseTensorsAsTorchDoes) {
     const at::Tensor twice = at::_sparse_coo_tensor_unsafe(
         once._indices().repeat({1, 2}), at::cat({once._values(), once._values()}), sizes);
     const Tree result = tensor(twice);
-    const at::Tensor row = tensor_at(Splitter(result, JoinMode::kStack, sizes[0], sizes[0]).share(1, 1, 1).tree);
+    const at::Tensor row =
+        tensor_at(Splitter(result, JoinMode::kStack, sizes[0], sizes[0]).share(1, 1, 1).tree);
     EXPECT_EQ(row.is_sparse(), twice.select(0, 1).is_sparse());
     EXPECT_TRUE(row.to_dense().equal(dense[1].mul(2)));
     const Share rest = Splitter(result, JoinMode::kCat, sizes[0], 2).share(1, 1, sizes[0] - 1);

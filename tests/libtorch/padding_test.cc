@@ -54,11 +54,15 @@ TEST(Padding, BadInputNamesTheItem) {
 
 TEST(Padding, TensorsThatNoCopyCanServeAreNamed) {
   const at::Tensor item = counting({2});
-  EXPECT_THAT(thrown<BatchError>([&] { pad({item, at::Tensor()}); }), HasSubstr("item 1 is undefined"));
-  EXPECT_THAT(thrown<BatchError>([&] { pad({item, item.to(c10::kMeta)}); }), HasSubstr("item 1 is neither"));
+  EXPECT_THAT(thrown<BatchError>([&] { pad({item, at::Tensor()}); }),
+              HasSubstr("item 1 is undefined"));
+  EXPECT_THAT(thrown<BatchError>([&] { pad({item, item.to(c10::kMeta)}); }),
+              HasSubstr("item 1 is neither"));
   EXPECT_THAT(thrown<BatchError>([&] { pad({item, item.to_sparse()}); }), HasSubstr("layouts"));
-  EXPECT_THAT(thrown<BatchError>([&] { unpad(item.view({1, 2}).to_sparse(), counting({1})); }), HasSubstr("dense"));
-  EXPECT_THAT(thrown<BatchError>([&] { pad({item}).like(counting({1, 3})); }), HasSubstr("not padded like"));
+  EXPECT_THAT(thrown<BatchError>([&] { unpad(item.view({1, 2}).to_sparse(), counting({1})); }),
+              HasSubstr("dense"));
+  EXPECT_THAT(thrown<BatchError>([&] { pad({item}).like(counting({1, 3})); }),
+              HasSubstr("not padded like"));
 }
 
 TEST(Padding, NoItemsAndLazyViewsArePadded) {
@@ -99,9 +103,11 @@ TEST(Padding, SparseItemsStaySparseAndPassGradients) {
   const std::vector dense{variable({1, 2}, 1), variable({2, 1}, 3)};
   const PadOptions options{.pad = {.dims = std::nullopt, .side = Side::kLeft}};
   const at::Tensor expected = pad(dense, options).data;
-  const at::Tensor plain = pad({dense[0].detach().to_sparse(), dense[1].detach().to_sparse()}, options).data;
+  const at::Tensor plain =
+      pad({dense[0].detach().to_sparse(), dense[1].detach().to_sparse()}, options).data;
   EXPECT_TRUE(plain.is_sparse() && plain.to_dense().equal(expected));
-  const at::Tensor tracked = pad({dense[0].to_sparse(1), dense[1].to_sparse(1)}, options).data.to_dense();
+  const at::Tensor tracked =
+      pad({dense[0].to_sparse(1), dense[1].to_sparse(1)}, options).data.to_dense();
   EXPECT_TRUE(tracked.equal(expected));
   tracked.pow(2).sum().backward();
   EXPECT_THAT(flat(dense[1].grad()), ElementsAre(6, 8));

@@ -128,7 +128,9 @@ def _each_as_array(items: list[Any]) -> list[Any]:
         model = arrays[min(set(range(len(items))).difference(empty))]
         shape = 0, *model.shape[1:]
         for index in empty:
-            arrays[index] = np.empty(shape, model.dtype) if library is np else model.new_empty(shape)
+            arrays[index] = (
+                np.empty(shape, model.dtype) if library is np else model.new_empty(shape)
+            )
     return arrays
 
 

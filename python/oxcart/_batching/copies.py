@@ -52,7 +52,9 @@ def pad_items(
 
 
 def _coo(indices: Any, values: Any, shape: Sequence[int]) -> Any:
-    return library_of(values).sparse_coo_tensor(indices.to(values.device), values, shape, check_invariants=False)
+    return library_of(values).sparse_coo_tensor(
+        indices.to(values.device), values, shape, check_invariants=False
+    )
 
 
 def _pad_tracked_sparse(items: list[Any], how: Pad, batch_dim: int) -> Any:
@@ -122,4 +124,6 @@ def split(whole: Any, counts: list[int], dim: int, *, are_writable: bool = False
         return list(cut(whole, counts, dim))
     groups = [counts[at : at + _MOST_OUTPUTS] for at in range(0, len(counts), _MOST_OUTPUTS)]
     stages = split(whole, list(map(sum, groups)), dim, are_writable=are_writable)
-    return [part for stage, group in zip(stages, groups, strict=True) for part in cut(stage, group, dim)]
+    return [
+        part for stage, group in zip(stages, groups, strict=True) for part in cut(stage, group, dim)
+    ]

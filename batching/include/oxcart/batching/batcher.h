@@ -1,17 +1,16 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/rules.h"
 #include "oxcart/tree/detail/accelerator.h"
 #include "oxcart/tree/tree.h"
@@ -88,27 +87,32 @@ class Batcher {
   bool add_as_it_is(const Tree& item, JoinMode mode, std::span<const LeafRule> rules,
                     TimePoint until);
   std::vector<LeafRule> rules_for(const Tree& item) const;
-  bool has_room() const;
-  void follow_last_write() const;
-  void copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents);
-  std::int64_t rows_that_fit(std::int64_t rows, const Extents& extents) const;
-  void finish_batch();
-  void announce(std::unique_lock<std::mutex>& lock);
+  bool await_room(Lock<>& lock, TimePoint until) OXCART_REQUIRES(mutex_);
+  void follow_last_write() const OXCART_REQUIRES(mutex_);
+  void copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents)
+      OXCART_REQUIRES(mutex_);
+  std::int64_t rows_that_fit(std::int64_t rows, const Extents& extents) const
+      OXCART_REQUIRES(mutex_);
+  void finish_batch() OXCART_REQUIRES(mutex_);
+  /// Releases the lock, and then wakes all who wait for a batch.
+  void announce(Lock<>& lock) OXCART_REQUIRES(mutex_);
 
   const BatcherOptions options_;
   const std::unique_ptr<Uploader> uploader_;  // Null for the CPU.
   const std::unique_ptr<BufferPool> host_buffers_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable has_batch_;
-  std::condition_variable room_made_;
-  std::unique_ptr<BatchBuilder> open_;
-  const std::unique_ptr<PaddedRows> open_rows_;  // Kept only if the open batch is padded.
-  std::shared_ptr<Event> last_write_;            // To the open batch's columns on the device.
-  std::list<Transfer> finished_;
-  std::map<std::uint64_t, std::function<void()>> callbacks_;
-  std::uint64_t next_callback_ = 0;
-  bool closed_ = false;
+  mutable Mutex mutex_;
+  ConditionVariable has_batch_;
+  ConditionVariable room_made_;
+  std::unique_ptr<BatchBuilder> open_ OXCART_GUARDED_BY(mutex_);
+  // It is kept up only if the open batch is padded.
+  const std::unique_ptr<PaddedRows> open_rows_ OXCART_PT_GUARDED_BY(mutex_);
+  // The latest write to the open batch's columns on the device.
+  std::shared_ptr<Event> last_write_ OXCART_GUARDED_BY(mutex_);
+  std::list<Transfer> finished_ OXCART_GUARDED_BY(mutex_);
+  std::map<std::uint64_t, std::function<void()>> callbacks_ OXCART_GUARDED_BY(mutex_);
+  std::uint64_t next_callback_ OXCART_GUARDED_BY(mutex_) = 0;
+  bool closed_ OXCART_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace oxcart

@@ -12,7 +12,8 @@ namespace oxcart {
 /// Python's `Padded`, with no libtorch. Input that does not fit together throws `BatchError`.
 struct PaddedArray {
   /// Pads arrays of one rank and dtype. No items give float32, and size 0 on every dim.
-  static PaddedArray of(const std::vector<Array>& items, const Pad& pad = {}, std::int64_t batch_dim = 0);
+  static PaddedArray of(const std::vector<Array>& items, const Pad& pad = {},
+                        std::int64_t batch_dim = 0);
 
   /// The same raggedness on other data, such as a model's output for `data`.
   PaddedArray like(Array other) const;

@@ -16,7 +16,8 @@ enum class Packing : std::uint8_t {
   kJoined,  ///< Joined along their one ragged dim.
 };
 
-/// Where items lie in a flat packing, as a nested tensor holds it. All are int64, and count elements.
+/// Where items lie in a flat packing, as a nested tensor holds it. All are int64, and count
+/// elements.
 struct FlatViews {
   Array shapes;   ///< `[B, item rank]`
   Array strides;  ///< `[B, item rank]`
@@ -28,8 +29,8 @@ struct RaggedLayout {
   /// For items of these shapes, which have one rank. Throws `BatchError`, naming the item.
   static RaggedLayout fitting(std::span<const ShapeView> items, std::int64_t rank, const Pad& pad,
                               std::int64_t batch_dim);
-  /// For data that is padded already. `sizes` is `[B]` or `[B, dims]`, of any integer type. It waits
-  /// for a GPU that holds them. Throws `BatchError`, naming the item.
+  /// For data that is padded already. `sizes` is `[B]` or `[B, dims]`, of any integer type. It
+  /// waits for a GPU that holds them. Throws `BatchError`, naming the item.
   static RaggedLayout of(ShapeView shape, const Array& sizes, const Raggedness& form);
   /// `form` for data of `rank`, with no negative dim. Throws `BatchError`.
   static Raggedness resolve(const Raggedness& form, std::int64_t rank);
