@@ -109,7 +109,7 @@ def _find_row_list(tree: Any, rows: int, dim: int) -> str | None:
 
 
 class _TensorJoiner:
-    """While chunks give a row for each row and need no gradients, they go straight to the result."""
+    """Chunks that give a row for each row, and need no gradients, are written in place."""
 
     def __init__(self, rows: int, dim: int, device: Device | None) -> None:
         self._rows, self._dim, self._device = rows, dim, device

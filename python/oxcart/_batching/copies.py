@@ -73,7 +73,7 @@ def _pad_tracked_sparse(items: list[Any], how: Pad, batch_dim: int) -> Any:
 
 
 def pack_items(data: Any, sizes: Any, form: Form, *, is_joined: bool = True) -> Any:
-    """The items in one new array: joined along their ragged dim, or else flat, one after another."""
+    """The items in one new array: joined along their ragged dim, or else each flattened."""
     packed = _core.pack(data, sizes, form, is_joined)
     if not _are_tracked([data]):
         return packed
