@@ -99,8 +99,8 @@ void check_coo(const Composite& coo) {
   require(values.rank() > 0 && values.sizes[0] == indices.sizes[1],
           "it must have a value for each index");
   const std::int64_t dims = sparse_dims(coo);
-  require(dims <= std::ssize(coo.sizes) &&
-              ShapeView(coo.sizes).subspan(dims) == ShapeView(values.sizes).subspan(1),
+  require(dims <= std::ssize(coo.sizes) && std::ranges::equal(ShapeView(coo.sizes).subspan(dims),
+                                                              ShapeView(values.sizes).subspan(1)),
           "its parts do not have its dims");
   const IndexReader reader(coo);
   for (std::int64_t dim = 0; dim < dims; ++dim) {

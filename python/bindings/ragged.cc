@@ -71,7 +71,7 @@ Array read_dense(py::handle operand, const std::string& name) {
 }
 
 py::object to_result(const Array& array, bool as_tensor) {
-  return as_tensor ? to_tensor(array) : to_numpy(array);
+  return as_tensor ? to_tensor(array) : python::to_numpy(array);
 }
 
 // `mask` is None, "ragged" to cover the ragged dims, "fewest", or a number of dims.

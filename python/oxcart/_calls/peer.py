@@ -69,6 +69,7 @@ class Peer(_core.Peer):
             _checks.instance("limits", limits, Limits),
             _logs.queue(),
         )
+        self._arrays = arrays
         self._callbacks = CallbackThread()
         self._shared_loop: EventLoop | None = None
         self._loops: weakref.WeakSet[EventLoop] = weakref.WeakSet()
@@ -169,6 +170,7 @@ class Peer(_core.Peer):
         """
         _checks.instance("a function's name", name, str)
         self._collect(name, _checks.instance("batcher", batcher, Batcher), _checks.mode(mode))
+        batcher._arrays = self._arrays
         self._keep_open()
 
     def remote(self, to: str, *, timeout: float | None = None, priority: int = 0) -> Remote:
