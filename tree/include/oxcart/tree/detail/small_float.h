@@ -24,7 +24,7 @@ class SmallFloat {
     const auto bits = std::bit_cast<std::uint32_t>(number);
     const std::uint32_t magnitude = bits & ~kFloatSign;
     std::uint32_t code = round(magnitude);
-    code = pick(magnitude > kFloatInfinity, kNan, pick(code > kLargest, kLargest + 1, code));
+    code = pick(magnitude > kFloatInfinity, kQuietNan, pick(code > kLargest, kLargest + 1, code));
     const bool has_sign = Special != SpecialCodes::kNanIsNegativeZero || code != 0;
     bits_ = static_cast<Bits>(code | (has_sign ? (bits >> 31) * kSign : 0));
   }
@@ -51,6 +51,9 @@ class SmallFloat {
       kSign - (Special == SpecialCodes::kNanIsNegativeZero ? 0 : 1);
   static constexpr std::uint32_t kLargest =
       Special == SpecialCodes::kIeee ? kNan - (1U << MantissaBits) : kNan - 1;
+  // The one NaN that torch makes, where a format has several.
+  static constexpr std::uint32_t kQuietNan =
+      sizeof(Bits) == 1 ? kNan : kNan >> (MantissaBits - 1) << (MantissaBits - 1);
   static constexpr int kDroppedBits = 23 - MantissaBits;
   static constexpr std::uint32_t kRebias = (127U - Bias) << 23;
   // The float whose last bit is worth this format's smallest subnormal.
