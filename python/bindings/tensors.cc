@@ -41,6 +41,18 @@ std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
   return DType::of(static_cast<ScalarType>(found - torch.dtypes.begin()));
 }
 
+// Empty for a storage that has a size but no memory, such as a zero tensor's.
+std::span<char> memory_of(const TorchApi& torch, py::handle storage) {
+  const auto address = py::reinterpret_steal<py::object>(
+      PyObject_CallOneArg(torch.storage_address.ptr(), storage.ptr()));
+  if (!address) {
+    PyErr_Clear();
+    return {};
+  }
+  return {static_cast<char*>(PyLong_AsVoidPtr(address.ptr())),
+          PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr())};
+}
+
 // Sharded training frees a parameter's memory by shrinking its storage.
 bool is_inside(const Array& array, std::span<const char> buffer) {
   auto reach = static_cast<std::size_t>(array.dtype.itemsize);
@@ -66,10 +78,10 @@ std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType
 
   std::optional<Array> array = dlpack::view_of(borrowed, std::move(dtype), *device);
   py::object storage = call_fast(torch.untyped_storage, tensor);
-  void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
-  const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
-  array->buffer = Buffer::adopt(address, size, HeldStorage{PythonRef(std::move(storage))});
-  if (!is_inside(*array, {array->buffer.data(), size})) array.reset();
+  const std::span<char> memory = memory_of(torch, storage);
+  array->buffer =
+      Buffer::adopt(memory.data(), memory.size(), HeldStorage{PythonRef(std::move(storage))});
+  if (!is_inside(*array, memory)) array.reset();
   return array;
 }
 
@@ -205,9 +217,7 @@ BorrowedTensors borrow_tensors(const py::list& items) {
     Array view = dlpack::view_of(exported, first->dtype, *device);
     const py::handle storage =
         borrowed.storages.emplace_back(call_fast(torch.untyped_storage, item));
-    const void* const address = PyLong_AsVoidPtr(call_fast(torch.storage_address, storage).ptr());
-    const std::size_t size = PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr());
-    if (!is_inside(view, {static_cast<const char*>(address), size})) break;
+    if (!is_inside(view, memory_of(torch, storage))) break;
     borrowed.views.emplace_back(std::move(view));
   }
   return borrowed;
