@@ -5,6 +5,7 @@
 
 #include "gil.h"
 #include "oxcart/tree/detail/framework.h"
+#include "package.h"
 
 namespace oxcart::python {
 namespace {
@@ -24,7 +25,7 @@ class PythonFramework final : public Framework {
 void reset_modes(const TorchApi& torch, py::handle stream) {
   // A new thread has gradients on, so its first call comes this way too.
   if (!stream.is_none() || call_fast(torch.is_grad_enabled).ptr() == Py_True) {
-    call_fast(torch.start_handler, stream);
+    call_fast(package().start_handler, stream);
     note_thread_count(torch);
   }
   // Autocast keeps its casts of weights until a thread leaves its outermost block. If one waits

@@ -30,6 +30,8 @@ struct Package {
   // oxcart._optional
   py::handle imported_torch;
   py::handle has_torch;
+  // oxcart._calls.handler_modes
+  py::handle start_handler;
   // oxcart._exit
   py::handle enlist_thread;
   // Other libraries

@@ -41,7 +41,6 @@ std::vector<py::handle> find_dtypes(py::handle torch) {
 
 TorchApi find_torch() {
   const py::module_ helpers = py::module_::import("oxcart._trees.tensors");
-  const py::module_ modes = py::module_::import("oxcart._calls.torch_modes");
   const py::module_ torch = py::module_::import("torch");
   const py::object tensor = torch.attr("Tensor");
   const py::object storage = torch.attr("UntypedStorage");
@@ -67,8 +66,7 @@ TorchApi find_torch() {
           .open_tensor = keep(helpers.attr("open_tensor")),
           .compose = keep(helpers.attr("compose")),
           .as_integers = keep(helpers.attr("as_integers")),
-          .on_storage = keep(helpers.attr("on_storage")),
-          .start_handler = keep(modes.attr("start_handler"))};
+          .on_storage = keep(helpers.attr("on_storage"))};
 }
 
 }  // namespace

@@ -46,8 +46,6 @@ struct TorchApi {
   py::handle compose;
   py::handle as_integers;
   py::handle on_storage;
-  // oxcart._calls.torch_modes
-  py::handle start_handler;
 };
 
 /// Null until the program has imported torch.

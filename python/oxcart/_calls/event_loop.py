@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from oxcart import _core, _exit
-from oxcart._calls.modes import WithOwnModes, start_handler
+from oxcart._calls.coroutine_modes import WithOwnModes
+from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import task_context
 
 _SWEEP_EVERY = 0.1  # Seconds between looks for handlers whose callers have given up.

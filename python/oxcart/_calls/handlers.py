@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from oxcart import _checks
 from oxcart._batching.options import Batching
-from oxcart._calls import modes
 from oxcart._calls.event_loop import EventLoop
+from oxcart._calls.handler_modes import current_stream
 from oxcart._optional import imported_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ class Definition:
     signature: Signature = _ANY_ARGUMENTS
     devices: tuple[str, ...] = ()
     loop_thread: int | None = None
-    stream_at_define: object = field(default_factory=modes.current_stream)
+    stream_at_define: object = field(default_factory=current_stream)
 
     @property
     def stream(self) -> object:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from oxcart import _checks, _core, _exit, _logs
 from oxcart._batching.batcher import Batcher
 from oxcart._batching.options import Batching, Limits
-from oxcart._calls import gifts, modes, tokens
+from oxcart._calls import gifts, tokens
 from oxcart._calls.event_loop import EventLoop
+from oxcart._calls.handler_modes import restoring_gradients
 from oxcart._calls.handlers import Definition, define_function, define_methods
 from oxcart._calls.remote import Remote
 from oxcart._calls.running import serving_peer
@@ -248,7 +249,7 @@ class Peer(_core.Peer):
         serve = self._define_methods(methods, True)
         assert serve is not None
         self._keep_open()
-        return modes.restoring_gradients()(serve)
+        return restoring_gradients()(serve)
 
     def _is_serving_here(self) -> bool:
         on_loop = any(loop.thread is threading.current_thread() for loop in list(self._loops))

@@ -1,10 +1,12 @@
-"""Reads and writes what torch keeps for each thread. `modes` imports this once torch is there."""
+"""Reads and writes what torch keeps for each thread. Only coroutines need this module."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+
+from oxcart._calls.handler_modes import current_stream, make_current
 
 
 class _Stack(NamedTuple):
@@ -70,17 +72,6 @@ class Modes(NamedTuple):
     stream: torch.cuda.Stream | None  # It names the current device too.
 
 
-def current_stream() -> torch.cuda.Stream | None:
-    """None until the program has started CUDA."""
-    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-
-def start_handler(stream: torch.cuda.Stream | None) -> None:
-    torch.get_num_threads()  # The first such call gives a thread the program's setting.
-    torch.set_grad_enabled(False)
-    _make_current(stream)
-
-
 def read() -> Modes:
     torch.autocast_increment_nesting()
     return Modes(
@@ -103,7 +94,7 @@ class Switch:
     def __init__(self, modes: Modes) -> None:
         self._outer = read()
         if modes.stream != self._outer.stream:
-            _make_current(modes.stream)
+            make_current(modes.stream)
         # Inference mode has no setter. Its guard, on leaving, undoes any that was entered since.
         self._guard = torch.inference_mode(modes.inference)
         self._guard.__enter__()
@@ -118,14 +109,8 @@ class Switch:
         if inner.stream is not None and inner.stream != outer.stream:
             # The device stays, since to select a GPU that nobody uses makes a context on it.
             is_same = outer.stream is not None and outer.stream.device == inner.stream.device
-            _make_current(outer.stream if is_same else torch.cuda.default_stream())
+            make_current(outer.stream if is_same else torch.cuda.default_stream())
         return inner
-
-
-def _make_current(stream: torch.cuda.Stream | None) -> None:
-    if stream is not None:
-        torch.cuda.set_device(stream.device)
-        torch.cuda.set_stream(stream)
 
 
 def _write(modes: Modes, present: Modes) -> None:

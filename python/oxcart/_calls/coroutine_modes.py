@@ -1,15 +1,15 @@
-"""Keeps torch's modes from passing between the handlers that share a thread.
+"""Keeps torch's modes from passing between the coroutines that share a thread.
 
 Torch may be imported at any time, even by a handler, or never.
 """
 
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Generator
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import serving
 from oxcart._import_hook import after_torch_import_in_each_thread
 from oxcart._optional import imported_torch
@@ -31,30 +31,6 @@ def _import_torch_modes() -> ModuleType:
 
 def _torch_modes() -> ModuleType | None:
     return _import_torch_modes() if imported_torch() else None
-
-
-def current_stream() -> object:
-    """The CUDA stream, and with it the device, or None if the program has not started CUDA."""
-    modes = _torch_modes()
-    return modes.current_stream() if modes else None
-
-
-def start_handler(stream: object = None) -> None:
-    """Turns gradients off, and makes `stream` current. On a worker the core does so itself."""
-    if modes := _torch_modes():
-        modes.start_handler(stream)
-
-
-@contextmanager
-def restoring_gradients() -> Iterator[None]:
-    """For a thread that serves handlers only for a while."""
-    torch = imported_torch()
-    were_on = torch.is_grad_enabled() if torch else True
-    try:
-        yield
-    finally:
-        if torch := imported_torch():
-            torch.set_grad_enabled(were_on)
 
 
 class WithOwnModes(Coroutine[Any, Any, Any]):
