@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from support.moolib import Cluster, make_rpc
-from support.waiting import PATIENCE, eventually, in_background, is_blocked
+from support.waiting import PATIENCE, eventually
 
 from oxcart import moolib
 from oxcart.moolib import _broker, _futures, _log
@@ -181,10 +181,10 @@ def test_an_all_reduce_never_succeeds_with_fewer_members_than_are_listed():
     del cluster.rpcs["c"], cluster.groups["c"]
     eventually(lambda: all(len(group._membership._native.members) == 2 for group in (a, b)))
     after = [group.all_reduce("after", torch.ones(())) for group in (a, b)]
-    waiting = in_background(after[0].wait)
-    assert is_blocked(waiting) and a.members() == list("abc")
+    with pytest.raises(RuntimeError, match="changed"):
+        after[0].result(PATIENCE)  # A thread that waits is let go, since it cannot update.
+    assert a.members() == list("abc") and not any(each.done() for each in (*before, after[1]))
     cluster.settle()
-    waiting.result(PATIENCE)
     assert all("changed" in str(future.exception()) for future in (*before, *after))
 
 

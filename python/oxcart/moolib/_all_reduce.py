@@ -1,6 +1,8 @@
 """moolib's all-reduce: the native one, tied to the epoch that its program has seen."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +15,8 @@ from oxcart.moolib._packing import Packed, pack, unpack
 from oxcart.moolib._trees import map_tensors
 
 Op: TypeAlias = Callable[[Any, Any], Any]
+
+_LONGEST_HOLD = 1.0  # Seconds, for a thread that waits. It may be the one that would update.
 
 
 @dataclass(eq=False)
@@ -31,12 +35,13 @@ class Epoch:
 class AllReduce(Operation):
     """An all-reduce in flight. Without `op`, `data` is a tree of numbers and tensors to sum.
 
-    Once the native group has moved on, it waits until the program learns of that, and then fails.
+    If the native group moves on, it is held until the program learns of that, and then fails.
     """
 
     def __init__(self, epoch: Epoch, name: Hashable, data: object, op: Op | None) -> None:
         super().__init__(epoch.endpoint)
         self._epoch, self._name, self._is_sum = epoch, name, op is None
+        self._held_since, self._longest_hold = self._started, math.inf
         if len(epoch.members) == 1 and not epoch.is_over:
             self._end(data)
             return
@@ -52,6 +57,10 @@ class AllReduce(Operation):
                 self._fail(f"failed: {error}")
                 return
         self._endpoint.pending.add(self)
+
+    def wait(self, seconds: float = math.inf, /) -> None:
+        self._longest_hold = _LONGEST_HOLD
+        super().wait(seconds)
 
     def __await__(self) -> Generator[Any, None, Any]:
         # A lone member's are done at once, and its loop must not starve the task that updates.
@@ -69,10 +78,11 @@ class AllReduce(Operation):
             self._fail(f"failed: {error}. A sum needs like shapes, and one dtype that holds it")
         except Exception as error:  # Of the op, or of unpickling.
             self._fail(f"failed: {type(error).__name__}: {error}")
-        self._native = None
+        self._native, self._held_since = None, time.monotonic()
 
     def _expire(self, is_late: bool) -> None:
-        if self._epoch.is_over:
+        held_for = 0.0 if self._native else time.monotonic() - self._held_since
+        if self._epoch.is_over or held_for >= self._longest_hold:
             self._fail("was cancelled, since the group has changed")
         elif is_late:
             self._epoch.needs_replacing |= not self._settled.done()
