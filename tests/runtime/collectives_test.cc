@@ -57,7 +57,7 @@ constexpr std::string_view kStatus(
 TEST(MemberStatus, HasItsRecordedBytes) {
   EXPECT_EQ(wire::write(MemberStatus{"g", {"a", 7}, 2, {3, 9, {{"a", 7}}, true}, true}).body,
             kStatus);
-  EXPECT_EQ(wire::write(wire::read<MemberStatus>({{}, kStatus, {}})).body, kStatus);
+  EXPECT_EQ(wire::write(wire::read<MemberStatus>(rpc::Payload{{}, kStatus, {}})).body, kStatus);
 }
 
 std::string mutated(std::string bytes, std::mt19937& random) {

@@ -17,7 +17,7 @@ namespace oxcart {
 
 struct AccumulatorOptions {
   /// The samples that the group must hold for a step. With none, each member contributes once.
-  std::optional<std::int64_t> batch_size;
+  std::optional<std::int64_t> batch_size{};
   /// A round goes on while the next gradients are computed, which are then one version stale.
   bool overlap = false;
   /// Tells apart the accumulators of one group.
