@@ -96,12 +96,9 @@ TEST(CoreArithmetic, DividesAndNarrowsAsTorchDoes) {
       EXPECT_TRUE(same_leaf(mean, array_of(sum.div(samples)))) << type << " by " << samples;
     }
   }
-  const at::Tensor wide = at::randn({10'001}, at::kDouble).mul(8).exp();
-  for (const at::Tensor& source : {wide, wide.to(at::kFloat)}) {
-    for (const auto type : {at::kHalf, at::kBFloat16, at::kFloat}) {
-      EXPECT_TRUE(
-          same_leaf(as_type(array_of(source), dtype_of(type).scalar), array_of(source.to(type))));
-    }
+  const at::Tensor wide = at::randn({10'001}).mul(8).exp();
+  for (const auto type : {at::kHalf, at::kBFloat16}) {
+    EXPECT_TRUE(same_leaf(as_type(array_of(wide), dtype_of(type).scalar), array_of(wide.to(type))));
   }
 }
 

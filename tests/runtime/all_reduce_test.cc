@@ -127,6 +127,16 @@ TEST_F(AllReduce, ALargeArrayGoesRoundInBlocksAndIsSplitBetweenThreads) {
   EXPECT_TRUE(same_leaf(reduce({large, large, large}, ReduceOp::kMean), large));
 }
 
+TEST(AsType, RoundsADoubleToANarrowFloatOnce) {
+  constexpr double kTie = 1 + 0x1p-11;  // Between two neighbours in float16.
+  constexpr double kEndless = std::numeric_limits<double>::infinity();
+  const Array doubles = Array::of<double>(
+      {kTie, kTie + 1e-12, -kTie - 1e-12, kTie + 0x1p-10 - 1e-12, 1e-300, 1e300, -kEndless});
+  const Array halves = as_type(doubles, ScalarType::kFloat16);
+  EXPECT_THAT(as_type(halves, ScalarType::kFloat64).to_vector<double>(),
+              ElementsAre(1, 1 + 0x1p-10, -1 - 0x1p-10, 1 + 0x1p-10, 0, kEndless, -kEndless));
+}
+
 // Leaves all to the ring, and notes the current GPU of the reducer's thread.
 class DeviceSpy final : public Backend {
  public:

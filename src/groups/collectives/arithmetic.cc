@@ -42,6 +42,13 @@ void run_loop(std::span<const Operands> pairs, FunctionRef<void(const Array&, co
   });
 }
 
+Array converted_by(void (*loop)(const Array&, const Array&), const Array& array, ScalarType type) {
+  const Operands pair{Array::empty(array.kind, DType::of(type), array.sizes),
+                      dense_on(kCpu, array)};
+  run_loop({&pair, 1}, [loop](const Array& to, const Array& from) { loop(to, from); });
+  return pair.target;
+}
+
 void check_sizes(const Array& target, ShapeView sizes) {
   if (ShapeView(target.sizes) == sizes) return;
   throw std::invalid_argument(fmt::format("cannot add an array of shape {} to one of shape {}",
@@ -91,18 +98,19 @@ Array dense_on(Device device, const Array& array) {
 }
 
 Array as_type(const Array& array, ScalarType type) {
-  if (array.dtype.scalar == type) return dense_on(array.device, array);
-  if (array.device.is_cpu() && !loops::can_convert(array.dtype.scalar, type)) {
-    return cast(array, type);
-  }
-  Array result = Array::empty(array.kind, DType::of(type), array.sizes, array.device);
-  if (array.device.is_cpu()) {
-    const Operands pair{result, dense_on(kCpu, array)};
-    run_loop({&pair, 1}, [](const Array& to, const Array& from) { loops::convert(to, from); });
-  } else {
+  const ScalarType from = array.dtype.scalar;
+  if (from == type) return dense_on(array.device, array);
+  if (!array.device.is_cpu()) {
+    Array result = Array::empty(array.kind, DType::of(type), array.sizes, array.device);
     TensorArithmetic::get().assign(result, array, 1);
+    return result;
   }
-  return result;
+  if (from == ScalarType::kFloat64 && kind_of(type) == NumberKind::kFloat &&
+      DType::of(type).itemsize < 4) {
+    return as_type(converted_by(loops::round_to_odd, array, ScalarType::kFloat32), type);
+  }
+  return loops::can_convert(from, type) ? converted_by(loops::convert, array, type)
+                                        : cast(array, type);
 }
 
 Array flat_view(const Array& array, ScalarType type) {

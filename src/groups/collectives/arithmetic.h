@@ -16,7 +16,7 @@ ScalarType sum_type(const Array& array);
 
 /// Contiguous, aligned and on `device`. It is the array itself if that is so already.
 Array dense_on(Device device, const Array& array);
-/// Likewise, and cast to `type`.
+/// Likewise, and cast to `type`. On the host, a real number is rounded once.
 Array as_type(const Array& array, ScalarType type);
 /// A contiguous array's memory, as one dim of `type`.
 Array flat_view(const Array& array, ScalarType type);

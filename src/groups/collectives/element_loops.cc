@@ -1,6 +1,7 @@
 #include "groups/collectives/element_loops.h"
 
 #include <bit>
+#include <cmath>
 #include <complex>
 #include <concepts>
 #include <limits>
@@ -88,7 +89,7 @@ void convert_each(const Array& target, const Array& source) {
 template <typename From, typename To>
 constexpr bool has_loop() {
   if (std::same_as<From, To>) return false;
-  if (Float<From>) return Float<To> && !(Half<From> && Half<To>);
+  if (Float<From>) return Half<To> ? std::same_as<From, float> : Float<To>;
   if (!std::integral<From>) return false;
   constexpr auto kIsWide = []<typename T>(T) { return std::is_signed_v<T> && sizeof(T) >= 4; };
   return std::same_as<To, double> || (std::integral<To> && (kIsWide(From()) || kIsWide(To())));
@@ -152,6 +153,18 @@ bool can_convert(ScalarType from, ScalarType to) { return convert_loop(from, to)
 
 void convert(const Array& target, const Array& source) {
   convert_loop(source.dtype.scalar, target.dtype.scalar)(target, source);
+}
+
+void round_to_odd(const Array& target, const Array& source) {
+  update_each(data_as<float>(target), data_as<double>(source), count_as<float>(target),
+              [](float& result, double exact) {
+                const auto nearest = static_cast<float>(exact);
+                const bool is_above = std::abs(nearest) > std::abs(exact);
+                const bool is_below = std::abs(nearest) < std::abs(exact);
+                const std::uint32_t cut =
+                    std::bit_cast<std::uint32_t>(nearest) - (is_above ? 1 : 0);
+                result = std::bit_cast<float>(cut | (is_above || is_below ? 1 : 0));
+              });
 }
 
 void combine(const Array& target, const Array& source, ReduceOp op) {
