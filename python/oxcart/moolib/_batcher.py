@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 import oxcart
-from oxcart._batching.conversion import is_unchanged
 from oxcart.moolib import _arguments
 from oxcart.moolib._trees import map_leaves, map_tensors
 
@@ -100,16 +99,21 @@ class Batcher:
 
 
 def _fit(tensor: Tensor, first: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Floats are rounded, as moolib's programs expect. No number is truncated or overflows."""
-    cast = tensor.detach().to(first.dtype)
-    if tensor.dtype != cast.dtype:
-        if tensor.is_floating_point() and cast.is_floating_point():
-            is_kept = cast.isfinite().equal(tensor.isfinite())
-        else:
-            is_kept = is_unchanged(tensor, cast)
-        if not is_kept:
-            raise RuntimeError(
-                f"the batch's first item has {cast.dtype}, which cannot hold the {tensor.dtype} "
-                "that came"
-            )
+    cast = tensor.detach()
+    if tensor.dtype != first.dtype and not _is_kept(tensor, cast := cast.to(first.dtype)):
+        raise RuntimeError(
+            f"the batch's first item has {cast.dtype}, which cannot hold the {tensor.dtype} "
+            "that came"
+        )
     return cast.expand(shape)
+
+
+def _is_kept(before: Tensor, after: Tensor) -> bool:
+    """Floats are rounded, as moolib's programs expect. No number is truncated or overflows."""
+    if before.is_complex() and not after.is_complex():
+        return False
+    if all(each.is_floating_point() or each.is_complex() for each in (before, after)):
+        return after.isfinite().equal(before.isfinite())
+    signed = [each.real for each in (before, after) if each.dtype.is_signed]
+    has_wrapped = len(signed) == 1 and (signed[0] < 0).any()  # The cast back would undo that.
+    return not has_wrapped and after.real.to(before.dtype).equal(before)
