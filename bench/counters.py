@@ -22,7 +22,7 @@ CASES = [(64, False), (1, False), (64, True)]
 PARTS = {
     "counters": r"oxcart::Meter::",
     "tracing": r"oxcart::(rpc::ObserverSlot::|Recorder::|BatchJob::begin_trace)",
-    "polling": r"oxcart::rpc::Poller::(wait|poll|on_gate|on_tick)\(",
+    "polling": r"oxcart::rpc::Poller::(wait|poll|on_io_thread_ready|on_tick)\(",
     "receiving": r"oxcart::rpc::Link::receive\(",
 }
 

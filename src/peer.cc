@@ -12,6 +12,7 @@
 #include "codec/encoder.h"
 #include "gifts/allocation.h"
 #include "inspect/inspector.h"
+#include "oxcart/base/serial_executor.h"
 #include "runtime/dispatcher.h"
 #include "runtime/error_log.h"
 #include "runtime/service_router.h"
@@ -86,7 +87,8 @@ Peer::Peer(PeerOptions options)
       service_router_(std::make_shared<ServiceRouter>(functions_)),
       node_(std::make_shared<rpc::Node>(node_options(options_), service_router_)),
       dispatcher_(std::make_shared<Dispatcher>(options_.executor, options_.log)),
-      error_log_(std::make_shared<ErrorLog>(node_->name(), options_.log)) {
+      error_log_(std::make_shared<ErrorLog>(node_->name(), options_.log)),
+      drainer_(std::make_unique<SerialExecutor>("oxcart-drain")) {
   service_router_->add(std::string(Publisher::kName), publisher_);
   service_router_->add(std::string(Inspector::kName),
                        std::make_shared<Inspector>(*node_, options_.limits, functions_->recorder(),
@@ -94,17 +96,15 @@ Peer::Peer(PeerOptions options)
 }
 
 Peer::~Peer() {
-  if (node_->inherited()) {
-    if (drainer_.joinable()) drainer_.detach();
-    return;
-  }
+  if (node_->inherited()) return;
   if (is_own_thread()) close();  // A drain may be waiting for this thread.
-  join_drainer();
+  drainer_->stop();
+  drainer_->join();
   close();
   if (!waits_for_handlers_) return;
   // In a task of the host's executor, one of the workers is waiting for this very thread.
   if (!dispatcher_->is_in_executor_task()) {
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     const auto pools = std::move(pools_);
     lock.unlock();
     for (const auto& known : pools) {
@@ -157,7 +157,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
                             ? std::make_shared<BatchedFunction>(std::move(definition), host)
                             : make_plain_function(std::move(definition), host));
   }
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   std::erase_if(pools_, [](const auto& known) { return known.expired(); });
   pools_.push_back(pool);
   lock.unlock();
@@ -246,17 +246,7 @@ void Peer::close(Duration drain) {
     return end(drain, nullptr, std::nullopt);
   }
   node_->drain(rpc::Clock::now());  // New calls are refused before this returns.
-  const std::scoped_lock lock(mutex_);
-  if (!may_start_drainer_) return;
-  may_start_drainer_ = false;
-  drainer_ = std::thread([this, drain] { end(drain, nullptr, std::nullopt); });
-}
-
-void Peer::join_drainer() {
-  std::unique_lock lock(mutex_);
-  may_start_drainer_ = false;
-  lock.unlock();
-  if (drainer_.joinable()) drainer_.join();
+  drainer_->stop([this, drain] { end(drain, nullptr, std::nullopt); });  // Only the first counts.
 }
 
 bool Peer::is_own_thread() const {

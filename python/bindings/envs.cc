@@ -25,32 +25,32 @@ py::buffer_info batch_of(End& end) {
   return {batch.data(), std::ssize(batch)};
 }
 
-bool wait_for_envs(EnvChannel& board, std::size_t count, double seconds) {
+bool wait_for_envs(EnvChannel& channel, std::size_t count, double seconds) {
   const auto length = std::chrono::round<rpc::Duration>(std::chrono::duration<double>(seconds));
-  return without_gil([&] { return board.wait(count, rpc::after(rpc::Clock::now(), length)); });
+  return without_gil([&] { return channel.wait(count, rpc::after(rpc::Clock::now(), length)); });
 }
 
 // Most steps have no note, and then cost no object.
-py::dict take_results(EnvChannel& board, const Envs& envs) {
+py::dict take_results(EnvChannel& channel, const Envs& envs) {
   py::dict notes;
   for (const std::size_t env : envs) {
-    if (const std::string note = board.take(env); !note.empty()) {
+    if (const std::string note = channel.take(env); !note.empty()) {
       notes[py::int_(env)] = py::bytes(note);
     }
   }
   return notes;
 }
 
-std::optional<std::tuple<std::size_t, bool, double>> stall(const EnvChannel& board,
+std::optional<std::tuple<std::size_t, bool, double>> stall(const EnvChannel& channel,
                                                            std::size_t worker) {
-  const auto found = board.stall(worker);
+  const auto found = channel.stall(worker);
   if (!found) return std::nullopt;
   return std::tuple(found->env, found->started, rpc::in_seconds(found->length));
 }
 
-py::tuple next(EnvWorkerChannel& desk) {
-  const EnvWorkerChannel::Order order = without_gil([&] { return desk.next(); });
-  return py::make_tuple(order.env, py::bytes(order.note));
+py::tuple next(EnvWorkerChannel& worker_channel) {
+  const EnvWorkerChannel::Command command = without_gil([&] { return worker_channel.next(); });
+  return py::make_tuple(command.env, py::bytes(command.note));
 }
 
 }  // namespace
@@ -62,15 +62,15 @@ void bind_envs(py::module_& module) {
       .def("fileno", &EnvChannel::fd)
       .def("envs_of", &EnvChannel::envs_of)
       .def("make_batch", &EnvChannel::make_batch)
-      .def("order", [](EnvChannel& board, const Envs& envs,
-                       const std::vector<std::string_view>& notes) { board.order(envs, notes); })
+      .def("send", [](EnvChannel& channel, const Envs& envs,
+                      const std::vector<std::string_view>& notes) { channel.send(envs, notes); })
       .def("wait", &wait_for_envs)
       .def("take", &take_results)
       .def("busy", &EnvChannel::busy)
       .def("answered", &EnvChannel::answered)
       .def("failed", &EnvChannel::failed)
       .def("stall", &stall)
-      .def("dismiss", &EnvChannel::dismiss);
+      .def("reset_worker", &EnvChannel::reset_worker);
 
   py::class_<EnvWorkerChannel>(module, "EnvWorkerChannel", py::buffer_protocol())
       .def_buffer(&batch_of<EnvWorkerChannel>)

@@ -20,26 +20,23 @@
 namespace oxcart::python {
 namespace {
 
-class PythonFuture {
+// What `Future<T>` is to C++: it adds Python's values and the GIL to a `TreeFuture`.
+class PythonFuture : public TreeFuture {
  public:
   PythonFuture(TreeFuture future, Target target)
-      : target_(std::move(target)), future_(std::move(future)) {}
+      : TreeFuture(std::move(future)), target_(std::move(target)) {}
 
   const py::object& peer() const { return target_.peer; }
-  bool done() const { return future_.done(); }
-  bool cancel() const {
-    return without_gil([this] { return future_.cancel(); });
-  }
-  bool cancelled() const { return future_.cancelled(); }
 
   py::object result(py::handle timeout) {
-    wait(timeout);
+    wait_for(timeout);
     return decoded();
   }
 
-  // Made anew each time: one that was kept would hold its traceback, and through it this future.
+  // It is made anew each time: one that was kept would hold its traceback, and through it this
+  // future.
   py::object exception(py::handle timeout) {
-    wait(timeout);
+    wait_for(timeout);
     try {
       decoded();
       return py::none();
@@ -50,7 +47,7 @@ class PythonFuture {
 
   void notify(std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) const {
     const NoGil released;
-    future_.on_done([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
+    on_done([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
   }
 
   std::string repr() const {
@@ -62,9 +59,9 @@ class PythonFuture {
     return fmt::format("'{}' on '{}'", std::string(target_.function), std::string(target_.to));
   }
 
-  void wait(py::handle timeout) const {
+  void wait_for(py::handle timeout) const {
     const rpc::TimePoint until = read_deadline(timeout);
-    if (done() || without_gil([&] { return future_.wait(until, check_signals); })) return;
+    if (done() || without_gil([&] { return wait(until, check_signals); })) return;
     throw rpc::Error(rpc::ErrorKind::kTimeout,
                      fmt::format("no result of {} came within {} s; the call goes on", call_name(),
                                  std::string(py::str(timeout))),
@@ -74,7 +71,7 @@ class PythonFuture {
   const py::object& decoded() {
     if (result_) return result_;
     try {
-      py::object result = unflatten(future_.result(), arrays_of(instance_of<Peer>(peer())));
+      py::object result = unflatten(TreeFuture::result(), arrays_of(instance_of<Peer>(peer())));
       if (!result_) result_ = std::move(result);  // Another thread may have got there first.
       return result_;
     } catch (const EncodeError& error) {
@@ -83,7 +80,6 @@ class PythonFuture {
   }
 
   Target target_;
-  TreeFuture future_;
   py::object result_;
 };
 
@@ -157,7 +153,10 @@ void bind_future(py::module_& module) {
       "done", [](py::handle self) { return future_of(self).done(); },
       "Whether the call has ended.");
   def(
-      "cancel", [](py::handle self) { return future_of(self).cancel(); },
+      "cancel",
+      [](py::handle self) {
+        return without_gil([&future = future_of(self)] { return future.cancel(); });
+      },
       "Ends the call with Cancelled. Returns False if it had ended already.");
   def(
       "cancelled", [](py::handle self) { return future_of(self).cancelled(); },

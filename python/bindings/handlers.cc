@@ -94,12 +94,13 @@ class Run {
 
 thread_local const Run* current_run = nullptr;
 
-void run_directly(Run& run, const Served& served, Turn& turn) {
+void run_directly(Run& run, const Served& served, StartLock& start_lock) {
   try {
-    // Torch lets go of the GIL here, and until `turn` ends no later call can overtake this one.
+    // Torch lets go of the GIL here, and until `start_lock` ends no later call can overtake this
+    // one.
     const TorchApi* torch = imported_torch();
     if (torch != nullptr) reset_modes(*torch, served.stream);
-    if (turn) turn.unlock();
+    if (start_lock) start_lock.unlock();
     const std::optional<Arguments> arguments = run.start();
     if (!arguments) return;
     // An argument may have been what imported torch.
@@ -130,14 +131,15 @@ void send(Run& run) {
 }  // namespace
 
 Handler make_direct_handler(Served function) {
-  return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation, Turn turn) {
+  return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation,
+                                               StartLock start_lock) {
     attach_worker();
     Run run(std::move(invocation), served);
     {
       const Gil gil;
-      run_directly(run, *served, turn);
+      run_directly(run, *served, start_lock);
     }
-    if (turn) turn.unlock();
+    if (start_lock) start_lock.unlock();
     run.send();
   };
 }
@@ -155,12 +157,12 @@ std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules) {
 }
 
 Handler make_deferred_handler(Served function) {
-  return
-      [served = share(std::move(function))](std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
-        attach_worker();
-        const Gil gil;
-        call(served->function, DeferredRun(new Run(std::move(invocation), served)));
-      };
+  return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation,
+                                               StartLock /*start_lock*/) {
+    attach_worker();
+    const Gil gil;
+    call(served->function, DeferredRun(new Run(std::move(invocation), served)));
+  };
 }
 
 void bind_handlers(py::module_& module) {

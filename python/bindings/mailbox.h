@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <vector>
+
+#include "oxcart/base/fd.h"
+#include "oxcart/base/mutex.h"
 
 namespace oxcart::python {
 
@@ -10,20 +12,17 @@ namespace oxcart::python {
 class Mailbox {
  public:
   Mailbox();
-  Mailbox(const Mailbox&) = delete;
-  Mailbox& operator=(const Mailbox&) = delete;
-  ~Mailbox();
 
   /// Readable while there is something to take.
-  int fileno() const { return bell_; }
+  int fileno() const { return event_.get(); }
   void post(std::uint64_t ticket);
   /// In the order posted. It never waits.
   std::vector<std::uint64_t> take();
 
  private:
-  const int bell_;
-  std::mutex mutex_;
-  std::vector<std::uint64_t> tickets_;
+  const Fd event_;
+  Mutex mutex_;
+  std::vector<std::uint64_t> tickets_ OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart::python

@@ -18,33 +18,34 @@ namespace {
 class PlainSteps {
  public:
   // The arrays are the batch's columns.
-  PlainSteps(EnvWorkerChannel& desk, py::array actions, py::array observations, py::array rewards,
-             py::array terminations, py::array truncations)
-      : desk_(desk),
+  PlainSteps(EnvWorkerChannel& worker_channel, py::array actions, py::array observations,
+             py::array rewards, py::array terminations, py::array truncations)
+      : worker_channel_(worker_channel),
         actions_(std::move(actions)),
         observations_(std::move(observations)),
         rewards_(std::move(rewards)),
         terminations_(std::move(terminations)),
         truncations_(std::move(truncations)) {}
 
-  // Answers orders until one needs Python. Returns its env, its note, and in a tuple what the env's
-  // step gave, if that has run.
+  // Answers commands until one needs Python. Returns its env, its note, and in a tuple what the
+  // env's step gave, if that has run.
   py::tuple run(const py::dict& envs, const py::set& over) {
     for (;;) {
-      const EnvWorkerChannel::Order order = without_gil([this] { return desk_.next(); });
-      const py::int_ index(order.env);
-      if (!order.note.empty() || over.contains(index)) {
-        return py::make_tuple(index, py::bytes(order.note), py::tuple());
+      const EnvWorkerChannel::Command command =
+          without_gil([this] { return worker_channel_.next(); });
+      const py::int_ index(command.env);
+      if (!command.note.empty() || over.contains(index)) {
+        return py::make_tuple(index, py::bytes(command.note), py::tuple());
       }
       py::object action = actions_[index];
       if (actions_.ndim() > 1) action = action.attr(copy_)();
       const py::object env = envs[index];
       const py::object outcome =
           checked(PyObject_CallMethodOneArg(env.ptr(), step_.ptr(), action.ptr()));
-      if (!store(static_cast<py::ssize_t>(order.env), outcome.ptr())) {
+      if (!store(static_cast<py::ssize_t>(command.env), outcome.ptr())) {
         return py::make_tuple(index, py::bytes(), py::make_tuple(outcome));
       }
-      desk_.answer({});
+      worker_channel_.answer({});
     }
   }
 
@@ -75,7 +76,7 @@ class PlainSteps {
                       observations_.shape() + observations_.ndim());
   }
 
-  EnvWorkerChannel& desk_;  // The columns keep it alive.
+  EnvWorkerChannel& worker_channel_;  // The columns keep it alive.
   const py::array actions_;
   py::array observations_;
   py::array rewards_;

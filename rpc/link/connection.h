@@ -23,7 +23,8 @@ class Connection final : public Poller::Source, public ByteSink {
   void decode_with(std::shared_ptr<FrameDecoder> decoder) { decoder_ = std::move(decoder); }
   /// Ends it at both ends. It reads nothing more from the next `pump` on.
   void drop();
-  /// It reads no further frame meanwhile. The poller keeps trying, so the pause must be brief.
+  /// While it is paused, it reads no further frame. The poller keeps trying, so the pause must be
+  /// brief.
   void pause_input(bool is_paused);
   ByteStream& stream() const { return *stream_; }
   bool has_unsent() const { return needs_flush_.load(); }
@@ -46,11 +47,11 @@ class Connection final : public Poller::Source, public ByteSink {
   Poller& poller_;
   const std::unique_ptr<ByteStream> stream_;
 
-  // The reader's.
+  // Only the thread that reads the links uses these.
   std::shared_ptr<FrameDecoder> decoder_;
   bool flush_missed_ = false;
 
-  // The writer's.
+  // Only the thread that holds the link's lock changes these.
   TimePoint last_write_;
   bool awaits_room_ = false;
   std::string failure_;  // Written once, before `failed_`.

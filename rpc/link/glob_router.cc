@@ -8,7 +8,7 @@
 namespace oxcart::rpc {
 namespace {
 
-// Calls may be early for so long after the first to their function has found a match.
+// Calls count as early for this long after the first call to their function has found a match.
 constexpr Duration kWarmUp = std::chrono::milliseconds(200);
 
 }  // namespace

@@ -11,7 +11,8 @@ namespace {
 
 using State = LinkProtocol::State;
 
-// Notices hold no credit, so a link that has more than this is not read until a sweep takes them.
+// Notices hold no credit, so a link with more bytes of them than this is not read until the next
+// sweep.
 std::uint64_t notice_share(const NodeState& node_state) {
   constexpr std::uint64_t kPartOfBudget = 16;
   const std::uint64_t streams = std::max<std::int64_t>(node_state.streams.load(), 1);

@@ -90,6 +90,13 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   std::shared_ptr<Connection> connection_for_blocks() OXCART_REQUIRES(mutex_);
   /// If there is much to copy, it releases the lock meanwhile and brings `now` up to date.
   OutgoingMessage prepare(const Payload& payload, Blocks blocks, TimePoint& now)
+      OXCART_REQUIRES(mutex_) {
+    if (payload.blocks.empty() && payload.schema.size() + payload.body.size() <= kMaxContentBytes) {
+      return {payload.schema, payload.body};
+    }
+    return prepare_large(payload, blocks, now);
+  }
+  OutgoingMessage prepare_large(const Payload& payload, Blocks blocks, TimePoint& now)
       OXCART_REQUIRES(mutex_);
   /// Returns how many calls the node has yet to answer.
   std::uint32_t count_answer(const Request& request) const;

@@ -37,10 +37,7 @@ void Link::adopt(OutgoingCalls::Unsent& call) {
 
 // If the shared memory goes while the lock is released, the protocol forgets the call or request.
 // So a placement never reaches a connection other than its own.
-OutgoingMessage Link::prepare(const Payload& payload, Blocks blocks, TimePoint& now) {
-  if (payload.blocks.empty() && payload.size() <= kMaxContentBytes) {
-    return {payload.schema, payload.body};
-  }
+OutgoingMessage Link::prepare_large(const Payload& payload, Blocks blocks, TimePoint& now) {
   const std::shared_ptr<Connection> connection = connection_for_blocks();
   OutgoingMessage message;
   {

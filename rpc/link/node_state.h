@@ -57,13 +57,13 @@ struct NodeState {
   BudgetDriver budget{options.limits.max_total_queued_bytes};
   ObserverSlot observer;
   Poller poller{options.spin};
-  /// Has the I/O thread go round the links: see `Connector::sweep`.
+  /// When it rings, the I/O thread visits every link: see `Connector::sweep`.
   Alarm sweep;
   std::atomic<TimePoint> sweep_not_before{Clock::now()};
   std::atomic<bool> draining{false};
-  std::atomic<std::int64_t> streams{0};      ///< With other peers.
-  std::atomic<std::uint32_t> unanswered{0};  ///< Incoming calls.
-  std::atomic<std::uint64_t> refused{0};     ///< Likewise.
+  std::atomic<std::int64_t> streams{0};      ///< How many links to other peers have one.
+  std::atomic<std::uint32_t> unanswered{0};  ///< Incoming calls that await an answer.
+  std::atomic<std::uint64_t> refused{0};     ///< Incoming calls that were refused.
 };
 
 }  // namespace oxcart::rpc

@@ -58,8 +58,9 @@ class Count {
 
 }  // namespace
 
-// A long spinner looks in by itself. Among many processes, waking each one's I/O thread for that
-// would take a fifth of the cores.
+// Stops the I/O thread's tick while a thread spins for long, since that thread checks the
+// descriptors itself. Among many processes, the ticks of their I/O threads would take a fifth of
+// the cores.
 class Poller::TickPause {
  public:
   explicit TickPause(Poller& poller) : poller_(poller) { poller_.tick_.cancel(); }
@@ -107,7 +108,7 @@ bool Poller::spin(Signal& signal, std::uint32_t seen, TimePoint start, TimePoint
   const Count awake(signal.awake_);
   const Count spinning(spinners_);
   renew_lease();
-  // Where every core is spinning, the I/O thread's look would take one from under a call.
+  // Where every core is spinning, the I/O thread's tick would take a core from a call.
   if (tick_.postpone(start + kTick / 4, start + kTick)) try_pass(true);
   std::optional<TickPause> tick_pause;
   for (TimePoint now = start;; now = Clock::now()) {
@@ -136,7 +137,7 @@ bool Poller::may_spin(TimePoint now) {
   return spins_ && spin_policy_.may_spin(now);
 }
 
-// False if the waiter should sleep instead.
+// Returns false if the waiter should sleep instead.
 bool Poller::yield(Duration spun) {
   if (spun >= (cores_are_short_.load(kRelaxed) ? kSpinOnSharedCoreFor : kSpinFor)) return false;
   const TimePoint before = Clock::now();

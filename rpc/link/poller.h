@@ -24,7 +24,8 @@ namespace oxcart::rpc {
 /// reads the connections itself. At any time the duty to notice input lies with one of:
 ///
 /// - the lease: threads that are spinning, or were within the last tick. Writers wake nobody.
-///   The I/O thread looks in after a tick without a spin, and ends a lease that has gone unused.
+///   The I/O thread makes a pass after a tick without a spin, and ends a lease that has gone
+///   unused.
 /// - the sleeper: a waiter that has stopped spinning, and sleeps on the descriptors.
 /// - the I/O thread.
 class Poller {

@@ -10,9 +10,9 @@ namespace oxcart::rpc {
 
 /// Decides whether a waiter should spin before it sleeps.
 ///
-/// It is pointless while waits outlast any spin. Otherwise a spare core makes it free. Once a CPU
-/// quota runs out it is paid for in work not done, and is worth that only while waits are shorter
-/// than a sleep costs. Any thread may call this: a race only misjudges one wait.
+/// Spinning is pointless while waits last longer than any spin. Otherwise it costs nothing on a
+/// spare core. Under a CPU quota that runs out it takes time from real work, and pays only while
+/// waits are shorter than a sleep costs. Any thread may call this: a race only misjudges one wait.
 class SpinPolicy {
  public:
   /// No spin is longer.
@@ -34,7 +34,7 @@ class SpinPolicy {
            now.time_since_epoch() % kTrialEvery < kTrialFor;
   }
 
-  /// Of a whole wait that went on to sleep.
+  /// `wait` is the whole length of a wait that ended in a sleep.
   void on_slept(Duration wait) {
     const int more = std::min(long_waits_.load(kRelaxed) + 1, kLongWaitsToGiveUp);
     long_waits_.store(wait > kLongWait ? more : 0, kRelaxed);
@@ -43,7 +43,7 @@ class SpinPolicy {
   void on_spin(TimePoint start, TimePoint end, bool succeeded) {
     if (succeeded && long_waits_.load(kRelaxed) > 0) long_waits_.store(0, kRelaxed);
     if (!is_throttled(start)) return;
-    // A long one counts for little, since it may be the quota's own pause.
+    // A long spin counts for little, since it may be the quota's own pause.
     constexpr Duration kWasted = 4 * kCostOfSleep;
     const Duration spin = succeeded ? std::min(end - start, kWasted) : kWasted;
     const Duration usual = usual_spin_.load(kRelaxed);

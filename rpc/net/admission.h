@@ -27,13 +27,13 @@ class Admission {
   NodeState& node_state() const { return node_state_; }
   const Hello& own() const { return own_; }
 
-  /// With no token to tell friends from strangers, it goes by their user, unless it is insecure.
+  /// With no token to authenticate peers, it goes by their user, unless it is insecure.
   bool is_for_one_user() const {
     return node_state_.tls == nullptr && !node_state_.options.insecure;
   }
   /// Why there is no room for another link, if there is none.
   std::optional<std::string> lack_of_room() const;
-  /// Gives this end's verdict: it throws `Refused` unless that is to accept.
+  /// Accepts the handshake's peer, or throws `Refused`.
   ReservedLink accept(Handshake& handshake);
   /// Connects the link that bears this node's own name, unless that has been done.
   void connect_to_self();
@@ -54,7 +54,7 @@ class Admission {
   const Hello own_;
   std::set<std::uint64_t> unmappable_;
   std::uint64_t last_attempt_ = 0;
-  std::int64_t newcomers_ = 0;  // Claims that will add a stream.
+  std::int64_t newcomers_ = 0;  // Accepted handshakes that will add a stream.
 };
 
 }  // namespace oxcart::rpc

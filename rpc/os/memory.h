@@ -14,7 +14,7 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) {
 
 /// Uninitialised private memory.
 Message::Storage allocate_bytes(std::size_t size);
-/// Likewise, aligned.
+/// Uninitialised private memory that is aligned as a `Block` must be.
 Block allocate_block(std::size_t size);
 Block copy_to_block(std::string_view bytes);
 /// One core cannot keep the memory bus busy, so a large copy gets a second.

@@ -17,7 +17,7 @@ class OXCART_CAPABILITY("mutex") WaiterAwareMutex {
     mutex_.lock();
     --waiters_;
   }
-  /// Fails while others wait, too.
+  /// It also fails while other threads are waiting.
   bool try_lock() OXCART_TRY_ACQUIRE(true) OXCART_NO_THREAD_SAFETY_ANALYSIS {
     return !is_wanted() && mutex_.try_lock();
   }

@@ -63,7 +63,7 @@ bool Budget::fits(const Function& function, const Waiter& waiter) const {
   return function.granted <= (ask.bytes <= left() ? most : left() / kNegligiblePart);
 }
 
-// Nobody passes the first, or small calls would starve a large one.
+// No waiter overtakes the first, or small calls would starve a large one.
 void Budget::serve(Functions::value_type& entry) {
   Function& function = entry.second;
   const auto place = [&function](const Waiter& waiter) {

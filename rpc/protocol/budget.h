@@ -32,8 +32,8 @@ class Budget {
   struct Ask {
     std::uint64_t bytes = 0;  ///< For one call. Zero if none waits any longer.
     std::int32_t priority = 0;
-    std::uint32_t min_calls = 1;  ///< The function may always hold so many of its largest calls.
-    std::uint32_t workers = 1;    ///< Likewise.
+    std::uint32_t min_calls = 1;  ///< The function may always hold this many of its largest calls.
+    std::uint32_t workers = 1;    ///< It may always hold as many as this, too.
   };
 
   /// What a caller is to be told.

@@ -25,7 +25,7 @@ class DialPace {
     backoff_ = was_sound ? kFirst : std::min(backoff_, kLongest);
   }
   /// A refusal costs both ends a handshake, and its cause does not pass at once. One that `took`
-  /// long has queued behind others, so a crowd that is turned away slows itself down.
+  /// long has queued behind others, so many refused diallers slow each other down.
   void on_refused(Duration took) {
     backoff_ =
         std::clamp(kRestPerRefusal * took, std::max(backoff_, kAfterRefusal), kLongestAfterRefusal);

@@ -64,7 +64,7 @@ class Discovery {
     std::string host;
     std::vector<Address> addresses{};
     Names seeks{};
-    Names told_of{};  // It is to hear when they go.
+    Names told_of{};  // It is told when these peers leave.
     std::map<std::string, Introduction> introductions{};
   };
   using Neighbours = std::map<std::string, Neighbour>;

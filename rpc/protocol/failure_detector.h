@@ -14,7 +14,7 @@ class FailureDetector {
   /// A closed connection may mean a death or a cut. Within this time it is taken for a cut.
   static constexpr Duration kGrace = std::chrono::milliseconds(600);
   static constexpr int kBeatsPerDeadAfter = 5;
-  /// A peer that sends, but takes nothing, for so many times `dead_after` is stalled.
+  /// A peer that sends, but reads nothing, for this many times `dead_after` is stalled.
   static constexpr int kStallFactor = 3;
 
   /// What this end knows from dialling the other since the last handshake.
@@ -41,7 +41,7 @@ class FailureDetector {
   /// `progress` grows as the other end takes bytes, and `is_waiting` says that more wait for it.
   /// `kMissing` is found once per cut.
   Finding examine(TimePoint now, std::uint64_t progress, bool is_waiting);
-  /// When the next of those two has news.
+  /// When `take_beat` or `examine` should next be called.
   TimePoint next_due(TimePoint now) const;
 
   /// Whether it is time to try another connection, in case this one alone is blocked.

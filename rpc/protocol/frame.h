@@ -59,7 +59,7 @@ inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
 /// No frame carries more content, so none holds up the next for long.
 inline constexpr std::size_t kMaxContentBytes = 256 << 10;
 inline constexpr std::size_t kMaxReasonBytes = 4096;  ///< Of a goodbye.
-/// So many long messages may be under way in one direction.
+/// This many long messages may be under way in one direction.
 inline constexpr std::uint16_t kTransferSlots = 64;
 inline constexpr std::uint32_t kMaxBlocks = 1 << 24;
 
@@ -123,7 +123,7 @@ struct Frame {
   std::uint64_t end = 0;            ///< The stream's position after it.
   std::uint64_t placed_bytes = 0;   ///< Of its blocks in the arena.
   bool was_long = false;            ///< It stands for the last piece of a long message.
-  std::uint16_t transfer_slot = 0;  ///< That the long message had.
+  std::uint16_t transfer_slot = 0;  ///< The slot that the long message had.
 };
 
 [[noreturn]] void throw_malformed_record(std::string_view why);

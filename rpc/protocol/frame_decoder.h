@@ -48,7 +48,7 @@ class FrameDecoder {
   FrameHeader header_;
   std::size_t left_ = sizeof header_;  // Of the header or the piece.
   ContentReader content_;
-  ContentReader* transfer_ = nullptr;  // That the piece belongs to.
+  ContentReader* transfer_ = nullptr;  // The long message that the piece belongs to.
   std::map<std::uint16_t, ContentReader> transfers_;
 };
 

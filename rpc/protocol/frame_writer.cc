@@ -222,8 +222,8 @@ void FrameWriter::emit_whole(FrameHeader header, std::string_view function,
   describe(header, name, schema.bytes, message);
   header.slot = schema.slot;
   header.ack = reported_ = received_;
-  outbox_.add_copy(
-      std::array{bytes_of(header), name, schema.bytes, table_of(message), message.body}, sink);
+  const std::string_view table = message.blocks.empty() ? std::string_view() : table_of(message);
+  outbox_.add_copy(std::array{bytes_of(header), name, schema.bytes, table, message.body}, sink);
   for (OutgoingBlock& block : message.blocks) {
     if (!block.placement) outbox_.add(block.bytes, std::move(block.copy), header.call);
   }

@@ -30,7 +30,7 @@ namespace oxcart::rpc {
 /// most.
 class FrameWriter {
  public:
-  /// What goes on a request, a reply or an error.
+  /// What a request, a reply or an error needs besides its content.
   struct Envelope {
     FrameHeader header;  ///< Its kind, call, priority and load.
     std::string_view function;
@@ -78,7 +78,7 @@ class FrameWriter {
   void set_received(std::uint64_t position) { received_ = position; }
   std::uint64_t received() const { return received_; }
   std::uint64_t unreported() const { return received_ - reported_; }
-  /// Takes the other end's, and passes on the receipts that it covers.
+  /// Takes the other end's acknowledgement, and passes on the receipts that it covers.
   template <typename OnRead>
   void acknowledge(std::uint64_t position, TimePoint now, const OnRead& on_read) {
     const bool was_held_up = outbox_.held() >= window_.bytes() && sink_ != nullptr;
@@ -92,7 +92,7 @@ class FrameWriter {
   }
   const std::deque<Receipt>& unacknowledged() const { return receipts_; }
 
-  /// Of frames, and of the blocks that they placed in the arena.
+  /// Counts the frames, and the blocks that they placed in the arena.
   std::uint64_t bytes_sent() const { return outbox_.end() + placed_bytes_; }
   const Outbox& outbox() const { return outbox_; }
   bool has_waiting() const { return !order_.empty(); }
@@ -153,7 +153,7 @@ class FrameWriter {
   SchemaTable schemas_;
   std::vector<BlockEntry> table_;
   std::deque<Receipt> receipts_;
-  std::deque<Timeout> timeouts_;  // That may have to be sent again.
+  std::deque<Timeout> timeouts_;  // Of the requests that may have to be sent again.
   std::uint64_t placed_bytes_ = 0;
   std::uint64_t received_ = 0;
   std::uint64_t reported_ = 0;

@@ -31,11 +31,11 @@ struct ResumePoint {
   std::uint64_t position = 0;
 };
 
-/// What a verdict is given on.
+/// What an end knows when it decides whether to accept a handshake.
 struct Offer {
   std::uint64_t instance = 0;
   std::uint64_t attempt = 0;             ///< The leader numbers its handshakes, from 1.
-  std::optional<ResumePoint> leaders{};  ///< For the other end, which follows.
+  std::optional<ResumePoint> leaders{};  ///< The leader's, if this end follows.
 };
 
 /// What a handshake has settled.

@@ -8,7 +8,7 @@
 
 namespace oxcart::rpc {
 
-/// How a peer's calls to one function of another have lately gone, and when to try it again.
+/// How the calls to one function of one peer have lately gone, and when to try it again.
 class Health {
  public:
   /// Whether a call has ended, either way.
@@ -23,7 +23,8 @@ class Health {
     retry_at_ = {};
   }
 
-  // Turns bound the share of a slow caller's calls that probe, and time that of a fast one's.
+  // A failing peer is tried again only after some turns and some time. The turns keep such probes
+  // rare for a slow caller, and the time does so for a fast one.
   void on_failure(TimePoint now) {
     add_sample(1);
     failures_in_a_row_ = std::min(failures_in_a_row_ + 1, kMostDoublings);
@@ -31,7 +32,8 @@ class Health {
     retry_at_ = now + kShortestPause * (1 << failures_in_a_row_);
   }
 
-  /// Counts a turn. Returns whether a peer that is being passed over should get a call again.
+  /// Counts a turn, which is one choice among replicas. Returns whether a peer that is being passed
+  /// over should get a call again.
   bool take_turn(TimePoint now) {
     if (turns_to_skip_ > 0) --turns_to_skip_;
     return now >= retry_at_ + (turns_to_skip_ > 0 ? kLongestWaitForTurns : Duration::zero());

@@ -65,7 +65,8 @@ std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic
   if (calls_.size() >= kMaxCallsInFlight) throw_without_credit(request.name);
   take_credit(entry, bytes);
   const FrameHeader& header = request.header;
-  if (!calls_.add(header.call, {&entry, bytes, header.priority, &abandoned})) {
+  if (!calls_.try_emplace(header.call, Incoming{&entry, bytes, header.priority, &abandoned})
+           .second) {
     throw ProtocolError(fmt::format("call {} came twice", header.call));
   }
   if (!is_reserved(request.name)) ++unanswered_;

@@ -10,8 +10,8 @@
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/flow.h"
 #include "oxcart/rpc/name_map.h"
+#include "oxcart/rpc/recycling.h"
 #include "oxcart/rpc/request.h"
-#include "protocol/call_map.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
@@ -32,7 +32,7 @@ class IncomingCalls {
   IncomingCalls(const IncomingCalls&) = delete;
   IncomingCalls& operator=(const IncomingCalls&) = delete;
 
-  // What takes in a frame throws `ProtocolError` if that has no credit.
+  // The methods that take a frame throw `ProtocolError` if it has no credit.
 
   /// The largest call that `function` has credit for.
   std::uint64_t room_for(std::string_view function) const;
@@ -58,7 +58,7 @@ class IncomingCalls {
 
   /// While the connection is cut, the caller may be dead, so no call starts.
   void set_cut(bool is_cut, Effects& effects);
-  /// But for calls to reserved functions.
+  /// Calls to reserved functions do not count.
   std::size_t unanswered() const { return unanswered_; }
 
  private:
@@ -99,7 +99,7 @@ class IncomingCalls {
   const std::optional<std::uint64_t> ungranted_;
   NameMap<Function> functions_;
   std::map<std::uint16_t, Transfer> transfers_;
-  CallMap<Incoming> calls_;
+  RecycledMap<CallId, Incoming> calls_;
   std::size_t unanswered_ = 0;
   bool is_cut_ = false;
 };

@@ -57,7 +57,8 @@ void LinkProtocol::check_offer(const Offer& offer, TimePoint now) const {
     throw Refused(fmt::format("the name '{}' is taken by another live peer", peer_));
   }
   if (!is_with(offer.instance)) return;
-  // The leader's latest word goes. It keeps shared memory, whose end it would have seen.
+  // The leader's latest attempt wins. A leader keeps a link in shared memory, since it would have
+  // seen that link end.
   if (offer.leaders ? offer.attempt <= stream_->attempt : !stream_->resumable) {
     throw Overtaken("the two peers are linked already");
   }
@@ -203,7 +204,8 @@ void LinkProtocol::on_heard(TimePoint now) {
   note_header_heard(now);
 }
 
-// On resuming, the other end brings up to date each time left that this one has not begun to read.
+// On a resume, the other end updates the timeout in each header that this end has not begun to
+// read. A timeout that has been read counts from now.
 void LinkProtocol::note_header_heard(TimePoint now) {
   const std::uint64_t timeout_at = stream_->writer.received() + offsetof(FrameHeader, timeout_ns);
   if (stream_->decoder->position() > timeout_at) {
@@ -305,7 +307,7 @@ void LinkProtocol::receive_notice(const Frame& frame, Effects& effects) {
   Notice notice = Notice::decode(frame.message.body);
   if (notice.kind == Notice::Kind::kDraining) {
     stream_->other_end_drains = true;
-    effects.credit_returned = true;  // Those who wait for it may have another peer to turn to.
+    effects.credit_returned = true;  // Callers that wait for credit may choose another peer.
     return;
   }
   stream_->notice_bytes +=

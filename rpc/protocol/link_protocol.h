@@ -65,12 +65,12 @@ class LinkProtocol {
   std::uint64_t stream() const { return stream_ ? stream_count_ : 0; }
   /// Whether there is a stream to that very process.
   bool is_with(std::uint64_t instance) const;
-  /// Whether dialling it again would be pointless, too.
+  /// Whether it is with that process, and so healthy that dialling again would be pointless.
   bool is_sound(std::uint64_t instance, TimePoint now) const;
 
   // Connections. No thread may be reading this link's input during the first three.
 
-  /// Takes part in a handshake's verdict. It throws `Refused`, or gives up the present connection
+  /// Decides on a handshake. It throws `Refused`, or gives up the present connection
   /// and returns how far it has read. Then `attach` or `forgo` must follow.
   ResumePoint accept(const Offer& offer, TimePoint now, Effects& effects);
   /// `sink` must last until the state is next `kCut` or `kDown`. Throws `Refused` if a later
@@ -93,7 +93,7 @@ class LinkProtocol {
 
   // Input. Both throw `ProtocolError`, after which the stream must `end`.
 
-  /// Nothing if the request is to be ignored. `abandoned` must live until the answer.
+  /// Returns nothing if the request is to be ignored. `abandoned` must live until the answer.
   std::optional<Arrival> receive_request(Frame& frame, std::atomic<bool>& abandoned, TimePoint now,
                                          Effects& effects);
   /// Takes any other frame.
@@ -115,25 +115,26 @@ class LinkProtocol {
   void carry_out(const Budget::Command& command);
 
   void send_notice(const Notice& notice);
-  /// Those of the present stream.
+  /// Returns the notices that have come over the present stream.
   std::vector<Notice> take_notices();
-  /// The memory of those that have yet to be taken.
+  /// The memory that notices hold until they are taken.
   std::uint64_t notice_bytes() const { return stream_ ? stream_->notice_bytes : 0; }
   /// Tells the other end, once in each stream, that this peer refuses new calls.
   void announce_drain();
-  /// Whether it is up, and the other end has not announced that.
+  /// Whether the link is up, and the other end has not announced a drain.
   bool takes_calls() const { return state_ == State::kUp && !stream_->other_end_drains; }
 
   /// The other peer's unanswered calls: this one's, and those of others as it lately reported.
   std::uint64_t load(TimePoint now) const;
-  /// For a glob, which it counts a turn of. Nothing unless it `takes_calls`.
+  /// Describes this link to a glob's router, and counts that as a turn for `Health`. Returns
+  /// nothing unless it `takes_calls`.
   std::optional<Replica> as_replica(std::string_view function, TimePoint now);
   /// Whether a call in either direction is still awaited, or its answer is not written.
   bool is_busy() const;
   bool has_unwritten() const { return stream_ && stream_->writer.has_unwritten(); }
   /// Whether forgetting this object would lose nothing.
   bool is_idle() const { return !stream_ && !accepted_ && outgoing_.is_idle(); }
-  /// Of the present stream, and of all.
+  /// The traffic of the present stream, and that of all streams so far.
   Traffic traffic() const;
   Traffic total_traffic() const { return past_traffic_ + traffic(); }
 
@@ -154,8 +155,8 @@ class LinkProtocol {
     FailureDetector failure_detector;
     std::vector<Notice> notices;
     std::uint64_t notice_bytes = 0;
-    TimePoint header_heard_at = kNever;  // Of a frame that has come in part.
-    std::uint64_t placed_bytes = 0;      // That it has received.
+    TimePoint header_heard_at = kNever;  // When the header of an unfinished frame came.
+    std::uint64_t placed_bytes = 0;      // Of the blocks that have come in the arena.
     std::uint64_t others_load = 0;
     TimePoint load_expiry;
     bool has_announced_drain = false;

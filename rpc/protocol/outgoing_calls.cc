@@ -32,7 +32,7 @@ void OutgoingCalls::for_each_awaited(const Visit& visit) {
 }
 
 template <typename What>
-void OutgoingCalls::give_up(Calls::Iterator entry, ErrorKind kind, const What& what,
+void OutgoingCalls::give_up(Calls::iterator entry, ErrorKind kind, const What& what,
                             Effects& effects) {
   Outgoing& outgoing = entry->second;
   const bool has_left = outgoing.sent && !writer_->withdraw(entry->first);
@@ -78,7 +78,7 @@ void OutgoingCalls::open(FrameWriter& writer, const Limits& agreed,
 
 void OutgoingCalls::give_up_sent(std::string_view reason, Effects& effects) {
   const auto what = [reason](bool) { return fmt::format("was lost: {}", reason); };
-  for_each_awaited([&](Calls::Iterator entry) {
+  for_each_awaited([&](Calls::iterator entry) {
     if (entry->second.sent) give_up(entry, ErrorKind::kPeerLost, what, effects);
   });
 }
@@ -112,7 +112,7 @@ void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog,
   limits_ = own_limits_;
 }
 
-OutgoingCalls::Calls::Iterator OutgoingCalls::in_flight(CallId id) {
+OutgoingCalls::Calls::iterator OutgoingCalls::in_flight(CallId id) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end() || !entry->second.sent || writer_->withdraw(id)) {
     throw ProtocolError(fmt::format("an answer came to call {}, which is not in flight", id));
@@ -198,8 +198,8 @@ CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<CallState> c
 
 CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms,
                             std::shared_ptr<CallState> call) {
-  calls_.add(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
-                                    terms.deadline, terms.priority});
+  calls_.try_emplace(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
+                                            terms.deadline, terms.priority});
   route.second.admitted.take(terms.bytes);
   ++route.second.calls;
   if (is_reserved(route.first)) ++reserved_;
@@ -271,7 +271,7 @@ void OutgoingCalls::send_backlog(TimePoint now, Effects& effects) {
   }
 }
 
-void OutgoingCalls::transmit(Calls::Iterator entry, OutgoingMessage& message, TimePoint now,
+void OutgoingCalls::transmit(Calls::iterator entry, OutgoingMessage& message, TimePoint now,
                              Effects& effects) {
   auto& [id, outgoing] = *entry;
   // The other end's limit was unknown when a call from the backlog began.
@@ -304,7 +304,7 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
                                 Effects& effects) {
   TimePoint earliest = kNever;
   std::optional<std::string> note;
-  for_each_awaited([&](Calls::Iterator entry) {
+  for_each_awaited([&](Calls::iterator entry) {
     const Outgoing& outgoing = entry->second;
     if (outgoing.deadline > now) {
       earliest = std::min(earliest, outgoing.deadline);
@@ -338,7 +338,7 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
 
 void OutgoingCalls::fail_backlog(ErrorKind kind, std::string_view reason, Effects& effects) {
   const auto what = [reason](bool) { return fmt::format("was not sent: {}", reason); };
-  for_each_awaited([&](Calls::Iterator entry) {
+  for_each_awaited([&](Calls::iterator entry) {
     if (!entry->second.sent) give_up(entry, kind, what, effects);
   });
 }
@@ -346,7 +346,7 @@ void OutgoingCalls::fail_backlog(ErrorKind kind, std::string_view reason, Effect
 void OutgoingCalls::fail_all(const Error& reason, Effects& effects) {
   const ErrorKind kind = reason.kind() == ErrorKind::kOther ? ErrorKind::kCancelled : reason.kind();
   const auto what = [&reason](bool) { return fmt::format("ended: {}", reason.what()); };
-  for_each_awaited([&](Calls::Iterator entry) { give_up(entry, kind, what, effects); });
+  for_each_awaited([&](Calls::iterator entry) { give_up(entry, kind, what, effects); });
   effects.credit_returned = true;
 }
 
@@ -369,7 +369,7 @@ std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {
   return unsent;
 }
 
-void OutgoingCalls::forget(Calls::Iterator entry) {
+void OutgoingCalls::forget(Calls::iterator entry) {
   const Outgoing& outgoing = entry->second;
   Route& route = outgoing.route->second;
   route.admitted.give_back(outgoing.bytes);

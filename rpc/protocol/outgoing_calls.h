@@ -14,8 +14,8 @@
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/options.h"
+#include "oxcart/rpc/recycling.h"
 #include "protocol/call_counters.h"
-#include "protocol/call_map.h"
 #include "protocol/credit.h"
 #include "protocol/effects.h"
 #include "protocol/frame_writer.h"
@@ -45,7 +45,7 @@ Error too_large(std::uint64_t bytes, const Limits& limits, bool has_run);
 /// that share a queue at the server leave it in order.
 class OutgoingCalls {
  public:
-  /// A caller's place among those that wait for credit. Zero before it has one.
+  /// Orders the callers that wait for credit. It is zero until a caller has to wait.
   using WaiterId = std::uint64_t;
 
   /// A call that has left a glob's queue for a link.
@@ -87,13 +87,13 @@ class OutgoingCalls {
   // For callers. Credit is taken first and the bytes follow, so that large ones are copied
   // with no lock held.
 
-  /// Nothing when the function has no credit for it. `waiter` is then set, and the caller must
-  /// come back with it or `leave`. Throws if the message is past the limit.
+  /// Returns nothing if the function has no credit for it. `waiter` is then set, and the caller
+  /// must come back with it or `leave`. Throws if the message is past the limit.
   std::optional<CallId> begin(const CallTerms& terms, std::shared_ptr<CallState> call,
                               WaiterId& waiter);
   void leave(const CallTerms& terms, WaiterId waiter);
-  /// Callers wait for the answer to an ask, so as not to copy what the server has no room for. This
-  /// says that it is slow to come, and lets their calls into the backlog meanwhile.
+  /// Callers wait for a grant before they copy their bytes, in case the server has no room. This
+  /// says that the grant is slow to come, and lets their calls into the backlog meanwhile.
   void stop_expecting_grant(const CallTerms& terms);
   /// The error of a caller whose deadline has passed while it waited. It is counted.
   Error overloaded(const CallTerms& terms);
@@ -120,7 +120,7 @@ class OutgoingCalls {
   bool has_backlog() const { return backlog_size_ > 0; }
   bool is_idle() const { return calls_.empty() && waiters_ == 0; }
   bool is_awaited() const;
-  /// All but its load.
+  /// Fills in everything but the load.
   Replica as_replica(std::string_view function, TimePoint now);
   const CallCounters& counters() const { return counters_; }
 
@@ -135,11 +135,11 @@ class OutgoingCalls {
     std::map<Place, OutgoingMessage> backlog;
     std::set<Place> waiters;
     std::uint64_t calls = 0;
-    bool ran_short = false;  // Of credit, since it was last idle.
+    bool ran_short = false;  // Its credit has run out since it was last idle.
     bool is_new = true;
     CallStats* stats = nullptr;
 
-    // These are of the present stream.
+    // These start anew with each stream.
     FunctionList::Entry listed;
     Grant grant;
     Health health;
@@ -159,7 +159,7 @@ class OutgoingCalls {
     bool sent = false;
     bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the stream.
   };
-  using Calls = CallMap<Outgoing>;
+  using Calls = RecycledMap<CallId, Outgoing>;
 
   static Place place_of(std::int32_t priority, std::uint64_t age) {
     return {-std::int64_t{priority}, age};
@@ -171,21 +171,21 @@ class OutgoingCalls {
   void ask(Routes::Entry& route, std::uint64_t bytes, std::int32_t priority);
   void release_surplus(Routes::Entry& route);
   CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<CallState> call);
-  Calls::Iterator in_flight(CallId id);
+  Calls::iterator in_flight(CallId id);
   bool has_credit(const Outgoing& outgoing) const;
   bool can_send(const Outgoing& outgoing) const;
   bool is_next_in_queue(const Route& route) const;
   const Outgoing& first_of(const Route& route);
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
-  void transmit(Calls::Iterator entry, OutgoingMessage& message, TimePoint now, Effects& effects);
+  void transmit(Calls::iterator entry, OutgoingMessage& message, TimePoint now, Effects& effects);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
-  void give_up(Calls::Iterator entry, ErrorKind kind, const What& what, Effects& effects);
+  void give_up(Calls::iterator entry, ErrorKind kind, const What& what, Effects& effects);
   static void count(const Outgoing& outgoing, std::optional<ErrorKind> error, TimePoint now);
   template <typename Visit>
   void for_each_awaited(const Visit& visit);
-  void forget(Calls::Iterator entry);
+  void forget(Calls::iterator entry);
   void drop_if_idle(Routes::Entry& route);
   std::string describe(const Outgoing& outgoing) const;
 

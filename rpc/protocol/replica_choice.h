@@ -17,8 +17,8 @@ struct Replica {
   std::uint64_t load = 0;       ///< See `LinkProtocol::load`.
   std::uint64_t in_flight = 0;  ///< The calls to the function that this caller awaits.
   bool lacks_function = false;
-  bool is_on_trial = false;  ///< It has calls enough to answer, and none has ended yet.
-  bool is_overdue = false;   ///< It has calls enough, and has answered none for unusually long.
+  bool is_on_trial = false;  ///< It has enough calls to answer, and none has ended yet.
+  bool is_overdue = false;   ///< It has enough calls, and has answered none for unusually long.
   double failure_rate = 0;
   bool may_be_retried = true;
   /// Set while callers wait for credit: the time since a call last got through.

@@ -29,8 +29,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   /// Copies `bytes` in. Null when there is no room, or no memory to back it.
   std::shared_ptr<Placement> place(std::string_view bytes);
 
-  /// A place for the caller to fill, which outlives the link. Null likewise. A forked child gets a
-  /// private copy.
+  /// A place for the caller to fill, which outlives the link. It is null if there is no room. A
+  /// forked child gets a private copy.
   Block reserve(std::size_t size);
   /// Null unless `data` is from this arena's `reserve`.
   std::shared_ptr<Placement> placement_of(const std::shared_ptr<char>& data) const;
@@ -59,14 +59,14 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::unordered_map<std::uint64_t, std::uint64_t> live_
       OXCART_GUARDED_BY(mutex_);  // Start to size.
   std::map<std::uint64_t, std::uint64_t> gaps_
-      OXCART_GUARDED_BY(mutex_);  // Likewise, for the holes below `top_`.
+      OXCART_GUARDED_BY(mutex_);  // Start to size, for the holes below `top_`.
   std::set<std::pair<std::uint64_t, std::uint64_t>> gaps_by_size_ OXCART_GUARDED_BY(mutex_);
   std::uint64_t top_ OXCART_GUARDED_BY(mutex_) = Segment::kArenaOffset;
   std::uint64_t recent_top_ OXCART_GUARDED_BY(mutex_) = Segment::kArenaOffset;
   std::uint64_t touched_ OXCART_GUARDED_BY(mutex_) =
       Segment::kArenaOffset;  // No memory is reserved from here on.
   std::uint64_t backed_ OXCART_GUARDED_BY(mutex_) =
-      Segment::kArenaOffset;  // All of it is, up to here.
+      Segment::kArenaOffset;  // All memory is reserved up to here.
 
   Mutex reserved_mutex_;
   std::multimap<std::uint64_t, std::uint64_t> reserved_

@@ -87,7 +87,7 @@ class HeldBlocks : public std::enable_shared_from_this<HeldBlocks> {
   std::shared_ptr<View> view_
       OXCART_GUARDED_BY(mutex_);  // The one that new blocks get, if there is one.
   View replacement_
-      OXCART_GUARDED_BY(mutex_);  // For that one, mapped while there was still a descriptor.
+      OXCART_GUARDED_BY(mutex_);  // For `view_`. It was mapped while there was still a descriptor.
   ChildCopy child_copy_ OXCART_GUARDED_BY(mutex_);
   ForkHook fork_hook_;
 };

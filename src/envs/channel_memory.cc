@@ -39,7 +39,7 @@ ChannelMemory::ChannelMemory(std::size_t envs, std::size_t workers, bool may_spi
   }
   const std::size_t size = lay_out({envs, workers});
   new (header_) Header{.counts = {envs, workers}, .may_spin = may_spin};
-  std::uninitialized_default_construct(desks_.begin(), desks_.end());
+  std::uninitialized_default_construct(workers_.begin(), workers_.end());
   std::uninitialized_default_construct(slots_.begin(), slots_.end());
   allocate(size);
 }
@@ -51,11 +51,11 @@ ChannelMemory::ChannelMemory(int fd) : file_(fd) {
 }
 
 std::size_t ChannelMemory::lay_out(Counts counts) {
-  const std::size_t size = sizeof(Header) + counts.workers * sizeof(Desk) +
+  const std::size_t size = sizeof(Header) + counts.workers * sizeof(WorkerState) +
                            counts.envs * (sizeof(Slot) + sizeof(std::size_t));
   char* cursor = file_.map(0, size).data();
   header_ = carve<Header>(cursor, 1).data();
-  desks_ = carve<Desk>(cursor, counts.workers);
+  workers_ = carve<WorkerState>(cursor, counts.workers);
   slots_ = carve<Slot>(cursor, counts.envs);
   queues_ = carve<std::size_t>(cursor, counts.envs);
   return size;
@@ -69,16 +69,16 @@ ChannelMemory::Slot& ChannelMemory::slot(std::size_t env) const {
   return one_of(slots_, env, "env");
 }
 
-ChannelMemory::Desk& ChannelMemory::desk(std::size_t worker) const {
-  return one_of(desks_, worker, "worker");
+ChannelMemory::WorkerState& ChannelMemory::worker_state(std::size_t worker) const {
+  return one_of(workers_, worker, "worker");
 }
 
 std::size_t ChannelMemory::first_env(std::size_t worker) const {
-  return (worker * slots_.size() + desks_.size() - 1) / desks_.size();
+  return (worker * slots_.size() + workers_.size() - 1) / workers_.size();
 }
 
 std::size_t ChannelMemory::worker_of(std::size_t env) const {
-  return env * desks_.size() / slots_.size();
+  return env * workers_.size() / slots_.size();
 }
 
 std::size_t& ChannelMemory::queued(std::size_t worker, std::uint64_t nth) const {
@@ -104,15 +104,15 @@ void ChannelMemory::write_note(Slot& slot, std::string_view note) {
   if (note.size() <= slot.small_note.size()) {
     std::ranges::copy(note, slot.small_note.begin());
   } else {
-    // Annexes at least double, so those that were left behind add up to less than the last.
-    if (note.size() > slot.annex_size) {
+    // Overflow areas at least double, so those that were left behind add up to less than the last.
+    if (note.size() > slot.overflow_size) {
       const std::size_t size = std::bit_ceil(note.size());
-      slot.annex_offset = allocate(size);
-      // A kill must not leave the new size on the old annex.
+      slot.overflow_offset = allocate(size);
+      // A kill must not leave the new size on the old area.
       std::atomic_signal_fence(std::memory_order_release);
-      slot.annex_size = size;
+      slot.overflow_size = size;
     }
-    file_.write(slot.annex_offset, note);
+    file_.write(slot.overflow_offset, note);
   }
   slot.note_size = note.size();
 }
@@ -120,7 +120,7 @@ void ChannelMemory::write_note(Slot& slot, std::string_view note) {
 std::string ChannelMemory::read_note(const Slot& slot) const {
   if (slot.note_size <= slot.small_note.size()) return {slot.small_note.data(), slot.note_size};
   std::string note(slot.note_size, '\0');
-  file_.read(slot.annex_offset, note);
+  file_.read(slot.overflow_offset, note);
   return note;
 }
 

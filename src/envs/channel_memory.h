@@ -14,27 +14,27 @@
 
 namespace oxcart {
 
-/// The layout of an `EnvChannel`'s file: a header, desks, slots and queues. After those come the
+/// The layout of an `EnvChannel`'s file: a header, workers, slots and queues. After those come the
 /// batch and the notes that have outgrown their slots, in the order that they were needed.
 class ChannelMemory {
  public:
   /// The pool owns a slot's note while it is idle, answered or failed. Otherwise the worker does.
-  enum class State : std::uint32_t { kIdle, kOrdered, kStarted, kAnswered, kFailed };
+  enum class State : std::uint32_t { kIdle, kSent, kStarted, kAnswered, kFailed };
 
   struct alignas(64) Slot {
     std::atomic<State> state{State::kIdle};
-    std::atomic<rpc::TimePoint> since;  ///< When it was ordered, or answered.
+    std::atomic<rpc::TimePoint> since;  ///< When it was sent its command, or answered.
     std::uint64_t note_size = 0;
-    std::uint64_t annex_offset = 0;
-    std::uint64_t annex_size = 0;
+    std::uint64_t overflow_offset = 0;
+    std::uint64_t overflow_size = 0;
     std::array<char, 984> small_note{};
   };
 
-  struct Desk {
-    alignas(64) SharedCounter orders;  ///< How many envs have been put in the worker's queue.
-    /// `kNever` while its clock is stopped, as it is until its first order.
+  struct WorkerState {
+    alignas(64) SharedCounter commands;  ///< How many envs have been put in the worker's queue.
+    /// `kNever` while its clock is stopped, as it is until its first command.
     alignas(64) std::atomic<rpc::TimePoint> active_at{rpc::kNever};
-    alignas(64) std::atomic<int> core{-1};  ///< Where it began its last order, if that is known.
+    alignas(64) std::atomic<int> core{-1};  ///< Where it began its last command, if that is known.
   };
 
   ChannelMemory(std::size_t envs, std::size_t workers, bool may_spin);
@@ -43,15 +43,15 @@ class ChannelMemory {
   int fd() const { return file_.fd(); }
   bool may_spin() const { return header_->may_spin; }
   SharedCounter& answers() const { return header_->answers; }
-  std::span<Desk> desks() const { return desks_; }
+  std::span<WorkerState> workers() const { return workers_; }
   std::span<Slot> slots() const { return slots_; }
   /// These two throw `std::invalid_argument`.
   Slot& slot(std::size_t env) const;
-  Desk& desk(std::size_t worker) const;
+  WorkerState& worker_state(std::size_t worker) const;
 
   std::size_t first_env(std::size_t worker) const;
   std::size_t worker_of(std::size_t env) const;
-  /// Where a worker's nth order names its env. An env has one order at most, so none is
+  /// Where a worker's nth command names its env. An env has one command at most, so none is
   /// overwritten.
   std::size_t& queued(std::size_t worker, std::uint64_t nth) const;
 
@@ -82,7 +82,7 @@ class ChannelMemory {
 
   SharedFile file_;
   Header* header_ = nullptr;
-  std::span<Desk> desks_;
+  std::span<WorkerState> workers_;
   std::span<Slot> slots_;
   std::span<std::size_t> queues_;
   std::span<char> batch_;

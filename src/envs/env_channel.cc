@@ -15,7 +15,7 @@ namespace {
 using Slot = ChannelMemory::Slot;
 using State = ChannelMemory::State;
 
-bool is_owed(State state) { return state == State::kOrdered || state == State::kStarted; }
+bool is_owed(State state) { return state == State::kSent || state == State::kStarted; }
 
 template <typename Test>
 std::vector<std::size_t> envs_where(std::span<const Slot> slots, Test test) {
@@ -34,10 +34,10 @@ void check_distinct(std::span<const std::size_t> envs) {
   }
 }
 
-bool any_share_a_core(std::span<const ChannelMemory::Desk> desks) {
+bool any_share_a_core(std::span<const ChannelMemory::WorkerState> workers) {
   std::bitset<CPU_SETSIZE> taken;
-  for (const ChannelMemory::Desk& desk : desks) {
-    const int core = desk.core;
+  for (const ChannelMemory::WorkerState& worker : workers) {
+    const int core = worker.core;
     if (core < 0) continue;
     if (taken[core % taken.size()]) return true;
     taken.set(core % taken.size());
@@ -53,7 +53,7 @@ EnvChannel::EnvChannel(std::size_t envs, std::size_t workers, bool may_spin)
 int EnvChannel::fd() const { return memory_->fd(); }
 
 std::pair<std::size_t, std::size_t> EnvChannel::envs_of(std::size_t worker) const {
-  memory_->desk(worker);
+  memory_->worker_state(worker);
   return {memory_->first_env(worker), memory_->first_env(worker + 1)};
 }
 
@@ -61,7 +61,7 @@ void EnvChannel::make_batch(std::size_t bytes) { memory_->make_batch(bytes); }
 
 std::span<char> EnvChannel::batch() { return memory_->batch(); }
 
-void EnvChannel::order(std::span<const std::size_t> envs, std::span<const std::string_view> notes) {
+void EnvChannel::send(std::span<const std::size_t> envs, std::span<const std::string_view> notes) {
   if (!notes.empty() && notes.size() != envs.size()) {
     throw std::invalid_argument(fmt::format("{} notes for {} envs", notes.size(), envs.size()));
   }
@@ -77,20 +77,20 @@ void EnvChannel::order(std::span<const std::size_t> envs, std::span<const std::s
   const rpc::TimePoint now = rpc::Clock::now();
   for (auto env = envs.begin(); env != envs.end();) {
     const std::size_t worker = memory_->worker_of(*env);
-    SharedCounter& orders = memory_->desk(worker).orders;
-    const std::uint64_t before = orders.count();
+    SharedCounter& commands = memory_->worker_state(worker).commands;
+    const std::uint64_t before = commands.count();
     std::uint64_t added = 0;
     for (; env != envs.end() && memory_->worker_of(*env) == worker; ++env) {
       Slot& slot = memory_->slot(*env);
       slot.since.store(now, std::memory_order_relaxed);
-      slot.state.store(State::kOrdered, std::memory_order_relaxed);
+      slot.state.store(State::kSent, std::memory_order_relaxed);
       memory_->queued(worker, before + added++) = *env;
     }
-    orders.raise(added);
+    commands.raise(added);
   }
 }
 
-// The tally only says when to look again: a worker may die between its answer and raising it.
+// The counter only says when to look again: a worker may die between its answer and raising it.
 bool EnvChannel::wait(std::size_t count, rpc::TimePoint until) {
   while (true) {
     const std::uint64_t seen = memory_->answers().count();
@@ -103,7 +103,7 @@ bool EnvChannel::wait(std::size_t count, rpc::TimePoint until) {
     if (answered >= count) return true;
     const std::uint64_t target = seen + count - answered;
     // To the scheduler a spinner is load, so it would leave two workers on the other core for good.
-    if (memory_->may_spin() && !any_share_a_core(memory_->desks())) {
+    if (memory_->may_spin() && !any_share_a_core(memory_->workers())) {
       memory_->answers().spin(target, until, yields_);
     }
     if (!memory_->answers().wait(target, until)) return false;
@@ -141,7 +141,7 @@ std::optional<EnvChannel::Stall> EnvChannel::stall(std::size_t worker) const {
   for (auto [env, end] = envs_of(worker); env < end; ++env) {
     const Slot& slot = memory_->slot(env);
     const State state = slot.state;
-    if (state == State::kStarted || (state == State::kOrdered && slot.since.load() < since)) {
+    if (state == State::kStarted || (state == State::kSent && slot.since.load() < since)) {
       found = {env, state == State::kStarted, {}};
       since = slot.since;
       if (found->started) break;
@@ -149,12 +149,13 @@ std::optional<EnvChannel::Stall> EnvChannel::stall(std::size_t worker) const {
   }
   if (found) {
     const rpc::TimePoint now = rpc::Clock::now();
-    found->length = now - std::min(now, std::max(since, memory_->desk(worker).active_at.load()));
+    found->length =
+        now - std::min(now, std::max(since, memory_->worker_state(worker).active_at.load()));
   }
   return found;
 }
 
-std::vector<std::size_t> EnvChannel::dismiss(std::size_t worker) {
+std::vector<std::size_t> EnvChannel::reset_worker(std::size_t worker) {
   std::vector<std::size_t> unanswered;
   for (auto [env, end] = envs_of(worker); env < end; ++env) {
     Slot& slot = memory_->slot(env);
@@ -162,9 +163,9 @@ std::vector<std::size_t> EnvChannel::dismiss(std::size_t worker) {
     slot.state = State::kIdle;
     unanswered.push_back(env);
   }
-  memory_->desk(worker).orders.reset();
-  memory_->desk(worker).active_at = rpc::kNever;
-  memory_->desk(worker).core = -1;
+  memory_->worker_state(worker).commands.reset();
+  memory_->worker_state(worker).active_at = rpc::kNever;
+  memory_->worker_state(worker).core = -1;
   return unanswered;
 }
 

@@ -11,20 +11,20 @@ using State = ChannelMemory::State;
 
 EnvWorkerChannel::EnvWorkerChannel(int fd, std::size_t worker)
     : memory_(std::make_shared<ChannelMemory>(fd)), worker_(worker) {
-  memory_->desk(worker);
+  memory_->worker_state(worker);
 }
 
 std::span<char> EnvWorkerChannel::batch() { return memory_->batch(); }
 
-EnvWorkerChannel::Order EnvWorkerChannel::next() {
-  if (current_) throw std::logic_error("the last order has not been answered");
-  ChannelMemory::Desk& desk = memory_->desk(worker_);
-  if (desk.orders.count() == orders_taken_) {
-    if (memory_->may_spin()) desk.orders.spin(orders_taken_ + 1, rpc::kNever, yields_);
-    desk.orders.wait(orders_taken_ + 1, rpc::kNever);
+EnvWorkerChannel::Command EnvWorkerChannel::next() {
+  if (current_) throw std::logic_error("the last command has not been answered");
+  ChannelMemory::WorkerState& own = memory_->worker_state(worker_);
+  if (own.commands.count() == commands_taken_) {
+    if (memory_->may_spin()) own.commands.spin(commands_taken_ + 1, rpc::kNever, yields_);
+    own.commands.wait(commands_taken_ + 1, rpc::kNever);
   }
-  if (const int core = sched_getcpu(); core != desk.core) desk.core = core;
-  const std::size_t env = memory_->queued(worker_, orders_taken_++);
+  if (const int core = sched_getcpu(); core != own.core) own.core = core;
+  const std::size_t env = memory_->queued(worker_, commands_taken_++);
   ChannelMemory::Slot& slot = memory_->slot(env);
   current_ = env;
   restart_clock();
@@ -37,22 +37,22 @@ void EnvWorkerChannel::answer(std::string_view note) { finish(false, note); }
 void EnvWorkerChannel::fail(std::string_view note) { finish(true, note); }
 
 void EnvWorkerChannel::finish(bool has_failed, std::string_view note) {
-  if (!current_) throw std::logic_error("there is no order to answer");
+  if (!current_) throw std::logic_error("there is no command to answer");
   ChannelMemory::Slot& slot = memory_->slot(*current_);
   memory_->write_note(slot, note);
   current_.reset();
   const rpc::TimePoint now = rpc::Clock::now();
-  memory_->desk(worker_).active_at.store(now, std::memory_order_relaxed);
+  memory_->worker_state(worker_).active_at.store(now, std::memory_order_relaxed);
   slot.since.store(now, std::memory_order_relaxed);
   slot.state.store(has_failed ? State::kFailed : State::kAnswered, std::memory_order_release);
   // A failure counts for all, and so reaches whatever count the pool waits for.
   memory_->answers().raise(has_failed ? memory_->slots().size() : 1);
 }
 
-void EnvWorkerChannel::stop_clock() { memory_->desk(worker_).active_at = rpc::kNever; }
+void EnvWorkerChannel::stop_clock() { memory_->worker_state(worker_).active_at = rpc::kNever; }
 
 void EnvWorkerChannel::restart_clock() {
-  memory_->desk(worker_).active_at.store(rpc::Clock::now(), std::memory_order_relaxed);
+  memory_->worker_state(worker_).active_at.store(rpc::Clock::now(), std::memory_order_relaxed);
 }
 
 }  // namespace oxcart

@@ -24,7 +24,7 @@ void SharedCounter::raise(std::uint64_t by) {
 
 void SharedCounter::spin(std::uint64_t target, rpc::TimePoint until,
                          rpc::YieldPolicy& yields) const {
-  // Every turn yields, since a pool with a worker for each core has none left for itself.
+  // Every pass yields, since a pool with a worker for each core has none left for itself.
   rpc::TimePoint now = rpc::Clock::now();
   const rpc::TimePoint stop = std::min(until, now + kSpinFor);
   while (count() < target && now < stop && yields.may_yield(now)) {

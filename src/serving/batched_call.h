@@ -24,8 +24,8 @@ class BatchedCall {
     FairShare::Ticket ticket;
     std::uint64_t lane = 0;
     Extents extents;
-    bool is_taken = false;   ///< Some of its rows are.
-    CallOrder::Place place;  ///< Until all of them are.
+    bool is_taken = false;   ///< A batch has taken some of its rows.
+    CallOrder::Place place;  ///< It is kept until batches have taken them all.
   };
 
   /// `arguments` may point into the request's message.

@@ -60,7 +60,7 @@ void CallOrder::advance(Sequences& sequences) {
   }
 }
 
-// Each time that the callers have doubled, which takes constant time for each.
+// It acts each time that the number of callers has doubled, so it takes constant time per caller.
 void CallOrder::forget_idle() {
   constexpr std::size_t kAlwaysKept = 64;
   if (callers_.size() < 2 * std::max(callers_kept_, kAlwaysKept)) return;

@@ -19,7 +19,7 @@ class CallOrder {
  public:
   struct Sequence;
 
-  /// A method's side.
+  /// The queue of one method.
   class Queue {
    public:
     /// Queues the calls of `sequence`, which it has held until now.
@@ -51,7 +51,7 @@ class CallOrder {
   void advance(Sequences& sequences);
   void forget_idle();
 
-  std::map<std::pair<const void*, std::int32_t>, Sequences> callers_;  // And their priorities.
+  std::map<std::pair<const void*, std::int32_t>, Sequences> callers_;  // By caller and priority.
   std::size_t callers_kept_ = 0;
   std::vector<Sequences*> waiting_;  // Those with more than one sequence.
   std::vector<Queue*> hurried_;

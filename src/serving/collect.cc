@@ -44,7 +44,8 @@ Handler make_collector(std::shared_ptr<Batcher> batcher, JoinMode mode) {
     throw std::invalid_argument(
         "collect needs a Batcher with a capacity, or its callers could fill the memory");
   }
-  return [batcher = std::move(batcher), mode](std::unique_ptr<Invocation> call, Turn /*turn*/) {
+  return [batcher = std::move(batcher), mode](std::unique_ptr<Invocation> call,
+                                              StartLock /*start_lock*/) {
     try {
       if (add_while_wanted(*batcher, only_argument(call->take_arguments()), mode, *call)) {
         call->reply(Tree{{}, {Value{}}});

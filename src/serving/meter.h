@@ -55,7 +55,7 @@ class Meter {
   void count_unwanted(rpc::Request::Status status);
   void count_padding(Positions positions);
 
-  /// All but `queued`.
+  /// Fills in everything but `queued`.
   FunctionStats stats() const;
   rpc::Duration last_run_time() const { return last_run_time_.load(std::memory_order_relaxed); }
 

@@ -70,29 +70,30 @@ void WorkerPool::work_here(rpc::Interrupt interrupt) {
 void WorkerPool::work(Worker& self, rpc::Interrupt interrupt) {
   WorkerStages stages(&self - workers_.data());
   for (;;) {
-    Turn turn(turn_mutex_, std::defer_lock);
-    std::unique_ptr<Job> job = next_job(self, turn, interrupt);
+    StartLock start_lock(start_mutex_, std::defer_lock);
+    std::unique_ptr<Job> job = next_job(self, start_lock, interrupt);
     if (!job) break;
-    run(std::move(job), std::move(turn), stages);
+    run(std::move(job), std::move(start_lock), stages);
   }
   node_->notify_all(changed_);
   worker_ended_.notify_all();
 }
 
-// Null when the worker should end.
-std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt) {
+// Returns null when the worker should end.
+std::unique_ptr<Job> WorkerPool::next_job(Worker& self, StartLock& start_lock,
+                                          rpc::Interrupt interrupt) {
   // A batch should hold all that has arrived, and the last one's replies should leave.
   if (batches_) node_->poll();
   for (;;) {
     std::vector<Member> removed;  // Destroyed with no lock held, as their handlers may need one.
-    if (workers_.size() > 1 && !take_turn(self, turn)) return nullptr;
+    if (workers_.size() > 1 && !lock_start(self, start_lock)) return nullptr;
     const std::uint32_t seen = changed_.epoch();
     Lock lock(mutex());
     if (batches_) {
       if (auto [function, request] = take_bulky(); request) {
         self.busy = true;
         lock.unlock();
-        if (turn) turn.unlock();
+        if (start_lock) start_lock.unlock();
         node_->step_away();
         function->admit_bulky(std::move(request));
         continue;
@@ -106,7 +107,7 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, Turn& turn, rpc::Interru
       if (work_for_others) node_->notify_one(changed_);
       return job;
     }
-    if (turn) turn.unlock();
+    if (start_lock) start_lock.unlock();
     if (abandonments_ > 0) {
       drop_unwanted(rpc::Clock::now());
       continue;  // Calls may have been held behind those.
@@ -128,10 +129,10 @@ void WorkerPool::wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::In
   if (changed_.epoch() == seen) interrupt();
 }
 
-// False when the worker should end. A handler may keep its turn for good, and `join` must not wait
-// for a worker that is behind it.
-bool WorkerPool::take_turn(Worker& self, Turn& turn) {
-  if (turn.try_lock()) return true;
+// Returns false when the worker should end. A handler may keep the start lock for good, and `join`
+// must not wait for a worker that is behind it.
+bool WorkerPool::lock_start(Worker& self, StartLock& start_lock) {
+  if (start_lock.try_lock()) return true;
   Lock lock(mutex());
   self.busy = !stopped_;
   if (stopped_) {
@@ -139,7 +140,7 @@ bool WorkerPool::take_turn(Worker& self, Turn& turn) {
     return false;
   }
   lock.unlock();
-  turn.lock();
+  start_lock.lock();
   return true;
 }
 
@@ -150,14 +151,15 @@ std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> WorkerPool::
   return {};
 }
 
-void WorkerPool::run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages) {
+void WorkerPool::run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStages& stages) {
   const std::shared_ptr<Function> function = job->function().shared_from_this();
-  if (turn && function->options().batch) turn.unlock();  // Batches are assembled side by side.
+  if (start_lock && function->options().batch)
+    start_lock.unlock();  // Batches are assembled side by side.
   Framework::current().before_handler();
   if (!job->prepare(stages)) return;
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {
-    function->handler()(std::move(job), std::move(turn));
+    function->handler()(std::move(job), std::move(start_lock));
   } catch (const abi::__forced_unwind&) {
     throw;  // The thread is being ended, as Python does to one that wants the GIL during exit.
   } catch (...) {  // NOLINT(bugprone-empty-catch)

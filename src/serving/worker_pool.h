@@ -94,19 +94,19 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
 
   struct Worker {
     std::thread thread;
-    bool busy = false;  // It runs a handler, or waits for the turn that one holds.
+    bool busy = false;  // It runs a handler, or waits for the start lock that one holds.
   };
 
   Mutex& mutex() const OXCART_RETURN_CAPABILITY(pool_lock) { return mutex_; }
 
   void work(Worker& self, rpc::Interrupt interrupt);
-  std::unique_ptr<Job> next_job(Worker& self, Turn& turn, rpc::Interrupt interrupt);
+  std::unique_ptr<Job> next_job(Worker& self, StartLock& start_lock, rpc::Interrupt interrupt);
   void wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt);
-  bool take_turn(Worker& self, Turn& turn);
+  bool lock_start(Worker& self, StartLock& start_lock);
   /// Returns the function and one of its large requests, or nulls.
   std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> take_bulky()
       OXCART_REQUIRES(pool_lock);
-  void run(std::unique_ptr<Job> job, Turn turn, WorkerStages& stages);
+  void run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStages& stages);
   std::unique_ptr<Job> take(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
   void drop_unwanted(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
   std::vector<Member> remove_retired() OXCART_REQUIRES(pool_lock);
@@ -118,7 +118,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   rpc::Signal changed_;
   bool batches_ = false;         // Set before the workers start.
   std::vector<Worker> workers_;  // The lock guards its items, and its size never changes.
-  Mutex turn_mutex_;
+  Mutex start_mutex_;
 
   mutable Mutex mutex_;
   ConditionVariable worker_ended_;
@@ -128,7 +128,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::deque<std::unique_ptr<Job>> retries_ OXCART_GUARDED_BY(pool_lock);
   std::size_t running_ OXCART_GUARDED_BY(pool_lock) = 0;
   bool has_resumed_ OXCART_GUARDED_BY(pool_lock) =
-      false;  // Some flow has, since the paused calls were last looked at.
+      false;  // A flow has resumed since the last look.
   std::size_t abandonments_ OXCART_GUARDED_BY(pool_lock) = 0;  // Since the queues were last swept.
   bool stopped_ OXCART_GUARDED_BY(pool_lock) = false;
 };

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <mutex>
 #include <stdexcept>
 #include <utility>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/invocation.h"
 #include "typed/names.h"
 
@@ -44,20 +44,20 @@ class Answer {
   const Context& context() const { return context_; }
 
   bool is_wanted() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     return invocation_ && invocation_->wanted();
   }
 
   /// Null for all but the first.
   std::unique_ptr<Invocation> take() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     return std::move(invocation_);
   }
 
  private:
   const Context context_;
-  std::mutex mutex_;
-  std::unique_ptr<Invocation> invocation_;
+  Mutex mutex_;
+  std::unique_ptr<Invocation> invocation_ OXCART_GUARDED_BY(mutex_);
 };
 
 void send(Answer& answer, const Tree& result) {

@@ -50,11 +50,11 @@ class Runner {
 
   // The worker waits for the executor, so that `workers` still bounds the runs, and a batch fills
   // while the last one runs.
-  void operator()(std::unique_ptr<Invocation> invocation, Turn turn) const {
+  void operator()(std::unique_ptr<Invocation> invocation, StartLock start_lock) const {
     if (const std::string warning = invocation->take_warning(); !warning.empty()) {
       dispatcher_->warn(warning);
     }
-    if (turn) turn.unlock();
+    if (start_lock) start_lock.unlock();
     if (!dispatcher_->has_executor()) return run(std::move(invocation));
 
     std::string why = "the peer was closed first, or its executor dropped the task";

@@ -11,7 +11,7 @@ class Admissions : public OverEachTransport {
   /// Returns when the listener has spoken, so that it counts as a handshake.
   static Fd stranger(const std::string& address) {
     Fd socket = dial(endpoint_of(address));
-    EXPECT_TRUE(is_ready(socket.get(), POLLIN, kPatience));
+    EXPECT_TRUE(is_ready(socket.get(), POLLIN, kLongTimeout));
     return socket;
   }
 
@@ -48,7 +48,7 @@ TEST_P(Admissions, PastMaxHandshakesDisplaceTheOldest) {
   const Fd middle = stranger(address);
   EXPECT_FALSE(is_hung_up(oldest));
   const Fd newest = stranger(address);
-  EXPECT_TRUE(is_hung_up(oldest, kPatience));
+  EXPECT_TRUE(is_hung_up(oldest, kLongTimeout));
   EXPECT_FALSE(is_hung_up(middle) || is_hung_up(newest));
   EXPECT_TRUE(log.comes_to_say("no room for another connection: max_handshakes is 2"));
   TestNode client(options("client"));
@@ -58,7 +58,7 @@ TEST_P(Admissions, PastMaxHandshakesDisplaceTheOldest) {
 
 TEST_P(Admissions, EndAtTheHandshakeTimeout) {
   TestNode server(options("server", {.handshake_timeout = 20ms}, log.sink()));
-  EXPECT_TRUE(is_hung_up(stranger(server.listen(any_address())), kPatience));
+  EXPECT_TRUE(is_hung_up(stranger(server.listen(any_address())), kLongTimeout));
   EXPECT_TRUE(log.comes_to_say("no handshake within handshake_timeout, which is 0.02 s"));
 }
 
@@ -84,7 +84,7 @@ TEST_P(TlsAdmissions, EndAtMaxHandshakeBytes) {
   const std::string address = server.listen(any_address());
   const Fd wordy = stranger(address);
   send_record(wordy, hex("16 0301 1000"));  // A TLS record of 4,096 bytes is to follow.
-  EXPECT_TRUE(is_hung_up(wordy, kPatience));
+  EXPECT_TRUE(is_hung_up(wordy, kLongTimeout));
   EXPECT_TRUE(log.comes_to_say("past max_handshake_bytes, which is 4096"));
   TestNode client(options("client", {.max_handshake_bytes = 4096}));
   client.connect(address);

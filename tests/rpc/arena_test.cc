@@ -159,7 +159,7 @@ bool holds_in_child(Child in_child, Parent in_parent = [] {}) {
   if (pipe(go.data()) != 0) throw_errno("pipe");
   const pid_t child = fork();
   if (child < 0) throw_errno("fork");
-  if (child == 0) _exit(is_ready(go[0], POLLIN, kPatience) && in_child() ? 0 : 1);
+  if (child == 0) _exit(is_ready(go[0], POLLIN, kLongTimeout) && in_child() ? 0 : 1);
   in_parent();
   EXPECT_EQ(write(go[1], "", 1), 1);
   int status = -1;

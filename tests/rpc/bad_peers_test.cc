@@ -9,7 +9,7 @@ namespace {
 class BadPeers : public OverEachTransport {
  protected:
   // The smaller value holds on a link, so only the raw peer's is held to this one.
-  RawPeer raw_peer(Duration dead_after = kPatience) {
+  RawPeer raw_peer(Duration dead_after = kLongTimeout) {
     return {address, transport() == "shm", {.dead_after = dead_after}};
   }
 
@@ -28,13 +28,13 @@ class BadPeers : public OverEachTransport {
   TestNode server{options("server", {}, log.sink())};
   TestNode client{options("client")};
   const std::string address = link(client, server);
-  const Future healthy = client.submit("server", "hold", text("fine"), kPatience);
+  const Future healthy = client.submit("server", "hold", text("fine"), kLongTimeout);
 };
 INSTANTIATE_FOR_EACH_TRANSPORT(BadPeers);
 
 TEST_P(BadPeers, ThatAreSilent) {
   const RawPeer raw = raw_peer(400ms);
-  expect_only_raw_is_lost(server.submit("raw", "f", {}, kPatience),
+  expect_only_raw_is_lost(server.submit("raw", "f", {}, kLongTimeout),
                           "nothing was heard for dead_after, which is 0.4 s");
 }
 
@@ -49,7 +49,7 @@ TEST_P(BadPeers, ThatSendHeartbeatsButReadNothing) {
     };
     thrown<StreamEnded>(beat);
   });
-  const Future doomed = server.submit("raw", "f", text(bytes), kPatience);
+  const Future doomed = server.submit("raw", "f", text(bytes), kLongTimeout);
   EXPECT_EQ(client.ask("server", "meanwhile"), "meanwhile");
   expect_only_raw_is_lost(doomed, "nothing was read for 1.2 s");
   EXPECT_FALSE(failure_of(doomed).may_have_run());
@@ -57,7 +57,7 @@ TEST_P(BadPeers, ThatSendHeartbeatsButReadNothing) {
 
 TEST_P(BadPeers, ThatAnnounceAMessagePastTheLimit) {
   RawPeer raw = raw_peer();
-  const Future doomed = server.submit("raw", "f", {}, kPatience);
+  const Future doomed = server.submit("raw", "f", {}, kLongTimeout);
   raw.send(
       bytes_of(FrameHeader{.kind = FrameKind::kLongRequest, .slot = 0, .body_bytes = 1ULL << 40}));
   expect_only_raw_is_lost(doomed, "it broke the protocol: a frame announces a part of ");
@@ -68,7 +68,7 @@ INSTANTIATE_FOR(BadRings, "shm");
 
 TEST_P(BadRings, WithANonsenseWritePosition) {
   RawPeer raw = raw_peer();
-  const Future doomed = server.submit("raw", "f", {}, kPatience);
+  const Future doomed = server.submit("raw", "f", {}, kLongTimeout);
   raw.outbound->control().written = 1ULL << 40;
   raw.wake();
   expect_only_raw_is_lost(doomed, "it broke the protocol: the ring's write position is corrupt");
@@ -77,13 +77,13 @@ TEST_P(BadRings, WithANonsenseWritePosition) {
 TEST_P(BadRings, WithANonsenseReadPosition) {
   const RawPeer raw = raw_peer();
   raw.inbound->control().read = 1ULL << 40;
-  expect_only_raw_is_lost(server.submit("raw", "f", text(noise(1 << 20)), kPatience),
+  expect_only_raw_is_lost(server.submit("raw", "f", text(noise(1 << 20)), kLongTimeout),
                           "the ring's read position is corrupt");
 }
 
 TEST_P(BadRings, WithABlockOutsideTheArena) {
   RawPeer raw = raw_peer();
-  const Future doomed = server.submit("raw", "f", {}, kPatience);
+  const Future doomed = server.submit("raw", "f", {}, kLongTimeout);
   raw.send(std::string(bytes_of(FrameHeader{.kind = FrameKind::kRequest, .block_count = 1}))
                .append(bytes_of(BlockEntry{1, 1 << 30})));
   expect_only_raw_is_lost(doomed, "it broke the protocol: a block lies outside the arena");

@@ -31,7 +31,7 @@ TEST_P(Calls, CarrySchemaBodyAndAlignedBlocks) {
   const std::string large = noise(300'000);
   const std::array<std::string_view, 3> blocks{"abc", "", large};
   for (int repeat = 0; repeat < 2; ++repeat) {
-    const Message reply = client.call("server", "echo", {"schema", "body", blocks}, kPatience);
+    const Message reply = client.call("server", "echo", {"schema", "body", blocks}, kLongTimeout);
     EXPECT_EQ(*reply.schema, "schema");
     EXPECT_EQ(reply.body, "body");
     ASSERT_EQ(reply.blocks.size(), blocks.size());
@@ -46,8 +46,8 @@ TEST_P(Calls, CarryLargeMessagesBothWaysAtOnce) {
   const std::string body = noise(1 << 20, 1);
   const std::string block = noise((12 << 20) + 1, 2);
   const std::array<std::string_view, 1> blocks{block};
-  const Future other = server.submit("client", "echo", {{}, body, blocks}, kPatience);
-  const Message reply = client.call("server", "echo", {{}, body, blocks}, kPatience);
+  const Future other = server.submit("client", "echo", {{}, body, blocks}, kLongTimeout);
+  const Message reply = client.call("server", "echo", {{}, body, blocks}, kLongTimeout);
   for (const Message* message : {&reply, static_cast<const Message*>(&reply_to(other))}) {
     EXPECT_TRUE(message->body == body);
     EXPECT_TRUE(view(message->blocks.at(0)) == block);
@@ -58,7 +58,7 @@ TEST_P(Calls, CaptureTheirBytesBeforeSubmitReturns) {
   const std::string original = noise(6 << 20);
   std::string bytes = original;
   const std::array<std::string_view, 1> blocks{bytes};
-  const Future future = client.submit("server", "echo", {{}, bytes, blocks}, kPatience);
+  const Future future = client.submit("server", "echo", {{}, bytes, blocks}, kLongTimeout);
   std::ranges::fill(bytes, 0);
   EXPECT_TRUE(reply_to(future).body == original);
   EXPECT_TRUE(view(reply_to(future).blocks.at(0)) == original);
@@ -67,7 +67,7 @@ TEST_P(Calls, CaptureTheirBytesBeforeSubmitReturns) {
 TEST_P(Calls, LeaveReceivedBlocksValidPastBothNodes) {
   const std::string bytes = noise(100'000);
   const std::array<std::string_view, 1> blocks{bytes};
-  const Message reply = client.call("server", "echo", {{}, {}, blocks}, kPatience);
+  const Message reply = client.call("server", "echo", {{}, {}, blocks}, kLongTimeout);
   server.stop();
   client.stop();
   EXPECT_TRUE(view(reply.blocks.at(0)) == bytes);
@@ -79,7 +79,7 @@ TEST_P(Calls, ArriveInOrderAndMayBeAnsweredInAny) {
   std::vector<std::unique_ptr<Request>> requests;
   futures.reserve(kCount);
   for (int i = 0; i < kCount; ++i) {
-    futures.push_back(client.submit("server", "hold", text(std::to_string(i)), kPatience));
+    futures.push_back(client.submit("server", "hold", text(std::to_string(i)), kLongTimeout));
   }
   for (int i = 0; i < kCount; ++i) {
     ASSERT_EQ(requests.emplace_back(server.inbox->take())->message().body, std::to_string(i));
@@ -102,7 +102,7 @@ TEST_P(Calls, ComeFromSeveralThreadsAtBothEnds) {
         const std::string bytes = noise(i % 10 == 0 ? 100'000 + i : i, seed * 1000 + i);
         const std::array<std::string_view, 1> blocks{bytes};
         const std::string schema = std::to_string(i % 7);
-        const Message reply = from.call(to.name(), "echo", {schema, bytes, blocks}, kPatience);
+        const Message reply = from.call(to.name(), "echo", {schema, bytes, blocks}, kLongTimeout);
         ASSERT_TRUE(*reply.schema == schema && reply.body == bytes);
         ASSERT_TRUE(view(reply.blocks.at(0)) == bytes);
       }
@@ -131,7 +131,7 @@ TEST_P(Calls, ReachWorkersInEveryStateOfWaiting) {
     std::minstd_rand random(seed);
     for (int i = 0; i < 120; ++i) {
       std::this_thread::sleep_for(1us * (1U << (random() % 13)));
-      ASSERT_EQ(client.call("host", "work", text("x"), kPatience).body, "x");
+      ASSERT_EQ(client.call("host", "work", text("x"), kLongTimeout).body, "x");
     }
   };
   const std::array workers{std::jthread(serve), std::jthread(serve)};
@@ -143,7 +143,7 @@ TEST_P(Calls, ReachWorkersInEveryStateOfWaiting) {
 }
 
 TEST_P(Calls, RunCallbacksWithNobodyWaiting) {
-  const Future future = client.submit("server", "hold", text("x"), kPatience);
+  const Future future = client.submit("server", "hold", text("x"), kLongTimeout);
   std::atomic<int> runs{0};
   future.on_done([&] { ++runs; });
   const auto request = server.inbox->take();
@@ -155,7 +155,7 @@ TEST_P(Calls, RunCallbacksWithNobodyWaiting) {
 }
 
 TEST_P(Calls, BringBackTheFirstAnswerOnly) {
-  const Future future = client.submit("server", "hold", {}, kPatience);
+  const Future future = client.submit("server", "hold", {}, kLongTimeout);
   const auto request = server.inbox->take();
   request->fail(Error::remote("ValueError", "bad", "line 3"));
   request->reply(text("too late"));
@@ -166,7 +166,7 @@ TEST_P(Calls, BringBackTheFirstAnswerOnly) {
 }
 
 TEST_P(Calls, FailWhenTheServerDiscardsThem) {
-  const Error error = failure_of(client.submit("server", "discard it", {}, kPatience));
+  const Error error = failure_of(client.submit("server", "discard it", {}, kLongTimeout));
   EXPECT_CONTAINS(error.what(), "dropped the call without an answer");
   // The service reads the name after the request has gone.
   EXPECT_TRUE(eventually([&] { return server.inbox->last_function() == "discard it"; }));
@@ -206,7 +206,7 @@ TEST_P(Calls, CanBeCancelled) {
 }
 
 TEST_P(Calls, NameTheirCallerByTheKeyThatItsDepartureGives) {
-  client.submit("server", "hold", {}, kPatience);
+  client.submit("server", "hold", {}, kLongTimeout);
   const auto request = server.inbox->take();
   EXPECT_EQ(server.inbox->last_departed.load(), nullptr);
   client.stop();
@@ -216,7 +216,7 @@ TEST_P(Calls, NameTheirCallerByTheKeyThatItsDepartureGives) {
 void interrupt() { throw std::logic_error("interrupted"); }
 
 TEST_P(Calls, AreCancelledByAnInterrupt) {
-  EXPECT_THROW(client.call("server", "hold", {}, kPatience, interrupt), std::logic_error);
+  EXPECT_THROW(client.call("server", "hold", {}, kLongTimeout, interrupt), std::logic_error);
   const auto request = server.inbox->take();
   EXPECT_TRUE(eventually([&] { return !request->wanted(request->arrival()); }));
 }
@@ -225,8 +225,8 @@ TEST_P(Calls, WaitForCreditPerFunction) {
   TestNode small(options("small", {.max_queued_bytes = 25'000}));
   link(client, small);
   const std::string bytes = noise(10'000);
-  client.submit("small", "hold", text(bytes), kPatience);
-  client.submit("small", "hold", text(bytes), kPatience);
+  client.submit("small", "hold", text(bytes), kLongTimeout);
+  client.submit("small", "hold", text(bytes), kLongTimeout);
   try {
     client.submit("small", "hold", text(bytes), 5ms);
     ADD_FAILURE() << "a third call got credit";
@@ -236,7 +236,7 @@ TEST_P(Calls, WaitForCreditPerFunction) {
   }
   EXPECT_EQ(client.ask("small", noise(50'000)).size(), 50'000);
 
-  const std::jthread blocked([&] { client.submit("small", "hold", text(bytes), kPatience); });
+  const std::jthread blocked([&] { client.submit("small", "hold", text(bytes), kLongTimeout); });
   const auto first = small.inbox->take();
   const auto second = small.inbox->take();
   EXPECT_EQ(small.inbox->try_take(), nullptr);
@@ -251,7 +251,7 @@ TEST_P(Calls, CanBeInterruptedWaitingForCreditOnABusyLink) {
   const std::jthread traffic([&](const std::stop_token& token) {
     while (!token.stop_requested()) client.ask("small", "x");
   });
-  EXPECT_THROW(client.submit("small", "hold", {}, kPatience, interrupt), std::logic_error);
+  EXPECT_THROW(client.submit("small", "hold", {}, kLongTimeout, interrupt), std::logic_error);
 }
 
 TEST_P(Calls, ObeyTheSmallerMessageLimit) {
@@ -261,7 +261,7 @@ TEST_P(Calls, ObeyTheSmallerMessageLimit) {
   EXPECT_CONTAINS(thrown<Error>([&] { client.ask("small", noise(1001)); }),
                   "1001 bytes is past max_message_bytes, which is 1000");
 
-  const Future future = client.submit("small", "hold", {}, kPatience);
+  const Future future = client.submit("small", "hold", {}, kLongTimeout);
   small.inbox->take()->reply(text(noise(1001)));
   EXPECT_EQ(failure_of(future).kind(), ErrorKind::kEncode);
   EXPECT_TRUE(failure_of(future).may_have_run());
@@ -274,7 +274,7 @@ TEST_P(Calls, AreNotStalledByKeptBlocks) {
   for (unsigned i = 0; i < 10; ++i) {
     const std::string bytes = noise(400'000, i + 1);
     const std::array<std::string_view, 1> blocks{bytes};
-    kept.push_back(client.call("small", "echo", {{}, {}, blocks}, kPatience));
+    kept.push_back(client.call("small", "echo", {{}, {}, blocks}, kLongTimeout));
   }
   for (unsigned i = 0; i < 10; ++i)
     EXPECT_TRUE(view(kept[i].blocks.at(0)) == noise(400'000, i + 1));
@@ -288,7 +288,7 @@ TEST_P(Calls, AreCountedAlikeAtBothEndsAndPastTheLink) {
   const std::uint64_t notice = 56 + 5 + link(caller, callee).size();
   ASSERT_TRUE(eventually([&] { return caller.stats().traffic.bytes_received == 56 + notice; }));
   const std::array<std::string_view, 1> blocks{"12345"};
-  caller.call("callee", "echo", {"s", "bb", blocks}, kPatience);
+  caller.call("callee", "echo", {"s", "bb", blocks}, kLongTimeout);
   constexpr std::uint64_t kReply = 56 + 1 + 16 + 2 + 5;
   EXPECT_EQ(caller.stats().traffic.bytes_sent, 56 + kReply + 4);
   EXPECT_EQ(caller.stats().traffic.bytes_received, 56 + notice + kReply);
@@ -299,8 +299,8 @@ TEST_P(Calls, AreCountedAlikeAtBothEndsAndPastTheLink) {
 }
 
 TEST_P(Calls, FailAtBothEndsWhenOneCloses) {
-  const Future to_server = client.submit("server", "hold", {}, kPatience);
-  const Future to_client = server.submit("client", "hold", {}, kPatience);
+  const Future to_server = client.submit("server", "hold", {}, kLongTimeout);
+  const Future to_client = server.submit("client", "hold", {}, kLongTimeout);
   const auto at_server = server.inbox->take();
   const auto at_client = client.inbox->take();
   server.stop();
@@ -320,7 +320,7 @@ TEST_P(Calls, EndWhenTheirNodeClosesUnderThem) {
     const std::string bytes = noise(20'000);
     const std::array<std::string_view, 1> blocks{bytes};
     const auto forever = [&] {
-      for (;; ++answered) client.call("server", "echo", {{}, {}, blocks}, kPatience);
+      for (;; ++answered) client.call("server", "echo", {{}, {}, blocks}, kLongTimeout);
     };
     EXPECT_CONTAINS(thrown<Error>(forever), "the test closed it");
   };
@@ -330,14 +330,14 @@ TEST_P(Calls, EndWhenTheirNodeClosesUnderThem) {
 }
 
 TEST_P(Calls, FinishDuringADrainWhichRefusesNewOnes) {
-  const Future accepted = client.submit("server", "hold", {}, kPatience);
+  const Future accepted = client.submit("server", "hold", {}, kLongTimeout);
   const auto request = server.inbox->take();
   server.drain(Clock::now());
   const std::jthread closer([&] {
-    server.drain(Clock::now() + kPatience);
+    server.drain(Clock::now() + kLongTimeout);
     server.stop();
   });
-  const Error refused = failure_of(client.submit("server", "echo", {}, kPatience));
+  const Error refused = failure_of(client.submit("server", "echo", {}, kLongTimeout));
   EXPECT_EQ(refused.kind(), ErrorKind::kPeerLost);
   EXPECT_FALSE(refused.may_have_run());
   const std::string bytes = noise(6 << 20);
@@ -349,7 +349,7 @@ TEST_P(Calls, MayOutliveTheirNodes) {
   auto caller = std::make_unique<TestNode>(options("caller"));
   auto callee = std::make_unique<TestNode>(options("callee"));
   link(*caller, *callee);
-  const Future future = caller->submit("callee", "hold", {}, kPatience);
+  const Future future = caller->submit("callee", "hold", {}, kLongTimeout);
   const auto request = callee->inbox->take();
   caller.reset();
   callee.reset();
@@ -361,9 +361,9 @@ TEST_P(Calls, MayOutliveTheirNodes) {
 TEST_P(Calls, MayGoToTheNodeItself) {
   const std::string bytes = noise(1 << 20);
   const std::array<std::string_view, 1> blocks{bytes};
-  const Message reply = client.call("client", "echo", {"s", bytes, blocks}, kPatience);
+  const Message reply = client.call("client", "echo", {"s", bytes, blocks}, kLongTimeout);
   EXPECT_TRUE(reply.body == bytes && view(reply.blocks.at(0)) == bytes);
-  const Future held = client.submit("client", "hold", {}, kPatience);
+  const Future held = client.submit("client", "hold", {}, kLongTimeout);
   EXPECT_EQ(client.inbox->take()->caller(), "client");
   EXPECT_CONTAINS(failure_of(held).what(), "dropped");
 }

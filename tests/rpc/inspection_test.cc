@@ -46,10 +46,10 @@ TEST_P(Inspection, AnObserverLearnsTheServersIdOfACallThatWaitedUnderAGlob) {
   TestNode client(options("client"));
   const auto witness = std::make_shared<Witness>();
   client.observe_calls(witness);
-  const Future future = client.submit("ser*", "hold", {}, kPatience);
+  const Future future = client.submit("ser*", "hold", {}, kLongTimeout);
   link(client, server);
   const std::unique_ptr<Request> request = server.inbox->take();
-  client.submit("server", "oxcart/own", {}, kPatience).cancel();
+  client.submit("server", "oxcart/own", {}, kLongTimeout).cancel();
   client.observe_calls(nullptr);
   client.ask("server", "unseen");
 

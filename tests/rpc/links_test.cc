@@ -33,7 +33,7 @@ INSTANTIATE_FOR_EACH_TRANSPORT(Links);
 TEST_P(Links, CallAndConnectMayPrecedeListen) {
   server.reset();
   const std::array<std::string_view, 1> blocks{"block"};
-  const Future early = client.submit("server", "echo", {"s", "early", blocks}, kPatience);
+  const Future early = client.submit("server", "echo", {"s", "early", blocks}, kLongTimeout);
   client.connect(address);
   EXPECT_TRUE(times_out_saying(client, "dialled " + address + ": connect: "));
   server.emplace(options("server")).listen(address);
@@ -43,7 +43,7 @@ TEST_P(Links, CallAndConnectMayPrecedeListen) {
 
 TEST_P(Links, ARestartedServerGetsNewCallsOnly) {
   client.connect(address);
-  const Future old = client.submit("server", "hold", {}, kPatience);
+  const Future old = client.submit("server", "hold", {}, kLongTimeout);
   const auto request = server->inbox->take();
   server.reset();
   EXPECT_EQ(failure_of(old).kind(), ErrorKind::kPeerLost);
@@ -97,7 +97,7 @@ TEST_P(Links, DeathFailsCallsButKeepsEarlierReplies) {
   raw.send(bytes_of(FrameHeader{.kind = FrameKind::kReply, .call = call}));
   raw.send("half a head");
   raw.vanish();
-  server->submit("raw", "f", {}, kPatience);  // A write may be the first to notice.
+  server->submit("raw", "f", {}, kLongTimeout);  // A write may be the first to notice.
   EXPECT_EQ(reply_to(answered).body, "");
   EXPECT_EQ(failure_of(unanswered).kind(), ErrorKind::kPeerLost);
   EXPECT_TRUE(failure_of(unanswered).may_have_run());
@@ -140,10 +140,10 @@ TEST_P(Links, ALongCallThatEndsHalfSentIsAbortedAndItsLoanEnds) {
 
 TEST_P(Links, AMalformedFrameCostsOnlyItsLink) {
   client.connect(address);
-  const Future healthy = client.submit("server", "hold", text("fine"), kPatience);
+  const Future healthy = client.submit("server", "hold", text("fine"), kLongTimeout);
   const auto request = server->inbox->take();
   RawPeer raw = raw_peer();
-  const Future doomed = server->submit("raw", "f", {}, kPatience);
+  const Future doomed = server->submit("raw", "f", {}, kLongTimeout);
   ASSERT_TRUE(raw.receive());
   raw.send(std::string(sizeof(FrameHeader), 'c'));
   EXPECT_CONTAINS(failure_of(doomed).what(), "it broke the protocol: unknown frame kind 99");
@@ -159,7 +159,7 @@ TEST_P(Links, StrangersDoNotHoldUpTheListener) {
   const Fd silent = dial(endpoint_of(address));
   const Fd browser = dial(endpoint_of(address));
   send_record(browser, "GET / HTTP/1.1\r\n\r\n");
-  EXPECT_TRUE(is_ready(browser.get(), POLLRDHUP, kPatience));
+  EXPECT_TRUE(is_ready(browser.get(), POLLRDHUP, kLongTimeout));
   client.connect(address);
   EXPECT_EQ(client.ask("server", "x"), "x");
 }
@@ -176,7 +176,7 @@ TEST_P(Links, LeaveNoDescriptorsBehind) {
 
 TEST_P(Links, AForkedChildIsRefusedAndDisturbsNothing) {
   client.connect(address);
-  const Future future = client.submit("server", "hold", text("x"), kPatience);
+  const Future future = client.submit("server", "hold", text("x"), kLongTimeout);
   const auto request = server->inbox->take();
   const pid_t child = fork();
   if (child == 0) {
@@ -248,7 +248,7 @@ TEST(Node, ReplacesOnlyAStaleSocketFileAndRemovesItsOwn) {
 
 TEST(Node, CallsItselfAgainAfterLosingItsOwnLink) {
   TestNode node(named("a"));
-  const Future future = node.submit("a", "throw", {}, kPatience);
+  const Future future = node.submit("a", "throw", {}, kLongTimeout);
   EXPECT_CONTAINS(failure_of(future).what(), "the service broke");
   EXPECT_EQ(node.ask("a", "x"), "x");
 }

@@ -29,7 +29,7 @@ INSTANTIATE_FOR(Neighbours, "tcp", "unix", "shm", "shm_token");
 
 TEST_P(Neighbours, FindANameThatComesLaterAndThenNeedNoHub) {
   TestNode& a = join("a", Listens::kNo);
-  const Future early = a.submit("b", "echo", text("early"), kPatience);
+  const Future early = a.submit("b", "echo", text("early"), kLongTimeout);
   EXPECT_TRUE(times_out_saying(a, "no neighbour knows of it, of 1 asked", "b"));
   TestNode& b = join("b", Listens::kYes);
   EXPECT_EQ(reply_to(early).body, "early");
@@ -71,7 +71,7 @@ TEST_P(Neighbours, ThatSeekEachOtherAtOnceLoseNoCall) {
   std::vector<Future> futures;
   for (TestNode* from : peers) {
     for (const TestNode* to : peers) {
-      futures.push_back(from->submit(to->name(), "echo", text("x"), kPatience));
+      futures.push_back(from->submit(to->name(), "echo", text("x"), kLongTimeout));
     }
   }
   for (const Future& future : futures) EXPECT_EQ(reply_to(future).body, "x");
@@ -90,7 +90,7 @@ TEST_P(Neighbours, SpreadAGlobOverItsLiveMatches) {
       ASSERT_TRUE(eventually([&] { return caller.has_heard_from(replica->name()); }));
     }
     for (std::size_t i = 0; i < 4 * replicas.size(); ++i) {
-      caller.submit("model-*", "hold", {}, kPatience);
+      caller.submit("model-*", "hold", {}, kLongTimeout);
     }
     std::vector<std::unique_ptr<Request>> requests;
     for (TestNode* replica : replicas) {
@@ -112,7 +112,7 @@ TEST_P(Neighbours, CancelCallsWhileTheyAreHandedFromAGlobToItsMatch) {
   std::vector<Future> futures;
   futures.reserve(kCalls);
   for (int i = 0; i < kCalls; ++i) {
-    futures.push_back(caller.submit("model-?", "hold", text(std::to_string(i)), kPatience));
+    futures.push_back(caller.submit("model-?", "hold", text(std::to_string(i)), kLongTimeout));
   }
   TestNode& replica = join("model-0", Listens::kYes);
   std::unique_ptr<Request> request = replica.inbox->take();
@@ -137,7 +137,7 @@ TEST_P(Neighbours, HoldAGlobToFlowControlOnceItHasAMatch) {
   std::jthread flood([&] {
     thrown<Error>([&] {
       for (; submitted < 100 * kWindow; ++submitted)
-        caller.submit("model-*", "hold", {}, kPatience);
+        caller.submit("model-*", "hold", {}, kLongTimeout);
     });
   });
   EXPECT_TRUE(eventually([&] { return submitted == kWindow; }));
@@ -154,7 +154,7 @@ TEST_P(Neighbours, HoldAGlobToFlowControlOnceItHasAMatch) {
 TEST_P(Neighbours, LeaveADrainingReplicaOutOfAGlob) {
   TestNode& caller = join("caller", Listens::kNo);
   TestNode& leaving = join("model-0", Listens::kYes);
-  const Future accepted = caller.submit("model-*", "hold", {}, kPatience);
+  const Future accepted = caller.submit("model-*", "hold", {}, kLongTimeout);
   const std::unique_ptr<Request> request = leaving.inbox->take();
   leaving.drain(Clock::now());
   EXPECT_TRUE(times_out_saying(caller, "waiting for a link to 'model-*'", "model-*"));

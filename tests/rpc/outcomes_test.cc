@@ -53,10 +53,10 @@ class Outcomes : public OverEachTransport {
 INSTANTIATE_FOR(Outcomes, "tcp", "shm");
 
 TEST_P(Outcomes, SayWhyARequestIsNotWanted) {
-  const Future cancelled = client.submit("server", "a", {}, kPatience);
+  const Future cancelled = client.submit("server", "a", {}, kLongTimeout);
   const std::unique_ptr<Request> first = server.inbox->take();
   EXPECT_EQ(first->status(first->arrival()), Request::Status::kWanted);
-  EXPECT_EQ(first->status(first->arrival() + kPatience), Request::Status::kExpired);
+  EXPECT_EQ(first->status(first->arrival() + kLongTimeout), Request::Status::kExpired);
   cancelled.cancel();
   EXPECT_EQ(final_status(*first), Request::Status::kCancelled);
 
@@ -75,18 +75,18 @@ TEST_P(Outcomes, SayWhyARequestIsNotWanted) {
 
 TEST_P(Outcomes, AreEachCountedOnceAndOutlastTheLink) {
   const auto fail_with = [&](const Error& error) {
-    const Future future = client.submit("server", "f", {}, kPatience);
+    const Future future = client.submit("server", "f", {}, kLongTimeout);
     server.inbox->take()->fail(error);
     failure_of(future);
   };
-  const Future good = client.submit("server", "f", {}, kPatience);
+  const Future good = client.submit("server", "f", {}, kLongTimeout);
   echo(*server.inbox->take());
   reply_to(good);
   fail_with(Error::remote("T", "m", "tb"));
   fail_with({ErrorKind::kNoSuchFunction, "no"});
-  EXPECT_THROW(client.submit("server", "f", text(noise(2000)), kPatience), Error);
+  EXPECT_THROW(client.submit("server", "f", text(noise(2000)), kLongTimeout), Error);
 
-  const Future cancelled = client.submit("server", "f", {}, kPatience);
+  const Future cancelled = client.submit("server", "f", {}, kLongTimeout);
   const std::unique_ptr<Request> late = server.inbox->take();
   EXPECT_THROW(client.submit("server", "f", {}, 1ms), Error);  // It has no credit.
   cancelled.cancel();
@@ -94,7 +94,7 @@ TEST_P(Outcomes, AreEachCountedOnceAndOutlastTheLink) {
   failure_of(client.submit("nobody", "f", {}, 5ms));
   failure_of(client.submit("nobody-*", "f", {}, 5ms));
 
-  const Future lost = client.submit("server", "f", {}, kPatience);
+  const Future lost = client.submit("server", "f", {}, kLongTimeout);
   const std::unique_ptr<Request> held = server.inbox->take();
   EXPECT_EQ(server.stats().calls_refused, 1);
   server.stop();
@@ -113,7 +113,7 @@ TEST_P(Outcomes, AreEachCountedOnceAndOutlastTheLink) {
 
 TEST_P(Outcomes, OfMadeUpNamesAreCountedTogether) {
   for (std::size_t i = 0; i < NodeStats::kMaxFunctions + 10; ++i) {
-    failure_of(client.submit("server", "discard-" + std::to_string(i), {}, kPatience));
+    failure_of(client.submit("server", "discard-" + std::to_string(i), {}, kLongTimeout));
   }
   const NodeStats stats = client.stats();
   EXPECT_LE(stats.calls.size(), NodeStats::kMaxFunctions + 1);

@@ -14,7 +14,6 @@
 #include "oxcart/base/mutex.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/recycling.h"
-#include "protocol/call_map.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -61,27 +60,6 @@ TEST(NameMap, AgreesWithAMap) {
       model.erase(name);
     }
     ASSERT_EQ(map.find(name) != nullptr, model.contains(name));
-    ASSERT_EQ(map.size(), model.size());
-  }
-}
-
-TEST(CallMap, AgreesWithAMap) {
-  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
-  CallMap<int> map;
-  std::map<CallId, int> model;
-  for (int step = 0; step < 20'000; ++step) {
-    const CallId id = random() % 100;
-    if (step % 1000 == 0) {
-      map.clear();
-      model.clear();
-    } else if (random() % 2 == 0) {
-      ASSERT_EQ(map.add(id, int{step}), model.try_emplace(id, step).second);
-    } else if (const auto entry = map.find(id); entry != map.end()) {
-      ASSERT_EQ(entry->second, model.at(id));
-      map.erase(entry);
-      model.erase(id);
-    }
-    ASSERT_EQ(map.find(id) != map.end(), model.contains(id));
     ASSERT_EQ(map.size(), model.size());
   }
 }

@@ -22,7 +22,7 @@ inline Endpoint endpoint_of(const std::string& text) {
 
 inline Fd dial(const Endpoint& endpoint) {
   Fd socket = start_connect(endpoint);
-  is_ready(socket.get(), POLLOUT, kPatience);
+  is_ready(socket.get(), POLLOUT, kLongTimeout);
   finish_connect(socket);
   return socket;
 }
@@ -86,7 +86,7 @@ class RawPeer {
  private:
   static void read_record(const Fd& socket, Handshake& handshake, Fd& attachment) {
     while (handshake.step() == Handshake::Step::kRead) {
-      if (!is_ready(socket.get(), POLLIN, kPatience)) throw std::runtime_error("no record came");
+      if (!is_ready(socket.get(), POLLIN, kLongTimeout)) throw std::runtime_error("no record came");
       std::string bytes(handshake.wanted(), '\0');
       bytes.resize(receive_some(socket, bytes, attachment));
       handshake.feed(bytes);

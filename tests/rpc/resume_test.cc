@@ -36,10 +36,10 @@ class Resume : public OverEachTransport {
       const std::string block = block_of(thread, call);
       const std::array<std::string_view, 1> blocks{block};
       if (thread % 2 == 0) {
-        check(call, client.call("server", "echo", {schema, body, blocks}, kPatience));
+        check(call, client.call("server", "echo", {schema, body, blocks}, kLongTimeout));
       } else {
-        in_flight.emplace_back(call,
-                               client.submit("server", "echo", {schema, body, blocks}, kPatience));
+        in_flight.emplace_back(
+            call, client.submit("server", "echo", {schema, body, blocks}, kLongTimeout));
       }
       wait_for(5);
     }

@@ -21,7 +21,7 @@ namespace oxcart::rpc {
 using namespace std::chrono_literals;
 
 /// Bounds waits that should succeed. Only a failing test takes this long.
-inline constexpr Duration kPatience = 30s;
+inline constexpr Duration kLongTimeout = 30s;
 
 inline constexpr std::string_view kToken = "correct horse battery staple";
 
@@ -38,7 +38,7 @@ std::string thrown(Action action) {
 
 template <typename Condition>
 bool eventually(Condition condition) {
-  const TimePoint until = Clock::now() + kPatience;
+  const TimePoint until = Clock::now() + kLongTimeout;
   while (!condition()) {
     if (Clock::now() > until) return false;
     std::this_thread::sleep_for(200us);

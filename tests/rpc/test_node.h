@@ -102,7 +102,7 @@ class TestNode : public Node {
     return now.links.contains(peer) && now.links.at(peer).traffic.bytes_received > 0;
   }
   std::string ask(std::string_view to, std::string_view body) {
-    return std::string(call(to, "echo", text(body), kPatience).body);
+    return std::string(call(to, "echo", text(body), kLongTimeout).body);
   }
 
   const std::shared_ptr<Inbox> inbox;
@@ -110,14 +110,14 @@ class TestNode : public Node {
 
 /// Waits for a call that should fail.
 inline Error failure_of(const Future& future) {
-  if (!future.wait(Clock::now() + kPatience)) throw std::runtime_error("the call never ended");
+  if (!future.wait(Clock::now() + kLongTimeout)) throw std::runtime_error("the call never ended");
   if (future.error() == nullptr) throw std::runtime_error("the call succeeded");
   return *future.error();
 }
 
 /// Waits for a call that should succeed.
 inline Message& reply_to(const Future& future) {
-  if (!future.wait(Clock::now() + kPatience)) throw std::runtime_error("the call never ended");
+  if (!future.wait(Clock::now() + kLongTimeout)) throw std::runtime_error("the call never ended");
   return future.reply();
 }
 

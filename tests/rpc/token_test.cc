@@ -21,7 +21,7 @@ class Tokens : public OverEachTransport {
     TestNode server(with("server", at_server));
     TestNode client(with("client", at_client));
     client.connect(server.listen(any_address()));
-    const Error error = failure_of(client.submit("server", "hold", {}, kPatience));
+    const Error error = failure_of(client.submit("server", "hold", {}, kLongTimeout));
     EXPECT_EQ(error.kind(), ErrorKind::kAuth);
     EXPECT_FALSE(error.may_have_run());
     EXPECT_TRUE(log.comes_to_say("error: client: cannot link to "));
@@ -55,7 +55,7 @@ TEST_P(Tokens, CannotBeSkippedByGreetingInTheClear) {
   TestNode server(with("server", kToken));
   const Fd stranger = dial(endpoint_of(server.listen(any_address())));
   send_record(stranger, Handshake(Handshake::Role::kDialler, {"stranger"}, false).greet());
-  ASSERT_TRUE(is_ready(stranger.get(), POLLRDHUP, kPatience));
+  ASSERT_TRUE(is_ready(stranger.get(), POLLRDHUP, kLongTimeout));
   std::string heard(1000, '\0');
   heard.resize(std::max<ssize_t>(recv(stranger.get(), heard.data(), heard.size(), 0), 0));
   EXPECT_TRUE(heard.starts_with(hex("4f584354 0400 0000")));

@@ -53,8 +53,8 @@ class Streams : public OverEachTransport {
         listen_on(tcp ? resolve(address, true).at(0) : Endpoint::of_path(folder_.file("socket")),
                   "the test's address");
     Fd near = start_connect(Endpoint::of_socket(listener.get()));
-    ASSERT_TRUE(is_ready(listener.get(), POLLIN, kPatience));
-    ASSERT_TRUE(is_ready(near.get(), POLLOUT, kPatience));
+    ASSERT_TRUE(is_ready(listener.get(), POLLIN, kLongTimeout));
+    ASSERT_TRUE(is_ready(near.get(), POLLOUT, kLongTimeout));
     Fd far = accept_from(listener);
     if (transport() == "shm") {
       const auto out = Segment::create(0);
@@ -101,7 +101,7 @@ class Streams : public OverEachTransport {
     std::string bytes;
     while (bytes.size() < size) {
       if (!stream.has_input() && stream.arm()) {
-        if (!is_ready(stream.fd(), POLLIN, kPatience)) throw std::logic_error("no wake-up");
+        if (!is_ready(stream.fd(), POLLIN, kLongTimeout)) throw std::logic_error("no wake-up");
         stream.on_readable();
       }
       bytes += get(stream, std::min(piece, size - bytes.size()));
@@ -111,7 +111,7 @@ class Streams : public OverEachTransport {
 
   static void send_all(ByteStream& stream, Outbox& outbox) {
     for (StreamSink sink(stream); !outbox.flush(sink) || !stream.flush();) {
-      ASSERT_TRUE(is_ready(stream.fd(), stream.is_socket() ? POLLOUT : POLLIN, kPatience));
+      ASSERT_TRUE(is_ready(stream.fd(), stream.is_socket() ? POLLOUT : POLLIN, kLongTimeout));
       if (!stream.is_socket()) stream.on_readable();
     }
   }
@@ -141,7 +141,7 @@ TEST_P(Streams, JoinPiecesAndWakeAnArmedReader) {
   ASSERT_TRUE(b->arm());
   const std::array<std::string_view, 4> pieces{"", "ab", "", "cde"};
   EXPECT_EQ(a->write(pieces), 5);
-  EXPECT_TRUE(is_ready(b->fd(), POLLIN, kPatience));
+  EXPECT_TRUE(is_ready(b->fd(), POLLIN, kLongTimeout));
   EXPECT_EQ(receive(*b, 1), "a");
   EXPECT_FALSE(b->arm());
   EXPECT_EQ(receive(*b, 4, 1), "bcde");

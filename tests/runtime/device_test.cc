@@ -133,7 +133,7 @@ TEST_F(DeviceWorker, ADownloadThatCannotStartEndsItsRun) {
   options.batch.emplace();
   options.devices = {gpu(1)};
   const auto outcomes = std::make_shared<std::vector<bool>>();
-  Handler echo = [outcomes](std::unique_ptr<Invocation> job, Turn /*turn*/) {
+  Handler echo = [outcomes](std::unique_ptr<Invocation> job, StartLock /*start_lock*/) {
     dynamic_cast<BatchJob&>(*job).before_answering(
         [outcomes](bool succeeded) { outcomes->push_back(succeeded); });
     job->reply(job->take_arguments());

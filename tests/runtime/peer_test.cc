@@ -49,7 +49,8 @@ FunctionOptions batched(std::int64_t max_size, JoinMode mode = JoinMode::kStack,
 class Inbox : public std::enable_shared_from_this<Inbox> {
  public:
   Handler handler() {
-    return [self = shared_from_this()](std::unique_ptr<Invocation> invocation, Turn /*turn*/) {
+    return [self = shared_from_this()](std::unique_ptr<Invocation> invocation,
+                                       StartLock /*start_lock*/) {
       const std::scoped_lock lock(self->mutex_);
       self->waiting_.push_back(std::move(invocation));
       self->arrived_.notify_one();
@@ -134,14 +135,15 @@ TEST_P(PeerTest, CallsStartInOrderOnSeveralWorkers) {
 }
 
 TEST_P(PeerTest, EveryWayThatAHandlerFailsReachesItsCaller) {
-  define([](std::unique_ptr<Invocation> call, Turn turn) {
+  define([](std::unique_ptr<Invocation> call, StartLock start_lock) {
     switch (std::get<std::int64_t>(std::get<Value>(call->take_arguments().leaves[0]))) {
       case 0:
         return call->fail(rpc::Error::remote("KeyError", "no key", "line 1"));
       case 1:
         return call->reply(Tree{});
       case 2:
-        return make_handler(echo)(std::move(call), std::move(turn));  // Takes the arguments again.
+        return make_handler(echo)(std::move(call),
+                                  std::move(start_lock));  // Takes the arguments again.
       case 3:
         throw 3;  // NOLINT(bugprone-std-exception-baseclass)
       default:
@@ -316,7 +318,7 @@ TEST_P(PeerTest, CloseFailsCallsAndWaitsForNoStuckHandler) {
   std::promise<void> release;
   define(
       [arrive = inbox->handler(), released = release.get_future().share()](
-          std::unique_ptr<Invocation> call, Turn /*held*/) {
+          std::unique_ptr<Invocation> call, StartLock /*held*/) {
         arrive(std::move(call), {});
         released.wait();
       },

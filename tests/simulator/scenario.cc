@@ -21,7 +21,7 @@ enum class Climate : std::uint8_t {
 
 constexpr Duration kHandshakeTimeout = 1s;
 constexpr Duration kLinger = 250ms;
-constexpr Duration kPatience = 120s;
+constexpr Duration kLongTimeout = 120s;
 constexpr std::uint64_t kMostSteps = 1'000'000;
 
 struct Setting {
@@ -143,13 +143,13 @@ class Scenario {
 
   void call(const Member& caller, const std::string& to, std::string_view function) {
     if (!can_act(caller)) return;
-    const Duration timeout = random_.pick<Duration>({1ms, 50ms, 2s, kPatience, kPatience});
+    const Duration timeout = random_.pick<Duration>({1ms, 50ms, 2s, kLongTimeout, kLongTimeout});
     caller.node->call({
         .to = to,
         .function = function,
         .request_bytes = some_size(),
         .reply_bytes = some_size(),
-        .deadline = timeout == kPatience ? kNever : world_.now + random_.up_to(timeout),
+        .deadline = timeout == kLongTimeout ? kNever : world_.now + random_.up_to(timeout),
         .priority = random_.pick({0, 0, 0, 1, -1}),
         .rows = function == "batched" ? random_.pick({1, 1, 2, 9}) : 1,
         .lends = random_.one_in(2),
@@ -285,7 +285,7 @@ class Scenario {
   }
 
   void await_calls() {
-    const TimePoint end = world_.now + kPatience;
+    const TimePoint end = world_.now + kLongTimeout;
     while (const Record* record = stage_.ledger.first_open()) {
       require(world_.now < end, "call {} hangs", record->number);
       run_until(world_.now + 50ms);

@@ -107,7 +107,7 @@ class _Closing:
             if not self._orders:
                 return False
             slot, order = self._orders.popleft()
-            board.order([slot], [order])
+            board.send([slot], [order])
             self._has_ordered, self._has_interrupted = True, False
             self._deadline = time.monotonic() + self._grace
         if end := self._worker.poll():
@@ -125,7 +125,7 @@ class _Closing:
         return self._dismiss()
 
     def _dismiss(self) -> bool:
-        self._board.dismiss(self._index)
+        self._board.reset_worker(self._index)
         self._board.take(self._own(self._board.failed() + self._board.answered()))
         return False
 

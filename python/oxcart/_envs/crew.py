@@ -66,7 +66,7 @@ class Crew:
                 if worker not in self._processes:
                     pickled = dumps("the spaces", setup)
                     self._processes[worker] = self._launcher.start(self.board.fileno(), pickled)
-        self.board.order(envs, notes)
+        self.board.send(envs, notes)
 
     def wait(self, count: int, deadline: float = math.inf) -> Failures:
         """Waits until `count` envs have answered or some have failed, which are then idle."""
@@ -105,7 +105,7 @@ class Crew:
             else:
                 continue
             self.lost.update(dict.fromkeys(share, error))
-            failures.update(dict.fromkeys(self.board.dismiss(worker), error))
+            failures.update(dict.fromkeys(self.board.reset_worker(worker), error))
             del self._processes[worker]
         return failures
 

@@ -3,15 +3,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "oxcart/arguments.h"
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/batcher.h"
 #include "oxcart/batching/padded_array.h"
 #include "oxcart/detail/typed_handler.h"
@@ -32,6 +31,7 @@ class Function;
 class FunctionTable;
 class Publisher;
 class Remote;
+class SerialExecutor;
 class ServiceRouter;
 class WorkerPool;
 struct Definition;
@@ -132,7 +132,6 @@ class Peer {
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);
-  void join_drainer();
   bool is_own_thread() const;
   std::shared_ptr<const Function> local_function(std::string_view to,
                                                  std::string_view function) const;
@@ -145,11 +144,11 @@ class Peer {
   const std::shared_ptr<rpc::Node> node_;
   const std::shared_ptr<Dispatcher> dispatcher_;
   const std::shared_ptr<ErrorLog> error_log_;
+  const std::unique_ptr<SerialExecutor> drainer_;  // Runs a drain that a handler has asked for.
 
-  std::mutex mutex_;
-  std::vector<std::weak_ptr<WorkerPool>> pools_;  // For the destructor, whoever has closed them.
-  std::thread drainer_;                           // For a drain that a handler has asked for.
-  bool may_start_drainer_ = true;
+  Mutex mutex_;
+  // For the destructor, whoever has closed them.
+  std::vector<std::weak_ptr<WorkerPool>> pools_ OXCART_GUARDED_BY(mutex_);
   bool waits_for_handlers_ = true;
 };
 

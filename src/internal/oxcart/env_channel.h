@@ -14,8 +14,8 @@
 #include "oxcart/rpc/yield_policy.h"
 
 // What a pool of environments shares with its worker processes: one batch, whose layout is the
-// users' business, and a slot for each env that holds one order or one answer. Either may carry a
-// note of any size. An env's part of the batch is the worker's from its order until its answer.
+// users' business, and a slot for each env that holds one command or one answer. Either may carry a
+// note of any size. An env's part of the batch is the worker's from its command until its answer.
 //
 // Each end is for one thread at a time. A worker may be killed at any instruction.
 
@@ -26,7 +26,7 @@ class ChannelMemory;
 /// The pool's end.
 class EnvChannel {
  public:
-  /// What a worker that owes an answer has been at since it last showed a sign of life.
+  /// The env that a worker owes an answer for, and how long it has shown no sign of life.
   struct Stall {
     std::size_t env;
     bool started;
@@ -41,13 +41,13 @@ class EnvChannel {
   int fd() const;
   /// The first of a worker's envs, and the one after its last.
   std::pair<std::size_t, std::size_t> envs_of(std::size_t worker) const;
-  /// Makes the batch, once. It is zeroed, aligned to a page, and lives as long as the board.
+  /// Makes the batch, once. It is zeroed, aligned to a page, and lives as long as the channel.
   void make_batch(std::size_t bytes);
   std::span<char> batch();
 
-  /// Gives idle envs an order each, or throws and gives none. There is a note for each or for none.
-  /// A worker carries out its orders in turn.
-  void order(std::span<const std::size_t> envs, std::span<const std::string_view> notes = {});
+  /// Gives idle envs a command each, or throws and gives none. There is a note for each or for
+  /// none. A worker carries out its commands in turn.
+  void send(std::span<const std::size_t> envs, std::span<const std::string_view> notes = {});
   /// Waits until `count` envs have answered or one has failed. Returns false at `until`.
   bool wait(std::size_t count, rpc::TimePoint until);
   /// Returns the note of an env that has answered or failed, and makes it idle.
@@ -60,9 +60,9 @@ class EnvChannel {
   std::vector<std::size_t> failed() const;
 
   std::optional<Stall> stall(std::size_t worker) const;
-  /// For a worker whose process has ended, so that another can take its desk. Returns the envs
+  /// For a worker whose process has ended, so that another can take its place. Returns the envs
   /// that it left unanswered, which are now idle.
-  std::vector<std::size_t> dismiss(std::size_t worker);
+  std::vector<std::size_t> reset_worker(std::size_t worker);
 
  private:
   std::shared_ptr<ChannelMemory> memory_;
@@ -72,7 +72,7 @@ class EnvChannel {
 /// A worker's end.
 class EnvWorkerChannel {
  public:
-  struct Order {
+  struct Command {
     std::size_t env;
     std::string note;
   };
@@ -83,13 +83,13 @@ class EnvWorkerChannel {
   /// Empty until the pool has made it.
   std::span<char> batch();
 
-  /// Waits for an order, which then needs one `answer` or `fail`.
-  Order next();
+  /// Waits for a command, which then needs one `answer` or `fail`.
+  Command next();
   void answer(std::string_view note = {});
   /// Like `answer`, but ends the pool's wait at once.
   void fail(std::string_view note);
 
-  /// Time counts towards no `Stall` from here to `restart_clock`, or to the end of this order.
+  /// Time counts towards no `Stall` from here to `restart_clock`, or to the end of this command.
   void stop_clock();
   void restart_clock();
 
@@ -98,7 +98,7 @@ class EnvWorkerChannel {
 
   std::shared_ptr<ChannelMemory> memory_;
   const std::size_t worker_;
-  std::uint64_t orders_taken_ = 0;
+  std::uint64_t commands_taken_ = 0;
   std::optional<std::size_t> current_;
   rpc::YieldPolicy yields_;
 };

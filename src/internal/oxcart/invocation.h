@@ -32,12 +32,12 @@ class Invocation {
   virtual void fail(const rpc::Error& error) = 0;
 };
 
-/// While a handler holds its turn, the function's next call does not start. It gives the turn up
-/// once its own work has begun, so that calls start in order on several workers too.
-using Turn = std::unique_lock<Mutex>;
+/// While a handler holds this lock, the function's next call does not start. It unlocks it once its
+/// own work has begun, so that calls start in order on several workers too.
+using StartLock = std::unique_lock<Mutex>;
 
 /// Runs on a worker thread, with gradients off.
-using Handler = std::function<void(std::unique_ptr<Invocation>, Turn)>;
+using Handler = std::function<void(std::unique_ptr<Invocation>, StartLock)>;
 
 /// An exception of the user's code, as its caller should see it.
 rpc::Error remote_error(const std::exception& thrown);

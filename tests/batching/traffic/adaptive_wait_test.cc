@@ -51,24 +51,24 @@ class PromptCallers : public testing::Test {
   static constexpr std::int64_t kCallers = 4;
 
   AdaptiveWait trained(std::size_t workers = 1) {
-    AdaptiveWait patience(workers);
+    AdaptiveWait adaptive_wait(workers);
     for (int round = 0; round < 10; ++round) {
       AdaptiveWait::BatchRun run{now, kCallers, {}};
       for (const char& key : keys) {
-        patience.on_arrival(&key, now);
+        adaptive_wait.on_arrival(&key, now);
         run.callers.push_back(&key);
       }
-      patience.on_start();
-      patience.on_end(run, now += 10ms, true);
+      adaptive_wait.on_start();
+      adaptive_wait.on_end(run, now += 10ms, true);
     }
-    return patience;
+    return adaptive_wait;
   }
 
   // How long the batch is held once so many of them are back.
-  Duration wait_with(AdaptiveWait patience, std::size_t back,
+  Duration wait_with(AdaptiveWait adaptive_wait, std::size_t back,
                      TimePoint deadline = TimePoint::max()) {
-    for (std::size_t i = 0; i < back; ++i) patience.on_arrival(&keys.at(i), now);
-    return patience.due({back, static_cast<std::int64_t>(back), now, deadline}) - now;
+    for (std::size_t i = 0; i < back; ++i) adaptive_wait.on_arrival(&keys.at(i), now);
+    return adaptive_wait.due({back, static_cast<std::int64_t>(back), now, deadline}) - now;
   }
 
   std::array<char, kCallers> keys{};
@@ -76,9 +76,9 @@ class PromptCallers : public testing::Test {
 };
 
 TEST_F(PromptCallers, AreWaitedForAsLongAsTheyAreWorth) {
-  const AdaptiveWait patience = trained();
-  EXPECT_EQ(wait_with(patience, 1), 10ms);
-  EXPECT_EQ(wait_with(patience, 3), Duration(10ms) / 3);
+  const AdaptiveWait adaptive_wait = trained();
+  EXPECT_EQ(wait_with(adaptive_wait, 1), 10ms);
+  EXPECT_EQ(wait_with(adaptive_wait, 3), Duration(10ms) / 3);
 }
 
 TEST_F(PromptCallers, FireTheBatchOnceAllAreWaiting) { EXPECT_EQ(wait_with(trained(), 4), 0s); }
@@ -88,45 +88,45 @@ TEST_F(PromptCallers, AreNotWaitedForWhileAnotherWorkerIsFree) {
 }
 
 TEST_F(PromptCallers, NeverCostACallItsDeadline) {
-  const AdaptiveWait patience = trained();
-  EXPECT_EQ(wait_with(patience, 1, now + 24ms), 4ms);
-  EXPECT_LE(wait_with(patience, 1, now + 10ms), 0s);
+  const AdaptiveWait adaptive_wait = trained();
+  EXPECT_EQ(wait_with(adaptive_wait, 1, now + 24ms), 4ms);
+  EXPECT_LE(wait_with(adaptive_wait, 1, now + 10ms), 0s);
 }
 
 TEST_F(PromptCallers, AreForgottenOnceTheyHaveLeft) {
-  AdaptiveWait patience = trained();
+  AdaptiveWait adaptive_wait = trained();
   for (int round = 0; round < 300; ++round) {
-    patience.on_arrival(keys.data(), now);
-    patience.on_start();
+    adaptive_wait.on_arrival(keys.data(), now);
+    adaptive_wait.on_start();
     const AdaptiveWait::BatchRun run{now, 1, {keys.data()}};
-    patience.on_end(run, now += 10ms, true);
+    adaptive_wait.on_end(run, now += 10ms, true);
     if (round == 0) {
-      EXPECT_EQ(wait_with(patience, 1), 0s);
+      EXPECT_EQ(wait_with(adaptive_wait, 1), 0s);
     }
   }
-  EXPECT_EQ(patience.caller_count(), 1U);
+  EXPECT_EQ(adaptive_wait.caller_count(), 1U);
 }
 
 TEST_F(PromptCallers, AreNotWaitedForOnceTheirLinksHaveEnded) {
-  AdaptiveWait patience = trained();
-  patience.on_departure(&keys[3]);
-  EXPECT_GT(wait_with(patience, 2), 0s);
-  EXPECT_EQ(wait_with(patience, 3), 0s);
-  patience.on_departure(&keys[2]);
-  patience.on_departure(&patience);  // It never called.
-  EXPECT_EQ(wait_with(patience, 2), 0s);
+  AdaptiveWait adaptive_wait = trained();
+  adaptive_wait.on_departure(&keys[3]);
+  EXPECT_GT(wait_with(adaptive_wait, 2), 0s);
+  EXPECT_EQ(wait_with(adaptive_wait, 3), 0s);
+  adaptive_wait.on_departure(&keys[2]);
+  adaptive_wait.on_departure(&adaptive_wait);  // It never called.
+  EXPECT_EQ(wait_with(adaptive_wait, 2), 0s);
 
-  patience.on_arrival(&keys[3], now);  // Back, and waiting.
-  EXPECT_GT(wait_with(patience, 1), 0s);
-  EXPECT_EQ(wait_with(patience, 2), 0s);
+  adaptive_wait.on_arrival(&keys[3], now);  // Back, and waiting.
+  EXPECT_GT(wait_with(adaptive_wait, 1), 0s);
+  EXPECT_EQ(wait_with(adaptive_wait, 2), 0s);
 }
 
 TEST_F(PromptCallers, AWithdrawnCallLeavesItsCallerAway) {
-  AdaptiveWait patience = trained();
-  patience.on_arrival(&keys.back(), now);
-  patience.on_withdrawal(&keys.back());
-  EXPECT_GT(wait_with(patience, 2), 0s);
-  EXPECT_EQ(wait_with(patience, 4), 0s);
+  AdaptiveWait adaptive_wait = trained();
+  adaptive_wait.on_arrival(&keys.back(), now);
+  adaptive_wait.on_withdrawal(&keys.back());
+  EXPECT_GT(wait_with(adaptive_wait, 2), 0s);
+  EXPECT_EQ(wait_with(adaptive_wait, 4), 0s);
 }
 
 struct Case {

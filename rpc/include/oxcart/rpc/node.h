@@ -61,9 +61,9 @@ class Node {
   Block allocate(std::string_view to, std::size_t size);
 
   NodeStats stats() const;
-  /// Nothing unless the link to that name is live.
+  /// Returns nothing unless the link to that name is live.
   std::optional<LinkStats> link(std::string_view name) const;
-  /// For the calls that start from now on. It replaces the last observer, and may be null.
+  /// Sets the observer of the calls that start from now on. It may be null.
   void observe_calls(std::shared_ptr<CallObserver> observer);
 
   /// Refuses new requests from other peers, and waits until the calls in both directions have

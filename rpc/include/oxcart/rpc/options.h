@@ -19,7 +19,7 @@ struct Limits {
   std::uint64_t max_queued_bytes = std::uint64_t{256} << 20;
   /// The arena of one direction of a link. Past it, blocks stream through the ring.
   std::uint64_t max_shared_bytes = std::uint64_t{1} << 30;
-  /// A peer that is silent for so long is lost.
+  /// A peer that is silent for this long is lost.
   Duration dead_after = std::chrono::seconds(10);
 
   /// Links to other peers.
@@ -46,7 +46,7 @@ using LogSink = std::function<void(LogLevel level, std::string_view message)>;
 /// See `Node::add_functions`.
 struct ListedFunction {
   std::string name;
-  /// If it waits for so many calls before it serves any, `max_total_queued_bytes` lets them in.
+  /// If it waits for this many calls before it serves any, `max_total_queued_bytes` lets them in.
   std::uint32_t min_calls = 1;
   /// It also lets in a call for each worker, since those that run may wait for each other.
   std::uint32_t workers = 1;
@@ -61,7 +61,7 @@ struct NodeOptions {
   bool spin = true;       ///< A waiting thread may spin briefly before it sleeps.
   Limits limits{};
   LogSink log{};  ///< Without one, nothing is logged.
-  /// Its service has only the functions that are given to `Node::add_functions`.
+  /// The node's service has only the functions that are given to `Node::add_functions`.
   bool lists_functions = false;
 };
 

@@ -48,8 +48,8 @@ class Request {
   Status status(TimePoint now) const { return wanted(now) ? Status::kWanted : why_unwanted(); }
   bool answered() const { return answered_; }
 
-  /// A payload past the link's message limit reaches the caller as an error. Whoever has just
-  /// read the clock can spare it that.
+  /// A payload past the link's message limit reaches the caller as an error. A caller that has
+  /// just read the clock can pass `now`.
   void reply(const Payload& payload, TimePoint now = Clock::now());
   void fail(const Error& error);
   /// Answers a request that is no longer `wanted`, which returns its credit.
@@ -80,7 +80,7 @@ class Service {
  public:
   virtual ~Service() = default;
   virtual void on_request(std::string_view function, std::unique_ptr<Request> request) = 0;
-  /// So many requests are no longer wanted. They hold credit until they are dropped.
+  /// `count` more requests are no longer wanted. They hold credit until they are dropped.
   virtual void on_abandoned(std::size_t count) = 0;
   /// Some flows are no longer paused.
   virtual void on_resumed() = 0;

@@ -44,24 +44,24 @@ struct CallStats {
 };
 
 struct NodeStats {
-  /// `calls` has so many functions at most. It counts the rest together, under `kOtherFunctions`.
+  /// `calls` has at most this many functions. It counts the rest together, under `kOtherFunctions`.
   static constexpr std::size_t kMaxFunctions = 256;
   static constexpr std::string_view kOtherFunctions = "oxcart/other";
 
   Traffic traffic;                         ///< Over all links, past ones included.
   std::map<std::string, LinkStats> links;  ///< The live ones.
   Duration uptime{};
-  /// Those that it made, by function, over all links. Reserved functions are left out.
+  /// The calls that the node made, by function, over all links. Reserved functions are left out.
   std::map<std::string, CallStats> calls{};
 
-  // Of the calls that came to it.
+  // These two count calls that came to the node.
   std::uint64_t calls_refused = 0;  ///< For want of their function, or because it was closing.
   std::uint64_t calls_waiting = 0;  ///< Callers that `max_total_queued_bytes` holds back now.
 };
 
 /// What has come of dialling an address.
 struct DialStatus {
-  /// In their order.
+  /// The steps of an attempt, in order.
   enum class Step : std::uint8_t { kResolve, kConnect, kGreet, kAuthenticate, kAdmit, kLinked };
 
   Step step = Step::kResolve;  ///< The one that failed, or that the first attempt has come to.

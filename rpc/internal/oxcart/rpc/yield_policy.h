@@ -10,14 +10,15 @@ namespace oxcart::rpc {
 
 /// Decides whether a waiter may yield its core, or should sleep.
 ///
-/// A yield is the cheapest way to pass a core among threads that wait for each other. But one that
-/// only computes keeps it for a whole time slice, and input can wake a sleeper, not a yielder.
+/// A yield is the cheapest way to pass a core among threads that wait for each other. But a thread
+/// that only computes keeps the core for a whole time slice, and input can wake a thread that
+/// sleeps, but not one that has yielded.
 /// Any thread may call this: a race only misjudges one pause.
 class YieldPolicy {
  public:
   /// A yield this long has given away a time slice.
   static constexpr Duration kLongYield = std::chrono::milliseconds(1);
-  /// So many short yields in a row show that the long ones before them were chance. It is few,
+  /// This many short yields in a row show that the long ones before them were chance. It is few,
   /// because callers that share a core are better off yielding despite a long one now and then.
   static constexpr int kShortYieldsToForget = 2;
   static constexpr Duration kFirstPause = std::chrono::milliseconds(2);
@@ -47,8 +48,7 @@ class YieldPolicy {
 
   std::atomic<TimePoint> paused_until_{TimePoint::min()};
   std::atomic<Duration> pause_{Duration::zero()};
-  std::atomic<int> short_yields_needed_{
-      0};  // The short yields that it takes to forget the last long one.
+  std::atomic<int> short_yields_needed_{0};  // To forget the last long one.
 };
 
 }  // namespace oxcart::rpc
