@@ -188,7 +188,7 @@ void EpochHandle::on_answer(const std::shared_ptr<Promise>& promise, const rpc::
     // A coordinator of the first release does not know "share". Its answer counts as 0.
     const bool is_unknown =
         call.error() != nullptr && call.error()->kind() == rpc::ErrorKind::kNoSuchFunction;
-    const std::uint64_t count = is_unknown ? 0 : wire::read<wire::Count>(call.reply()).value;
+    const std::uint64_t count = is_unknown ? 0 : wire::read_reply<wire::Count>(call.reply()).value;
     promise->settle(Tree{{}, {static_cast<std::int64_t>(count)}});
     questions_.erase(promise);
   } catch (const std::exception& error) {

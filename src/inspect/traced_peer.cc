@@ -34,7 +34,7 @@ void TracedPeer::read_clock() {
     const TimePoint after = Clock::now();
     if (after - before >= quickest) continue;
     quickest = after - before;
-    const TimePoint theirs = wire::read<wire::ReadClock::Reply>(reply).now;
+    const TimePoint theirs = wire::read_reply<wire::ReadClock::Reply>(reply).now;
     const bool agrees = before <= theirs && theirs <= after;
     recording_.clock_ahead = agrees ? Duration() : theirs - (before + quickest / 2);
   }
@@ -46,12 +46,12 @@ void TracedPeer::start(std::size_t max_bytes) {
   // Calls to different functions may pass each other, so one question may not be enough.
   do {
     check_still_tracing();
-  } while (!wire::read<wire::ReadClock::Reply>(ask(wire::ReadClock{id_})).has_begun);
+  } while (!wire::read_reply<wire::ReadClock::Reply>(ask(wire::ReadClock{id_})).has_begun);
 }
 
 void TracedPeer::stop() {
   check_still_tracing();
-  const auto reply = wire::read<wire::StopTrace::Reply>(ask(wire::StopTrace{id_}));
+  const auto reply = wire::read_reply<wire::StopTrace::Reply>(ask(wire::StopTrace{id_}));
   recording_.has_dropped = reply.has_dropped;
   recording_.end = reply.now;
 }

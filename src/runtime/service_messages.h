@@ -174,7 +174,7 @@ Message read(const rpc::Payload& payload) {
 }
 
 template <typename Message>
-Message read(const rpc::Message& message) {
+Message read_reply(const rpc::Message& message) {
   return read<Message>(payload_of(message));
 }
 

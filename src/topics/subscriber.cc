@@ -136,7 +136,7 @@ void Subscriber::poll() {
 
 void Subscriber::on_notice(const rpc::Future& call) {
   executor_.assert_current();
-  const auto notice = wire::read<wire::Notice>(call.reply());
+  const auto notice = wire::read_reply<wire::Notice>(call.reply());
   source_ = notice.publisher;
   const std::optional<rpc::LinkStats> link = peer_context_.node->link(source_);
   if (link && link->transport != "tcp" && peer_context_.options.shared_memory) {
@@ -157,7 +157,7 @@ void Subscriber::on_fetched(const rpc::Future& call) {
   const rpc::Message& value = call.reply();
   last_fetch_took_ = Clock::now() - asked_at_;
   if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
-  accept({wire::read<wire::Notice>(value).version,
+  accept({wire::read_reply<wire::Notice>(value).version,
           Snapshot::from_bytes({value.blocks[0].data.get(), value.blocks[0].size})});
 }
 

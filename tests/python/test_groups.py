@@ -94,11 +94,11 @@ def _reduce_for_ever(parent, ticket, value):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("victim_is_chair", [True, False])
+@pytest.mark.parametrize("victim_is_coordinator", [True, False])
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_survivors_agree_on_every_round(club, start_child, backend, victim_is_chair, fault):
+def test_survivors_agree_on_every_round(club, start_child, backend, victim_is_coordinator, fault):
     options = {"backend": backend, "limits": QUICK, "timeout": 1000}
-    groups = [] if victim_is_chair else club.found(2, **options)
+    groups = [] if victim_is_coordinator else club.found(2, **options)
     victim = start_child(_reduce_for_ever, club.ticket("victim", **options), 100.0)
     victim.receive()
     groups = groups or [club.join(name, **options) for name in ("m0", "m1")]
@@ -125,7 +125,7 @@ def test_survivors_agree_on_every_round(club, start_child, backend, victim_is_ch
         assert in_threads(2, lambda r: reduce_anew(groups[r], torch.ones(MIB // 4))[0]) == [102] * 2
 
 
-def test_survivors_agree_when_the_chair_leaves_at_any_moment(club):
+def test_survivors_agree_when_the_coordinator_leaves_at_any_moment(club):
     def reduce_until_alone(group):
         sums = []
         while 2 not in sums:
@@ -138,12 +138,12 @@ def test_survivors_agree_when_the_chair_leaves_at_any_moment(club):
 
     luck, groups = random.Random(0), club.found(3)
     for turn in range(25):
-        chair, *others = [in_background(reduce_until_alone, group) for group in groups]
+        coordinator, *others = [in_background(reduce_until_alone, group) for group in groups]
         time.sleep(luck.random() / 100)
         groups.pop(0).leave()
         first, second = results(others)
         assert first == second
-        assert len(chair.result(PATIENCE)) <= first.count(3)
+        assert len(coordinator.result(PATIENCE)) <= first.count(3)
         groups.append(club.join(f"joiner-{turn}"))
         await_members(groups, 3)
 
@@ -294,7 +294,9 @@ def _join_and_leave(parent, club_address, backend):
     counts = []
     for peer in peers:
         peer.connect(club_address)
-        peer.submit(peer.name, "nothing").exception()  # Its link to itself, which a chair needs.
+        peer.submit(
+            peer.name, "nothing"
+        ).exception()  # A coordinator needs its own link.
     for turn in range(12):
         name = f"{peers[0].name}-{turn}"
         groups = [oxcart.Group(peer, name, min_size=2, backend=backend) for peer in peers]

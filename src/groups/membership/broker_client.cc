@@ -100,7 +100,7 @@ void BrokerClient::listen_if_needed() const {
 
 void BrokerClient::ask() {
   call<wire::AskForView>(asking_, Duration::max(), [this](const rpc::Message& reply) {
-    auto view = wire::read<View>(reply);
+    auto view = wire::read_reply<View>(reply);
     if (!status_.wants(view)) throw_malformed("a broker's view is not for this member");
     status_.enter(std::move(view));
     ask();
