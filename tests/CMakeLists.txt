@@ -39,7 +39,7 @@ if(NOT OXCART_RPC_ONLY)
   oxcart_add_sources(simulator "${CMAKE_CURRENT_SOURCE_DIR}/simulator")
   target_include_directories(simulator PRIVATE $<TARGET_PROPERTY:oxcart_rpc,SOURCE_DIR>
                                                $<TARGET_PROPERTY:oxcart,SOURCE_DIR>)
-  target_link_libraries(simulator PRIVATE oxcart::oxcart oxcart::_fmt)
+  target_link_libraries(simulator PRIVATE oxcart::core oxcart::_fmt)
   add_dependencies(cpp_tests simulator)
   add_test(NAME simulator COMMAND simulator 500)
   set_tests_properties(simulator PROPERTIES TIMEOUT 600)

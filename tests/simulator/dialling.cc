@@ -17,17 +17,18 @@ bool is_linked(const Process& process, const Hello& peer) {
 
 }  // namespace
 
-HandshakeDriver::HandshakeDriver(Process& process, Socket socket, Role role, Duration timeout)
+FakeHandshakeDriver::FakeHandshakeDriver(Process& process, FakeSocket socket, Role role,
+                                         Duration timeout)
     : process_(process),
       socket_(std::move(socket)),
       handshake_(role, process.own, /*has_token=*/false),
       deadline_(process.world.now + std::min(timeout, process.own.limits.handshake_timeout)) {}
 
-HandshakeDriver::~HandshakeDriver() {
+FakeHandshakeDriver::~FakeHandshakeDriver() {
   if (claimed_) claimed_->protocol().forgo(attempt_);
 }
 
-HandshakeDriver::Outcome HandshakeDriver::step() {
+FakeHandshakeDriver::Outcome FakeHandshakeDriver::step() {
   if (process_.world.now >= deadline_) return Outcome::kFailed;
   process_.host.wake_by(deadline_);
   try {
@@ -38,7 +39,7 @@ HandshakeDriver::Outcome HandshakeDriver::step() {
   }
 }
 
-HandshakeDriver::Outcome HandshakeDriver::advance() {
+FakeHandshakeDriver::Outcome FakeHandshakeDriver::advance() {
   while (handshake_.step() != Step::kDone) {
     if (handshake_.step() == Step::kGreet) {
       if (handshake_.role() == Role::kDialler && is_linked(process_, theirs())) {
@@ -63,8 +64,8 @@ HandshakeDriver::Outcome HandshakeDriver::advance() {
   return Outcome::kLinked;
 }
 
-void HandshakeDriver::decide() {
-  const std::shared_ptr<Link> link = Link::to(process_, theirs().name);
+void FakeHandshakeDriver::decide() {
+  const std::shared_ptr<FakeLink> link = FakeLink::to(process_, theirs().name);
   const Offer offer = handshake_.offer(++process_.last_attempt);
   ResumePoint resume_point;
   try {
@@ -85,12 +86,12 @@ void HandshakeDriver::decide() {
   socket_.write_all(handshake_.accept(resume_point, offers_segment_));
 }
 
-Dialler::Dialler(Process& process, const Address& address)
-    : process_(process), target_(process.stage.network.host_at(address)) {
+FakeDialler::FakeDialler(Process& process, const Address& address)
+    : process_(process), target_(process.cluster.network.host_at(address)) {
   dial();
 }
 
-Link* Dialler::link() const {
+FakeLink* FakeDialler::link() const {
   if (!peer_) return nullptr;
   const auto found = process_.links.find(peer_->name);
   const bool is_with =
@@ -98,15 +99,15 @@ Link* Dialler::link() const {
   return is_with ? found->second.get() : nullptr;
 }
 
-void Dialler::dial() {
-  Network& network = process_.stage.network;
+void FakeDialler::dial() {
+  Network& network = process_.cluster.network;
   const TimePoint there = network.arrival(process_.host, target_);
   connects_at_ = std::max(there, network.arrival(target_, process_.host));
   timer_ = std::min(*connects_at_, process_.world.now + DialPace::kConnectWithin);
   process_.host.wake_by(timer_);
 }
 
-void Dialler::step() {
+void FakeDialler::step() {
   if (process_.world.now >= timer_) {
     timer_ = kNever;
     connects_at_ ? on_connect_finished() : dial();
@@ -115,20 +116,20 @@ void Dialler::step() {
   process_.host.wake_by(timer_);
 }
 
-void Dialler::on_connect_finished() {
+void FakeDialler::on_connect_finished() {
   if (process_.world.now < std::exchange(connects_at_, {})) return retry_later(Redial::kTrying);
-  std::optional<Socket> socket = process_.stage.network.connect(process_.host, target_);
+  std::optional<FakeSocket> socket = process_.cluster.network.connect(process_.host, target_);
   if (!socket) return retry_later(Redial::kRefused);
   handshake_.emplace(process_, std::move(*socket), Role::kDialler,
                      has_stream() ? DialPace::resume_within(link()->protocol().limits().dead_after)
                                   : Duration::max());
 }
 
-void Dialler::on_handshake_ended(HandshakeDriver::Outcome outcome) {
-  if (outcome == HandshakeDriver::Outcome::kPending) return;
+void FakeDialler::on_handshake_ended(FakeHandshakeDriver::Outcome outcome) {
+  if (outcome == FakeHandshakeDriver::Outcome::kPending) return;
   const Hello peer = handshake_.value().theirs();
   handshake_.reset();
-  if (outcome == HandshakeDriver::Outcome::kLinked || is_linked(process_, peer)) {
+  if (outcome == FakeHandshakeDriver::Outcome::kLinked || is_linked(process_, peer)) {
     peer_ = peer;
     linked_since_ = process_.world.now;
     process_.sweep_soon();
@@ -138,15 +139,15 @@ void Dialler::on_handshake_ended(HandshakeDriver::Outcome outcome) {
   retry_later(is_replaced ? Redial::kRefused : Redial::kTrying);
 }
 
-void Dialler::check_link() {
+void FakeDialler::check_link() {
   if (!linked_since_ || !peer_ || is_linked(process_, *peer_)) return;
   pace_.on_link_lost(has_stream(), process_.world.now - *linked_since_);
   linked_since_.reset();
   retry_later(Redial::kTrying);
 }
 
-void Dialler::retry_later(Redial redial) {
-  if (Link* known = link()) {
+void FakeDialler::retry_later(Redial redial) {
+  if (FakeLink* known = link()) {
     known->protocol().on_redial(redial);
     if (redial == Redial::kRefused) process_.sweep_soon();
   }

@@ -12,15 +12,15 @@
 namespace oxcart::rpc::simulator {
 
 /// Drives a handshake as rpc/net/handshake_driver.cc and rpc/net/admission.cc do.
-class HandshakeDriver {
+class FakeHandshakeDriver {
  public:
   enum class Outcome : std::uint8_t { kPending, kLinked, kFailed };
 
-  HandshakeDriver(Process& process, Socket socket, Handshake::Role role,
-                  Duration timeout = Duration::max());
-  HandshakeDriver(const HandshakeDriver&) = delete;
-  HandshakeDriver& operator=(const HandshakeDriver&) = delete;
-  ~HandshakeDriver();
+  FakeHandshakeDriver(Process& process, FakeSocket socket, Handshake::Role role,
+                      Duration timeout = Duration::max());
+  FakeHandshakeDriver(const FakeHandshakeDriver&) = delete;
+  FakeHandshakeDriver& operator=(const FakeHandshakeDriver&) = delete;
+  ~FakeHandshakeDriver();
 
   Outcome step();
   const Hello& theirs() const { return handshake_.theirs(); }
@@ -30,28 +30,28 @@ class HandshakeDriver {
   void decide();
 
   Process& process_;
-  Socket socket_;
+  FakeSocket socket_;
   Handshake handshake_;
   const TimePoint deadline_;
-  std::shared_ptr<Link> claimed_;
+  std::shared_ptr<FakeLink> claimed_;
   std::uint64_t attempt_ = 0;
   bool offers_segment_ = false;
 };
 
 /// Keeps a link to one address, as rpc/net/dialler.cc does.
-class Dialler {
+class FakeDialler {
  public:
-  Dialler(Process& process, const Address& address);
+  FakeDialler(Process& process, const Address& address);
 
   void step();
   void check_link();
   bool has_stream() const { return link() != nullptr; }
 
  private:
-  Link* link() const;
+  FakeLink* link() const;
   void dial();
   void on_connect_finished();
-  void on_handshake_ended(HandshakeDriver::Outcome outcome);
+  void on_handshake_ended(FakeHandshakeDriver::Outcome outcome);
   void retry_later(FailureDetector::Redial redial);
 
   Process& process_;
@@ -61,7 +61,7 @@ class Dialler {
   std::optional<TimePoint> linked_since_;
   TimePoint timer_ = kNever;
   std::optional<TimePoint> connects_at_;
-  std::optional<HandshakeDriver> handshake_;
+  std::optional<FakeHandshakeDriver> handshake_;
 };
 
 }  // namespace oxcart::rpc::simulator

@@ -16,8 +16,8 @@ CallTerms terms_of(const Record& record) {
 
 }  // namespace
 
-struct Link::Connection final : ByteSink {
-  Connection(Process& process, Socket socket, bool shares_memory)
+struct FakeLink::Connection final : ByteSink {
+  Connection(Process& process, FakeSocket socket, bool shares_memory)
       : process(process), socket(std::move(socket)), shares_memory(shares_memory) {}
 
   std::size_t write(std::span<const std::string_view> pieces) override {
@@ -42,25 +42,25 @@ struct Link::Connection final : ByteSink {
   }
 
   Process& process;
-  Socket socket;
+  FakeSocket socket;
   const bool shares_memory;
   std::shared_ptr<FrameDecoder> decoder;
   bool needs_flush = false;
 };
 
-Link::Link(Process& process, std::string name)
+FakeLink::FakeLink(Process& process, std::string name)
     : process_(process),
       world_(process.world),
       name_(std::move(name)),
       protocol_(name_, process.own.limits) {}
 
-std::shared_ptr<Link> Link::to(Process& process, const std::string& name) {
-  std::shared_ptr<Link>& link = process.links[name];
-  if (!link) link = std::make_shared<Link>(process, name);
+std::shared_ptr<FakeLink> FakeLink::to(Process& process, const std::string& name) {
+  std::shared_ptr<FakeLink>& link = process.links[name];
+  if (!link) link = std::make_shared<FakeLink>(process, name);
   return link;
 }
 
-void Link::settle(Effects& effects) {
+void FakeLink::settle(Effects& effects) {
   const State state = protocol_.state();
   const std::uint64_t earlier_stream = std::exchange(last_stream_, protocol_.stream());
   const bool is_new_stream = earlier_stream != last_stream_;
@@ -86,24 +86,24 @@ void Link::settle(Effects& effects) {
   }
 }
 
-void Link::finish(Effects::Ending& ending) {
-  auto& call = static_cast<Pending&>(*ending.call);
-  process_.stage.ledger.on_end(*call.record, ending.outcome);
+void FakeLink::finish(Effects::Ending& ending) {
+  auto& call = static_cast<FakeCall&>(*ending.call);
+  process_.cluster.ledger.on_end(*call.record, ending.outcome);
   if (call.lent.empty()) return;
   protocol_.copy_borrowed(call.id);
   for (std::string& block : call.lent) std::ranges::fill(block, '!');
 }
 
-OutgoingMessage Link::prepare(const Content& content, std::vector<std::string>* lent) {
+OutgoingMessage FakeLink::prepare(const Content& content, std::vector<std::string>* lent) {
   const bool is_up = protocol_.state() == State::kUp;
-  Stage& stage = process_.stage;
+  Cluster& cluster = process_.cluster;
   OutgoingMessage message{content.schema, content.body};
   if (lent != nullptr) lent->reserve(content.blocks.size());
   for (const std::string_view bytes : content.blocks) {
     OutgoingBlock& block = message.blocks.emplace_back(OutgoingBlock{bytes, nullptr, nullptr});
     if (is_up && connection_->shares_memory && world_.random.one_in(2)) {
-      block.placement = std::make_shared<Placement>(Placement{++stage.last_offset});
-      stage.arena[stage.last_offset] = copy_to_block(bytes);
+      block.placement = std::make_shared<Placement>(Placement{++cluster.last_offset});
+      cluster.arena[cluster.last_offset] = copy_to_block(bytes);
     } else if (is_up && lent != nullptr) {
       block.bytes = lent->emplace_back(bytes);
     } else {
@@ -114,31 +114,31 @@ OutgoingMessage Link::prepare(const Content& content, std::vector<std::string>* 
   return message;
 }
 
-std::shared_ptr<Pending> Link::submit(Record& record, OutgoingCalls::WaiterId& turn) {
-  auto call = std::make_shared<Pending>();
+std::shared_ptr<FakeCall> FakeLink::submit(Record& record, OutgoingCalls::WaiterId& turn) {
+  auto call = std::make_shared<FakeCall>();
   call->record = &record;
-  std::uint64_t& largest = process_.stage.largest_call;
+  std::uint64_t& largest = process_.cluster.largest_call;
   largest = std::max(largest, terms_of(record).bytes + Credit::kCallOverhead);
   const std::optional<CallId> id = protocol_.outgoing().begin(terms_of(record), call, turn);
   if (!id) return nullptr;
-  record.admission = process_.stage.admissions++;
+  record.admission = process_.cluster.admissions++;
   leave(record, turn);
   OutgoingMessage message = prepare(record.request, record.lends ? &call->lent : nullptr);
   send(*call, *id, message);
   return call;
 }
 
-void Link::leave(const Record& record, OutgoingCalls::WaiterId turn) {
+void FakeLink::leave(const Record& record, OutgoingCalls::WaiterId turn) {
   if (turn == 0) return;
   protocol_.outgoing().leave(terms_of(record), turn);
   process_.has_credit_news = true;
 }
 
-void Link::stop_expecting_grant(const Record& record) {
+void FakeLink::stop_expecting_grant(const Record& record) {
   protocol_.outgoing().stop_expecting_grant(terms_of(record));
 }
 
-void Link::send(Pending& call, CallId id, OutgoingMessage& message) {
+void FakeLink::send(FakeCall& call, CallId id, OutgoingMessage& message) {
   call.id = id;
   call.link = weak_from_this();
   if (protocol_.state() != State::kUp && !protocol_.outgoing().has_backlog()) process_.sweep_soon();
@@ -146,34 +146,34 @@ void Link::send(Pending& call, CallId id, OutgoingMessage& message) {
   process_.sweep_by(call.record->deadline);
 }
 
-void Link::hand_over(Link& target) {
+void FakeLink::hand_over(FakeLink& target) {
   OutgoingCalls::Unsent unsent = protocol_.outgoing().take_unsent().value();
   process_.has_credit_news = true;
   unsent.terms.function = unsent.function;
-  target.send(static_cast<Pending&>(*unsent.call),
+  target.send(static_cast<FakeCall&>(*unsent.call),
               target.protocol_.outgoing().adopt(unsent.terms, unsent.call), unsent.message);
 }
 
-void Link::mark_answered(Request& request) {
+void FakeLink::mark_answered(FakeRequest& request) {
   request.is_answered = true;
   --process_.unanswered;
   if (request.arrival.request.stream == last_stream_)
     unanswered_.erase(request.arrival.request.call);
 }
 
-void Link::reply(Request& request) {
+void FakeLink::reply(FakeRequest& request) {
   mark_answered(request);
   OutgoingMessage message = prepare(request.record->reply, nullptr);
   protocol_.reply(request.arrival.request, message, process_.unanswered, world_.now);
 }
 
-void Link::fail(Request& request, const Error& error) {
+void FakeLink::fail(FakeRequest& request, const Error& error) {
   mark_answered(request);
   protocol_.fail(request.arrival.request, error, process_.unanswered, world_.now);
 }
 
-void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory) {
-  const Adopt adopt = [&arena = process_.stage.arena](const BlockEntry& entry) {
+void FakeLink::attach(FakeSocket socket, const Agreement& agreement, bool shares_memory) {
+  const Adopt adopt = [&arena = process_.cluster.arena](const BlockEntry& entry) {
     const auto found = arena.extract(entry.arena_offset);
     require(!found.empty(), "a block was adopted twice");
     return found.mapped();
@@ -187,11 +187,11 @@ void Link::attach(Socket socket, const Agreement& agreement, bool shares_memory)
   host_ = connection->socket.other_end().address.host;
   has_grants_ = (agreement.features & kFeatureGrants) != 0;
   last_heard_ = world_.now;
-  process_.stage.resumes += agreement.resumes ? 1 : 0;
+  process_.cluster.resumes += agreement.resumes ? 1 : 0;
   process_.host.wake_by(world_.now);
 }
 
-void Link::pump() {
+void FakeLink::pump() {
   const std::shared_ptr<Connection> connection = connection_;
   if (!connection) return;
   if (connection->needs_flush) protocol_.flush(world_.now);
@@ -214,7 +214,7 @@ void Link::pump() {
   if (has_bytes && !has_frames) protocol_.on_heard(world_.now);
 }
 
-void Link::receive(Frame& frame) {
+void FakeLink::receive(Frame& frame) {
   const FrameKind kind = frame.header.kind;
   if (kind == FrameKind::kRequest) return receive_request(frame);
   if (kind == FrameKind::kCancel && unanswered_.contains(frame.header.call)) {
@@ -229,7 +229,7 @@ void Link::receive(Frame& frame) {
   if (is_for_budget) tell_budget(frame);
 }
 
-void Link::tell_budget(const Frame& frame) {
+void FakeLink::tell_budget(const Frame& frame) {
   const FrameHeader& header = frame.header;
   const bool is_ask = header.kind == FrameKind::kAsk;
   world_.trace("{} hears {} {} {} bytes for {}", process_.own.name, name_,
@@ -243,20 +243,20 @@ void Link::tell_budget(const Frame& frame) {
 }
 
 // The budget goes through its callers by their addresses, which a replay does not repeat.
-void Link::deliver_commands() {
+void FakeLink::deliver_commands() {
   std::multimap<std::string_view, Budget::Command> by_name;
   for (const Budget::Command& command : process_.budget.take_commands()) {
-    by_name.emplace(static_cast<Link*>(command.caller.link)->name_, command);
+    by_name.emplace(static_cast<FakeLink*>(command.caller.link)->name_, command);
   }
   for (const auto& [name, command] : by_name) {
     world_.trace("{} grants {} {} bytes for {}", process_.own.name, name, command.bytes,
                  command.function);
-    static_cast<Link*>(command.caller.link)->protocol_.carry_out(command);
+    static_cast<FakeLink*>(command.caller.link)->protocol_.carry_out(command);
   }
 }
 
-void Link::receive_request(Frame& frame) {
-  auto request = std::make_shared<Request>();
+void FakeLink::receive_request(Frame& frame) {
+  auto request = std::make_shared<FakeRequest>();
   std::optional<LinkProtocol::Arrival> arrival;
   update([&](Effects& effects) {
     arrival = protocol_.receive_request(frame, request->abandoned, world_.now, effects);
@@ -264,7 +264,7 @@ void Link::receive_request(Frame& frame) {
   if (!arrival) return;
   request->link = shared_from_this();
   request->arrival = *arrival;
-  request->record = &process_.stage.ledger.on_arrival(frame, arrival->deadline, process_.own);
+  request->record = &process_.cluster.ledger.on_arrival(frame, arrival->deadline, process_.own);
   unanswered_[frame.header.call] = request->record;
   check_credit(frame.name);
   check_budget();
@@ -278,7 +278,7 @@ void Link::receive_request(Frame& frame) {
   process_.service.on_request(std::move(request));
 }
 
-Link::Held Link::held_by(std::string_view function) const {
+FakeLink::Held FakeLink::held_by(std::string_view function) const {
   Held held;
   for (const auto& [id, record] : unanswered_) {
     if (record->function != function) continue;
@@ -288,14 +288,14 @@ Link::Held Link::held_by(std::string_view function) const {
   return held;
 }
 
-void Link::check_credit(std::string_view function) const {
+void FakeLink::check_credit(std::string_view function) const {
   const auto [calls, bytes] = held_by(function);
   require(calls == 1 || bytes <= process_.own.limits.max_queued_bytes,
           "{} holds {} bytes of calls to {} from {}", process_.own.name, bytes, function, name_);
 }
 
 // The budget may be passed by one call for each function.
-void Link::check_budget() const {
+void FakeLink::check_budget() const {
   std::uint64_t bytes = 0;
   for (const auto& [name, link] : process_.links) {
     if (!link->has_grants_) continue;
@@ -305,13 +305,13 @@ void Link::check_budget() const {
     }
   }
   const std::uint64_t granted = process_.budget.granted();
-  const std::uint64_t most =
-      process_.own.limits.max_total_queued_bytes + kFunctions.size() * process_.stage.largest_call;
+  const std::uint64_t most = process_.own.limits.max_total_queued_bytes +
+                             kFunctions.size() * process_.cluster.largest_call;
   require(bytes <= granted && granted <= most, "{} holds {} bytes on {} granted, past its budget",
           process_.own.name, bytes, granted);
 }
 
-void Link::check_failure_detection() const {
+void FakeLink::check_failure_detection() const {
   const TimePoint since = std::max(last_heard_, process_.host.frozen_until);
   require(protocol_.stream() == 0 || world_.now <= since + protocol_.limits().dead_after,
           "{} has not noticed the silence of {}", process_.own.name, name_);

@@ -14,18 +14,18 @@
 namespace oxcart::rpc::simulator {
 
 /// A call that has its credit.
-struct Pending : CallState {
+struct FakeCall : CallState {
   Record* record = nullptr;
-  std::weak_ptr<Link> link;
+  std::weak_ptr<FakeLink> link;
   std::vector<std::string> lent;
 };
 
 /// Drives a `LinkProtocol` as rpc/link/link.cc and rpc/link/connection.cc do.
-class Link : public std::enable_shared_from_this<Link> {
+class FakeLink : public std::enable_shared_from_this<FakeLink> {
  public:
-  Link(Process& process, std::string name);
+  FakeLink(Process& process, std::string name);
   /// Finds it or adds it.
-  static std::shared_ptr<Link> to(Process& process, const std::string& name);
+  static std::shared_ptr<FakeLink> to(Process& process, const std::string& name);
 
   const std::string& name() const { return name_; }
   LinkProtocol& protocol() { return protocol_; }
@@ -33,14 +33,14 @@ class Link : public std::enable_shared_from_this<Link> {
   const std::string& host() const { return host_; }
 
   /// Null while there is no credit.
-  std::shared_ptr<Pending> submit(Record& record, OutgoingCalls::WaiterId& turn);
+  std::shared_ptr<FakeCall> submit(Record& record, OutgoingCalls::WaiterId& turn);
   void leave(const Record& record, OutgoingCalls::WaiterId turn);
   void stop_expecting_grant(const Record& record);
-  void hand_over(Link& target);
-  void reply(Request& request);
-  void fail(Request& request, const Error& error);
+  void hand_over(FakeLink& target);
+  void reply(FakeRequest& request);
+  void fail(FakeRequest& request, const Error& error);
 
-  void attach(Socket socket, const Agreement& agreement, bool shares_memory);
+  void attach(FakeSocket socket, const Agreement& agreement, bool shares_memory);
   /// Writes and reads what it can.
   void pump();
   /// Throws if the other end should have been given up by now.
@@ -61,14 +61,14 @@ class Link : public std::enable_shared_from_this<Link> {
 
  private:
   struct Connection;
-  // By the unanswered calls to one function.
+  // What the unanswered calls to one function hold.
   struct Held {
     std::uint64_t calls = 0;
     std::uint64_t bytes = 0;
   };
 
   OutgoingMessage prepare(const Content& content, std::vector<std::string>* lent);
-  void send(Pending& call, CallId id, OutgoingMessage& message);
+  void send(FakeCall& call, CallId id, OutgoingMessage& message);
   void receive(Frame& frame);
   void receive_request(Frame& frame);
   Held held_by(std::string_view function) const;
@@ -76,7 +76,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void check_budget() const;
   void tell_budget(const Frame& frame);
   void deliver_commands();
-  void mark_answered(Request& request);
+  void mark_answered(FakeRequest& request);
   void settle(Effects& effects);
   void finish(Effects::Ending& ending);
 
@@ -89,7 +89,7 @@ class Link : public std::enable_shared_from_this<Link> {
   LinkProtocol::State last_state_ = LinkProtocol::State::kDown;
   std::uint64_t last_stream_ = 0;
   TimePoint last_heard_;
-  // Of the present stream.
+  // These belong to the present stream.
   std::map<CallId, Record*> unanswered_;
   bool has_grants_ = false;
   std::map<std::int32_t, std::uint64_t> last_in_queue_;  // A call's admission, by priority.

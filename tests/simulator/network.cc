@@ -32,7 +32,7 @@ struct Wire {
   bool is_broken = false;
 };
 
-Socket::~Socket() {
+FakeSocket::~FakeSocket() {
   if (!wire_ || wire_->is_broken) return;
   Host& reader = *wire_->hosts[1 - side_];
   const TimePoint end = wire_->network.arrival(*wire_->hosts[side_], reader);
@@ -40,9 +40,9 @@ Socket::~Socket() {
   reader.wake_by(end);
 }
 
-const Host& Socket::other_end() const { return *wire_->hosts[1 - side_]; }
+const Host& FakeSocket::other_end() const { return *wire_->hosts[1 - side_]; }
 
-std::size_t Socket::write(std::string_view bytes) {
+std::size_t FakeSocket::write(std::string_view bytes) {
   Wire::Pipe& pipe = wire_->pipes[1 - side_];
   const std::size_t capacity = wire_->network.conditions_.buffer_bytes;
   pipe.has_blocked_writer = pipe.held >= capacity;
@@ -55,7 +55,7 @@ std::size_t Socket::write(std::string_view bytes) {
   return count;
 }
 
-void Socket::write_all(std::string_view bytes) {
+void FakeSocket::write_all(std::string_view bytes) {
   Wire& wire = *wire_;
   Wire::Pipe& pipe = wire.pipes[1 - side_];
   pipe.held += bytes.size();
@@ -73,7 +73,7 @@ void Socket::write_all(std::string_view bytes) {
   if (wire.fuse && wire.fuse->bytes_left == 0) wire.network.sever(wire, wire.fuse->cut);
 }
 
-std::optional<std::size_t> Socket::read(std::span<char> into) {
+std::optional<std::size_t> FakeSocket::read(std::span<char> into) {
   Wire::Pipe& pipe = wire_->pipes[side_];
   World& world = wire_->network.world_;
   const TimePoint next = pipe.packets.empty() ? pipe.ends_at : pipe.packets.front().arrival;
@@ -109,7 +109,7 @@ TimePoint Network::arrival(const Host& from, const Host& to) {
   return start + world_.random.up_to(conditions_.longest_delay);
 }
 
-std::optional<Socket> Network::connect(Host& from, Host& to) {
+std::optional<FakeSocket> Network::connect(Host& from, Host& to) {
   if (!to.is_listening) return std::nullopt;
   const auto wire = std::make_shared<Wire>(Wire{*this, {&from, &to}});
   if (const std::optional<Cut> cut = std::exchange(next_cut_, {})) {
@@ -118,7 +118,7 @@ std::optional<Socket> Network::connect(Host& from, Host& to) {
   wires_.push_back(wire);
   to.unaccepted.emplace_back(wire, 1);
   to.wake_by(world_.now);
-  return Socket(wire, 0);
+  return FakeSocket(wire, 0);
 }
 
 void Network::sever(Wire& wire, Cut cut) {

@@ -21,11 +21,11 @@ struct Host;
 struct Wire;
 
 /// One end of a connection, which closes with it.
-class Socket {
+class FakeSocket {
  public:
-  Socket(std::shared_ptr<Wire> wire, int side) : wire_(std::move(wire)), side_(side) {}
-  Socket(Socket&&) = default;
-  ~Socket();
+  FakeSocket(std::shared_ptr<Wire> wire, int side) : wire_(std::move(wire)), side_(side) {}
+  FakeSocket(FakeSocket&&) = default;
+  ~FakeSocket();
 
   /// Takes some of `bytes`. After taking none, it wakes the host when there is room.
   std::size_t write(std::string_view bytes);
@@ -47,7 +47,7 @@ struct Host {
   std::string name;
   Address address;
   bool is_listening = false;
-  std::deque<Socket> unaccepted{};
+  std::deque<FakeSocket> unaccepted{};
   TimePoint wake_at = kNever;
   TimePoint frozen_until{};
 };
@@ -69,7 +69,7 @@ class Network {
   TimePoint arrival(const Host& from, const Host& to);
   Host& host_at(const Address& address);
   /// Nothing if the host refuses.
-  std::optional<Socket> connect(Host& from, Host& to);
+  std::optional<FakeSocket> connect(Host& from, Host& to);
 
   /// Breaks some connection once it has carried a few more bytes.
   void cut_one(Cut cut, bool spare_handshakes = false);
@@ -82,7 +82,7 @@ class Network {
   void defuse();
 
  private:
-  friend class Socket;
+  friend class FakeSocket;
 
   void sever(Wire& wire, Cut cut);
 

@@ -6,10 +6,10 @@ namespace oxcart::rpc::simulator {
 
 using State = LinkProtocol::State;
 
-Node::Node(Stage& stage, Host& host, Hello own)
-    : world_(stage.world),
-      service_(Service::make(stage.world, stage.ledger)),
-      process_{stage, stage.world, host, std::move(own), *service_},
+FakeNode::FakeNode(Cluster& cluster, Host& host, Hello own)
+    : world_(cluster.world),
+      service_(FakeService::make(cluster.world, cluster.ledger)),
+      process_{cluster, cluster.world, host, std::move(own), *service_},
       discovery_(process_.own.name) {
   const std::vector<ListedFunction> all{{"quick"}, {"slow"}, {"batched"}};
   const std::size_t sharing = world_.random.pick({1, 2, 3});  // So many have the first one's queue.
@@ -18,9 +18,9 @@ Node::Node(Stage& stage, Host& host, Hello own)
     process_.functions.add({&one, 1});
 }
 
-Node::~Node() { stop_listening(); }
+FakeNode::~FakeNode() { stop_listening(); }
 
-void Node::listen() {
+void FakeNode::listen() {
   Address address = process_.host.address;
   if (world_.random.one_in(2)) address.host = "0.0.0.0";
   process_.host.is_listening = true;
@@ -28,21 +28,21 @@ void Node::listen() {
   process_.sweep_soon();
 }
 
-void Node::stop_listening() {
+void FakeNode::stop_listening() {
   process_.host.is_listening = false;
   process_.host.unaccepted.clear();
 }
 
-void Node::call(const Plan& plan) {
-  Waiter waiter{&process_.stage.ledger.open(plan, process_.host, instance())};
+void FakeNode::call(const Plan& plan) {
+  Waiter waiter{&process_.cluster.ledger.open(plan, process_.host, instance())};
   if (!try_submit(waiter)) waiters_.push_back(std::move(waiter));
   process_.host.wake_by(world_.now);
 }
 
 // Returns whether the caller has stopped waiting.
-bool Node::try_submit(Waiter& waiter) {
+bool FakeNode::try_submit(Waiter& waiter) {
   Record& record = *waiter.record;
-  const std::shared_ptr<Link>& link = waiter.link;
+  const std::shared_ptr<FakeLink>& link = waiter.link;
   if (link && link->name() != record.to && link->protocol().state() != State::kUp) {
     link->leave(record, waiter.turn);
     waiter = {&record};
@@ -50,19 +50,19 @@ bool Node::try_submit(Waiter& waiter) {
   if (!link) waiter.link = route(record.to);
   if (waiter.turn != 0 && world_.random.one_in(4)) link->stop_expecting_grant(record);
   if (!is_closing_ && world_.now < record.deadline) {
-    std::shared_ptr<Pending> call = link->submit(record, waiter.turn);
+    std::shared_ptr<FakeCall> call = link->submit(record, waiter.turn);
     if (!call) return false;
     calls_.push_back(std::move(call));
     return true;
   }
   link->leave(record, waiter.turn);
-  process_.stage.ledger.on_end(
+  process_.cluster.ledger.on_end(
       record, Error(is_closing_ ? ErrorKind::kCancelled : ErrorKind::kOverloaded, "no credit"));
   return true;
 }
 
 // Threads wake in any order.
-void Node::serve_waiters() {
+void FakeNode::serve_waiters() {
   for (const Waiter& waiter : waiters_) {
     process_.has_credit_news |= world_.now >= waiter.record->deadline;
   }
@@ -75,16 +75,16 @@ void Node::serve_waiters() {
   for (const Waiter& waiter : waiters_) process_.host.wake_by(waiter.record->deadline);
 }
 
-std::shared_ptr<Link> Node::route(const std::string& to) {
+std::shared_ptr<FakeLink> FakeNode::route(const std::string& to) {
   if (is_glob(to) && !process_.links.contains(to)) process_.sweep_soon();
-  std::shared_ptr<Link> link = Link::to(process_, to);
+  std::shared_ptr<FakeLink> link = FakeLink::to(process_, to);
   if (!is_glob(to) || link->protocol().outgoing().has_backlog()) return link;
-  const std::shared_ptr<Link> match = least_loaded(to);
+  const std::shared_ptr<FakeLink> match = least_loaded(to);
   return match ? match : link;
 }
 
-std::shared_ptr<Link> Node::least_loaded(const std::string& pattern) const {
-  std::shared_ptr<Link> best;
+std::shared_ptr<FakeLink> FakeNode::least_loaded(const std::string& pattern) const {
+  std::shared_ptr<FakeLink> best;
   for (const auto& [name, link] : process_.links) {
     if (link->protocol().state() != State::kUp || !matches(pattern, name)) continue;
     if (!best || link->protocol().load(world_.now) < best->protocol().load(world_.now)) best = link;
@@ -92,11 +92,11 @@ std::shared_ptr<Link> Node::least_loaded(const std::string& pattern) const {
   return best;
 }
 
-void Node::cancel_one() {
+void FakeNode::cancel_one() {
   if (calls_.empty()) return;
   const std::size_t age = world_.random.below(std::min<std::size_t>(calls_.size(), 4));
-  const Pending& call = *calls_[calls_.size() - 1 - age];
-  const std::shared_ptr<Link> link = call.link.lock();
+  const FakeCall& call = *calls_[calls_.size() - 1 - age];
+  const std::shared_ptr<FakeLink> link = call.link.lock();
   if (!link) return;
   call.record->was_cancelled = true;
   link->update(
@@ -104,14 +104,14 @@ void Node::cancel_one() {
   require(call.record->has_ended, "call {} outlived its cancellation", call.record->number);
 }
 
-void Node::say_goodbye() {
+void FakeNode::say_goodbye() {
   is_closing_ = true;
   stop_listening();
   handshakes_.clear();
   diallers_.clear();
   discovery_diallers_.clear();
   for (const auto& entry : process_.links) {
-    Link& link = *entry.second;
+    FakeLink& link = *entry.second;
     link.update([&](Effects& effects) {
       link.protocol().say_goodbye({ErrorKind::kOther, "it is closed"}, world_.now, effects);
     });
@@ -123,14 +123,14 @@ void Node::say_goodbye() {
   }
 }
 
-void Node::disconnect() {
+void FakeNode::disconnect() {
   for (const auto& entry : process_.links) {
-    Link& link = *entry.second;
+    FakeLink& link = *entry.second;
     link.update([&](Effects& effects) { link.protocol().end("it is closed", effects); });
   }
 }
 
-void Node::step() {
+void FakeNode::step() {
   Host& host = process_.host;
   host.wake_at = kNever;
   for (const auto& [name, link] : process_.links) link->check_failure_detection();
@@ -142,9 +142,10 @@ void Node::step() {
     handshakes_.emplace_back(process_, std::move(host.unaccepted.front()),
                              Handshake::Role::kListener);
   }
-  handshakes_.remove_if(
-      [](HandshakeDriver& one) { return one.step() != HandshakeDriver::Outcome::kPending; });
-  for (Dialler& dialler : diallers_) dialler.step();
+  handshakes_.remove_if([](FakeHandshakeDriver& one) {
+    return one.step() != FakeHandshakeDriver::Outcome::kPending;
+  });
+  for (FakeDialler& dialler : diallers_) dialler.step();
   for (auto& [name, dialler] : discovery_diallers_) dialler.step();
   for (const auto& [name, link] : process_.links) link->pump();
   if (world_.now >= process_.sweep_at) sweep();
@@ -153,9 +154,9 @@ void Node::step() {
   host.wake_by(process_.sweep_at);
 }
 
-void Node::sweep() {
+void FakeNode::sweep() {
   process_.sweep_at = kNever;
-  for (Dialler& dialler : diallers_) dialler.check_link();
+  for (FakeDialler& dialler : diallers_) dialler.check_link();
   for (auto& [name, dialler] : discovery_diallers_) dialler.check_link();
   for (const auto& [name, link] : process_.links) sweep_link(*link);
   if (is_closing_) return;
@@ -166,10 +167,10 @@ void Node::sweep() {
   });
 }
 
-void Node::sweep_link(Link& link) {
+void FakeNode::sweep_link(FakeLink& link) {
   LinkProtocol& protocol = link.protocol();
   while (protocol.outgoing().has_backlog() && is_glob(link.name())) {
-    const std::shared_ptr<Link> target = least_loaded(link.name());
+    const std::shared_ptr<FakeLink> target = least_loaded(link.name());
     if (!target) break;
     link.hand_over(*target);
   }
@@ -179,7 +180,7 @@ void Node::sweep_link(Link& link) {
   });
 }
 
-void Node::follow_neighbours() {
+void FakeNode::follow_neighbours() {
   Discovery::Names wanted;
   for (const auto& [name, link] : process_.links) {
     const LinkProtocol& protocol = link->protocol();
@@ -205,12 +206,12 @@ void Node::follow_neighbours() {
 }
 
 // A name has one address here, so that is not part of the key.
-void Node::follow_leads() {
+void FakeNode::follow_leads() {
   Discovery::Names pursued;
   for (const auto& [name, address] : discovery_.candidates()) {
     const auto link = process_.links.find(name);
     if (link != process_.links.end() && link->second->protocol().state() == State::kUp) continue;
-    require(process_.stage.network.host_at(address).name == name, "a lead to {} is wrong", name);
+    require(process_.cluster.network.host_at(address).name == name, "a lead to {} is wrong", name);
     pursued.insert(name);
     discovery_diallers_.try_emplace(name, process_, address);
   }
@@ -219,7 +220,7 @@ void Node::follow_leads() {
   });
 }
 
-void Node::check_at_rest() const {
+void FakeNode::check_at_rest() const {
   const std::string& own = process_.own.name;
   require(process_.unanswered == 0, "{} has requests left", own);
   require(process_.budget.waiting() == 0, "{} has asks left", own);

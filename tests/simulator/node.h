@@ -16,12 +16,12 @@ namespace oxcart::rpc::simulator {
 
 /// One process, in the place of rpc/node.cc, rpc/link/directory.cc, `Connector` and
 /// `DiscoveryDriver`. Destroying it kills it.
-class Node {
+class FakeNode {
  public:
-  Node(Stage& stage, Host& host, Hello own);
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
-  ~Node();
+  FakeNode(Cluster& cluster, Host& host, Hello own);
+  FakeNode(const FakeNode&) = delete;
+  FakeNode& operator=(const FakeNode&) = delete;
+  ~FakeNode();
 
   std::uint64_t instance() const { return process_.own.instance; }
   void listen();
@@ -42,30 +42,30 @@ class Node {
   // A caller that waits for credit.
   struct Waiter {
     Record* record;
-    std::shared_ptr<Link> link{};
+    std::shared_ptr<FakeLink> link{};
     OutgoingCalls::WaiterId turn = 0;
   };
 
   bool try_submit(Waiter& waiter);
   void serve_waiters();
-  std::shared_ptr<Link> route(const std::string& to);
-  std::shared_ptr<Link> least_loaded(const std::string& pattern) const;
+  std::shared_ptr<FakeLink> route(const std::string& to);
+  std::shared_ptr<FakeLink> least_loaded(const std::string& pattern) const;
   void stop_listening();
   void sweep();
-  void sweep_link(Link& link);
+  void sweep_link(FakeLink& link);
   void follow_neighbours();
   void follow_leads();
 
   World& world_;
-  const std::unique_ptr<Service> service_;
+  const std::unique_ptr<FakeService> service_;
   Process process_;
   Discovery discovery_;
-  std::map<std::string, std::uint64_t> streams_;  // That discovery knows of.
-  std::list<HandshakeDriver> handshakes_;
-  std::list<Dialler> diallers_;
-  std::map<std::string, Dialler> discovery_diallers_;
+  std::map<std::string, std::uint64_t> streams_;  // The ones that discovery knows of.
+  std::list<FakeHandshakeDriver> handshakes_;
+  std::list<FakeDialler> diallers_;
+  std::map<std::string, FakeDialler> discovery_diallers_;
   std::vector<Waiter> waiters_;
-  std::vector<std::shared_ptr<Pending>> calls_;
+  std::vector<std::shared_ptr<FakeCall>> calls_;
   bool is_closing_ = false;
 };
 

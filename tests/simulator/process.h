@@ -14,11 +14,11 @@
 
 namespace oxcart::rpc::simulator {
 
-class Link;
-class Service;
+class FakeLink;
+class FakeService;
 
 /// What the processes of one run have in common.
-struct Stage {
+struct Cluster {
   World world;
   Network network;
   Ledger ledger{world};
@@ -39,12 +39,12 @@ struct Process {
   /// A real sweep runs on another thread, so much may happen first.
   void sweep_soon() { sweep_by(world.now + world.random.up_to(1ms)); }
 
-  Stage& stage;
+  Cluster& cluster;
   World& world;
   Host& host;
   const Hello own;
-  Service& service;
-  std::map<std::string, std::shared_ptr<Link>> links{};
+  FakeService& service;
+  std::map<std::string, std::shared_ptr<FakeLink>> links{};
   Budget budget{own.limits.max_total_queued_bytes};
   FunctionList functions{};
   TimePoint sweep_at = kNever;

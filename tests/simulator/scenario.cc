@@ -46,28 +46,32 @@ struct Setting {
 };
 
 /// A name, and the process that has it now.
-struct Member {
+struct NodeSlot {
   Host* host;
   bool listens;
   std::vector<Address> dials{};
-  std::unique_ptr<Node> node{};
+  std::unique_ptr<FakeNode> node{};
 };
 
-class Scenario {
+class CallScenario {
  public:
-  Scenario(Random random, const Setting& setting, bool is_traced)
-      : setting_(setting), stage_{{random, is_traced}, {stage_.world, setting.network}} {}
+  CallScenario(Random random, const Setting& setting, bool is_traced)
+      : setting_(setting), cluster_{{random, is_traced}, {cluster_.world, setting.network}} {}
 
-  SharedCounter run() {
+  Totals run() {
     world_.trace("Climate {}, window {}, dead_after {:g} s", static_cast<int>(setting_.climate),
                  setting_.window, in_seconds(setting_.dead_after));
-    cast();
+    create_nodes();
     schedule_calls();
     schedule_faults();
     run_until(TimePoint(setting_.span));
     heal();
     demand_progress();
-    return {stage_.ledger.size(), stage_.ledger.results(), faults_, stage_.resumes, steps_};
+    return {{"calls", cluster_.ledger.size()},
+            {"results", cluster_.ledger.results()},
+            {"faults", faults_},
+            {"resumes", cluster_.resumes},
+            {"steps", steps_}};
   }
 
  private:
@@ -75,22 +79,22 @@ class Scenario {
     agenda_.emplace(time, std::move(action));
   }
   TimePoint some_time() { return TimePoint(random_.up_to(setting_.span)); }
-  Member& some_member() { return members_[random_.below(members_.size())]; }
+  NodeSlot& some_slot() { return slots_[random_.below(slots_.size())]; }
   bool may_lose_calls() const { return setting_.climate >= Climate::kKills; }
 
-  bool can_act(const Member& member) const {
-    return member.node && !member.node->is_closing() && world_.now > member.host->frozen_until;
+  bool can_act(const NodeSlot& slot) const {
+    return slot.node && !slot.node->is_closing() && world_.now > slot.host->frozen_until;
   }
 
   void run_until(TimePoint end) {
     for (;;) {
       TimePoint next = agenda_.empty() ? kNever : agenda_.begin()->first;
-      Node* woken = nullptr;
-      for (const Member& member : members_) {
-        const TimePoint time = std::max(member.host->wake_at, member.host->frozen_until);
-        if (!member.node || time > next) continue;
+      FakeNode* woken = nullptr;
+      for (const NodeSlot& slot : slots_) {
+        const TimePoint time = std::max(slot.host->wake_at, slot.host->frozen_until);
+        if (!slot.node || time > next) continue;
         next = time;
-        woken = member.node.get();
+        woken = slot.node.get();
       }
       if (next > end) break;
       require(++steps_ < kMostSteps, "the nodes spin");
@@ -101,24 +105,24 @@ class Scenario {
   }
 
   // Everyone dials the hub. Other links come from discovery, or from dialling that crosses.
-  void cast() {
+  void create_nodes() {
     for (const std::string_view name : {"hub", "model-0", "model-1", "client", "outbound"}) {
-      if (members_.size() >= 2 && random_.one_in(3)) continue;
-      members_.push_back({&stage_.network.add_host(std::string(name)), name != "outbound"});
+      if (slots_.size() >= 2 && random_.one_in(3)) continue;
+      slots_.push_back({&cluster_.network.add_host(std::string(name)), name != "outbound"});
     }
-    for (Member& member : members_) {
-      for (const Member& other : members_) {
-        if (&other == &member || !other.listens) continue;
-        if (&other == &members_.front() || random_.one_in(5)) {
-          member.dials.push_back(other.host->address);
+    for (NodeSlot& slot : slots_) {
+      for (const NodeSlot& other : slots_) {
+        if (&other == &slot || !other.listens) continue;
+        if (&other == &slots_.front() || random_.one_in(5)) {
+          slot.dials.push_back(other.host->address);
         }
       }
-      at(random_.one_in(8) ? some_time() : TimePoint(), [this, &member] { start(member); });
+      at(random_.one_in(8) ? some_time() : TimePoint(), [this, &slot] { start(slot); });
     }
   }
 
-  void start(Member& member) {
-    Hello hello{member.host->name, random_.next()};
+  void start(NodeSlot& slot) {
+    Hello hello{slot.host->name, random_.next()};
     hello.limits.max_queued_bytes = random_.one_in(4) ? setting_.window / 2 : setting_.window;
     hello.limits.dead_after = random_.one_in(8) ? setting_.dead_after * 3 / 4 : setting_.dead_after;
     hello.limits.handshake_timeout = kHandshakeTimeout;
@@ -129,9 +133,9 @@ class Scenario {
     if (!random_.one_in(6)) hello.features |= kFeatureGrants;
     hello.limits.max_total_queued_bytes = setting_.window * random_.pick({1, 2, 8, 400}) / 4;
     world_.trace("{} starts as {:x}, with features {}", hello.name, hello.instance, hello.features);
-    member.node = std::make_unique<Node>(stage_, *member.host, std::move(hello));
-    if (member.listens) member.node->listen();
-    for (const Address& address : member.dials) member.node->connect(address);
+    slot.node = std::make_unique<FakeNode>(cluster_, *slot.host, std::move(hello));
+    if (slot.listens) slot.node->listen();
+    for (const Address& address : slot.dials) slot.node->connect(address);
   }
 
   std::size_t some_size() {
@@ -141,7 +145,7 @@ class Scenario {
     return random_.below(random_.pick({1, 100, 100, 1000, 4000}));
   }
 
-  void call(const Member& caller, const std::string& to, std::string_view function) {
+  void call(const NodeSlot& caller, const std::string& to, std::string_view function) {
     if (!can_act(caller)) return;
     const Duration timeout = random_.pick<Duration>({1ms, 50ms, 2s, kLongTimeout, kLongTimeout});
     caller.node->call({
@@ -161,8 +165,8 @@ class Scenario {
   // Calls come in bursts, so that they meet in queues and run out of credit.
   void schedule_calls() {
     for (std::uint64_t bursts = 2 + random_.below(10); bursts > 0; --bursts) {
-      const Member& caller = some_member();
-      const Member& server = some_member();
+      const NodeSlot& caller = some_slot();
+      const NodeSlot& server = some_slot();
       if (&caller == &server) continue;
       const bool has_glob = !caller.host->name.starts_with("model") && random_.one_in(5);
       const std::string to = has_glob ? "model-*" : server.host->name;
@@ -196,11 +200,11 @@ class Scenario {
   }
 
   void strike() {
-    Network& network = stage_.network;
+    Network& network = cluster_.network;
     if (setting_.climate == Climate::kPause) {
-      return random_.one_in(2) ? freeze(some_member()) : partition(*some_member().host);
+      return random_.one_in(2) ? freeze(some_slot()) : partition(*some_slot().host);
     }
-    if (setting_.climate == Climate::kKills) return stop(some_member());
+    if (setting_.climate == Climate::kKills) return stop(some_slot());
     if (setting_.climate == Climate::kBriefCuts) {
       if (random_.one_in(3)) network.cut_next(Cut::kBoth);
       // Two cuts outlast the listener's grace, so that it fails its own calls: one that the
@@ -215,18 +219,18 @@ class Scenario {
       case 1:
         return network.cut_one(cut);
       case 2:
-        return network.cut_all_of(*some_member().host, cut);
+        return network.cut_all_of(*some_slot().host, cut);
       case 3:
-        return partition(*some_member().host);
+        return partition(*some_slot().host);
       case 4:
-        return freeze(some_member());
+        return freeze(some_slot());
       case 5: {
-        Member& member = some_member();
-        network.cut_all_of(*member.host, Cut::kSilent);
-        return stop(member);
+        NodeSlot& slot = some_slot();
+        network.cut_all_of(*slot.host, Cut::kSilent);
+        return stop(slot);
       }
       default:
-        return stop(some_member());
+        return stop(some_slot());
     }
   }
 
@@ -242,40 +246,40 @@ class Scenario {
   void partition(const Host& host) {
     const TimePoint end = end_of_outage();
     world_.trace("{} is partitioned for {:g} s", host.name, in_seconds(end - world_.now));
-    for (const Member& other : members_) {
-      if (!random_.one_in(3)) stage_.network.block(host, *other.host, end);
-      if (!random_.one_in(3)) stage_.network.block(*other.host, host, end);
+    for (const NodeSlot& other : slots_) {
+      if (!random_.one_in(3)) cluster_.network.block(host, *other.host, end);
+      if (!random_.one_in(3)) cluster_.network.block(*other.host, host, end);
     }
   }
 
-  void freeze(const Member& member) {
-    if (!can_act(member)) return;
-    Host& host = *member.host;
+  void freeze(const NodeSlot& slot) {
+    if (!can_act(slot)) return;
+    Host& host = *slot.host;
     host.frozen_until = end_of_outage();
     world_.trace("{} freezes for {:g} s", host.name, in_seconds(host.frozen_until - world_.now));
   }
 
-  void stop(Member& member) {
-    if (!can_act(member)) return;
-    if (random_.one_in(2)) return kill(member);
-    world_.trace("{} closes", member.host->name);
-    member.node->say_goodbye();
-    at(world_.now + random_.up_to(kLinger), [this, &member] {
-      member.node->disconnect();
-      kill(member);
+  void stop(NodeSlot& slot) {
+    if (!can_act(slot)) return;
+    if (random_.one_in(2)) return kill(slot);
+    world_.trace("{} closes", slot.host->name);
+    slot.node->say_goodbye();
+    at(world_.now + random_.up_to(kLinger), [this, &slot] {
+      slot.node->disconnect();
+      kill(slot);
     });
   }
 
-  void kill(Member& member) {
-    world_.trace("{} is gone", member.host->name);
-    stage_.ledger.on_death(member.node->instance(),
-                           setting_.climate == Climate::kKills ? world_.now + 1s : kNever);
-    member.node.reset();
-    at(end_of_outage(), [this, &member] { start(member); });
+  void kill(NodeSlot& slot) {
+    world_.trace("{} is gone", slot.host->name);
+    cluster_.ledger.on_death(slot.node->instance(),
+                             setting_.climate == Climate::kKills ? world_.now + 1s : kNever);
+    slot.node.reset();
+    at(end_of_outage(), [this, &slot] { start(slot); });
   }
 
   void heal() {
-    stage_.network.defuse();
+    cluster_.network.defuse();
     run_until(world_.now + kLinger);
     run_until(std::max(world_.now, healed_at_));
     world_.trace("the faults are over");
@@ -286,7 +290,7 @@ class Scenario {
 
   void await_calls() {
     const TimePoint end = world_.now + kLongTimeout;
-    while (const Record* record = stage_.ledger.first_open()) {
+    while (const Record* record = cluster_.ledger.first_open()) {
       require(world_.now < end, "call {} hangs", record->number);
       run_until(world_.now + 50ms);
     }
@@ -294,8 +298,8 @@ class Scenario {
 
   // A call as large as the window goes only if all of that function's credit has come back.
   void demand_progress() {
-    for (const Member& caller : members_) {
-      for (const Member& server : members_) {
+    for (const NodeSlot& caller : slots_) {
+      for (const NodeSlot& server : slots_) {
         if (&caller == &server) continue;
         for (const std::string_view function : kFunctions) {
           caller.node->call({server.host->name, function, setting_.window});
@@ -304,14 +308,14 @@ class Scenario {
     }
     await_calls();
     run_until(world_.now + setting_.dead_after / 4);
-    for (const Member& member : members_) member.node->check_at_rest();
+    for (const NodeSlot& slot : slots_) slot.node->check_at_rest();
   }
 
   const Setting setting_;
-  Stage stage_;
-  World& world_ = stage_.world;
+  Cluster cluster_;
+  World& world_ = cluster_.world;
   Random& random_ = world_.random;
-  std::vector<Member> members_;
+  std::vector<NodeSlot> slots_;
   std::multimap<TimePoint, std::function<void()>> agenda_;
   std::vector<TimePoint> busy_times_;
   TimePoint healed_at_;
@@ -321,10 +325,10 @@ class Scenario {
 
 }  // namespace
 
-SharedCounter run_scenario(std::uint64_t seed, bool is_traced) {
+Totals run_call_scenario(std::uint64_t seed, bool is_traced) {
   Random random(Random(seed).next());
   const Setting setting(random);
-  return Scenario(random, setting, is_traced).run();
+  return CallScenario(random, setting, is_traced).run();
 }
 
 }  // namespace oxcart::rpc::simulator

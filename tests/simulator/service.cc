@@ -13,23 +13,23 @@
 namespace oxcart::rpc::simulator {
 namespace {
 
-struct Task {
-  std::shared_ptr<Request> request;
+struct QueuedCall {
+  std::shared_ptr<FakeRequest> request;
   FairShare::Ticket ticket;
   TimePoint arrival;
 };
-using Policy = BatchPolicy<Task>;
+using Policy = BatchPolicy<QueuedCall>;
 
-struct Function {
+struct FakeFunction {
   std::int64_t max_size;
   Duration longest_run;
   Policy policy;
-  std::vector<Task> paused{};
+  std::vector<QueuedCall> paused{};
   std::optional<Policy::Batch> running{};
   TimePoint done_at = kNever;
 };
 
-class BatchingService final : public Service {
+class BatchingService final : public FakeService {
  public:
   BatchingService(World& world, Ledger& ledger) : world_(world), ledger_(ledger) {
     Random& random = world.random;
@@ -38,7 +38,7 @@ class BatchingService final : public Service {
     define(4, 10ms, random.pick<std::optional<Duration>>({std::nullopt, 1ms, 100ms}));
   }
 
-  void on_request(std::shared_ptr<Request> request) override {
+  void on_request(std::shared_ptr<FakeRequest> request) override {
     const Record& record = *request->record;
     const FairShare::Ticket ticket =
         share_.admit(request->link.get(), record.priority, record.rows);
@@ -55,7 +55,7 @@ class BatchingService final : public Service {
     const bool has_abandoned = std::exchange(has_abandoned_, false);
     const bool has_resumed = std::exchange(has_resumed_, false);
     TimePoint next = kNever;
-    for (Function& function : functions_) {
+    for (FakeFunction& function : functions_) {
       if (has_abandoned) drop_unwanted(function);
       if (has_resumed) requeue_resumed(function);
       if (world_.now >= function.done_at) finish(function);
@@ -70,14 +70,14 @@ class BatchingService final : public Service {
     functions_.push_back({max_size, longest_run, Policy({.max_size = max_size}, max_wait)});
   }
 
-  static void push(Function& function, const Task& task) {
+  static void push(FakeFunction& function, const QueuedCall& task) {
     const Record& record = *task.request->record;
     const std::uint64_t lane = function.max_size > 1 && record.number % 4 == 0 ? 1 : 0;
     function.policy.add(task, lane, record.rows, task.arrival, {}, task.ticket.rank());
   }
 
-  bool is_over(const Task& task) const {
-    Request& request = *task.request;
+  bool is_over(const QueuedCall& task) const {
+    FakeRequest& request = *task.request;
     if (!request.is_answered && (request.abandoned || world_.now >= request.arrival.deadline)) {
       request.link->fail(request, {ErrorKind::kTimeout, "it timed out in the server's queue",
                                    request.record->rows_started > 0});
@@ -85,30 +85,30 @@ class BatchingService final : public Service {
     return request.is_answered;
   }
 
-  void drop_unwanted(Function& function) const {
-    const auto is_dead = [this](const Task& task) { return is_over(task); };
+  void drop_unwanted(FakeFunction& function) const {
+    const auto is_dead = [this](const QueuedCall& task) { return is_over(task); };
     function.policy.remove_if(is_dead);
     std::erase_if(function.paused, is_dead);
   }
 
-  static void requeue_resumed(Function& function) {
-    std::erase_if(function.paused, [&function](const Task& task) {
+  static void requeue_resumed(FakeFunction& function) {
+    std::erase_if(function.paused, [&function](const QueuedCall& task) {
       if (task.request->arrival.flow->is_paused()) return false;
       push(function, task);
       return true;
     });
   }
 
-  static bool must_wait(const Function& function, const Request& request) {
-    const auto shares_flow = [&request](const Task& other) {
+  static bool must_wait(const FakeFunction& function, const FakeRequest& request) {
+    const auto shares_flow = [&request](const QueuedCall& other) {
       return other.request->arrival.flow == request.arrival.flow;
     };
     return request.record->rows_started == 0 &&
            (request.arrival.flow->is_paused() || std::ranges::any_of(function.paused, shares_flow));
   }
 
-  void start(Function& function) {
-    function.running = function.policy.take(world_.now, [&](const Task& task) {
+  void start(FakeFunction& function) {
+    function.running = function.policy.take(world_.now, [&](const QueuedCall& task) {
       if (is_over(task)) return true;
       if (!must_wait(function, *task.request)) return false;
       function.paused.push_back(task);
@@ -117,7 +117,7 @@ class BatchingService final : public Service {
     if (!function.running) return;
     std::int64_t rows = 0;
     for (const Policy::Slice& slice : function.running->slices) {
-      Request& request = *slice.task.request;
+      FakeRequest& request = *slice.task.request;
       require(world_.now < request.arrival.deadline, "call {} started after it had expired",
               request.record->number);
       slice.task.ticket.redeem();
@@ -128,9 +128,9 @@ class BatchingService final : public Service {
     function.done_at = world_.now + world_.random.up_to(function.longest_run);
   }
 
-  static void finish(Function& function) {
+  static void finish(FakeFunction& function) {
     for (const Policy::Slice& slice : function.running.value().slices) {
-      Request& request = *slice.task.request;
+      FakeRequest& request = *slice.task.request;
       const Record& record = *request.record;
       if (request.is_answered) continue;
       if (record.raises) {
@@ -146,14 +146,14 @@ class BatchingService final : public Service {
   World& world_;
   Ledger& ledger_;
   FairShare share_;
-  std::deque<Function> functions_;  // In the order of `kFunctions`.
+  std::deque<FakeFunction> functions_;  // In the order of `kFunctions`.
   bool has_abandoned_ = false;
   bool has_resumed_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Service> Service::make(World& world, Ledger& ledger) {
+std::unique_ptr<FakeService> FakeService::make(World& world, Ledger& ledger) {
   return std::make_unique<BatchingService>(world, ledger);
 }
 

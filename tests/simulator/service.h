@@ -10,25 +10,25 @@
 
 namespace oxcart::rpc::simulator {
 
-class Link;
+class FakeLink;
 
 inline constexpr std::array<std::string_view, 3> kFunctions{"quick", "slow", "batched"};
 
-struct Request {
-  std::shared_ptr<Link> link;
+struct FakeRequest {
+  std::shared_ptr<FakeLink> link;
   Record* record = nullptr;
   LinkProtocol::Arrival arrival{};
   std::atomic<bool> abandoned{false};
   bool is_answered = false;
 };
 
-/// Queues and runs a process's requests as src/functions does, with one worker for each function.
-class Service {
+/// Queues and runs a process's requests as src/serving does, with one worker for each function.
+class FakeService {
  public:
-  static std::unique_ptr<Service> make(World& world, Ledger& ledger);
-  virtual ~Service() = default;
+  static std::unique_ptr<FakeService> make(World& world, Ledger& ledger);
+  virtual ~FakeService() = default;
 
-  virtual void on_request(std::shared_ptr<Request> request) = 0;
+  virtual void on_request(std::shared_ptr<FakeRequest> request) = 0;
   virtual void on_effects(const Effects& effects) = 0;
   /// Returns when it is next needed.
   virtual TimePoint step() = 0;

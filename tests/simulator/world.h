@@ -6,7 +6,9 @@
 #include <chrono>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "oxcart/rpc/clock.h"
@@ -38,7 +40,7 @@ class Random {
   std::uint64_t state_;
 };
 
-/// The promise is broken.
+/// A guarantee of the product is broken.
 class Violation : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -48,6 +50,9 @@ template <typename... Args>
 void require(bool holds, fmt::format_string<Args...> otherwise, Args&&... args) {
   if (!holds) throw Violation(fmt::format(otherwise, std::forward<Args>(args)...));
 }
+
+/// What a run has been through, by the name of each thing that it counts.
+using Totals = std::map<std::string_view, std::uint64_t>;
 
 /// The only clock and the only source of chance.
 struct World {

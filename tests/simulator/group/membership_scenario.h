@@ -2,11 +2,13 @@
 
 #include <cstdint>
 
+#include "world.h"
+
 namespace oxcart::rpc::simulator {
 
 /// Runs a broker's `Roster` and its members' `MemberStatus`es through joins, kills, freezes, lost
-/// links and restarts of the broker. Returns the number of views made. Throws if the group does not
+/// links and restarts of the broker. Throws if the group does not
 /// hold.
-std::uint64_t run_membership(std::uint64_t seed, bool is_traced);
+Totals run_membership_scenario(std::uint64_t seed, bool is_traced);
 
 }  // namespace oxcart::rpc::simulator

@@ -1,4 +1,4 @@
-#include "membership.h"
+#include "group/membership_scenario.h"
 
 #include <deque>
 #include <list>
@@ -40,12 +40,12 @@ struct GroupProcess {
   TimePoint frozen_until{};
 };
 
-class GroupScenario {
+class MembershipScenario {
  public:
-  GroupScenario(std::uint64_t seed, bool is_traced)
+  MembershipScenario(std::uint64_t seed, bool is_traced)
       : world_{Random(~seed), is_traced}, min_size_(random().pick<std::uint64_t>({1, 1, 2, 3})) {}
 
-  std::uint64_t run() {
+  Totals run() {
     restart_broker();
     for (std::uint64_t faults = random().below(25); faults > 0; --faults) {
       disturb();
@@ -69,7 +69,7 @@ class GroupScenario {
     require(
         std::ranges::equal(settled.members, std::span(last.members).first(settled.members.size())),
         "a broker's restart changed who is oldest");
-    return views_.size();
+    return {{"views", views_.size()}};
   }
 
  private:
@@ -241,8 +241,8 @@ class GroupScenario {
 
 }  // namespace
 
-std::uint64_t run_membership(std::uint64_t seed, bool is_traced) {
-  return GroupScenario(seed, is_traced).run();
+Totals run_membership_scenario(std::uint64_t seed, bool is_traced) {
+  return MembershipScenario(seed, is_traced).run();
 }
 
 }  // namespace oxcart::rpc::simulator
