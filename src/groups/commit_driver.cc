@@ -9,19 +9,24 @@
 #include "runtime/background_error.h"
 
 namespace oxcart {
+namespace {
+
+GroupFeatures features_of(const PeerOptions& options, const GroupSetup& setup) {
+  return kExtendedGroup | (options.insecure && setup.can_use_gloo ? kInsecureGroup : 0);
+}
+
+}  // namespace
 
 CommitDriver::CommitDriver(const GroupContext& group, GroupSetup setup, Events events)
     : group_(group),
       setup_(std::move(setup)),
       events_(std::move(events)),
-      protocol_(
-          {.group = group.service,
-           .backend = setup_.backend_name,
-           .features = kExtendedGroup |
-                       (group.peer.options.insecure && setup_.can_use_gloo ? kInsecureGroup : 0),
-           .timeout = group.peer.options.timeout,
-           .dead_after = group.peer.options.limits.dead_after,
-           .rules = group.peer.rules}) {}
+      protocol_({.group = group.service,
+                 .backend = setup_.backend_name,
+                 .features = features_of(group.peer.options, setup_),
+                 .timeout = group.peer.options.timeout,
+                 .dead_after = group.peer.options.limits.dead_after,
+                 .rules = group.peer.rules}) {}
 
 // Events.
 

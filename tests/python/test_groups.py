@@ -294,9 +294,7 @@ def _join_and_leave(parent, club_address, backend):
     counts = []
     for peer in peers:
         peer.connect(club_address)
-        peer.submit(
-            peer.name, "nothing"
-        ).exception()  # A coordinator needs its own link.
+        peer.submit(peer.name, "nothing").exception()  # A coordinator needs its own link.
     for turn in range(12):
         name = f"{peers[0].name}-{turn}"
         groups = [oxcart.Group(peer, name, min_size=2, backend=backend) for peer in peers]

@@ -1,5 +1,6 @@
 #include "oxcart/broker.h"
 
+#include <concepts>
 #include <list>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "groups/membership/messages.h"
 #include "groups/membership/roster.h"
+#include "oxcart/base/cases.h"
 #include "runtime/peer_context.h"
 
 namespace oxcart {
@@ -44,14 +46,15 @@ class BrokerService final : public BuiltinService,
   }
 
   void on_request(std::string_view verb, std::unique_ptr<rpc::Request>& request) override {
-    const auto post = [&](auto message) {
+    const auto post = [&](std::derived_from<MemberStatus> auto message) {
       message.member.name = request->caller();
       executor_.post([this, message, shared = std::shared_ptr(std::move(request))] {
         executor_.assert_current();
         serve(message, shared);
       });
     };
-    std::visit(post,
+    const auto greet = [&](const wire::GreetBroker& /*greeting*/) { request->reply({}); };
+    std::visit(Cases{greet, post},
                wire::read_request<wire::BrokerRequest>(verb, wire::payload_of(request->message())));
   }
 
@@ -81,10 +84,6 @@ class BrokerService final : public BuiltinService,
     std::list<HeldRequest> attending{};
     std::list<HeldRequest> asking{};
   };
-
-  static void serve(const wire::GreetBroker& /*greeting*/, const SharedRequest& request) {
-    request->reply({});
-  }
 
   void serve(const wire::Attend& status, const SharedRequest& request) OXCART_REQUIRES(executor_) {
     const TimePoint now = Clock::now();

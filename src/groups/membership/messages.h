@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <variant>
 
@@ -11,9 +12,12 @@ namespace oxcart::wire {
 
 inline constexpr std::string_view kBrokerService = "broker";
 
-/// Finds the broker, which answers at once.
-struct GreetBroker : MemberStatus {
+/// Finds the broker, which answers at once and has no use for the status.
+struct GreetBroker {
   static constexpr std::string_view kVerb = "greet";
+  static void fields(auto& self, auto& io) { io.optional(self.status); }
+
+  std::optional<MemberStatus> status;
 };
 
 /// It is never answered. The member is present for as long as the call lasts.
