@@ -1,36 +1,34 @@
 # Decides whether to build the CUDA kernels, says so, and sets OXCART_BACKEND to cuda or none.
+# They bring their own CUDA runtime, so they need no torch, and work beside any.
 
 # Sets `reason` to why the kernels cannot be built, or leaves it empty.
 function(oxcart_find_nvcc reason)
-  string(JSON accelerator GET "${TORCH_BUILD}" accelerator)
   if(OXCART_KERNELS STREQUAL "OFF")
     set(${reason} "OXCART_KERNELS is OFF" PARENT_SCOPE)
     return()
-  elseif(NOT accelerator MATCHES "^CUDA ([0-9]+)")
-    set(${reason} "torch is not a CUDA build" PARENT_SCOPE)
-    return()
   endif()
-  set(major ${CMAKE_MATCH_1})
 
   # Enabling a language would fill a host's cache with our choice of compiler and architectures.
   if(NOT PROJECT_IS_TOP_LEVEL)
-    set(${reason} "the host project has not enabled the language CUDA, version ${major}" PARENT_SCOPE)
-    if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^${major}\\.")
+    set(${reason} "the host project has not enabled the language CUDA, version 12 or later" PARENT_SCOPE)
+    if(CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
       set(${reason} "" PARENT_SCOPE)
     endif()
     return()
   endif()
 
-  set(${reason} "no nvcc of CUDA ${major}, torch's version, was found" PARENT_SCOPE)
+  set(${reason} "no nvcc of CUDA 12 or later was found" PARENT_SCOPE)
   find_program(on_path nvcc NO_CACHE)
-  file(GLOB installed "/usr/local/cuda/bin/nvcc" "/usr/local/cuda-${major}*/bin/nvcc")
+  file(GLOB installed "/usr/local/cuda/bin/nvcc" "/usr/local/cuda-*/bin/nvcc")
   set(candidates "$ENV{CUDA_HOME}/bin/nvcc" "${on_path}" ${installed})
-  if(NOT "$ENV{CUDACXX}" STREQUAL "")
+  if(CMAKE_CUDA_COMPILER)
+    set(candidates "${CMAKE_CUDA_COMPILER}")
+  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
     set(candidates "$ENV{CUDACXX}")
   endif()
   foreach(nvcc IN LISTS candidates)
     execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE version ERROR_QUIET)
-    if(NOT version MATCHES "release ${major}\\.")
+    if(NOT version MATCHES "release ([0-9]+)\\." OR CMAKE_MATCH_1 LESS 12)
       continue()
     endif()
     # nvcc refuses a host compiler that is newer than itself, which must not stop an install.
@@ -49,6 +47,37 @@ function(oxcart_find_nvcc reason)
   endforeach()
 endfunction()
 
+# Sets `result` to the architectures that were asked for, less those before sm_70, which lack
+# __grid_constant__. If that leaves none, it is the first of each major version that nvcc has, whose
+# code runs on the rest of that version, and PTX for the newest, which later GPUs compile.
+function(oxcart_choose_architectures result)
+  set(chosen "$ENV{CUDAARCHS}")
+  if(DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(chosen "${CMAKE_CUDA_ARCHITECTURES}")
+  endif()
+  set(too_old "^([1-6][0-9](-.*)?|all|all-major)$")
+  list(FILTER chosen EXCLUDE REGEX "${too_old}")
+  if(NOT chosen)
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE listed
+                    COMMAND_ERROR_IS_FATAL ANY)
+    string(REGEX MATCHALL "[0-9]+" known "${listed}")
+    list(FILTER known EXCLUDE REGEX "${too_old}")
+    list(SORT known COMPARE NATURAL)
+    set(chosen "")
+    set(last_major 0)
+    foreach(architecture IN LISTS known)
+      math(EXPR major "${architecture} / 10")
+      if(major GREATER last_major)
+        list(APPEND chosen ${architecture}-real)
+        set(newest ${architecture})
+        set(last_major ${major})
+      endif()
+    endforeach()
+    list(APPEND chosen ${newest}-virtual)
+  endif()
+  set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
+
 oxcart_find_nvcc(why_not)
 if(why_not AND OXCART_KERNELS STREQUAL "REQUIRED")
   oxcart_stop("the CUDA kernels are required, but ${why_not}")
@@ -62,14 +91,12 @@ endif()
 set(OXCART_BACKEND cuda)
 set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES all-major)
-endif()
+oxcart_choose_architectures(CMAKE_CUDA_ARCHITECTURES)
 enable_language(CUDA)
-# The static runtime, so that the extension needs no library that torch has not loaded.
 find_package(CUDAToolkit QUIET REQUIRED)
 
+# The static runtime looks for the driver only when it is called, so a machine needs no CUDA at all.
 add_library(oxcart::_cuda INTERFACE IMPORTED)
-target_link_libraries(oxcart::_cuda INTERFACE "${OXCART_TORCH_ROOT}/lib/libc10_cuda.so"
-                                              $<LINK_ONLY:CUDA::cudart_static>)
-message(STATUS "oxcart: CUDA kernels, built by ${CMAKE_CUDA_COMPILER} ${CMAKE_CUDA_COMPILER_VERSION}")
+target_link_libraries(oxcart::_cuda INTERFACE $<LINK_ONLY:CUDA::cudart_static>)
+message(STATUS "oxcart: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}, "
+               "built by ${CMAKE_CUDA_COMPILER} ${CMAKE_CUDA_COMPILER_VERSION}")
