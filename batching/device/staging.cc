@@ -20,6 +20,16 @@ void for_each_array(AnyLeaf& leaf, const Visit& visit) {
     std::ranges::for_each(composite->parts, visit);
 }
 
+// Indices and offsets are validated on the host, when the tensor is composed, and go to the device
+// only then. A validation that failed on a GPU would end its context.
+std::span<Array> arrays_to_upload(Leaf& leaf) {
+  if (auto* array = std::get_if<Array>(&leaf)) return {array, 1};
+  auto& composite = std::get<Composite>(leaf);
+  const std::span<Array> parts = composite.parts;
+  if (parts.empty() || composite.kind == CompositeKind::kNested) return parts;
+  return composite.kind == CompositeKind::kJagged ? parts.first(1) : parts.last(1);
+}
+
 // Sizes are read by the host, and a GPU has no use for the rest.
 std::vector<bool> leaves_that_stay(const Tree& tree) {
   std::vector<bool> stays;
@@ -90,15 +100,15 @@ Transfer Uploader::start(Tree tree) {
   bool has_device_arrays = false;
   for (std::size_t i = 0; i < stays.size(); ++i) {
     if (stays[i]) continue;
-    for_each_array(tree.leaves[i], [&](Array& array) {
+    for (Array& array : arrays_to_upload(tree.leaves[i])) {
       if (!array.device.is_cpu()) {
         has_device_arrays = true;
-        return;
+        continue;
       }
       array.kind = ArrayKind::kTensor;
       moving.push_back(&array);
       sources.push_back(pinned(array));
-    });
+    }
   }
   Transfer transfer;
   if (!moving.empty()) {

@@ -119,6 +119,21 @@ TEST_F(Staging, ABatcherReportsAMissingOrFailingDevice) {
   EXPECT_TRUE(same(download(batcher.get().value()), all(2, {1, 4})));
 }
 
+TEST_F(Staging, IndicesStayOnTheHostToBeValidated) {
+  const Array part = counting_array({2});
+  const Tree tree = list({leaf(Composite{CompositeKind::kCsr, false, {1, 2}, {part, part, part}}),
+                          leaf(Composite{CompositeKind::kJagged, false, {1}, {part, part}}),
+                          leaf(Composite{CompositeKind::kNested, false, {}, {part, part}})});
+  Uploader uploader(gpu(1));
+  const Tree uploaded = uploader.receive(uploader.start(tree));
+  std::vector<Device> devices;
+  for (const Leaf& composite : uploaded.leaves) {
+    for (const Array& array : std::get<Composite>(composite).parts) devices.push_back(array.device);
+  }
+  EXPECT_THAT(devices, testing::ElementsAre(kCpu, kCpu, gpu(1), gpu(1), kCpu, gpu(1), gpu(1)));
+  EXPECT_TRUE(same(download(uploaded), tree));
+}
+
 TEST_F(Staging, AGpuIsAnErrorWithNoAccelerator) {
   Accelerator::install(nullptr);
   EXPECT_THAT(thrown<std::invalid_argument>([] { return Batcher(on_device(1)).size(); }),
