@@ -138,8 +138,8 @@ install-matrix: build $(VENV)/.group-test
 gpu-check:
 	scripts/gpu-check $(if $(wildcard $(VENV)/.package),$(BIN)/python,$(PYTHON))
 
-gpu-kit: build-packages
-	scripts/gpu-kit
+gpu-kit: build-packages $(VENV)/.package
+	scripts/gpu-kit $(BIN)/python
 
 # Linters
 
