@@ -23,4 +23,7 @@ void bind_plain_steps(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
 void bind_process(pybind11::module_& module);
 
+/// Lets the core reach GPUs through torch, which is imported only when one is asked for.
+void install_accelerator();
+
 }  // namespace oxcart::python

@@ -27,4 +27,5 @@ PYBIND11_MODULE(_core, module) {
   python::bind_plain_steps(module);
   python::bind_inspection(module);
   python::bind_process(module);
+  python::install_accelerator();
 }

@@ -1,9 +1,22 @@
-"""These tests need only torch and pytest. With no GPU, those that can run on the CPU instead."""
+"""These tests need only torch and pytest.
 
+With no GPU, those that can run on the CPU instead, and `test_rehearsal.py` runs them once more on
+the GPUs of `fake_cuda.py`.
+"""
+
+import os
+
+import fake_cuda
+import fake_nccl
 import pytest
 import torch
 
 import oxcart
+
+IS_FAKE = os.environ.get("OXCART_FAKE_CUDA") == "1"
+if IS_FAKE:
+    fake_cuda.install()
+    fake_nccl.install()
 
 
 @pytest.fixture
@@ -16,6 +29,26 @@ def cuda(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     return device
+
+
+@pytest.fixture
+def second_gpu(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return torch.device("cuda", 1)
+
+
+@pytest.fixture
+def not_fake():
+    if IS_FAKE:
+        pytest.skip("the fake GPUs cannot do this")
+
+
+@pytest.fixture
+def fake():
+    if not IS_FAKE:
+        pytest.skip("looks inside the fake GPUs")
+    return fake_cuda
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ def test_mixed_devices_are_named(cuda):
 
 
 @pytest.mark.unsanitized
-def test_offsets_past_32_bits(cuda):
+def test_offsets_past_32_bits(cuda, not_fake):
     item = torch.arange(251, dtype=torch.uint8, device=cuda).repeat(2**32 // 251 + 9)
     padded = oxcart.pad([item[:5], item[1:]], value=7)
     assert padded.data[1].equal(item[1:])
@@ -112,7 +112,7 @@ def test_offsets_past_32_bits(cuda):
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("count", [3, 500])
-def test_it_runs_on_the_current_stream_and_never_waits_for_it(cuda, keep_busy, count):
+def test_it_runs_on_the_current_stream_and_never_waits_for_it(cuda, not_fake, keep_busy, count):
     items = [torch.zeros(n % 7 + 1, 4, device=cuda) for n in range(count)]
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
@@ -127,7 +127,7 @@ def test_it_runs_on_the_current_stream_and_never_waits_for_it(cuda, keep_busy, c
 
 
 @pytest.mark.unsanitized
-def test_a_plan_is_one_launch(cuda):
+def test_a_plan_is_one_launch(cuda, not_fake):
     items = [torch.ones(n + 1, 4, device=cuda) for n in range(200)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         oxcart.pad(items)
@@ -137,7 +137,7 @@ def test_a_plan_is_one_launch(cuda):
     assert "copy_by_table" in kernel
 
 
-def test_chunks_keep_the_devices_peak_near_one_chunk(cuda):
+def test_chunks_keep_the_devices_peak_near_one_chunk(cuda, not_fake):
     rows = torch.arange(64.0 * 256, device=cuda)[:, None]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -152,7 +152,7 @@ def test_a_device_that_is_not_there_is_refused(cuda):
 
 
 @pytest.mark.unsanitized
-def test_the_manuals_cuda_graph_example(cuda):
+def test_the_manuals_cuda_graph_example(cuda, not_fake):
     page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
     names = {}
