@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <exception>
 #include <stdexcept>
 #include <utility>
 
@@ -22,7 +23,8 @@ Batcher::Batcher(BatcherOptions options)
     : options_(std::move(options)),
       uploader_(options_.device.is_cpu() ? nullptr : std::make_unique<Uploader>(options_.device)),
       host_buffers_(std::make_unique<BufferPool>()),
-      open_rows_(std::make_unique<PaddedRows>()) {
+      open_rows_(std::make_unique<PaddedRows>()),
+      uses_gpu_(uploader_ != nullptr) {
   if (options_.size < 1) {
     throw std::invalid_argument(fmt::format("size must be at least 1, not {}", options_.size));
   }
@@ -69,7 +71,9 @@ bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, std::span<const Leaf
   check_spread(item, rows, limits_of(options_).rows_allowed(extents));
 
   Lock lock(mutex_);
-  if (!await_room(lock, until)) return false;
+  do {
+    if (!await_room(lock, until)) return false;
+  } while (await_writer(lock));
   if (closed_) throw BatchError("the batcher is closed");
   if (open_) {
     if (open_->join().mode != mode) {
@@ -79,17 +83,55 @@ bool Batcher::add_as_it_is(const Tree& item, JoinMode mode, std::span<const Leaf
     }
     open_->check(item);
   }
-
-  const std::size_t finished_before = finished_.size();
-  try {
-    copy_in(item, join, rows, extents);
-  } catch (...) {
-    if (open_ && open_->rows() == 0) open_.reset();  // The item that shaped it was refused.
-    if (finished_.size() > finished_before) announce(lock);
-    throw;
-  }
-  if (finished_.size() > finished_before) announce(lock);
+  uses_gpu_ = uses_gpu_ || !is_on_host(item);
+  write(lock, [&]() OXCART_REQUIRES(mutex_) { copy_in(item, join, rows, extents); });
   return true;
+}
+
+// Returns whether it had to wait.
+bool Batcher::await_writer(Lock<>& lock) {
+  if (!writer_) return false;
+  if (writer_ == std::this_thread::get_id()) {
+    throw BatchError("a signal handler cannot add to or flush a batcher that it has interrupted");
+  }
+  room_made_.wait(lock, [this]() OXCART_REQUIRES(mutex_) { return !writer_; });
+  return true;
+}
+
+// Runs `work` on the open batch, closes the batcher if that has been asked for, and hands over the
+// batches that were finished. It may release the lock.
+template <typename Work>
+void Batcher::write(Lock<>& lock, const Work& work) OXCART_NO_THREAD_SAFETY_ANALYSIS {
+  std::exception_ptr error;
+  const auto attempt = [&](const auto& step) OXCART_NO_THREAD_SAFETY_ANALYSIS {
+    const bool unlocks = uses_gpu_;
+    if (unlocks) {
+      writer_ = std::this_thread::get_id();
+      lock.unlock();
+    }
+    try {
+      step();
+    } catch (...) {
+      if (!error) error = std::current_exception();
+      if (open_ && open_->rows() == 0) open_.reset();  // The item that shaped it was refused.
+    }
+    if (unlocks) {
+      lock.lock();
+      writer_.reset();
+      room_made_.notify_all();
+    }
+  };
+  attempt(work);
+  if (drops_last_ && !closed_) {
+    attempt([this, drop = *drops_last_]() OXCART_REQUIRES(mutex_) { end_open_batch(drop); });
+    closed_ = true;
+    room_made_.notify_all();
+  }
+  if (closed_ || !written_.empty()) {
+    finished_.splice(finished_.end(), written_);
+    announce(lock);
+  }
+  if (error) std::rethrow_exception(error);
 }
 
 void Batcher::copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents) {
@@ -150,7 +192,7 @@ bool Batcher::await_room(Lock<>& lock, TimePoint until) {
 void Batcher::finish_batch() {
   const std::unique_ptr<BatchBuilder> builder = std::move(open_);
   Tree batch = builder->finish();
-  finished_.push_back(uploader_ ? uploader_->start(std::move(batch)) : Transfer{std::move(batch)});
+  written_.push_back(uploader_ ? uploader_->start(std::move(batch)) : Transfer{std::move(batch)});
   last_write_.reset();
 }
 
@@ -173,28 +215,29 @@ std::optional<Tree> Batcher::get(TimePoint until) {
   return uploader_ ? uploader_->receive(std::move(batch)) : std::move(batch.tree);
 }
 
+void Batcher::end_open_batch(bool drop) {
+  if (!open_) return;
+  if (drop) {
+    if (last_write_) last_write_->wait();  // As in the destructor.
+    open_.reset();
+  } else {
+    follow_last_write();
+    finish_batch();
+  }
+}
+
 void Batcher::flush() {
   Lock lock(mutex_);
-  if (!open_) return;
-  follow_last_write();
-  finish_batch();
-  announce(lock);
+  await_writer(lock);
+  write(lock, [this]() OXCART_REQUIRES(mutex_) { end_open_batch(/*drop=*/false); });
 }
 
 void Batcher::close(bool drop_last) {
   Lock lock(mutex_);
-  closed_ = true;
-  room_made_.notify_all();
-  try {
-    if (drop_last && last_write_) last_write_->wait();  // As in the destructor.
-    if (drop_last) open_.reset();
-    if (open_) follow_last_write();
-    if (open_) finish_batch();
-  } catch (...) {
-    announce(lock);
-    throw;
-  }
-  announce(lock);
+  if (!drops_last_) drops_last_ = drop_last;
+  if (writer_ == std::this_thread::get_id()) return;  // The write that this interrupted closes it.
+  await_writer(lock);
+  write(lock, [] {});
 }
 
 std::size_t Batcher::size() const {

@@ -3,6 +3,7 @@
 #include "oxcart/batching/staging.h"
 
 #include <future>
+#include <list>
 
 #include "fake_accelerator.h"
 #include "oxcart/batching/batcher.h"
@@ -117,6 +118,57 @@ TEST_F(Staging, ABatcherReportsAMissingOrFailingDevice) {
   fake->fail_uploads(false);
   batcher.stack(all(2));
   EXPECT_TRUE(same(download(batcher.get().value()), all(2, {1, 4})));
+}
+
+TEST_F(Staging, ABatcherHoldsNoLockWhileItCallsTheAccelerator) {
+  const Tree item = leaf(counting_array({4}).to(gpu(0)));
+  for (const Device device : {gpu(1), kCpu}) {
+    Batcher batcher({.size = 2, .device = device});
+    std::list<std::future<std::size_t>> looks;  // They outlast a lock that would block them.
+    fake->on_each_call([&] {
+      looks.push_back(std::async(std::launch::async, [&] { return batcher.size(); }));
+      EXPECT_EQ(looks.back().wait_for(std::chrono::seconds(20)), std::future_status::ready);
+    });
+    for (int i = 0; i < 3; ++i) batcher.stack(item);
+    batcher.flush();
+    batcher.stack(item);
+    batcher.close();
+    fake->on_each_call([] {});
+    EXPECT_EQ(batcher.size(), 3U);
+    EXPECT_FALSE(looks.empty());
+  }
+}
+
+TEST_F(Staging, ASignalHandlerMayCloseABatcherButNotAddToIt) {
+  Batcher batcher(on_device(2));
+  fake->on_each_call([&] {
+    EXPECT_THAT(thrown<BatchError>([&] { batcher.stack(all(9)); }), HasSubstr("interrupted"));
+    batcher.close();
+  });
+  batcher.stack(all(1));
+  fake->on_each_call([] {});
+  EXPECT_TRUE(same(download(batcher.get().value()), all(1, {1, 4})));
+  EXPECT_TRUE(batcher.exhausted());
+}
+
+TEST_F(Staging, ThreadsTakeTurnsToWriteToABatcher) {
+  BatcherOptions options = on_device(3);
+  options.capacity = 2;
+  Batcher batcher(options);
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (std::int64_t value = 1; value <= 4; ++value) {
+    threads.emplace_back([&batcher, value] {
+      for (int i = 0; i < 30; ++i) batcher.stack(all(value, {1}));
+    });
+  }
+  std::int64_t total = 0;
+  for (int i = 0; i < 40; ++i) {
+    const Tree batch = download(batcher.get().value());
+    for (const std::int64_t value : array_at(batch).to_vector<std::int64_t>()) total += value;
+    EXPECT_LE(batcher.size(), 2U);
+  }
+  EXPECT_EQ(total, 30 * (1 + 2 + 3 + 4));
 }
 
 TEST_F(Staging, IndicesStayOnTheHostToBeValidated) {

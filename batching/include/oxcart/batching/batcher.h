@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "oxcart/base/mutex.h"
@@ -88,12 +89,16 @@ class Batcher {
                     TimePoint until);
   std::vector<LeafRule> rules_for(const Tree& item) const;
   bool await_room(Lock<>& lock, TimePoint until) OXCART_REQUIRES(mutex_);
+  bool await_writer(Lock<>& lock) OXCART_REQUIRES(mutex_);
+  template <typename Work>
+  void write(Lock<>& lock, const Work& work) OXCART_REQUIRES(mutex_);
   void follow_last_write() const OXCART_REQUIRES(mutex_);
   void copy_in(const Tree& item, Join join, std::int64_t rows, const Extents& extents)
       OXCART_REQUIRES(mutex_);
   std::int64_t rows_that_fit(std::int64_t rows, const Extents& extents) const
       OXCART_REQUIRES(mutex_);
   void finish_batch() OXCART_REQUIRES(mutex_);
+  void end_open_batch(bool drop) OXCART_REQUIRES(mutex_);
   /// Releases the lock, and then wakes all who wait for a batch.
   void announce(Lock<>& lock) OXCART_REQUIRES(mutex_);
 
@@ -104,14 +109,21 @@ class Batcher {
   mutable Mutex mutex_;
   ConditionVariable has_batch_;
   ConditionVariable room_made_;
+  // Python's accelerator takes the GIL, and may run a signal handler. So with a GPU the writer
+  // releases the lock, and has the next four members to itself until it is done.
+  std::optional<std::thread::id> writer_ OXCART_GUARDED_BY(mutex_);
   std::unique_ptr<BatchBuilder> open_ OXCART_GUARDED_BY(mutex_);
   // It is kept up only if the open batch is padded.
   const std::unique_ptr<PaddedRows> open_rows_ OXCART_PT_GUARDED_BY(mutex_);
   // The latest write to the open batch's columns on the device.
   std::shared_ptr<Event> last_write_ OXCART_GUARDED_BY(mutex_);
+  std::list<Transfer> written_ OXCART_GUARDED_BY(mutex_);  // Finished during this write.
+
   std::list<Transfer> finished_ OXCART_GUARDED_BY(mutex_);
   std::map<std::uint64_t, std::function<void()>> callbacks_ OXCART_GUARDED_BY(mutex_);
   std::uint64_t next_callback_ OXCART_GUARDED_BY(mutex_) = 0;
+  bool uses_gpu_ OXCART_GUARDED_BY(mutex_);  // For its batches, or for any item so far.
+  std::optional<bool> drops_last_ OXCART_GUARDED_BY(mutex_);  // Set once `close` has been called.
   bool closed_ OXCART_GUARDED_BY(mutex_) = false;
 };
 
