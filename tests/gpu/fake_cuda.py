@@ -104,7 +104,8 @@ def current_stream(device=None):
 
 def set_stream(chosen):
     _thread.streams[chosen.device_index] = chosen
-    _thread.device = chosen.device_index
+    if _thread.device != chosen.device_index:
+        set_device(chosen.device)
 
 
 def set_device(device):

@@ -19,9 +19,11 @@ from oxcart import _accelerator
 def serve_on_the_second_gpu():
     with oxcart.Peer("peer", timeout=60) as peer:
         peer.define("negate", torch.neg, batch=oxcart.Batching(2, device="cuda:1"))
+        peer.define("move", lambda x: x.to("cuda:1"))
         batcher = oxcart.Batcher(1, device="cuda:1")
         for value in range(3):
             assert peer.call("peer", "negate", torch.tensor(value)) == -value
+            assert peer.call("peer", "move", torch.tensor(value)) == value
             batcher.stack(torch.ones(3))
             batcher.get()
         oxcart.Broker(peer)
@@ -77,18 +79,19 @@ def test_a_handler_starts_on_the_device_and_stream_of_define(
 ):
     def work(x):
         assert torch.cuda.current_stream() == stream
+        x = x.to(torch.cuda.current_device())
         keep_busy()
-        return x + 1
+        return x + 1, x.device.index
 
     async def work_later(x):
         await asyncio.sleep(0)
         return work(x)
 
     with torch.cuda.stream(stream := torch.cuda.Stream(second_gpu)):
-        handler = work_later if is_async else work
-        server.define("placed", handler, batch=oxcart.Batching(2, device=second_gpu))
-        server.define("unplaced", handler)
-    assert remote.placed(torch.tensor(1)) == remote.unplaced(torch.tensor(1)) == 2
+        server.define("add", work_later if is_async else work)
+        server.define("where", torch.cuda.current_device, device="cuda:0")
+    assert remote.add(torch.tensor(1)) == (2, 1)
+    assert remote.where() == 0
 
 
 def test_an_async_handler_keeps_its_own_stream(server, remote, cuda):

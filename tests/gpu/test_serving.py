@@ -37,6 +37,22 @@ def test_tensors_arrive_on_the_functions_device_and_return_to_the_cpu(
             assert reply["sparse"].to_dense().equal(torch.eye(2))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_invalid_sparse_indices_leave_the_device_usable(server, remote, device, not_fake):
+    server.define("echo", lambda x: x, device=device)
+    csr = torch.eye(2).to_sparse_csr()
+    assert remote.echo(csr).to_dense().equal(torch.eye(2))
+    csr.col_indices()[0] = 99
+    with pytest.raises(oxcart.EncodeError, match="invalid sparse CSR"):
+        remote.echo(csr)
+    assert remote.echo(torch.ones(1)) == 1
+
+
+def test_a_sparse_result_is_downloaded(server, remote, device, not_fake):
+    server.define("double", lambda x: 2 * x, batch=oxcart.Batching(2, device=device))
+    assert remote.double(torch.eye(2).to_sparse()).to_dense().equal(2 * torch.eye(2))
+
+
 def test_an_async_handler_gets_its_device(server, remote, device):
     @server.define("double", batch=oxcart.Batching(4, device=device))
     async def double(x):

@@ -15,7 +15,9 @@ def current_stream() -> Any:
 
 def make_current(stream: Any) -> None:
     if stream is not None and (torch := imported_torch()):
-        torch.cuda.set_device(stream.device)
+        # To select a GPU makes a context on it, even if it is the current one and nobody uses it.
+        if stream.device != torch.cuda.current_stream().device:
+            torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)
 
 
