@@ -4,8 +4,6 @@ With no GPU, those that can run on the CPU instead, and `test_rehearsal.py` runs
 the GPUs of `fake_cuda.py`.
 """
 
-import os
-
 import fake_cuda
 import fake_nccl
 import pytest
@@ -13,8 +11,7 @@ import torch
 
 import oxcart
 
-IS_FAKE = os.environ.get("OXCART_FAKE_CUDA") == "1"
-if IS_FAKE:
+if fake_cuda.IS_WANTED:
     fake_cuda.install()
     fake_nccl.install()
 
@@ -40,13 +37,13 @@ def second_gpu(cuda):
 
 @pytest.fixture
 def not_fake():
-    if IS_FAKE:
+    if fake_cuda.IS_WANTED:
         pytest.skip("the fake GPUs cannot do this")
 
 
 @pytest.fixture
 def fake():
-    if not IS_FAKE:
+    if not fake_cuda.IS_WANTED:
         pytest.skip("looks inside the fake GPUs")
     return fake_cuda
 

@@ -8,6 +8,7 @@ an event or pins memory.
 
 import ctypes
 import functools
+import os
 import threading
 import types
 import warnings
@@ -19,6 +20,7 @@ from torch.utils import dlpack
 from torch.utils._pytree import tree_leaves, tree_map
 
 COUNT = 2
+IS_WANTED = os.environ.get("OXCART_FAKE_CUDA") == "1"
 
 contexts = set()  # The devices that have one.
 recorded = []  # For each `record_stream`: the stream, and whether the allocator knew the storage.
@@ -233,6 +235,7 @@ def install():
         setattr(torch.cuda, name, replacement)
     torch._C._ensureCUDADeviceGuardSet()
     torch.empty = functools.partial(_empty, torch.empty)
+    torch.Tensor.pin_memory = torch.Tensor.clone
     torch.Tensor.record_stream = _record_stream
     with warnings.catch_warnings(action="ignore"):  # Of kernels that are overridden.
         _replace_kernels()

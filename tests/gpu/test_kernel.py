@@ -80,7 +80,7 @@ def test_stack_and_cat_from_either_side_of_the_bus(device, seed):
                 assert_equal(leaf, part, target)
 
 
-def test_gradients(device):
+def test_gradients(device, not_fake):
     def fn(*items):
         return tuple(oxcart.pad(items, dims="all", side="left").unpad())
 
@@ -90,7 +90,7 @@ def test_gradients(device):
     )
 
 
-def test_sparse_samples_stay_on_their_device(device):
+def test_sparse_samples_stay_on_their_device(device, not_fake):
     dense = [torch.eye(3)[:2], torch.eye(3)]
     batch = oxcart.PadCollate()([sample.to(device).to_sparse() for sample in dense])
     assert_equal(batch.to_dense(), oxcart.PadCollate()(dense), device)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import fake_cuda
 import pytest
 import torch
 
@@ -14,6 +15,8 @@ def members(request, device):
     """Each member's group and device. NCCL allows a GPU only one."""
     if request.param == "nccl":
         request.getfixturevalue("cuda")
+    if request.param == "gloo":
+        request.getfixturevalue("not_fake")
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if request.param != "nccl" and len(devices) < 2:
         devices = [device] * 2
@@ -49,7 +52,11 @@ def test_learners_on_the_device_keep_the_same_weights(members):
         model = torch.nn.Linear(8, 8, device=device)
         accumulator = oxcart.Accumulator(group, model, torch.optim.Adam(model.parameters()), clip=1)
         while accumulator.version < 5:
-            model(torch.randn(4, 8, device=device)).square().mean().backward()
+            if fake_cuda.IS_WANTED:  # Autograd cannot run there.
+                for parameter in model.parameters():
+                    parameter.grad = torch.randn_like(parameter)
+            else:
+                model(torch.randn(4, 8, device=device)).square().mean().backward()
             accumulator.step(4)
         return model.weight.tolist(), accumulator.samples
 

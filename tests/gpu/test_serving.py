@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fake_cuda
 import numpy as np
 import pytest
 import torch
@@ -29,9 +30,11 @@ def test_tensors_arrive_on_the_functions_device_and_return_to_the_cpu(
     for source in (device, "cpu"):
         for size in (0, 3, 100_000):
             x = torch.arange(2.0 * size, device=source).view(2, size).t()
-            reply = remote.negate(
-                {"dense": x, "sparse": torch.eye(2, device=source).to_sparse()}, "a"
-            )
+            eye = torch.eye(2).to(source)
+            sparse = (
+                eye if fake_cuda.IS_WANTED else eye.to_sparse()
+            )  # The fake has only dense ones.
+            reply = remote.negate({"dense": x, "sparse": sparse}, "a")
             assert (reply["where"], reply["tag"]) == (str(device), "a")
             assert reply["y"].equal(-x.cpu())
             assert reply["sparse"].to_dense().equal(torch.eye(2))
