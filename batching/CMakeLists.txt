@@ -1,6 +1,6 @@
 oxcart_use_internals(base batching)
 oxcart_add_layer(oxcart_batching core_batching)
-target_link_libraries(oxcart_batching PUBLIC oxcart_tree Threads::Threads oxcart::_torch PRIVATE oxcart::_fmt)
+target_link_libraries(oxcart_batching PUBLIC oxcart_tree Threads::Threads PRIVATE oxcart::_fmt)
 oxcart_forbid_header(oxcart_batching uv.h)
 
 # A target of its own, so that the layer's other objects are the same with or without a toolkit.

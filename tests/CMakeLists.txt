@@ -23,12 +23,10 @@ endfunction()
 oxcart_add_test(rpc oxcart_rpc)
 if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
-  target_link_libraries(batching_test PRIVATE oxcart::batching)
   # The exception: it simulates millions of calls.
   set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
                               PROPERTIES COMPILE_OPTIONS -O2)
   oxcart_add_test(runtime oxcart)
-  target_link_libraries(runtime_test PRIVATE oxcart::oxcart)
   oxcart_add_test(libtorch oxcart_libtorch)
   target_include_directories(libtorch_test PRIVATE ../batching ../src)
   foreach(target runtime_test libtorch_test)

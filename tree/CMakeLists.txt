@@ -1,3 +1,3 @@
 oxcart_use_internals(base)
 oxcart_add_layer(oxcart_tree tree)
-target_link_libraries(oxcart_tree PUBLIC oxcart_base Threads::Threads oxcart::_torch PRIVATE oxcart::_fmt)
+target_link_libraries(oxcart_tree PUBLIC oxcart_base Threads::Threads PRIVATE oxcart::_fmt)

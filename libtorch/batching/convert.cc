@@ -9,6 +9,20 @@
 
 namespace oxcart::detail {
 
+void write_tensor(TreeBuilder& out, const at::TensorBase& tensor) {
+  if (!tensor.defined()) return out.leaf(Value());
+  if (tensor.is_quantized()) throw EncodeError("only Python can encode a quantized tensor");
+  if (tensor.is_nested() || tensor.layout() != c10::kStrided) return out.leaf(composite_of(tensor));
+  out.leaf(array_of(tensor));
+}
+
+at::Tensor read_tensor(const Subtree& in) {
+  const Composite* const composite = in.composite();
+  if (composite == nullptr) return tensor_of(in.to_array());
+  if (composite->kind >= CompositeKind::kJagged) in.refuse("a tensor that C++ can hold");
+  return tensor_of(*composite);
+}
+
 void Converter<c10::Device>::write(TreeBuilder& out, const c10::Device& device) {
   out.leaf(Value(TypedValue{"torch:device", string_literal(device.str())}));
 }

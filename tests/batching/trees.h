@@ -160,7 +160,3 @@ std::string thrown(const Action& action) {
 }
 
 }  // namespace oxcart::test
-
-#ifdef OXCART_LIBTORCH
-#include "../libtorch/tensors.h"
-#endif

@@ -4,9 +4,9 @@
 
 #include <concepts>
 
+#include "oxcart/libtorch/bridge.h"
 #include "oxcart/libtorch/install_batching.h"
 #include "oxcart/tree/convert.h"
-#include "oxcart/tree/torch_bridge.h"
 
 // Lets libtorch's types be parts of trees.
 
@@ -15,6 +15,18 @@ namespace oxcart {
 struct Padded;
 
 namespace detail {
+
+/// An undefined tensor is None.
+void write_tensor(TreeBuilder& out, const at::TensorBase& tensor);
+at::Tensor read_tensor(const Subtree& in);
+
+template <std::derived_from<at::TensorBase> T>
+struct Converter<T> {
+  static void write(TreeBuilder& out, const T& tensor) { write_tensor(out, tensor); }
+  static T read(const Subtree& in) { return T(read_tensor(in)); }
+};
+template <>
+inline constexpr bool kIsTensor<at::Tensor> = true;
 
 template <>
 struct Converter<c10::Device> {

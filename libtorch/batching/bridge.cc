@@ -1,7 +1,5 @@
-#include "oxcart/tree/torch_bridge.h"
+#include "oxcart/libtorch/bridge.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <utility>
@@ -31,6 +29,11 @@ Array view_of(const at::TensorBase& tensor) {
     throw EncodeError("its storage has been freed or shrunk");
   }
   return array;
+}
+
+c10::Device torch_device(Device device) {
+  if (device.is_cpu()) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.index())};
 }
 
 void release_buffer(void* buffer) { delete static_cast<Buffer*>(buffer); }
@@ -69,41 +72,13 @@ at::Tensor tensor_of(const Array& array) {
   at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
       storage_of(array.buffer, array.device),
       c10::DispatchKeySet(array.device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA),
-      c10::scalarTypeToTypeMeta(torch_type(array.dtype)));
+      c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(array.dtype.scalar)));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(array.sizes);
   if (array.nbytes() > 0 && array.data != array.buffer.data()) {
     tensor.unsafeGetTensorImpl()->set_storage_offset((array.data - array.buffer.data()) /
                                                      array.dtype.itemsize);
   }
   return tensor;
-}
-
-at::Tensor bytes_of(const Array& array) {
-  const auto size = static_cast<std::int64_t>(array.nbytes());
-  if (array.buffer) {
-    // On the storage itself, by which torch's pinned allocator knows of a transfer in flight.
-    Array flat = Array::over(ArrayKind::kTensor, DType::of(ScalarType::kUInt8), {size}, array.data,
-                             array.buffer);
-    flat.device = array.device;
-    return tensor_of(flat);
-  }
-  const c10::Device device = torch_device(array.device);
-  const at::TensorOptions options = at::dtype(c10::kByte).device(device);
-  return at::for_blob(array.data, size).options(options).target_device(device).make_tensor();
-}
-
-void detail::write_tensor(TreeBuilder& out, const at::TensorBase& tensor) {
-  if (!tensor.defined()) return out.leaf(Value());
-  if (tensor.is_quantized()) throw EncodeError("only Python can encode a quantized tensor");
-  if (tensor.is_nested() || tensor.layout() != c10::kStrided) return out.leaf(composite_of(tensor));
-  out.leaf(array_of(tensor));
-}
-
-at::Tensor detail::read_tensor(const Subtree& in) {
-  const Composite* const composite = in.composite();
-  if (composite == nullptr) return tensor_of(in.to_array());
-  if (composite->kind >= CompositeKind::kJagged) in.refuse("a tensor that C++ can hold");
-  return tensor_of(*composite);
 }
 
 }  // namespace oxcart

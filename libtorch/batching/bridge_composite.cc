@@ -13,8 +13,8 @@
 #include <algorithm>
 #include <array>
 
+#include "oxcart/libtorch/bridge.h"
 #include "oxcart/tree/detail/bytes.h"
-#include "oxcart/tree/torch_bridge.h"
 
 namespace oxcart {
 namespace {
@@ -110,7 +110,8 @@ constexpr bool kCheckPinning = false;
 at::Tensor compose_coo(const Composite& composite) {
   const at::Tensor indices = private_indices(composite, 0);
   const at::Tensor values = tensor_of(composite.parts[1]);
-  at::_validate_sparse_coo_tensor_args(indices, values, composite.sizes, composite.coalesced, kCheckPinning);
+  at::_validate_sparse_coo_tensor_args(indices, values, composite.sizes, composite.coalesced,
+                                       kCheckPinning);
   return at::_sparse_coo_tensor_unsafe(indices, values, composite.sizes,
                                        values.options().layout(c10::kSparse), composite.coalesced);
 }
@@ -119,12 +120,13 @@ at::Tensor compose_compressed(const Composite& composite) {
   const c10::Layout layout = kSparseLayouts.at(static_cast<std::size_t>(composite.kind));
   const auto validated = [&](const CompressedParts& parts) {
     const auto& [offsets, indices, values] = parts;
-    at::_validate_sparse_compressed_tensor_args(offsets, indices, values, composite.sizes, layout, kCheckPinning);
+    at::_validate_sparse_compressed_tensor_args(offsets, indices, values, composite.sizes, layout,
+                                                kCheckPinning);
     return at::_sparse_compressed_tensor_unsafe(offsets, indices, values, composite.sizes,
                                                 values.options().layout(layout));
   };
-  const CompressedParts parts{private_indices(composite, 0),
-                              private_indices(composite, 1), tensor_of(composite.parts[2])};
+  const CompressedParts parts{private_indices(composite, 0), private_indices(composite, 1),
+                              tensor_of(composite.parts[2])};
   try {
     return validated(parts);
   } catch (const c10::Error&) {
