@@ -238,11 +238,14 @@ class Flattener {
   }
 
   bool add_tensor(py::handle tensor) {
+    if (std::optional<Array> array = to_array_if_plain(tensor)) {
+      prepare_to_copy(*array);
+      out_.leaf(std::move(*array));
+      return true;
+    }
     std::optional<Leaf> leaf = to_leaf(tensor);
-    if (!leaf) return false;
-    if (const auto* array = std::get_if<Array>(&*leaf)) prepare_to_copy(*array);
-    out_.leaf(std::move(*leaf));
-    return true;
+    if (leaf) out_.leaf(std::move(*leaf));
+    return leaf.has_value();
   }
 
   // A large copy uses as many threads as torch does now.

@@ -26,9 +26,9 @@ bool holds_python_objects(const Flattened& result) {
 }
 
 // One run of a Python function. Its outcome is settled under the GIL, and sent without it.
-class Run {
+class HandlerRun {
  public:
-  Run(std::unique_ptr<Invocation> invocation, std::shared_ptr<const Served> served)
+  HandlerRun(std::unique_ptr<Invocation> invocation, std::shared_ptr<const Served> served)
       : invocation_(std::move(invocation)), served_(std::move(served)) {}
 
   /// Nothing if the function must not start, which settles the run.
@@ -92,9 +92,9 @@ class Run {
   std::variant<std::monostate, Flattened, rpc::Error> outcome_;
 };
 
-thread_local const Run* current_run = nullptr;
+thread_local const HandlerRun* current_run = nullptr;
 
-void run_directly(Run& run, const Served& served, StartLock& start_lock) {
+void run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) {
   try {
     // Torch lets go of the GIL here, and until `start_lock` ends no later call can overtake this
     // one.
@@ -118,13 +118,13 @@ void run_directly(Run& run, const Served& served, StartLock& start_lock) {
 
 // Destroying a run that is unanswered fails its calls, which takes locks.
 struct DestroyWithoutGil {
-  void operator()(Run* run) const {
+  void operator()(HandlerRun* run) const {
     without_gil([run] { delete run; });
   }
 };
-using DeferredRun = std::unique_ptr<Run, DestroyWithoutGil>;
+using DeferredRun = std::unique_ptr<HandlerRun, DestroyWithoutGil>;
 
-void send(Run& run) {
+void send(HandlerRun& run) {
   without_gil([&run] { run.send(); });
 }
 
@@ -134,7 +134,7 @@ Handler make_direct_handler(Served function) {
   return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation,
                                                StartLock start_lock) {
     attach_worker();
-    Run run(std::move(invocation), served);
+    HandlerRun run(std::move(invocation), served);
     {
       const Gil gil;
       run_directly(run, *served, start_lock);
@@ -161,15 +161,15 @@ Handler make_deferred_handler(Served function) {
                                                StartLock /*start_lock*/) {
     attach_worker();
     const Gil gil;
-    call(served->function, DeferredRun(new Run(std::move(invocation), served)));
+    call(served->function, DeferredRun(new HandlerRun(std::move(invocation), served)));
   };
 }
 
 void bind_handlers(py::module_& module) {
   // After `start` has returned None, or after `reply` or `fail`, a run must not be used again.
-  py::class_<Run, DeferredRun>(module, "Run")
+  py::class_<HandlerRun, DeferredRun>(module, "HandlerRun")
       .def("start",
-           [](Run& run) -> py::object {
+           [](HandlerRun& run) -> py::object {
              if (const std::optional<Arguments> arguments = run.start()) {
                return py::make_tuple(arguments->args,
                                      arguments->kwargs ? arguments->kwargs : py::dict());
@@ -177,14 +177,14 @@ void bind_handlers(py::module_& module) {
              send(run);
              return py::none();
            })
-      .def("context", &Run::context)
-      .def("wanted", &Run::wanted)
+      .def("context", &HandlerRun::context)
+      .def("wanted", &HandlerRun::wanted)
       .def("reply",
-           [](Run& run, py::handle result) {
+           [](HandlerRun& run, py::handle result) {
              run.succeed(result);
              send(run);
            })
-      .def("fail", [](Run& run, py::handle exception) {
+      .def("fail", [](HandlerRun& run, py::handle exception) {
         run.fail(exception);
         send(run);
       });

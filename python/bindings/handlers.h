@@ -23,7 +23,7 @@ struct Served {
 
 /// Calls `function` with the arguments, and replies with its result.
 Handler make_direct_handler(Served function);
-/// Calls `function` with a `_core.Run`, which it finishes when and where it likes.
+/// Calls `function` with a `_core.HandlerRun`, which it finishes when and where it likes.
 Handler make_deferred_handler(Served function);
 /// For `FunctionOptions::open_mapping`.
 std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules);

@@ -80,7 +80,7 @@ class Unflattener {
         return positional.push_back(build(child));
       }
       if (!kwargs) kwargs = py::dict();
-      kwargs[from_literal(nodes_[child].key)] = build(child);
+      kwargs[from_key(nodes_[child].key)] = build(child);
     });
     py::tuple args(positional.size());
     for (std::size_t i = 0; i < positional.size(); ++i) {
@@ -134,8 +134,8 @@ class Unflattener {
 
   py::dict entries(std::size_t node) {
     py::dict entries;
-    for_children(
-        node, [&](std::size_t child) { entries[from_literal(nodes_[child].key)] = build(child); });
+    for_children(node,
+                 [&](std::size_t child) { entries[from_key(nodes_[child].key)] = build(child); });
     return entries;
   }
 

@@ -1,6 +1,8 @@
 #include "values.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -155,6 +157,25 @@ void put_literal(std::string& out, py::handle object, std::size_t max_depth) {
 }
 
 py::object from_literal(std::string_view literal) { return whole_literal(literal, 0); }
+
+py::object from_key(std::string_view literal) {
+  struct Known {
+    std::string literal;
+    py::handle key;  // It is a str, so to release it runs no Python code.
+  };
+  constexpr std::size_t kLongest = 64;
+  static auto& known_keys = *new std::array<Known, 256>;  // The GIL guards it, until the very end.
+  if (literal.size() > kLongest || !literal.starts_with(static_cast<char>(Tag::kString))) {
+    return from_literal(literal);
+  }
+  Known& known = known_keys[std::hash<std::string_view>()(literal) % known_keys.size()];
+  if (known.literal != literal) {
+    py::object key = from_literal(literal);
+    known.literal = literal;
+    std::exchange(known.key, key.release()).dec_ref();
+  }
+  return py::reinterpret_borrow<py::object>(known.key);
+}
 
 std::string type_name_of(py::handle object) {
   const py::handle type = py::type::handle_of(object);

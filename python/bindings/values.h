@@ -30,6 +30,9 @@ py::object from_value(const Value& value);
 /// Throws `EncodeError` for what is no literal, or is nested more than `max_depth` deep.
 void put_literal(std::string& out, py::handle object, std::size_t max_depth);
 py::object from_literal(std::string_view literal);
+/// Like `from_literal`, for a key. It remembers short strings, since the same ones come in each
+/// call.
+py::object from_key(std::string_view literal);
 
 /// Like "fractions.Fraction", or "object" for a built-in type.
 std::string type_name_of(py::handle object);

@@ -317,3 +317,9 @@ def test_unsorted_indices_are_still_checked(echo):
     for indices in [3, 0, 1], [0, -1, 1]:
         with pytest.raises(oxcart.EncodeError, match="invalid sparse CSR"):
             echo(csr([0, 2, 3], indices))
+
+
+def test_more_keys_than_the_receiver_remembers_arrive_each_time(server, remote):
+    server.define("echo", lambda tree: tree)
+    tree = {"é" * (index % 40) + str(index): index for index in range(2000)}
+    assert [list(remote.echo(tree).items()) for _ in range(2)] == [list(tree.items())] * 2

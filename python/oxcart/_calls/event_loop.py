@@ -26,7 +26,7 @@ class EventLoop:
         self._loop.set_task_factory(_task_with_own_modes)
         self._context = contextvars.Context()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._awaiting: dict[asyncio.Task[Any], _core.Run] = {}
+        self._awaiting: dict[asyncio.Task[Any], _core.HandlerRun] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._stopped = asyncio.Event()
         self.thread = self._take_thread()
@@ -38,7 +38,7 @@ class EventLoop:
         self._finalizer()
 
     def start(
-        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.Run
+        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.HandlerRun
     ) -> None:
         """For a worker. Returns when the handler first awaits, or ends.
 
@@ -67,7 +67,7 @@ class EventLoop:
         self._loop.call_soon(yielded.set)  # Behind the task's first step.
 
     async def _serve(
-        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.Run
+        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.HandlerRun
     ) -> None:
         task_context.set(run.context())
         if (arguments := run.start()) is None:  # An argument may be what imports torch.
@@ -83,7 +83,7 @@ class EventLoop:
         else:
             run.reply(result)
 
-    async def _while_wanted(self, work: Awaitable[Any], run: _core.Run) -> Any:
+    async def _while_wanted(self, work: Awaitable[Any], run: _core.HandlerRun) -> Any:
         task = asyncio.current_task()
         assert task is not None
         self._awaiting[task] = run

@@ -170,7 +170,7 @@ class Endpoint:
         accept = partial(self._accept, receiver)
         peer._serve([Definition(native, accept, is_async=True, loop_thread=0)], 1)
 
-    def _accept(self, receiver: Receiver, run: _core.Run) -> None:
+    def _accept(self, receiver: Receiver, run: _core.HandlerRun) -> None:
         if (arguments := run.start()) is None:
             return
         reply = RpcDeferredReturn(run, lambda: self.timeout)

@@ -40,7 +40,7 @@ class Request(NamedTuple):
 class RpcDeferredReturn:
     """Answers once, at any time and from any thread. Dropping it unanswered fails the call."""
 
-    def __init__(self, run: _core.Run, timeout: Callable[[], float]) -> None:
+    def __init__(self, run: _core.HandlerRun, timeout: Callable[[], float]) -> None:
         self._unanswered = [run]  # Popping is atomic, and a run must be answered only once.
         self._arrived, self._timeout = time.monotonic(), timeout
 
