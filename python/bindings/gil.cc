@@ -140,6 +140,16 @@ py::object call_fast(py::handle function, py::handle argument) {
   }));
 }
 
+PyObject* try_method(py::handle method, py::handle self) {
+  return sleep_if_ended([&] {
+    const auto* const built_in = reinterpret_cast<const PyMethodDescrObject*>(method.ptr());
+    const bool is_direct = Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type) != 0 &&
+                           built_in->d_method->ml_flags == METH_NOARGS;
+    return is_direct ? built_in->d_method->ml_meth(self.ptr(), nullptr)
+                     : PyObject_CallOneArg(method.ptr(), self.ptr());
+  });
+}
+
 void check_signals() {
   if (gettid() != getpid()) return;  // Python runs the handlers on its main thread only.
   const Gil gil;

@@ -41,16 +41,31 @@ std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
   return DType::of(static_cast<ScalarType>(found - torch.dtypes.begin()));
 }
 
+// Null if torch refuses.
+py::object ask(py::handle method, py::handle self) {
+  auto answer = py::reinterpret_steal<py::object>(try_method(method, self));
+  if (!answer) PyErr_Clear();
+  return answer;
+}
+
+// DLPack would export a conjugate or negative view without a word.
+bool is_lazy_view(const TorchApi& torch, py::handle tensor, bool is_complex) {
+  return is_true(checked(try_method(torch.is_neg, tensor))) ||
+         (is_complex && is_true(checked(try_method(torch.is_conj, tensor))));
+}
+
+// Null for a tensor that has none, such as a sparse one.
+py::object storage_of(const TorchApi& torch, py::handle tensor) {
+  py::object storage = ask(torch.untyped_storage, tensor);
+  return storage && is_exactly(storage, torch.storage_type) ? std::move(storage) : py::object();
+}
+
 // Empty for a storage that has a size but no memory, such as a zero tensor's.
 std::span<char> memory_of(const TorchApi& torch, py::handle storage) {
-  const auto address = py::reinterpret_steal<py::object>(
-      PyObject_CallOneArg(torch.storage_address.ptr(), storage.ptr()));
-  if (!address) {
-    PyErr_Clear();
-    return {};
-  }
+  const py::object address = ask(torch.storage_address, storage);
+  if (!address) return {};
   return {static_cast<char*>(PyLong_AsVoidPtr(address.ptr())),
-          PyLong_AsSize_t(call_fast(torch.storage_size, storage).ptr())};
+          PyLong_AsSize_t(checked(try_method(torch.storage_size, storage)).ptr())};
 }
 
 // Sharded training frees a parameter's memory by shrinking its storage.
@@ -66,6 +81,8 @@ bool is_inside(const Array& array, std::span<const char> buffer) {
 
 // The memory of a dense tensor as it lies, or nothing if the tensor has none that can be read.
 std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType dtype) {
+  py::object storage = storage_of(torch, tensor);
+  if (!storage) return std::nullopt;
   py::object integers;
   if (!dlpack::code_of(dtype.scalar)) tensor = integers = call(torch.as_integers, tensor);
   dlpack::Tensor borrowed;
@@ -77,7 +94,6 @@ std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType
   if (!device) return std::nullopt;
 
   std::optional<Array> array = dlpack::view_of(borrowed, std::move(dtype), *device);
-  py::object storage = call_fast(torch.untyped_storage, tensor);
   const std::span<char> memory = memory_of(torch, storage);
   array->buffer =
       Buffer::adopt(memory.data(), memory.size(), HeldStorage{PythonRef(std::move(storage))});
@@ -85,17 +101,15 @@ std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType
   return array;
 }
 
-// The fast path, which runs no Python code. DLPack would export a conjugate or negative view
-// without a word, and it builds a C++ backtrace to refuse a sparse or nested tensor.
+// The fast path, which runs no Python code. DLPack would spend a millisecond on a C++ backtrace to
+// refuse a nested tensor, or one with no storage.
 std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
   if (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type)) {
     return std::nullopt;
   }
   std::optional<DType> dtype = find_dtype(torch, read(torch.dtype, tensor));
-  if (!dtype || !read(torch.layout, tensor).is(torch.strided) ||
-      is_true(read(torch.is_nested, tensor)) || is_true(call_fast(torch.is_neg, tensor)) ||
-      (kind_of(dtype->scalar) == NumberKind::kComplex &&
-       is_true(call_fast(torch.is_conj, tensor)))) {
+  if (!dtype || is_true(read(torch.is_nested, tensor)) ||
+      is_lazy_view(torch, tensor, kind_of(dtype->scalar) == NumberKind::kComplex)) {
     return std::nullopt;
   }
   return view_memory(torch, tensor, std::move(*dtype));
@@ -186,7 +200,7 @@ std::optional<Array> to_array_if_plain(py::handle tensor) {
 }
 
 // Each call into torch costs as much as copying a short sequence. So after the first item, it
-// leaves the dtype and the layout to DLPack, whose slow refusal can then come only once.
+// leaves other dtypes and nested tensors to DLPack, whose slow refusal can then come only once.
 BorrowedTensors borrow_tensors(const py::list& items) {
   BorrowedTensors borrowed;
   const std::optional<Array> first = items.empty() ? std::nullopt : to_array_if_plain(items[0]);
@@ -202,25 +216,43 @@ BorrowedTensors borrow_tensors(const py::list& items) {
   borrowed.views.reserve(items.size());
   borrowed.storages.reserve(items.size());
   for (const py::handle item : items) {
-    if (!is_exactly(item, type) || is_true(call_fast(torch.is_neg, item)) ||
-        (is_complex && is_true(call_fast(torch.is_conj, item))) ||
+    if (!is_exactly(item, type) || is_lazy_view(torch, item, is_complex) ||
         (code_is_shared && !read(torch.dtype, item).is(dtype))) {
       break;
     }
+    const py::handle storage = borrowed.storages.emplace_back(storage_of(torch, item));
+    if (!storage) break;
     dlpack::Tensor exported;
     if (torch.exchange().borrow(item.ptr(), &exported) != 0) {
       PyErr_Clear();
       break;
     }
     const std::optional<Device> device = dlpack::device_of(exported.device);
-    if (!device || exported.dtype != *code) break;
-    Array view = dlpack::view_of(exported, first->dtype, *device);
-    const py::handle storage =
-        borrowed.storages.emplace_back(call_fast(torch.untyped_storage, item));
-    if (!is_inside(view, memory_of(torch, storage))) break;
-    borrowed.views.emplace_back(std::move(view));
+    if (!device || exported.dtype != *code || (exported.ndim > 0 && exported.strides == nullptr))
+      break;
+    // It is built in place, since moving an array costs as much as a call into torch.
+    auto& view = std::get<Array>(borrowed.views.emplace_back(std::in_place_type<Array>));
+    view.dtype.scalar = first->dtype.scalar;
+    view.dtype.itemsize = first->dtype.itemsize;
+    view.data = static_cast<char*>(exported.data) + exported.byte_offset;
+    view.device = *device;
+    for (std::int32_t dim = 0; dim < exported.ndim; ++dim) {
+      view.sizes.push_back(exported.shape[dim]);
+      view.strides.push_back(exported.strides[dim] * view.dtype.itemsize);
+    }
+    if (is_inside(view, memory_of(torch, storage))) continue;
+    borrowed.views.pop_back();
+    break;
   }
   return borrowed;
+}
+
+bool any_requires_grad(const py::list& tensors) {
+  const TorchApi& torch = import_torch();
+  for (const py::handle tensor : tensors) {
+    if (is_true(read(torch.requires_grad, tensor))) return true;
+  }
+  return false;
 }
 
 py::object to_tensor(const Array& array) {

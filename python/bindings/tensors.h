@@ -42,6 +42,7 @@ struct BorrowedTensors {
 /// What `to_array_if_plain` gives for the first items of a list, at half the cost for each. It
 /// stops at one that is no plain tensor of the first one's class and dtype.
 BorrowedTensors borrow_tensors(const py::list& items);
+bool any_requires_grad(const py::list& tensors);
 
 /// Shares the memory if the array owns it and is contiguous, and copies otherwise.
 py::object to_tensor(const Array& array);

@@ -26,14 +26,14 @@ struct TorchApi {
   py::handle module;
   py::handle tensor_type;
   py::handle parameter_type;
-  py::handle strided;
+  py::handle storage_type;
   py::handle is_grad_enabled;
   py::handle clear_autocast_cache;
   py::handle get_num_threads;
   // Attributes of Tensor
   py::handle dtype;
-  py::handle layout;
   py::handle is_nested;
+  py::handle requires_grad;
   // Methods of Tensor
   py::handle is_conj;
   py::handle is_neg;
