@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <climits>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -79,46 +80,77 @@ bool is_inside(const Array& array, std::span<const char> buffer) {
   return buffer.data() != nullptr && offset <= buffer.size() && reach <= buffer.size() - offset;
 }
 
-// The memory of a dense tensor as it lies, or nothing if the tensor has none that can be read.
-std::optional<Array> view_memory(const TorchApi& torch, py::handle tensor, DType dtype) {
-  py::object storage = storage_of(torch, tensor);
-  if (!storage) return std::nullopt;
-  py::object integers;
-  if (!dlpack::code_of(dtype.scalar)) tensor = integers = call(torch.as_integers, tensor);
+// Nothing if torch refuses. Its message ends in a C++ backtrace, and the slow path has a better
+// one.
+std::optional<dlpack::Tensor> borrow(const TorchApi& torch, py::handle tensor) {
   dlpack::Tensor borrowed;
-  if (torch.exchange().borrow(tensor.ptr(), &borrowed) != 0) {
-    PyErr_Clear();  // Its message ends in a C++ backtrace. The slow path raises a better one.
-    return std::nullopt;
-  }
-  const std::optional<Device> device = dlpack::device_of(borrowed.device);
-  if (!device) return std::nullopt;
-
-  std::optional<Array> array = dlpack::view_of(borrowed, std::move(dtype), *device);
-  const std::span<char> memory = memory_of(torch, storage);
-  array->buffer =
-      Buffer::adopt(memory.data(), memory.size(), HeldStorage{PythonRef(std::move(storage))});
-  if (!is_inside(*array, memory)) array.reset();
-  return array;
+  if (torch.exchange().borrow(tensor.ptr(), &borrowed) == 0) return borrowed;
+  PyErr_Clear();
+  return std::nullopt;
 }
 
-// The fast path, which runs no Python code. DLPack would spend a millisecond on a C++ backtrace to
-// refuse a nested tensor, or one with no storage.
+// Gives the view a buffer that holds the storage, or returns false if it lies outside that.
+bool hold_storage(const TorchApi& torch, py::object storage, Array& view) {
+  const std::span<char> memory = memory_of(torch, storage);
+  if (!is_inside(view, memory)) return false;
+  view.buffer =
+      Buffer::adopt(memory.data(), memory.size(), HeldStorage{PythonRef(std::move(storage))});
+  return true;
+}
+
+bool is_nested_or_has_no_code(const TorchApi& torch, py::handle tensor) {
+  const std::optional<DType> dtype = find_dtype(torch, read(torch.dtype, tensor));
+  return !dtype || !dlpack::code_of(dtype->scalar) || is_true(read(torch.is_nested, tensor));
+}
+
+std::optional<ScalarType> scalar_type_of(const TorchApi& torch, py::handle tensor,
+                                         dlpack::DataType code) {
+  const auto found = std::ranges::find(torch.coded_types, code, &TorchApi::CodedType::code);
+  if (found == torch.coded_types.end()) return std::nullopt;
+  // Torch exports its integers of fewer bits as whole bytes.
+  const bool is_shared = found->scalar == ScalarType::kUInt8 || found->scalar == ScalarType::kInt8;
+  const py::handle dtype = torch.dtypes[static_cast<std::size_t>(found->scalar)];
+  if (is_shared && !read(torch.dtype, tensor).is(dtype)) return std::nullopt;
+  return found->scalar;
+}
+
+// The fast path, which runs no Python code. Each question to torch costs about 500 instructions.
 std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
   if (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type)) {
     return std::nullopt;
   }
-  std::optional<DType> dtype = find_dtype(torch, read(torch.dtype, tensor));
-  if (!dtype || is_true(read(torch.is_nested, tensor)) ||
-      is_lazy_view(torch, tensor, kind_of(dtype->scalar) == NumberKind::kComplex)) {
-    return std::nullopt;
+  // DLPack spends a millisecond on a backtrace to refuse a nested tensor, or an odd dtype. A
+  // program that has sent one asks first from then on, and other programs are spared two questions.
+  static bool has_been_refused = false;
+  if (has_been_refused && is_nested_or_has_no_code(torch, tensor)) return std::nullopt;
+  py::object storage = storage_of(torch, tensor);
+  if (!storage) return std::nullopt;
+  const std::optional<dlpack::Tensor> borrowed = borrow(torch, tensor);
+  has_been_refused |= !borrowed;
+  const auto device = borrowed ? dlpack::device_of(borrowed->device) : std::nullopt;
+  if (!device) return std::nullopt;
+
+  // The borrowed sizes are copied before anything lets another thread change them.
+  std::optional<Array> view = dlpack::view_of(
+      *borrowed, {ScalarType::kUndefined, borrowed->dtype.bits / CHAR_BIT, {}}, *device);
+  const std::optional<ScalarType> scalar = scalar_type_of(torch, tensor, borrowed->dtype);
+  if (scalar && !is_lazy_view(torch, tensor, kind_of(*scalar) == NumberKind::kComplex) &&
+      hold_storage(torch, std::move(storage), *view)) {
+    view->dtype.scalar = *scalar;
+  } else {
+    view.reset();
   }
-  return view_memory(torch, tensor, std::move(*dtype));
+  return view;
 }
 
 // `tensor` is a dense result of `open_tensor`.
-Array view_opened(const TorchApi& torch, py::handle tensor) {
-  if (auto array = view_memory(torch, tensor, to_dtype(read(torch.dtype, tensor)))) {
-    return std::move(*array);
+Array view_opened(const TorchApi& torch, py::object tensor) {
+  const DType dtype = to_dtype(read(torch.dtype, tensor));
+  if (!dlpack::code_of(dtype.scalar)) tensor = call(torch.as_integers, tensor);
+  py::object storage = storage_of(torch, tensor);
+  if (const auto borrowed = storage ? borrow(torch, tensor) : std::nullopt) {
+    Array view = dlpack::view_of(*borrowed, dtype, dlpack::device_of(borrowed->device).value());
+    if (hold_storage(torch, std::move(storage), view)) return view;
   }
   call(tensor.attr("data_ptr"));  // It raises if torch has a reason of its own.
   throw EncodeError("its storage has been freed or shrunk");

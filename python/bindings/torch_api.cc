@@ -39,15 +39,27 @@ std::vector<py::handle> find_dtypes(py::handle torch) {
   return dtypes;
 }
 
+std::vector<TorchApi::CodedType> find_coded_types(const std::vector<py::handle>& dtypes) {
+  std::vector<TorchApi::CodedType> types;
+  for (std::size_t value = 0; value < dtypes.size(); ++value) {
+    const auto scalar = static_cast<ScalarType>(value);
+    const std::optional<dlpack::DataType> code = dlpack::code_of(scalar);
+    if (code && dtypes[value]) types.push_back({*code, scalar});
+  }
+  return types;
+}
+
 TorchApi find_torch() {
   const py::module_ helpers = py::module_::import("oxcart._trees.tensors");
   const py::module_ torch = py::module_::import("torch");
   const py::object tensor = torch.attr("Tensor");
   const py::object storage = torch.attr("UntypedStorage");
+  const std::vector<py::handle> dtypes = find_dtypes(torch);
   const bool is_rocm = !torch.attr("version").attr("hip").is_none();
   return {.exchange_table = find_exchange_table(tensor),
           .gpu_kind = is_rocm ? dlpack::DeviceKind::kRocm : dlpack::DeviceKind::kCuda,
-          .dtypes = find_dtypes(torch),
+          .dtypes = dtypes,
+          .coded_types = find_coded_types(dtypes),
           .module = keep(torch),
           .tensor_type = keep(tensor),
           .parameter_type = keep(torch.attr("nn").attr("Parameter")),

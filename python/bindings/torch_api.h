@@ -15,6 +15,11 @@ namespace py = pybind11;
 
 /// Like those of `Package`, these objects are never released.
 struct TorchApi {
+  struct CodedType {
+    dlpack::DataType code;
+    ScalarType scalar;
+  };
+
   /// Throws if this torch is too old to have it.
   const dlpack::ExchangeApi& exchange() const;
 
@@ -22,6 +27,8 @@ struct TorchApi {
   dlpack::DeviceKind gpu_kind = dlpack::DeviceKind::kCuda;
   /// By the value of `ScalarType`. One that this torch lacks is null.
   std::vector<py::handle> dtypes;
+  /// Those of them that DLPack has a code for.
+  std::vector<CodedType> coded_types;
 
   py::handle module;
   py::handle tensor_type;
