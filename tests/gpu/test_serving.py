@@ -31,9 +31,7 @@ def test_tensors_arrive_on_the_functions_device_and_return_to_the_cpu(
         for size in (0, 3, 100_000):
             x = torch.arange(2.0 * size, device=source).view(2, size).t()
             eye = torch.eye(2).to(source)
-            sparse = (
-                eye if fake_cuda.IS_WANTED else eye.to_sparse()
-            )  # The fake has only dense ones.
+            sparse = eye if fake_cuda.IS_WANTED else eye.to_sparse()  # It has no sparse ones.
             reply = remote.negate({"dense": x, "sparse": sparse}, "a")
             assert (reply["where"], reply["tag"]) == (str(device), "a")
             assert reply["y"].equal(-x.cpu())
