@@ -9,6 +9,8 @@ export OXCART_KERNELS ?= AUTO
 FUZZ_SECONDS ?= 3600
 FUZZ_TARGETS ?=
 SEEDS ?= 100000
+# The interpreters to build wheels for. None means each supported one that is installed.
+PYTHONS ?=
 # The commit that `make compat` links to.
 RELEASE := 8fc6d674b37de5b6665c301c7256c1ec98272e3c
 
@@ -26,11 +28,10 @@ FUZZ_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 CXX_FOLDERS := base batching bench examples libtorch python/bindings rpc src tests tree
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-# A torch that suits the machine's nvcc. PyPI has none of 2.11 or later for CUDA 12.
-NVCC_MAJOR = $(shell nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
-TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MAJOR).*')
+# The development build has the libtorch adapter too, for the torch in .venv.
+TORCH = $(shell $(BIN)/python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 
-.PHONY: build demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
+.PHONY: build wheels demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
         gpu-kit cpp-example simulate chaos elastic launchers crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages configure-tests \
         build-sanitizers system-packages set-up compat
@@ -38,6 +39,9 @@ TORCH_FOR_NVCC = $(if $(filter-out 11 12,$(NVCC_MAJOR)),'cuda-toolkit==$(NVCC_MA
 
 build: build/dev/build.ninja
 	cmake --build build/dev -j $(JOBS)
+
+wheels: $(VENV)/.group-wheels
+	$(BIN)/python build_backend/wheels.py $(PYTHONS)
 
 demo: build
 	$(BIN)/oxcart demo
@@ -60,7 +64,7 @@ counters: build
 	$(BIN)/python -m bench.counters
 
 clean:
-	rm -rf build python/oxcart/_core.*.so python/oxcart/_prefix python/oxcart/_torch_build.json
+	rm -rf build dist python/oxcart/_core.*.so python/oxcart/_prefix
 
 # Tests
 
@@ -73,20 +77,20 @@ test-cpp: configure-tests
 	cmake --build build/dev -j $(JOBS) --target cpp_tests
 	ctest --test-dir build/dev --output-on-failure -j $(JOBS)
 
-# $(call build_rpc_under,FOLDER,SANITIZERS)
-define build_rpc_under
-cmake -S . -B $1 -G Ninja -DOXCART_RPC_ONLY=ON -DOXCART_TESTS=ON -DOXCART_SANITIZE=$2
+# $(call build_core_under,FOLDER,SANITIZERS)
+define build_core_under
+cmake -S . -B $1 -G Ninja -DOXCART_KERNELS=OFF -DOXCART_TESTS=ON -DOXCART_SANITIZE=$2
 cmake --build $1 -j $(JOBS) --target cpp_tests
 endef
 
 build-sanitizers: ADDRESS := address,undefined
 build-sanitizers: system-packages
-	$(call build_rpc_under,build/asan,$(ADDRESS))
-	$(call build_rpc_under,build/tsan,thread)
+	$(call build_core_under,build/asan,$(ADDRESS))
+	$(call build_core_under,build/tsan,thread)
 
 test-sanitizers: build-sanitizers
-	ctest --test-dir build/asan --output-on-failure
-	ctest --test-dir build/tsan --output-on-failure
+	ctest --test-dir build/asan --output-on-failure -j $(JOBS)
+	ctest --test-dir build/tsan --output-on-failure -j $(JOBS)
 
 test-python: build $(VENV)/.group-test $(BIN)/promtool
 	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
@@ -100,10 +104,9 @@ simulate: configure-tests
 	build/dev/tests/simulator $(SEEDS)
 	$(BIN)/python tests/simulator/plant-bugs build/dev
 
-fuzz: $(VENV)/.package
+fuzz: system-packages
 	@scripts/apt-install $(FUZZ_PACKAGES)
-	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF \
-	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Trials, which are too long for CI. TRIAL_OPTIONS=--help lists the options of each.
@@ -176,11 +179,17 @@ $(BIN)/pip: | build-packages
 $(VENV)/.package: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --quiet 'pip>=25.1'
 	$(PIP_INSTALL) --quiet --group build
-	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable . $(TORCH_FOR_NVCC)
+	OXCART_SKIP_EXTENSION=1 $(PIP_INSTALL) --no-build-isolation --editable '.[all]'
 	@touch $@
 
 $(BIN)/promtool: | $(BIN)/pip
 	@scripts/apt-unpack usr/bin/promtool $(BIN) $(PROMTOOL_PACKAGES)
+
+# Wheels need no torch, so their tools do without the package.
+$(VENV)/.group-wheels: pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) --quiet 'pip>=25.1'
+	$(PIP_INSTALL) --quiet --group build --group wheels
+	@touch $@
 
 $(VENV)/.group-%: $(VENV)/.package
 	$(PIP_INSTALL) --quiet --group $*
@@ -188,7 +197,7 @@ $(VENV)/.group-%: $(VENV)/.package
 
 build/dev/build.ninja: | $(VENV)/.package
 	cmake -S . -B build/dev -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
-	  -DOXCART_KERNELS=$(OXCART_KERNELS)
+	  -DOXCART_KERNELS=$(OXCART_KERNELS) -DOXCART_LIBTORCH=ON -DTorch_ROOT="$(TORCH)"
 
 configure-tests: system-packages build/dev/build.ninja
 	@grep -q '^OXCART_TESTS:BOOL=ON' build/dev/CMakeCache.txt || cmake -B build/dev -DOXCART_TESTS=ON

@@ -1,4 +1,5 @@
-# What `cmake --install` gives: static libraries, public headers and the package for find_package.
+# What `cmake --install` gives: static libraries, public headers, the libtorch adapter's sources
+# and the package for find_package.
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
@@ -15,34 +16,43 @@ function(oxcart_install_layers export)
   endforeach()
 endfunction()
 
-# A static library's name holds no version, so the one that the objects need goes with them.
-function(oxcart_install_static_dependency target)
+# Installs the file of the imported `target` as `name`, for a machine that lacks that version.
+function(oxcart_install_dependency target name)
   get_target_property(path ${target} LOCATION)
-  get_filename_component(name "${path}" NAME)
   file(REAL_PATH "${path}" path)
   install(FILES "${path}" DESTINATION "${CMAKE_INSTALL_LIBDIR}/oxcart" RENAME "${name}")
+endfunction()
+
+# The adapter is installed as sources, with the core's internal headers that it needs.
+function(oxcart_install_adapter destination)
+  install(DIRECTORY libtorch/include/ TYPE INCLUDE FILES_MATCHING PATTERN "*.h")
+  install(DIRECTORY libtorch DESTINATION "${destination}" FILES_MATCHING PATTERN "*.h" PATTERN "*.cc"
+          PATTERN include EXCLUDE PATTERN internal EXCLUDE)
+  file(GLOB internals "${PROJECT_SOURCE_DIR}/*/internal")
+  install(DIRECTORY ${internals} DESTINATION "${destination}" FILES_MATCHING PATTERN "*.h")
 endfunction()
 
 oxcart_install_layers(oxcart-rpc-targets oxcart_base oxcart_rpc)
 set(default_component rpc)
 if(NOT OXCART_RPC_ONLY)
-  oxcart_install_layers(oxcart-torch-targets oxcart_tree oxcart_batching oxcart oxcart_libtorch_batching oxcart_libtorch)
-  set(default_component oxcart)
+  oxcart_install_layers(oxcart-core-targets oxcart_tree oxcart_batching oxcart)
+  set(default_component core)
+  oxcart_install_adapter("${CMAKE_INSTALL_DATADIR}/oxcart")
+  file(RELATIVE_PATH sources_from_config "/${OXCART_CONFIG_FOLDER}" "/${CMAKE_INSTALL_DATADIR}/oxcart")
 endif()
 if(OXCART_BACKEND STREQUAL "cuda")
-  oxcart_install_static_dependency(CUDA::cudart_static)
+  oxcart_install_dependency(CUDA::cudart_static libcudart_static.a)
 endif()
 
+# A shared fmt's name holds its version, so the system's copy serves if there is one.
 get_target_property(fmt_path fmt::fmt LOCATION)
 get_filename_component(fmt_file "${fmt_path}" NAME)
 if(fmt_file MATCHES "^.+\\.so\\.[0-9]+")
   set(fmt_file "${CMAKE_MATCH_0}")
-  get_filename_component(fmt_folder "${fmt_path}" DIRECTORY)
 else()
-  oxcart_install_static_dependency(fmt::fmt)
-  set(fmt_folder [[${here}/../../oxcart]])
   set(fmt_search NO_DEFAULT_PATH)
 endif()
+oxcart_install_dependency(fmt::fmt "${fmt_file}")
 configure_file(cmake/oxcart-config.cmake.in "${generated}/oxcart-config.cmake" @ONLY)
 
 set(version_source "${PROJECT_SOURCE_DIR}/python/oxcart/__init__.py")

@@ -3,8 +3,39 @@
 
 include("${CMAKE_CURRENT_LIST_DIR}/HeaderView.cmake")
 
-# Sets `root` to the libtorch that find_package(Torch) would take, or else to the first of the
-# folders that follow, or leaves it empty.
+# Defines oxcart::_torch, or sets `problem` to why it cannot. It takes the libtorch that
+# find_package(Torch) would, or else the first of the folders that follow, and sets Torch_DIR so
+# that a later find_package(Torch) gets the same one.
+function(oxcart_import_torch problem)
+  set(${problem} "" PARENT_SCOPE)
+  if(TARGET oxcart::_torch)
+    return()
+  endif()
+  oxcart_find_torch(root ${ARGN})
+  if(NOT root)
+    set(${problem} "no libtorch was found; add its folder, or a wheel's torch/, to CMAKE_PREFIX_PATH"
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  # conda links a package's libraries in from the prefix that holds include/.
+  file(REAL_PATH "${root}/lib/libc10.so" libc10)
+  get_filename_component(prefix "${libc10}/../.." ABSOLUTE)
+  file(STRINGS "${root}/share/cmake/Torch/TorchConfigVersion.cmake" line REGEX "^set\\(PACKAGE_VERSION ")
+  string(REGEX MATCH "[0-9]+[.0-9]*" version "${line}")
+  file(STRINGS "${libc10}" cxx11_symbol REGEX __cxx11 LIMIT_COUNT 1)
+  if(version VERSION_LESS 2.11)
+    set(${problem} "torch ${version} in ${root} is too old; 2.11 or later is needed" PARENT_SCOPE)
+  elseif(NOT EXISTS "${prefix}/include/ATen")
+    set(${problem} "torch has no headers in ${prefix}/include; install it with pip or conda" PARENT_SCOPE)
+  elseif(NOT cxx11_symbol)
+    set(${problem} "torch in ${root} has the pre-C++11 ABI; use a build with the C++11 ABI" PARENT_SCOPE)
+  else()
+    oxcart_define_torch("${root}" "${prefix}" "${version}")
+    set(Torch_DIR "${root}/share/cmake/Torch" PARENT_SCOPE)
+  endif()
+endfunction()
+
 function(oxcart_find_torch root)
   list(PREPEND CMAKE_PREFIX_PATH ${Torch_DIR} ${Torch_ROOT} $ENV{Torch_ROOT})
   find_path(oxcart_torch_config TorchConfig.cmake HINTS ENV Torch_DIR ${ARGN}
@@ -19,84 +50,25 @@ function(oxcart_find_torch root)
   set(${root} "${found}" PARENT_SCOPE)
 endfunction()
 
-# Sets `prefix` to the folder that holds include/. conda links a package's libraries in from there.
-function(oxcart_torch_prefix prefix root)
-  file(REAL_PATH "${root}/lib/libc10.so" libc10)
-  get_filename_component(folder "${libc10}/../.." ABSOLUTE)
-  set(${prefix} "${folder}" PARENT_SCOPE)
-endfunction()
-
-# Sets `result` to the group of `pattern` in the file at `path`, if there is a match.
-function(oxcart_read_match result path pattern)
-  if(EXISTS "${path}")
-    file(STRINGS "${path}" line REGEX "${pattern}" LIMIT_COUNT 1)
-    if(line MATCHES "${pattern}")
-      set(${result} "${CMAKE_MATCH_1}" PARENT_SCOPE)
-    endif()
-  endif()
-endfunction()
-
-# Sets `build` to JSON with the fields of TorchBuild in _torch_check.py. The three layouts say
-# more or less about themselves, so each field is read from the vaguest source to the most exact.
-function(oxcart_read_torch_build build root)
-  foreach(field version cuda commit cxx11_symbol)
-    set(${field} "")
-  endforeach()
-  oxcart_read_match(version "${root}/share/cmake/Torch/TorchConfigVersion.cmake"
-                    "^set\\(PACKAGE_VERSION \"(.+)\"")
-  oxcart_read_match(version "${root}/build-version" "(.+)")
-  oxcart_read_match(version "${root}/version.py" "^__version__ = '(.+)'")
-  oxcart_read_match(cuda "${root}/lib/libc10_cuda.so" "^libcudart.*\\.so\\.([0-9]+)")
-  oxcart_read_match(cuda "${root}/version.py" "^cuda.* = '(.+)'")
-  oxcart_read_match(commit "${root}/build-hash" "(.+)")
-  oxcart_read_match(commit "${root}/version.py" "^git_version = '(.+)'")
-  oxcart_read_match(cxx11_symbol "${root}/lib/libc10.so" "(__cxx11)")
-
-  set(accelerator "CPU only")
-  if(cuda)
-    set(accelerator "CUDA ${cuda}")
-  elseif(EXISTS "${root}/lib/libc10_hip.so")
-    set(accelerator ROCm)
-  endif()
-  string(SUBSTRING "${commit}" 0 12 commit)
-  set(cxx11_abi false)
-  if(cxx11_symbol)
-    set(cxx11_abi true)
-  endif()
-
-  string(JSON json SET "{}" cxx11_abi ${cxx11_abi})
-  foreach(field version accelerator commit)
-    string(JSON json SET "${json}" ${field} "\"${${field}}\"")
-  endforeach()
-  set(${build} "${json}" PARENT_SCOPE)
-endfunction()
-
-# Defines oxcart::_torch, whose headers are linked from a subfolder of `views`.
-function(oxcart_import_torch root build views)
+function(oxcart_define_torch root prefix version)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${root}/lib/libc10.so")
   add_library(oxcart::_torch INTERFACE IMPORTED)
   target_link_libraries(oxcart::_torch INTERFACE "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so")
-  string(JSON abi GET "${build}" cxx11_abi)
-  target_compile_definitions(oxcart::_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=$<BOOL:${abi}>)
+  target_compile_definitions(oxcart::_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=1)
 
   # include/ also holds torch's copies of fmt and pybind11, which must stay out of sight.
-  # The view is named after the build, so that another torch recompiles everything.
-  oxcart_torch_prefix(prefix "${root}")
+  # The view is named after the version, so that another torch recompiles everything.
   set(include "${prefix}/include")
-  string(MD5 build_id "${build}")
-  set(view "${views}/torch-${build_id}")
+  set(view "${CMAKE_BINARY_DIR}/CMakeFiles/oxcart-include/torch-${version}")
   oxcart_expose_headers(oxcart::_torch "${view}" "${include}/ATen" "${include}/c10" "${include}/caffe2")
   file(GLOB headers "${include}/torch/*" "${include}/torch/csrc/api/include/torch/*")
   oxcart_link_into("${view}/torch" ${headers})
-endfunction()
 
-# Makes programs load torch's operators for GPUs, which no symbol refers to.
-function(oxcart_load_torch_devices root)
+  # libtorch.so loads torch's operators for GPUs, which no symbol refers to.
   target_link_options(oxcart::_torch INTERFACE
                       "LINKER:--push-state,--no-as-needed,${root}/lib/libtorch.so,--pop-state")
   # The linker checks them against the first NCCL or cuDNN that it finds, such as a toolkit's older
   # one. Show it those that a wheel will load.
-  oxcart_torch_prefix(prefix "${root}")
   file(GLOB folders "${prefix}/../nvidia/*/lib")
   list(TRANSFORM folders PREPEND "LINKER:-rpath-link,")
   target_link_options(oxcart::_torch INTERFACE ${folders})

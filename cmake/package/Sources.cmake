@@ -1,17 +1,15 @@
 # Gives targets their sources, as a unity build unless OXCART_UNITY is off.
 #
-# Most of a file's time goes into the headers of torch and the standard library, which a unity file
-# reads once. CMake's own UNITY_BUILD includes sources by absolute path, so ccache could share
-# nothing between checkouts, and the libraries would name the folder that they were built in.
-
-set(OXCART_FILES_PER_UNIT 16)
+# Most of a file's time goes into headers, which a unity file reads once. CMake's own UNITY_BUILD
+# includes sources by absolute path, so ccache could share nothing between checkouts, and the
+# libraries would name the folder that they were built in.
 
 # Adds every .cc file under `root` to `target`, but those in backends/, of which it picks one.
 function(oxcart_add_sources target root)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*.cc")
   list(FILTER sources EXCLUDE REGEX "^backends/")
   target_include_directories(${target} PRIVATE "${root}")
-  if(NOT OXCART_UNITY)
+  if(DEFINED OXCART_UNITY AND NOT OXCART_UNITY)
     list(TRANSFORM sources PREPEND "${root}/")
     target_sources(${target} PRIVATE ${sources})
     return()
@@ -22,13 +20,14 @@ function(oxcart_add_sources target root)
                          $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=large-unit-insns=1000000>)
 
   # A unit never spans folders, so file-local names need to differ only within a folder.
+  set(files_per_unit 16)
   set(units "")
   foreach(source IN LISTS sources)
     get_filename_component(folder "${target}/${source}" DIRECTORY)
     string(MAKE_C_IDENTIFIER "${folder}" folder)
     list(LENGTH files_in_${folder} earlier)
     list(APPEND files_in_${folder} "${source}")
-    math(EXPR part "${earlier} / ${OXCART_FILES_PER_UNIT} + 1")
+    math(EXPR part "${earlier} / ${files_per_unit} + 1")
     list(APPEND units ${folder}_${part})
     string(APPEND text_of_${folder}_${part}
            "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
