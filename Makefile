@@ -134,8 +134,9 @@ compat: build $(VENV)/.group-test build/release/CMakeLists.txt
 	cmake --build build/release/build/dev -j $(JOBS)
 	$(BIN)/python -m pytest -m 'compat or not compat' tests/python/test_compat.py
 
-install-matrix: build $(VENV)/.group-test
+install-matrix: build $(VENV)/.group-test $(VENV)/.group-matrix $(BIN)/promtool
 	scripts/apt-install git
+	cmake --build build/dev -j $(JOBS) --target benchmarks test_peers
 	$(BIN)/python -m pytest -m matrix -v --durations=0 tests/install
 
 gpu-check:

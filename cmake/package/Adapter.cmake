@@ -18,19 +18,21 @@ function(oxcart_add_adapter_library target name sources)
   target_compile_definitions(${target} PUBLIC OXCART_LIBTORCH)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
                                              VISIBILITY_INLINES_HIDDEN ON)
-  # Not an alias, or a user's library that links to it could not be exported.
-  add_library(oxcart::${name} INTERFACE IMPORTED GLOBAL)
-  target_link_libraries(oxcart::${name} INTERFACE ${target})
+  oxcart_name_adapter(${name} ${target})
 endfunction()
 
 # A project that uses only oxcart::core needs no libtorch. One that links to the adapter's targets
-# stops with an error that quotes the name of a missing target, which is the `problem`.
+# stops with an error that quotes the name of a missing target, and that name holds the `problem`.
 function(oxcart_add_missing_adapter problem)
   string(REPLACE ";" ":" problem "${problem}")
-  foreach(name batching oxcart)
-    if(NOT TARGET oxcart::${name})
-      add_library(oxcart::${name} INTERFACE IMPORTED GLOBAL)
-      target_link_libraries(oxcart::${name} INTERFACE "oxcart::_torch (${problem})")
-    endif()
-  endforeach()
+  oxcart_name_adapter(batching "oxcart::_torch (${problem})")
+  oxcart_name_adapter(oxcart "oxcart::_torch (${problem})")
+endfunction()
+
+# Not an alias, or a user's library that links to it could not be exported.
+function(oxcart_name_adapter name library)
+  if(NOT TARGET oxcart::${name})
+    add_library(oxcart::${name} INTERFACE IMPORTED GLOBAL)
+  endif()
+  set_target_properties(oxcart::${name} PROPERTIES INTERFACE_LINK_LIBRARIES "${library}")
 endfunction()

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import torch
@@ -63,11 +64,10 @@ def assert_pads(folder, *prefixes):
     return plain
 
 
-def imitate_libtorch(folder, version=torch.__version__, commit=torch.version.git_version):
+def imitate_libtorch(folder, version=torch.__version__):
     """The wheel's files laid out as libtorch's archive is, which has no Python files."""
-    folder.mkdir()
-    for name in ("include", "lib", "share"):
+    package = shutil.copytree(TORCH / "share/cmake", folder / "share/cmake") / "Torch"
+    (package / "TorchConfigVersion.cmake").write_text(f'set(PACKAGE_VERSION "{version}")\n')
+    for name in ("include", "lib"):
         (folder / name).symlink_to(TORCH / name)
-    (folder / "build-version").write_text(f"{version}\n")
-    (folder / "build-hash").write_text(f"{commit}\n")
     return folder

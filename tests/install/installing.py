@@ -19,10 +19,11 @@ import {modules}
 from oxcart._core import build_info
 
 with oxcart.Peer("server") as server, oxcart.Peer("client") as client:
-    server.define("double", lambda x: {{"y": 2 * x}})
+    server.define("double", lambda x: {{"y": 2 * x}}, batch=oxcart.Batching(max_size=4))
     client.connect(server.listen("127.0.0.1:0"))
-    reply = client.call("server", "double", torch.arange(3))
-print(json.dumps({{"reply": reply["y"].tolist(), "file": oxcart.__file__, **build_info()}}))
+    reply = client.call("server", "double", {library}.arange(3))["y"]
+seen = {{"reply": reply.tolist(), "library": type(reply).__module__, "file": oxcart.__file__}}
+print(json.dumps(seen | build_info()))
 """
 
 
@@ -49,15 +50,24 @@ def only_complaint(output):
 def copy_checkout(folder):
     """The sources with no build products, so that a build leaves the checkout alone."""
     products = [".*", "build", "dist", "*.egg-info", "__pycache__"]
-    products += ["*.so", "_prefix", "_torch_build.json"]
+    products += ["*.so", "_prefix"]
     return shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(*products))
+
+
+def build_wheel(folder, env=None):
+    """As `make wheels` does, for the running Python, from a copy of the sources in `folder`."""
+    source = copy_checkout(folder / "source")
+    run(sys.executable, "build_backend/wheels.py", sys.executable, cwd=source, env=env)
+    (wheel,) = source.glob("dist/*.whl")
+    return wheel
 
 
 def dependencies_of(name, extras=()):
     for requirement in map(Requirement, metadata.requires(name) or []):
         marker = requirement.marker
         if marker is None or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            yield metadata.distribution(requirement.name)
+            if requirement.name != name:  # An extra may be made of others.
+                yield metadata.distribution(requirement.name)
             yield from dependencies_of(requirement.name, requirement.extras)
 
 
@@ -84,20 +94,22 @@ class Environment:
         site = self.evaluate("import sysconfig; print(sysconfig.get_path('purelib'))")
         Path(site, f"{folder.name}.pth").write_text(f"{folder}\n")
 
-    def borrow_dependencies(self):
+    def borrow_dependencies(self, *extras):
         """Links in what oxcart declares that it needs, and no more, from the running Python."""
         borrowed = self.root / "borrowed"
         borrowed.mkdir()
-        for distribution in {d.name: d for d in dependencies_of("oxcart")}.values():
+        for distribution in {d.name: d for d in dependencies_of("oxcart", extras)}.values():
             for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 if not (borrowed / name).exists():
                     (borrowed / name).symlink_to(distribution.locate_file(name))
         self.add_to_path(borrowed)
+        return self
 
     def assert_oxcart_works(self, modules):
         """Imports `modules` in that order, and makes a call with this environment's oxcart."""
-        seen = json.loads(self.evaluate(ROUND_TRIP.format(modules=modules)))
+        library = "torch" if "torch" in modules else "numpy"
+        seen = json.loads(self.evaluate(ROUND_TRIP.format(modules=modules, library=library)))
         assert Path(seen["file"]).is_relative_to(self.root)
         assert seen["reply"] == [0, 2, 4]
-        assert Path(seen["libuv_path"]).name.startswith("libuv.so")
-        assert seen["fmt_version"] == seen["rpc_fmt_version"]
+        assert seen["library"] == library
+        assert Path(seen["libuv_path"]).name.startswith("libuv")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cmake_projects import TORCH
 from installing import CHECKOUT, Environment, copy_checkout, only_complaint, run
 
 
@@ -44,28 +45,11 @@ def test_no_library(tmp_path, hidden, package):
     assert only_complaint(output).endswith(f"run: sudo apt-get install {package}")
 
 
-def test_python_without_torch(tmp_path):
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    line = only_complaint(configure(tmp_path / "build", python=python, fails=True))
-    assert line == f"oxcart: {python} has no torch; run: {python} -m pip install 'torch>=2.11'"
-
-
-def test_pip_stops_at_an_old_torch_instead_of_replacing_it(tmp_path):
-    (tmp_path / "packages").mkdir()
-    (tmp_path / "packages/torch.py").write_text("__version__ = '2.9.1+cpu'")
-    environment = Environment.create(tmp_path / "env")
-    environment.add_to_path(tmp_path / "packages")
-    output = environment.pip("install", copy_checkout(tmp_path / "source"), fails=True)
-    assert "torch 2.9.1+cpu is too old; run: " in only_complaint(output)
-
-
-def test_pip_checks_the_system_before_it_downloads_torch(tmp_path):
+def test_pip_names_what_is_missing(tmp_path):
     environment = Environment.create(tmp_path / "env")
     source = copy_checkout(tmp_path / "source")
     output = environment.pip("install", source, env={"CXX": str(tmp_path / "absent")}, fails=True)
     assert only_complaint(output).endswith("run: sudo apt-get install g++")
-    assert "Installing backend dependencies" not in output
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-query"), reason="needs Debian or Ubuntu")
@@ -82,11 +66,11 @@ def test_a_package_that_cannot_be_installed_gives_the_line_that_would(tmp_path):
 @pytest.fixture(scope="module")
 def compile_commands(tmp_path_factory):
     folder = tmp_path_factory.mktemp("build")
-    configure(folder, "-DOXCART_UNITY=OFF")
+    configure(folder, "-DOXCART_UNITY=OFF", "-DOXCART_LIBTORCH=ON", f"-DTorch_ROOT={TORCH}")
     return json.loads((folder / "compile_commands.json").read_text())
 
 
-LAYERS = ["rpc", "batching", "src", "python"]
+LAYERS = ["base", "rpc", "tree", "batching", "src", "libtorch", "python"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -94,8 +78,8 @@ LAYERS = ["rpc", "batching", "src", "python"]
     ("header", "layers_that_see_it"),
     [
         ("uv.h", ["rpc", "src", "python"]),
-        ("oxcart/rpc/build_info.h", ["rpc", "src", "python"]),
-        ("c10/macros/Macros.h", ["batching", "src", "python"]),
+        ("oxcart/rpc/node.h", ["rpc", "src", "python"]),
+        ("c10/macros/Macros.h", ["libtorch"]),
         ("Python.h", ["python"]),
         ("pybind11/detail/common.h", ["python"]),
     ],

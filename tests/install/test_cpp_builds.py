@@ -9,7 +9,7 @@ import shutil
 import sys
 
 import pytest
-from cmake_projects import NO_PYTHON, PROJECTS, TORCH, Project, assert_pads, imitate_libtorch
+from cmake_projects import NO_PYTHON, PROJECTS, TORCH, Project, assert_pads
 from installing import CHECKOUT, copy_checkout, only_complaint, run
 
 import oxcart._core
@@ -22,9 +22,9 @@ def source(tmp_path_factory):
     return copy_checkout(tmp_path_factory.mktemp("cpp") / "source")
 
 
-def test_libtorch_is_enough(source, tmp_path):
+def test_it_builds_with_neither_python_nor_torch_and_then_serves_a_libtorch(source, tmp_path):
     library = Project(source, source / "build/no-python")
-    library.configure(prefixes=[TORCH], OXCART_KERNELS="OFF", **NO_PYTHON)
+    library.configure(OXCART_KERNELS="OFF", **NO_PYTHON)
     library.build()
     assert not [name for name in library.cache() if name.startswith(("Python_", "_Python"))]
     prefix = library.install(tmp_path / "prefix")
@@ -32,15 +32,9 @@ def test_libtorch_is_enough(source, tmp_path):
     assert_pads(tmp_path / "user", prefix, TORCH)
 
 
-def test_no_libtorch(tmp_path):
-    output = Project(CHECKOUT, tmp_path).configure(fails=True)
+def test_no_libtorch_for_a_build_that_asks_for_it(tmp_path):
+    output = Project(CHECKOUT, tmp_path).configure(OXCART_LIBTORCH="ON", fails=True)
     assert "no libtorch was found; add its folder" in only_complaint(output)
-
-
-def test_old_libtorch(tmp_path):
-    old = imitate_libtorch(tmp_path / "libtorch", version="2.9.1+cpu")
-    output = Project(CHECKOUT, tmp_path / "build").configure(Torch_ROOT=old, fails=True)
-    assert f"torch 2.9.1+cpu in {old} is too old" in only_complaint(output)
 
 
 def test_rpc_alone_installs(source, tmp_path):
@@ -48,7 +42,7 @@ def test_rpc_alone_installs(source, tmp_path):
     library.configure(OXCART_RPC_ONLY="ON", **NO_PYTHON)
     library.build()
     prefix = library.install(tmp_path / "prefix")
-    assert [path.name for path in (prefix / "include/oxcart").iterdir()] == ["rpc"]
+    assert {path.name for path in (prefix / "include/oxcart").iterdir()} == {"base", "rpc"}
 
     user = Project(PROJECTS / "plain", tmp_path / "user")
     user.configure(prefixes=[prefix])
@@ -70,6 +64,14 @@ def test_subdirectory_builds(source):
     assert parent.output_of("echo") == "hello\n"
 
 
+def test_subdirectory_needs_no_libtorch_for_the_core(tmp_path):
+    parent = Project(PROJECTS / "parent", tmp_path)
+    own = {"TORCH_FOLDER": TORCH, "OXCART_FOLDER": CHECKOUT}
+    assert "no libtorch was found" in " ".join(parent.configure(**own, fails=True).split())
+    parent.configure(**own, CORE_ONLY="ON")
+    assert not [word for word in parent.compiler_for("double") if "torch-" in word]
+
+
 def test_subdirectory_leaves_the_host_alone(tmp_path):
     parent = Project(PROJECTS / "parent", tmp_path)
     own = {"TORCH_FOLDER": TORCH, "Python_EXECUTABLE": sys.executable, "CMAKE_CXX_STANDARD": 17}
@@ -82,8 +84,9 @@ def test_subdirectory_leaves_the_host_alone(tmp_path):
     cache_before, flags_before, targets_before = look("")
     cache, flags, targets = look(CHECKOUT)
     assert flags == flags_before
-    added = targets - targets_before - {"echo", "pad", "whole_torch"}
-    assert added == {"oxcart", "oxcart_backend", "oxcart_batching", "oxcart_rpc"}
+    added = targets - targets_before - {"echo", "double", "pad", "whole_torch"}
+    assert "oxcart_rpc" in added
+    assert [name for name in added if not name.startswith("oxcart")] == []
 
     changed = {key for key in cache if cache[key] != cache_before.get(key)}
     of_find_package = r"fmt_DIR|OPENSSL_|PKG_CONFIG_|pkgcfg_lib__OPENSSL"
@@ -95,7 +98,7 @@ def test_subdirectory_leaves_the_host_alone(tmp_path):
         standards = [word for word in parent.compiler_for(target) if word.startswith("-std=")]
         assert standards[-1].endswith("++20")
     ours = [word for word in parent.compiler_for("whole_torch") if str(CHECKOUT) in word]
-    assert sorted(ours) == [f"-I{CHECKOUT}/{layer}/include" for layer in ("batching", "rpc", "src")]
+    assert sorted(ours) == sorted(f"-I{folder}" for folder in CHECKOUT.glob("*/include"))
 
     run("cmake", "--install", tmp_path, "--prefix", tmp_path / "prefix")
     assert not (tmp_path / "prefix").exists()

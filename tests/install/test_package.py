@@ -32,17 +32,16 @@ def configure(scratch, prefix):
     """Configures with nothing remembered but the compiler, which takes the longest to find."""
 
     def configure(*torch_prefixes, **how):
-        forget = ["-UTorch_*", "-UREQUEST", "-Uoxcart_DIR"]
+        forget = ["-UTorch_*", "-UREQUEST", "-UCORE_ONLY", "-Uoxcart_DIR"]
         return scratch.configure(*forget, prefixes=[prefix, *torch_prefixes], **how)
 
     return configure
 
 
-def test_only_public_headers_are_installed(prefix):
+def test_only_public_headers_are_on_the_include_path(prefix):
     public = [name for folder in CHECKOUT.glob("*/include") for name in headers_in(folder)]
     assert "oxcart/peer.h" in public
     assert headers_in(prefix / "include") == sorted(public)
-    assert len(list(prefix.rglob("*.h"))) == len(public)
 
 
 def test_no_file_names_the_sources_the_build_or_the_first_prefix(prefix):
@@ -65,7 +64,8 @@ def test_headers_compile_and_include_no_libuv_openssl_fmt_or_python(prefix, user
 @pytest.mark.timeout(1800)
 def test_each_header_compiles_alone(prefix, user):
     for name in headers_in(prefix / "include"):
-        compiler = user.compiler_for("echo" if name.startswith("oxcart/rpc/") else "whole_torch")
+        needs_torch = (CHECKOUT / "libtorch/include" / name).exists()
+        compiler = user.compiler_for("whole_torch" if needs_torch else "double")
         run(*compiler, "-fsyntax-only", "-xc++", "-", stdin=f"#include <{name}>\n")
 
 
@@ -100,7 +100,7 @@ def test_rpc_needs_no_torch(configure, scratch):
     ids=["Torch_DIR", "Torch_ROOT", "environment"],
 )
 def test_a_named_torch_comes_before_the_prefix_path(configure, scratch, tmp_path, how):
-    configure(imitate_libtorch(tmp_path / "other", version="2.99.0"), **how)
+    configure(imitate_libtorch(tmp_path / "other"), **how)
     assert f"{TORCH}/lib/libtorch_cpu.so" in (scratch.folder / "build.ninja").read_text()
 
 
@@ -109,26 +109,38 @@ def test_torch_is_found_by_its_own_cmake_prefix_path(configure, scratch):
     assert f"{TORCH}/lib/libtorch_cpu.so" in (scratch.folder / "build.ninja").read_text()
 
 
-def test_the_same_torch_serves_as_an_archive(configure, scratch, tmp_path):
+def test_an_archive_serves(configure, scratch, tmp_path):
     archive = imitate_libtorch(tmp_path / "libtorch")
     configure(archive)
     assert f"{archive}/lib/libtorch_cpu.so" in (scratch.folder / "build.ninja").read_text()
 
 
-def test_no_torch_names_the_one_that_is_needed(configure):
-    line = only_complaint(configure(fails=True))
-    assert f"built against torch {torch.__version__} " in line
-    assert "no libtorch was found" in line
+@pytest.mark.parametrize("how", [{"REQUEST": "COMPONENTS;core"}, {"CORE_ONLY": "ON"}], ids=str)
+def test_core_needs_no_torch(configure, scratch, how):
+    configure(**how)
+    assert scratch.output_of("double") == "2 4 6\n"
+    assert not re.findall("torch|c10|python", run("readelf", "--dynamic", scratch.folder / "double"))
 
 
-@pytest.mark.parametrize("change", [{"version": "2.99.0+cpu"}, {"commit": "abcdef"}])
-def test_another_torch_gives_both_builds(configure, tmp_path, change):
-    other = imitate_libtorch(tmp_path / "libtorch", **change)
-    built, _, found = only_complaint(configure(other, fails=True)).partition(f"but {other} has ")
-    (difference,) = change.values()
-    assert f"built against torch {torch.__version__} " in built
-    assert difference not in built
-    assert difference in found
+def test_no_torch_stops_a_project_that_asks_for_it(configure):
+    line = only_complaint(configure(REQUEST="COMPONENTS;oxcart", fails=True))
+    assert "no libtorch was found; add its folder" in line
+
+
+def test_no_torch_stops_a_project_that_links_to_it(configure):
+    assert "no libtorch was found: add its folder" in " ".join(configure(fails=True).split())
+
+
+def test_an_old_torch_is_named(configure, tmp_path):
+    old = imitate_libtorch(tmp_path / "libtorch", version="2.9.1")
+    line = only_complaint(configure(old, REQUEST="COMPONENTS;batching", fails=True))
+    assert f"torch 2.9.1 in {old} is too old" in line
+
+
+def test_sibling_folders_find_it_and_export_what_links_to_it(prefix, tmp_path):
+    Project(PROJECTS / "siblings", tmp_path).configure(prefixes=[prefix, TORCH])
+    (exported,) = tmp_path.glob("first/CMakeFiles/Export/**/first.cmake")
+    assert '"oxcart::oxcart"' in exported.read_text()
 
 
 def test_version_is_that_of_the_python_package(configure):

@@ -1,120 +1,140 @@
-"""One real wheel: built by plain pip from the sdist, and run in a clean environment.
+"""One real wheel: built as `make wheels` does, and run in clean environments.
 
-To stay quick, the environment borrows its dependencies, torch among them, from the one that runs
-the tests.
+To stay quick, the environments borrow their dependencies from the one that runs the tests.
 """
 
+import email
+import re
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 from cmake_projects import PROJECTS, Project, assert_pads, imitate_libtorch
-from installing import IMPORT_ORDERS, Environment, copy_checkout, only_complaint, run
+from installing import IMPORT_ORDERS, Environment, build_wheel, only_complaint, run
+from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.timeout(1800)  # Without ccache the wheel is a full build.
 
+# What every Linux that the wheel's tag admits has.
+SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so\.\d+")
+
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    environment = Environment.create(tmp_path_factory.mktemp("env"))
-    environment.borrow_dependencies()
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("wheel")
+
+
+@pytest.fixture(scope="module")
+def wheel(folder):
+    """Built with no way to run a CUDA compiler."""
+    return build_wheel(folder, {"CUDACXX": "/bin/false", "PIP_LOG": str(folder / "build.log")})
+
+
+@pytest.fixture(scope="module")
+def build_log(folder, wheel):
+    return (folder / "build.log").read_text()
+
+
+def install(wheel, root, *extras):
+    environment = Environment.create(root).borrow_dependencies(*extras)
+    environment.pip("install", "--no-index", wheel, env={"CXX": "/bin/false"})
     return environment
 
 
 @pytest.fixture(scope="module")
-def build_log(environment, tmp_path_factory):
-    """Builds the wheel into the environment's root, with no way to run a CUDA compiler."""
-    source = copy_checkout(tmp_path_factory.mktemp("wheel") / "source")
-    build_sdist = "import oxcart_backend; oxcart_backend.build_sdist('dist')"
-    run(sys.executable, "-c", build_sdist, cwd=source, env={"PYTHONPATH": "build_backend"})
-    (sdist,) = source.glob("dist/*.tar.gz")
-    log = environment.root / "build.log"
-    options = ["--no-deps", "--no-cache-dir", f"--log={log}", f"--wheel-dir={environment.root}"]
-    environment.pip("wheel", *options, sdist, env={"CUDACXX": "/bin/false"})
-    return log.read_text()
+def bare(wheel, folder):
+    return install(wheel, folder / "bare")
 
 
 @pytest.fixture(scope="module")
-def wheel(environment, build_log):
-    (path,) = environment.root.glob("oxcart-*.whl")
-    return path
+def with_torch(wheel, folder):
+    return install(wheel, folder / "with-torch", "torch")
 
 
-@pytest.fixture(scope="module")
-def installed(environment, wheel):
-    environment.pip("install", wheel)
-    return environment
-
-
-def test_isolated_build_fetches_no_second_torch(build_log):
+def test_the_build_is_isolated_and_fetches_no_torch(build_log):
     assert "Collecting pybind11" in build_log
     assert "Collecting torch" not in build_log
 
 
-def test_wheel_is_typed_and_bundles_no_library(wheel):
+def test_it_is_typed_and_tagged_for_any_linux(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {"oxcart/py.typed", "oxcart/_core.pyi"} <= set(names)
-    assert [name.partition(".")[0] for name in names if ".so" in name] == ["oxcart/_core"]
-    assert {name.partition("/")[0] for name in names} == {"oxcart", "oxcart-0.1.0.dist-info"}
+    assert {name.partition("/")[0] for name in names} == {
+        "oxcart",
+        "oxcart.libs",
+        "oxcart-0.1.0.dist-info",
+    }
+    assert f"cp3{sys.version_info.minor}-manylinux_" in wheel.name
 
 
-def test_extension_records_no_path_to_the_torch_of_the_build(installed):
-    (extension,) = installed.root.glob("lib/*/site-packages/oxcart/_core*.so")
-    dynamic_section = run("readelf", "--dynamic", extension)
-    assert "libtorch_cpu.so" in dynamic_section
-    assert "torch/lib" not in dynamic_section
+def test_it_requires_only_numpy_and_cloudpickle(wheel):
+    text = zipfile.ZipFile(wheel).read("oxcart-0.1.0.dist-info/METADATA")
+    requirements = map(Requirement, email.message_from_bytes(text).get_all("Requires-Dist"))
+    assert {r.name for r in requirements if r.marker is None} == {"numpy", "cloudpickle"}
+
+
+def test_the_extension_loads_only_its_own_libraries_and_the_systems(bare):
+    (extension,) = bare.root.glob("lib/*/site-packages/oxcart/_core*.so")
+    loaded = dict(re.findall(r"(\S+) => (\S+)", run("ldd", extension)))
+    others = {name: path for name, path in loaded.items() if not SYSTEM_LIBRARY.fullmatch(name)}
+    assert {name.partition("-")[0] for name in others} == {"libcrypto", "libfmt", "libssl", "libuv"}
+    assert all(Path(path).parent.name == "oxcart.libs" for path in others.values())
+
+
+def test_it_works_without_torch(bare):
+    assert "No module named 'torch'" in bare.evaluate("import torch", fails=True)
+    bare.assert_oxcart_works("oxcart, numpy")
 
 
 @pytest.mark.parametrize("modules", IMPORT_ORDERS)
-def test_works_in_either_import_order(installed, modules):
-    installed.assert_oxcart_works(modules)
-
-
-def test_cpp_projects_find_it_and_the_environments_torch(installed, tmp_path):
-    prefix = Path(installed.evaluate("import oxcart; print(oxcart.cmake_prefix_path)"))
-    assert prefix.is_relative_to(installed.root)
-    assert_pads(tmp_path, prefix)
-
-
-def test_cpp_projects_take_the_torch_beside_the_package_first(wheel, tmp_path):
-    zipfile.ZipFile(wheel).extractall(tmp_path)
-    beside = imitate_libtorch(tmp_path / "torch", version="2.99.0")
-    user = Project(PROJECTS / "plain", tmp_path / "user")
-    output = user.configure(prefixes=[tmp_path / "oxcart/_prefix"], fails=True)
-    assert f"but {beside} has torch 2.99.0" in only_complaint(output)
-
-
-def test_command_is_installed(installed):
-    assert "demo" in run(installed.root / "bin/oxcart", "--help")
+def test_it_works_with_torch_in_either_import_order(with_torch, modules):
+    with_torch.assert_oxcart_works(modules)
 
 
 @pytest.mark.parametrize(
-    ("swap", "other_build"),
-    [
-        ("torch.__version__ = '9.0.0'", "torch 9.0.0"),
-        ("torch.version.cuda = '99.1'", "CUDA 99.1"),
-        ("torch.version.git_version = 'abcdef'", "commit abcdef"),
-        ("torch.compiled_with_cxx11_abi = lambda: False", "pre-C++11 ABI"),
-    ],
+    ("code", "extra"),
+    [("import oxcart; oxcart.EnvPool", "envs"), ("import oxcart.metrics", "metrics")],
 )
-def test_another_torch_gives_both_builds_and_the_mend(installed, swap, other_build):
-    output = installed.evaluate(f"import torch; {swap}; import oxcart", fails=True)
-    built, _, rest = output.partition("ImportError: ")[2].partition("but this environment has")
-    assert f"built against torch {torch.__version__} " in built
-    assert other_build not in built
-    assert other_build in rest
-    assert rest.endswith(
-        "run in a checkout of oxcart:\n"
-        f"    {installed.python} -m pip install --force-reinstall --no-deps --no-cache-dir ."
-    )
+def test_a_missing_extra_gives_the_line_that_installs_it(bare, code, extra):
+    assert f"pip install 'oxcart[{extra}]'" in bare.evaluate(code, fails=True)
 
 
-def test_without_a_toolkit_it_installs_and_the_build_says_so(installed, build_log):
+def test_the_command_works_without_extras_and_names_the_demos(bare):
+    assert "demo" in run(bare.root / "bin/oxcart", "--help")
+    output = run(bare.root / "bin/oxcart", "demo", fails=True)
+    assert "pip install 'oxcart[demo]'" in output
+    assert "Traceback" not in output
+
+
+def cmake_prefix_path(environment):
+    prefix = Path(environment.evaluate("import oxcart; print(oxcart.cmake_prefix_path)"))
+    assert prefix.is_relative_to(environment.root)
+    return prefix
+
+
+def test_cpp_projects_use_its_core_without_torch(bare, tmp_path):
+    user = Project(PROJECTS / "plain", tmp_path)
+    user.configure(prefixes=[cmake_prefix_path(bare)], CORE_ONLY="ON")
+    assert user.output_of("double") == "2 4 6\n"
+
+
+def test_cpp_projects_find_the_torch_beside_it(with_torch, tmp_path):
+    prefix = cmake_prefix_path(with_torch)
+    (prefix.parents[1] / "torch").symlink_to(with_torch.root / "borrowed/torch")
+    assert_pads(tmp_path, prefix)
+
+
+def test_cpp_projects_are_told_that_the_torch_beside_it_is_old(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    beside = imitate_libtorch(tmp_path / "torch", version="2.9.1")
+    user = Project(PROJECTS / "plain", tmp_path / "user")
+    how = {"prefixes": [tmp_path / "oxcart/_prefix"], "REQUEST": "COMPONENTS;oxcart"}
+    assert f"torch 2.9.1 in {beside} is too old" in only_complaint(user.configure(**how, fails=True))
+
+
+def test_without_a_toolkit_it_builds_and_says_so(bare, build_log):
     assert "no CUDA kernels" in build_log
     assert "torch's own operators" in build_log
-    assert (
-        installed.evaluate("import oxcart; print(oxcart._core.build_info()['cuda_kernels'])")
-        == "False"
-    )
+    code = "import oxcart; print(oxcart._core.build_info()['cuda_kernels'])"
+    assert bare.evaluate(code) == "False"
