@@ -104,9 +104,10 @@ simulate: configure-tests
 	build/dev/tests/simulator $(SEEDS)
 	$(BIN)/python tests/simulator/plant-bugs build/dev
 
-fuzz: system-packages
+fuzz: $(VENV)/.package
 	@scripts/apt-install $(FUZZ_PACKAGES)
-	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF
+	CXX=clang++-19 cmake -S . -B build/fuzz -G Ninja -DOXCART_FUZZ=ON -DOXCART_KERNELS=OFF \
+	  -DOXCART_LIBTORCH=ON -DTorch_ROOT="$(TORCH)"
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Trials, which are too long for CI. TRIAL_OPTIONS=--help lists the options of each.
