@@ -27,11 +27,7 @@ if(NOT OXCART_RPC_ONLY)
   set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
                               PROPERTIES COMPILE_OPTIONS -O2)
   oxcart_add_test(runtime oxcart)
-  oxcart_add_test(libtorch oxcart_libtorch)
-  target_include_directories(libtorch_test PRIVATE ../batching ../src)
-  foreach(target runtime_test libtorch_test)
-    target_link_options(${target} PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
-  endforeach()
+  target_link_options(runtime_test PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
 
   add_executable(simulator EXCLUDE_FROM_ALL)
   oxcart_add_sources(simulator "${CMAKE_CURRENT_SOURCE_DIR}/simulator")
@@ -41,4 +37,9 @@ if(NOT OXCART_RPC_ONLY)
   add_dependencies(cpp_tests simulator)
   add_test(NAME simulator COMMAND simulator 500)
   set_tests_properties(simulator PROPERTIES TIMEOUT 600)
+endif()
+if(TARGET oxcart_libtorch)
+  oxcart_add_test(libtorch oxcart_libtorch)
+  target_include_directories(libtorch_test PRIVATE ../batching ../src)
+  target_link_options(libtorch_test PRIVATE LINKER:--wrap=_Znwm)
 endif()
