@@ -133,7 +133,7 @@ compat: build $(VENV)/.group-test build/release/CMakeLists.txt
 	cmake -S build/release -B build/release/build/dev -G Ninja -DOXCART_KERNELS=OFF \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 	cmake --build build/release/build/dev -j $(JOBS)
-	$(BIN)/python -m pytest -m 'compat or not compat' tests/python/test_compat.py
+	$(BIN)/python -m pytest -m compat -n $(JOBS) tests
 
 install-matrix: build $(VENV)/.group-test $(VENV)/.group-matrix $(BIN)/promtool
 	scripts/apt-install git

@@ -119,7 +119,9 @@ def test_an_archive_serves(configure, scratch, tmp_path):
 def test_core_needs_no_torch(configure, scratch, how):
     configure(**how)
     assert scratch.output_of("double") == "2 4 6\n"
-    assert not re.findall("torch|c10|python", run("readelf", "--dynamic", scratch.folder / "double"))
+    assert not re.findall(
+        "torch|c10|python", run("readelf", "--dynamic", scratch.folder / "double")
+    )
 
 
 def test_no_torch_stops_a_project_that_asks_for_it(configure):

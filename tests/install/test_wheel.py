@@ -130,7 +130,9 @@ def test_cpp_projects_are_told_that_the_torch_beside_it_is_old(wheel, tmp_path):
     beside = imitate_libtorch(tmp_path / "torch", version="2.9.1")
     user = Project(PROJECTS / "plain", tmp_path / "user")
     how = {"prefixes": [tmp_path / "oxcart/_prefix"], "REQUEST": "COMPONENTS;oxcart"}
-    assert f"torch 2.9.1 in {beside} is too old" in only_complaint(user.configure(**how, fails=True))
+    assert f"torch 2.9.1 in {beside} is too old" in only_complaint(
+        user.configure(**how, fails=True)
+    )
 
 
 def test_without_a_toolkit_it_builds_and_says_so(bare, build_log):

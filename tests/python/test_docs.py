@@ -10,6 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+RELEASED_PAGES = sorted(ROOT.glob("build/release/*.md")) + sorted(
+    ROOT.glob("build/release/docs/*.md")
+)
 
 
 def code_in(page):
@@ -34,6 +37,16 @@ def test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path):
     assert start_child(run_script, str(script)).receive() == "finished"
 
 
+@pytest.mark.compat
+@pytest.mark.parametrize(
+    "page",
+    [page for page in RELEASED_PAGES if code_in(page) and page.name != "gpu.md"],
+    ids=lambda page: page.name,
+)
+def test_the_examples_of_the_last_release_still_run(page, start_child, tmp_path):
+    test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
@@ -53,7 +66,7 @@ def quoted_messages():
 @pytest.fixture(scope="module")
 def sources():
     """All of the product's code, with the literals that a line break divides joined again."""
-    folders = "rpc", "batching", "src", "python", "cmake"
+    folders = "base", "rpc", "tree", "batching", "src", "libtorch", "python", "cmake"
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*")]
     texts = [path.read_text() for path in paths if path.suffix in {".cc", ".h", ".py", ".cmake"}]
     return re.sub(r'"\n\s*f?"', "", "\n".join(texts))
