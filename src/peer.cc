@@ -203,7 +203,7 @@ bool Peer::may_wait_here() {
   return WorkerPool::current() == nullptr && !Dispatcher::is_in_callback();
 }
 
-Array Peer::allocate_array(std::string_view to, ShapeView shape, ScalarType type, bool waits,
+Array Peer::allocate_array(std::string_view to, ShapeView shape, ElementType type, bool waits,
                            rpc::Interrupt interrupt) {
   rpc::check_peer_name(to);
   const std::optional<DType> dtype = DType::of_code(static_cast<std::uint8_t>(type));

@@ -20,7 +20,7 @@ Accelerator* Accelerator::install(Accelerator* accelerator) {
   return installed_accelerator.exchange(accelerator);
 }
 
-void finish_queued_work(Device device) {
+void finish_queued_work(ArrayDevice device) {
   if (!device.is_cpu()) Accelerator::get().record(device)->wait();
 }
 

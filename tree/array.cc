@@ -19,14 +19,14 @@ Array Array::over(ArrayKind kind, DType dtype, ShapeView sizes, const char* data
   return array;
 }
 
-Array Array::in(ArrayKind kind, DType dtype, ShapeView sizes, Buffer buffer, Device device) {
+Array Array::in(ArrayKind kind, DType dtype, ShapeView sizes, Buffer buffer, ArrayDevice device) {
   const char* const data = buffer.data();
   Array array = over(kind, std::move(dtype), sizes, data, std::move(buffer));
   array.device = device;
   return array;
 }
 
-Array Array::empty(ArrayKind kind, DType dtype, ShapeView sizes, Device device) {
+Array Array::empty(ArrayKind kind, DType dtype, ShapeView sizes, ArrayDevice device) {
   const std::size_t nbytes = checked_nbytes(sizes, dtype.itemsize);
   if (device.is_cpu()) return in(kind, std::move(dtype), sizes, Buffer::allocate(nbytes));
   Accelerator& accelerator = Accelerator::get();
@@ -80,7 +80,7 @@ Array Array::clone() const {
   return copy;
 }
 
-Array Array::to(Device target) const {
+Array Array::to(ArrayDevice target) const {
   if (target == device) return clone();
   const Array dense = is_contiguous() ? *this : clone();
   Array copy = empty(kind, dtype, sizes, target);

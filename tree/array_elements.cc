@@ -14,7 +14,7 @@ namespace oxcart {
 namespace {
 
 // A bad shape or type here is the caller's mistake, not a fault of a message.
-std::size_t nbytes_for(ShapeView sizes, ScalarType type) {
+std::size_t nbytes_for(ShapeView sizes, ElementType type) {
   const std::optional<DType> dtype = DType::of_code(static_cast<std::uint8_t>(type));
   if (!dtype) {
     throw std::invalid_argument(
@@ -29,14 +29,14 @@ std::size_t nbytes_for(ShapeView sizes, ScalarType type) {
 
 }  // namespace
 
-Array Array::zeros(ShapeView sizes, ScalarType type) {
+Array Array::zeros(ShapeView sizes, ElementType type) {
   const std::size_t nbytes = nbytes_for(sizes, type);
   Array array = empty(ArrayKind::kTensor, DType::of(type), sizes);
   std::fill_n(array.data, nbytes, 0);
   return array;
 }
 
-Array Array::to_hold(std::size_t count, ScalarType type, ShapeView sizes) {
+Array Array::to_hold(std::size_t count, ElementType type, ShapeView sizes) {
   const std::size_t nbytes = nbytes_for(sizes, type);
   if (std::cmp_not_equal(element_count(sizes), count)) {
     throw std::invalid_argument(fmt::format("an array of shape {} has {} elements, not {}",
@@ -45,7 +45,7 @@ Array Array::to_hold(std::size_t count, ScalarType type, ShapeView sizes) {
   return in(ArrayKind::kTensor, DType::of(type), sizes, Buffer::allocate(nbytes));
 }
 
-std::size_t Array::checked_count(ScalarType type) const {
+std::size_t Array::checked_count(ElementType type) const {
   if (dtype.scalar != type) {
     const std::string held = dtype.itemsize == 0 && dtype.numpy.empty() ? "nothing" : dtype.name();
     throw std::invalid_argument(

@@ -5,7 +5,7 @@
 
 namespace oxcart {
 
-Device Device::named(std::string_view name) {
+ArrayDevice ArrayDevice::named(std::string_view name) {
   const std::string_view type = name.substr(0, name.find(':'));
   bool is_valid = type == "cpu" || type == "cuda";
   std::int8_t index = -1;
@@ -17,7 +17,7 @@ Device Device::named(std::string_view name) {
   if (!is_valid) {
     throw std::invalid_argument("device must be the CPU or a CUDA GPU, not " + std::string(name));
   }
-  return {type == "cpu" ? DeviceType::kCpu : DeviceType::kCuda, index};
+  return {type == "cpu" ? ArrayDeviceType::kCpu : ArrayDeviceType::kCuda, index};
 }
 
 }  // namespace oxcart

@@ -14,7 +14,7 @@ namespace dlpack {
 namespace {
 
 struct CodedType {
-  ScalarType scalar;
+  ElementType scalar;
   DataType code;
 };
 
@@ -27,17 +27,17 @@ constexpr std::uint8_t kBool = 6;
 
 // The commonest come first.
 constexpr auto kCodedTypes = std::to_array<CodedType>({
-    {ScalarType::kFloat32, {kFloat, 32, 1}},     {ScalarType::kInt64, {kInt, 64, 1}},
-    {ScalarType::kUInt8, {kUInt, 8, 1}},         {ScalarType::kBool, {kBool, 8, 1}},
-    {ScalarType::kFloat16, {kFloat, 16, 1}},     {ScalarType::kBFloat16, {kBFloat, 16, 1}},
-    {ScalarType::kFloat64, {kFloat, 64, 1}},     {ScalarType::kInt32, {kInt, 32, 1}},
-    {ScalarType::kInt16, {kInt, 16, 1}},         {ScalarType::kInt8, {kInt, 8, 1}},
-    {ScalarType::kUInt16, {kUInt, 16, 1}},       {ScalarType::kUInt32, {kUInt, 32, 1}},
-    {ScalarType::kUInt64, {kUInt, 64, 1}},       {ScalarType::kComplex32, {kComplex, 32, 1}},
-    {ScalarType::kComplex64, {kComplex, 64, 1}}, {ScalarType::kComplex128, {kComplex, 128, 1}},
-    {ScalarType::kFloat8E4M3Fn, {10, 8, 1}},     {ScalarType::kFloat8E4M3Fnuz, {11, 8, 1}},
-    {ScalarType::kFloat8E5M2, {12, 8, 1}},       {ScalarType::kFloat8E5M2Fnuz, {13, 8, 1}},
-    {ScalarType::kFloat8E8M0Fnu, {14, 8, 1}},
+    {ElementType::kFloat32, {kFloat, 32, 1}},     {ElementType::kInt64, {kInt, 64, 1}},
+    {ElementType::kUInt8, {kUInt, 8, 1}},         {ElementType::kBool, {kBool, 8, 1}},
+    {ElementType::kFloat16, {kFloat, 16, 1}},     {ElementType::kBFloat16, {kBFloat, 16, 1}},
+    {ElementType::kFloat64, {kFloat, 64, 1}},     {ElementType::kInt32, {kInt, 32, 1}},
+    {ElementType::kInt16, {kInt, 16, 1}},         {ElementType::kInt8, {kInt, 8, 1}},
+    {ElementType::kUInt16, {kUInt, 16, 1}},       {ElementType::kUInt32, {kUInt, 32, 1}},
+    {ElementType::kUInt64, {kUInt, 64, 1}},       {ElementType::kComplex32, {kComplex, 32, 1}},
+    {ElementType::kComplex64, {kComplex, 64, 1}}, {ElementType::kComplex128, {kComplex, 128, 1}},
+    {ElementType::kFloat8E4M3Fn, {10, 8, 1}},     {ElementType::kFloat8E4M3Fnuz, {11, 8, 1}},
+    {ElementType::kFloat8E5M2, {12, 8, 1}},       {ElementType::kFloat8E5M2Fnuz, {13, 8, 1}},
+    {ElementType::kFloat8E8M0Fnu, {14, 8, 1}},
 });
 
 struct Export {
@@ -49,24 +49,24 @@ struct Export {
 
 }  // namespace
 
-std::optional<DataType> code_of(ScalarType type) {
+std::optional<DataType> code_of(ElementType type) {
   const auto* found = std::ranges::find(kCodedTypes, type, &CodedType::scalar);
   return found != kCodedTypes.end() ? std::optional(found->code) : std::nullopt;
 }
 
-std::optional<Device> device_of(Location location) {
+std::optional<ArrayDevice> device_of(Location location) {
   switch (location.device_type) {
     case DeviceKind::kCpu:
     case DeviceKind::kCudaHost:
       return kCpu;
     case DeviceKind::kCuda:
     case DeviceKind::kRocm:  // Torch calls such a device CUDA too.
-      return Device(DeviceType::kCuda, location.device_id);
+      return ArrayDevice(ArrayDeviceType::kCuda, location.device_id);
   }
   return std::nullopt;
 }
 
-Array view_of(const Tensor& tensor, DType dtype, Device device) {
+Array view_of(const Tensor& tensor, DType dtype, ArrayDevice device) {
   Array array = Array::over(ArrayKind::kTensor, std::move(dtype),
                             std::span(tensor.shape, static_cast<std::size_t>(tensor.ndim)),
                             static_cast<char*>(tensor.data) + tensor.byte_offset);
@@ -84,7 +84,7 @@ Array view_of(const Tensor& tensor) {
     throw EncodeError(fmt::format("no dtype has the DLPack code {}, with {} bits and {} lanes",
                                   tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes));
   }
-  const std::optional<Device> device = device_of(tensor.device);
+  const std::optional<ArrayDevice> device = device_of(tensor.device);
   if (!device) {
     throw EncodeError(fmt::format("the DLPack device type {} is neither the CPU nor a CUDA GPU",
                                   static_cast<int>(tensor.device.device_type)));

@@ -6,14 +6,14 @@
 namespace oxcart {
 namespace {
 
-struct ScalarTypeInfo {
+struct ElementTypeInfo {
   std::string_view name;
   std::int64_t itemsize;  // Zero for a quantized type, which no dense array has.
   NumberKind kind = NumberKind::kNone;
 };
 
-// By the value of `ScalarType`.
-constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
+// By the value of `ElementType`.
+constexpr auto kElementTypes = std::to_array<ElementTypeInfo>({
     {"uint8", 1, NumberKind::kUnsigned},
     {"int8", 1, NumberKind::kSigned},
     {"int16", 2, NumberKind::kSigned},
@@ -64,21 +64,21 @@ constexpr auto kScalarTypes = std::to_array<ScalarTypeInfo>({
     {"float8_e5m3fnu", 1, NumberKind::kFloat},
 });
 
-const ScalarTypeInfo& info_of(ScalarType scalar) {
-  return kScalarTypes.at(static_cast<std::size_t>(scalar));
+const ElementTypeInfo& info_of(ElementType scalar) {
+  return kElementTypes.at(static_cast<std::size_t>(scalar));
 }
 
 }  // namespace
 
-NumberKind kind_of(ScalarType type) {
-  return type == ScalarType::kUndefined ? NumberKind::kNone : info_of(type).kind;
+NumberKind kind_of(ElementType type) {
+  return type == ElementType::kUndefined ? NumberKind::kNone : info_of(type).kind;
 }
 
-DType DType::of(ScalarType scalar) { return {scalar, info_of(scalar).itemsize, {}}; }
+DType DType::of(ElementType scalar) { return {scalar, info_of(scalar).itemsize, {}}; }
 
 std::optional<DType> DType::of_code(std::uint8_t code) {
-  if (code >= kScalarTypes.size() || kScalarTypes[code].itemsize == 0) return std::nullopt;
-  return of(static_cast<ScalarType>(code));
+  if (code >= kElementTypes.size() || kElementTypes[code].itemsize == 0) return std::nullopt;
+  return of(static_cast<ElementType>(code));
 }
 
 std::string DType::name() const {

@@ -35,20 +35,20 @@ class PowerOfTwo {
 };
 
 template <typename Visit>
-decltype(auto) dispatch_with_float8(ScalarType type, const Visit& visit) {
+decltype(auto) dispatch_with_float8(ElementType type, const Visit& visit) {
   using enum SpecialCodes;
   switch (type) {
-    case ScalarType::kFloat8E5M2:
+    case ElementType::kFloat8E5M2:
       return visit(std::type_identity<Float8<5, 2, 15, kIeee>>());
-    case ScalarType::kFloat8E4M3Fn:
+    case ElementType::kFloat8E4M3Fn:
       return visit(std::type_identity<Float8<4, 3, 7, kNanIsAllOnes>>());
-    case ScalarType::kFloat8E5M2Fnuz:
+    case ElementType::kFloat8E5M2Fnuz:
       return visit(std::type_identity<Float8<5, 2, 16, kNanIsNegativeZero>>());
-    case ScalarType::kFloat8E4M3Fnuz:
+    case ElementType::kFloat8E4M3Fnuz:
       return visit(std::type_identity<Float8<4, 3, 8, kNanIsNegativeZero>>());
-    case ScalarType::kFloat8E5M3Fnu:
+    case ElementType::kFloat8E5M3Fnu:
       return visit(std::type_identity<Float8<5, 3, 15, kNanIsAllOnes>>());
-    case ScalarType::kFloat8E8M0Fnu:
+    case ElementType::kFloat8E8M0Fnu:
       return visit(std::type_identity<PowerOfTwo>());
     default:
       return dispatch(type, visit);
@@ -56,22 +56,22 @@ decltype(auto) dispatch_with_float8(ScalarType type, const Visit& visit) {
 }
 
 // The type of a complex number's parts. Any other type stays as it is.
-ScalarType part_type(ScalarType type) {
+ElementType part_type(ElementType type) {
   switch (type) {
-    case ScalarType::kComplex32:
-      return ScalarType::kFloat16;
-    case ScalarType::kBComplex32:
-      return ScalarType::kBFloat16;
-    case ScalarType::kComplex64:
-      return ScalarType::kFloat32;
-    case ScalarType::kComplex128:
-      return ScalarType::kFloat64;
+    case ElementType::kComplex32:
+      return ElementType::kFloat16;
+    case ElementType::kBComplex32:
+      return ElementType::kBFloat16;
+    case ElementType::kComplex64:
+      return ElementType::kFloat32;
+    case ElementType::kComplex128:
+      return ElementType::kFloat64;
     default:
       return type;
   }
 }
 
-std::int64_t width_of(ScalarType type) { return DType::of(type).itemsize; }
+std::int64_t width_of(ElementType type) { return DType::of(type).itemsize; }
 
 // The low 64 bits of the whole part. Beyond them, a cast in C++ would be undefined.
 std::uint64_t low_bits(long double number) {
@@ -98,13 +98,13 @@ std::string Number::str() const {
                                      : fmt::format("({}{:+}j)", real, imag_);
 }
 
-ScalarType promote_types(ScalarType a, ScalarType b) {
-  using enum ScalarType;
+ElementType promote_types(ElementType a, ElementType b) {
+  using enum ElementType;
   if (a == b) return a;
   if (kind_of(a) > kind_of(b)) std::swap(a, b);
   const NumberKind lower = kind_of(a);
   const NumberKind higher = kind_of(b);
-  for (const ScalarType type : {a, b}) {
+  for (const ElementType type : {a, b}) {
     const NumberKind kind = kind_of(type);
     if (kind == NumberKind::kNone || (kind == NumberKind::kFloat && width_of(type) == 1) ||
         (kind == NumberKind::kUnsigned && type != kUInt8 && higher != NumberKind::kFloat)) {
@@ -114,16 +114,16 @@ ScalarType promote_types(ScalarType a, ScalarType b) {
   if (a == kUInt8 && b == kInt8) return kInt16;
   if (lower < NumberKind::kFloat && lower != higher) return b;
   if (higher == NumberKind::kComplex) {
-    const ScalarType part = promote_types(part_type(a), part_type(b));
+    const ElementType part = promote_types(part_type(a), part_type(b));
     return part == kFloat64 ? kComplex128 : part == kFloat32 ? kComplex64 : b;
   }
   if (width_of(a) == width_of(b)) return kFloat32;  // They are float16 and bfloat16.
   return width_of(a) > width_of(b) ? a : b;
 }
 
-Number load_element(ScalarType type, const void* data) {
-  if (type == ScalarType::kBool) return *static_cast<const char*>(data) != 0;
-  if (const ScalarType part = part_type(type); part != type) {
+Number load_element(ElementType type, const void* data) {
+  if (type == ElementType::kBool) return *static_cast<const char*>(data) != 0;
+  if (const ElementType part = part_type(type); part != type) {
     const char* const imag = static_cast<const char*>(data) + width_of(part);
     return std::complex<long double>(load_element(part, data).real(),
                                      load_element(part, imag).real());
@@ -135,8 +135,8 @@ Number load_element(ScalarType type, const void* data) {
   });
 }
 
-void store_element(ScalarType type, const Number& number, void* data) {
-  if (const ScalarType part = part_type(type); part != type) {
+void store_element(ElementType type, const Number& number, void* data) {
+  if (const ElementType part = part_type(type); part != type) {
     store_element(part, number.real(), data);
     return store_element(part, number.imag(), static_cast<char*>(data) + width_of(part));
   }
@@ -155,7 +155,7 @@ void store_element(ScalarType type, const Number& number, void* data) {
   });
 }
 
-Number converted(const Number& number, ScalarType type) {
+Number converted(const Number& number, ElementType type) {
   std::array<char, sizeof(std::complex<double>)> element{};
   store_element(type, number, element.data());
   return load_element(type, element.data());
@@ -166,7 +166,7 @@ void for_each_element(const Array& array, FunctionRef<void(const Number&)> visit
   if (element_count(array.sizes) > 0) visit_from_dim(array, 0, array.data, visit);
 }
 
-Array cast(const Array& array, ScalarType type) {
+Array cast(const Array& array, ElementType type) {
   Array copy = Array::empty(array.kind, DType::of(type), array.sizes);
   char* next = copy.data;
   for_each_element(array, [&](const Number& number) {

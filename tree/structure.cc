@@ -16,7 +16,7 @@ namespace {
 
 constexpr char kLoneLeaf = static_cast<char>(NodeKind::kLeaf);
 
-std::vector<std::size_t> sorted_children(std::span<const Node> nodes, std::size_t parent) {
+std::vector<std::size_t> sorted_children(std::span<const TreeNode> nodes, std::size_t parent) {
   std::vector<std::size_t> children;
   children.reserve(nodes[parent].arity);
   for (std::size_t child = parent + 1; child < nodes[parent].end; child = nodes[child].end) {
@@ -28,7 +28,7 @@ std::vector<std::size_t> sorted_children(std::span<const Node> nodes, std::size_
   return children;
 }
 
-std::string describe(const Node& node) {
+std::string describe(const TreeNode& node) {
   constexpr std::array kNames{"leaf", "list", "tuple",       "Each",
                               "",     "dict", "OrderedDict", "arguments"};
   if (node.kind == NodeKind::kLeaf) return "a leaf";
@@ -60,7 +60,7 @@ struct Structure::Parsed {
 
   void parse_node(ByteReader& in, std::string_view key, std::size_t level) {
     const std::size_t index = nodes.size();
-    Node node;
+    TreeNode node;
     node.kind = in.take<NodeKind>();
     node.first_leaf = leaf_count;
     node.key = key;
@@ -100,7 +100,7 @@ struct Structure::Parsed {
   }
 
   void sort_node(std::size_t index) const {
-    const Node& node = nodes[index];
+    const TreeNode& node = nodes[index];
     put(sorted_form.bytes, node.kind);
     put_count(sorted_form.bytes, node.arity);
     for (const std::string_view text : {node.key, node.type_name, node.context}) {
@@ -112,7 +112,7 @@ struct Structure::Parsed {
 
   const std::string bytes;
   const std::size_t max_leaves;
-  std::vector<Node> nodes;
+  std::vector<TreeNode> nodes;
   std::size_t leaf_count = 0;
   std::size_t container_count = 0;
   std::size_t depth = 0;
@@ -148,7 +148,7 @@ Structure Structure::parse(std::string_view bytes, std::size_t max_leaves) {
 }
 
 std::string_view Structure::bytes() const { return parsed_->bytes; }
-std::span<const Node> Structure::nodes() const { return parsed_->nodes; }
+std::span<const TreeNode> Structure::nodes() const { return parsed_->nodes; }
 std::size_t Structure::leaf_count() const { return parsed_->leaf_count; }
 std::size_t Structure::depth() const { return parsed_->depth; }
 std::size_t Structure::sorted_hash() const { return parsed_->sorted().hash; }
@@ -163,7 +163,7 @@ bool Structure::matches(const Structure& other) const {
 }
 
 std::string Structure::node_path(std::size_t node) const {
-  const std::span<const Node> all = nodes();
+  const std::span<const TreeNode> all = nodes();
   std::string path;
   for (std::size_t at = 0; at != node;) {
     std::size_t position = 0;
@@ -174,7 +174,7 @@ std::string Structure::node_path(std::size_t node) const {
 }
 
 std::string Structure::leaf_path(std::size_t leaf) const {
-  const auto found = std::ranges::find_if(nodes(), [leaf](const Node& node) {
+  const auto found = std::ranges::find_if(nodes(), [leaf](const TreeNode& node) {
     return node.kind == NodeKind::kLeaf && node.first_leaf == leaf;
   });
   return node_path(found - nodes().begin());
@@ -184,8 +184,8 @@ namespace {
 
 std::optional<std::string> find_difference(const Structure& ours, std::size_t a,
                                            const Structure& theirs, std::size_t b) {
-  const Node& expected = ours.nodes()[a];
-  const Node& came = theirs.nodes()[b];
+  const TreeNode& expected = ours.nodes()[a];
+  const TreeNode& came = theirs.nodes()[b];
   if (expected.kind != came.kind || expected.type_name != came.type_name ||
       (!has_keys(expected.kind) && expected.arity != came.arity)) {
     return fmt::format("at {}: expected {}, but got {}", quote_path(ours.node_path(a)),

@@ -15,7 +15,7 @@ void check_leaves(const Tree& tree) {
 }
 
 std::span<const Leaf> leaves_under(const Tree& tree, std::size_t node) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   const std::size_t first = nodes[node].first_leaf;
   const std::size_t next = nodes[node].end;
   const std::size_t end = next < nodes.size() ? nodes[next].first_leaf : tree.leaves.size();
@@ -23,7 +23,7 @@ std::span<const Leaf> leaves_under(const Tree& tree, std::size_t node) {
 }
 
 void TreeBuilder::copy(const Tree& source, std::size_t node) {
-  const std::span<const Node> nodes = source.structure.nodes();
+  const std::span<const TreeNode> nodes = source.structure.nodes();
   rebuild(source.structure, node, [&](std::size_t at) {
     if (nodes[at].kind != NodeKind::kLeaf) return false;
     leaf(Leaf(source.leaves[nodes[at].first_leaf]));

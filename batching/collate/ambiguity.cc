@@ -20,11 +20,12 @@ namespace {
 bool is_not_plain(const Leaf& leaf) { return !std::holds_alternative<Value>(leaf); }
 
 bool holds_only_plain_values(const Tree& tree, std::size_t index) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   return std::ranges::none_of(leaves_under(tree, index), is_not_plain) &&
-         std::ranges::none_of(nodes.subspan(index, nodes[index].end - index), [](const Node& node) {
-           return node.kind == NodeKind::kEach || is_same_node(node);
-         });
+         std::ranges::none_of(nodes.subspan(index, nodes[index].end - index),
+                              [](const TreeNode& node) {
+                                return node.kind == NodeKind::kEach || is_same_node(node);
+                              });
 }
 
 // A str or an enum's member, as the fields of a record have.
@@ -37,7 +38,7 @@ bool is_field_name(std::string_view key) {
 
 // As `dict(enumerate(labels))` and `dict(zip(texts, labels))` are. A lone key that equals a call's
 // text is no sign: any caller may send the word "ok".
-bool is_keyed_by_call(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
+bool is_keyed_by_call(std::span<const TreeNode> nodes, std::size_t index, IsFromCall is_from_call) {
   const auto all_keys = [&](const auto& holds) {
     for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
       if (!holds(nodes[child].key)) return false;
@@ -49,22 +50,22 @@ bool is_keyed_by_call(std::span<const Node> nodes, std::size_t index, IsFromCall
           all_keys([&](std::string_view key) { return is_from_call(describe_key(key)); }));
 }
 
-bool is_list(const Node& node) {
+bool is_list(const TreeNode& node) {
   return node.kind == NodeKind::kList || node.type_name == "collections:deque";
 }
 
 // As a tuple is: it may hold items, or the fields of a record.
-bool may_be_record(const Node& node) { return !has_keys(node.kind) && !is_list(node); }
+bool may_be_record(const TreeNode& node) { return !has_keys(node.kind) && !is_list(node); }
 
-bool may_hold_items(std::span<const Node> nodes, std::size_t index, IsFromCall is_from_call) {
-  const Node& node = nodes[index];
+bool may_hold_items(std::span<const TreeNode> nodes, std::size_t index, IsFromCall is_from_call) {
+  const TreeNode& node = nodes[index];
   if (!has_keys(node.kind)) return node.type_name != "torch:Size";
   return node.arity > 0 && node.kind != NodeKind::kNamedTuple &&
          node.kind != NodeKind::kDataclass && is_keyed_by_call(nodes, index, is_from_call);
 }
 
 // Equal for the subtrees that one expression might give. Nothing for None, which any might.
-std::optional<std::size_t> sort_of(const Tree& tree, const Node& node) {
+std::optional<std::size_t> sort_of(const Tree& tree, const TreeNode& node) {
   if (node.kind != NodeKind::kLeaf) {
     return std::variant_size_v<Value> + static_cast<std::size_t>(node.kind);
   }
@@ -75,7 +76,7 @@ std::optional<std::size_t> sort_of(const Tree& tree, const Node& node) {
 
 // Of a tuple of plain values: `("ok", 3)` is a record, and `(0, 0)` gives nothing away.
 bool holds_like_items(const Tree& tree, std::size_t index) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   std::optional<std::size_t> common;
   for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
     const std::optional<std::size_t> sort = sort_of(tree, nodes[child]);
@@ -109,7 +110,7 @@ bool is_later_row(const Array& a, const Array& b) {
 
 // `list(x)` has an array for each call. If `x` is square, they have the length to be split again.
 bool holds_rows_of_one_array(const Tree& tree, std::size_t index) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   const Array* previous = nullptr;
   for (std::size_t child = index + 1; child < nodes[index].end; child = nodes[child].end) {
     if (nodes[child].kind == NodeKind::kEach || is_same_node(nodes[child])) return false;
@@ -123,13 +124,13 @@ bool holds_rows_of_one_array(const Tree& tree, std::size_t index) {
 // As `(x, *texts)` and `[{"text": text, "row": row}, ...]` do, whatever else is in them.
 bool holds_text_of_each_call(const Tree& tree, std::size_t index, std::size_t calls,
                              IsFromCall is_from_call) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   if (!is_from_call || calls < 2 || nodes[index].arity < calls || has_keys(nodes[index].kind)) {
     return false;
   }
   const auto holds_text = [&](std::size_t child) {
     for (std::size_t at = child; at < nodes[child].end;) {
-      const Node& node = nodes[at];
+      const TreeNode& node = nodes[at];
       at = node.kind == NodeKind::kEach || is_same_node(node) ? node.end : at + 1;
       if (node.kind != NodeKind::kLeaf) continue;
       const auto* text =
@@ -145,7 +146,7 @@ bool holds_text_of_each_call(const Tree& tree, std::size_t index, std::size_t ca
   return count >= calls;
 }
 
-std::string collection_name(const Node& node) {
+std::string collection_name(const TreeNode& node) {
   if (has_keys(node.kind)) return "a dict that may be keyed by call";
   if (has_type(node.kind)) return fmt::format("a {}", node.type_name);
   return node.kind == NodeKind::kList ? "a list" : "a tuple";
@@ -155,7 +156,7 @@ std::string collection_name(const Node& node) {
 
 void check_unambiguous(const Tree& result, std::size_t node, std::int64_t rows, std::size_t calls,
                        IsFromCall is_from_call, KnownRecords* records) {
-  const std::span<const Node> nodes = result.structure.nodes();
+  const std::span<const TreeNode> nodes = result.structure.nodes();
   if (nodes[node].kind == NodeKind::kLeaf) {
     const auto* value = std::get_if<Value>(&result.leaves[nodes[node].first_leaf]);
     const auto* typed = std::get_if<TypedValue>(value);

@@ -74,7 +74,7 @@ void BatchBuilder::fill(CopyPlan& plan) {
 
 Tree BatchBuilder::finish() {
   TreeBuilder out;
-  const std::span<const Node> nodes = structure_.nodes();
+  const std::span<const TreeNode> nodes = structure_.nodes();
   out.rebuild(structure_, 0, [&](std::size_t node) {
     if (nodes[node].kind != NodeKind::kLeaf) return false;
     columns_[nodes[node].first_leaf]->finish(rows_, out);

@@ -26,7 +26,7 @@ struct RuleFinder {
     }
   }
 
-  std::span<const Node> nodes;
+  std::span<const TreeNode> nodes;
   const ValueRules& values;
   const PadRules& pads;
   std::vector<LeafRule>& rules;
@@ -127,8 +127,8 @@ std::int64_t count_rows(const Tree& item, Join join, std::span<const LeafRule> r
     rows = size;
   }
   if (join.mode == JoinMode::kCat) {
-    const std::span<const Node> nodes = item.structure.nodes();
-    if (const auto each = std::ranges::find(nodes, NodeKind::kEach, &Node::kind);
+    const std::span<const TreeNode> nodes = item.structure.nodes();
+    if (const auto each = std::ranges::find(nodes, NodeKind::kEach, &TreeNode::kind);
         each != nodes.end()) {
       throw BatchError(
           fmt::format("at {}: cat cannot tell which rows the items of an Each belong to",

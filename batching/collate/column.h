@@ -49,10 +49,10 @@ class Column {
 bool same_shape(const Shape& a, const Shape& b, std::optional<std::int64_t> free_dim);
 
 /// The dtype for numbers of both. It need not hold every integer exactly.
-ScalarType common_type(ScalarType a, ScalarType b);
+ElementType common_type(ElementType a, ElementType b);
 /// A tensor of the common dtype of the numbers and `least`. Nothing unless all are numbers, which
 /// it holds exactly.
-std::optional<Array> array_of_numbers(std::span<const Leaf> leaves, ScalarType least);
+std::optional<Array> array_of_numbers(std::span<const Leaf> leaves, ElementType least);
 
 std::unique_ptr<Column> make_number_column();
 std::unique_ptr<Column> make_sparse_column(const Composite& first, std::int64_t dim,

@@ -22,9 +22,9 @@ Number read_number(const Leaf& leaf) {
 }
 
 // The 64-bit type of the same kind.
-ScalarType widened(ScalarType type) {
-  if (kind_of(type) == NumberKind::kComplex) return ScalarType::kComplex128;
-  return kind_of(type) == NumberKind::kFloat ? ScalarType::kFloat64 : ScalarType::kInt64;
+ElementType widened(ElementType type) {
+  if (kind_of(type) == NumberKind::kComplex) return ElementType::kComplex128;
+  return kind_of(type) == NumberKind::kFloat ? ElementType::kFloat64 : ElementType::kInt64;
 }
 
 // The dtype for some numbers, and whether it holds them all.
@@ -38,16 +38,16 @@ struct NumberRange {
             exceeds_float64 || static_cast<double>(whole) != whole};
   }
   bool is_exact() const {
-    if (type == ScalarType::kInt64) return !exceeds_int64;
+    if (type == ElementType::kInt64) return !exceeds_int64;
     return kind_of(type) < NumberKind::kFloat || !exceeds_float64;
   }
 
-  ScalarType type = ScalarType::kBool;
+  ElementType type = ElementType::kBool;
   bool exceeds_int64 = false;
   bool exceeds_float64 = false;
 };
 
-Array numbers_as(ScalarType type, std::span<const Number> numbers) {
+Array numbers_as(ElementType type, std::span<const Number> numbers) {
   Array array = Array::empty(ArrayKind::kTensor, DType::of(type), {std::ssize(numbers)});
   for (std::size_t i = 0; i < numbers.size(); ++i) {
     store_element(type, numbers[i], array.data + i * array.dtype.itemsize);
@@ -86,22 +86,23 @@ class NumberColumn final : public Column {
 }  // namespace
 
 // Torch's own promotion would give float32 for int64 and float32, which holds few integers.
-ScalarType common_type(ScalarType a, ScalarType b) {
-  if (a == b || b == ScalarType::kBool) return a;
-  if (a == ScalarType::kBool) return b;
-  const ScalarType narrow = widened(a) == widened(b) ? promote_types(a, b) : ScalarType::kUndefined;
-  return narrow != ScalarType::kUndefined ? narrow : promote_types(widened(a), widened(b));
+ElementType common_type(ElementType a, ElementType b) {
+  if (a == b || b == ElementType::kBool) return a;
+  if (a == ElementType::kBool) return b;
+  const ElementType narrow =
+      widened(a) == widened(b) ? promote_types(a, b) : ElementType::kUndefined;
+  return narrow != ElementType::kUndefined ? narrow : promote_types(widened(a), widened(b));
 }
 
-std::optional<ScalarType> number_type(const Value& value) {
-  if (std::holds_alternative<bool>(value)) return ScalarType::kBool;
-  if (std::holds_alternative<std::int64_t>(value)) return ScalarType::kInt64;
-  if (std::holds_alternative<double>(value)) return ScalarType::kFloat64;
-  if (std::holds_alternative<std::complex<double>>(value)) return ScalarType::kComplex128;
+std::optional<ElementType> number_type(const Value& value) {
+  if (std::holds_alternative<bool>(value)) return ElementType::kBool;
+  if (std::holds_alternative<std::int64_t>(value)) return ElementType::kInt64;
+  if (std::holds_alternative<double>(value)) return ElementType::kFloat64;
+  if (std::holds_alternative<std::complex<double>>(value)) return ElementType::kComplex128;
   return std::nullopt;
 }
 
-std::optional<ScalarType> number_type(const Leaf& leaf) {
+std::optional<ElementType> number_type(const Leaf& leaf) {
   if (const auto* value = std::get_if<Value>(&leaf)) return number_type(*value);
   const auto* scalar = std::get_if<Array>(&leaf);
   if (scalar == nullptr || scalar->kind != ArrayKind::kNumpyScalar || scalar->rank() != 0 ||
@@ -111,7 +112,7 @@ std::optional<ScalarType> number_type(const Leaf& leaf) {
   return scalar->dtype.scalar;
 }
 
-std::optional<Array> array_of_numbers(std::span<const Leaf> leaves, ScalarType least) {
+std::optional<Array> array_of_numbers(std::span<const Leaf> leaves, ElementType least) {
   NumberRange range{least};
   std::vector<Number> numbers;
   numbers.reserve(leaves.size());

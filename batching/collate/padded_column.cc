@@ -78,7 +78,7 @@ class PaddedColumn final : public Column {
     }
     const RaggedLayout layout = fit_rows();
     Array data = pool_.allocate(ArrayKind::kTensor, dtype_, layout.shape, device_);
-    Array mask = pool_.allocate(ArrayKind::kTensor, DType::of(ScalarType::kBool),
+    Array mask = pool_.allocate(ArrayKind::kTensor, DType::of(ElementType::kBool),
                                 layout.mask_shape(layout.form.mask_rank()), device_);
     const Pattern pattern = pattern_of(pad_.value, dtype_);
     const Slots slots(data, layout.form);
@@ -141,7 +141,7 @@ class PaddedColumn final : public Column {
   bool borrows_;
   std::int64_t dim_;
   BufferPool& pool_;
-  Device device_;
+  ArrayDevice device_;
   DType dtype_;
   bool has_only_lists_;
   Shape item_sizes_;

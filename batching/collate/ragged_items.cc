@@ -43,7 +43,7 @@ void add_extents(Extents& extents, const Array& array, const Shape& dims, const 
 std::map<std::string_view, std::size_t> find_nodes(const Structure& structure,
                                                    const PadRules& pads) {
   std::map<std::string_view, std::size_t> found;
-  const std::span<const Node> nodes = structure.nodes();
+  const std::span<const TreeNode> nodes = structure.nodes();
   const auto search = [&](const auto& self, std::size_t node, const std::string& path) -> void {
     if (const auto rule = pads.find(path); rule != pads.end()) found.emplace(rule->first, node);
     const std::string prefix = path.empty() ? path : path + ".";
@@ -63,19 +63,19 @@ bool is_number_of_any_size(const Leaf& leaf) {
 }
 
 // Lists that are padded with NaN or 0.5 stand for floats, even one that is empty or has only ints.
-ScalarType least_type_for(const Pad& pad) {
+ElementType least_type_for(const Pad& pad) {
   const long double value = pad.value.real();
   const bool is_whole = std::isfinite(value) && value == std::trunc(value);
-  return pad.value.kind() == NumberKind::kFloat && !is_whole ? ScalarType::kFloat64
-                                                             : ScalarType::kBool;
+  return pad.value.kind() == NumberKind::kFloat && !is_whole ? ElementType::kFloat64
+                                                             : ElementType::kBool;
 }
 
 // Nothing unless the node is a list or tuple of numbers alone.
 std::optional<Array> numbers_at(const Tree& item, std::size_t index, const Pad& pad) {
-  const std::span<const Node> nodes = item.structure.nodes();
-  const Node& node = nodes[index];
+  const std::span<const TreeNode> nodes = item.structure.nodes();
+  const TreeNode& node = nodes[index];
   if (node.kind != NodeKind::kList && node.kind != NodeKind::kTuple) return std::nullopt;
-  const auto is_leaf = [](const Node& child) { return child.kind == NodeKind::kLeaf; };
+  const auto is_leaf = [](const TreeNode& child) { return child.kind == NodeKind::kLeaf; };
   if (!std::ranges::all_of(nodes.subspan(index + 1, node.arity), is_leaf)) return std::nullopt;
   const auto leaves = std::span(item.leaves).subspan(node.first_leaf, node.arity);
   std::optional<Array> array = array_of_numbers(leaves, least_type_for(pad));
@@ -156,7 +156,7 @@ std::optional<Tree> with_lists_as_tensors(const Tree& item, std::span<const Leaf
     return std::nullopt;
   }
   std::map<std::size_t, Array> tensors;
-  const std::span<const Node> nodes = item.structure.nodes();
+  const std::span<const TreeNode> nodes = item.structure.nodes();
   for (const auto& [path, named] : find_nodes(item.structure, pads)) {
     const Pad& pad = pads.at(std::string(path));
     for (std::size_t node = named; node < nodes[named].end; ++node) {

@@ -14,7 +14,7 @@ namespace {
 
 // Whether `path` leads from `node` to a node, or into a leaf for which `is_none(leaf)` holds.
 template <typename IsNone>
-bool has_path(std::span<const Node> nodes, std::size_t node, std::string_view path,
+bool has_path(std::span<const TreeNode> nodes, std::size_t node, std::string_view path,
               const IsNone& is_none) {
   if (path.empty()) return true;
   if (nodes[node].kind == NodeKind::kLeaf) return is_none(nodes[node].first_leaf);
@@ -34,13 +34,13 @@ bool has_path(std::span<const Node> nodes, std::size_t node, std::string_view pa
 // A list of numbers counts as one leaf, as it does for `pad`.
 std::string list_leaves(const Tree& item) {
   constexpr std::size_t kMostListed = 32;
-  const std::span<const Node> nodes = item.structure.nodes();
-  const auto is_number = [&item](const Node& node) {
+  const std::span<const TreeNode> nodes = item.structure.nodes();
+  const auto is_number = [&item](const TreeNode& node) {
     return node.kind == NodeKind::kLeaf && number_type(item.leaves[node.first_leaf]);
   };
   std::vector<std::string> paths;
   for (std::size_t at = 0; at < nodes.size() && paths.size() <= kMostListed;) {
-    const Node& node = nodes[at];
+    const TreeNode& node = nodes[at];
     if (node.kind == NodeKind::kLeaf ||
         (node.kind == NodeKind::kList &&
          std::ranges::all_of(nodes.subspan(at + 1, node.arity), is_number))) {

@@ -66,7 +66,7 @@ class SparseColumn final : public Column {
   bool stacks_;
   std::int64_t dim_;
   BufferPool& pool_;
-  Device device_;
+  ArrayDevice device_;
   Shape sizes_;
   DType dtype_;
   std::int64_t values_rank_;

@@ -29,7 +29,7 @@ std::optional<std::int64_t> rows_of(const Leaf& leaf) {
 
 // Copies the subtree at `node`, less the Same nodes in it.
 void add_whole(TreeBuilder& out, const Tree& tree, std::size_t node) {
-  const std::span<const Node> nodes = tree.structure.nodes();
+  const std::span<const TreeNode> nodes = tree.structure.nodes();
   out.rebuild(tree.structure, node, [&](std::size_t at) {
     if (is_same_node(nodes[at])) {
       add_whole(out, tree, at + 1);
@@ -97,7 +97,7 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
                    IsFromCall is_from_call, KnownRecords* records)
     : result_(result), mode_(mode) {
   check_leaves(result);
-  const std::span<const Node> nodes = result.structure.nodes();
+  const std::span<const TreeNode> nodes = result.structure.nodes();
   std::size_t at = 0;
   try {
     while (at < nodes.size()) {
@@ -116,8 +116,8 @@ Splitter::Splitter(const Tree& result, JoinMode mode, std::int64_t rows, std::si
 Splitter::~Splitter() = default;
 
 void Splitter::check(std::size_t index, std::int64_t rows, std::size_t calls) {
-  const std::span<const Node> nodes = result_.structure.nodes();
-  const Node& node = nodes[index];
+  const std::span<const TreeNode> nodes = result_.structure.nodes();
+  const TreeNode& node = nodes[index];
   if (node.kind == NodeKind::kEach) {
     if (node.arity != calls) {
       throw BatchError(fmt::format("expected an Each of {} items, but got {}", calls, node.arity));
@@ -151,7 +151,7 @@ Share Splitter::share(std::size_t call, std::int64_t first_row, std::int64_t row
     return share;
   }
 
-  const std::span<const Node> nodes = result_.structure.nodes();
+  const std::span<const TreeNode> nodes = result_.structure.nodes();
   TreeBuilder out;
   std::vector<Dealt> dealt;
   const auto deal_whole = [&](std::size_t node, Dealt how) {

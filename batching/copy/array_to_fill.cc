@@ -6,7 +6,7 @@
 
 namespace oxcart {
 
-Array array_to_fill(const DType& dtype, ShapeView sizes, Device device) {
+Array array_to_fill(const DType& dtype, ShapeView sizes, ArrayDevice device) {
   constexpr std::uintptr_t kHugePage = 2 << 20;
   Array array = Array::empty(ArrayKind::kTensor, dtype, sizes, device);
   if (device.is_cpu() && array.buffer.size() >= 2 * kHugePage) {

@@ -69,9 +69,10 @@ struct BufferPool::Lease {
   std::weak_ptr<FreeList> free_list;
 };
 
-BufferPool::BufferPool(Device device) : free_list_(std::make_shared<FreeList>()), device_(device) {}
+BufferPool::BufferPool(ArrayDevice device)
+    : free_list_(std::make_shared<FreeList>()), device_(device) {}
 
-Array BufferPool::allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device device) {
+Array BufferPool::allocate(ArrayKind kind, DType dtype, ShapeView sizes, ArrayDevice device) {
   if (!device.is_cpu()) return Array::empty(kind, std::move(dtype), sizes, device);
   Buffer buffer = allocate_on_host(checked_nbytes(sizes, dtype.itemsize));
   return Array::in(kind, std::move(dtype), sizes, std::move(buffer));

@@ -23,7 +23,7 @@ void CopyPlan::fill(const Region& target, const Pattern& pattern) {
   if (Copy* copy = begin_copy(target, nullptr, target.strides)) copy->pattern = pattern;
 }
 
-CopyPlan::Copy& CopyPlan::new_device_copy(Device device) {
+CopyPlan::Copy& CopyPlan::new_device_copy(ArrayDevice device) {
   if (!device_copies_.empty() && device != device_)
     throw std::invalid_argument("a copy plan cannot write to two GPUs");
   device_ = device;

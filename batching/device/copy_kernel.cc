@@ -6,7 +6,7 @@
 
 namespace oxcart {
 
-const char* CopyKernel::why_unusable(Device device) {
+const char* CopyKernel::why_unusable(ArrayDevice device) {
   if (launcher_ == nullptr) return "Oxcart was built without nvcc";
   std::atomic<const char*>& verdict = verdicts_.at(device.index());
   if (verdict.load() == nullptr) {
@@ -16,7 +16,7 @@ const char* CopyKernel::why_unusable(Device device) {
   return *verdict.load() == '\0' ? nullptr : verdict.load();
 }
 
-void CopyKernel::run(std::span<const StridedCopy> copies, Device device, void* stream,
+void CopyKernel::run(std::span<const StridedCopy> copies, ArrayDevice device, void* stream,
                      Upload upload) const {
   const CopyTable table(copies);
   const char* error = nullptr;
@@ -27,7 +27,7 @@ void CopyKernel::run(std::span<const StridedCopy> copies, Device device, void* s
   } else if (launcher_->is_capturing(device.index(), stream)) {
     throw std::runtime_error("a copy of so many pieces cannot be captured in a CUDA graph");
   } else {
-    const Array bytes = Array::empty(ArrayKind::kTensor, DType::of(ScalarType::kUInt8),
+    const Array bytes = Array::empty(ArrayKind::kTensor, DType::of(ElementType::kUInt8),
                                      {static_cast<std::int64_t>(table.nbytes())});
     table.write(bytes.data);
     const Buffer uploaded = upload(bytes);

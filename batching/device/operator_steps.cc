@@ -10,9 +10,9 @@ namespace {
 
 // The words of one side of a copy, as integers. A wide word is a last dim of two.
 Array words_at(const char* data, const grid::Copy& copy, std::span<const grid::Dim> dims,
-               std::int64_t grid::Dim::* stride, Device device) {
-  constexpr std::array kIntegers{ScalarType::kInt8, ScalarType::kInt16, ScalarType::kInt32,
-                                 ScalarType::kInt64};
+               std::int64_t grid::Dim::* stride, ArrayDevice device) {
+  constexpr std::array kIntegers{ElementType::kInt8, ElementType::kInt16, ElementType::kInt32,
+                                 ElementType::kInt64};
   const auto itemsize = std::min<unsigned>(copy.word_bytes, sizeof(std::int64_t));
   Array words = Array::over(ArrayKind::kTensor, DType::of(kIntegers.at(std::countr_zero(itemsize))),
                             {copy.words_per_run, copy.word_bytes / itemsize}, data);
@@ -36,7 +36,7 @@ void add_fill(const Array& target, grid::WideWord pattern, std::vector<OperatorS
 
 }  // namespace
 
-std::vector<OperatorStep> operator_steps(std::span<const StridedCopy> copies, Device device) {
+std::vector<OperatorStep> operator_steps(std::span<const StridedCopy> copies, ArrayDevice device) {
   const CopyTable table(copies);
   std::vector<OperatorStep> steps;
   steps.reserve(table.copies().size());

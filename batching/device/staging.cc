@@ -41,14 +41,14 @@ std::vector<bool> leaves_that_stay(const Tree& tree) {
                         ? array->kind == ArrayKind::kBatchSize || !array->dtype.numpy.empty()
                         : composite == nullptr || composite->kind == CompositeKind::kQuantized);
   }
-  for (const Node& node : tree.structure.nodes()) {
+  for (const TreeNode& node : tree.structure.nodes()) {
     if (is_padded_node(node, tree.structure)) stays[node.first_leaf + kPaddedSizes] = true;
   }
   return stays;
 }
 
 // Points contiguous arrays at their copies.
-void replace(std::span<Array* const> arrays, std::vector<Buffer> copies, Device device) {
+void replace(std::span<Array* const> arrays, std::vector<Buffer> copies, ArrayDevice device) {
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     Array& array = *arrays[i];
     array = Array::in(array.kind, array.dtype, array.sizes, std::move(copies.at(i)), device);
@@ -82,7 +82,8 @@ Transfer queue_download(const Tree& tree, bool copy_host_arrays) {
 
 }  // namespace
 
-Uploader::Uploader(Device device) : device_(Accelerator::get().open(device)), buffers_(device_) {}
+Uploader::Uploader(ArrayDevice device)
+    : device_(Accelerator::get().open(device)), buffers_(device_) {}
 
 Uploader::~Uploader() {
   try {

@@ -11,21 +11,21 @@
 namespace oxcart {
 namespace {
 
-bool has_fractions(ScalarType type) { return kind_of(type) >= NumberKind::kFloat; }
+bool has_fractions(ElementType type) { return kind_of(type) >= NumberKind::kFloat; }
 
 // The bytes of a real number, or of one part of a complex one.
-std::int64_t part_width(ScalarType type) {
+std::int64_t part_width(ElementType type) {
   return DType::of(type).itemsize / (kind_of(type) == NumberKind::kComplex ? 2 : 1);
 }
 
-bool holds_every_number(ScalarType from, ScalarType to) {
+bool holds_every_number(ElementType from, ElementType to) {
   if (promote_types(from, to) != to) return false;
   return !is_integer(kind_of(from)) || !has_fractions(to) || 2 * part_width(from) <= part_width(to);
 }
 
 // How many decimal digits a float of `type` is written with.
-int digits_of(ScalarType type) {
-  if (type == ScalarType::kBFloat16 || type == ScalarType::kBComplex32) return 2;
+int digits_of(ElementType type) {
+  if (type == ElementType::kBFloat16 || type == ElementType::kBComplex32) return 2;
   const std::int64_t width = part_width(type);
   return width >= 4 ? 6 : width == 2 ? 3 : 1;
 }
@@ -39,8 +39,8 @@ bool reads_the_same(double written, double held, int digits) {
 
 }  // namespace
 
-bool survives_cast(const Array& array, ScalarType type) {
-  const ScalarType from = array.dtype.scalar;
+bool survives_cast(const Array& array, ElementType type) {
+  const ElementType from = array.dtype.scalar;
   if (from == type || array.nbytes() == 0) return true;
   if (kind_of(from) == NumberKind::kNone || kind_of(type) == NumberKind::kNone) return false;
   if (kind_of(from) == NumberKind::kComplex && kind_of(type) != NumberKind::kComplex) return false;

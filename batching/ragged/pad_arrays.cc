@@ -36,7 +36,8 @@ const char* difference(const Leaf& item, const Leaf& first) {
   return item.index() != first.index() ? "layouts" : nullptr;
 }
 
-Array array_bound_for(Device destination, const DType& dtype, ShapeView sizes, Device device) {
+Array array_bound_for(ArrayDevice destination, const DType& dtype, ShapeView sizes,
+                      ArrayDevice device) {
   if (!device.is_cpu() || destination.is_cpu()) return array_to_fill(dtype, sizes, device);
   const std::size_t nbytes = checked_nbytes(sizes, dtype.itemsize);
   return Array::in(ArrayKind::kTensor, dtype, sizes,
@@ -116,7 +117,7 @@ PaddedParts pad_items(std::span<const Leaf> items, const RaggedLayout& layout,
                       const PadTarget& target) {
   const DType dtype =
       items.empty() ? DType::of(target.type_of_no_items) : values_of(items[0]).dtype;
-  const Device device = items.empty() ? kCpu : values_of(items[0]).device;
+  const ArrayDevice device = items.empty() ? kCpu : values_of(items[0]).device;
   const Pattern pattern = pattern_of(target.value, dtype);
   PaddedParts padded;
   CopyPlan plan;
@@ -135,7 +136,7 @@ PaddedParts pad_items(std::span<const Leaf> items, const RaggedLayout& layout,
     throw BatchError("sparse items can be padded only with 0, not " + target.value.str());
   }
   if (target.mask_rank) {
-    padded.mask = array_bound_for(target.destination, DType::of(ScalarType::kBool),
+    padded.mask = array_bound_for(target.destination, DType::of(ElementType::kBool),
                                   layout.mask_shape(*target.mask_rank), device);
     plan_mask(padded.mask, layout, plan);
   }
@@ -167,8 +168,8 @@ void check_padded_alike(ShapeView other, ShapeView data, const Raggedness& form)
       describe(other), describe(data)));
 }
 
-Array make_mask(const RaggedLayout& layout, Device device) {
-  Array mask = array_to_fill(DType::of(ScalarType::kBool),
+Array make_mask(const RaggedLayout& layout, ArrayDevice device) {
+  Array mask = array_to_fill(DType::of(ElementType::kBool),
                              layout.mask_shape(layout.form.mask_rank()), device);
   CopyPlan plan;
   plan_mask(mask, layout, plan);

@@ -39,19 +39,19 @@ Raggedness from_context(std::string_view context) {
 
 }  // namespace
 
-bool is_padded_node(const Node& node, const Structure& structure) {
+bool is_padded_node(const TreeNode& node, const Structure& structure) {
   if (node.kind != NodeKind::kCustomList || node.type_name != kTypeName) return false;
-  const std::span<const Node> children(&node + 1, structure.nodes().data() + node.end);
+  const std::span<const TreeNode> children(&node + 1, structure.nodes().data() + node.end);
   return node.arity == kArity && children.size() == kArity &&
          std::ranges::all_of(children,
-                             [](const Node& child) { return child.kind == NodeKind::kLeaf; });
+                             [](const TreeNode& child) { return child.kind == NodeKind::kLeaf; });
 }
 
 void open_padded_node(TreeBuilder& out, const Raggedness& form) {
   out.open(NodeKind::kCustomList, kArity, kTypeName, to_context(form));
 }
 
-Raggedness form_of_padded_node(const Node& node) { return from_context(node.context); }
+Raggedness form_of_padded_node(const TreeNode& node) { return from_context(node.context); }
 
 void add_padded_node(TreeBuilder& out, Array data, Array mask, const RaggedLayout& layout) {
   open_padded_node(out, layout.form);
@@ -60,7 +60,7 @@ void add_padded_node(TreeBuilder& out, Array data, Array mask, const RaggedLayou
   out.leaf(layout.sizes_array());
 }
 
-RaggedLayout layout_of_padded_node(const Node& node, const Tree& tree) {
+RaggedLayout layout_of_padded_node(const TreeNode& node, const Tree& tree) {
   const auto* data = std::get_if<Array>(&tree.leaves[node.first_leaf + kPaddedData]);
   const auto* sizes = std::get_if<Array>(&tree.leaves[node.first_leaf + kPaddedSizes]);
   if (data == nullptr || sizes == nullptr) throw BatchError("a Padded must hold dense tensors");

@@ -27,8 +27,8 @@ std::vector<std::int64_t> read_integers(const Array& array) {
   if (!is_integer(kind_of(array.dtype.scalar))) {
     throw BatchError("sizes must be integers, not " + array.dtype.name());
   }
-  const bool is_ready = array.dtype.scalar == ScalarType::kInt64 && array.is_contiguous();
-  const Array dense = is_ready ? array : cast(array, ScalarType::kInt64);
+  const bool is_ready = array.dtype.scalar == ElementType::kInt64 && array.is_contiguous();
+  const Array dense = is_ready ? array : cast(array, ElementType::kInt64);
   std::vector<std::int64_t> integers(dense.nbytes() / sizeof(std::int64_t));
   std::memcpy(integers.data(), dense.data, dense.nbytes());
   return integers;

@@ -19,7 +19,7 @@ namespace {
 
 std::int64_t entry_count(const Composite& coo) { return coo.parts[1].sizes[0]; }
 
-Array moved_to(const Array& array, Device device) {
+Array moved_to(const Array& array, ArrayDevice device) {
   return array.device == device ? array : array.to(device);
 }
 
@@ -41,7 +41,7 @@ class IndexReader {
 };
 
 Array empty_indices(std::int64_t dims, std::int64_t entries) {
-  return array_to_fill(DType::of(ScalarType::kInt64), {dims, entries}, kCpu);
+  return array_to_fill(DType::of(ElementType::kInt64), {dims, entries}, kCpu);
 }
 
 // `new_dim` is a sparse dim that the pieces lack, or is past all sparse dims.
@@ -71,7 +71,7 @@ Array join_indices(std::span<const CooPiece> pieces, std::int64_t dims, std::int
 Array sum_of_entries(const Array& values) {
   if (values.sizes[0] == 1) return values.select(0, 0).clone();
   const Array entries = values.to(kCpu);
-  const ScalarType type = values.dtype.scalar;
+  const ElementType type = values.dtype.scalar;
   const Array sum = Array::zeros(ShapeView(values.sizes).subspan(1), type);
   for (std::size_t at = 0; at < sum.nbytes() && values.sizes[0] > 0; at += sum.dtype.itemsize) {
     std::complex<long double> total;
@@ -93,7 +93,7 @@ void check_coo(const Composite& coo) {
   require(coo.parts.size() == 2, "it must have indices and values");
   const Array& indices = coo.parts[0];
   const Array& values = coo.parts[1];
-  require(indices.dtype.scalar == ScalarType::kInt64 && indices.rank() == 2,
+  require(indices.dtype.scalar == ElementType::kInt64 && indices.rank() == 2,
           "its indices must be a matrix of int64");
   require(values.dtype.numpy.empty(), "its values have a dtype that only NumPy has");
   require(values.rank() > 0 && values.sizes[0] == indices.sizes[1],
@@ -150,7 +150,7 @@ Composite join_coo(std::span<const CooPiece> pieces, ShapeView sizes,
 }
 
 Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
-                     std::int64_t length, Device device) {
+                     std::int64_t length, ArrayDevice device) {
   Composite part{CompositeKind::kCoo, coo.coalesced, coo.sizes, {}};
   part.sizes[dim] = length;
   const std::int64_t dims = sparse_dims(coo);

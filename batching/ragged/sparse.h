@@ -29,7 +29,7 @@ Composite join_coo(std::span<const CooPiece> pieces, ShapeView sizes,
 
 /// A copy, with its values on `device`.
 Composite narrow_coo(const Composite& coo, std::int64_t dim, std::int64_t start,
-                     std::int64_t length, Device device);
+                     std::int64_t length, ArrayDevice device);
 /// A copy of one row of dim 0. As in torch, it is dense if that was the only sparse dim.
 Leaf select_coo(const Composite& coo, std::int64_t row);
 

@@ -66,28 +66,29 @@ class TorchAccelerator final : public Accelerator {
  public:
   explicit TorchAccelerator(c10::DeviceType type) : type_(type) {}
 
-  Device open(Device device) override {
+  ArrayDevice open(ArrayDevice device) override {
     const int count = c10::impl::hasDeviceGuardImpl(type_) ? runtime().deviceCount() : 0;
     if (count == 0 || device.index() >= count) {
       throw std::invalid_argument(c10::str("cannot use the device ", device.str(), ": torch finds ",
                                            count, " CUDA devices"));
     }
     at::globalContext().lazyInitDevice(type_);
-    return device.has_index() ? device : Device(DeviceType::kCuda, runtime().getDevice().index());
+    return device.has_index() ? device
+                              : ArrayDevice(ArrayDeviceType::kCuda, runtime().getDevice().index());
   }
 
-  void make_current(Device device) override { runtime().setDevice(place(device)); }
+  void make_current(ArrayDevice device) override { runtime().setDevice(place(device)); }
 
-  Buffer allocate(std::size_t nbytes, Device device) override {
+  Buffer allocate(std::size_t nbytes, ArrayDevice device) override {
     return buffer_of(empty_bytes(nbytes, place(device)).storage());
   }
 
-  Buffer allocate_pinned(std::size_t nbytes, Device device) override {
+  Buffer allocate_pinned(std::size_t nbytes, ArrayDevice device) override {
     const c10::DeviceGuard guard(place(device));
     return buffer_of(pinned_bytes(nbytes).storage());
   }
 
-  void use_on_current_stream(std::span<const Array> arrays, Device device) override {
+  void use_on_current_stream(std::span<const Array> arrays, ArrayDevice device) override {
     const c10::Stream stream = runtime().getStream(place(device));
     for (const Array& array : arrays) {
       if (const auto* storage = array.buffer.owner<c10::Storage>()) {
@@ -96,11 +97,11 @@ class TorchAccelerator final : public Accelerator {
     }
   }
 
-  std::shared_ptr<Event> record(Device device) override {
+  std::shared_ptr<Event> record(ArrayDevice device) override {
     return std::make_shared<TorchEvent>(runtime().getStream(place(device)));
   }
 
-  void run(std::span<const StridedCopy> copies, Device device) override {
+  void run(std::span<const StridedCopy> copies, ArrayDevice device) override {
     const c10::DeviceGuard guard(place(device));
     // A ROCm build of torch calls its GPUs CUDA too.
     const bool is_cuda = type_ == c10::kCUDA && !at::detail::getCUDAHooks().hasROCM();
@@ -125,14 +126,14 @@ class TorchAccelerator final : public Accelerator {
     bytes_at(target).copy_(bytes_at(source));
   }
 
-  Copies upload(std::span<const Array> sources, Device device) override {
+  Copies upload(std::span<const Array> sources, ArrayDevice device) override {
     const c10::DeviceGuard device_guard(place(device));  // Streams are made on first use.
     const c10::StreamGuard stream_guard(upload_stream(place(device)));
     return copy_each(sources, device,
                      [&](std::size_t nbytes) { return empty_bytes(nbytes, place(device)); });
   }
 
-  Copies download(std::span<const Array> sources, Device device) override {
+  Copies download(std::span<const Array> sources, ArrayDevice device) override {
     const c10::DeviceGuard guard(place(device));
     return copy_each(sources, device, [this](std::size_t nbytes) { return pinned_bytes(nbytes); });
   }
@@ -140,7 +141,7 @@ class TorchAccelerator final : public Accelerator {
  private:
   c10::impl::VirtualGuardImpl runtime() const { return {type_}; }
 
-  c10::Device place(Device device) const {
+  c10::Device place(ArrayDevice device) const {
     if (device.is_cpu()) return c10::kCPU;
     return {type_, static_cast<c10::DeviceIndex>(device.index())};
   }
@@ -167,7 +168,7 @@ class TorchAccelerator final : public Accelerator {
   }
 
   at::Tensor bytes_at(const Array& array) const {
-    Array bytes = Array::over(array.kind, DType::of(ScalarType::kUInt8),
+    Array bytes = Array::over(array.kind, DType::of(ElementType::kUInt8),
                               {static_cast<std::int64_t>(array.nbytes())}, array.data);
     bytes.device = array.device;
     return view_at(bytes);
@@ -177,7 +178,7 @@ class TorchAccelerator final : public Accelerator {
     return target.copy_(source, /*non_blocking=*/true);
   }
 
-  Copies copy_each(std::span<const Array> sources, Device device,
+  Copies copy_each(std::span<const Array> sources, ArrayDevice device,
                    FunctionRef<at::Tensor(std::size_t)> allocate_target) {
     Copies copies;
     for (const Array& source : sources) {

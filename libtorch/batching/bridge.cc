@@ -11,7 +11,7 @@ namespace {
 
 Array view_of(const at::TensorBase& tensor) {
   Array array;
-  array.dtype.scalar = static_cast<ScalarType>(tensor.scalar_type());
+  array.dtype.scalar = static_cast<ElementType>(tensor.scalar_type());
   array.dtype.itemsize = static_cast<std::int64_t>(tensor.itemsize());
   array.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
   array.device = tensor.device();
@@ -31,7 +31,7 @@ Array view_of(const at::TensorBase& tensor) {
   return array;
 }
 
-c10::Device torch_device(Device device) {
+c10::Device torch_device(ArrayDevice device) {
   if (device.is_cpu()) return c10::kCPU;
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.index())};
 }
@@ -40,7 +40,7 @@ void release_buffer(void* buffer) { delete static_cast<Buffer*>(buffer); }
 
 // Torch's own storage where there is one, since its allocators know their blocks by that. A tensor
 // on any other can still be resized.
-c10::Storage storage_of(const Buffer& buffer, Device device) {
+c10::Storage storage_of(const Buffer& buffer, ArrayDevice device) {
   if (const auto* storage = buffer.owner<c10::Storage>()) return *storage;
   return {c10::Storage::use_byte_size_t{}, buffer.size(),
           c10::DataPtr(buffer.data(), new Buffer(buffer), release_buffer, torch_device(device)),

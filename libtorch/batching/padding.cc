@@ -132,7 +132,7 @@ Padded pad_tensors(at::TensorList items, const PadOptions& options, const Choose
   const RaggedLayout layout = layout_of_items(leaves, options.pad, options.batch_dim);
   const bool is_for_gpu = options.device && options.device->is_cuda();
   const PadTarget target{options.pad.value, choose_rank(layout),
-                         is_for_gpu ? Device(*options.device) : kCpu,
+                         is_for_gpu ? ArrayDevice(*options.device) : kCpu,
                          dtype_of(c10::get_default_dtype_as_scalartype()).scalar};
   const PaddedParts parts = pad_items(leaves, layout, target);
   // Torch keeps pinned memory from reuse until its upload is over.

@@ -48,7 +48,7 @@ py::object call_accelerator(const char* function, Args&&... args) {
 
 // A contiguous array's memory, as a uint8 tensor.
 py::object bytes_tensor(const Array& array) {
-  Array bytes = Array::over(ArrayKind::kTensor, DType::of(ScalarType::kUInt8),
+  Array bytes = Array::over(ArrayKind::kTensor, DType::of(ElementType::kUInt8),
                             {static_cast<std::int64_t>(array.nbytes())}, array.data, array.buffer);
   bytes.device = array.device;
   return view_as_tensor(bytes);
@@ -85,29 +85,30 @@ class PythonEvent final : public Event {
 
 class PythonAccelerator final : public Accelerator {
  public:
-  Device open(Device device) override {
+  ArrayDevice open(ArrayDevice device) override {
     return with_gil_for_device([&] {
-      return Device(DeviceType::kCuda, call_accelerator("open_device", device.index()).cast<int>());
+      return ArrayDevice(ArrayDeviceType::kCuda,
+                         call_accelerator("open_device", device.index()).cast<int>());
     });
   }
 
-  void make_current(Device device) override {
+  void make_current(ArrayDevice device) override {
     with_gil_for_device([&] { call_accelerator("make_current", device.index()); });
   }
 
-  Buffer allocate(std::size_t nbytes, Device device) override {
+  Buffer allocate(std::size_t nbytes, ArrayDevice device) override {
     return allocate_by("allocate", nbytes, device);
   }
 
-  Buffer allocate_pinned(std::size_t nbytes, Device device) override {
+  Buffer allocate_pinned(std::size_t nbytes, ArrayDevice device) override {
     return allocate_by("allocate_pinned", nbytes, device);
   }
 
-  void use_on_current_stream(std::span<const Array> arrays, Device device) override {
+  void use_on_current_stream(std::span<const Array> arrays, ArrayDevice device) override {
     with_gil_for_device([&] {
       py::list storages;
       for (const Array& array : arrays) {  // The array itself may have gaps.
-        storages.append(bytes_tensor(Array::in(array.kind, DType::of(ScalarType::kUInt8),
+        storages.append(bytes_tensor(Array::in(array.kind, DType::of(ElementType::kUInt8),
                                                {static_cast<std::int64_t>(array.buffer.size())},
                                                array.buffer, device)));
       }
@@ -115,12 +116,12 @@ class PythonAccelerator final : public Accelerator {
     });
   }
 
-  std::shared_ptr<Event> record(Device device) override {
+  std::shared_ptr<Event> record(ArrayDevice device) override {
     return with_gil_for_device(
         [&] { return std::make_shared<PythonEvent>(call_accelerator("Event", device.index())); });
   }
 
-  void run(std::span<const StridedCopy> copies, Device device) override {
+  void run(std::span<const StridedCopy> copies, ArrayDevice device) override {
     with_gil_for_device([&] {
       if (try_kernel(copies, device)) return;
       py::list steps;
@@ -137,21 +138,21 @@ class PythonAccelerator final : public Accelerator {
         [&] { call_accelerator("copy", bytes_tensor(target), bytes_tensor(source)); });
   }
 
-  Copies upload(std::span<const Array> sources, Device device) override {
+  Copies upload(std::span<const Array> sources, ArrayDevice device) override {
     return transfer("upload", sources, device);
   }
 
-  Copies download(std::span<const Array> sources, Device device) override {
+  Copies download(std::span<const Array> sources, ArrayDevice device) override {
     return transfer("download", sources, device);
   }
 
  private:
-  static Buffer allocate_by(const char* function, std::size_t nbytes, Device device) {
+  static Buffer allocate_by(const char* function, std::size_t nbytes, ArrayDevice device) {
     return with_gil_for_device(
         [&] { return to_array(call_accelerator(function, nbytes, device.index())).buffer; });
   }
 
-  static Copies transfer(const char* function, std::span<const Array> sources, Device device) {
+  static Copies transfer(const char* function, std::span<const Array> sources, ArrayDevice device) {
     return with_gil_for_device([&] {
       const py::tuple result = call_accelerator(function, bytes_tensors(sources), device.index());
       Copies copies{{}, std::make_shared<PythonEvent>(result[1])};
@@ -160,7 +161,7 @@ class PythonAccelerator final : public Accelerator {
     });
   }
 
-  bool try_kernel(std::span<const StridedCopy> copies, Device device) {
+  bool try_kernel(std::span<const StridedCopy> copies, ArrayDevice device) {
     const auto upload_table = [device](const Array& table) {
       return with_gil_for_device([&] {
         return to_array(call_accelerator("upload_table", bytes_tensor(table), device.index()))

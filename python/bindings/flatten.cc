@@ -273,7 +273,7 @@ class Flattener {
     Shape sizes;
     for (const py::handle size : object) sizes.push_back(size.cast<std::int64_t>());
     sizes.push_back(0);
-    out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(ScalarType::kUInt8), sizes, nullptr));
+    out_.leaf(Array::over(ArrayKind::kBatchSize, DType::of(ElementType::kUInt8), sizes, nullptr));
   }
 
   bool is_inside(py::handle type) const {
@@ -306,7 +306,7 @@ class Flattener {
   TreeBuilder out_;
   std::vector<py::object> owners_;
   std::vector<py::object> kept_containers_;
-  SmallVector<Step, 4> steps_;
+  InlinedVector<Step, 4> steps_;
   std::size_t objects_ = 0;
   std::size_t containers_ = 0;
 };

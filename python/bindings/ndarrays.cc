@@ -15,7 +15,7 @@ namespace {
 
 struct SharedDType {
   char kind;  // As in `numpy.dtype.kind`.
-  ScalarType scalar;
+  ElementType scalar;
   int number;  // As in `numpy.dtype.num`.
 };
 
@@ -25,20 +25,20 @@ constexpr int kHalfNumber = 23;
 
 // The types that both libraries have.
 constexpr std::array<SharedDType, 14> kSharedDTypes{{
-    {'f', ScalarType::kFloat32, kNumber<float>},
-    {'f', ScalarType::kFloat64, kNumber<double>},
-    {'f', ScalarType::kFloat16, kHalfNumber},
-    {'i', ScalarType::kInt64, kNumber<std::int64_t>},
-    {'i', ScalarType::kInt32, kNumber<std::int32_t>},
-    {'i', ScalarType::kInt16, kNumber<std::int16_t>},
-    {'i', ScalarType::kInt8, kNumber<std::int8_t>},
-    {'b', ScalarType::kBool, kNumber<bool>},
-    {'u', ScalarType::kUInt8, kNumber<std::uint8_t>},
-    {'u', ScalarType::kUInt16, kNumber<std::uint16_t>},
-    {'u', ScalarType::kUInt32, kNumber<std::uint32_t>},
-    {'u', ScalarType::kUInt64, kNumber<std::uint64_t>},
-    {'c', ScalarType::kComplex64, kNumber<std::complex<float>>},
-    {'c', ScalarType::kComplex128, kNumber<std::complex<double>>},
+    {'f', ElementType::kFloat32, kNumber<float>},
+    {'f', ElementType::kFloat64, kNumber<double>},
+    {'f', ElementType::kFloat16, kHalfNumber},
+    {'i', ElementType::kInt64, kNumber<std::int64_t>},
+    {'i', ElementType::kInt32, kNumber<std::int32_t>},
+    {'i', ElementType::kInt16, kNumber<std::int16_t>},
+    {'i', ElementType::kInt8, kNumber<std::int8_t>},
+    {'b', ElementType::kBool, kNumber<bool>},
+    {'u', ElementType::kUInt8, kNumber<std::uint8_t>},
+    {'u', ElementType::kUInt16, kNumber<std::uint16_t>},
+    {'u', ElementType::kUInt32, kNumber<std::uint32_t>},
+    {'u', ElementType::kUInt64, kNumber<std::uint64_t>},
+    {'c', ElementType::kComplex64, kNumber<std::complex<float>>},
+    {'c', ElementType::kComplex128, kNumber<std::complex<double>>},
 }};
 
 py::dtype to_numpy(const DType& dtype) {
@@ -57,7 +57,7 @@ DType from_numpy(const py::dtype& dtype) {
       if (DType same = DType::of(shared.scalar); same.itemsize == dtype.itemsize()) return same;
     }
   }
-  return {ScalarType::kUndefined, dtype.itemsize(),
+  return {ElementType::kUndefined, dtype.itemsize(),
           call(package().describe_dtype, dtype).cast<std::string>()};
 }
 

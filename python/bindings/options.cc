@@ -98,7 +98,7 @@ Shape read_shape(py::handle integers) {
   return shape;
 }
 
-std::optional<Device> read_device(py::handle device) {
+std::optional<ArrayDevice> read_device(py::handle device) {
   if (device.is_none()) return std::nullopt;
   return to_device(device);
 }

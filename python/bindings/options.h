@@ -20,7 +20,7 @@ rpc::TimePoint read_deadline(py::handle timeout);
 
 Shape read_shape(py::handle integers);
 /// Nothing for None.
-std::optional<Device> read_device(py::handle device);
+std::optional<ArrayDevice> read_device(py::handle device);
 Side read_side(py::handle side);
 Pad read_pad(py::handle pad);
 PadRules read_pads(py::handle pads);

@@ -34,7 +34,7 @@ py::tuple to_tuple(ShapeView numbers) {
   return tuple;
 }
 
-ScalarType read_scalar_type(py::handle dtype) {
+ElementType read_scalar_type(py::handle dtype) {
   if (!py::isinstance<py::dtype>(dtype)) return to_dtype(dtype).scalar;
   return from_numpy(py::reinterpret_borrow<py::dtype>(dtype)).scalar;
 }
@@ -135,14 +135,14 @@ py::list item_shapes(py::handle shape, py::handle sizes, const py::tuple& form) 
 // A `device` of None asks for a NumPy array.
 py::object mask_for(py::handle shape, py::handle sizes, const py::tuple& form, py::handle device) {
   const RaggedLayout layout = read_layout(read_shape(shape), sizes, form);
-  const Device where = read_device(device).value_or(kCpu);
+  const ArrayDevice where = read_device(device).value_or(kCpu);
   return to_result(without_gil([&] { return make_mask(layout, where); }), !device.is_none());
 }
 
 std::optional<std::string> promoted_name(const py::list& dtypes) {
-  ScalarType common = read_scalar_type(dtypes[0]);
+  ElementType common = read_scalar_type(dtypes[0]);
   for (const py::handle dtype : dtypes) common = promote_types(common, read_scalar_type(dtype));
-  if (common == ScalarType::kUndefined) return std::nullopt;
+  if (common == ElementType::kUndefined) return std::nullopt;
   return DType::of(common).name();
 }
 
@@ -159,7 +159,7 @@ void bind_ragged(py::module_& module) {
   module.def("promoted_name", &promoted_name);
   module.def("survives_cast", [](py::handle item, py::handle dtype, const std::string& name) {
     const Array array = read_dense(item, name);
-    const ScalarType type = read_scalar_type(dtype);
+    const ElementType type = read_scalar_type(dtype);
     return without_gil([&] { return survives_cast(array, type); });
   });
 }

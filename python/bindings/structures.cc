@@ -40,7 +40,7 @@ py::list align(const Structure& ours, const Structure& theirs, const py::list& l
 
 void add_paths(const Structure& structure, std::size_t node, const std::string& path,
                py::list& out) {
-  const std::span<const Node> nodes = structure.nodes();
+  const std::span<const TreeNode> nodes = structure.nodes();
   if (nodes[node].kind == NodeKind::kLeaf) out.append(path);
   std::size_t position = 0;
   for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {

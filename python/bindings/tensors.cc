@@ -39,7 +39,7 @@ std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
   const auto found =
       std::ranges::find_if(torch.dtypes, [dtype](auto one) { return one.is(dtype); });
   if (found == torch.dtypes.end()) return std::nullopt;
-  return DType::of(static_cast<ScalarType>(found - torch.dtypes.begin()));
+  return DType::of(static_cast<ElementType>(found - torch.dtypes.begin()));
 }
 
 // Null if torch refuses.
@@ -103,12 +103,13 @@ bool is_nested_or_has_no_code(const TorchApi& torch, py::handle tensor) {
   return !dtype || !dlpack::code_of(dtype->scalar) || is_true(read(torch.is_nested, tensor));
 }
 
-std::optional<ScalarType> scalar_type_of(const TorchApi& torch, py::handle tensor,
-                                         dlpack::DataType code) {
+std::optional<ElementType> element_type_of(const TorchApi& torch, py::handle tensor,
+                                           dlpack::DataType code) {
   const auto found = std::ranges::find(torch.coded_types, code, &TorchApi::CodedType::code);
   if (found == torch.coded_types.end()) return std::nullopt;
   // Torch exports its integers of fewer bits as whole bytes.
-  const bool is_shared = found->scalar == ScalarType::kUInt8 || found->scalar == ScalarType::kInt8;
+  const bool is_shared =
+      found->scalar == ElementType::kUInt8 || found->scalar == ElementType::kInt8;
   const py::handle dtype = torch.dtypes[static_cast<std::size_t>(found->scalar)];
   if (is_shared && !read(torch.dtype, tensor).is(dtype)) return std::nullopt;
   return found->scalar;
@@ -132,8 +133,8 @@ std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
 
   // The borrowed sizes are copied before anything lets another thread change them.
   std::optional<Array> view = dlpack::view_of(
-      *borrowed, {ScalarType::kUndefined, borrowed->dtype.bits / CHAR_BIT, {}}, *device);
-  const std::optional<ScalarType> scalar = scalar_type_of(torch, tensor, borrowed->dtype);
+      *borrowed, {ElementType::kUndefined, borrowed->dtype.bits / CHAR_BIT, {}}, *device);
+  const std::optional<ElementType> scalar = element_type_of(torch, tensor, borrowed->dtype);
   if (scalar && !is_lazy_view(torch, tensor, kind_of(*scalar) == NumberKind::kComplex) &&
       hold_storage(torch, std::move(storage), *view)) {
     view->dtype.scalar = *scalar;
@@ -186,10 +187,10 @@ py::object import_array(const TorchApi& torch, const Array& array) {
   return checked(static_cast<PyObject*>(tensor));
 }
 
-ScalarType integer_of_size(std::int64_t itemsize) {
-  if (itemsize == 1) return ScalarType::kUInt8;
-  if (itemsize == 2) return ScalarType::kInt16;
-  return itemsize == 4 ? ScalarType::kInt32 : ScalarType::kInt64;
+ElementType integer_of_size(std::int64_t itemsize) {
+  if (itemsize == 1) return ElementType::kUInt8;
+  if (itemsize == 2) return ElementType::kInt16;
+  return itemsize == 4 ? ElementType::kInt32 : ElementType::kInt64;
 }
 
 // Why tensors cannot arrive as they are, or nothing if they can.
@@ -259,7 +260,7 @@ BorrowedTensors borrow_tensors(const py::list& items) {
       PyErr_Clear();
       break;
     }
-    const std::optional<Device> device = dlpack::device_of(exported.device);
+    const std::optional<ArrayDevice> device = dlpack::device_of(exported.device);
     if (!device || exported.dtype != *code || (exported.ndim > 0 && exported.strides == nullptr))
       break;
     // It is built in place, since moving an array costs as much as a call into torch.
@@ -357,22 +358,22 @@ py::object to_torch_dtype(const DType& dtype) {
   return py::reinterpret_borrow<py::object>(torch.dtypes[code]);
 }
 
-Device to_device(py::handle device) {
+ArrayDevice to_device(py::handle device) {
   constexpr std::string_view kIndexed = "cuda:";
   const std::string text = py::str(device);
   if (text == "cpu" || text.starts_with("cpu:")) return kCpu;
-  if (text == "cuda") return DeviceType::kCuda;
+  if (text == "cuda") return ArrayDeviceType::kCuda;
   if (text.starts_with(kIndexed)) {
     const char* const end = text.data() + text.size();
     std::int8_t index = -1;
     if (std::from_chars(text.data() + kIndexed.size(), end, index).ptr == end && index >= 0) {
-      return {DeviceType::kCuda, index};
+      return {ArrayDeviceType::kCuda, index};
     }
   }
   throw std::invalid_argument("device must be the CPU or a CUDA GPU, not " + text);
 }
 
-py::object to_torch_device(Device device) {
+py::object to_torch_device(ArrayDevice device) {
   return call(import_torch().module.attr("device"), device.str());
 }
 

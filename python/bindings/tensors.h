@@ -64,7 +64,7 @@ DType to_dtype(py::handle dtype);
 /// Throws `EncodeError` if torch lacks it.
 py::object to_torch_dtype(const DType& dtype);
 /// From a `torch.device` or its text. It never imports torch. Throws `std::invalid_argument`.
-Device to_device(py::handle device);
-py::object to_torch_device(Device device);
+ArrayDevice to_device(py::handle device);
+py::object to_torch_device(ArrayDevice device);
 
 }  // namespace oxcart::python

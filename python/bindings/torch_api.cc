@@ -42,7 +42,7 @@ std::vector<py::handle> find_dtypes(py::handle torch) {
 std::vector<TorchApi::CodedType> find_coded_types(const std::vector<py::handle>& dtypes) {
   std::vector<TorchApi::CodedType> types;
   for (std::size_t value = 0; value < dtypes.size(); ++value) {
-    const auto scalar = static_cast<ScalarType>(value);
+    const auto scalar = static_cast<ElementType>(value);
     const std::optional<dlpack::DataType> code = dlpack::code_of(scalar);
     if (code && dtypes[value]) types.push_back({*code, scalar});
   }

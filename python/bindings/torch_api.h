@@ -17,7 +17,7 @@ namespace py = pybind11;
 struct TorchApi {
   struct CodedType {
     dlpack::DataType code;
-    ScalarType scalar;
+    ElementType scalar;
   };
 
   /// Throws if this torch is too old to have it.
@@ -25,7 +25,7 @@ struct TorchApi {
 
   const dlpack::ExchangeApi* exchange_table = nullptr;
   dlpack::DeviceKind gpu_kind = dlpack::DeviceKind::kCuda;
-  /// By the value of `ScalarType`. One that this torch lacks is null.
+  /// By the value of `ElementType`. One that this torch lacks is null.
   std::vector<py::handle> dtypes;
   /// Those of them that DLPack has a code for.
   std::vector<CodedType> coded_types;

@@ -40,7 +40,7 @@ class CollectorPause {
                             return array.kind == ArrayKind::kTensor && converts_natively(array);
                           },
                           [](const Composite&) { return false; }};
-    return std::ranges::any_of(tree.structure.nodes(), [&](const Node& node) {
+    return std::ranges::any_of(tree.structure.nodes(), [&](const TreeNode& node) {
       if (!node.key.empty() && static_cast<Tag>(node.key.front()) >= Tag::kObject) return true;
       if (node.kind == NodeKind::kLeaf) return !std::visit(is_native, tree.leaves[node.first_leaf]);
       return has_type(node.kind) || node.kind == NodeKind::kEach;
@@ -73,7 +73,7 @@ class Unflattener {
   }
 
   Arguments build_arguments(std::size_t node) {
-    SmallVector<py::object, 8> positional;
+    InlinedVector<py::object, 8> positional;
     py::object kwargs;
     for_children(node, [&](std::size_t child) {
       if (!nodes_[child].key.starts_with(static_cast<char>(Tag::kString))) {
@@ -140,7 +140,7 @@ class Unflattener {
   }
 
   py::object build_typed(std::size_t index) {
-    const Node& node = nodes_[index];
+    const TreeNode& node = nodes_[index];
     const py::handle original = kept_ ? containers_[typed_count_++].ptr() : nullptr;
     const py::object children = has_keys(node.kind) ? py::object(entries(index)) : items(index);
     // A C++ sender may leave the context out.
@@ -156,7 +156,7 @@ class Unflattener {
   const py::handle kept_;
   const std::span<const py::object> containers_;
   std::size_t typed_count_ = 0;
-  const std::span<const Node> nodes_;
+  const std::span<const TreeNode> nodes_;
   std::size_t at_ = 0;  // The node being built, for errors.
 };
 

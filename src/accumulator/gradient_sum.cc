@@ -144,7 +144,7 @@ std::int64_t GradientSum::samples_in(const Tree& tree) { return integer_at(tree,
 detail::GradientsByName mean_gradients(const Tree& total, const SparseByName& sparse,
                                        Parameters parameters) {
   std::map<std::string_view, std::size_t> leaves;  // By key.
-  for (const Node& node : total.structure.nodes()) {
+  for (const TreeNode& node : total.structure.nodes()) {
     if (node.kind == NodeKind::kTuple) leaves.emplace(node.key, node.first_leaf);
   }
   detail::GradientsByName means;

@@ -35,18 +35,18 @@ std::optional<Array> number_in(const Leaf& leaf) {
 }
 
 // Of the mean of such leaves.
-ScalarType mean_type(const Leaf& leaf) {
+ElementType mean_type(const Leaf& leaf) {
   const auto* array = std::get_if<Array>(&leaf);
-  return array != nullptr && is_inexact(*array) ? array->dtype.scalar : ScalarType::kFloat64;
+  return array != nullptr && is_inexact(*array) ? array->dtype.scalar : ElementType::kFloat64;
 }
 
 // One of the two, and an array if either is, in a dtype that holds both.
 Leaf promoted(const Leaf& ours, const Leaf& theirs) {
   const Leaf& leaf = std::holds_alternative<Array>(ours) ? ours : theirs;
-  const ScalarType type = promote_types(mean_type(ours), mean_type(theirs));
+  const ElementType type = promote_types(mean_type(ours), mean_type(theirs));
   if (type == mean_type(leaf)) return leaf;
   const auto& narrow = std::get<Array>(leaf);
-  return type == ScalarType::kUndefined ? widest(narrow) : as_type(narrow, type);
+  return type == ElementType::kUndefined ? widest(narrow) : as_type(narrow, type);
 }
 
 bool is_mapping(NodeKind kind) {
@@ -55,7 +55,7 @@ bool is_mapping(NodeKind kind) {
 
 // A node of one of the trees that are being merged.
 struct MetricNode {
-  const Node& node() const { return metrics->like.structure.nodes()[index]; }
+  const TreeNode& node() const { return metrics->like.structure.nodes()[index]; }
   const Leaf& leaf() const { return metrics->like.leaves.at(node().first_leaf); }
   const WeightedMean& mean() const { return metrics->means.at(node().first_leaf); }
   bool is_absent() const { return node().kind == NodeKind::kLeaf && is_none(leaf()); }
@@ -81,11 +81,11 @@ class MetricMerger {
   void merge(const MetricNode& ours, const MetricNode& theirs) {
     if (theirs.is_absent()) return copy(ours);
     if (ours.is_absent()) return copy(theirs);
-    const Node& a = ours.node();
-    const Node& b = theirs.node();
+    const TreeNode& a = ours.node();
+    const TreeNode& b = theirs.node();
     if (a.kind != b.kind || a.type_name != b.type_name) {
       if (!is_mapping(a.kind) || !is_mapping(b.kind)) refuse(ours, "containers");
-      Node plain;
+      TreeNode plain;
       plain.kind = NodeKind::kDict;
       return merge_children(plain, ours, theirs);
     }
@@ -98,7 +98,7 @@ class MetricMerger {
   MetricMeans finish() && { return {std::move(like_).finish(), std::move(means_)}; }
 
  private:
-  void merge_children(const Node& node, const MetricNode& ours, const MetricNode& theirs) {
+  void merge_children(const TreeNode& node, const MetricNode& ours, const MetricNode& theirs) {
     auto children = ours.children();
     const std::map<std::string, MetricNode> own(children.begin(), children.end());
     std::map<std::string, MetricNode> shared;

@@ -15,7 +15,7 @@ namespace {
 
 // The entries of all the terms, one after the other.
 struct SparseEntries {
-  void append(const Composite& term, ScalarType type) {
+  void append(const Composite& term, ElementType type) {
     const Array indices = dense_on(kCpu, term.parts[0]);
     const std::span numbers = indices.elements<std::int64_t>();
     const Array& values = kept.emplace_back(as_type(dense_on(kCpu, term.parts[1]), type));
@@ -52,7 +52,7 @@ struct SparseEntries {
 
 const Array& values_of(const Composite& sparse) {
   const auto fits = [&sparse](const Array& indices, const Array& values) {
-    return indices.dtype.scalar == ScalarType::kInt64 && indices.rank() == 2 &&
+    return indices.dtype.scalar == ElementType::kInt64 && indices.rank() == 2 &&
            indices.sizes[0] <= std::ssize(sparse.sizes) && is_inexact(values) &&
            values.rank() > 0 && values.sizes[0] == indices.sizes[1] &&
            ShapeView(ShapeView(values.sizes).subspan(1)) ==
@@ -90,7 +90,7 @@ Composite sparse_sum(std::span<const Composite> terms) {
   for (std::size_t at = 0; at < order.size(); ++at) sizes[0] += is_repeat(at) ? 0 : 1;
   const Array values = Array::empty(ArrayKind::kTensor, dtype, sizes);
   Array indices =
-      Array::empty(ArrayKind::kTensor, DType::of(ScalarType::kInt64), {entries.dims, sizes[0]});
+      Array::empty(ArrayKind::kTensor, DType::of(ElementType::kInt64), {entries.dims, sizes[0]});
   const std::span numbers = indices.elements<std::int64_t>();
 
   Array row = Array::over(ArrayKind::kTensor, dtype, row_sizes, nullptr);

@@ -10,11 +10,11 @@
 namespace oxcart {
 namespace {
 
-ScalarType widest_type(const Array& a, const Array& b) {
+ElementType widest_type(const Array& a, const Array& b) {
   const auto is_complex = [](const Array& each) {
     return kind_of(each.dtype.scalar) == NumberKind::kComplex;
   };
-  return is_complex(a) || is_complex(b) ? ScalarType::kComplex128 : ScalarType::kFloat64;
+  return is_complex(a) || is_complex(b) ? ElementType::kComplex128 : ElementType::kFloat64;
 }
 
 // It has a pass of its own, so that no compiler fuses the product with the sum that follows. Every
@@ -27,9 +27,9 @@ Array times(const Array& array, std::int64_t weight) {
 
 // Where both have the same number, their mean is that, whatever the rounding has made of it.
 void keep_equal_elements(const Array& mean, const Array& ours, const Array& theirs) {
-  Array mean_parts = flat_view(mean, ScalarType::kFloat64);
-  const Array our_parts = flat_view(ours, ScalarType::kFloat64);
-  const Array their_parts = flat_view(theirs, ScalarType::kFloat64);
+  Array mean_parts = flat_view(mean, ElementType::kFloat64);
+  const Array our_parts = flat_view(ours, ElementType::kFloat64);
+  const Array their_parts = flat_view(theirs, ElementType::kFloat64);
   const std::span means = mean_parts.elements<double>();
   const std::span a = our_parts.elements<double>();
   const std::span b = their_parts.elements<double>();
@@ -53,7 +53,7 @@ bool WeightedMean::add(const WeightedMean& other) {
   }
   if (ShapeView(value->sizes) != ShapeView(other.value->sizes)) return false;
   if (is_inexact(*value) && !are_identical(*value, *other.value)) {
-    const ScalarType type = widest_type(*value, *other.value);
+    const ElementType type = widest_type(*value, *other.value);
     const Array ours = as_type(*value, type);
     const Array theirs = as_type(*other.value, type);
     const Array mean = times(ours, weight);

@@ -29,7 +29,7 @@ const Pickled* as_pickled_mapping(const Leaf& leaf) {
 
 void open_pickled_mappings(Tree& arguments, const std::function<Tree(const Pickled&)>& open) {
   if (std::ranges::none_of(arguments.leaves, as_pickled_mapping)) return;
-  const std::span<const Node> nodes = arguments.structure.nodes();
+  const std::span<const TreeNode> nodes = arguments.structure.nodes();
   TreeBuilder out;
   out.rebuild(arguments.structure, 0, [&](std::size_t node) {
     if (nodes[node].kind != NodeKind::kLeaf) return false;

@@ -55,7 +55,7 @@ std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
 
 // Returns whether it made any.
 bool Binder::make_tensors(Tree& arguments) const {
-  const std::span<const Node> nodes = arguments.structure.nodes();
+  const std::span<const TreeNode> nodes = arguments.structure.nodes();
   std::size_t first = 1;
   while (first < nodes.size() && !wants_tensor(arguments, first)) first = nodes[first].end;
   if (first == nodes.size()) return false;
@@ -80,7 +80,7 @@ bool Binder::make_tensors(Tree& arguments) const {
 }
 
 bool Binder::wants_tensor(const Tree& arguments, std::size_t child) const {
-  const Node& node = arguments.structure.nodes()[child];
+  const TreeNode& node = arguments.structure.nodes()[child];
   if (node.kind == NodeKind::kLeaf) {
     const auto* value = std::get_if<Value>(&arguments.leaves[node.first_leaf]);
     if (value == nullptr || std::holds_alternative<std::monostate>(*value)) return false;
@@ -106,7 +106,7 @@ std::shared_ptr<const Binding> Binder::name_arguments(Tree& arguments) {
 }
 
 Binding Binder::work_out(const Structure& source) const {
-  const std::span<const Node> nodes = source.nodes();
+  const std::span<const TreeNode> nodes = source.nodes();
   std::vector<Slot> slots;
   std::size_t child = 1;
   std::int64_t position = 0;

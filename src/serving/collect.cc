@@ -14,7 +14,7 @@ namespace {
 constexpr rpc::Duration kRecheckEvery = std::chrono::milliseconds(20);
 
 Tree only_argument(Tree arguments) {
-  const std::span<const Node> nodes = arguments.structure.nodes();
+  const std::span<const TreeNode> nodes = arguments.structure.nodes();
   if (nodes.front().arity != 1) {
     throw BatchError(fmt::format("a collecting function takes one argument, but {} were given",
                                  nodes.front().arity));

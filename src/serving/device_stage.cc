@@ -35,7 +35,7 @@ WorkerStages::~WorkerStages() {
 
 std::shared_ptr<DeviceStage> WorkerStages::find(const FunctionOptions& options) {
   if (options.devices.empty()) return nullptr;
-  const Device device = options.devices[worker_ % options.devices.size()];
+  const ArrayDevice device = options.devices[worker_ % options.devices.size()];
   if (device.is_cpu()) return nullptr;
   for (const auto& stage : stages_) {
     if (stage->uploader().device() == device) return stage;
@@ -49,7 +49,7 @@ void open_devices(FunctionOptions& options, std::size_t workers) {
         fmt::format("a list of devices needs one for each worker, but there are {} for workers={}",
                     options.devices.size(), workers));
   }
-  for (Device& device : options.devices) {
+  for (ArrayDevice& device : options.devices) {
     if (!device.is_cpu()) device = Accelerator::get().open(device);
   }
 }

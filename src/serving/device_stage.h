@@ -16,7 +16,7 @@ namespace oxcart {
 /// the reply over, and assembles and uploads the next batch while the GPU computes.
 class DeviceStage {
  public:
-  explicit DeviceStage(Device device) : uploader_(device) {}
+  explicit DeviceStage(ArrayDevice device) : uploader_(device) {}
   DeviceStage(const DeviceStage&) = delete;
   DeviceStage& operator=(const DeviceStage&) = delete;
   /// It does not wait for a reply, which may need the GIL that this thread holds.

@@ -84,12 +84,12 @@ bool is_wanted(Answer& answer) { return answer.is_wanted(); }
 
 const Context& context_of(const Answer& answer) { return answer.context(); }
 
-Call::Call(std::unique_ptr<Invocation> invocation, const Names& names)
+TypedCall::TypedCall(std::unique_ptr<Invocation> invocation, const Names& names)
     : invocation_(std::move(invocation)), names_(names) {}
 
-Call::~Call() = default;
+TypedCall::~TypedCall() = default;
 
-void Call::run(const std::function<void(Call&)>& body) {
+void TypedCall::run(const std::function<void(TypedCall&)>& body) {
   try {
     arguments_ = invocation_->take_arguments();
     match_arguments();
@@ -99,9 +99,9 @@ void Call::run(const std::function<void(Call&)>& body) {
   }
 }
 
-void Call::match_arguments() {
+void TypedCall::match_arguments() {
   const std::vector<Parameter>& parameters = names_.parameters;
-  const std::span<const Node> nodes = arguments_.structure.nodes();
+  const std::span<const TreeNode> nodes = arguments_.structure.nodes();
   nodes_.resize(parameters.size(), kAbsent);
   std::size_t position = 0;
   for (std::size_t child = 1; child < nodes.size(); child = nodes[child].end) {
@@ -117,7 +117,7 @@ void Call::match_arguments() {
   }
 }
 
-std::size_t Call::parameter_for(std::string_view key, std::size_t position) const {
+std::size_t TypedCall::parameter_for(std::string_view key, std::size_t position) const {
   const std::vector<Parameter>& parameters = names_.parameters;
   if (!key.starts_with(static_cast<char>(Tag::kString))) {
     if (position < parameters.size()) return position;
@@ -131,26 +131,26 @@ std::size_t Call::parameter_for(std::string_view key, std::size_t position) cons
   return found - parameters.begin();
 }
 
-Subtree Call::subtree(std::size_t parameter) const {
+Subtree TypedCall::subtree(std::size_t parameter) const {
   Subtree argument(arguments_, names_.parameters[parameter].name, nodes_[parameter]);
   if (names_.is_batched) argument.mark_as_batch();
   return argument;
 }
 
-void Call::refuse(std::string_view why) const {
+void TypedCall::refuse(std::string_view why) const {
   throw Refusal(fmt::format("{}() {}", names_.function, why));
 }
 
-Context Call::context() const { return invocation_->context(); }
+Context TypedCall::context() const { return invocation_->context(); }
 
-void Call::reply(const Tree& result) { invocation_->reply(result); }
+void TypedCall::reply(const Tree& result) { invocation_->reply(result); }
 
-void Call::reply() {
+void TypedCall::reply() {
   static const Tree& none = *new Tree{{}, {Value()}};  // A handler may outlast `main`.
   reply(none);
 }
 
-std::shared_ptr<Answer> Call::defer() {
+std::shared_ptr<Answer> TypedCall::defer() {
   if (!answer_) answer_ = std::make_shared<Answer>(std::move(invocation_));
   return answer_;
 }

@@ -44,7 +44,7 @@ void add_rules(Batching& batch, const detail::ParameterKind& kind, const std::st
 
 class Runner {
  public:
-  Runner(detail::Names names, std::function<void(detail::Call&)> body,
+  Runner(detail::Names names, std::function<void(detail::TypedCall&)> body,
          std::shared_ptr<Dispatcher> dispatcher)
       : names_(std::move(names)), body_(std::move(body)), dispatcher_(std::move(dispatcher)) {}
 
@@ -82,11 +82,11 @@ class Runner {
 
   void run(std::unique_ptr<Invocation> invocation) const {
     const Coroutines::Scope scope(&dispatcher_->coroutines());
-    detail::Call(std::move(invocation), names_).run(body_);
+    detail::TypedCall(std::move(invocation), names_).run(body_);
   }
 
   detail::Names names_;
-  std::function<void(detail::Call&)> body_;
+  std::function<void(detail::TypedCall&)> body_;
   std::shared_ptr<Dispatcher> dispatcher_;
 };
 

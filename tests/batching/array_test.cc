@@ -46,7 +46,7 @@ TEST(Array, RefusesAShapeThatTheValuesDoNotFill) {
             "an array of shape (2, 2) has 4 elements, not 3");
   EXPECT_EQ(mistake([] { Array::of({1}, {-1, -1}); }), "no array can have the shape (-1, -1)");
   EXPECT_THAT(mistake([] { Array::zeros<float>({INT64_MAX, 2}); }), HasSubstr("no array can"));
-  EXPECT_THAT(mistake([] { Array::zeros({1}, ScalarType::kUndefined); }), HasSubstr("no dense"));
+  EXPECT_THAT(mistake([] { Array::zeros({1}, ElementType::kUndefined); }), HasSubstr("no dense"));
 }
 
 TEST(Array, GivesItsElementsOnlyAsWhatAndWhereTheyAre) {
@@ -61,11 +61,11 @@ TEST(Array, GivesItsElementsOnlyAsWhatAndWhereTheyAre) {
   EXPECT_THAT(mistake([&] { array.elements<std::int64_t>(); }), HasSubstr("is on cuda:1"));
 }
 
-TEST(Device, IsNamedAsTorchNamesIt) {
+TEST(ArrayDevice, IsNamedAsTorchNamesIt) {
   for (const char* name : {"cpu", "cuda", "cuda:0", "cuda:127"})
-    EXPECT_EQ(Device(name).str(), name);
+    EXPECT_EQ(ArrayDevice(name).str(), name);
   for (const char* name : {"", "mps", "cuda:", "cuda:-1", "cuda:128", "cuda:1x"}) {
-    EXPECT_THAT(mistake([name] { Device{name}; }), HasSubstr("must be the CPU or a CUDA GPU"));
+    EXPECT_THAT(mistake([name] { ArrayDevice{name}; }), HasSubstr("must be the CPU or a CUDA GPU"));
   }
 }
 

@@ -35,7 +35,7 @@ TEST(Batcher, LongRowsOfAnyLengthLandInALargeTimeMajorBatch) {
     Batcher batcher(options);
     std::mt19937 random(row_bytes);
     const Array bytes =
-        random_array(random, {(kSteps + options.size) * row_bytes}, ScalarType::kUInt8).clone();
+        random_array(random, {(kSteps + options.size) * row_bytes}, ElementType::kUInt8).clone();
     const auto item = [&](std::int64_t i) {
       return Array::over(bytes.kind, bytes.dtype, {kSteps, row_bytes}, bytes.data + i * row_bytes);
     };
@@ -62,7 +62,7 @@ void check_rows_of_random_items(unsigned seed, JoinMode mode, bool sparse) {
   std::vector<Array> rows;
   for (int i = 0; i < 7; ++i) {
     if (!stacks) sizes[dim] = between(random, i == 0 ? 1 : 0, 9);
-    const Array item = random_array(random, sizes, ScalarType::kUInt8);
+    const Array item = random_array(random, sizes, ElementType::kUInt8);
     batcher.add(sparse ? leaf(to_coo(item, sparse_dims)) : leaf(item), mode);
     for (std::int64_t row = 0; row < (stacks ? 1 : sizes[dim]); ++row) {
       rows.push_back(stacks ? item : item.select(dim, row).clone());

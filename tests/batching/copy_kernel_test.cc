@@ -66,7 +66,7 @@ class CopyGrid : public testing::Test {
   }
 
   // Random bytes, under random strides for every other call.
-  Array source(ScalarType type, ShapeView sizes) {
+  Array source(ElementType type, ShapeView sizes) {
     Array array = random_array(random, sizes, type);
     if (random() % 2 == 0) array = array.clone();
     std::generate_n(array.buffer.data(), array.buffer.size(),
@@ -92,8 +92,8 @@ class CopyGrid : public testing::Test {
 
   template <typename MakePlan>
   void compare_with_the_host(unsigned seeds, const MakePlan& make_plan) {
-    constexpr std::array kTypes{ScalarType::kUInt8, ScalarType::kFloat16, ScalarType::kFloat32,
-                                ScalarType::kInt64, ScalarType::kComplex128};
+    constexpr std::array kTypes{ElementType::kUInt8, ElementType::kFloat16, ElementType::kFloat32,
+                                ElementType::kInt64, ElementType::kComplex128};
     for (unsigned seed = 0; seed < seeds && !HasFailure(); ++seed) {
       SCOPED_TRACE(seed);
       random.seed(seed);
@@ -142,11 +142,11 @@ class CopyGrid : public testing::Test {
 };
 
 TEST_F(CopyGrid, RunsOfBytesAtEveryAlignment) {
-  const DType bytes = DType::of(ScalarType::kUInt8);
+  const DType bytes = DType::of(ElementType::kUInt8);
   compare_with_the_host(40, [&](CopyPlan& plan, const DType& element) {
     for (std::int64_t skew = 0; skew < 16; ++skew) {
       const std::int64_t size = between(random, 1, 9000);
-      const Array from = sources.emplace_back(source(ScalarType::kUInt8, {size + 16}).clone());
+      const Array from = sources.emplace_back(source(ElementType::kUInt8, {size + 16}).clone());
       plan.add(target(bytes, {size}, skew),
                from.narrow(0, random() % 2 == 0 ? skew : between(random, 0, 15), size));
       const Array filled = target(element, {size / 4}, skew * element.itemsize);
@@ -190,7 +190,7 @@ TEST_F(CopyGrid, PadMaskAndUnpad) {
     for (std::int64_t row = 0; row < layout.rows(); ++row) {
       slots.put(row, source(dtype.scalar, items[row]), pattern(dtype.itemsize), plan);
     }
-    plan_mask(target(DType::of(ScalarType::kBool), layout.mask_shape(layout.form.mask_rank())),
+    plan_mask(target(DType::of(ElementType::kBool), layout.mask_shape(layout.form.mask_rank())),
               layout, plan);
     const Packing packing = pad.dims ? Packing::kJoined : Packing::kFlat;
     plan_unpad(target(dtype, layout.packed_shape(packing)), packing,
@@ -199,7 +199,7 @@ TEST_F(CopyGrid, PadMaskAndUnpad) {
 }
 
 TEST_F(CopyGrid, NeighbouringLanesTouchNeighbouringWideWords) {
-  const DType bytes = DType::of(ScalarType::kUInt8);
+  const DType bytes = DType::of(ElementType::kUInt8);
   const Array ones = Array::of(std::vector<std::uint8_t>(2 * 8192, 1), {2, 8192});
   // Rows with gaps between them, and one run with odd ends, whose first tile is its head.
   for (const bool has_odd_ends : {false, true}) {

@@ -20,7 +20,7 @@
 
 namespace oxcart::test {
 
-inline Device gpu(int index) { return {DeviceType::kCuda, index}; }
+inline ArrayDevice gpu(int index) { return {ArrayDeviceType::kCuda, index}; }
 
 /// Two GPUs at their least forgiving. Work happens only when something waits for it, each thread
 /// has a stream of its own, and pinned memory is poisoned and reused as soon as it is freed.
@@ -63,7 +63,7 @@ class FakeAccelerator final : public Accelerator {
   void on_each_call(std::function<void()> action) { on_each_call_ = std::move(action); }
 
   /// The device that the calling thread has made its own.
-  Device current() {
+  ArrayDevice current() {
     const std::scoped_lock lock(mutex_);
     return current_.at(std::this_thread::get_id());
   }
@@ -80,13 +80,13 @@ class FakeAccelerator final : public Accelerator {
     return output;
   }
 
-  Device open(Device device) override {
+  ArrayDevice open(ArrayDevice device) override {
     on_each_call_();
     if (device.index() >= 2) throw std::invalid_argument("there is no " + device.str());
     return device.has_index() ? device : gpu(0);
   }
 
-  void make_current(Device device) override {
+  void make_current(ArrayDevice device) override {
     on_each_call_();
     const std::scoped_lock lock(mutex_);
     current_.insert_or_assign(std::this_thread::get_id(), device);
@@ -94,7 +94,7 @@ class FakeAccelerator final : public Accelerator {
 
   // Host memory under a device's name, so only this class may touch its elements. It is never
   // freed, since queued work may still use it.
-  Buffer allocate(std::size_t nbytes, Device /*device*/) override {
+  Buffer allocate(std::size_t nbytes, ArrayDevice /*device*/) override {
     on_each_call_();
     Buffer buffer = Buffer::allocate(nbytes);
     std::fill_n(buffer.data(), nbytes, kPoison);
@@ -102,7 +102,7 @@ class FakeAccelerator final : public Accelerator {
     return device_memory_.emplace_back(std::move(buffer));
   }
 
-  Buffer allocate_pinned(std::size_t nbytes, Device /*device*/) override {
+  Buffer allocate_pinned(std::size_t nbytes, ArrayDevice /*device*/) override {
     on_each_call_();
     const std::scoped_lock lock(mutex_);
     ++counts_.pinned_allocations;
@@ -122,13 +122,15 @@ class FakeAccelerator final : public Accelerator {
     return {std::shared_ptr<char>(found->bytes.data(), release), nbytes};
   }
 
-  void use_on_current_stream(std::span<const Array> /*arrays*/, Device /*device*/) override {
+  void use_on_current_stream(std::span<const Array> /*arrays*/, ArrayDevice /*device*/) override {
     count(&Counts::uses);
   }
 
-  std::shared_ptr<Event> record(Device device) override { return mark(current_stream(device)); }
+  std::shared_ptr<Event> record(ArrayDevice device) override {
+    return mark(current_stream(device));
+  }
 
-  void run(std::span<const StridedCopy> copies, Device device) override {
+  void run(std::span<const StridedCopy> copies, ArrayDevice device) override {
     count(&Counts::runs);
     enqueue(current_stream(device),
             [copies = std::vector(copies.begin(), copies.end())] { run_on_host(copies, 0); });
@@ -137,14 +139,14 @@ class FakeAccelerator final : public Accelerator {
   void copy(const Array& target, const Array& source) override {
     on_each_call_();
     const std::scoped_lock lock(mutex_);
-    for (const Device device : {source.device, target.device}) {
+    for (const ArrayDevice device : {source.device, target.device}) {
       Queue& queue = queues_[current_stream(device)];
       queue.run_until(queue.work.size());
     }
     std::copy_n(source.data, source.nbytes(), target.data);
   }
 
-  Copies upload(std::span<const Array> sources, Device device) override {
+  Copies upload(std::span<const Array> sources, ArrayDevice device) override {
     if (uploads_fail_) throw std::runtime_error("the device is out of memory");
     if (!std::ranges::all_of(sources, [this](const Array& source) { return is_pinned(source); })) {
       throw std::logic_error("a slow upload");
@@ -153,7 +155,7 @@ class FakeAccelerator final : public Accelerator {
     return copy_each(sources, {device.index(), {}}, device, &FakeAccelerator::allocate);
   }
 
-  Copies download(std::span<const Array> sources, Device device) override {
+  Copies download(std::span<const Array> sources, ArrayDevice device) override {
     if (downloads_fail_) throw std::runtime_error("no pinned memory is left");
     count(&Counts::downloads);
     return copy_each(sources, current_stream(device), device, &FakeAccelerator::allocate_pinned);
@@ -182,7 +184,7 @@ class FakeAccelerator final : public Accelerator {
 
   class Mark final : public Event {
    public:
-    Mark(FakeAccelerator& owner, Device device, Queue& queue, int number)
+    Mark(FakeAccelerator& owner, ArrayDevice device, Queue& queue, int number)
         : owner_(owner), device_(device), queue_(queue), end_(queue.work.size()), number_(number) {}
 
     bool has_passed() const override {
@@ -213,13 +215,13 @@ class FakeAccelerator final : public Accelerator {
 
    private:
     FakeAccelerator& owner_;
-    Device device_;
+    ArrayDevice device_;
     Queue& queue_;
     std::size_t end_;
     int number_;
   };
 
-  static StreamId current_stream(Device device) {
+  static StreamId current_stream(ArrayDevice device) {
     return {device.index(), std::this_thread::get_id()};
   }
 
@@ -236,8 +238,8 @@ class FakeAccelerator final : public Accelerator {
                                   stream.second == std::thread::id() ? 0 : ++events_);
   }
 
-  Copies copy_each(std::span<const Array> sources, StreamId stream, Device device,
-                   Buffer (FakeAccelerator::*allocate_target)(std::size_t, Device)) {
+  Copies copy_each(std::span<const Array> sources, StreamId stream, ArrayDevice device,
+                   Buffer (FakeAccelerator::*allocate_target)(std::size_t, ArrayDevice)) {
     Copies copies;
     for (const Array& source : sources) {
       if (!source.is_contiguous()) throw std::logic_error("a transfer with gaps");
@@ -273,7 +275,7 @@ class FakeAccelerator final : public Accelerator {
   std::list<Block> blocks_;
   std::vector<Buffer> device_memory_;
   std::map<StreamId, Queue> queues_;
-  std::map<std::thread::id, Device> current_;
+  std::map<std::thread::id, ArrayDevice> current_;
 };
 
 /// Makes a new fake the process's accelerator, for as long as it lives. The fake itself stays,

@@ -47,7 +47,7 @@ TEST(PaddedArray, RandomItemsComeBackAndSparseOnesPadAlike) {
     std::vector<Leaf> sparse;
     for (std::int64_t count = between(random, 1, 4); count > 0; --count) {
       for (const std::int64_t dim : *pad.dims) sizes[dim] = between(random, 0, 4);
-      items.push_back(random_array(random, sizes, ScalarType::kInt16));
+      items.push_back(random_array(random, sizes, ElementType::kInt16));
       sparse.emplace_back(to_coo(items.back(), sparse_dims));
     }
     const PaddedArray padded = PaddedArray::of(items, pad, batch_dim);
@@ -69,20 +69,20 @@ TEST(PaddedArray, LikeChecksTheDataAndFitsTheMask) {
 }
 
 TEST(PaddedArray, TheValueIsNeverChangedIntoAnother) {
-  const auto holds = [](ScalarType type, Number value) {
+  const auto holds = [](ElementType type, Number value) {
     const std::vector items{Array::zeros({0}, type)};
     return thrown<BatchError>([&] { PaddedArray::of(items, {.value = value, .length = {3}}); }) ==
            "nothing was thrown";
   };
-  EXPECT_TRUE(holds(ScalarType::kUInt64, std::numeric_limits<std::uint64_t>::max()));
-  EXPECT_TRUE(holds(ScalarType::kBFloat16, 0.1));
-  EXPECT_TRUE(holds(ScalarType::kComplex32, std::complex(1.0, -2.0)));
-  EXPECT_FALSE(holds(ScalarType::kUInt64, -1));
-  EXPECT_FALSE(holds(ScalarType::kInt64, 1e30));
-  EXPECT_FALSE(holds(ScalarType::kInt64, std::nan("")));
-  EXPECT_FALSE(holds(ScalarType::kFloat16, 1e5));
-  EXPECT_FALSE(holds(ScalarType::kFloat8E4M3Fn, 1000.0));
-  EXPECT_FALSE(holds(ScalarType::kFloat8E8M0Fnu, -2.0));
+  EXPECT_TRUE(holds(ElementType::kUInt64, std::numeric_limits<std::uint64_t>::max()));
+  EXPECT_TRUE(holds(ElementType::kBFloat16, 0.1));
+  EXPECT_TRUE(holds(ElementType::kComplex32, std::complex(1.0, -2.0)));
+  EXPECT_FALSE(holds(ElementType::kUInt64, -1));
+  EXPECT_FALSE(holds(ElementType::kInt64, 1e30));
+  EXPECT_FALSE(holds(ElementType::kInt64, std::nan("")));
+  EXPECT_FALSE(holds(ElementType::kFloat16, 1e5));
+  EXPECT_FALSE(holds(ElementType::kFloat8E4M3Fn, 1000.0));
+  EXPECT_FALSE(holds(ElementType::kFloat8E8M0Fnu, -2.0));
 }
 
 TEST(PaddedArray, ABatchersListsTakeTheDtypeOfAnArrayIfItHoldsThem) {
@@ -96,15 +96,15 @@ TEST(PaddedArray, ABatchersListsTakeTheDtypeOfAnArrayIfItHoldsThem) {
 }
 
 TEST(SurvivesCast, AFloatNeedOnlyReadTheSame) {
-  EXPECT_TRUE(survives_cast(Array::of({0.1, std::nan(""), -HUGE_VAL}), ScalarType::kFloat16));
-  EXPECT_TRUE(survives_cast(Array::of({std::complex(0.1, 0.2)}), ScalarType::kComplex64));
-  EXPECT_TRUE(survives_cast(Array::of({1 << 24}), ScalarType::kFloat32));
-  EXPECT_FALSE(survives_cast(Array::of({(1 << 24) + 1}), ScalarType::kFloat32));
-  EXPECT_FALSE(survives_cast(Array::of({1800000060.25}), ScalarType::kFloat32));
-  EXPECT_FALSE(survives_cast(Array::of({0.5}), ScalarType::kInt64));
-  EXPECT_FALSE(survives_cast(Array::of({-1}), ScalarType::kUInt64));
-  EXPECT_FALSE(survives_cast(Array::of({2}), ScalarType::kBool));
-  EXPECT_FALSE(survives_cast(Array::of({std::complex(1.0, 0.0)}), ScalarType::kFloat64));
+  EXPECT_TRUE(survives_cast(Array::of({0.1, std::nan(""), -HUGE_VAL}), ElementType::kFloat16));
+  EXPECT_TRUE(survives_cast(Array::of({std::complex(0.1, 0.2)}), ElementType::kComplex64));
+  EXPECT_TRUE(survives_cast(Array::of({1 << 24}), ElementType::kFloat32));
+  EXPECT_FALSE(survives_cast(Array::of({(1 << 24) + 1}), ElementType::kFloat32));
+  EXPECT_FALSE(survives_cast(Array::of({1800000060.25}), ElementType::kFloat32));
+  EXPECT_FALSE(survives_cast(Array::of({0.5}), ElementType::kInt64));
+  EXPECT_FALSE(survives_cast(Array::of({-1}), ElementType::kUInt64));
+  EXPECT_FALSE(survives_cast(Array::of({2}), ElementType::kBool));
+  EXPECT_FALSE(survives_cast(Array::of({std::complex(1.0, 0.0)}), ElementType::kFloat64));
 }
 
 }  // namespace

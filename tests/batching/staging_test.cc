@@ -19,7 +19,7 @@ Tree all(std::int64_t value, ShapeView sizes = {4}) {
   return leaf(Array::of(std::vector(element_count(sizes), value), sizes));
 }
 
-Device device_of(const Tree& tree, std::size_t leaf = 0) {
+ArrayDevice device_of(const Tree& tree, std::size_t leaf = 0) {
   return std::get<Array>(tree.leaves.at(leaf)).device;
 }
 
@@ -122,7 +122,7 @@ TEST_F(Staging, ABatcherReportsAMissingOrFailingDevice) {
 
 TEST_F(Staging, ABatcherHoldsNoLockWhileItCallsTheAccelerator) {
   const Tree item = leaf(counting_array({4}).to(gpu(0)));
-  for (const Device device : {gpu(1), kCpu}) {
+  for (const ArrayDevice device : {gpu(1), kCpu}) {
     Batcher batcher({.size = 2, .device = device});
     std::list<std::future<std::size_t>> looks;  // They outlast a lock that would block them.
     fake->on_each_call([&] {
@@ -178,7 +178,7 @@ TEST_F(Staging, IndicesStayOnTheHostToBeValidated) {
                           leaf(Composite{CompositeKind::kNested, false, {}, {part, part}})});
   Uploader uploader(gpu(1));
   const Tree uploaded = uploader.receive(uploader.start(tree));
-  std::vector<Device> devices;
+  std::vector<ArrayDevice> devices;
   for (const Leaf& composite : uploaded.leaves) {
     for (const Array& array : std::get<Composite>(composite).parts) devices.push_back(array.device);
   }
@@ -196,7 +196,7 @@ TEST_F(Staging, AGpuIsAnErrorWithNoAccelerator) {
 
 TEST_F(Staging, AnArrayIsCopiedToWithinAndFromADevice) {
   const Array host = counting_array({3, 2});
-  const Array uploaded = host.to(DeviceType::kCuda);
+  const Array uploaded = host.to(ArrayDeviceType::kCuda);
   EXPECT_EQ(uploaded.device, gpu(0));
   const Array moved = transposed(uploaded).to(gpu(1));
   EXPECT_EQ(fake->counts().runs, 1);
@@ -216,7 +216,7 @@ TEST_F(Staging, ATreeTakesOneCallEachWayAndThenNoNewPinnedMemory) {
 
 TEST_F(Staging, ABatcherJoinsItemsOfAnyDeviceAndThread) {
   Batcher batcher(on_device(3));
-  const auto add_from = [&](Device device, std::int64_t start) {
+  const auto add_from = [&](ArrayDevice device, std::int64_t start) {
     batcher.stack(leaf(counting_array({4}, start).to(device)));
   };
   add_from(gpu(1), 0);

@@ -101,9 +101,9 @@ std::string_view bytes_in(const Array& array) { return {array.data, array.nbytes
 TEST(CopyPlan, AgreesWithAPlainLoopOnRandomViews) {
   for (unsigned seed = 0; seed < 1000; ++seed) {
     std::mt19937 random(seed);
-    using enum ScalarType;
+    using enum ElementType;
     const std::array types{kUInt8, kFloat16, kFloat32, kInt64, kComplex128};
-    const ScalarType type = types.at(seed % types.size());
+    const ElementType type = types.at(seed % types.size());
     Shape sizes(between(random, 0, 5));
     for (std::int64_t& size : sizes) size = random() % 20 == 0 ? 0 : between(random, 1, 4);
     const Array source = random_array(random, sizes, type);

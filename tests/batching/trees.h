@@ -25,7 +25,7 @@ inline Tree text(std::string value) { return leaf(Value(std::move(value))); }
 
 inline void graft(TreeBuilder& out, const Tree& tree) {
   out.rebuild(tree.structure, 0, [&](std::size_t index) {
-    const Node& node = tree.structure.nodes()[index];
+    const TreeNode& node = tree.structure.nodes()[index];
     if (node.kind == NodeKind::kLeaf) out.leaf(Leaf(tree.leaves[node.first_leaf]));
     return node.kind == NodeKind::kLeaf;
   });
@@ -88,7 +88,7 @@ inline std::int64_t between(std::mt19937& random, std::int64_t low, std::int64_t
 }
 
 /// Random bytes under random strides: gaps, repeats, an offset and any order of dims.
-inline Array random_array(std::mt19937& random, ShapeView sizes, ScalarType type) {
+inline Array random_array(std::mt19937& random, ShapeView sizes, ElementType type) {
   const auto rank = std::ssize(sizes);
   std::vector<std::int64_t> order;
   for (std::int64_t dim = 0; dim < rank; ++dim) {
@@ -105,7 +105,7 @@ inline Array random_array(std::mt19937& random, ShapeView sizes, ScalarType type
   const std::int64_t offset = between(random, 0, 3);
   Array array = Array::zeros({extent + offset}, type);
   // No float whose bytes are all below 101 is a NaN.
-  const unsigned bound = type == ScalarType::kBool ? 2 : 101;
+  const unsigned bound = type == ElementType::kBool ? 2 : 101;
   for (char& byte : std::span(array.data, array.nbytes()))
     byte = static_cast<char>(random() % bound);
   array.data += offset * itemsize;

@@ -47,7 +47,7 @@ void check_structure(const Structure& structure) {
   constexpr std::size_t kMostPaths = 8;  // Each takes linear time.
   const std::size_t leaves = structure.leaf_count();
   for (std::size_t i = 0; i < leaves; i += leaves / kMostPaths + 1) structure.leaf_path(i);
-  for (const Node& node : structure.nodes()) {
+  for (const TreeNode& node : structure.nodes()) {
     if (!node.key.empty()) describe_key(node.key);
   }
   std::vector<bool> seen(leaves);
@@ -158,9 +158,9 @@ std::vector<Leaf> seed_leaves() {
           Value(TypedValue{"builtins:slice", "\x12\1" + string_literal("stop") + int_literal(1)}),
           Array::of<float>({0, 1, 2, 0, 1, 2, 0, 1}, {2, 4}),
           counting({2048}),
-          Array::over(ArrayKind::kNumpy, {ScalarType::kUndefined, 2, "|S2"}, {2}, "abcd"),
-          Array::over(ArrayKind::kNumpyScalar, DType::of(ScalarType::kInt32), {}, "abcd"),
-          Array::over(ArrayKind::kBatchSize, DType::of(ScalarType::kUInt8), {2, 0}, ""),
+          Array::over(ArrayKind::kNumpy, {ElementType::kUndefined, 2, "|S2"}, {2}, "abcd"),
+          Array::over(ArrayKind::kNumpyScalar, DType::of(ElementType::kInt32), {}, "abcd"),
+          Array::over(ArrayKind::kBatchSize, DType::of(ElementType::kUInt8), {2, 0}, ""),
           Composite{CompositeKind::kCoo, true, {2}, {counting({1, 2}), two}},
           Composite{CompositeKind::kCoo, false, {2, 3}, {counting({1, 2}), counting({2, 3})}},
           Composite{CompositeKind::kCoo, true, {2, 4}, {counting({2, 0}), counting({0})}},

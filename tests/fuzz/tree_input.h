@@ -84,7 +84,7 @@ inline rpc::Message take_composite(Input& in) {
                                                    : 3;
   put_count(body, parts);
   for (int part = 0; part < parts; ++part) {
-    const DType dtype = DType::of_code(in.byte()).value_or(DType::of(ScalarType::kInt64));
+    const DType dtype = DType::of_code(in.byte()).value_or(DType::of(ElementType::kInt64));
     const Shape sizes = take_shape(in);
     put(body, ArrayKind::kTensor);
     put(body, dtype.scalar);

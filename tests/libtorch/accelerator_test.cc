@@ -15,7 +15,7 @@
 namespace oxcart::test {
 namespace {
 
-constexpr Device kFirstGpu{DeviceType::kCuda, 0};
+constexpr ArrayDevice kFirstGpu{ArrayDeviceType::kCuda, 0};
 
 // Streams and events for the device cpu:0, which it logs. A thread starts on another device.
 class LoggedStreams final : public c10::impl::DeviceGuardImplInterface {
@@ -88,7 +88,7 @@ class TorchAccelerator : public testing::Test {
 };
 
 TEST(InstalledAccelerator, NamesADeviceThatIsNotThere) {
-  EXPECT_THAT(thrown<std::invalid_argument>([] { Uploader({DeviceType::kCuda, 100}); }),
+  EXPECT_THAT(thrown<std::invalid_argument>([] { Uploader({ArrayDeviceType::kCuda, 100}); }),
               testing::HasSubstr("cuda:100: torch finds"));
 }
 
@@ -115,8 +115,8 @@ TEST_F(TorchAccelerator, ANewThreadTouchesAnEventOnlyOnItsDevice) {
 }
 
 TEST_F(TorchAccelerator, OperatorsCopyAndFillAsTheHostDoes) {
-  constexpr std::array kTypes{ScalarType::kUInt8, ScalarType::kFloat16, ScalarType::kFloat32,
-                              ScalarType::kInt64, ScalarType::kComplex128};
+  constexpr std::array kTypes{ElementType::kUInt8, ElementType::kFloat16, ElementType::kFloat32,
+                              ElementType::kInt64, ElementType::kComplex128};
   for (unsigned seed = 0; seed < 100; ++seed) {
     std::mt19937 random(seed);
     const Shape sizes{between(random, 1, 5), between(random, 1, 700)};
@@ -126,7 +126,7 @@ TEST_F(TorchAccelerator, OperatorsCopyAndFillAsTheHostDoes) {
     for (std::int64_t i = 0; i < std::ssize(pattern); ++i) {
       pattern[i] = static_cast<char>(~element.data[i % element.dtype.itemsize]);
     }
-    const auto padded_on = [&](Device device) {
+    const auto padded_on = [&](ArrayDevice device) {
       Array item = source;
       item.device = device;  // Its memory is the host's in any case.
       const Array padded = Array::empty(item.kind, item.dtype, {sizes[0], sizes[1] + 3}, device);

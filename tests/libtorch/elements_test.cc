@@ -17,13 +17,13 @@
 namespace oxcart {
 namespace {
 
-ScalarType own_type(c10::ScalarType type) { return static_cast<ScalarType>(type); }
+ElementType own_type(c10::ScalarType type) { return static_cast<ElementType>(type); }
 
 // The number types that this libtorch has.
 std::vector<c10::ScalarType> number_types() {
   std::vector<c10::ScalarType> types;
   for (int code = 0; code < static_cast<int>(c10::ScalarType::Undefined); ++code) {
-    if (!DType::of_code(code) || kind_of(static_cast<ScalarType>(code)) == NumberKind::kNone)
+    if (!DType::of_code(code) || kind_of(static_cast<ElementType>(code)) == NumberKind::kNone)
       continue;
     types.push_back(static_cast<c10::ScalarType>(code));
   }
@@ -61,7 +61,7 @@ TEST(Elements, KindsAndPromotionAreTorchs) {
     EXPECT_EQ(kind_of(own_type(a)) == NumberKind::kFloat, c10::isFloatingType(a)) << a;
     EXPECT_EQ(kind_of(own_type(a)) == NumberKind::kComplex, c10::isComplexType(a)) << a;
     for (const c10::ScalarType b : number_types()) {
-      ScalarType expected = ScalarType::kUndefined;
+      ElementType expected = ElementType::kUndefined;
       try {
         expected = own_type(c10::promoteTypes(a, b));
       } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)

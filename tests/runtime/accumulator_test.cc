@@ -34,7 +34,7 @@ struct TableLearner final : detail::ArrayLearner {
     return as_type(Array::of(values, {3, 1}), type).to(device);
   }
   std::vector<float> rows() const {
-    return cast(table.to(kCpu), ScalarType::kFloat32).to_vector<float>();
+    return cast(table.to(kCpu), ElementType::kFloat32).to_vector<float>();
   }
 
   Tree outline() override { return text(table.dtype.name()); }
@@ -54,7 +54,7 @@ struct TableLearner final : detail::ArrayLearner {
       const Array& dense = std::get<Array>(gradients.at("table"));
       EXPECT_EQ(dense.dtype, table.dtype);
       EXPECT_EQ(dense.device, device);
-      const auto steps = cast(dense.to(kCpu), ScalarType::kFloat32).to_vector<float>();
+      const auto steps = cast(dense.to(kCpu), ElementType::kFloat32).to_vector<float>();
       for (std::size_t i = 0; i < values.size(); ++i) values[i] -= steps[i];
     }
     table = rows_of(values);
@@ -70,8 +70,8 @@ struct TableLearner final : detail::ArrayLearner {
     running_mean = values.at("mean").to(device);
   }
 
-  ScalarType type = ScalarType::kFloat32;
-  Device device;
+  ElementType type = ElementType::kFloat32;
+  ArrayDevice device;
   Array table;
   Array running_mean;
   detail::GradientsByName gradients;
@@ -145,8 +145,8 @@ class Accumulators : public WithBroker {
     }
   }
 
-  ScalarType type = ScalarType::kFloat32;
-  Device device = kCpu;
+  ElementType type = ElementType::kFloat32;
+  ArrayDevice device = kCpu;
   std::vector<Group> groups;
   std::vector<Trainer> members;
 };
@@ -159,12 +159,12 @@ TEST_F(Accumulators, DoTheSameOnAGpu) {
   const InstalledFake accelerator;
   const FakeArithmetic arithmetic;
   device = gpu(1);
-  type = ScalarType::kBFloat16;
+  type = ElementType::kBFloat16;
   check_means_of_gradients_and_buffers();
 }
 
 TEST_F(Accumulators, SumHalvesInFloat32AndSkipAMeanThatOverflowsThem) {
-  type = ScalarType::kFloat16;
+  type = ElementType::kFloat16;
   add_members(2);
   EXPECT_THAT(step_all({{1000, 1000}, {1000, 1000}}), testing::Each(true));
   expect_all(-990, 1);

@@ -64,23 +64,23 @@ class AllReduce : public WithBroker {
     }
   }
 
-  Device device = kCpu;
+  ArrayDevice device = kCpu;
   std::vector<Group> groups = found({{}, {}, {}});
 };
 
 TEST_F(AllReduce, TakesEveryOpOnEveryRealType) {
-  using enum ScalarType;
+  using enum ElementType;
   // Long enough for the vectorised part of a loop and for its remainder.
-  const auto repeated = [](double a, double b, ScalarType type) {
+  const auto repeated = [](double a, double b, ElementType type) {
     std::vector<double> values(201, a);
     for (std::size_t i = 1; i < values.size(); i += 2) values[i] = b;
     return cast(Array::of(values), type);
   };
-  for (const ScalarType type : {kUInt8, kInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kFloat16,
-                                kBFloat16, kFloat32, kFloat64}) {
+  for (const ElementType type : {kUInt8, kInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kFloat16,
+                                 kBFloat16, kFloat32, kFloat64}) {
     SCOPED_TRACE(DType::of(type).name());
     const std::vector arrays{repeated(0, 9, type), repeated(6, 1, type), repeated(3, 2, type)};
-    const ScalarType mean = is_integer(kind_of(type)) ? kFloat64 : type;
+    const ElementType mean = is_integer(kind_of(type)) ? kFloat64 : type;
     EXPECT_TRUE(same_leaf(reduce(arrays), repeated(9, 12, type)));
     EXPECT_TRUE(same_leaf(reduce(arrays, ReduceOp::kMean), repeated(3, 4, mean)));
     EXPECT_TRUE(same_leaf(reduce(arrays, ReduceOp::kMin), repeated(0, 1, type)));
@@ -132,15 +132,15 @@ TEST(AsType, RoundsADoubleToANarrowFloatOnce) {
   constexpr double kEndless = std::numeric_limits<double>::infinity();
   const Array doubles = Array::of<double>(
       {kTie, kTie + 1e-12, -kTie - 1e-12, kTie + 0x1p-10 - 1e-12, 1e-300, 1e300, -kEndless});
-  const Array halves = as_type(doubles, ScalarType::kFloat16);
-  EXPECT_THAT(as_type(halves, ScalarType::kFloat64).to_vector<double>(),
+  const Array halves = as_type(doubles, ElementType::kFloat16);
+  EXPECT_THAT(as_type(halves, ElementType::kFloat64).to_vector<double>(),
               ElementsAre(1, 1 + 0x1p-10, -1 - 0x1p-10, 1 + 0x1p-10, 0, kEndless, -kEndless));
 }
 
 // Leaves all to the ring, and notes the current GPU of the reducer's thread.
 class DeviceSpy final : public Backend {
  public:
-  DeviceSpy(FakeAccelerator& accelerator, std::vector<Device>& seen)
+  DeviceSpy(FakeAccelerator& accelerator, std::vector<ArrayDevice>& seen)
       : accelerator_(accelerator), seen_(seen) {}
   bool reduce(const Array& /*flat*/, ReduceOp /*op*/) override {
     seen_.push_back(accelerator_.current());
@@ -149,19 +149,19 @@ class DeviceSpy final : public Backend {
 
  private:
   FakeAccelerator& accelerator_;
-  std::vector<Device>& seen_;
+  std::vector<ArrayDevice>& seen_;
 };
 
 TEST_F(AllReduce, ArraysOnAGpuAreReducedThereByAThreadThatHasMadeItCurrent) {
   const InstalledFake accelerator;
   const FakeArithmetic arithmetic;
-  std::vector<Device> seen;
+  std::vector<ArrayDevice> seen;
   groups = found({{}, {}, {.make_backend = [&](const auto& /*communicator*/) {
                     return std::make_unique<DeviceSpy>(*accelerator.get(), seen);
                   }}});
   device = gpu(1);
 
-  const Array half = cast(Array::of<float>({60'000}), ScalarType::kFloat16);
+  const Array half = cast(Array::of<float>({60'000}), ElementType::kFloat16);
   const Array mean = reduce({half.to(device), half.to(device), half.to(device)}, ReduceOp::kMean);
   EXPECT_EQ(mean.device, device);
   EXPECT_TRUE(same_leaf(mean.to(kCpu), half));

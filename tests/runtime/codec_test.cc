@@ -28,7 +28,7 @@ Tree values() {
 }
 
 Tree numpy_strings() {
-  return leaf(Array::over(ArrayKind::kNumpy, {ScalarType::kUndefined, 2, "|S2"}, {2}, "abcd"));
+  return leaf(Array::over(ArrayKind::kNumpy, {ElementType::kUndefined, 2, "|S2"}, {2}, "abcd"));
 }
 
 Tree dataclass() {
@@ -87,7 +87,7 @@ TEST(Codec, TheCorpusSurvivesARoundTrip) {
 TEST(Codec, RandomViewsSurviveARoundTrip) {
   for (unsigned seed = 0; seed < 300; ++seed) {
     std::mt19937 random(seed);
-    using enum ScalarType;
+    using enum ElementType;
     const std::array dtypes{kBool, kBFloat16, kInt32, kComplex128};
     Shape sizes(between(random, 0, 3));
     for (std::int64_t& size : sizes) size = between(random, 0, 30);

@@ -29,8 +29,8 @@ class DeviceWorker : public testing::Test {
   }
 
   // It negates full batches. `on_run` is given the device of each.
-  void define(std::int64_t batch_size, const std::vector<Device>& devices = {gpu(1)},
-              std::size_t workers = 1, const std::function<void(Device)>& on_run = {}) {
+  void define(std::int64_t batch_size, const std::vector<ArrayDevice>& devices = {gpu(1)},
+              std::size_t workers = 1, const std::function<void(ArrayDevice)>& on_run = {}) {
     FunctionOptions options;
     options.batch.emplace().max_size = batch_size;
     options.batch->max_wait = rpc::Duration::max();
@@ -103,7 +103,7 @@ TEST_F(DeviceWorker, EachWorkerHasItsOwnDevice) {
               HasSubstr("one for each worker"));
   // Each handler waits for the other device's, and a device that runs twice throws.
   const auto running = std::make_shared<std::array<std::promise<void>, 2>>();
-  define(1, {gpu(0), gpu(1)}, 2, [running](Device device) {
+  define(1, {gpu(0), gpu(1)}, 2, [running](ArrayDevice device) {
     running->at(device.index()).set_value();
     EXPECT_EQ(running->at(1 - device.index()).get_future().wait_for(std::chrono::seconds(20)),
               std::future_status::ready);

@@ -13,7 +13,7 @@ using testing::ThrowsMessage;
 
 using Gifts = TwoPeers;
 
-constexpr ScalarType kBytes = ScalarType::kUInt8;
+constexpr ElementType kBytes = ElementType::kUInt8;
 
 // `give` takes an array only if it succeeds.
 // NOLINTBEGIN(bugprone-use-after-move)
@@ -21,7 +21,7 @@ constexpr ScalarType kBytes = ScalarType::kUInt8;
 TEST_F(Gifts, ArriveAsArraysAndGoOnce) {
   const Array expected = counting_array({10'000});
   server.define("echo", [](const Array& x) { return x; });
-  Array array = client.allocate("server", expected.sizes, ScalarType::kInt64);
+  Array array = client.allocate("server", expected.sizes, ElementType::kInt64);
   std::ranges::copy(expected.elements<std::int64_t>(), array.elements<std::int64_t>().begin());
   const Gift gift = give(std::move(array));
   EXPECT_THROW(array.elements<std::int64_t>(), std::invalid_argument);

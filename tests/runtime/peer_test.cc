@@ -225,7 +225,7 @@ TEST_P(PeerTest, RowsFromManyThreadsComeBackWhole) {
       std::mt19937 random(seed);
       for (int i = 0; i < 100; ++i) {
         const Array x = random_array(random, {between(random, 0, 20), i % 2 == 0 ? 2 : 300},
-                                     ScalarType::kInt64);
+                                     ElementType::kInt64);
         EXPECT_TRUE(same(Untyped::call(client, "server", "f", arguments({leaf(x)})), echoed(x)));
       }
     });

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMostEmptyRows = std::size_t{1} << 22;
 
 const Leaf* leaf_at(const Tree& tree, std::size_t index) {
-  const Node& node = tree.structure.nodes()[index];
+  const TreeNode& node = tree.structure.nodes()[index];
   return node.kind == NodeKind::kLeaf ? &tree.leaves[node.first_leaf] : nullptr;
 }
 
@@ -142,7 +142,7 @@ void Subtree::for_each_entry(Visit visit) const {
 }
 
 void Subtree::for_each_child(Visit visit) const {
-  const std::span<const Node> nodes = tree_.structure.nodes();
+  const std::span<const TreeNode> nodes = tree_.structure.nodes();
   std::size_t position = 0;
   for (std::size_t child = node_ + 1; child < nodes[node_].end; child = nodes[child].end) {
     visit(Subtree(*this, child, position++));
@@ -183,7 +183,7 @@ std::string Subtree::path() const {
 
 std::string Subtree::found() const {
   if (leaf_ != nullptr) return describe(*leaf_);
-  const Node& container = node();
+  const TreeNode& container = node();
   if (has_type(container.kind)) return fmt::format("a {}", container.type_name);
   if (has_keys(container.kind)) return "a dict";
   return fmt::format("{} of {}",

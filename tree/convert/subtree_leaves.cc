@@ -49,7 +49,7 @@ std::optional<std::uint64_t> as_unsigned(const Value& number) {
 
 template <typename Element>
 Array array_of_numbers(const std::vector<Value>& numbers, ShapeView shape) {
-  Array array = Array::empty(ArrayKind::kTensor, DType::of(scalar_type_of<Element>()), shape);
+  Array array = Array::empty(ArrayKind::kTensor, DType::of(element_type_of<Element>()), shape);
   std::ranges::transform(numbers, array.elements<Element>().begin(), [](const Value& number) {
     return std::visit(
         []<typename Held>(const Held& held) {
@@ -173,7 +173,7 @@ Array Subtree::to_array() const {
 // By the first item at each depth.
 Shape Subtree::list_shape() const {
   Shape shape;
-  const std::span<const Node> nodes = tree_.structure.nodes();
+  const std::span<const TreeNode> nodes = tree_.structure.nodes();
   for (std::size_t at = node_; nodes[at].kind != NodeKind::kLeaf; ++at) {
     shape.push_back(static_cast<std::int64_t>(nodes[at].arity));
     if (nodes[at].arity == 0) break;

@@ -23,7 +23,7 @@ void write_tree(TreeBuilder& out, const Tree& tree) {
 
 std::string key_literal(const Tree& key) {
   std::string literal;
-  for (const Node& node : key.structure.nodes()) {
+  for (const TreeNode& node : key.structure.nodes()) {
     const Value* value =
         node.kind == NodeKind::kLeaf ? std::get_if<Value>(&key.leaves[node.first_leaf]) : nullptr;
     if (value != nullptr) {

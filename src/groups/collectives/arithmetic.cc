@@ -42,7 +42,7 @@ void run_loop(std::span<const Operands> pairs, FunctionRef<void(const Array&, co
   });
 }
 
-Array converted_by(void (*loop)(const Array&, const Array&), const Array& array, ScalarType type) {
+Array converted_by(void (*loop)(const Array&, const Array&), const Array& array, ElementType type) {
   const Operands pair{Array::empty(array.kind, DType::of(type), array.sizes),
                       dense_on(kCpu, array)};
   run_loop({&pair, 1}, [loop](const Array& to, const Array& from) { loop(to, from); });
@@ -85,35 +85,35 @@ TensorArithmetic* TensorArithmetic::install(TensorArithmetic* arithmetic) {
 
 bool is_inexact(const Array& array) { return kind_of(array.dtype.scalar) >= NumberKind::kFloat; }
 
-ScalarType sum_type(const Array& array) {
-  const ScalarType type = promote_types(array.dtype.scalar, ScalarType::kFloat32);
-  return type == ScalarType::kUndefined ? ScalarType::kFloat32 : type;
+ElementType sum_type(const Array& array) {
+  const ElementType type = promote_types(array.dtype.scalar, ElementType::kFloat32);
+  return type == ElementType::kUndefined ? ElementType::kFloat32 : type;
 }
 
-Array dense_on(Device device, const Array& array) {
+Array dense_on(ArrayDevice device, const Array& array) {
   if (array.device != device) return array.to(device);
   const auto width = static_cast<std::uintptr_t>(std::max<std::int64_t>(array.dtype.itemsize, 1));
   const bool is_aligned = reinterpret_cast<std::uintptr_t>(array.data) % width == 0;
   return array.is_contiguous() && is_aligned ? array : array.clone();
 }
 
-Array as_type(const Array& array, ScalarType type) {
-  const ScalarType from = array.dtype.scalar;
+Array as_type(const Array& array, ElementType type) {
+  const ElementType from = array.dtype.scalar;
   if (from == type) return dense_on(array.device, array);
   if (!array.device.is_cpu()) {
     Array result = Array::empty(array.kind, DType::of(type), array.sizes, array.device);
     TensorArithmetic::get().assign(result, array, 1);
     return result;
   }
-  if (from == ScalarType::kFloat64 && kind_of(type) == NumberKind::kFloat &&
+  if (from == ElementType::kFloat64 && kind_of(type) == NumberKind::kFloat &&
       DType::of(type).itemsize < 4) {
-    return as_type(converted_by(loops::round_to_odd, array, ScalarType::kFloat32), type);
+    return as_type(converted_by(loops::round_to_odd, array, ElementType::kFloat32), type);
   }
   return loops::can_convert(from, type) ? converted_by(loops::convert, array, type)
                                         : cast(array, type);
 }
 
-Array flat_view(const Array& array, ScalarType type) {
+Array flat_view(const Array& array, ElementType type) {
   const DType dtype = DType::of(type);
   const std::int64_t count = static_cast<std::int64_t>(array.nbytes()) / dtype.itemsize;
   Array view = Array::over(ArrayKind::kTensor, dtype, {count}, array.data, array.buffer);
@@ -161,7 +161,7 @@ bool are_finite(std::span<const Array> arrays) {
   std::vector<Array> on_device;
   for (const Array& array : arrays) {
     // Neither the loop nor torch looks into floats of 8 bits.
-    const Array wide = array.dtype.itemsize == 1 ? as_type(array, ScalarType::kFloat32) : array;
+    const Array wide = array.dtype.itemsize == 1 ? as_type(array, ElementType::kFloat32) : array;
     if (wide.device.is_cpu()) {
       const Array dense = dense_on(kCpu, wide);
       on_host.push_back({dense, dense});
@@ -179,9 +179,9 @@ bool are_finite(std::span<const Array> arrays) {
 bool are_identical(const Array& a, const Array& b) {
   if (a.dtype != b.dtype || ShapeView(a.sizes) != ShapeView(b.sizes)) return false;
   if (a.nbytes() == 0) return true;
-  const Device device = a.device == b.device ? a.device : kCpu;
-  const Array ours = flat_view(dense_on(device, a), ScalarType::kUInt8);
-  const Array theirs = flat_view(dense_on(device, b), ScalarType::kUInt8);
+  const ArrayDevice device = a.device == b.device ? a.device : kCpu;
+  const Array ours = flat_view(dense_on(device, a), ElementType::kUInt8);
+  const Array theirs = flat_view(dense_on(device, b), ElementType::kUInt8);
   return device.is_cpu() ? std::memcmp(ours.data, theirs.data, ours.nbytes()) == 0
                          : TensorArithmetic::get().are_equal(ours, theirs);
 }

@@ -12,14 +12,14 @@ namespace oxcart {
 /// Whether the elements are floats or complex numbers.
 bool is_inexact(const Array& array);
 /// The type in which such gradients are summed: theirs, but float32 or complex64 at least.
-ScalarType sum_type(const Array& array);
+ElementType sum_type(const Array& array);
 
 /// Contiguous, aligned and on `device`. It is the array itself if that is so already.
-Array dense_on(Device device, const Array& array);
+Array dense_on(ArrayDevice device, const Array& array);
 /// Likewise, and cast to `type`. On the host, a real number is rounded once.
-Array as_type(const Array& array, ScalarType type);
+Array as_type(const Array& array, ElementType type);
 /// A contiguous array's memory, as one dim of `type`.
-Array flat_view(const Array& array, ScalarType type);
+Array flat_view(const Array& array, ElementType type);
 
 struct Operands {
   /// It is contiguous, owns its memory, and is of float32, float64 or their complex types.

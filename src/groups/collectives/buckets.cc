@@ -15,16 +15,16 @@
 namespace oxcart {
 namespace {
 
-ScalarType result_type(ScalarType type, ReduceOp op) {
-  const bool is_bool = type == ScalarType::kBool;
-  if (op == ReduceOp::kMean && (is_bool || is_integer(kind_of(type)))) return ScalarType::kFloat64;
-  return op == ReduceOp::kSum && is_bool ? ScalarType::kInt64 : type;
+ElementType result_type(ElementType type, ReduceOp op) {
+  const bool is_bool = type == ElementType::kBool;
+  if (op == ReduceOp::kMean && (is_bool || is_integer(kind_of(type)))) return ElementType::kFloat64;
+  return op == ReduceOp::kSum && is_bool ? ElementType::kInt64 : type;
 }
 
 // `kUndefined` for a type that cannot be reduced.
-ScalarType travelling_type(ScalarType type, ReduceOp op) {
-  using enum ScalarType;
-  switch (const ScalarType result = result_type(type, op)) {
+ElementType travelling_type(ElementType type, ReduceOp op) {
+  using enum ElementType;
+  switch (const ElementType result = result_type(type, op)) {
     case kBool:
       return kUInt8;
     case kInt16:
@@ -49,7 +49,7 @@ ScalarType travelling_type(ScalarType type, ReduceOp op) {
   }
 }
 
-void use_device(Device device) {
+void use_device(ArrayDevice device) {
   if (!device.is_cpu()) Accelerator::get().make_current(device);
 }
 
@@ -95,7 +95,7 @@ std::optional<std::int64_t> first_difference(const Array& a, const Array& b) {
 
 bool Buckets::can_reduce(const Array& array, ReduceOp op) {
   return array.kind == ArrayKind::kBatchSize ||
-         travelling_type(array.dtype.scalar, op) != ScalarType::kUndefined;
+         travelling_type(array.dtype.scalar, op) != ElementType::kUndefined;
 }
 
 Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
@@ -129,7 +129,7 @@ Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
 }
 
 void Buckets::widen(std::size_t members) {
-  using enum ScalarType;
+  using enum ElementType;
   if (op_ != ReduceOp::kSum || members == 1) return;
   for (auto& [type, device, size, leaves, flat] : buckets_) {
     use_device(device);
@@ -146,12 +146,12 @@ void Buckets::widen(std::size_t members) {
 }
 
 void Buckets::for_each_flat(FunctionRef<void(const Array&)> visit) const {
-  using enum ScalarType;
+  using enum ElementType;
   for (const Bucket& bucket : buckets_) {
     if (bucket.size == 0) continue;
     use_device(bucket.device);
-    const ScalarType type = bucket.flat.dtype.scalar;
-    const ScalarType real = type == kComplex64 ? kFloat32 : type == kComplex128 ? kFloat64 : type;
+    const ElementType type = bucket.flat.dtype.scalar;
+    const ElementType real = type == kComplex64 ? kFloat32 : type == kComplex128 ? kFloat64 : type;
     visit(flat_view(bucket.flat, real));
   }
 }

@@ -31,8 +31,8 @@ class Buckets {
 
  private:
   struct Bucket {
-    ScalarType type;  // Of its leaves.
-    Device device;
+    ElementType type;  // Of its leaves.
+    ArrayDevice device;
     std::int64_t size = 0;
     std::vector<std::size_t> leaves{};
     Array flat{};

@@ -69,8 +69,8 @@ void visit_each(const Array& array, Visit visit) {
 // Calls `visit` with a float or a double, whichever the array's elements or their parts are.
 template <typename Visit>
 void with_precision(const Array& array, double number, Visit visit) {
-  using enum ScalarType;
-  const ScalarType type = array.dtype.scalar;
+  using enum ElementType;
+  const ElementType type = array.dtype.scalar;
   if (type == kFloat32 || type == kComplex64) return visit(static_cast<float>(number));
   if (type == kFloat64 || type == kComplex128) return visit(number);
   throw std::invalid_argument("cannot scale an array of " + array.dtype.name());
@@ -96,8 +96,8 @@ constexpr bool has_loop() {
 }
 
 // Null if there is none.
-ConvertLoop convert_loop(ScalarType from, ScalarType to) {
-  const auto is_plain = [](ScalarType type) {
+ConvertLoop convert_loop(ElementType from, ElementType to) {
+  const auto is_plain = [](ElementType type) {
     const NumberKind kind = kind_of(type);
     return kind == NumberKind::kBool || is_integer(kind) ||
            (kind == NumberKind::kFloat && DType::of(type).itemsize > 1);
@@ -149,7 +149,7 @@ bool has_finite_exponents(const Array& array) {
 
 }  // namespace
 
-bool can_convert(ScalarType from, ScalarType to) { return convert_loop(from, to) != nullptr; }
+bool can_convert(ElementType from, ElementType to) { return convert_loop(from, to) != nullptr; }
 
 void convert(const Array& target, const Array& source) {
   convert_loop(source.dtype.scalar, target.dtype.scalar)(target, source);
@@ -204,17 +204,17 @@ void divide(const Array& target, double divisor) {
 
 bool are_finite(const Array& array) {
   switch (array.dtype.scalar) {
-    case ScalarType::kFloat16:
-    case ScalarType::kComplex32:
+    case ElementType::kFloat16:
+    case ElementType::kComplex32:
       return has_finite_exponents<Float16, std::uint16_t>(array);
-    case ScalarType::kBFloat16:
-    case ScalarType::kBComplex32:
+    case ElementType::kBFloat16:
+    case ElementType::kBComplex32:
       return has_finite_exponents<BFloat16, std::uint16_t>(array);
-    case ScalarType::kFloat32:
-    case ScalarType::kComplex64:
+    case ElementType::kFloat32:
+    case ElementType::kComplex64:
       return has_finite_exponents<float, std::uint32_t>(array);
-    case ScalarType::kFloat64:
-    case ScalarType::kComplex128:
+    case ElementType::kFloat64:
+    case ElementType::kComplex128:
       return has_finite_exponents<double, std::uint64_t>(array);
     default:
       throw std::invalid_argument("cannot look for infinity in an array of " + array.dtype.name());

@@ -12,7 +12,7 @@
 namespace oxcart::loops {
 
 /// Whether `convert` has a loop for the pair. It has for those that reductions and gradients need.
-bool can_convert(ScalarType from, ScalarType to);
+bool can_convert(ElementType from, ElementType to);
 void convert(const Array& target, const Array& source);
 /// From float64 to float32, on the way to a narrower float. An inexact result gets an odd last bit,
 /// so that the second rounding gives what a single one would.

@@ -25,10 +25,10 @@ struct Allocated;
 struct DefaultDType {};
 
 template <>
-struct Allocated<ScalarType> {
+struct Allocated<ElementType> {
   using Result = Array;
   using Sizes = ShapeView;
-  static ScalarType scalar_type(ScalarType type) { return type; }
+  static ElementType scalar_type(ElementType type) { return type; }
   static Array wrap(Array array) { return array; }
 };
 

@@ -87,7 +87,7 @@ class Peer {
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
   /// with no copy. It waits for their link, as a call does, but not in a handler or a callback.
   ///
-  /// It is an `Array` for a `ScalarType`. With libtorch, it is an `at::Tensor` for one of torch's
+  /// It is an `Array` for a `ElementType`. With libtorch, it is an `at::Tensor` for one of torch's
   /// dtypes, or for none, which means float32.
   template <typename DTypeArgument = detail::DefaultDType,
             typename Kind = detail::Allocated<DTypeArgument>>
@@ -126,7 +126,7 @@ class Peer {
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
-  Array allocate_array(std::string_view to, ShapeView shape, ScalarType type, bool waits,
+  Array allocate_array(std::string_view to, ShapeView shape, ElementType type, bool waits,
                        rpc::Interrupt interrupt = nullptr);
   static bool may_wait_here();
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,

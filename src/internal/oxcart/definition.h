@@ -42,7 +42,7 @@ struct FunctionOptions {
   std::optional<Batching> batch;
   Signature signature;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
-  std::vector<Device> devices;
+  std::vector<ArrayDevice> devices;
   /// The thread that the handler passes its work to, if any. It cannot wait for this function.
   std::optional<pthread_t> runs_on;
   /// Makes a tree of a pickled mapping, so that it can be batched. Only workers call it.

@@ -15,7 +15,7 @@ void define_from_core_file(Peer& peer) {
 }
 
 Gift gift_from_core_file(Peer& peer, std::string_view to) {
-  return give(peer.allocate(to, {2, 3}, ScalarType::kInt8));
+  return give(peer.allocate(to, {2, 3}, ElementType::kInt8));
 }
 
 }  // namespace oxcart::test

@@ -6,14 +6,14 @@
 #include <string>
 #include <string_view>
 
-#include "oxcart/base/small_vector.h"
+#include "oxcart/base/inlined_vector.h"
 
 // Writes and reads the fields that frames, trees and the messages of services are made of.
 
 namespace oxcart {
 
 /// Unlike a string, it is appended to inline, and holds a small tree's bytes with no allocation.
-using ByteBuffer = SmallVector<char, 256>;
+using ByteBuffer = InlinedVector<char, 256>;
 
 template <typename T>
 std::string_view bytes_of(const T& value) {

@@ -35,7 +35,7 @@ struct BatcherOptions {
   std::optional<std::size_t> capacity{};
   PadRules pad{};
   /// Where the batches are. Items may be anywhere.
-  Device device{kCpu};
+  ArrayDevice device{kCpu};
   /// Caps a batch's rows times the padded positions of a row of any one leaf.
   std::optional<std::int64_t> max_cost{};
 };

@@ -14,11 +14,11 @@ class BufferPool {
  public:
   /// For batches that are bound for `device`. If that is a GPU, the host memory is pinned, and its
   /// holder must keep it until uploads from it have finished.
-  explicit BufferPool(Device device = kCpu);
+  explicit BufferPool(ArrayDevice device = kCpu);
 
   /// Where to assemble leaves that come from `source`, so that they cross the bus once at most.
-  Device device_for(Device source) const { return source.is_cpu() ? source : device_; }
-  Array allocate(ArrayKind kind, DType dtype, ShapeView sizes, Device device = kCpu);
+  ArrayDevice device_for(ArrayDevice source) const { return source.is_cpu() ? source : device_; }
+  Array allocate(ArrayKind kind, DType dtype, ShapeView sizes, ArrayDevice device = kCpu);
   /// Whether the array is in pinned memory of this pool.
   bool has_pinned(const Array& array) const;
   /// Keeps those on the device from reuse until the current stream has finished with them.
@@ -31,7 +31,7 @@ class BufferPool {
   Buffer allocate_on_host(std::size_t nbytes);
 
   std::shared_ptr<FreeList> free_list_;
-  Device device_;
+  ArrayDevice device_;
 };
 
 }  // namespace oxcart

@@ -29,8 +29,8 @@ std::vector<LeafRule> resolve_rules(const Structure& structure, const ValueRules
 
 /// The dtype that a number is stacked as, which is that of torch's `default_collate`: 64 bits for a
 /// plain number, and its own for a NumPy scalar. Nothing for what is no number.
-std::optional<ScalarType> number_type(const Value& value);
-std::optional<ScalarType> number_type(const Leaf& leaf);
+std::optional<ElementType> number_type(const Value& value);
+std::optional<ElementType> number_type(const Leaf& leaf);
 
 /// Whether `leaf` gives each of its item's rows one entry of a tensor, whichever dim is joined.
 inline bool is_stacked_number(const Leaf& leaf, const LeafRule& rule) {

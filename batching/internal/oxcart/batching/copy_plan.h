@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "oxcart/base/small_vector.h"
+#include "oxcart/base/inlined_vector.h"
 #include "oxcart/tree/array.h"
 #include "oxcart/tree/detail/strided_copy.h"
 
@@ -23,7 +23,7 @@ class CopyPlan {
     ShapeView strides;
     ShapeView sizes;
     std::int64_t itemsize;
-    Device device;
+    ArrayDevice device;
   };
 
   /// `source` has the target's sizes. One on another device is fetched now, which waits for it.
@@ -35,7 +35,7 @@ class CopyPlan {
   void add(const Region& target, const char* source, ShapeView source_strides);
   void fill(const Region& target, const Pattern& pattern);
   /// The short way for contiguous bytes. A null `source` fills them with `pattern`.
-  void add_run(Device device, char* target, const char* source, std::int64_t bytes,
+  void add_run(ArrayDevice device, char* target, const char* source, std::int64_t bytes,
                const Pattern& pattern = {}) {
     if (bytes == 0) return;
     if (is_eager_ && device.is_cpu()) return write_run(target, source, bytes, pattern);
@@ -59,18 +59,18 @@ class CopyPlan {
  private:
   static void write_run(char* target, const char* source, std::int64_t bytes,
                         const Pattern& pattern);
-  Copy& new_copy(Device device, std::int64_t bytes) {
+  Copy& new_copy(ArrayDevice device, std::int64_t bytes) {
     if (!device.is_cpu()) return new_device_copy(device);
     bytes_ += bytes;
     return copies_.emplace_back();
   }
-  Copy& new_device_copy(Device device);
+  Copy& new_device_copy(ArrayDevice device);
   Copy* begin_copy(const Region& target, const char* source, ShapeView source_strides);
 
-  SmallVector<Copy, 8> copies_;
+  InlinedVector<Copy, 8> copies_;
   std::int64_t bytes_ = 0;
   bool is_eager_ = false;
-  Device device_{kCpu};
+  ArrayDevice device_{kCpu};
   std::vector<Copy> device_copies_;
   std::vector<Buffer> fetched_;
 };

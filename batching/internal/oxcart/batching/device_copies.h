@@ -28,9 +28,10 @@ class CopyKernel {
   // Both of these make the device current, so call them under torch's guard for it.
 
   /// Null if the kernel was built, and this driver and GPU can run it.
-  const char* why_unusable(Device device);
+  const char* why_unusable(ArrayDevice device);
   /// `stream` is a `cudaStream_t`.
-  void run(std::span<const StridedCopy> copies, Device device, void* stream, Upload upload) const;
+  void run(std::span<const StridedCopy> copies, ArrayDevice device, void* stream,
+           Upload upload) const;
 
  private:
   const KernelLauncher* launcher_;
@@ -46,6 +47,6 @@ struct OperatorStep {
 };
 
 /// The same copies for where the kernel cannot run. They work on the CPU too.
-std::vector<OperatorStep> operator_steps(std::span<const StridedCopy> copies, Device device);
+std::vector<OperatorStep> operator_steps(std::span<const StridedCopy> copies, ArrayDevice device);
 
 }  // namespace oxcart

@@ -23,8 +23,8 @@ struct PadTarget {
   Number value{};
   std::optional<std::int64_t> mask_rank{};  ///< Nothing for no mask.
   /// The GPU that the caller will upload the result to. Host memory is then pinned.
-  Device destination{};
-  ScalarType type_of_no_items = ScalarType::kFloat32;
+  ArrayDevice destination{};
+  ElementType type_of_no_items = ElementType::kFloat32;
 };
 
 struct PaddedParts {
@@ -41,6 +41,6 @@ Array pack_items(const Array& data, const RaggedLayout& layout, Packing packing)
 
 /// Throws unless an array of the shape `other` has the batch dim and the ragged dims of `data`.
 void check_padded_alike(ShapeView other, ShapeView data, const Raggedness& form);
-Array make_mask(const RaggedLayout& layout, Device device);
+Array make_mask(const RaggedLayout& layout, ArrayDevice device);
 
 }  // namespace oxcart

@@ -23,13 +23,13 @@ struct Transfer {
 class Uploader {
  public:
   /// Throws `std::invalid_argument` if there is no such device.
-  explicit Uploader(Device device);
+  explicit Uploader(ArrayDevice device);
   Uploader(const Uploader&) = delete;
   Uploader& operator=(const Uploader&) = delete;
   /// Waits for its uploads.
   ~Uploader();
 
-  Device device() const { return device_; }
+  ArrayDevice device() const { return device_; }
   /// Pinned memory. What is assembled in it is uploaded without another copy.
   BufferPool& buffers() { return buffers_; }
 
@@ -50,7 +50,7 @@ class Uploader {
   Array pinned(const Array& array);
   void release_finished();
 
-  const Device device_;
+  const ArrayDevice device_;
   BufferPool buffers_;
   Mutex mutex_;
   std::list<InFlight> in_flight_ OXCART_GUARDED_BY(mutex_);

@@ -9,7 +9,7 @@
 
 namespace oxcart {
 
-inline DType dtype_of(c10::ScalarType type) { return DType::of(static_cast<ScalarType>(type)); }
+inline DType dtype_of(c10::ScalarType type) { return DType::of(static_cast<ElementType>(type)); }
 
 /// It keeps the storage alive.
 Buffer buffer_of(const c10::Storage& storage);

@@ -18,13 +18,13 @@ template <>
 struct Allocated<c10::ScalarType> {
   using Result = at::Tensor;
   using Sizes = c10::IntArrayRef;
-  static ScalarType scalar_type(c10::ScalarType type) { return static_cast<ScalarType>(type); }
+  static ElementType scalar_type(c10::ScalarType type) { return static_cast<ElementType>(type); }
   static at::Tensor wrap(const Array& array) { return tensor_of(array); }
 };
 
 template <>
 struct Allocated<DefaultDType> : Allocated<c10::ScalarType> {
-  static ScalarType scalar_type(DefaultDType /*none*/) { return ScalarType::kFloat32; }
+  static ElementType scalar_type(DefaultDType /*none*/) { return ElementType::kFloat32; }
 };
 
 }  // namespace detail

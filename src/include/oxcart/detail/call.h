@@ -32,15 +32,15 @@ const Context& context_of(const Answer& answer);
 struct Names;
 
 /// One run of a typed handler.
-class Call {
+class TypedCall {
  public:
-  Call(std::unique_ptr<Invocation> invocation, const Names& names);
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-  ~Call();
+  TypedCall(std::unique_ptr<Invocation> invocation, const Names& names);
+  TypedCall(const TypedCall&) = delete;
+  TypedCall& operator=(const TypedCall&) = delete;
+  ~TypedCall();
 
   /// Matches the arguments to the parameters, and runs `body`. Fails the call if either throws.
-  void run(const std::function<void(Call&)>& body);
+  void run(const std::function<void(TypedCall&)>& body);
 
   template <typename T>
   T argument(std::size_t parameter) const {
@@ -80,7 +80,7 @@ class Call {
   std::shared_ptr<Answer> answer_;
   const Names& names_;
   Tree arguments_;
-  SmallVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
+  InlinedVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
 };
 
 }  // namespace detail

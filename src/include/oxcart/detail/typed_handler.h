@@ -26,7 +26,7 @@ struct ParameterKind {
 
 struct TypedHandler {
   std::vector<ParameterKind> parameters;
-  std::function<void(Call&)> body;
+  std::function<void(TypedCall&)> body;
 };
 
 template <typename T>
@@ -34,7 +34,7 @@ concept IsLead =
     std::same_as<std::remove_cvref_t<T>, Context> || kIsA<std::remove_cvref_t<T>, Reply>;
 
 template <typename T>
-T lead_of(Call& call) {
+T lead_of(TypedCall& call) {
   if constexpr (std::same_as<T, Context>) {
     return call.context();
   } else {
@@ -59,7 +59,7 @@ struct Invoker {
   }
 
   template <std::size_t I>
-  static auto value(Call& call) {
+  static auto value(TypedCall& call) {
     using T = std::tuple_element_t<I, Values>;
     if constexpr (I < Leads) {
       return lead_of<T>(call);
@@ -69,7 +69,7 @@ struct Invoker {
   }
 
   template <typename Function, std::size_t... I>
-  static void run(const std::shared_ptr<Function>& function, Call& call,
+  static void run(const std::shared_ptr<Function>& function, TypedCall& call,
                   std::index_sequence<I...> /*indices*/) {
     Values values{value<I>(call)...};
     const auto invoke = [&function]([[maybe_unused]] Values& given) -> Result {
@@ -102,7 +102,8 @@ template <typename Function, typename Result, typename... Parameters>
 TypedHandler erase_types(Function function,
                          std::type_identity<std::function<Result(Parameters...)>> /*signature*/) {
   using Typed = Invoker<kLeads<Parameters...>, Result, Parameters...>;
-  return {Typed::kinds(), [held = std::make_shared<Function>(std::move(function))](Call& call) {
+  return {Typed::kinds(),
+          [held = std::make_shared<Function>(std::move(function))](TypedCall& call) {
             Typed::run(held, call, std::index_sequence_for<Parameters...>());
           }};
 }

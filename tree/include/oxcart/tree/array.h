@@ -32,7 +32,7 @@ struct Array {
   template <std::ranges::sized_range Values>
   static Array of(const Values& values, ShapeView sizes) {
     using T = std::ranges::range_value_t<Values>;
-    Array array = to_hold(std::ranges::size(values), scalar_type_of<T>(), sizes);
+    Array array = to_hold(std::ranges::size(values), element_type_of<T>(), sizes);
     std::ranges::copy(values, reinterpret_cast<T*>(array.data));
     return array;
   }
@@ -51,24 +51,24 @@ struct Array {
   }
   template <typename T>
   static Array zeros(ShapeView sizes) {
-    return zeros(sizes, scalar_type_of<T>());
+    return zeros(sizes, element_type_of<T>());
   }
-  static Array zeros(ShapeView sizes, ScalarType type);
+  static Array zeros(ShapeView sizes, ElementType type);
 
   /// Whether the elements are of the type `T`.
   template <typename T>
   bool holds() const {
-    return dtype.scalar == scalar_type_of<T>();
+    return dtype.scalar == element_type_of<T>();
   }
   /// The elements in row-major order, for as long as the array lives. Throws
   /// `std::invalid_argument` unless it holds `T`, is on the CPU and is contiguous.
   template <typename T>
   std::span<T> elements() & {
-    return {reinterpret_cast<T*>(data), checked_count(scalar_type_of<T>())};
+    return {reinterpret_cast<T*>(data), checked_count(element_type_of<T>())};
   }
   template <typename T>
   std::span<const T> elements() const& {
-    return {reinterpret_cast<const T*>(data), checked_count(scalar_type_of<T>())};
+    return {reinterpret_cast<const T*>(data), checked_count(element_type_of<T>())};
   }
   template <typename T>
   void elements() const&& = delete;  // The span would dangle: name the array, or use `to_vector`.
@@ -87,8 +87,8 @@ struct Array {
                     Buffer buffer = {});
   /// A contiguous array at the start of `buffer`, which is on `device`.
   static Array in(ArrayKind kind, DType dtype, ShapeView sizes, Buffer buffer,
-                  Device device = kCpu);
-  static Array empty(ArrayKind kind, DType dtype, ShapeView sizes, Device device = kCpu);
+                  ArrayDevice device = kCpu);
+  static Array empty(ArrayKind kind, DType dtype, ShapeView sizes, ArrayDevice device = kCpu);
 
   std::int64_t rank() const { return static_cast<std::int64_t>(sizes.size()); }
   std::size_t nbytes() const;
@@ -101,21 +101,21 @@ struct Array {
   /// A contiguous copy.
   Array clone() const;
   /// A contiguous copy on `target`. It waits for the transfer.
-  Array to(Device target) const;
+  Array to(ArrayDevice target) const;
 
   ArrayKind kind = ArrayKind::kTensor;
   DType dtype;
   Shape sizes;
   Shape strides;  ///< In bytes. They may be zero or negative.
   char* data = nullptr;
-  Device device;
+  ArrayDevice device;
   Buffer buffer;                     ///< Null for a view of memory that something else keeps alive.
   const void* numpy_base = nullptr;  ///< Of a NumPy view: equal for views of one array.
   bool is_from_list = false;  ///< Then nobody chose its dtype, and a padded batch may cast it.
 
  private:
-  static Array to_hold(std::size_t count, ScalarType type, ShapeView sizes);
-  std::size_t checked_count(ScalarType type) const;
+  static Array to_hold(std::size_t count, ElementType type, ShapeView sizes);
+  std::size_t checked_count(ElementType type) const;
   Array dense_on_host() const;
 };
 

@@ -69,11 +69,11 @@ struct ExchangeApi {
 };
 
 /// Nothing for a type that has no code.
-std::optional<DataType> code_of(ScalarType type);
+std::optional<DataType> code_of(ElementType type);
 /// Nothing unless it is the host or a GPU.
-std::optional<Device> device_of(Location location);
+std::optional<ArrayDevice> device_of(Location location);
 /// A view of the elements, which are taken to be of `dtype`, on `device`.
-Array view_of(const Tensor& tensor, DType dtype, Device device);
+Array view_of(const Tensor& tensor, DType dtype, ArrayDevice device);
 /// Throws `EncodeError` for a dtype or a device that arrays do not have.
 Array view_of(const Tensor& tensor);
 

@@ -11,7 +11,7 @@ namespace oxcart {
 
 /// The values are part of the wire format, and equal those of `c10::ScalarType`. Types that are
 /// only ever moved, such as bits8, have a value but no name here.
-enum class ScalarType : std::uint8_t {
+enum class ElementType : std::uint8_t {
   kUInt8 = 0,
   kInt8 = 1,
   kInt16 = 2,
@@ -41,20 +41,20 @@ enum class ScalarType : std::uint8_t {
 /// In the order of promotion. `kNone` is for raw bits, packed types and NumPy's own types.
 enum class NumberKind : std::uint8_t { kNone, kBool, kUnsigned, kSigned, kFloat, kComplex };
 
-NumberKind kind_of(ScalarType type);
+NumberKind kind_of(ElementType type);
 /// A bool is not one.
 inline bool is_integer(NumberKind kind) {
   return kind == NumberKind::kUnsigned || kind == NumberKind::kSigned;
 }
 
-/// The `ScalarType` of a C++ number.
+/// The `ElementType` of a C++ number.
 template <typename T>
-consteval ScalarType scalar_type_of() {
-  using enum ScalarType;
+consteval ElementType element_type_of() {
+  using enum ElementType;
   if constexpr (std::same_as<T, bool>) {
     return kBool;
   } else if constexpr (std::integral<T> && sizeof(T) <= sizeof(std::int64_t)) {
-    constexpr ScalarType kByWidth[][2] = {
+    constexpr ElementType kByWidth[][2] = {
         {kUInt8, kInt8}, {kUInt16, kInt16}, {kUInt32, kInt32}, {kUInt64, kInt64}};
     return kByWidth[std::countr_zero(sizeof(T))][std::signed_integral<T>];
   } else if constexpr (std::same_as<T, float>) {
@@ -73,15 +73,15 @@ consteval ScalarType scalar_type_of() {
 /// An element type. Moving and batching need only its width, so every type works alike.
 struct DType {
   /// `scalar` is the type of a dense array.
-  static DType of(ScalarType scalar);
-  /// Nothing, unless `code` is the value of a dense array's `ScalarType`.
+  static DType of(ElementType scalar);
+  /// Nothing, unless `code` is the value of a dense array's `ElementType`.
   static std::optional<DType> of_code(std::uint8_t code);
 
   bool operator==(const DType&) const = default;
   /// As torch and NumPy write it, such as "float32".
   std::string name() const;
 
-  ScalarType scalar = ScalarType::kUndefined;
+  ElementType scalar = ElementType::kUndefined;
   std::int64_t itemsize = 0;
   /// For a NumPy type that torch lacks, such as a string or a record: its `.npy` description.
   std::string numpy;

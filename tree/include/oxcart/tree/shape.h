@@ -9,14 +9,14 @@
 #include <span>
 #include <string>
 
-#include "oxcart/base/small_vector.h"
+#include "oxcart/base/inlined_vector.h"
 
 namespace oxcart {
 
 inline constexpr std::size_t kMaxRank = 64;
 
 /// Sizes or strides, one for each dim.
-using Shape = SmallVector<std::int64_t, 5>;
+using Shape = InlinedVector<std::int64_t, 5>;
 
 /// A `Shape`, a vector or a list in braces, as a function's parameter.
 struct ShapeView : std::span<const std::int64_t> {

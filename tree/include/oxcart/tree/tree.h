@@ -55,7 +55,7 @@ class TreeBuilder {
       put_string(bytes_, context);
     }
   }
-  void open(const Node& like) { open(like.kind, like.arity, like.type_name, like.context); }
+  void open(const TreeNode& like) { open(like.kind, like.arity, like.type_name, like.context); }
   void key(std::string_view literal) { put_string(bytes_, literal); }
   /// Like `key(string_literal(text))`.
   void text_key(std::string_view text) {
@@ -81,7 +81,7 @@ class TreeBuilder {
   template <typename Replace>
   void rebuild(const Structure& source, std::size_t node, const Replace& replace) {
     if (replace(node)) return;
-    const std::span<const Node> nodes = source.nodes();
+    const std::span<const TreeNode> nodes = source.nodes();
     open(nodes[node]);
     for (std::size_t child = node + 1; child < nodes[node].end; child = nodes[child].end) {
       if (has_keys(nodes[node].kind)) key(nodes[child].key);

@@ -41,30 +41,30 @@ class Accelerator {
   virtual ~Accelerator() = default;
 
   /// `device` with its index. Throws `std::invalid_argument` if there is no such device.
-  virtual Device open(Device device) = 0;
-  virtual void make_current(Device device) = 0;
+  virtual ArrayDevice open(ArrayDevice device) = 0;
+  virtual void make_current(ArrayDevice device) = 0;
 
   /// For work on the current stream, after which it may be freed at once.
-  virtual Buffer allocate(std::size_t nbytes, Device device) = 0;
-  virtual Buffer allocate_pinned(std::size_t nbytes, Device device) = 0;
+  virtual Buffer allocate(std::size_t nbytes, ArrayDevice device) = 0;
+  virtual Buffer allocate_pinned(std::size_t nbytes, ArrayDevice device) = 0;
   /// Keeps the arrays' memory from reuse until the current stream has finished with it.
-  virtual void use_on_current_stream(std::span<const Array> arrays, Device device) = 0;
+  virtual void use_on_current_stream(std::span<const Array> arrays, ArrayDevice device) = 0;
 
   /// An event on the current stream.
-  virtual std::shared_ptr<Event> record(Device device) = 0;
+  virtual std::shared_ptr<Event> record(ArrayDevice device) = 0;
   /// Queues copies within the device, on its current stream.
-  virtual void run(std::span<const StridedCopy> copies, Device device) = 0;
+  virtual void run(std::span<const StridedCopy> copies, ArrayDevice device) = 0;
   /// Between contiguous arrays of one size, of which at least one is on a GPU. It follows the work
   /// of the current stream, and returns once memory on the host is complete or free again.
   virtual void copy(const Array& target, const Array& source) = 0;
   /// Queues copies of contiguous, pinned arrays on a side stream. The caller keeps them unchanged
   /// until the event.
-  virtual Copies upload(std::span<const Array> sources, Device device) = 0;
+  virtual Copies upload(std::span<const Array> sources, ArrayDevice device) = 0;
   /// Queues copies of the device's contiguous arrays into pinned memory, on its current stream.
-  virtual Copies download(std::span<const Array> sources, Device device) = 0;
+  virtual Copies download(std::span<const Array> sources, ArrayDevice device) = 0;
 };
 
 /// Waits for all that the calling thread has queued on `device`, which may be the CPU.
-void finish_queued_work(Device device);
+void finish_queued_work(ArrayDevice device);
 
 }  // namespace oxcart

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "oxcart/base/small_vector.h"
+#include "oxcart/base/inlined_vector.h"
 #include "oxcart/tree/shape.h"
 
 namespace oxcart {
@@ -44,7 +44,7 @@ struct StridedCopy {
   const char* source = nullptr;  ///< Null for a fill.
   std::int64_t run = 0;
   Pattern pattern{};
-  SmallVector<Dim, 1> dims;
+  InlinedVector<Dim, 1> dims;
 };
 
 /// Runs copies whose targets do not overlap, and which write `bytes` in all.

@@ -39,7 +39,7 @@ inline constexpr std::size_t kAnyLeaves = ~std::size_t{0} / 2;
 /// Throws `EncodeError` if a tree of so many leaves, or containers, is past `max_leaves`.
 void check_leaf_count(std::size_t count, std::size_t max_leaves);
 
-struct Node {
+struct TreeNode {
   NodeKind kind = NodeKind::kLeaf;
   std::size_t arity = 0;
   std::size_t end = 0;         ///< The index of the node after this one's subtree.
@@ -49,7 +49,7 @@ struct Node {
   std::string_view context;    ///< A literal that a registered container needs to be rebuilt.
 };
 
-inline bool is_same_node(const Node& node) {
+inline bool is_same_node(const TreeNode& node) {
   return node.kind == NodeKind::kCustomList && node.arity == 1 && node.type_name == kSameTypeName;
 }
 
@@ -63,7 +63,7 @@ class Structure {
   static Structure parse(std::string_view bytes, std::size_t max_leaves = kAnyLeaves);
 
   std::string_view bytes() const;
-  std::span<const Node> nodes() const;
+  std::span<const TreeNode> nodes() const;
   std::size_t leaf_count() const;
   /// The containers around the deepest leaf, a call's arguments aside.
   std::size_t depth() const;

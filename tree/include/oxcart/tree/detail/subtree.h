@@ -28,7 +28,7 @@ class Subtree {
   void mark_as_batch() { is_batch_ = true; }
 
   const Structure& structure() const { return tree_.structure; }
-  const Node& node() const { return structure().nodes()[node_]; }
+  const TreeNode& node() const { return structure().nodes()[node_]; }
   // These two are null for anything else.
   const TypedValue* typed() const;
   const Composite* composite() const { return std::get_if<Composite>(leaf_); }

@@ -13,34 +13,34 @@ namespace oxcart {
 ///
 /// It appears in public headers, where a library's would make every user install that library.
 template <typename T, std::size_t N>
-class SmallVector {
+class InlinedVector {
  public:
   using value_type = T;
   using iterator = T*;
   using const_iterator = const T*;
 
-  SmallVector() noexcept {}  // NOLINT(modernize-use-equals-default): that could zero `inline_`.
-  explicit SmallVector(std::size_t size, const T& value = T()) { resize(size, value); }
-  SmallVector(std::initializer_list<T> values) { append(values.begin(), values.end()); }
+  InlinedVector() noexcept {}  // NOLINT(modernize-use-equals-default): that could zero `inline_`.
+  explicit InlinedVector(std::size_t size, const T& value = T()) { resize(size, value); }
+  InlinedVector(std::initializer_list<T> values) { append(values.begin(), values.end()); }
   template <std::forward_iterator Iterator>
-  SmallVector(Iterator first, Iterator last) {
+  InlinedVector(Iterator first, Iterator last) {
     append(first, last);
   }
   template <std::ranges::forward_range Range>
-  explicit SmallVector(const Range& values) {
+  explicit InlinedVector(const Range& values) {
     append(std::ranges::begin(values), std::ranges::end(values));
   }
-  SmallVector(const SmallVector& other) { append(other.begin(), other.end()); }
-  SmallVector(SmallVector&& other) noexcept { take(other); }
-  ~SmallVector() { release(); }
+  InlinedVector(const InlinedVector& other) { append(other.begin(), other.end()); }
+  InlinedVector(InlinedVector&& other) noexcept { take(other); }
+  ~InlinedVector() { release(); }
 
-  SmallVector& operator=(const SmallVector& other) {
+  InlinedVector& operator=(const InlinedVector& other) {
     if (this == &other) return *this;
     clear();
     append(other.begin(), other.end());
     return *this;
   }
-  SmallVector& operator=(SmallVector&& other) noexcept {
+  InlinedVector& operator=(InlinedVector&& other) noexcept {
     if (this == &other) return *this;
     release();
     data_ = inline_data();
@@ -49,7 +49,7 @@ class SmallVector {
     return *this;
   }
 
-  friend bool operator==(const SmallVector& a, const SmallVector& b) {
+  friend bool operator==(const InlinedVector& a, const InlinedVector& b) {
     return std::equal(a.begin(), a.end(), b.begin(), b.end());
   }
 
@@ -138,7 +138,7 @@ class SmallVector {
   }
 
   // This vector has no elements and no allocation.
-  void take(SmallVector& other) {
+  void take(InlinedVector& other) {
     size_ = other.size_;
     if (other.data_ == other.inline_data()) {
       for (std::size_t i = 0; i < size_; ++i) std::construct_at(data_ + i, std::move(other[i]));
