@@ -12,7 +12,8 @@ FakeNode::FakeNode(Cluster& cluster, Host& host, Hello own)
       process_{cluster, cluster.world, host, std::move(own), *service_},
       discovery_(process_.own.name) {
   const std::vector<ListedFunction> all{{"quick"}, {"slow"}, {"batched"}};
-  const std::size_t sharing = world_.random.pick({1, 2, 3});  // So many have the first one's queue.
+  // How many functions are served from the first one's queue.
+  const std::size_t sharing = world_.random.pick({1, 2, 3});
   process_.functions.add(std::span(all).first(sharing));
   for (const ListedFunction& one : std::span(all).subspan(sharing))
     process_.functions.add({&one, 1});

@@ -13,8 +13,8 @@ namespace {
 /// Milder faults are held to stronger promises.
 enum class Climate : std::uint8_t {
   kCalm,       ///< No call is lost.
-  kBriefCuts,  ///< Nor here.
-  kPause,      ///< Nor to one freeze or partition that is well within `dead_after`.
+  kBriefCuts,  ///< No call is lost to a cut that heals at once.
+  kPause,      ///< No call is lost to one freeze or partition well within `dead_after`.
   kKills,      ///< Each is noticed within a second.
   kStorm,
 };
@@ -39,9 +39,9 @@ struct Setting {
 
   Climate climate;
   bool has_long_messages;
-  std::uint64_t window;  ///< No node's is larger.
-  Duration dead_after;   ///< Nor is this.
-  Duration span;         ///< Of the calls and faults.
+  std::uint64_t window;  ///< The largest of the nodes' windows.
+  Duration dead_after;   ///< The longest that any node has.
+  Duration span;         ///< How long calls and faults go on.
   Network::Conditions network;
 };
 

@@ -1,5 +1,3 @@
-// The only file here that needs torch's headers, which are slow to compile.
-
 #include "service.h"
 
 #include <deque>

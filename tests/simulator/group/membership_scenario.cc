@@ -23,7 +23,7 @@ using InFlight = std::deque<std::pair<TimePoint, T>>;
 
 // A member's stream with one life of the broker. Each end learns of its loss in its own time.
 struct BrokerStream {
-  InFlight<MemberStatus> to_broker{};  // The first attends, and all ask.
+  InFlight<MemberStatus> to_broker{};  // Each asks for a view. The first also joins.
   InFlight<View> to_member{};
   std::optional<MemberStatus> asking{};
   bool has_attended = false;
