@@ -21,8 +21,9 @@ BELOW = {
     "libtorch": {"base", "rpc", "tree", "batching", "src"},
     "python/bindings": {"base", "rpc", "tree", "batching", "src"},
 }
-# The projects in tests/install are users' programs.
-MAY_USE_TORCH = ("libtorch", "tests/libtorch", "tests/install", "examples", "bench")
+# The adapter, its tests and its fuzzer. Those in tests/install, like examples/ and bench/, are
+# users' programs.
+MAY_USE_TORCH = ("libtorch", "tests/libtorch", "tests/fuzz/tensors.cc", "tests/install")
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])(.+?)[>"]', re.MULTILINE)
 # A public header gives the users of the adapter its part too, and the core never sees that.
