@@ -69,15 +69,15 @@ def raise_closed(by_finalizer: bool) -> NoReturn:
 
 
 def close_envs(
-    board: _core.EnvChannel, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
+    channel: _core.EnvChannel, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
 ) -> None:
     """However it ends, as by Ctrl-C, the workers are gone afterwards."""
     try:
         closings = [
-            _Closing(board, *each, envs_in_slot[each[0]], grace) for each in workers.items()
+            _Closing(channel, *each, envs_in_slot[each[0]], grace) for each in workers.items()
         ]
         while closings := [closing for closing in closings if closing.advance()]:
-            board.wait(1, _INSPECT_EVERY)
+            channel.wait(1, _INSPECT_EVERY)
     finally:
         for worker in workers.values():
             worker.kill()
@@ -87,10 +87,10 @@ class _Closing:
     """Of one worker. It is given one order at a time, after those that it has already."""
 
     def __init__(
-        self, board: _core.EnvChannel, index: int, worker: Worker, envs_in_slot: int, grace: float
+        self, channel: _core.EnvChannel, index: int, worker: Worker, envs_in_slot: int, grace: float
     ) -> None:
-        self._board, self._index, self._worker, self._grace = board, index, worker, grace
-        self._slots = range(*board.envs_of(index))
+        self._channel, self._index, self._worker, self._grace = channel, index, worker, grace
+        self._slots = range(*channel.envs_of(index))
         self._orders = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
         self._orders += ((self._slots[0], order) for order in LAST_ORDERS)
         self._has_ordered = self._has_interrupted = False
@@ -98,16 +98,16 @@ class _Closing:
 
     def advance(self) -> bool:
         """Returns whether the worker has more to do."""
-        board = self._board
-        notes = board.take(self._own(board.failed() + board.answered()))
+        channel = self._channel
+        notes = channel.take(self._own(channel.failed() + channel.answered()))
         if self._has_ordered:
             for note in notes.values():
                 logger.warning("closing an EnvPool: %s", note.decode(errors="replace"))
-        if not self._own(board.busy()):
+        if not self._own(channel.busy()):
             if not self._orders:
                 return False
             slot, order = self._orders.popleft()
-            board.send([slot], [order])
+            channel.send([slot], [order])
             self._has_ordered, self._has_interrupted = True, False
             self._deadline = time.monotonic() + self._grace
         if end := self._worker.poll():
@@ -125,8 +125,8 @@ class _Closing:
         return self._dismiss()
 
     def _dismiss(self) -> bool:
-        self._board.reset_worker(self._index)
-        self._board.take(self._own(self._board.failed() + self._board.answered()))
+        self._channel.reset_worker(self._index)
+        self._channel.take(self._own(self._channel.failed() + self._channel.answered()))
         return False
 
     def _own(self, slots: list[int]) -> list[int]:

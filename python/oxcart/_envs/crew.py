@@ -25,7 +25,7 @@ _INSPECT_EVERY = 0.05  # Seconds.
 class Crew:
     """Its user holds `lock`, so that any thread may close it.
 
-    Each slot of the board is called an env here. Where a slot stands for several, `envs_in_slot`
+    Each slot of the channel is called an env here. Where a slot stands for several, `envs_in_slot`
     says for how many, by worker, and `name_slot` names them in errors.
     """
 
@@ -38,9 +38,9 @@ class Crew:
         envs_in_slot: list[int] | None = None,
         name_slot: Callable[[int], str] = "env {}".format,
     ) -> None:
-        self.board = _core.EnvChannel(slots, workers, may_spin(workers))
+        self.channel = _core.EnvChannel(slots, workers, may_spin(workers))
         self.lock = threading.RLock()
-        self.shares = [range(*self.board.envs_of(worker)) for worker in range(workers)]
+        self.shares = [range(*self.channel.envs_of(worker)) for worker in range(workers)]
         # By worker, for those that start from now on. By default, each is told only its index.
         self.setups: Sequence[object] = range(workers)
         self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
@@ -65,8 +65,8 @@ class Crew:
             for worker, setup in enumerate(self.setups):
                 if worker not in self._processes:
                     pickled = dumps("the spaces", setup)
-                    self._processes[worker] = self._launcher.start(self.board.fileno(), pickled)
-        self.board.send(envs, notes)
+                    self._processes[worker] = self._launcher.start(self.channel.fileno(), pickled)
+        self.channel.send(envs, notes)
 
     def wait(self, count: int, deadline: float = math.inf) -> Failures:
         """Waits until `count` envs have answered or some have failed, which are then idle."""
@@ -78,22 +78,22 @@ class Crew:
                 self._inspect_at = now + _INSPECT_EVERY
                 if failures := self.inspect():
                     return failures
-            if self.board.wait(count, min(self._inspect_at, deadline) - now):
-                notes = self.board.take(self.board.failed())
+            if self.channel.wait(count, min(self._inspect_at, deadline) - now):
+                notes = self.channel.take(self.channel.failed())
                 return {env: self._raised(env, note) for env, note in notes.items()}
             if now >= deadline:
-                late = sorted(set(self.board.busy()) - set(self.board.answered()))
+                late = sorted(set(self.channel.busy()) - set(self.channel.answered()))
                 raise Timeout(f"the envs {late} have yet to answer", may_have_run=True)
 
     def take(self, envs: list[int]) -> dict[int, Any]:
         """The results of envs that have answered, but for those that are None."""
-        return {env: pickle.loads(note) for env, note in self.board.take(envs).items()}
+        return {env: pickle.loads(note) for env, note in self.channel.take(envs).items()}
 
     def inspect(self) -> Failures:
         failures = {}
         for worker, process in list(self._processes.items()):
             end, share = process.poll(), self.shares[worker]
-            env, started, seconds = self.board.stall(worker) or (share[0], False, 0.0)
+            env, started, seconds = self.channel.stall(worker) or (share[0], False, 0.0)
             name = self._name_slot(env)
             if end:
                 text = f"{name} died: its worker {end}"
@@ -105,7 +105,7 @@ class Crew:
             else:
                 continue
             self.lost.update(dict.fromkeys(share, error))
-            failures.update(dict.fromkeys(self.board.reset_worker(worker), error))
+            failures.update(dict.fromkeys(self.channel.reset_worker(worker), error))
             del self._processes[worker]
         return failures
 
@@ -119,7 +119,7 @@ class Crew:
         self._is_closed, self._inspect_at = True, 0.0  # A thread that is waiting lets go.
         with self.lock:
             processes, self._processes = self._processes, {}
-            close_envs(self.board, processes, self._envs_in_slot, grace)
+            close_envs(self.channel, processes, self._envs_in_slot, grace)
 
     def _raised(self, env: int, note: bytes) -> EnvError:
         return EnvError(f"{self._name_slot(env)} {pickle.loads(note)}", index=env)

@@ -19,7 +19,7 @@ from typing import Any, NoReturn, TypeAlias
 from oxcart import _core
 from oxcart._envs.closing import INTERRUPT
 
-# A worker's main function. It takes the board's descriptor, and the setup that the pool has sent.
+# A worker's main function. It takes the channel's descriptor, and the setup that the pool has sent.
 WorkerMain: TypeAlias = Callable[[int, Any], NoReturn]
 
 # Seconds. A fork of the parent holds its sockets open, so their closing is not enough to go by.
@@ -63,7 +63,7 @@ class _Server:
         self._selector.unregister(self._lines[pid])
         _kill_group(pid)
 
-    def _start(self, line_fd: int, board_fd: int, setup_fd: int) -> None:
+    def _start(self, line_fd: int, channel_fd: int, setup_fd: int) -> None:
         line, server = socket.socket(fileno=line_fd), os.getpid()
         line.set_inheritable(False)
         try:
@@ -73,15 +73,15 @@ class _Server:
         else:
             if pid == 0:
                 line.close()
-                self._become_worker(server, board_fd, setup_fd)
+                self._become_worker(server, channel_fd, setup_fd)
             with suppress(ProcessLookupError):
                 os.setpgid(pid, pid)  # Both do this, so that it precedes whatever either does next.
             self._lines[pid] = line
             self._selector.register(line, selectors.EVENT_READ, pid)
-        os.close(board_fd)
+        os.close(channel_fd)
         os.close(setup_fd)
 
-    def _become_worker(self, server: int, board_fd: int, setup_fd: int) -> NoReturn:
+    def _become_worker(self, server: int, channel_fd: int, setup_fd: int) -> NoReturn:
         try:
             _core.die_with_parent(server)
             os.setpgid(0, 0)
@@ -91,7 +91,7 @@ class _Server:
                 each.close()
             with open(setup_fd, "rb") as file:
                 setup = pickle.load(file)
-            self._worker_main(board_fd, setup)
+            self._worker_main(channel_fd, setup)
         except BaseException:
             traceback.print_exc()
         finally:

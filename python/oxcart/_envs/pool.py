@@ -156,7 +156,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         least = 1 if count is None else _checks.integer("count", count, 1)
         self._in_flight(least)
         self._await_steps(least, _deadline(timeout))
-        envs = sorted(self._crew.board.answered()[: None if count is None else least])
+        envs = sorted(self._crew.channel.answered()[: None if count is None else least])
         return np.array(envs, np.int64), *self._take_steps(envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -209,7 +209,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space, self.single_action_space = spaces
         self.observation_space, self.action_space = (batch_space(s, self.num_envs) for s in spaces)
-        self._batch = Batch(spaces, self.num_envs, self._crew.board)
+        self._batch = Batch(spaces, self.num_envs, self._crew.channel)
         self._crew.setups = [setup._replace(spaces=spaces) for setup in setups]
         firsts = [share[0] for share in self._crew.shares]
         self._ask(firsts, [("use_spaces", spaces)] * len(firsts))
@@ -226,7 +226,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._crew.inspect()  # A worker that died while idle is replaced, and fails no order.
         self._abandoned = envs
         self._crew.order(envs, orders)
-        while failures := self._crew.wait(len(self._crew.board.busy())):
+        while failures := self._crew.wait(len(self._crew.channel.busy())):
             if ours := failures.keys() & envs:
                 raise failures[min(ours)]
             self._recover(failures)
@@ -243,9 +243,9 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def _drop(self, envs: list[int]) -> None:
         """Waits for all orders, and forgets how those of `envs` went."""
         crew, dropped = self._crew, set(envs)
-        while failures := crew.wait(len(crew.board.busy())):
+        while failures := crew.wait(len(crew.channel.busy())):
             self._recover({env: error for env, error in failures.items() if env not in dropped})
-        crew.board.take([env for env in crew.board.busy() if env in dropped])
+        crew.channel.take([env for env in crew.channel.busy() if env in dropped])
         self._restarting -= dropped
 
     # Steps.
@@ -267,7 +267,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         )
 
     def _check_idle(self, envs: list[int]) -> None:
-        if (busy := self._crew.board.busy()) and (clashing := set(busy).intersection(envs)):
+        if (busy := self._crew.channel.busy()) and (clashing := set(busy).intersection(envs)):
             raise Error(f"the envs {sorted(clashing)} have steps in flight; call step_wait first")
 
     def _check_can_step(self, envs: list[int]) -> None:
@@ -285,7 +285,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _in_flight(self, least: int) -> list[int]:
         self._settle()
-        envs = self._crew.board.busy()
+        envs = self._crew.channel.busy()
         if len(envs) < least:
             raise Error(f"{len(envs)} steps are in flight, not {least}; call step_async first")
         return envs

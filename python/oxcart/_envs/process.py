@@ -83,10 +83,10 @@ class Launcher:
         self._state = ProcessState({**os.environ, **thread_variables()})
         self._server = _server_for(self._state)
 
-    def start(self, board_fd: int, setup: bytes) -> "Process":
+    def start(self, channel_fd: int, setup: bytes) -> "Process":
         if self._server.popen.poll() is not None:
             self._server = _server_for(self._state)
-        return _request_worker(self._server.requests, board_fd, (self._state, setup))
+        return _request_worker(self._server.requests, channel_fd, (self._state, setup))
 
 
 class InheritingLauncher:
@@ -99,9 +99,9 @@ class InheritingLauncher:
         self._requests, theirs = socket.socketpair()
         parent, random_state = os.getpid(), random.getstate()
 
-        def run_worker(board_fd: int, setup: bytes) -> NoReturn:
+        def run_worker(channel_fd: int, setup: bytes) -> NoReturn:
             random.setstate(random_state)  # Python reseeds it in every fork.
-            worker_main(board_fd, setup)
+            worker_main(channel_fd, setup)
 
         flush_output()
         with theirs, limit_loaded_libraries():
@@ -110,8 +110,8 @@ class InheritingLauncher:
                 _become_server(parent, theirs.detach(), run_worker)
         weakref.finalize(self, _end_forked_server, self._requests, server, parent).atexit = False
 
-    def start(self, board_fd: int, setup: bytes) -> "Process":
-        return _request_worker(self._requests, board_fd, setup)
+    def start(self, channel_fd: int, setup: bytes) -> "Process":
+        return _request_worker(self._requests, channel_fd, setup)
 
 
 def _become_server(parent: int, requests_fd: int, worker_main: fork_server.WorkerMain) -> NoReturn:
@@ -137,10 +137,10 @@ def _end_forked_server(requests: socket.socket, server: int, parent: int) -> Non
             os.waitpid(server, 0)
 
 
-def _request_worker(requests: socket.socket, board_fd: int, setup: object) -> "Process":
+def _request_worker(requests: socket.socket, channel_fd: int, setup: object) -> "Process":
     line, theirs = socket.socketpair()
     with theirs, memory_file(setup) as file:
-        socket.send_fds(requests, [b"w"], [theirs.fileno(), board_fd, file.fileno()])
+        socket.send_fds(requests, [b"w"], [theirs.fileno(), channel_fd, file.fileno()])
     return Process(line)
 
 

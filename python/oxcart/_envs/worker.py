@@ -180,12 +180,12 @@ def _seed_globals(seed: int | None) -> None:
     torch.default_generator.manual_seed(for_torch)
 
 
-def _run_worker(board_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
+def _run_worker(channel_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
     state, pickled_setup = start
     state.restore()
     setup: Setup = pickle.loads(pickled_setup)
-    channel = _core.EnvWorkerChannel(board_fd, setup.worker)
-    os.close(board_fd)
+    channel = _core.EnvWorkerChannel(channel_fd, setup.worker)
+    os.close(channel_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.
     _seed_globals(None)  # Every fork starts with the same state.

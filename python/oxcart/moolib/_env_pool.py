@@ -104,7 +104,7 @@ class EnvPool:
         while True:
             crew.check_open()
             with crew.lock, suppress(Timeout):
-                answered = crew.board.answered()
+                answered = crew.channel.answered()
                 missing = [slot for slot in slots if slot not in answered]
                 if failure := self._failure(batch, missing):
                     raise RuntimeError(failure)
@@ -140,9 +140,9 @@ class EnvPool:
             shape = self._num_batches, self._batch_size, *value.shape
             layout.append((key, shape, value.dtype.newbyteorder("=").str, size))
             size += math.ceil(math.prod(shape) * value.itemsize / _ALIGNMENT) * _ALIGNMENT
-        self._crew.board.make_batch(size)
+        self._crew.channel.make_batch(size)
         self._layout = layout
-        return _map_arrays(layout, self._crew.board)
+        return _map_arrays(layout, self._crew.channel)
 
     def _widen(self, key: str, column: NDArray[Any], values: dict[int, NDArray[Any]]) -> Any:
         """Copies `column` to a dtype that also holds `values`, and all such values before them."""
@@ -223,10 +223,12 @@ class EnvRunner(WorkerLoop):
 
 
 def _run_worker(
-    create_env: Callable[[], Any], shares: list[range], batches: int, board_fd: int, setup: bytes
+    create_env: Callable[[], Any], shares: list[range], batches: int, channel_fd: int, setup: bytes
 ) -> NoReturn:
     worker = pickle.loads(setup)
-    EnvRunner(_core.EnvWorkerChannel(board_fd, worker), create_env, shares[worker], batches).serve()
+    EnvRunner(
+        _core.EnvWorkerChannel(channel_fd, worker), create_env, shares[worker], batches
+    ).serve()
 
 
 def _reset(env: Any) -> Any:
