@@ -150,6 +150,7 @@ std::optional<std::string> promoted_name(const py::list& dtypes) {
 
 void bind_ragged(py::module_& module) {
   module.def("pad", &pad);
+  module.def("any_requires_grad", &any_requires_grad);
   module.def("pack", &pack);
   module.def("item_shapes", &item_shapes);
   module.def("mask_for", &mask_for);

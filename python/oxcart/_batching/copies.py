@@ -32,7 +32,7 @@ def _gradients() -> ModuleType:
     return gradients
 
 
-def _are_tracked(arrays: Sequence[Any]) -> bool:
+def _are_tracked(arrays: list[Any]) -> bool:
     return bool(arrays) and is_tensor(arrays[0]) and _gradients().are_tracked(arrays)
 
 

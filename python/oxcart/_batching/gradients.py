@@ -1,23 +1,23 @@
 """Lets autograd follow copies that the core makes. It is imported once there are tensors."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from oxcart import _core
+
 Backward = Callable[[Tensor], Sequence[Tensor]]
-_requires_grad = attrgetter("requires_grad")
 
 
-def are_tracked(tensors: Sequence[Tensor]) -> bool:
+def are_tracked(tensors: list[Tensor]) -> bool:
     """A forward-mode tangent counts, so that `with_gradient` refuses it rather than drop it."""
     first = tensors[0]
     if not (first.is_floating_point() or first.is_complex()):
         return False
-    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+    if torch.is_grad_enabled() and _core.any_requires_grad(tensors):
         return True
     # Outside forward mode the primal is the tensor itself, and no other needs a look.
     if first.layout != torch.strided or unpack_dual(first).primal is first:
