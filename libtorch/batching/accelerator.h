@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/ArrayDeviceType.h>
+#include <c10/core/DeviceType.h>
 
 #include <memory>
 

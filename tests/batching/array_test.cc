@@ -1,6 +1,7 @@
 // What a program does with an Array of its own.
 
 #include "oxcart/tree/array.h"
+#include "oxcart/base/function_ref.h"
 
 #include <array>
 #include <complex>
