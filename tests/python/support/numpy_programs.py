@@ -81,6 +81,10 @@ class Counter:
         self.total += x
         return self.total
 
+    def megabytes(self):
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1000
+
 
 class AsyncCounter(Counter):
     async def get(self):
@@ -92,6 +96,7 @@ def actors():
         with oxcart.spawn(cls) as actor:
             actor.add(np.ones(2))
             assert actor.add(np.ones(2)).tolist() == [2, 2]
+            assert actor.megabytes() < 60
 
 
 def missing_extras():
