@@ -60,7 +60,7 @@ struct Record : Plan {
   bool has_ended = false;
 };
 
-/// Follows every call, and throws a `Violation` when the promise is broken.
+/// Follows every call, and throws a `Violation` when a guarantee is broken.
 class Ledger {
  public:
   explicit Ledger(World& world) : world_(world) {}
@@ -85,7 +85,7 @@ class Ledger {
   World& world_;
   std::deque<Record> records_;
   std::size_t results_ = 0;
-  // By caller, server, function and priority.
+  // The key is a caller, a server, a function and a priority.
   std::map<std::tuple<std::uint64_t, std::uint64_t, std::string_view, std::int32_t>, std::uint64_t>
       last_started_;
 };

@@ -31,7 +31,7 @@ class FakeSocket {
   std::size_t write(std::string_view bytes);
   /// For handshake records, which a real socket always has room for.
   void write_all(std::string_view bytes);
-  /// Likewise. Nothing means that the connection has ended.
+  /// Reads some bytes. Nothing means that the connection has ended.
   std::optional<std::size_t> read(std::span<char> into);
   const Host& other_end() const;
 
