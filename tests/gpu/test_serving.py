@@ -29,7 +29,7 @@ def test_tensors_arrive_on_the_functions_device_and_return_to_the_cpu(
     server.define("negate", negate, batch=batch, device=device)
     for source in (device, "cpu"):
         for size in (0, 3, 100_000):
-            x = torch.arange(2.0 * size, device=source).view(2, size).t()
+            x = torch.arange(2.0 * size).to(source).view(2, size).t()
             eye = torch.eye(2).to(source)
             sparse = eye if fake_cuda.IS_WANTED else eye.to_sparse()  # It has no sparse ones.
             reply = remote.negate({"dense": x, "sparse": sparse}, "a")
