@@ -44,10 +44,8 @@ class FakeAccelerator final : public Accelerator {
     return counts_;
   }
 
-  bool reaches_waits(int waits) {
-    std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, kPatience, [&] { return counts_.waits >= waits; });
-  }
+  bool reaches_waits(int waits) { return reaches(&Counts::waits, waits); }
+  bool reaches_downloads(int downloads) { return reaches(&Counts::downloads, downloads); }
 
   /// Only the first `events` of the current streams can pass. Waiting for a later one blocks.
   void allow(int events) {
@@ -261,6 +259,12 @@ class FakeAccelerator final : public Accelerator {
     on_each_call_();
     const std::scoped_lock lock(mutex_);
     ++(counts_.*what);
+    changed_.notify_all();
+  }
+
+  bool reaches(int Counts::* what, int least) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, kPatience, [&] { return counts_.*what >= least; });
   }
 
   std::atomic<bool> uploads_fail_ = false;

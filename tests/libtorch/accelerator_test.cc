@@ -137,7 +137,8 @@ TEST_F(TorchAccelerator, OperatorsCopyAndFillAsTheHostDoes) {
       plan.run();
       return leaf(padded.to(kCpu));
     };
-    ASSERT_TRUE(same(padded_on(kFirstGpu), padded_on(kCpu))) << "seed " << seed;
+    // With no index, since torch does not fill a tensor on cpu:0.
+    ASSERT_TRUE(same(padded_on(ArrayDeviceType::kCuda), padded_on(kCpu))) << "seed " << seed;
   }
 }
 

@@ -80,7 +80,7 @@ TEST_F(DeviceWorker, AWorkerIsOneBatchAheadOfItsDeviceAndNeverTwo) {
   define(1);
   const std::vector futures{submit(0), submit(1), submit(2), submit(3), submit(4)};
   for (int finished = 0; finished < 4; ++finished) {
-    ASSERT_TRUE(fake->reaches_waits(finished + 2));
+    ASSERT_TRUE(fake->reaches_downloads(finished + 2));
     sync();
     EXPECT_EQ(fake->counts().uploads, finished + 2);
     EXPECT_FALSE(futures[finished].done());
