@@ -48,7 +48,7 @@ class Batcher:
         values: Values,
         capacity: int | None,
         pad: dict[str, oxcart.Pad] | None,
-        device: torch.device,
+        device: str,
         max_cost: int | None,
         /,
     ) -> None: ...

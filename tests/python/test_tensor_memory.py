@@ -2,12 +2,20 @@
 
 import threading
 import weakref
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
 from support.waiting import PATIENCE, eventually
 
 import oxcart
+
+
+def thread_names():
+    for path in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            yield (path / "comm").read_text().strip()
 
 
 def test_a_result_is_freed_while_its_worker_is_idle(server, remote):
@@ -21,6 +29,20 @@ def test_a_result_is_freed_while_its_worker_is_idle(server, remote):
 
     assert remote.make().sum() == 100_000
     eventually(lambda: storages[0]() is None)
+
+
+def test_a_tensor_that_the_core_drops_without_the_gil_is_freed(club):
+    storages = []
+
+    def add(left, right):
+        total = left + right
+        storages.append(weakref.ref(total.untyped_storage()))
+        return total
+
+    futures = [group.all_reduce(torch.ones(3), op=add) for group in club.found(3)]
+    assert [future.result().tolist() for future in futures] == [[3, 3, 3]] * 3
+    eventually(lambda: storages[0]() is None)  # It held only a partial sum.
+    assert "oxcart-release" in thread_names()
 
 
 def test_memory_that_a_tensor_lets_go_of_while_it_is_sent_stays_valid(server, remote):

@@ -4,7 +4,7 @@ Torch's public constructors validate according to a flag that all threads share,
 calls the operators beneath them.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -50,7 +50,6 @@ def compose(layout: torch.layout, sizes: list[int], parts: list[Tensor], coalesc
         values = values.clone()
     device = values.device
     options = {"dtype": values.dtype, "layout": layout, "device": device}
-    tensor: Tensor
     if layout == torch.sparse_coo:
         _validate_coo(indices[0], values, sizes, coalesced)
         tensor = torch.ops.aten._sparse_coo_tensor_unsafe(
@@ -61,7 +60,7 @@ def compose(layout: torch.layout, sizes: list[int], parts: list[Tensor], coalesc
         tensor = torch.ops.aten._sparse_compressed_tensor_unsafe(
             *(part.to(device) for part in valid), sizes, **options
         )
-    return tensor
+    return cast(Tensor, tensor)
 
 
 def _check_parts(parts: list[Tensor], expected: int) -> None:
