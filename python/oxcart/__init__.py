@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from oxcart import _optional
 from oxcart._actors.spawn import Actor, spawn
 from oxcart._actors.spawned import current_peer
 from oxcart._batching.batcher import Batcher
@@ -45,7 +46,8 @@ else:
     def __getattr__(name: str) -> type:  # Most programs never need Gymnasium.
         if name != "EnvPool":
             raise AttributeError(f"module 'oxcart' has no attribute {name!r}")
-        from oxcart._envs.pool import EnvPool
+        with _optional.extra("envs"):
+            from oxcart._envs.pool import EnvPool
 
         return EnvPool
 

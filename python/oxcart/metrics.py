@@ -3,21 +3,23 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from prometheus_client import registry
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.utils import floatToGoString
-
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
 from oxcart._cli.interval import OUTCOMES
 from oxcart._cli.probe import STATS, Stats
 from oxcart._cli.text import printable
 from oxcart._errors import Error
+from oxcart._optional import extra
+
+with extra("metrics"):
+    from prometheus_client import registry
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
+    from prometheus_client.utils import floatToGoString
 
 __all__ = ["Collector"]
 

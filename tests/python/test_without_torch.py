@@ -15,7 +15,9 @@ def bare_site(tmp_path_factory):
     return make_bare_site(tmp_path_factory.mktemp("site"))
 
 
-@pytest.mark.parametrize("program", ["calls", "batching", "topics", "actors", "missing_extras"])
+@pytest.mark.parametrize(
+    "program", ["calls", "batching", "topics", "actors", "missing_extras", "commands"]
+)
 def test_numpy_and_cloudpickle_are_enough(bare_site, program):
     run_program("numpy_programs", program, site=bare_site)
 

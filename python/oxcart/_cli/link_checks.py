@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median, quantiles
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from oxcart._calls.remote import Remote
-from oxcart._cli.findings import Finding
 from oxcart._cli import text
+from oxcart._cli.findings import Finding
 from oxcart._cli.probe import PING, Dialling, Probe
 from oxcart._core import DialStep
 from oxcart._errors import EncodeError, Error
@@ -76,9 +77,9 @@ def _measure(probe: Probe) -> Iterator[Finding]:
     )
 
 
-def _largest_load(remote: Remote) -> torch.Tensor:
+def _largest_load(remote: Remote) -> NDArray[np.uint8]:
     """It grows from small, so that neither a slow link nor a low limit fails the check."""
-    load = torch.ones(64, dtype=torch.uint8)
+    load: NDArray[np.uint8] = np.ones(64, np.uint8)
     while load.nbytes < _BULK_BYTES:
         larger = load.repeat(2)
         try:

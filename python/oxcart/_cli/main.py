@@ -16,6 +16,7 @@ from oxcart._cli.host_checks import check_host
 from oxcart._cli.link_checks import check_link
 from oxcart._cli.record import record
 from oxcart._cli.text import printable_lines
+from oxcart._optional import extra
 
 _AddParser = Callable[..., argparse.ArgumentParser]
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-    except (oxcart.Error, OSError, ValueError) as error:
+    except (oxcart.Error, ModuleNotFoundError, OSError, ValueError) as error:
         print(f"oxcart: {printable_lines(str(error))}", file=sys.stderr)
         return 1
 
@@ -112,7 +113,8 @@ def _add_timeout(parser: argparse.ArgumentParser) -> None:
 
 
 def _top(address: str, as_json: bool, interval: float, timeout: float) -> int:
-    from oxcart._cli.top import top  # Here, so that other commands do not wait for Rich.
+    with extra("cli"):
+        from oxcart._cli.top import top
 
     top(address, timeout, interval, as_json)
     return 0
@@ -145,9 +147,9 @@ def _broker(address: str, name: str, dead_after: float, insecure: bool) -> int:
 
 
 def _demo(seed: int, seconds: float, plot: Path, address: str, keep_going: bool) -> int:
-    # Imported here, so that `--help` does not wait for Gymnasium and Matplotlib.
-    from oxcart._demo.progress import GOAL, Progress
-    from oxcart._demo.train import ACTORS, train
+    with extra("demo"):
+        from oxcart._demo.progress import GOAL, Progress
+        from oxcart._demo.train import ACTORS, train
 
     print(f"Starting {ACTORS} actors on CartPole-v1. The goal is a return of {GOAL}.", flush=True)
     progress = Progress(seconds, keep_going)

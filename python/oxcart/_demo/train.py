@@ -31,7 +31,7 @@ def train(progress: Progress, seed: int, address: str) -> None:
             args = address, (seed * ACTORS + index) * ENVS
             return actors.enter_context(oxcart.spawn(Actor, args=args, timeout=math.inf))
 
-        with ThreadPoolExecutor() as pool:  # Each process takes seconds to import torch.
+        with ThreadPoolExecutor() as pool:
             remotes = list(pool.map(spawn, range(ACTORS)))
 
         runs = [remote.run.submit() for remote in remotes]

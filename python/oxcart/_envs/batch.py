@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from numpy.typing import DTypeLike, NDArray
 
 from oxcart import _core
 from oxcart._envs.casts import changed_by_cast
+from oxcart._optional import is_tensor
 
 Path: TypeAlias = tuple[str | int, ...]
 Loose: TypeAlias = dict[Path, Any]  # Of one env.
@@ -178,9 +178,11 @@ def copy_of(column: NDArray[Any], rows: Rows) -> NDArray[Any]:
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any]:
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
+        import torch
+
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    elif isinstance(value, list | tuple) and any(isinstance(v, torch.Tensor) for v in value):
+    elif isinstance(value, list | tuple) and any(map(is_tensor, value)):
         value = [_as_array(name, item) for item in value]
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":

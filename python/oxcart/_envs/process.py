@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from oxcart._envs import fork_server
 from oxcart._envs.threads import limit_later_libraries, limit_loaded_libraries, thread_variables
+from oxcart._optional import imported_torch
 from oxcart._processes.finalization import disown_inherited, flush_output
 from oxcart._processes.interpreter import ProcessState, describe_exit, memory_file, start_python
 
@@ -33,14 +34,19 @@ class _ForkServer:
         self.requests, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, it outlives a signal to this one's, and so can clean up.
-            self.popen = start_python("oxcart._envs.worker", theirs.fileno(), True, state)
+            self.popen = start_python(_modules(), theirs.fileno(), True, state)
         weakref.finalize(self, _end_server, self.requests, self.popen, os.getpid()).atexit = False
+
+
+def _modules() -> str:
+    return "torch oxcart._envs.worker" if imported_torch() else "oxcart._envs.worker"
 
 
 def _inheritance(state: ProcessState) -> object:
     """What workers get from their server, and `ProcessState.restore` cannot change."""
     variables = state.variables or {}
     return (
+        _modules(),
         {name: text for name, text in variables.items() if _READ_AT_START.fullmatch(name)},
         [os.path.realpath(f"/proc/self/fd/{output}") for output in (1, 2)],
         re.findall("Umask:.*", Path("/proc/self/status").read_text(errors="replace")),

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from threadpoolctl import threadpool_limits
-
 from oxcart._cpus import cpu_count
+from oxcart._optional import extra
 
 # OpenBLAS, MKL, BLIS, numexpr and torch follow OpenMP's, unless they are given their own.
 _OPENMP = "OMP_NUM_THREADS"
@@ -32,6 +31,9 @@ def thread_variables() -> dict[str, str]:
 @contextmanager
 def limit_loaded_libraries() -> Iterator[None]:
     """For forks to inherit. In the child, it would make OpenBLAS start its threads anew."""
+    with extra("envs"):
+        from threadpoolctl import threadpool_limits
+
     with ExitStack() as stack:
         blas = None if _any_set(_OPENMP, *_BLAS) else 1
         stack.enter_context(threadpool_limits({"openmp": 1, "blas": blas}))

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
@@ -23,6 +22,8 @@ from oxcart._envs.closing import close_env
 from oxcart._envs.infos import Info
 from oxcart._envs.registry import register_env_specs
 from oxcart._envs.worker_loop import WorkerLoop
+from oxcart._import_hook import after_torch_import
+from oxcart._optional import imported_torch
 from oxcart._processes.interpreter import ProcessState
 from oxcart._processes.settings import Settings
 
@@ -171,13 +172,22 @@ class _Worker(WorkerLoop):
         return makers
 
 
+_torch_seed = 0  # The latest, kept for an env that imports torch after it was set.
+
+
 def _seed_globals(seed: int | None) -> None:
     """For envs that draw from them. Each gets a stream apart from the env's own of that seed."""
+    global _torch_seed
     (sequence,) = np.random.SeedSequence(seed).spawn(1)
-    for_numpy, for_python, for_torch = sequence.generate_state(3).tolist()
+    for_numpy, for_python, _torch_seed = sequence.generate_state(3).tolist()
     np.random.seed(for_numpy)
     random.seed(for_python)
-    torch.default_generator.manual_seed(for_torch)
+    if imported_torch():
+        _seed_torch()
+
+
+def _seed_torch() -> None:
+    sys.modules["torch"].default_generator.manual_seed(_torch_seed)
 
 
 def _run_worker(channel_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
@@ -189,6 +199,7 @@ def _run_worker(channel_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.
     _seed_globals(None)  # Every fork starts with the same state.
+    after_torch_import(_seed_torch)
     _Worker(channel, setup).serve()
 
 

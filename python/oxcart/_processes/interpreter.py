@@ -19,11 +19,12 @@ from typing import IO, Any
 _BOOTSTRAP = """\
 import importlib, pickle, signal, sys
 signal.signal(signal.SIGINT, lambda *_: None)
-_, module, parent, channel, setup = sys.argv
+_, modules, parent, channel, setup = sys.argv
 with open(int(setup), "rb") as setup:
     sys.path[:], sys.argv[:] = pickle.load(setup)
     pickle.load(setup).restore()
-importlib.import_module(module).main(int(parent), int(channel))
+*_, module = map(importlib.import_module, modules.split())
+module.main(int(parent), int(channel))
 """
 
 

@@ -108,6 +108,26 @@ def missing_extras():
     ):
         assert "pip install 'oxcart[torch]'" in message_of(ImportError, action)
     assert "expected a tensor" in message_of(TypeError, lambda: oxcart.give(np.ones(1)))
+    assert "pip install 'oxcart[envs]'" in message_of(ImportError, lambda: oxcart.EnvPool)
+    assert "'oxcart[metrics]'" in message_of(ImportError, lambda: __import__("oxcart.metrics"))
+
+
+def commands():
+    import contextlib
+    import io
+    import tempfile
+
+    from oxcart._cli.main import main
+
+    peer = oxcart.Peer()
+    address = peer.listen("127.0.0.1:0")
+    assert main(["doctor", address]) == 0
+    with tempfile.TemporaryDirectory() as folder:
+        assert main(["trace", address, "--seconds", "0.01", "--output", f"{folder}/trace"]) == 0
+    for command, extra in (["demo"], "demo"), (["top", address], "cli"):
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            assert main(command) == 1
+        assert errors.getvalue().endswith(f"pip install 'oxcart[{extra}]'\n")
 
 
 def serve_torch_peer(address):
