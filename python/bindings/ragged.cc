@@ -10,6 +10,7 @@
 
 #include "bindings.h"
 #include "gil.h"
+#include "modes.h"
 #include "ndarrays.h"
 #include "options.h"
 #include "oxcart/batching/exact_cast.h"
@@ -17,6 +18,7 @@
 #include "oxcart/tree/detail/elements.h"
 #include "oxcart/tree/errors.h"
 #include "tensors.h"
+#include "torch_api.h"
 
 // Padding on tensors or on NumPy's arrays, with results of the same kind. The package adds
 // gradients. A `form` is `(dims, batch_dim, side)`.
@@ -74,6 +76,17 @@ py::object to_result(const Array& array, bool as_tensor) {
   return as_tensor ? to_tensor(array) : python::to_numpy(array);
 }
 
+// A large copy uses as many threads as torch does now, which is one in a DataLoader's worker.
+template <typename Copy>
+auto run_copy(const RaggedLayout& layout, const Copy& copy) {
+  constexpr double kManyElements = 1 << 18;
+  double elements = 1;  // It may be beyond any integer, until the allocation refuses it.
+  for (const std::int64_t size : layout.shape) elements *= static_cast<double>(size);
+  const TorchApi* const torch = imported_torch();
+  if (torch != nullptr && elements >= kManyElements) note_thread_count(*torch);
+  return without_gil(copy);
+}
+
 // `mask` is None, "ragged" to cover the ragged dims, "fewest", or a number of dims.
 std::optional<std::int64_t> read_mask_rank(py::handle mask, const RaggedLayout& layout) {
   if (mask.is_none()) return std::nullopt;
@@ -96,7 +109,7 @@ py::tuple pad(const py::list& items, py::handle how, std::int64_t batch_dim, py:
   PadTarget target{options.value, read_mask_rank(mask, layout),
                    read_device(destination).value_or(kCpu)};
   if (items.empty()) target.type_of_no_items = read_scalar_type(dtype);
-  const PaddedParts padded = without_gil([&] { return pad_items(leaves, layout, target); });
+  const PaddedParts padded = run_copy(layout, [&] { return pad_items(leaves, layout, target); });
 
   const bool as_tensors = items.empty() ? !py::isinstance<py::dtype>(dtype) : is_tensor(items[0]);
   const auto* const coo = std::get_if<Composite>(&padded.data);
@@ -117,7 +130,7 @@ py::object pack(py::handle data, py::handle sizes, const py::tuple& form, bool i
   const Array padded = read_dense(data, "the data");
   const RaggedLayout layout = read_layout(padded.sizes, sizes, form);
   const Packing packing = is_joined ? Packing::kJoined : Packing::kFlat;
-  return to_result(without_gil([&] { return pack_items(padded, layout, packing); }),
+  return to_result(run_copy(layout, [&] { return pack_items(padded, layout, packing); }),
                    is_tensor(data));
 }
 
@@ -136,7 +149,7 @@ py::list item_shapes(py::handle shape, py::handle sizes, const py::tuple& form) 
 py::object mask_for(py::handle shape, py::handle sizes, const py::tuple& form, py::handle device) {
   const RaggedLayout layout = read_layout(read_shape(shape), sizes, form);
   const ArrayDevice where = read_device(device).value_or(kCpu);
-  return to_result(without_gil([&] { return make_mask(layout, where); }), !device.is_none());
+  return to_result(run_copy(layout, [&] { return make_mask(layout, where); }), !device.is_none());
 }
 
 std::optional<std::string> promoted_name(const py::list& dtypes) {

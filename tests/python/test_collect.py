@@ -128,3 +128,10 @@ def test_collect_checks_its_arguments(server):
         server.collect("add", Batcher(2, capacity=1), mode="pile")
     with pytest.raises(TypeError):
         server.collect("add", [])
+
+
+def test_batches_hold_the_kind_of_arrays_that_the_collecting_peer_asks_for(make_peer):
+    peer, batcher = make_peer("collector", arrays="numpy"), Batcher(1, capacity=1)
+    peer.collect("add", batcher)
+    peer.call("collector", "add", t([1, 2]))
+    assert_same(batcher.get(PATIENCE), t([[1, 2]]).numpy())

@@ -121,3 +121,17 @@ def test_gradients_do_not_depend_on_sizes_that_change_later():
     total = padded.unpad("packed").sum()
     padded.sizes.zero_()
     assert [gradient.tolist() for gradient in torch.autograd.grad(total, items)] == [[1], [1, 1]]
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
+def test_torch_func_is_refused(transform):
+    with pytest.raises((RuntimeError, oxcart.EncodeError), match=r"storage|no data"):
+        transform(lambda x: oxcart.pad([torch.ones_like(x), x], dims="all").data.sum())(
+            torch.ones(2)
+        )
+
+
+def test_chunks_pass_tangents_and_can_be_mapped():
+    square, x = oxcart.chunked(lambda rows: rows * rows, 2), torch.arange(5.0)
+    assert torch.func.jvp(square, (x,), (torch.ones(5),))[1].equal(2 * x)
+    assert torch.func.vmap(square)(x.expand(3, 5)).equal((x * x).expand(3, 5))
