@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <string>
 #include <utility>
 
 #include "bindings.h"
@@ -15,7 +14,6 @@
 #include "mailbox.h"
 #include "options.h"
 #include "oxcart/rpc/error.h"
-#include "torch_api.h"
 #include "unflatten.h"
 
 namespace oxcart::python {
@@ -57,18 +55,15 @@ py::object add(py::handle self, const CallArguments& arguments) {
   return py::none();
 }
 
-// A tuple of the batch, since a batch may be None. It is empty if no batch came. `arrays` is that
-// of the peer that collects into it, or None.
-py::tuple take(Batcher& batcher, py::handle timeout, py::handle arrays) {
+// A tuple of the batch, since a batch may be None. It is empty if no batch came.
+py::tuple take(Batcher& batcher, py::handle timeout, bool as_numpy) {
   std::optional<Tree> batch;
   retry_until(read_deadline(timeout), [&](rpc::TimePoint until) {
     batch = batcher.get(until);
     return batch || batcher.exhausted();
   });
   if (!batch) return py::tuple();
-  const bool wants_numpy =
-      arrays.is_none() ? imported_torch() == nullptr : arrays.cast<std::string>() == "numpy";
-  return py::make_tuple(unflatten(*batch, wants_numpy ? Arrays::kNumpy : Arrays::kTensors));
+  return py::make_tuple(unflatten(*batch, as_numpy ? Arrays::kNumpy : Arrays::kTensors));
 }
 
 std::uint64_t notify(Batcher& batcher, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {

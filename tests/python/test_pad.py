@@ -349,12 +349,24 @@ def test_a_masked_array_is_refused():
         pad([np.ma.array([1, 2], mask=[0, 1])])
 
 
-@pytest.mark.parametrize("torch_is", ["forbid", "leave"])
-def test_a_program_that_has_not_imported_torch_gets_numpy_arrays(torch_is):
+def test_where_torch_is_not_installed_results_are_numpy_arrays():
     script = Path(__file__).parent / "support" / "padding_on_numpy.py"
     # Without -P, modules beside the script would hide those of the standard library.
-    run = subprocess.run([sys.executable, "-P", script, torch_is], capture_output=True, text=True)
+    run = subprocess.run([sys.executable, "-P", script], capture_output=True, text=True)
     assert (run.stdout, run.stderr) == ("passed\n", "")
+
+
+IMPORTS_NO_TORCH = """
+import sys, numpy, oxcart
+batcher = oxcart.Batcher(1)
+batcher.stack(oxcart.chunked(numpy.negative, 2)(numpy.ones(3)))
+print(type(batcher.get()).__name__, "torch" in sys.modules, type(oxcart.pad([[1]]).data).__name__)
+"""
+
+
+def test_torch_is_imported_only_for_a_result_that_is_a_tensor():
+    run = subprocess.run([sys.executable, "-c", IMPORTS_NO_TORCH], capture_output=True, text=True)
+    assert (run.stdout, run.stderr) == ("ndarray False Tensor\n", "")
 
 
 def test_a_padded_of_numpy_arrays_stays_so_beside_torch():

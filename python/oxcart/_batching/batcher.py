@@ -18,7 +18,7 @@ class Batcher(_core.Batcher):
     Adding waits while `capacity` finished batches are unread.
     """
 
-    _arrays: str | None = None  # The option of the peer that collects into it.
+    _as_numpy = False  # Whether a peer with arrays="numpy" collects into it.
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Batcher(_core.Batcher):
 
     def get(self, timeout: float | None = None) -> Any:
         """The oldest finished batch. Raises Timeout, or BatchError once closed and empty."""
-        if taken := self._take(timeout, self._arrays):
+        if taken := self._take(timeout, self._as_numpy):
             return taken[0]
         if self._exhausted():
             raise _closed()
@@ -61,7 +61,7 @@ class Batcher(_core.Batcher):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        while taken := self._take(None, self._arrays):
+        while taken := self._take(None, self._as_numpy):
             yield taken[0]
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -79,7 +79,7 @@ class Batcher(_core.Batcher):
         raise StopAsyncIteration
 
     async def _take_later(self) -> tuple[Any, ...]:
-        while not (taken := self._take(0, self._arrays)) and not self._exhausted():
+        while not (taken := self._take(0, self._as_numpy)) and not self._exhausted():
             await batch_ready(self)
         return taken
 

@@ -3,7 +3,9 @@
 A `library` is torch or NumPy. What is converted becomes one of its arrays.
 """
 
+import importlib
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain
 from numbers import Integral
 from operator import countOf
@@ -14,12 +16,13 @@ import numpy as np
 
 from oxcart import _core
 from oxcart._errors import BatchError
-from oxcart._optional import imported_torch, is_tensor
+from oxcart._optional import has_torch, imported_torch, is_tensor
 
 
+@cache  # To look for torch is to search the whole of sys.path.
 def default_library() -> ModuleType:
-    """Torch if the program has imported it, so that a program without it never pays for it."""
-    return imported_torch() or np
+    """Torch wherever it is installed, whether or not the program has imported it yet."""
+    return importlib.import_module("torch") if has_torch() else np
 
 
 def library_of(array: object) -> ModuleType:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from oxcart import _core
 
 Backward = Callable[[Tensor], Sequence[Tensor]]
+_unpack_dual: Callable[[Tensor], Any] = torch.autograd.forward_ad.unpack_dual
 
 
 def are_tracked(tensors: list[Tensor]) -> bool:
@@ -20,9 +20,9 @@ def are_tracked(tensors: list[Tensor]) -> bool:
     if torch.is_grad_enabled() and _core.any_requires_grad(tensors):
         return True
     # Outside forward mode the primal is the tensor itself, and no other needs a look.
-    if first.layout != torch.strided or unpack_dual(first).primal is first:
+    if first.layout != torch.strided or _unpack_dual(first).primal is first:
         return False
-    return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(_unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 class RaggedCopy(torch.autograd.Function):
@@ -39,5 +39,5 @@ class RaggedCopy(torch.autograd.Function):
 def with_gradient(result: Tensor, inputs: Sequence[Tensor], backward: Backward) -> Tensor:
     """Gives `result`, which was computed from `inputs`, its place in the graph."""
     # In a list, or autograd would take it for an input.
-    tracked: Tensor = RaggedCopy.apply([result], backward, *inputs)  # type: ignore[no-untyped-call]
+    tracked: Tensor = RaggedCopy.apply([result], backward, *inputs)
     return tracked

@@ -1,6 +1,6 @@
 """Between items of different sizes and one padded tensor. All of these pass gradients.
 
-In a program that has not imported torch, the results are NumPy's arrays.
+Where torch is not installed, the results are NumPy's arrays.
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ def pad(
     `dims` are those of an item that may differ. Each is padded to `length`, or to the largest item,
     and then up to a multiple of `multiple_of`. The result is on the items' device, or on `device`.
     """
-    target = None if device is None else _checks.device(device)  # A GPU imports torch.
+    target = None if device is None else _checks.device(device)
     arrays = as_items(items)
     is_first = _checks.flag("batch_first", batch_first) or (arrays and arrays[0].ndim == 0)
     is_simple = _SIMPLE.issuperset(map(type, (dims, value, multiple_of, side, length)))

@@ -171,7 +171,7 @@ class Peer(_core.Peer):
         """
         _checks.instance("a function's name", name, str)
         self._collect(name, _checks.instance("batcher", batcher, Batcher), _checks.mode(mode))
-        batcher._arrays = self._arrays
+        batcher._as_numpy = self._arrays == "numpy"
         self._keep_open()
 
     def remote(self, to: str, *, timeout: float | None = None, priority: int = 0) -> Remote:

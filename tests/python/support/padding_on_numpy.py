@@ -1,14 +1,13 @@
-"""Pads, batches and chunks with NumPy alone. With "forbid", torch cannot be imported."""
+"""Pads, batches and chunks in a process that cannot import torch."""
 
 import pickle
 import sys
 
-if "forbid" in sys.argv:
-    sys.modules["torch"] = None
+sys.modules["torch"] = None
 
-import numpy as np
+import numpy as np  # noqa: E402
 
-import oxcart
+import oxcart  # noqa: E402
 
 
 def check(actual, expected, dtype):
@@ -83,8 +82,5 @@ def chunks():
 
 for part in (pad_and_unpad, bad_input, collate, batcher, chunks):
     part()
-assert sys.modules.get("torch") is None
-
-if "forbid" in sys.argv:
-    assert "oxcart[torch]" in refusal(ImportError, lambda: oxcart.pad([[1]]).unpad("nested"))
+assert "oxcart[torch]" in refusal(ImportError, lambda: oxcart.pad([[1]]).unpad("nested"))
 print("passed")
