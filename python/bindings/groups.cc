@@ -177,6 +177,7 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("size", &Communicator::size)
       .def("host", &Communicator::host, released)
       .def("is_over", &Communicator::is_over)
+      .def("is_extended", &Communicator::is_extended)
       .def("defaults_to_gloo", &Communicator::defaults_to_gloo)
       .def("tell_others", &tell_others, released)
       .def("hear", &hear);

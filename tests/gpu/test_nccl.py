@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from contextlib import ExitStack
 from datetime import timedelta
 
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 import oxcart
-from oxcart._learning import nccl
+from oxcart._learning import nccl, process_groups
 
 pytestmark = pytest.mark.unsanitized
 
@@ -96,6 +97,19 @@ def test_a_torch_that_takes_no_device_id_is_not_given_one(join, made, monkeypatc
 
 def test_members_on_one_gpu_reduce_on_the_ring(join):
     assert_sums([join()[1], join()[1]], [0, 0])
+
+
+def test_no_gpus_are_compared_beside_a_member_of_the_first_release(made, cuda):
+    sent = []
+    communicator = types.SimpleNamespace(
+        rank=0,
+        size=1,
+        host=lambda: "127.0.0.1",
+        is_extended=lambda: False,
+        tell_others=lambda label, _: sent.append(label),
+    )
+    assert process_groups.Backend({"cuda": "nccl"}, 60, communicator)(torch.ones(1).to(cuda), "sum")
+    assert sent == ["nccl/id", "nccl/gpu/0"]  # The fake NCCL's own.
 
 
 def test_the_group_has_the_peers_timeout_and_no_deadly_watchdog(join, made, monkeypatch):

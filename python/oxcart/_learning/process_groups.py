@@ -96,20 +96,22 @@ class Backend:
         store = _Store(self._communicator, kind, self._timeout)
         self._stores.append(store)
         rank, size = self._communicator.rank, self._communicator.size
-        # Only a link to a member on another host shows which interface the others reach.
-        gpus = store.gather("met", identity_of(device) if kind == "nccl" else b"")
-        host = self._communicator.host()
+        # Only a link to a member on another host shows which interface the others reach, so the
+        # members exchange a message before they ask for their addresses.
         if kind == "nccl":
-            if len(set(gpus)) == size:
-                return NcclGroup(store, rank, size, device, host, self._timeout)
-            _warn_of_a_shared_gpu()
-            return None
+            if self._communicator.is_extended():  # The first release sends none for NCCL.
+                gpus = store.gather("met", identity_of(device))
+                if len(set(gpus)) < size:
+                    _warn_of_a_shared_gpu()
+                    return None
+            return NcclGroup(store, rank, size, device, self._communicator.host(), self._timeout)
+        store.gather("met", b"")
         group: Any = dist.ProcessGroupGloo
         options = group._Options()
         options._timeout = timedelta(seconds=self._timeout)
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         options._devices = [group.create_device(interface=name) for name in interfaces] or [
-            group.create_device(hostname=host)
+            group.create_device(hostname=self._communicator.host())
         ]
         return group(store, rank, size, options)
 

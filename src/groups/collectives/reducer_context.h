@@ -16,8 +16,6 @@ namespace oxcart {
 class ReducerContext : public Communicator {
  public:
   virtual const PeerContext& peer_context() const = 0;
-  /// Whether all members have `kExtendedGroup`. It is known once this member has had a ticket.
-  virtual bool is_extended() const = 0;
 
   /// A tree that cannot be encoded is replaced by the error, which is also returned.
   virtual std::optional<Promise::Outcome> send_outcome(std::span<const std::size_t> ranks,

@@ -30,6 +30,8 @@ class Communicator {
   /// The IP address at which the others reach this host.
   virtual std::string host() const = 0;
   virtual bool is_over() const = 0;
+  /// False beside a member of the first release. It is known once this member has had a ticket.
+  virtual bool is_extended() const = 0;
   /// Whether the backend "auto" means Gloo. It does across hosts if every peer is `insecure` and
   /// has torch, and beside a member of the first release, for which it always does. All members
   /// agree on it.
