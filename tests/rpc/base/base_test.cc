@@ -1,10 +1,11 @@
-#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "oxcart/base/future_state.h"
@@ -63,9 +64,15 @@ TEST(Unlock, TakesTheMutexBackWhenAnExceptionPasses) {
 TEST(Fd, AForkedChildKeepsOnlyThoseThatAskForIt) {
   const Fd closed = make_memfd("closed", Fd::InChild::kClosed);
   const Fd kept = make_memfd("kept", Fd::InChild::kKept);
+  // By name, since another fork handler may reuse the number of a closed one.
+  const auto is_open = [](const Fd& fd, const std::string& name) {
+    std::error_code ignored;
+    const std::string link = "/proc/self/fd/" + std::to_string(fd.get());
+    return std::filesystem::read_symlink(link, ignored).string().starts_with("/memfd:" + name);
+  };
+  ASSERT_TRUE(is_open(closed, "closed"));
   const pid_t child = fork();
-  if (child == 0)
-    _exit(fcntl(closed.get(), F_GETFD) < 0 && fcntl(kept.get(), F_GETFD) >= 0 ? 0 : 1);
+  if (child == 0) _exit(!is_open(closed, "closed") && is_open(kept, "kept") ? 0 : 1);
   int status = -1;
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
