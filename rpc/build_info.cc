@@ -1,7 +1,6 @@
 #include "oxcart/rpc/build_info.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <uv.h>
 
@@ -20,7 +19,5 @@ std::string libuv_version() { return uv_version_string(); }
 std::string openssl_version() { return OpenSSL_version(OPENSSL_VERSION_STRING); }
 
 int protocol_version() { return kProtocolVersion; }
-
-int fmt_version() { return FMT_VERSION; }
 
 }  // namespace oxcart::rpc

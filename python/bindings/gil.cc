@@ -140,6 +140,10 @@ py::object call_fast(py::handle function, py::handle argument) {
   }));
 }
 
+PyObject* try_function(py::handle function, py::handle argument) {
+  return sleep_if_ended([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+}
+
 PyObject* try_method(py::handle method, py::handle self) {
   return sleep_if_ended([&] {
     const auto* const built_in = reinterpret_cast<const PyMethodDescrObject*>(method.ptr());

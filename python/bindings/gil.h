@@ -82,6 +82,9 @@ py::object call(py::handle function, Args&&... args) {
 /// Like `call` with one argument or none, for the path of every call: it builds no tuple.
 py::object call_fast(py::handle function, py::handle argument = {});
 
+/// `function(argument)`, or null with the error set.
+PyObject* try_function(py::handle function, py::handle argument);
+
 /// `method(self)`, or null with the error set. `self` must be of the method's class: one that is
 /// written in C is called with none of CPython's checks, which cost a fifth as much as torch's do.
 PyObject* try_method(py::handle method, py::handle self);

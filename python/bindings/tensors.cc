@@ -49,10 +49,12 @@ py::object ask(py::handle method, py::handle self) {
   return answer;
 }
 
-// DLPack would export a conjugate or negative view without a word.
-bool is_lazy_view(const TorchApi& torch, py::handle tensor, bool is_complex) {
-  return is_true(checked(try_method(torch.is_neg, tensor))) ||
-         (is_complex && is_true(checked(try_method(torch.is_conj, tensor))));
+// DLPack would export a conjugate or negative view, or a zero tensor, without a word. The public
+// `is_neg` gives up the GIL, so beside a busy thread each tensor would cost a switch interval.
+bool is_lazy(const TorchApi& torch, py::handle tensor) {
+  const auto flags = py::reinterpret_steal<py::object>(try_function(torch.lazy_flags, tensor));
+  if (!flags) PyErr_Clear();
+  return !flags || PyDict_GET_SIZE(flags.ptr()) > 0;
 }
 
 // Null for a tensor that has none, such as a sparse one.
@@ -135,8 +137,7 @@ std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
   std::optional<Array> view = dlpack::view_of(
       *borrowed, {ElementType::kUndefined, borrowed->dtype.bits / CHAR_BIT, {}}, *device);
   const std::optional<ElementType> scalar = element_type_of(torch, tensor, borrowed->dtype);
-  if (scalar && !is_lazy_view(torch, tensor, kind_of(*scalar) == NumberKind::kComplex) &&
-      hold_storage(torch, std::move(storage), *view)) {
+  if (scalar && !is_lazy(torch, tensor) && hold_storage(torch, std::move(storage), *view)) {
     view->dtype.scalar = *scalar;
   } else {
     view.reset();
@@ -241,7 +242,6 @@ BorrowedTensors borrow_tensors(const py::list& items) {
   if (!code) return borrowed;
   const TorchApi& torch = import_torch();
   const py::handle type = py::type::handle_of(items[0]);
-  const bool is_complex = kind_of(first->dtype.scalar) == NumberKind::kComplex;
   // Torch exports its integers of fewer bits as whole bytes.
   const bool code_is_shared =
       first->dtype.itemsize == 1 && is_integer(kind_of(first->dtype.scalar));
@@ -249,7 +249,7 @@ BorrowedTensors borrow_tensors(const py::list& items) {
   borrowed.views.reserve(items.size());
   borrowed.storages.reserve(items.size());
   for (const py::handle item : items) {
-    if (!is_exactly(item, type) || is_lazy_view(torch, item, is_complex) ||
+    if (!is_exactly(item, type) || is_lazy(torch, item) ||
         (code_is_shared && !read(torch.dtype, item).is(dtype))) {
       break;
     }

@@ -37,13 +37,12 @@ struct TorchApi {
   py::handle is_grad_enabled;
   py::handle clear_autocast_cache;
   py::handle get_num_threads;
+  py::handle lazy_flags;  // What torch.save asks: a dict that is empty for a plain tensor.
   // Attributes of Tensor
   py::handle dtype;
   py::handle is_nested;
   py::handle requires_grad;
   // Methods of Tensor
-  py::handle is_conj;
-  py::handle is_neg;
   py::handle untyped_storage;
   // Methods of UntypedStorage
   py::handle storage_address;

@@ -17,9 +17,8 @@ BackgroundError BackgroundError::current() {
   }
 }
 
-rpc::Error timeout_error(const std::string& message,
-                         const std::optional<BackgroundError>& trouble) {
-  return {rpc::ErrorKind::kTimeout, trouble ? message + ": " + trouble->error.what() : message};
+rpc::Error timeout_error(const std::string& message, const std::optional<BackgroundError>& cause) {
+  return {rpc::ErrorKind::kTimeout, cause ? message + ": " + cause->error.what() : message};
 }
 
 }  // namespace oxcart

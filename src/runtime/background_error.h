@@ -18,7 +18,7 @@ struct BackgroundError {
   bool is_lasting;  ///< Waiting will not mend it, as it would a peer that is away.
 };
 
-/// A timeout, with the trouble as its cause.
-rpc::Error timeout_error(const std::string& message, const std::optional<BackgroundError>& trouble);
+/// A timeout, that names its cause if there is one.
+rpc::Error timeout_error(const std::string& message, const std::optional<BackgroundError>& cause);
 
 }  // namespace oxcart

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -71,3 +72,24 @@ def test_a_worker_runs_no_python_for_the_single_calls_of_a_batch(server, remote)
     results([remote.model.submit({"frame": torch.zeros(4)}) for _ in range(3 * 64)])
     assert entered.count("model") == 2
     assert len(entered) < 64
+
+
+def send_and_pad_beside_a_busy_thread(parent):
+    def spin():
+        while busy:
+            pass
+
+    items = list(torch.ones(20_000, 2))
+    with oxcart.Peer("peer") as peer:
+        peer.define("count", len)
+        sys.setswitchinterval(0.05)
+        busy = True
+        threading.Thread(target=spin, daemon=True).start()
+        counts = peer.call("peer", "count", items), len(oxcart.pad(items).data)
+        busy = False
+    return counts
+
+
+def test_the_gil_is_not_given_up_for_each_tensor(start_child):
+    """If it were, this would wait 50 ms for each of them, which is over half an hour."""
+    assert start_child(send_and_pad_beside_a_busy_thread).receive() == (20_000, 20_000)

@@ -14,7 +14,4 @@ std::string openssl_version();
 /// The newest version of the wire format that this library speaks.
 int protocol_version();
 
-/// The `FMT_VERSION` that this library was compiled with.
-int fmt_version();
-
 }  // namespace oxcart::rpc
