@@ -37,8 +37,10 @@ class Demo:
         assert len(self.actors) == 4
 
     def _is_actor(self, pid):
-        with suppress(ProcessLookupError):
-            return pid != self.process.pid and os.getpgid(pid) == self.process.pid
+        """The demo's group has its own process, its one child, and the actors that this forks."""
+        with suppress(ProcessLookupError, FileNotFoundError):
+            parent = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+            return self.process.pid not in (pid, parent) and os.getpgid(pid) == self.process.pid
 
     def finish(self):
         out, err = self.process.communicate(timeout=6 * PATIENCE)

@@ -1,4 +1,4 @@
-"""Actors in processes of their own. Each imports torch, so tests share one where they can."""
+"""Actors in processes of their own. These import torch, so tests share one where they can."""
 
 import os
 import signal

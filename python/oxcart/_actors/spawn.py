@@ -1,8 +1,7 @@
-"""Starts an actor in a new process, and looks after it. `_spawned` is the other end."""
+"""Starts an actor in a new process, and looks after it. `spawned` is the other end."""
 
 import atexit
 import os
-import subprocess
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -10,13 +9,13 @@ from multiprocessing.connection import Pipe
 from typing import Any, Self
 
 from oxcart import _checks
-from oxcart._actors.spawned import THREAD_GRACE, Order
+from oxcart._actors.spawned import THREAD_GRACE, Setup, run_actor
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
 from oxcart._envs.registry import pickle_env_specs
 from oxcart._errors import PeerLost, RemoteError
 from oxcart._logs import logger
-from oxcart._processes.interpreter import describe_exit, start_python
+from oxcart._processes.launchers import Launcher
 from oxcart._processes.pickling import dumps
 from oxcart._processes.settings import Settings
 from oxcart._trees.containers import registrations
@@ -30,29 +29,30 @@ class _Process:
     def __init__(self) -> None:
         self._channel, theirs = Pipe()
         with theirs:
-            self._popen = start_python("oxcart._actors.spawned", theirs.fileno())
+            # The setup follows on the channel, so that the process starts while it is pickled.
+            self._process = Launcher(run_actor).start(theirs.fileno(), b"")
         self._is_to_end = False
         _running.add(self)
 
-    def start(self, order: bytes) -> tuple[str, str] | RemoteError:
+    def start(self, setup: bytes) -> tuple[str, str] | RemoteError:
         """The actor's name and address, or what its constructor raised."""
         with suppress(EOFError, OSError):
-            self._channel.send_bytes(order)
+            self._channel.send_bytes(setup)
             while not self._channel.poll(0.1):
-                if self._popen.poll() is not None and not self._channel.poll():
+                if self._process.poll() and not self._channel.poll():
                     raise EOFError  # A child of its own holds the channel open.
             answer: tuple[str, str] | RemoteError = self._channel.recv()
             return answer
         raise PeerLost(f"the actor's process {self.wait()} before it was ready")
 
-    def wait(self) -> str:
+    def wait(self) -> str | None:
         """Says how the process ended."""
-        status = self._popen.wait()
+        end = self._process.wait()
         _running.discard(self)
-        return describe_exit(status)
+        return end
 
     def has_crashed(self) -> bool:
-        return bool(self._popen.returncode) and not self._is_to_end
+        return self._process.has_failed and not self._is_to_end
 
     def ask_to_end(self) -> None:
         self._is_to_end = True
@@ -63,22 +63,18 @@ class _Process:
         """Ctrl-C cuts the grace short."""
         try:
             self.ask_to_end()
-            if self._ends_within(_GRACE) or not self._channel.poll():  # It tells of its cleanup.
+            # It sends a message when it begins its cleanup.
+            if self._process.wait(_GRACE) or not self._channel.poll():
                 return
-            if not self._ends_within(_CLEANUP_GRACE):
+            if not self._process.wait(_CLEANUP_GRACE):
                 logger.warning("an actor is killed, since its exit took over %g s", _CLEANUP_GRACE)
         finally:
             self.kill()
 
     def kill(self) -> None:
-        self._popen.kill()
+        self._process.kill()
         self.wait()
         self._channel.close()
-
-    def _ends_within(self, seconds: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(seconds)
-        return self._popen.returncode is not None
 
 
 _running: set[_Process] = set()
@@ -142,8 +138,8 @@ def spawn(
     process = _Process()
     try:
         known = _classes(), pickle_env_specs(), Settings(with_threads=True)
-        order = Order(cls, tuple(args), dict(kwargs or {}), name, peer_options, *known)
-        answer = process.start(dumps("the actor's class or its arguments", order))
+        setup = Setup(cls, tuple(args), dict(kwargs or {}), name, peer_options, *known)
+        answer = process.start(dumps("the actor's class or its arguments", setup))
         if isinstance(answer, RemoteError):
             process.end()
             raise answer

@@ -1,7 +1,6 @@
 """The main function of a process that `spawn` has started. Its main thread runs the actor."""
 
 import atexit
-import os
 import pickle
 import signal
 import threading
@@ -12,7 +11,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from oxcart import _core
 from oxcart._calls.event_loop import MainLoop
 from oxcart._calls.handlers import define_methods, has_async_methods
 from oxcart._calls.peer import Peer
@@ -30,7 +28,7 @@ _END_METHOD = signal.SIGRTMAX
 _LEAVE_THREADS = signal.SIGRTMAX - 1
 
 
-class Order(NamedTuple):
+class Setup(NamedTuple):
     cls: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -53,10 +51,8 @@ def current_peer() -> Peer:
     return _peer
 
 
-def main(parent: int, channel_fd: int) -> None:
+def run_actor(channel_fd: int, _: bytes) -> None:
     global _is_joining_threads
-    _core.exit_with_parent(parent)
-    os.set_inheritable(channel_fd, False)
     channel = Connection(channel_fd)
     atexit.register(flush_files)  # An actor that a daemon thread refers to is never freed.
     try:
@@ -74,20 +70,20 @@ def main(parent: int, channel_fd: int) -> None:
         _is_joining_threads = True
 
 
-def _start(order: Order) -> tuple[str, Callable[[], None]]:
+def _start(setup: Setup) -> tuple[str, Callable[[], None]]:
     """Returns the actor's address, and what serves its methods."""
     global _peer, _actor
-    order.settings.restore()
-    for registration in order.registrations:
+    setup.settings.restore()
+    for registration in setup.registrations:
         with suppress(ImportError, AttributeError):  # The actor may never need it.
             (cls, *functions), name = pickle.loads(registration)
             if cls.__qualname__ != name:  # A class that was pickled by value has lost it.
                 cls.__qualname__ = name
             register(cls, *functions)
-    register_env_specs(order.env_specs)
-    _peer = Peer(order.name, **order.peer_options)
+    register_env_specs(setup.env_specs)
+    _peer = Peer(setup.name, **setup.peer_options)
     loop = MainLoop()
-    make = partial(order.cls, *order.args, **order.kwargs)
+    make = partial(setup.cls, *setup.args, **setup.kwargs)
     _actor = loop.construct(make, inside=has_async_methods(make.func))
     methods = define_methods(_actor)  # There may be none: its constructor may define functions.
     if loop.is_needed or any(method.is_async for method in methods):

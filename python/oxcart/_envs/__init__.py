@@ -1,1 +1,1 @@
-"""EnvPool. Each of pool, crew and process uses the next; the rest run in other processes."""
+"""EnvPool. `pool` and `worker_set` run in the program, `worker` and `worker_loop` in workers."""

@@ -5,31 +5,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from oxcart import _core
 from oxcart._errors import Error, describe_error
 from oxcart._logs import logger
 from oxcart._processes.finalization import finalize, join_threads
+from oxcart._processes.fork_server import INTERRUPT
+from oxcart._processes.process import Process
 
-GRACE = 5.0  # Seconds for each env to close, and before that for the orders in flight.
-INTERRUPT = signal.SIGRTMIN + 3  # One that neither launchers nor envs have a use for.
-CLOSE = b"close"  # The order to close one env, which `close_env` answers.
-# The orders that follow a worker's last `CLOSE`, for `wind_up`. Each has its own grace.
-LAST_ORDERS = {b"joining a worker's threads": join_threads, b"ending a worker": finalize}
+GRACE = 5.0  # Seconds for each env to close, and before that for the commands in flight.
+CLOSE = b"close"  # The command to close one env, which `close_env` answers.
+# The commands that follow a worker's last `CLOSE`, for `run_last_command`. Each has its own grace.
+LAST_COMMANDS = {b"joining a worker's threads": join_threads, b"ending a worker": finalize}
 
-_TIME_TO_YIELD = 1.0  # Seconds that an env has to give way, before its worker is killed.
+_INTERRUPT_GRACE = 1.0  # Seconds from interrupting an env to killing its worker.
 _INSPECT_EVERY = 0.005  # A worker's end does not wake the pool.
 
 
-class Worker(Protocol):
-    def poll(self) -> str | None: ...
-    def interrupt(self) -> None: ...
-    def kill(self) -> None: ...
-
-
 class Interrupted(BaseException):
-    """Raised in an env that is out of time. Its worker then heeds only orders to close."""
+    """Raised in an env that is out of time. Its worker then follows only commands to close."""
 
 
 def allow_interrupts() -> None:
@@ -43,8 +38,8 @@ def close_env(name: str, env: Any) -> bytes:
     return _attempt(name, lambda: hasattr(env, "close") and env.close())
 
 
-def wind_up(order: bytes) -> bytes:
-    return _attempt(order.decode(), LAST_ORDERS[order])
+def run_last_command(command: bytes) -> bytes:
+    return _attempt(command.decode(), LAST_COMMANDS[command])
 
 
 def _attempt(name: str, work: Callable[[], object]) -> bytes:
@@ -69,7 +64,7 @@ def raise_closed(by_finalizer: bool) -> NoReturn:
 
 
 def close_envs(
-    channel: _core.EnvChannel, workers: Mapping[int, Worker], envs_in_slot: list[int], grace: float
+    channel: _core.EnvChannel, workers: Mapping[int, Process], envs_in_slot: list[int], grace: float
 ) -> None:
     """However it ends, as by Ctrl-C, the workers are gone afterwards."""
     try:
@@ -84,47 +79,52 @@ def close_envs(
 
 
 class _Closing:
-    """Of one worker. It is given one order at a time, after those that it has already."""
+    """Of one worker. It is given one command at a time, after those that it has already."""
 
     def __init__(
-        self, channel: _core.EnvChannel, index: int, worker: Worker, envs_in_slot: int, grace: float
+        self,
+        channel: _core.EnvChannel,
+        index: int,
+        worker: Process,
+        envs_in_slot: int,
+        grace: float,
     ) -> None:
         self._channel, self._index, self._worker, self._grace = channel, index, worker, grace
         self._slots = range(*channel.envs_of(index))
-        self._orders = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
-        self._orders += ((self._slots[0], order) for order in LAST_ORDERS)
-        self._has_ordered = self._has_interrupted = False
+        self._commands = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
+        self._commands += ((self._slots[0], command) for command in LAST_COMMANDS)
+        self._has_sent = self._has_interrupted = False
         self._deadline = time.monotonic() + grace
 
     def advance(self) -> bool:
         """Returns whether the worker has more to do."""
         channel = self._channel
         notes = channel.take(self._own(channel.failed() + channel.answered()))
-        if self._has_ordered:
+        if self._has_sent:
             for note in notes.values():
                 logger.warning("closing an EnvPool: %s", note.decode(errors="replace"))
         if not self._own(channel.busy()):
-            if not self._orders:
+            if not self._commands:
                 return False
-            slot, order = self._orders.popleft()
-            channel.send([slot], [order])
-            self._has_ordered, self._has_interrupted = True, False
+            slot, command = self._commands.popleft()
+            channel.send([slot], [command])
+            self._has_sent, self._has_interrupted = True, False
             self._deadline = time.monotonic() + self._grace
         if end := self._worker.poll():
-            return self._give_up(end) if self._orders else self._dismiss()
+            return self._give_up(end) if self._commands else self._release_slots()
         if time.monotonic() > self._deadline:
             if self._has_interrupted:
                 return self._give_up(f"was stuck for over {self._grace:g} s, and is killed")
             self._worker.interrupt()
-            self._has_interrupted, self._deadline = True, time.monotonic() + _TIME_TO_YIELD
+            self._has_interrupted, self._deadline = True, time.monotonic() + _INTERRUPT_GRACE
         return True
 
     def _give_up(self, reason: str) -> bool:
         logger.warning("closing an EnvPool: its worker %d %s", self._index, reason)
         self._worker.kill()
-        return self._dismiss()
+        return self._release_slots()
 
-    def _dismiss(self) -> bool:
+    def _release_slots(self) -> bool:
         self._channel.reset_worker(self._index)
         self._channel.take(self._own(self._channel.failed() + self._channel.answered()))
         return False

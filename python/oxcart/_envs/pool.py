@@ -1,4 +1,4 @@
-"""EnvPool: Gymnasium's vector interface, over a crew of worker processes."""
+"""EnvPool: Gymnasium's vector interface, over a set of worker processes."""
 
 import math
 import time
@@ -18,13 +18,15 @@ from oxcart import _checks
 from oxcart._cpus import cpu_count
 from oxcart._envs.batch import Batch, Loose, Rows, Spaces, copy_of
 from oxcart._envs.closing import GRACE
-from oxcart._envs.crew import Crew, Failures, Order
 from oxcart._envs.infos import Info, join_infos
-from oxcart._envs.process import Launcher
 from oxcart._envs.registry import pickle_env_specs
-from oxcart._envs.worker import Extras, Setup
+from oxcart._envs.threads import thread_variables
+from oxcart._envs.worker import Extras, Setup, run_worker
+from oxcart._envs.worker_set import Command, Failures, WorkerSet
 from oxcart._errors import Error
 from oxcart._logs import logger
+from oxcart._optional import imported_torch
+from oxcart._processes.launchers import Launcher
 from oxcart._processes.pickling import dumps
 from oxcart._processes.settings import Settings
 
@@ -46,8 +48,8 @@ def _exclusive(
 
     @wraps(method)
     def locked(pool: "EnvPool", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        pool._crew.check_open()  # A fork may have inherited the lock taken.
-        with pool._crew.lock:
+        pool._workers.check_open()  # A fork may have inherited the lock taken.
+        with pool._workers.lock:
             return method(pool, *args, **kwargs)
 
     return locked
@@ -90,10 +92,12 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._loose: list[Loose] = [{} for _ in makers]  # Of each env's last observation.
         self._restarting: set[int] = set()
         self._abandoned: list[int] = []  # Envs whose answers an error or Ctrl-C has left unread.
-        self._crew = Crew(Launcher(), len(makers), workers, _seconds("step_timeout", step_timeout))
-        weakref.finalize(self, self._crew.finalize)
+        self._workers = WorkerSet(
+            _launcher(), len(makers), workers, _seconds("step_timeout", step_timeout)
+        )
+        weakref.finalize(self, self._workers.finalize)
         try:
-            self._learn_spaces(_setups(makers, self._crew.shares, autoreset))
+            self._learn_spaces(_setups(makers, self._workers.shares, autoreset))
         except BaseException:
             self.close()
             raise
@@ -122,7 +126,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._unreset.difference_update(envs)
         self._over[envs] = False
         for env in envs:
-            self._crew.lost.pop(env, None)
+            self._workers.lost.pop(env, None)
         infos = self._absorb(extras, self._all)
         return self._batch.gather_observations(slice(None), self._loose), infos
 
@@ -156,13 +160,13 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         least = 1 if count is None else _checks.integer("count", count, 1)
         self._in_flight(least)
         self._await_steps(least, _deadline(timeout))
-        envs = sorted(self._crew.channel.answered()[: None if count is None else least])
+        envs = sorted(self._workers.channel.answered()[: None if count is None else least])
         return np.array(envs, np.int64), *self._take_steps(envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for the method `name`, or its attribute if that is no method."""
-        order = "call", _checks.instance("name", name, str), args, kwargs
-        results = self._ask_all([order] * self.num_envs)
+        command = "call", _checks.instance("name", name, str), args, kwargs
+        results = self._ask_all([command] * self.num_envs)
         return tuple(map(results.get, self._all))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -189,7 +193,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def close_extras(self, timeout: float | None = GRACE, **_: Any) -> None:
         """`close(timeout=)` gives each env so many seconds to close."""
-        self._crew.close(_seconds("timeout", timeout))
+        self._workers.close(_seconds("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -199,7 +203,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     @_exclusive
     def _learn_spaces(self, setups: list[Setup]) -> None:
-        self._crew.setups = setups
+        self._workers.setups = setups
         descriptions = self._ask_all([("describe",)] * self.num_envs)
         spaces, metadata, self.render_mode = descriptions[0]
         for env, (others, _, _) in descriptions.items():
@@ -209,43 +213,43 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space, self.single_action_space = spaces
         self.observation_space, self.action_space = (batch_space(s, self.num_envs) for s in spaces)
-        self._batch = Batch(spaces, self.num_envs, self._crew.channel)
-        self._crew.setups = [setup._replace(spaces=spaces) for setup in setups]
-        firsts = [share[0] for share in self._crew.shares]
+        self._batch = Batch(spaces, self.num_envs, self._workers.channel)
+        self._workers.setups = [setup._replace(spaces=spaces) for setup in setups]
+        firsts = [share[0] for share in self._workers.shares]
         self._ask(firsts, [("use_spaces", spaces)] * len(firsts))
 
-    # Orders other than steps.
+    # Commands other than steps.
 
     @_exclusive
-    def _ask_all(self, orders: list[Order]) -> dict[int, Any]:
+    def _ask_all(self, commands: list[Command]) -> dict[int, Any]:
         self._settle()
         self._check_idle(self._all)
-        return self._ask(self._all, orders)
+        return self._ask(self._all, commands)
 
-    def _ask(self, envs: list[int], orders: list[Order]) -> dict[int, Any]:
-        self._crew.inspect()  # A worker that died while idle is replaced, and fails no order.
+    def _ask(self, envs: list[int], commands: list[Command]) -> dict[int, Any]:
+        self._workers.inspect()  # A worker that died while idle is replaced, and fails no command.
         self._abandoned = envs
-        self._crew.order(envs, orders)
-        while failures := self._crew.wait(len(self._crew.channel.busy())):
+        self._workers.send(envs, commands)
+        while failures := self._workers.wait(len(self._workers.channel.busy())):
             if ours := failures.keys() & envs:
                 raise failures[min(ours)]
             self._recover(failures)
         self._abandoned = []
-        return self._crew.take(envs)
+        return self._workers.take(envs)
 
     def _settle(self) -> None:
         """After it, the envs that are busy have steps in flight."""
-        self._crew.check_open()
+        self._workers.check_open()
         if self._abandoned:
             self._drop(self._abandoned)
             self._abandoned = []
 
     def _drop(self, envs: list[int]) -> None:
-        """Waits for all orders, and forgets how those of `envs` went."""
-        crew, dropped = self._crew, set(envs)
-        while failures := crew.wait(len(crew.channel.busy())):
+        """Waits for all commands, and forgets how those of `envs` went."""
+        workers, dropped = self._workers, set(envs)
+        while failures := workers.wait(len(workers.channel.busy())):
             self._recover({env: error for env, error in failures.items() if env not in dropped})
-        crew.channel.take([env for env in crew.channel.busy() if env in dropped])
+        workers.channel.take([env for env in workers.channel.busy() if env in dropped])
         self._restarting -= dropped
 
     # Steps.
@@ -254,24 +258,24 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._settle()
         self._check_can_step(envs)
         loose = self._batch.put_actions(self._rows(envs), len(envs), actions)
-        lost = self._crew.lost.keys() & envs if self._crew.lost else ()
+        lost = self._workers.lost.keys() & envs if self._workers.lost else ()
         if not loose and not lost:
-            self._crew.order(envs)
+            self._workers.send(envs)
             return
-        self._crew.order(
+        self._workers.send(
             envs,
             [
-                self._restart_order(env) if env in lost else ("step", loose[row] if loose else {})
+                self._restart_command(env) if env in lost else ("step", loose[row] if loose else {})
                 for row, env in enumerate(envs)
             ],
         )
 
     def _check_idle(self, envs: list[int]) -> None:
-        if (busy := self._crew.channel.busy()) and (clashing := set(busy).intersection(envs)):
+        if (busy := self._workers.channel.busy()) and (clashing := set(busy).intersection(envs)):
             raise Error(f"the envs {sorted(clashing)} have steps in flight; call step_wait first")
 
     def _check_can_step(self, envs: list[int]) -> None:
-        lost = self._crew.lost
+        lost = self._workers.lost
         if lost and not self._restart and (failed := lost.keys() & envs):
             error = lost[min(failed)]
             text = f"the envs {sorted(failed)} need a reset, since {error}"
@@ -285,18 +289,18 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _in_flight(self, least: int) -> list[int]:
         self._settle()
-        envs = self._crew.channel.busy()
+        envs = self._workers.channel.busy()
         if len(envs) < least:
             raise Error(f"{len(envs)} steps are in flight, not {least}; call step_async first")
         return envs
 
     def _await_steps(self, count: int, deadline: float) -> None:
-        while failures := self._crew.wait(count, deadline):
+        while failures := self._workers.wait(count, deadline):
             self._recover(failures)
 
     def _recover(self, failures: Failures) -> None:
         """Restarts the envs whose steps have failed, or raises."""
-        self._crew.lost.update(failures)
+        self._workers.lost.update(failures)
         fatal = {
             env
             for env, error in failures.items()
@@ -304,12 +308,12 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         }
         self._restarting -= fatal
         if envs := sorted(failures.keys() - fatal):
-            self._crew.order(envs, [self._restart_order(env) for env in envs])
+            self._workers.send(envs, [self._restart_command(env) for env in envs])
         if fatal:
             raise failures[min(fatal)]
 
-    def _restart_order(self, env: int) -> Order:
-        error = self._crew.lost.pop(env)
+    def _restart_command(self, env: int) -> Command:
+        error = self._workers.lost.pop(env)
         logger.warning("restarting env %d, since %s", env, error)
         self._restarting.add(env)
         was_over = self._over[env] and self.autoreset_mode is AutoresetMode.NEXT_STEP
@@ -317,7 +321,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _take_steps(self, envs: list[int]) -> Step:
         batch, rows = self._batch, self._rows(envs)
-        infos = self._absorb(self._crew.take(envs), envs)
+        infos = self._absorb(self._workers.take(envs), envs)
         if self._restarting:
             self._restarting.difference_update(envs)
         terminations = copy_of(batch.terminations, rows)
@@ -338,6 +342,14 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _rows(self, envs: list[int]) -> Rows:
         return slice(None) if envs == self._all else envs
+
+
+def _launcher() -> Launcher:
+    """Its server outlives the pool, so that later pools start their workers in milliseconds."""
+    with_torch = imported_torch() is not None
+    launcher = Launcher(run_worker, thread_variables(), with_torch=with_torch, own_groups=True)
+    launcher.keep_server()
+    return launcher
 
 
 def _makers(make_env: Maker | Sequence[Maker], num_envs: int | None) -> list[Callable[[], object]]:

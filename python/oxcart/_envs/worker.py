@@ -1,4 +1,4 @@
-"""The workers of an EnvPool, and the main function of the process that forks them."""
+"""The workers of an EnvPool."""
 
 import contextlib
 import io
@@ -16,7 +16,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from oxcart import _core
-from oxcart._envs import fork_server
 from oxcart._envs.batch import Batch, Loose, Spaces, as_reward
 from oxcart._envs.closing import close_env
 from oxcart._envs.infos import Info
@@ -24,7 +23,6 @@ from oxcart._envs.registry import register_env_specs
 from oxcart._envs.worker_loop import WorkerLoop
 from oxcart._import_hook import after_torch_import
 from oxcart._optional import imported_torch
-from oxcart._processes.interpreter import ProcessState
 from oxcart._processes.settings import Settings
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -43,7 +41,7 @@ class Setup(NamedTuple):
 
 
 class _Worker(WorkerLoop):
-    """Each slot holds one env. An order with no note is a step."""
+    """Each slot holds one env. A command with no note is a step."""
 
     def __init__(self, channel: _core.EnvWorkerChannel, setup: Setup) -> None:
         super().__init__(channel)
@@ -102,7 +100,7 @@ class _Worker(WorkerLoop):
     def set_attr(self, index: int, name: str, value: Any) -> None:
         self._untimed_env(index).set_wrapper_attr(name, value)
 
-    def _next_order(self) -> tuple[int, bytes]:
+    def _next_command(self) -> tuple[int, bytes]:
         """Carries out the steps that come before it."""
         while True:
             if self._plain_steps:
@@ -165,17 +163,17 @@ class _Worker(WorkerLoop):
 
     @cached_property
     def _makers(self) -> dict[int, Callable[[], object]]:
-        """Loaded within an order, so that a failure has somewhere to go."""
+        """Loaded within a command, so that a failure has somewhere to go."""
         register_env_specs(self._setup.registry)
         makers: dict[int, Callable[[], object]] = pickle.loads(self._setup.makers)
         self._setup.settings.restore()  # After the imports, as in the parent.
         return makers
 
 
-_torch_seed = 0  # The latest, kept for an env that imports torch after it was set.
+_torch_seed: int | None = None  # It is kept for an env that imports torch after it was set.
 
 
-def _seed_globals(seed: int | None) -> None:
+def _seed_globals(seed: int) -> None:
     """For envs that draw from them. Each gets a stream apart from the env's own of that seed."""
     global _torch_seed
     (sequence,) = np.random.SeedSequence(seed).spawn(1)
@@ -187,21 +185,15 @@ def _seed_globals(seed: int | None) -> None:
 
 
 def _seed_torch() -> None:
-    sys.modules["torch"].default_generator.manual_seed(_torch_seed)
+    if _torch_seed is not None:
+        sys.modules["torch"].default_generator.manual_seed(_torch_seed)
 
 
-def _run_worker(channel_fd: int, start: tuple[ProcessState, bytes]) -> NoReturn:
-    state, pickled_setup = start
-    state.restore()
+def run_worker(channel_fd: int, pickled_setup: bytes) -> NoReturn:
     setup: Setup = pickle.loads(pickled_setup)
     channel = _core.EnvWorkerChannel(channel_fd, setup.worker)
     os.close(channel_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A worker may be killed.
-    _seed_globals(None)  # Every fork starts with the same state.
     after_torch_import(_seed_torch)
     _Worker(channel, setup).serve()
-
-
-def main(parent: int, requests_fd: int) -> NoReturn:
-    fork_server.serve(parent, requests_fd, _run_worker)

@@ -1,6 +1,6 @@
-"""What the workers of every kind of pool do: carry out orders one after another, and then close.
+"""What the workers of every kind of pool do: carry out commands one after another, and then close.
 
-Until the first `CLOSE`, an order's note holds the name of a method, and its arguments.
+Until the first `CLOSE`, a command's note holds the name of a method, and its arguments.
 """
 
 import pickle
@@ -11,16 +11,16 @@ import cloudpickle
 from oxcart import _core
 from oxcart._envs.closing import (
     CLOSE,
-    LAST_ORDERS,
+    LAST_COMMANDS,
     Interrupted,
     allow_interrupts,
     describe_failure,
-    wind_up,
+    run_last_command,
 )
 
 
 class WorkerLoop:
-    """A subclass has the methods that orders name. Each takes the index of the order's slot."""
+    """A subclass has the methods that commands name. Each takes the index of the command's slot."""
 
     def __init__(self, channel: _core.EnvWorkerChannel) -> None:
         self._channel = channel
@@ -30,7 +30,7 @@ class WorkerLoop:
         allow_interrupts()
         while True:
             try:
-                index, note = self._next_order()
+                index, note = self._next_command()
                 if note == CLOSE:
                     break
                 method, *arguments = pickle.loads(note)
@@ -44,10 +44,10 @@ class WorkerLoop:
             if note == CLOSE:
                 channel.answer(self._close_env(index))
             else:
-                channel.answer(wind_up(note) if note in LAST_ORDERS else b"")
+                channel.answer(run_last_command(note) if note in LAST_COMMANDS else b"")
             index, note = channel.next()
 
-    def _next_order(self) -> tuple[int, bytes]:
+    def _next_command(self) -> tuple[int, bytes]:
         return self._channel.next()
 
     def _close_env(self, index: int) -> bytes:

@@ -1,1 +1,1 @@
-"""Starts the processes of actors and env pools."""
+"""Starts the processes of actors and env pools. A launcher asks a fork server for each."""

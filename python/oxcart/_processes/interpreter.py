@@ -1,9 +1,10 @@
 """Starts a new interpreter that sees what this one does.
 
-A fork would inherit OpenMP's and CUDA's state.
+A fork of the program would inherit OpenMP's and CUDA's state.
 """
 
 import builtins
+import ctypes
 import importlib
 import os
 import pickle
@@ -13,6 +14,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import IO, Any
 
 # The parent's script is not run again, so it needs no main guard. Ctrl-C is the parent's to act on.
@@ -31,8 +33,8 @@ module.main(int(parent), int(channel))
 class ProcessState:
     """What a child is to see of this process, as it is at this moment."""
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
-        self.variables = variables  # With None it inherits them, and so those that C code has set.
+    def __init__(self, added_variables: Mapping[str, str]) -> None:
+        self.variables = {**_environment(), **added_variables}
         self.argv, self._orig_argv = list(sys.argv), list(sys.orig_argv)
         self.path = list(sys.path)
         self._cores = os.sched_getaffinity(0)
@@ -45,10 +47,9 @@ class ProcessState:
         self._folder = _present_folder()
 
     def restore(self) -> None:
-        if self.variables is not None:
-            os.environ.clear()
-            os.environ.update(self.variables)
-            time.tzset()
+        os.environ.clear()
+        os.environ.update(self.variables)
+        time.tzset()
         if self._folder and self._folder != _present_folder():
             os.chdir(self._folder)
         sys.argv[:], sys.orig_argv[:], sys.path[:] = self.argv, self._orig_argv, self.path
@@ -60,6 +61,15 @@ class ProcessState:
             (action, message, _category(*name), module, line)
             for action, message, name, module, line in self._filters
         ]
+
+
+def _environment() -> dict[str, str]:
+    """Unlike `os.environ`, it has the variables that C code has set."""
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    # This runs no bytecode, so no other thread can move the array meanwhile.
+    copies = list(takewhile(bool, entries)) if entries else []
+    parts = (os.fsdecode(entry).partition("=") for entry in copies)
+    return {name: text for name, equals, text in parts if name and equals}
 
 
 def _present_folder() -> str | None:
@@ -82,12 +92,11 @@ class _CategoryByName(type):
 
 
 def start_python(
-    module: str, channel: int, own_group: bool = False, state: ProcessState | None = None
+    modules: list[str], channel: int, own_group: bool, state: ProcessState
 ) -> subprocess.Popen[bytes]:
-    """Runs the module's `main` with this process's id and the descriptor `channel`."""
-    state = state or ProcessState()
+    """Imports the modules, and calls the last one's `main` with this process's id and `channel`."""
     with memory_file((state.path, state.argv), state) as setup:
-        arguments = module, os.getpid(), channel, setup.fileno()
+        arguments = " ".join(modules), os.getpid(), channel, setup.fileno()
         return subprocess.Popen(
             [sys.executable, *_interpreter_flags(), "-P", "-c", _BOOTSTRAP, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
@@ -111,7 +120,3 @@ def _interpreter_flags() -> list[str]:
     for name, value in sys._xoptions.items():
         flags += "-X", name if value is True else f"{name}={value}"
     return [*flags, "-u"] if getattr(sys.__stdout__, "write_through", False) else flags
-
-
-def describe_exit(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -21,10 +21,11 @@ from torch import Tensor
 from oxcart import Timeout, _checks, _core
 from oxcart._envs.casts import changed_by_cast, common_dtype
 from oxcart._envs.closing import Interrupted, close_env, describe_failure
-from oxcart._envs.crew import Crew
-from oxcart._envs.process import InheritingLauncher
+from oxcart._envs.threads import limit_later_libraries, limit_loaded_libraries
 from oxcart._envs.worker_loop import WorkerLoop
+from oxcart._envs.worker_set import WorkerSet
 from oxcart._processes.finalization import flush_output
+from oxcart._processes.launchers import InheritingLauncher
 from oxcart.moolib import _arguments
 
 Fields: TypeAlias = dict[str, NDArray[Any]]  # The observation's arrays, "reward" and "done".
@@ -51,15 +52,18 @@ class EnvPool:
         self._shares = [
             range(i * size // workers, (i + 1) * size // workers) for i in range(workers)
         ]
+        run_worker = partial(_run_worker, create_env, self._shares, batches)
         with _arguments.runtime_errors():
-            self._crew = Crew(
-                InheritingLauncher(partial(_run_worker, create_env, self._shares, batches)),
+            with limit_loaded_libraries():
+                launcher = InheritingLauncher(run_worker, limit_later_libraries)
+            self._workers = WorkerSet(
+                launcher,
                 workers * batches,
                 workers,
                 envs_in_slot=[len(share) for share in self._shares],
                 name_slot=lambda slot: f"an env of batch {slot % batches}",
             )
-        weakref.finalize(self, self._crew.finalize)
+        weakref.finalize(self, self._workers.finalize)
         self._begun: set[int] = set()
         self._uncollected: set[int] = set()
         self._failures: dict[int, str] = {}  # By batch.
@@ -78,16 +82,16 @@ class EnvPool:
                 f"not {action.dtype} of shape {list(action.shape)}"
             )
         actions = action.tolist()
-        self._crew.check_open()  # A fork may have inherited the lock taken.
-        with self._crew.lock, _arguments.runtime_errors():
+        self._workers.check_open()  # A fork may have inherited the lock taken.
+        with self._workers.lock, _arguments.runtime_errors():
             if failure := self._failure(batch, self._slots(batch)):
                 raise RuntimeError(f"batch {batch} cannot go on, since {failure}")
             if batch in self._uncollected:
                 raise RuntimeError(f"batch {batch} was stepped again before its result was taken")
             if batch in self._begun and min(actions) < 0:
                 raise RuntimeError(f"actions cannot be negative, and one is {min(actions)}")
-            orders = [("step", actions[s.start : s.stop], self._layout) for s in self._shares]
-            self._crew.order(self._slots(batch), orders)
+            commands = [("step", actions[s.start : s.stop], self._layout) for s in self._shares]
+            self._workers.send(self._slots(batch), commands)
             self._begun.add(batch)
             self._uncollected.add(batch)
         return EnvStepperFuture(self, batch)
@@ -96,24 +100,24 @@ class EnvPool:
         return list(range(batch, len(self._shares) * self._num_batches, self._num_batches))
 
     def _failure(self, batch: int, slots: list[int]) -> str | None:
-        errors = (str(self._crew.lost[slot]) for slot in slots if slot in self._crew.lost)
+        errors = (str(self._workers.lost[slot]) for slot in slots if slot in self._workers.lost)
         return self._failures.get(batch) or next(errors, None)
 
     def _collect(self, batch: int) -> Fields:
-        crew, slots = self._crew, self._slots(batch)
+        workers, slots = self._workers, self._slots(batch)
         while True:
-            crew.check_open()
-            with crew.lock, suppress(Timeout):
-                answered = crew.channel.answered()
+            workers.check_open()
+            with workers.lock, suppress(Timeout):
+                answered = workers.channel.answered()
                 missing = [slot for slot in slots if slot not in answered]
                 if failure := self._failure(batch, missing):
                     raise RuntimeError(failure)
                 if missing:
                     deadline = time.monotonic() + _UNLOCK_EVERY
-                    crew.lost.update(crew.wait(len(answered) + len(missing), deadline))
+                    workers.lost.update(workers.wait(len(answered) + len(missing), deadline))
                     continue
                 try:
-                    return self._assemble(batch, crew.take(slots))
+                    return self._assemble(batch, workers.take(slots))
                 except (RuntimeError, ValueError, OSError) as error:
                     self._failures[batch] = str(error)
 
@@ -140,9 +144,9 @@ class EnvPool:
             shape = self._num_batches, self._batch_size, *value.shape
             layout.append((key, shape, value.dtype.newbyteorder("=").str, size))
             size += math.ceil(math.prod(shape) * value.itemsize / _ALIGNMENT) * _ALIGNMENT
-        self._crew.channel.make_batch(size)
+        self._workers.channel.make_batch(size)
         self._layout = layout
-        return _map_arrays(layout, self._crew.channel)
+        return _map_arrays(layout, self._workers.channel)
 
     def _widen(self, key: str, column: NDArray[Any], values: dict[int, NDArray[Any]]) -> Any:
         """Copies `column` to a dtype that also holds `values`, and all such values before them."""
@@ -212,9 +216,9 @@ class EnvRunner(WorkerLoop):
         reward, done = float(result[1]), bool(result[2]) or is_truncated
         return _make_row(_reset(envs[index]) if done else result[0], reward, done)
 
-    def _next_order(self) -> tuple[int, bytes]:
+    def _next_command(self) -> tuple[int, bytes]:
         flush_output()  # The worker may be killed while it waits.
-        return super()._next_order()
+        return super()._next_command()
 
     def _close_env(self, index: int) -> bytes:
         batch = index % self._num_batches

@@ -24,6 +24,28 @@ def never(address):
     assert not {"torch", "gymnasium", "matplotlib", "rich"} & set(sys.modules)
 
 
+def in_an_env():
+    import gymnasium
+
+    class Env(gymnasium.Wrapper):
+        def has_torch(self):
+            return "torch" in sys.modules
+
+        def draw(self):
+            import torch
+
+            return torch.rand(1).item()
+
+    with oxcart.EnvPool(lambda: Env(gymnasium.make("CartPole-v1")), 1) as pool:
+        pool.reset(seed=3)
+        assert pool.step([0])[1].tolist() == [1]
+        assert pool.call("has_torch") == (False,)
+        first = pool.call("draw")
+        pool.reset(seed=3)
+        assert pool.call("draw") == first
+    assert "torch" not in sys.modules
+
+
 def in_handlers():
     """Two handlers import it at once, and a third after it has waited for them."""
     peer = oxcart.Peer("peer")

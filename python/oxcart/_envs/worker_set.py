@@ -1,4 +1,4 @@
-"""A pool's workers: gives them orders, awaits their answers, and finds the dead and the stuck."""
+"""A pool's workers: sends commands, awaits answers, and finds workers that are dead or stuck."""
 
 import math
 import os
@@ -10,19 +10,20 @@ from typing import Any, TypeAlias
 
 from oxcart import _core
 from oxcart._envs.closing import GRACE, close_envs, raise_closed
-from oxcart._envs.process import InheritingLauncher, Launcher, Process
 from oxcart._envs.threads import may_spin
 from oxcart._errors import EnvError, EnvTimeout, Error, Timeout
+from oxcart._processes.launchers import InheritingLauncher, Launcher
 from oxcart._processes.pickling import dumps
+from oxcart._processes.process import Process
 
-Order: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
-# By env. The error's own index is the culprit's, which may be another env of the same worker.
+Command: TypeAlias = tuple[Any, ...]  # A method of the worker, and its arguments.
+# By env. The error's own index names the env that failed, which may be another of the worker's.
 Failures: TypeAlias = dict[int, EnvError]
 
 _INSPECT_EVERY = 0.05  # Seconds.
 
 
-class Crew:
+class WorkerSet:
     """Its user holds `lock`, so that any thread may close it.
 
     Each slot of the channel is called an env here. Where a slot stands for several, `envs_in_slot`
@@ -46,7 +47,7 @@ class Crew:
         self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
         self._launcher, self._step_timeout = launcher, step_timeout
         self._envs_in_slot, self._name_slot = envs_in_slot or [1] * workers, name_slot
-        self._processes: dict[int, Process] = {}  # By worker. The next order starts the missing.
+        self._processes: dict[int, Process] = {}  # By worker. `send` starts any that is missing.
         self._inspect_at = 0.0
         self._pid = os.getpid()
         self._is_closed = self._is_finalized = False
@@ -57,9 +58,9 @@ class Crew:
         if os.getpid() != self._pid:
             raise Error("this EnvPool was inherited through a fork; make a new one in the child")
 
-    def order(self, envs: list[int], orders: Sequence[Order] = ()) -> None:
-        """There is an order for each env, or none for plain steps."""
-        notes = [dumps(f"the arguments of {order[0]}", order) for order in orders]
+    def send(self, envs: list[int], commands: Sequence[Command] = ()) -> None:
+        """There is a command for each env, or none for plain steps."""
+        notes = [dumps(f"the arguments of {command[0]}", command) for command in commands]
         if len(self._processes) < len(self.setups):
             self.check_open()
             for worker, setup in enumerate(self.setups):
@@ -72,7 +73,7 @@ class Crew:
         """Waits until `count` envs have answered or some have failed, which are then idle."""
         while True:
             now = time.monotonic()
-            # By the clock, since the healthy envs alone may end every wait.
+            # This goes by the clock, since the healthy envs alone may end every wait.
             if now >= self._inspect_at:
                 self.check_open()
                 self._inspect_at = now + _INSPECT_EVERY
@@ -97,7 +98,7 @@ class Crew:
             name = self._name_slot(env)
             if end:
                 text = f"{name} died: its worker {end}"
-                error = EnvError(text if started else f"{text} between orders", index=env)
+                error = EnvError(text if started else f"{text} between commands", index=env)
             elif seconds > self._step_timeout:
                 process.kill()
                 text = f"{name} was stuck for the step_timeout of {self._step_timeout:g} s"
