@@ -44,9 +44,8 @@ def main() -> None:
         with ExitStack() as actors:
             first.append(measure(actors))  # This one starts the fork server.
             second.append(measure(actors))
-    print(
-        "| Actor | To its first answer | Peak resident memory | Imports torch |\n|---|---|---|---|"
-    )
+    print("| Actor | To its first answer | Peak resident memory | Imports torch |")
+    print("|---|---|---|---|")
     for name, samples in ("The first", first), ("One beside it", second):
         seconds, megabytes, has_torch = zip(*samples, strict=True)
         cells = f"{median(seconds):.3f} s", f"{max(megabytes):.0f} MB", any(has_torch)

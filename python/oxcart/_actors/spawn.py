@@ -1,4 +1,4 @@
-"""Starts an actor in a new process, and looks after it. `spawned` is the other end."""
+"""Starts an actor in a new process, and ends it. `spawned` is the other end."""
 
 import atexit
 import os
@@ -20,7 +20,7 @@ from oxcart._processes.pickling import dumps
 from oxcart._processes.settings import Settings
 from oxcart._trees.containers import registrations
 
-# Seconds, after which an actor is killed.
+# An actor is killed after so many seconds.
 _GRACE = THREAD_GRACE + 2.0  # For its method and its threads to end.
 _CLEANUP_GRACE = 60.0  # For its finalizers and exit handlers, which may be saving its work.
 
@@ -101,7 +101,7 @@ class Actor(Remote):
 
         def watch() -> None:  # No process will take its place, so calls need not wait for one.
             end = f"the actor {name!r} {process.wait()}"
-            if process.has_crashed():  # There may be no call that tells of it.
+            if process.has_crashed():  # There may be no call that reports it.
                 logger.warning("%s", end)
             peer._end(0.0, end)
 
@@ -111,7 +111,7 @@ class Actor(Remote):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._process in _running:  # It is not, in a forked child.
+        if self._process in _running:  # A fork of this process must not end the actor.
             self._peer.close()
             self._process.end()
 
@@ -153,7 +153,7 @@ def spawn(
 
 
 def _classes() -> list[bytes]:
-    """One that cannot be pickled is left out: the actor may never need it."""
+    """Pickles the known container classes. Any that fails is left out, as it may not be needed."""
     pickled = []
     for registration in registrations():
         with suppress(Exception):

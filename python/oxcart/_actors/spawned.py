@@ -23,7 +23,7 @@ from oxcart._trees.containers import register
 # Seconds from when the actor is to end.
 _METHOD_GRACE = 1.0  # For a running method to return.
 THREAD_GRACE = 5.0  # For its threads to end.
-# The usual signals are the actor's to handle.
+# These are real-time signals, since the actor may handle the usual ones.
 _END_METHOD = signal.SIGRTMAX
 _LEAVE_THREADS = signal.SIGRTMAX - 1
 
@@ -134,7 +134,7 @@ def _exit_without_threads(*_: object) -> None:
 
 
 def _begin_cleanup(channel: Connection) -> None:
-    """Tells the parent, which allows more time for that. The actor's finalizers are part of it."""
+    """Asks the parent for the time to clean up, and drops the actor so that its finalizers run."""
     global _actor, _is_joining_threads
     _is_joining_threads = False
     with suppress(OSError):

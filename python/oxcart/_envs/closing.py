@@ -66,7 +66,7 @@ def raise_closed(by_finalizer: bool) -> NoReturn:
 def close_envs(
     channel: _core.EnvChannel, workers: Mapping[int, Process], envs_in_slot: list[int], grace: float
 ) -> None:
-    """However it ends, as by Ctrl-C, the workers are gone afterwards."""
+    """The workers are gone afterwards, even if Ctrl-C interrupts this."""
     try:
         closings = [
             _Closing(channel, *each, envs_in_slot[each[0]], grace) for each in workers.items()
@@ -79,7 +79,7 @@ def close_envs(
 
 
 class _Closing:
-    """Of one worker. It is given one command at a time, after those that it has already."""
+    """Closes one worker. It sends one command at a time, after those that are in flight."""
 
     def __init__(
         self,

@@ -238,7 +238,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         return self._workers.take(envs)
 
     def _settle(self) -> None:
-        """After it, the envs that are busy have steps in flight."""
+        """Drops abandoned commands, so that every env that is busy has a step in flight."""
         self._workers.check_open()
         if self._abandoned:
             self._drop(self._abandoned)

@@ -10,7 +10,7 @@ from oxcart._processes.pickling import dumps
 
 
 def pickle_env_specs() -> list[bytes]:
-    """One that cannot be pickled is left out: it may never be needed."""
+    """A spec that cannot be pickled is left out, since it may never be needed."""
     pickled = []
     if gymnasium := sys.modules.get("gymnasium"):
         for spec in list(gymnasium.registry.values()):

@@ -17,7 +17,7 @@ _NUMEXPR = "NUMEXPR_NUM_THREADS", "NUMEXPR_MAX_THREADS"
 
 
 def may_spin(workers: int) -> bool:
-    """A spinner gives up its core to whoever needs one, but spends a quota like any work."""
+    """A spinning worker yields its core to other threads, but it still uses up a CPU quota."""
     cpus = cpu_count()
     return workers < cpus or cpus == len(os.sched_getaffinity(0))
 
@@ -30,7 +30,7 @@ def thread_variables() -> dict[str, str]:
 
 @contextmanager
 def limit_loaded_libraries() -> Iterator[None]:
-    """For forks to inherit. In the child, it would make OpenBLAS start its threads anew."""
+    """Sets limits for forks to inherit. Setting them in a fork would restart OpenBLAS's threads."""
     with extra("envs"):
         from threadpoolctl import threadpool_limits
 
@@ -46,9 +46,9 @@ def limit_loaded_libraries() -> Iterator[None]:
 
 
 def limit_later_libraries() -> None:
-    """For a fork: torch, which keeps a count of its own, and the libraries that it loads itself."""
+    """In a fork, limits torch, which keeps its own count, and the libraries that load later."""
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # OpenMP's threads did not come along.
+        torch.set_num_threads(1)  # OpenMP's threads do not exist in a fork.
     variables = thread_variables()
     if "numba" in sys.modules:  # It refuses a change, once it has started its threads.
         variables.pop(_NUMBA, None)

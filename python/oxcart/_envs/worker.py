@@ -79,12 +79,12 @@ class _Worker(WorkerLoop):
         return self._finish_step(index, self._envs[index].step(action))
 
     def restart(self, index: int, last: Loose, was_over: bool) -> Extras:
-        """Stands in for a step of an env that was lost."""
+        """Makes a lost env anew, in place of its step."""
         with contextlib.suppress(Exception):
             self._envs.pop(index).close()
         self._channel.restart_clock()
         env, info = self._env(index), {"restarted": True}
-        observation, first_info = env.reset()  # In every mode, to find one that is beyond repair.
+        observation, first_info = env.reset()  # Every mode resets, to find an env that is broken.
         self._over.discard(index)
         if was_over:
             return self._record(index, observation, 0.0, False, False, first_info | info)
@@ -101,7 +101,7 @@ class _Worker(WorkerLoop):
         self._untimed_env(index).set_wrapper_attr(name, value)
 
     def _next_command(self) -> tuple[int, bytes]:
-        """Carries out the steps that come before it."""
+        """Carries out plain steps until another command comes, and returns that."""
         while True:
             if self._plain_steps:
                 index, note, stepped = self._plain_steps.run(self._envs, self._over)
@@ -163,7 +163,7 @@ class _Worker(WorkerLoop):
 
     @cached_property
     def _makers(self) -> dict[int, Callable[[], object]]:
-        """Loaded within a command, so that a failure has somewhere to go."""
+        """They are loaded during a command, so that a failure can be its answer."""
         register_env_specs(self._setup.registry)
         makers: dict[int, Callable[[], object]] = pickle.loads(self._setup.makers)
         self._setup.settings.restore()  # After the imports, as in the parent.
@@ -174,7 +174,7 @@ _torch_seed: int | None = None  # It is kept for an env that imports torch after
 
 
 def _seed_globals(seed: int) -> None:
-    """For envs that draw from them. Each gets a stream apart from the env's own of that seed."""
+    """Seeds the global generators, with streams that differ from the env's own for that seed."""
     global _torch_seed
     (sequence,) = np.random.SeedSequence(seed).spawn(1)
     for_numpy, for_python, _torch_seed = sequence.generate_state(3).tolist()

@@ -44,7 +44,7 @@ class WorkerSet:
         self.shares = [range(*self.channel.envs_of(worker)) for worker in range(workers)]
         # By worker, for those that start from now on. By default, each is told only its index.
         self.setups: Sequence[object] = range(workers)
-        self.lost: Failures = {}  # Envs whose episode cannot go on. The pool keeps it, too.
+        self.lost: Failures = {}  # Envs whose episode cannot go on. The pool updates it too.
         self._launcher, self._step_timeout = launcher, step_timeout
         self._envs_in_slot, self._name_slot = envs_in_slot or [1] * workers, name_slot
         self._processes: dict[int, Process] = {}  # By worker. `send` starts any that is missing.
@@ -117,7 +117,7 @@ class WorkerSet:
     def close(self, grace: float) -> None:
         if os.getpid() != self._pid:
             return
-        self._is_closed, self._inspect_at = True, 0.0  # A thread that is waiting lets go.
+        self._is_closed, self._inspect_at = True, 0.0  # A waiting thread then drops the lock.
         with self.lock:
             processes, self._processes = self._processes, {}
             close_envs(self.channel, processes, self._envs_in_slot, grace)

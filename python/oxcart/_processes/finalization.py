@@ -18,14 +18,14 @@ _PLAIN_FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
 
 
 def disown_inherited() -> None:
-    """For a fork of a user's program, whose exit handlers and files are not this one's to end."""
+    """Keeps a fork of a program from running that program's exit handlers or closing its files."""
     # The older handlers would run after this. To drop them would free what they alone refer to.
     atexit.register(_write_out_and_exit, with_c_streams=False)
     gc.freeze()
 
 
 def join_threads() -> None:
-    """Those that are no daemons, and executors' too. multiprocessing ends a child this way."""
+    """Joins executors and all threads but daemons, as multiprocessing does in its children."""
     threading._shutdown()  # type: ignore[attr-defined]
 
 
@@ -64,7 +64,7 @@ def flush_output() -> None:
 
 
 def _open_files() -> list[io.IOBase]:
-    """Those that are being written. A pipe or a socket could block for ever."""
+    """The regular files that are open for writing. A pipe or a socket could block for ever."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     return [each for each in objects if type(each) in kinds and _writes_to_disk(each)]

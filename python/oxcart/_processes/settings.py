@@ -61,7 +61,7 @@ def _restore_torch_settings(pickled: bytes) -> None:
 
 
 class Settings:
-    """As they are at this moment."""
+    """The settings of torch and logging, as they are at this moment."""
 
     def __init__(self, with_threads: bool) -> None:
         self._torch = _pickle_torch_settings(with_threads) if imported_torch() else None
@@ -99,7 +99,7 @@ def _add_until_configured(handlers: list[logging.Handler]) -> None:
 
 
 def _describe(handler: logging.Handler) -> bytes | None:
-    """None unless two processes can write to its destination at once."""
+    """Pickles how to make the handler, if two processes can write to its destination at once."""
     make: Callable[[], logging.Handler]
     if type(handler) is logging.FileHandler and handler.mode == "a":
         make = partial(logging.FileHandler, handler.baseFilename, "a", handler.encoding, True)
