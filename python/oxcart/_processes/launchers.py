@@ -5,7 +5,6 @@ import random
 import re
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import traceback
@@ -106,20 +105,21 @@ class _Server:
     """It ends when nothing refers to it."""
 
     def __init__(self, modules: list[str], own_group: bool, state: ProcessState) -> None:
+        self._parent = os.getpid()
         self.requests, theirs = socket.socketpair()
         with theirs:
             self._popen = start_python([*modules, __name__], theirs.fileno(), own_group, state)
-        weakref.finalize(self, _end_server, self.requests, self._popen, os.getpid()).atexit = False
 
     def is_running(self) -> bool:
         return self._popen.poll() is None
 
-
-def _end_server(requests: socket.socket, popen: subprocess.Popen[bytes], parent: int) -> None:
-    requests.close()
-    if os.getpid() == parent:
-        popen.kill()
-    popen.wait()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # `weakref.finalize` does nothing in the exit handler that ends the last actors.
+        if hasattr(self, "_popen") and not is_finalizing():
+            self.requests.close()
+            if os.getpid() == self._parent:
+                self._popen.kill()
+            self._popen.wait()
 
 
 _servers: weakref.WeakValueDictionary[str, _Server] = weakref.WeakValueDictionary()
