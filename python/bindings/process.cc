@@ -2,9 +2,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <csignal>
-#include <thread>
 
 #include "bindings.h"
 #include "oxcart/batching/kernel_launcher.h"
@@ -13,16 +11,7 @@
 namespace oxcart::python {
 namespace {
 
-// A C++ thread, so that a held GIL cannot delay it. The kernel's parent-death signal would not do:
-// it follows the thread that started the process.
-void exit_with_parent(pid_t parent) {
-  std::thread([parent] {
-    while (getppid() == parent) std::this_thread::sleep_for(std::chrono::milliseconds(250));
-    _exit(1);
-  }).detach();
-}
-
-// For the child of a main thread. Unlike the above, it acts at once and on a stopped process too.
+// For the child of a main thread. It acts at once, and on a stopped process too.
 void die_with_parent(pid_t parent) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
@@ -39,7 +28,6 @@ py::dict build_info() {
 }  // namespace
 
 void bind_process(py::module_& module) {
-  module.def("exit_with_parent", &exit_with_parent);
   module.def("die_with_parent", &die_with_parent);
   module.def("build_info", &build_info);
 }
