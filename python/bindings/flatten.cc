@@ -238,7 +238,7 @@ class Flattener {
   }
 
   bool add_tensor(py::handle tensor) {
-    if (std::optional<Array> array = to_array_if_plain(tensor)) {
+    if (std::optional<Array> array = capture_if_plain(tensor)) {
       prepare_to_copy(*array);
       out_.leaf(std::move(*array));
       return true;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
+#include <cstring>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -49,9 +50,10 @@ py::object ask(py::handle method, py::handle self) {
   return answer;
 }
 
-// DLPack would export a conjugate or negative view, or a zero tensor, without a word. The public
-// `is_neg` gives up the GIL, so beside a busy thread each tensor would cost a switch interval.
-bool is_lazy(const TorchApi& torch, py::handle tensor) {
+// DLPack would export a conjugate or negative view without a word. Python's `is_neg` gives up the
+// GIL, so beside a busy thread each tensor would cost a switch interval.
+bool is_lazy_view(const TorchApi& torch, py::handle tensor) {
+  if (const std::optional<bool> answer = torch.abi->is_lazy_view(tensor)) return *answer;
   const auto flags = py::reinterpret_steal<py::object>(try_function(torch.lazy_flags, tensor));
   if (!flags) PyErr_Clear();
   return !flags || PyDict_GET_SIZE(flags.ptr()) > 0;
@@ -91,58 +93,72 @@ std::optional<dlpack::Tensor> borrow(const TorchApi& torch, py::handle tensor) {
   return std::nullopt;
 }
 
-// Gives the view a buffer that holds the storage, or returns false if it lies outside that.
-bool hold_storage(const TorchApi& torch, py::object storage, Array& view) {
-  const std::span<char> memory = memory_of(torch, storage);
-  if (!is_inside(view, memory)) return false;
+void hold(py::object storage, std::span<char> memory, Array& view) {
   view.buffer =
       Buffer::adopt(memory.data(), memory.size(), HeldStorage{PythonRef(std::move(storage))});
-  return true;
 }
 
-bool is_nested_or_has_no_code(const TorchApi& torch, py::handle tensor) {
-  const std::optional<DType> dtype = find_dtype(torch, read(torch.dtype, tensor));
-  return !dtype || !dlpack::code_of(dtype->scalar) || is_true(read(torch.is_nested, tensor));
-}
-
-std::optional<ElementType> element_type_of(const TorchApi& torch, py::handle tensor,
-                                           dlpack::DataType code) {
-  const auto found = std::ranges::find(torch.coded_types, code, &TorchApi::CodedType::code);
-  if (found == torch.coded_types.end()) return std::nullopt;
-  // Torch exports its integers of fewer bits as whole bytes.
-  const bool is_shared =
-      found->scalar == ElementType::kUInt8 || found->scalar == ElementType::kInt8;
-  const py::handle dtype = torch.dtypes[static_cast<std::size_t>(found->scalar)];
-  if (is_shared && !read(torch.dtype, tensor).is(dtype)) return std::nullopt;
-  return found->scalar;
-}
-
-// The fast path, which runs no Python code. Each question to torch costs about 500 instructions.
-std::optional<Array> view_if_plain(const TorchApi& torch, py::handle tensor) {
-  if (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type)) {
+// The fast path, which runs no Python code. It makes the empty array `view` show the tensor, and
+// returns the memory of its storage, which nothing holds yet. The view is filled in place, since
+// moving an array costs as much as all the rest.
+std::optional<std::span<char>> view_if_plain(const TorchApi& torch, py::handle tensor,
+                                             Array& view) {
+  if (!torch.abi ||
+      (!is_exactly(tensor, torch.tensor_type) && !is_exactly(tensor, torch.parameter_type))) {
     return std::nullopt;
   }
-  // DLPack spends a millisecond on a backtrace to refuse a nested tensor, or an odd dtype. A
-  // program that has sent one asks first from then on, and other programs are spared two questions.
+  const auto scalar = static_cast<std::size_t>(torch.abi->dtype(tensor));
+  if (scalar >= torch.codes.size() || !torch.codes[scalar] || !torch.abi->is_strided(tensor) ||
+      is_lazy_view(torch, tensor)) {
+    return std::nullopt;
+  }
+  // DLPack spends a millisecond on a backtrace to refuse a nested tensor. A program that has sent
+  // one asks first from then on, and other programs are spared the question.
   static bool has_been_refused = false;
-  if (has_been_refused && is_nested_or_has_no_code(torch, tensor)) return std::nullopt;
-  py::object storage = storage_of(torch, tensor);
-  if (!storage) return std::nullopt;
+  if (has_been_refused && is_true(read(torch.is_nested, tensor))) return std::nullopt;
   const std::optional<dlpack::Tensor> borrowed = borrow(torch, tensor);
   has_been_refused |= !borrowed;
   const auto device = borrowed ? dlpack::device_of(borrowed->device) : std::nullopt;
-  if (!device) return std::nullopt;
-
-  // The borrowed sizes are copied before anything lets another thread change them.
-  std::optional<Array> view = dlpack::view_of(
-      *borrowed, {ElementType::kUndefined, borrowed->dtype.bits / CHAR_BIT, {}}, *device);
-  const std::optional<ElementType> scalar = element_type_of(torch, tensor, borrowed->dtype);
-  if (scalar && !is_lazy(torch, tensor) && hold_storage(torch, std::move(storage), *view)) {
-    view->dtype.scalar = *scalar;
-  } else {
-    view.reset();
+  if (!device || borrowed->dtype != *torch.codes[scalar] ||
+      (borrowed->ndim > 0 && borrowed->strides == nullptr)) {
+    return std::nullopt;
   }
-  return view;
+
+  view.dtype.scalar = static_cast<ElementType>(scalar);
+  view.dtype.itemsize = borrowed->dtype.bits * borrowed->dtype.lanes / CHAR_BIT;
+  view.data = static_cast<char*>(borrowed->data) + borrowed->byte_offset;
+  view.device = *device;
+  for (std::int32_t dim = 0; dim < borrowed->ndim; ++dim) {
+    view.sizes.push_back(borrowed->shape[dim]);
+    view.strides.push_back(borrowed->strides[dim] * view.dtype.itemsize);
+  }
+  // A tensor with no elements has no address. A zero tensor's storage starts at null.
+  std::span<char> memory;
+  if (view.data != nullptr) {
+    memory = {view.data - torch.abi->storage_offset(tensor) * view.dtype.itemsize,
+              static_cast<std::size_t>(torch.abi->storage_size(tensor))};
+  }
+  return is_inside(view, memory) ? std::optional(memory) : std::nullopt;
+}
+
+// Copies the elements instead of holding the storage, if they take at most `max_copied` bytes.
+std::optional<Array> read_if_plain(py::handle tensor, std::size_t max_copied) {
+  std::optional<Array> array(std::in_place);
+  const TorchApi* const torch = imported_torch();
+  const auto memory = torch != nullptr ? view_if_plain(*torch, tensor, *array) : std::nullopt;
+  const std::size_t nbytes = memory ? array->nbytes() : 0;
+  if (!memory) {
+    array.reset();
+  } else if (nbytes > 0 && nbytes <= max_copied && array->device.is_cpu() &&
+             array->is_contiguous()) {
+    array->buffer = Buffer::allocate(nbytes);
+    array->data = static_cast<char*>(std::memcpy(array->buffer.data(), array->data, nbytes));
+  } else if (py::object storage = storage_of(*torch, tensor)) {
+    hold(std::move(storage), *memory, *array);
+  } else {
+    array.reset();
+  }
+  return array;
 }
 
 // `tensor` is a dense result of `open_tensor`.
@@ -152,7 +168,10 @@ Array view_opened(const TorchApi& torch, py::object tensor) {
   py::object storage = storage_of(torch, tensor);
   if (const auto borrowed = storage ? borrow(torch, tensor) : std::nullopt) {
     Array view = dlpack::view_of(*borrowed, dtype, dlpack::device_of(borrowed->device).value());
-    if (hold_storage(torch, std::move(storage), view)) return view;
+    if (const std::span<char> memory = memory_of(torch, storage); is_inside(view, memory)) {
+      hold(std::move(storage), memory, view);
+      return view;
+    }
   }
   call(tensor.attr("data_ptr"));  // It raises if torch has a reason of its own.
   throw EncodeError("its storage has been freed or shrunk");
@@ -212,7 +231,7 @@ bool is_tensor(py::handle object) {
 std::optional<Leaf> to_leaf(py::handle tensor) {
   if (!is_tensor(tensor)) throw py::type_error("expected a tensor, not " + type_name_of(tensor));
   const TorchApi& torch = import_torch();
-  if (std::optional<Array> array = view_if_plain(torch, tensor)) return std::move(*array);
+  if (std::optional<Array> array = to_array_if_plain(tensor)) return std::move(*array);
   const py::object opened = call(torch.open_tensor, tensor);
   if (opened.is_none()) return std::nullopt;
   if (is_tensor(opened)) return view_opened(torch, opened);
@@ -228,54 +247,24 @@ Array to_array(py::handle tensor) {
   return std::get<Array>(std::move(*leaf));
 }
 
-std::optional<Array> to_array_if_plain(py::handle tensor) {
-  const TorchApi* const torch = imported_torch();
-  return torch != nullptr ? view_if_plain(*torch, tensor) : std::nullopt;
-}
+std::optional<Array> to_array_if_plain(py::handle tensor) { return read_if_plain(tensor, 0); }
 
-// Each call into torch costs as much as copying a short sequence. So after the first item, it
-// leaves other dtypes and nested tensors to DLPack, whose slow refusal can then come only once.
+// To copy a kilobyte costs less than to make Python's object for a storage.
+std::optional<Array> capture_if_plain(py::handle tensor) { return read_if_plain(tensor, 1024); }
+
 BorrowedTensors borrow_tensors(const py::list& items) {
   BorrowedTensors borrowed;
-  const std::optional<Array> first = items.empty() ? std::nullopt : to_array_if_plain(items[0]);
-  const auto code = first ? dlpack::code_of(first->dtype.scalar) : std::nullopt;
-  if (!code) return borrowed;
-  const TorchApi& torch = import_torch();
-  const py::handle type = py::type::handle_of(items[0]);
-  // Torch exports its integers of fewer bits as whole bytes.
-  const bool code_is_shared =
-      first->dtype.itemsize == 1 && is_integer(kind_of(first->dtype.scalar));
-  const py::object dtype = read(torch.dtype, items[0]);
+  const TorchApi* const torch = imported_torch();
+  if (torch == nullptr) return borrowed;
   borrowed.views.reserve(items.size());
   borrowed.storages.reserve(items.size());
   for (const py::handle item : items) {
-    if (!is_exactly(item, type) || is_lazy(torch, item) ||
-        (code_is_shared && !read(torch.dtype, item).is(dtype))) {
-      break;
-    }
-    const py::handle storage = borrowed.storages.emplace_back(storage_of(torch, item));
-    if (!storage) break;
-    dlpack::Tensor exported;
-    if (torch.exchange().borrow(item.ptr(), &exported) != 0) {
-      PyErr_Clear();
-      break;
-    }
-    const std::optional<ArrayDevice> device = dlpack::device_of(exported.device);
-    if (!device || exported.dtype != *code || (exported.ndim > 0 && exported.strides == nullptr))
-      break;
-    // It is built in place, since moving an array costs as much as a call into torch.
     auto& view = std::get<Array>(borrowed.views.emplace_back(std::in_place_type<Array>));
-    view.dtype.scalar = first->dtype.scalar;
-    view.dtype.itemsize = first->dtype.itemsize;
-    view.data = static_cast<char*>(exported.data) + exported.byte_offset;
-    view.device = *device;
-    for (std::int32_t dim = 0; dim < exported.ndim; ++dim) {
-      view.sizes.push_back(exported.shape[dim]);
-      view.strides.push_back(exported.strides[dim] * view.dtype.itemsize);
+    if (!view_if_plain(*torch, item, view) ||
+        !borrowed.storages.emplace_back(storage_of(*torch, item))) {
+      borrowed.views.pop_back();
+      break;
     }
-    if (is_inside(view, memory_of(torch, storage))) continue;
-    borrowed.views.pop_back();
-    break;
   }
   return borrowed;
 }

@@ -33,14 +33,16 @@ std::optional<Leaf> to_leaf(py::handle tensor);
 Array to_array(py::handle tensor);
 /// Likewise, or nothing if the tensor is not dense, is of a subclass or would have to be copied.
 std::optional<Array> to_array_if_plain(py::handle tensor);
+/// Likewise, for a tensor that will only be read. A small one is copied, which is quicker.
+std::optional<Array> capture_if_plain(py::handle tensor);
 
 struct BorrowedTensors {
   std::vector<Leaf> views;  ///< Arrays, whose memory `storages` may hold in place of a buffer.
   std::vector<py::object> storages;
 };
 
-/// What `to_array_if_plain` gives for the first items of a list, at half the cost for each. It
-/// stops at one that is no plain tensor of the first one's class and dtype.
+/// What `to_array_if_plain` gives for the first items of a list, at less cost for each. It stops
+/// at one that is no plain tensor.
 BorrowedTensors borrow_tensors(const py::list& items);
 bool any_requires_grad(const py::list& tensors);
 

@@ -39,14 +39,12 @@ std::vector<py::handle> find_dtypes(py::handle torch) {
   return dtypes;
 }
 
-std::vector<TorchApi::CodedType> find_coded_types(const std::vector<py::handle>& dtypes) {
-  std::vector<TorchApi::CodedType> types;
+std::vector<std::optional<dlpack::DataType>> find_codes(const std::vector<py::handle>& dtypes) {
+  std::vector<std::optional<dlpack::DataType>> codes(dtypes.size());
   for (std::size_t value = 0; value < dtypes.size(); ++value) {
-    const auto scalar = static_cast<ElementType>(value);
-    const std::optional<dlpack::DataType> code = dlpack::code_of(scalar);
-    if (code && dtypes[value]) types.push_back({*code, scalar});
+    if (dtypes[value]) codes[value] = dlpack::code_of(static_cast<ElementType>(value));
   }
-  return types;
+  return codes;
 }
 
 TorchApi find_torch() {
@@ -59,7 +57,8 @@ TorchApi find_torch() {
   return {.exchange_table = find_exchange_table(tensor),
           .gpu_kind = is_rocm ? dlpack::DeviceKind::kRocm : dlpack::DeviceKind::kCuda,
           .dtypes = dtypes,
-          .coded_types = find_coded_types(dtypes),
+          .codes = find_codes(dtypes),
+          .abi = TorchAbi::find(torch),
           .module = keep(torch),
           .tensor_type = keep(tensor),
           .parameter_type = keep(torch.attr("nn").attr("Parameter")),

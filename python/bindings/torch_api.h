@@ -2,9 +2,11 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
 #include <vector>
 
 #include "oxcart/tree/dlpack.h"
+#include "torch_abi.h"
 
 // The extension links no part of torch. It finds what it needs through Python, at run time.
 // Everything here needs the GIL.
@@ -15,11 +17,6 @@ namespace py = pybind11;
 
 /// Like those of `Package`, these objects are never released.
 struct TorchApi {
-  struct CodedType {
-    dlpack::DataType code;
-    ElementType scalar;
-  };
-
   /// Throws if this torch is too old to have it.
   const dlpack::ExchangeApi& exchange() const;
 
@@ -27,8 +24,10 @@ struct TorchApi {
   dlpack::DeviceKind gpu_kind = dlpack::DeviceKind::kCuda;
   /// By the value of `ElementType`. One that this torch lacks is null.
   std::vector<py::handle> dtypes;
-  /// Those of them that DLPack has a code for.
-  std::vector<CodedType> coded_types;
+  /// Likewise, DLPack's code for each of those that has one.
+  std::vector<std::optional<dlpack::DataType>> codes;
+  /// Without it, every tensor takes the slow path.
+  std::optional<TorchAbi> abi;
 
   py::handle module;
   py::handle tensor_type;
