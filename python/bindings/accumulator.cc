@@ -20,6 +20,17 @@
 namespace oxcart::python {
 namespace {
 
+// A tensor that is dropped without the GIL is freed later, by another thread. These take the GIL
+// once instead, so that their memory is free before a round allocates as much again.
+void free_together(detail::GradientsByName& gradients) {
+  const auto all = share(gradients);
+  for (auto& [name, gradient] : gradients) {
+    if (auto* dense = std::get_if<Array>(&gradient)) {
+      dense->buffer = Buffer::adopt(dense->buffer.data(), dense->buffer.size(), all);
+    }
+  }
+}
+
 // Over an `oxcart._learning.learner.Learner`. It is used on the thread that calls `step`.
 class PythonLearner final : public detail::ArrayLearner {
  public:
@@ -61,6 +72,7 @@ class PythonLearner final : public detail::ArrayLearner {
       std::optional<Leaf> gradient = to_leaf(tensor);
       gradients.emplace(name.cast<std::string>(), gradient ? *gradient : to_array(tensor));
     }
+    free_together(gradients);
     return gradients;
   }
 

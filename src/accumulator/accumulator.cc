@@ -149,7 +149,7 @@ class Accumulator::Impl {
       own_.metrics = own_.metrics.merged(MetricMeans::of(*options.metrics, count));
     }
     own_.gradients.add(call_.parameters, learner_->take_gradients(options_.sparse), options_.sparse,
-                       count, options.loss_scale);
+                       count, options.loss_scale, pool_);
     share_ = {count, share_.samples, options.loss_scale};
     // The batch that spoils a step must not spoil running statistics for good.
     if (shared_buffers_.has_overflowed(call_.buffers) && !own_.gradients.is_finite()) {
@@ -304,7 +304,7 @@ class Accumulator::Impl {
     }
     Round round(*epoch_, key_, own_.gradients.to_tree(call_.parameters, options_.sparse), own_,
                 is_extended ? shared_buffers_.contribution(call_.buffers) : ArraysByName{},
-                options_.batch_size.value_or(1));
+                options_.batch_size.value_or(1), pool_);
     state_.emplace<Reducing>(Reducing{std::move(round), std::exchange(own_, {})});
     ++rounds_;
   }
@@ -384,6 +384,7 @@ class Accumulator::Impl {
   std::uint64_t rounds_ = 0;            // Begun in that epoch.
 
   StateOrigin origin_ = StateOrigin::kOutside;
+  BufferPool pool_;  // For the sums and their buckets, which each step needs anew.
   Contribution own_;
   SharedBuffers shared_buffers_;
   Share share_;

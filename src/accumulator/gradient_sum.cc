@@ -19,6 +19,24 @@ Array empty_sum(const Array& parameter, ShapeView sizes) {
   return Array::empty(ArrayKind::kTensor, DType::of(sum_type(parameter)), sizes, parameter.device);
 }
 
+// The sums that one share begins on the host lie in one slab, which the next step uses again:
+// faulting in fresh pages would cost more than all the arithmetic.
+std::int64_t bytes_in_slab(const Array& parameter) {
+  if (!parameter.device.is_cpu()) return 0;
+  constexpr auto kAlignment = static_cast<std::int64_t>(Buffer::kAlignment);
+  const std::int64_t bytes =
+      element_count(parameter.sizes) * DType::of(sum_type(parameter)).itemsize;
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+// It moves the slab's start past the sum.
+Array place_sum(const Array& parameter, Array& slab) {
+  if (!parameter.device.is_cpu()) return empty_sum(parameter, parameter.sizes);
+  char* const data = std::exchange(slab.data, slab.data + bytes_in_slab(parameter));
+  return Array::over(ArrayKind::kTensor, DType::of(sum_type(parameter)), parameter.sizes, data,
+                     slab.buffer);
+}
+
 Array zero_sum(const Array& parameter, ShapeView sizes) {
   Array zeros = empty_sum(parameter, sizes);
   CopyPlan plan;
@@ -74,12 +92,19 @@ bool GradientSum::is_finite() const {
 }
 
 void GradientSum::add(Parameters parameters, const detail::GradientsByName& gradients,
-                      const std::set<std::string>& sparse, std::int64_t samples, double scale) {
+                      const std::set<std::string>& sparse, std::int64_t samples, double scale,
+                      BufferPool& pool) {
   if (samples == 0) return;
+  std::int64_t slab_bytes = 0;
   for (const detail::Parameter& parameter : parameters) {
     const auto gradient = gradients.find(parameter.name);
-    if (gradient != gradients.end()) check_gradient(parameter, gradient->second);
+    if (gradient == gradients.end()) continue;
+    check_gradient(parameter, gradient->second);
+    if (std::holds_alternative<Array>(gradient->second) && !dense_.contains(parameter.name)) {
+      slab_bytes += bytes_in_slab(parameter.value);
+    }
   }
+  Array slab = pool.allocate(ArrayKind::kTensor, DType::of(ElementType::kUInt8), {slab_bytes});
   const double weight = static_cast<double>(samples) / scale;
   detail::ArraysByName begun;  // They join the others only once they hold numbers.
   std::vector<Operands> firsts;
@@ -97,7 +122,7 @@ void GradientSum::add(Parameters parameters, const detail::GradientsByName& grad
     } else if (sum != dense_.end()) {
       laters.push_back({sum->second, std::get<Array>(gradient)});
     } else {
-      firsts.push_back({begun[name] = empty_sum(value, value.sizes), std::get<Array>(gradient)});
+      firsts.push_back({begun[name] = place_sum(value, slab), std::get<Array>(gradient)});
     }
   }
   assign_scaled(firsts, weight);

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "oxcart/batching/buffer_pool.h"
 #include "oxcart/detail/array_learner.h"
 
 namespace oxcart {
@@ -25,7 +26,8 @@ class GradientSum {
   /// Adds gradients that are `scale` times a mean over `samples`. Throws `std::invalid_argument`
   /// for one whose sizes are not its parameter's.
   void add(Parameters parameters, const detail::GradientsByName& gradients,
-           const std::set<std::string>& sparse, std::int64_t samples, double scale);
+           const std::set<std::string>& sparse, std::int64_t samples, double scale,
+           BufferPool& pool);
   void merge(GradientSum other);
 
   /// For the group to sum. It leaves out frozen and sparse parameters, and has zeros for want of a

@@ -44,10 +44,10 @@ Tree fold_attachments(const Tree& left, const Tree& right) {
 }  // namespace
 
 Round::Round(EpochHandle& epoch, const std::string& key, const Tree& dense, const Contribution& own,
-             ArraysByName buffers, std::int64_t least)
+             ArraysByName buffers, std::int64_t least, BufferPool& pool)
     : buffers_(std::move(buffers)),
       least_(epoch.is_extended() ? least : 1),
-      reduction_(Reduction::of(key, dense, ReduceOp::kSum)),
+      reduction_(Reduction::of(key, dense, ReduceOp::kSum, &pool)),
       future_(reduction_->promise) {
   if (epoch.is_extended()) {
     // Nothing in it is ever changed in place, so it needs no copy.

@@ -37,7 +37,7 @@ class Round {
   /// `dense` is the tree of `own`'s gradients. If the members have under `least` samples in all,
   /// no data moves. With a member of the first release, only `dense` is reduced.
   Round(EpochHandle& epoch, const std::string& key, const Tree& dense, const Contribution& own,
-        ArraysByName buffers, std::int64_t least);
+        ArraysByName buffers, std::int64_t least, BufferPool& pool);
 
   const TreeFuture& future() const { return future_; }
   const ArraysByName& buffers() const { return buffers_; }

@@ -70,6 +70,22 @@ def test_a_gradient_that_the_program_keeps_is_not_changed(club):
     assert_same(kept, [torch.ones(2)] * 2)
 
 
+def test_a_mean_that_the_program_keeps_outlasts_later_steps(club):
+    model, means = nn.ParameterList([torch.zeros(1 << 16), torch.zeros(3).half()]), []
+    accumulator = oxcart.Accumulator(
+        club.join("alone"),
+        model,
+        torch.optim.SGD(model.parameters()),
+        batch_size=2,
+        clip=lambda: means.append([each.grad for each in model]),
+    )
+    for share in range(6):
+        for each in model:
+            each.grad = torch.full_like(each, share)
+        accumulator.step(1)
+    assert_same(means, [[torch.full_like(each, n) for each in model] for n in (0.5, 2.5, 4.5)])
+
+
 def test_a_lazy_module_that_has_not_run_is_left_alone(club):
     def make_model():
         return nn.ModuleList([nn.ParameterList([torch.zeros(2)]), nn.LazyBatchNorm1d()])

@@ -62,7 +62,10 @@ std::vector<Operands> host_pairs(std::span<const Operands> pairs,
   std::vector<Operands> on_host;
   for (const auto& [target, source] : pairs) {
     if (target.device.is_cpu()) {
-      on_host.push_back({target, as_type(dense_on(kCpu, source), target.dtype.scalar)});
+      const Array dense = dense_on(kCpu, source);
+      const bool is_widened_by_loop = target.dtype.scalar == ElementType::kFloat32 &&
+                                      is_inexact(dense) && dense.dtype.itemsize == 2;
+      on_host.push_back({target, is_widened_by_loop ? dense : as_type(dense, target.dtype.scalar)});
     } else {
       on_device(target, source.device == target.device ? source : source.to(target.device));
     }

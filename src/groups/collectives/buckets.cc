@@ -98,7 +98,7 @@ bool Buckets::can_reduce(const Array& array, ReduceOp op) {
          travelling_type(array.dtype.scalar, op) != ElementType::kUndefined;
 }
 
-Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
+Buckets::Buckets(const Tree& tree, ReduceOp op, BufferPool* pool) : op_(op), tree_(tree) {
   for (const std::size_t leaf : tree.structure.sorted_leaves()) {
     const auto* array = std::get_if<Array>(&tree.leaves[leaf]);
     if (array == nullptr || array->kind == ArrayKind::kBatchSize) continue;
@@ -113,8 +113,10 @@ Buckets::Buckets(const Tree& tree, ReduceOp op) : op_(op), tree_(tree) {
     bucket->leaves.push_back(leaf);
   }
   for (Bucket& bucket : buckets_) {
-    const Array flat =
-        Array::empty(ArrayKind::kTensor, DType::of(bucket.type), {bucket.size}, bucket.device);
+    const DType dtype = DType::of(bucket.type);
+    const Array flat = pool != nullptr
+                           ? pool->allocate(ArrayKind::kTensor, dtype, {bucket.size}, bucket.device)
+                           : Array::empty(ArrayKind::kTensor, dtype, {bucket.size}, bucket.device);
     CopyPlan plan;
     std::size_t offset = 0;
     for (const std::size_t leaf : bucket.leaves) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "oxcart/base/function_ref.h"
+#include "oxcart/batching/buffer_pool.h"
 #include "oxcart/group.h"
 #include "oxcart/tree/tree.h"
 
@@ -19,7 +20,8 @@ class Buckets {
  public:
   static bool can_reduce(const Array& array, ReduceOp op);
 
-  Buckets(const Tree& tree, ReduceOp op);
+  /// Its memory on the host comes from `pool`, unless that is null.
+  Buckets(const Tree& tree, ReduceOp op, BufferPool* pool);
 
   /// Makes sums exact, or as exact as torch's own, for a group of `members` that all call it.
   void widen(std::size_t members);

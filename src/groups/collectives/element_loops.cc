@@ -1,5 +1,11 @@
 #include "groups/collectives/element_loops.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <complex>
@@ -41,13 +47,68 @@ std::int64_t count_as(const Array& array) {
 }
 
 template <typename Target, typename Source, typename Update>
-void update_each(Target* __restrict target, const Source* __restrict source, std::int64_t count,
-                 Update update) {
+[[gnu::always_inline]] inline void update_in_blocks(Target* __restrict target,
+                                                    const Source* __restrict source,
+                                                    std::int64_t count, Update update) {
   std::int64_t start = 0;
   for (; start + kBlock <= count; start += kBlock) {
-    for (std::int64_t i = 0; i < kBlock; ++i) update(target[start + i], source[start + i]);
+    for (std::int64_t i = 0; i < kBlock; ++i) {
+      target[start + i] = Target(update(target[start + i], source[start + i]));
+    }
   }
-  for (; start < count; ++start) update(target[start], source[start]);
+  for (; start < count; ++start) target[start] = Target(update(target[start], source[start]));
+}
+
+#ifdef __x86_64__
+// Other loops wait for memory, but those over 16-bit floats for their conversions. Every processor
+// with AVX2 has F16C too.
+template <typename Target, typename Source, typename Update>
+[[gnu::target("avx2,f16c"), gnu::flatten]] void update_with_avx2(Target* __restrict target,
+                                                                 const Source* __restrict source,
+                                                                 std::int64_t count,
+                                                                 Update update) {
+  constexpr bool kIsFromFloat16 = std::same_as<Source, Float16>;
+  constexpr bool kIsToFloat16 = std::same_as<Target, Float16>;
+  std::int64_t start = 0;
+  if constexpr (kIsFromFloat16 || kIsToFloat16) {
+    // No compiler finds the instructions that convert eight float16s.
+    for (; start + 8 <= count; start += 8) {
+      std::array<Computed<Target>, 8> own;
+      std::array<Computed<Source>, 8> other;
+      if constexpr (kIsToFloat16) {
+        const auto* const halves = reinterpret_cast<const __m128i*>(target + start);
+        _mm256_storeu_ps(own.data(), _mm256_cvtph_ps(_mm_loadu_si128(halves)));
+      } else {
+        std::copy_n(target + start, 8, own.begin());
+      }
+      if constexpr (kIsFromFloat16) {
+        const auto* const halves = reinterpret_cast<const __m128i*>(source + start);
+        _mm256_storeu_ps(other.data(), _mm256_cvtph_ps(_mm_loadu_si128(halves)));
+      } else {
+        std::copy_n(source + start, 8, other.begin());
+      }
+      for (std::size_t i = 0; i < 8; ++i) own[i] = update(own[i], other[i]);
+      if constexpr (kIsToFloat16) {
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(target + start),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(own.data()), _MM_FROUND_TO_NEAREST_INT));
+      } else {
+        std::ranges::copy(own, target + start);
+      }
+    }
+  }
+  update_in_blocks(target + start, source + start, count - start, update);
+}
+#endif
+
+// Sets each element of the target to `update(itself, the source's)`, in their computed types.
+template <typename Target, typename Source, typename Update>
+void update_each(Target* target, const Source* source, std::int64_t count, Update update) {
+#ifdef __x86_64__
+  if constexpr (Half<Target> || Half<Source>) {
+    if (__builtin_cpu_supports("avx2")) return update_with_avx2(target, source, count, update);
+  }
+#endif
+  update_in_blocks(target, source, count, update);
 }
 
 template <typename T, typename Update>
@@ -76,13 +137,28 @@ void with_precision(const Array& array, double number, Visit visit) {
   throw std::invalid_argument("cannot scale an array of " + array.dtype.name());
 }
 
+// The source has the target's dtype, or is of 16-bit floats where the target is of float32.
+template <typename T, typename Update>
+void update_from_floats(const Array& target, const Array& source, Update update) {
+  if constexpr (std::same_as<T, float>) {
+    const std::int64_t count = count_as<T>(target);
+    if (source.dtype.scalar == ElementType::kFloat16) {
+      return update_each(data_as<T>(target), data_as<Float16>(source), count, update);
+    }
+    if (source.dtype.scalar == ElementType::kBFloat16) {
+      return update_each(data_as<T>(target), data_as<BFloat16>(source), count, update);
+    }
+  }
+  update_each<T>(target, source, update);
+}
+
 using ConvertLoop = void (*)(const Array& target, const Array& source);
 
 template <typename From, typename To>
 void convert_each(const Array& target, const Array& source) {
   update_each(data_as<To>(target), data_as<Stored<From>>(source), count_as<To>(target),
-              [](To& result, Stored<From> element) {
-                result = To(static_cast<Computed<To>>(static_cast<Computed<From>>(element)));
+              [](const auto& /*before*/, Computed<Stored<From>> element) {
+                return static_cast<Computed<To>>(static_cast<Computed<From>>(element));
               });
 }
 
@@ -116,21 +192,21 @@ void combine_each(const Array& target, const Array& source, ReduceOp op) {
   using Number = Computed<T>;
   // NOLINTBEGIN(misc-redundant-expression): only a NaN differs from itself.
   if (op == ReduceOp::kMin) {
-    update_each<T>(target, source, [](T& own, Number other) {
-      const Number kept = other < own ? other : Number(own);
-      own = T(other != other ? other : kept);
+    update_each<T>(target, source, [](Number own, Number other) {
+      const Number kept = other < own ? other : own;
+      return other != other ? other : kept;
     });
   } else if (op == ReduceOp::kMax) {
-    update_each<T>(target, source, [](T& own, Number other) {
-      const Number kept = other > own ? other : Number(own);
-      own = T(other != other ? other : kept);
+    update_each<T>(target, source, [](Number own, Number other) {
+      const Number kept = other > own ? other : own;
+      return other != other ? other : kept;
     });
     // NOLINTEND(misc-redundant-expression)
   } else if constexpr (std::integral<T>) {
     using Wrapping = std::make_unsigned_t<T>;
-    update_each<Wrapping>(target, source, [](Wrapping& own, Wrapping other) { own += other; });
+    update_each<Wrapping>(target, source, [](Wrapping own, Wrapping other) { return own + other; });
   } else {
-    update_each<T>(target, source, [](T& own, Number other) { own = T(own + other); });
+    update_each<T>(target, source, [](Number own, Number other) { return own + other; });
   }
 }
 
@@ -157,13 +233,13 @@ void convert(const Array& target, const Array& source) {
 
 void round_to_odd(const Array& target, const Array& source) {
   update_each(data_as<float>(target), data_as<double>(source), count_as<float>(target),
-              [](float& result, double exact) {
+              [](const float& /*before*/, double exact) {
                 const auto nearest = static_cast<float>(exact);
                 const bool is_above = std::abs(nearest) > std::abs(exact);
                 const bool is_below = std::abs(nearest) < std::abs(exact);
                 const std::uint32_t cut =
                     std::bit_cast<std::uint32_t>(nearest) - (is_above ? 1 : 0);
-                result = std::bit_cast<float>(cut | (is_above || is_below ? 1 : 0));
+                return std::bit_cast<float>(cut | (is_above || is_below ? 1 : 0));
               });
 }
 
@@ -179,13 +255,15 @@ void combine(const Array& target, const Array& source, ReduceOp op) {
 
 void assign(const Array& target, const Array& source, double factor) {
   with_precision(target, factor, [&]<typename T>(T rounded) {
-    update_each<T>(target, source, [rounded](T& own, T other) { own = other * rounded; });
+    update_from_floats<T>(target, source,
+                          [rounded](const T& /*before*/, T other) { return other * rounded; });
   });
 }
 
 void add(const Array& target, const Array& source, double factor) {
   with_precision(target, factor, [&]<typename T>(T rounded) {
-    update_each<T>(target, source, [rounded](T& own, T other) { own += other * rounded; });
+    update_from_floats<T>(target, source,
+                          [rounded](T own, T other) { return own + other * rounded; });
   });
 }
 

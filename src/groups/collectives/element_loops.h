@@ -22,6 +22,7 @@ void round_to_odd(const Array& target, const Array& source);
 void combine(const Array& target, const Array& source, ReduceOp op);
 
 // These three take float32, float64 and their complex types. The number is rounded to the type.
+// A source has its target's dtype, or is of 16-bit floats if that is float32.
 void assign(const Array& target, const Array& source, double factor);
 void add(const Array& target, const Array& source, double factor);
 void divide(const Array& target, double divisor);

@@ -7,9 +7,10 @@
 
 namespace oxcart {
 
-std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, ReduceOp op) {
+std::shared_ptr<Reduction> Reduction::of(std::string key, const Tree& tree, ReduceOp op,
+                                         BufferPool* pool) {
   auto reduction = std::make_shared<Reduction>(Reduction{std::move(key), op, outline_of(tree, op)});
-  reduction->buckets.emplace(tree, op);
+  reduction->buckets.emplace(tree, op, pool);
   return reduction;
 }
 

@@ -15,7 +15,8 @@ namespace oxcart {
 /// One member's part in one all-reduce.
 struct Reduction {
   /// These two capture `tree`, and throw `BatchError` if it cannot be reduced.
-  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, ReduceOp op);
+  static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, ReduceOp op,
+                                       BufferPool* pool = nullptr);
   /// The members' `outline`s must be alike.
   static std::shared_ptr<Reduction> of(std::string key, const Tree& tree, detail::Fold fold,
                                        Tree outline = {{}, {Value{}}});
