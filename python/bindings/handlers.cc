@@ -18,11 +18,14 @@
 namespace oxcart::python {
 namespace {
 
+bool has_arrays(const Tree& tree) {
+  return !std::ranges::all_of(tree.leaves,
+                              [](const Leaf& leaf) { return std::holds_alternative<Value>(leaf); });
+}
+
 // NumPy's arrays have owners, and the buffers of tensors hold their storages.
 bool holds_python_objects(const Flattened& result) {
-  return !result.owners.empty() || !std::ranges::all_of(result.tree.leaves, [](const Leaf& leaf) {
-    return std::holds_alternative<Value>(leaf);
-  });
+  return !result.owners.empty() || has_arrays(result.tree);
 }
 
 // One run of a Python function. Its outcome is settled under the GIL, and sent without it.
@@ -51,6 +54,15 @@ class HandlerRun {
       outcome_ = rpc::Error(rpc::ErrorKind::kEncode,
                             std::string("in the handler's result, ") + error.what(), true);
     }
+  }
+
+  /// To free tensors takes time, which the caller need not wait for. So if the reply is going to
+  /// take the GIL again anyway, it frees them then.
+  void free_after_reply(Arguments arguments, py::object result) {
+    auto* const reply = std::get_if<Flattened>(&outcome_);
+    if (reply == nullptr || !holds_python_objects(*reply)) return;
+    reply->owners.push_back(py::make_tuple(std::move(arguments.args), std::move(result)));
+    if (arguments.kwargs) reply->owners.push_back(std::move(arguments.kwargs));
   }
 
   void fail(py::handle exception) {
@@ -101,15 +113,16 @@ void run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) 
     const TorchApi* torch = imported_torch();
     if (torch != nullptr) reset_modes(*torch, served.stream);
     if (start_lock) start_lock.unlock();
-    const std::optional<Arguments> arguments = run.start();
+    std::optional<Arguments> arguments = run.start();
     if (!arguments) return;
     // An argument may have been what imported torch.
     if (torch == nullptr && (torch = imported_torch()) != nullptr)
       reset_modes(*torch, served.stream);
     current_run = &run;
-    const py::object result = call_with(served.function, arguments->args, arguments->kwargs);
+    py::object result = call_with(served.function, arguments->args, arguments->kwargs);
     current_run = nullptr;
     run.succeed(result);
+    run.free_after_reply(std::move(*arguments), std::move(result));
   } catch (const py::error_already_set& error) {
     current_run = nullptr;
     run.fail(exception_of(error));

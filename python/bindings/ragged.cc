@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -76,15 +78,33 @@ py::object to_result(const Array& array, bool as_tensor) {
   return as_tensor ? to_tensor(array) : python::to_numpy(array);
 }
 
+// It may be beyond any integer, until the allocation refuses it.
+double count_elements(const RaggedLayout& layout) {
+  return std::accumulate(layout.shape.begin(), layout.shape.end(), 1.0, std::multiplies<double>());
+}
+
 // A large copy uses as many threads as torch does now, which is one in a DataLoader's worker.
+void prepare_to_copy(const RaggedLayout& layout) {
+  constexpr double kManyElements = 1 << 18;
+  const TorchApi* const torch = imported_torch();
+  if (torch != nullptr && count_elements(layout) >= kManyElements) note_thread_count(*torch);
+}
+
 template <typename Copy>
 auto run_copy(const RaggedLayout& layout, const Copy& copy) {
-  constexpr double kManyElements = 1 << 18;
-  double elements = 1;  // It may be beyond any integer, until the allocation refuses it.
-  for (const std::int64_t size : layout.shape) elements *= static_cast<double>(size);
-  const TorchApi* const torch = imported_torch();
-  if (torch != nullptr && elements >= kManyElements) note_thread_count(*torch);
+  prepare_to_copy(layout);
   return without_gil(copy);
+}
+
+std::vector<Leaf> read_items(const py::list& items) {
+  std::vector<Leaf> leaves;
+  leaves.reserve(items.size());
+  for (const py::handle item : items) {
+    std::optional<Array> plain = to_array_if_plain(item);
+    leaves.push_back(plain ? std::move(*plain)
+                           : read_operand(item, fmt::format("item {}", leaves.size())));
+  }
+  return leaves;
 }
 
 // `mask` is None, "ragged" to cover the ragged dims, "fewest", or a number of dims.
@@ -99,17 +119,23 @@ std::optional<std::int64_t> read_mask_rank(py::handle mask, const RaggedLayout& 
 // indices, values and shape.
 py::tuple pad(const py::list& items, py::handle how, std::int64_t batch_dim, py::handle mask,
               py::handle destination, py::handle dtype) {
-  BorrowedTensors borrowed = borrow_tensors(items);
-  std::vector<Leaf>& leaves = borrowed.views;
-  for (std::size_t i = leaves.size(); i < items.size(); ++i) {
-    leaves.push_back(read_operand(items[i], fmt::format("item {}", i)));
-  }
   const Pad options = read_pad(how);
-  const RaggedLayout layout = layout_of_items(leaves, options, batch_dim);
-  PadTarget target{options.value, read_mask_rank(mask, layout),
-                   read_device(destination).value_or(kCpu)};
+  const ArrayDevice device = read_device(destination).value_or(kCpu);
+  // A copy of a fraction of a millisecond keeps the GIL, which saves holding each item's storage.
+  constexpr double kMostElementsWithGil = 1 << 20;
+  std::optional<std::vector<Leaf>> leaves = device.is_cpu() ? borrow_tensors(items) : std::nullopt;
+  bool keeps_gil = leaves.has_value();
+  RaggedLayout layout = keeps_gil ? layout_of_items(*leaves, options, batch_dim) : RaggedLayout();
+  if (!keeps_gil || count_elements(layout) > kMostElementsWithGil) {
+    keeps_gil = false;
+    leaves = read_items(items);
+    layout = layout_of_items(*leaves, options, batch_dim);
+  }
+  PadTarget target{options.value, read_mask_rank(mask, layout), device};
   if (items.empty()) target.type_of_no_items = read_scalar_type(dtype);
-  const PaddedParts padded = run_copy(layout, [&] { return pad_items(leaves, layout, target); });
+  const auto copy = [&] { return pad_items(*leaves, layout, target); };
+  prepare_to_copy(layout);
+  const PaddedParts padded = keeps_gil ? copy() : without_gil(copy);
 
   const bool as_tensors = items.empty() ? !py::isinstance<py::dtype>(dtype) : is_tensor(items[0]);
   const auto* const coo = std::get_if<Composite>(&padded.data);

@@ -14,6 +14,7 @@
 
 #include "gil.h"
 #include "ndarrays.h"
+#include "oxcart/base/scope_exit.h"
 #include "oxcart/tree/dlpack.h"
 #include "oxcart/tree/errors.h"
 #include "package.h"
@@ -252,21 +253,21 @@ std::optional<Array> to_array_if_plain(py::handle tensor) { return read_if_plain
 // To copy a kilobyte costs less than to make Python's object for a storage.
 std::optional<Array> capture_if_plain(py::handle tensor) { return read_if_plain(tensor, 1024); }
 
-BorrowedTensors borrow_tensors(const py::list& items) {
-  BorrowedTensors borrowed;
+std::optional<std::vector<Leaf>> borrow_tensors(const py::list& items) {
   const TorchApi* const torch = imported_torch();
-  if (torch == nullptr) return borrowed;
-  borrowed.views.reserve(items.size());
-  borrowed.storages.reserve(items.size());
+  if (torch == nullptr) return std::nullopt;
+  // A finalizer could let in a thread that replaces the memory of an earlier item.
+  const bool was_collecting = PyGC_Disable() != 0;
+  const ScopeExit resume([was_collecting] {
+    if (was_collecting) PyGC_Enable();
+  });
+  std::vector<Leaf> views;
+  views.reserve(items.size());
   for (const py::handle item : items) {
-    auto& view = std::get<Array>(borrowed.views.emplace_back(std::in_place_type<Array>));
-    if (!view_if_plain(*torch, item, view) ||
-        !borrowed.storages.emplace_back(storage_of(*torch, item))) {
-      borrowed.views.pop_back();
-      break;
-    }
+    auto& view = std::get<Array>(views.emplace_back(std::in_place_type<Array>));
+    if (!view_if_plain(*torch, item, view) || !view.device.is_cpu()) return std::nullopt;
   }
-  return borrowed;
+  return views;
 }
 
 bool any_requires_grad(const py::list& tensors) {

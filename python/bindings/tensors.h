@@ -36,14 +36,9 @@ std::optional<Array> to_array_if_plain(py::handle tensor);
 /// Likewise, for a tensor that will only be read. A small one is copied, which is quicker.
 std::optional<Array> capture_if_plain(py::handle tensor);
 
-struct BorrowedTensors {
-  std::vector<Leaf> views;  ///< Arrays, whose memory `storages` may hold in place of a buffer.
-  std::vector<py::object> storages;
-};
-
-/// What `to_array_if_plain` gives for the first items of a list, at less cost for each. It stops
-/// at one that is no plain tensor.
-BorrowedTensors borrow_tensors(const py::list& items);
+/// Views of the items, if all are plain tensors on the CPU. Nothing holds their memory, so they are
+/// valid only until Python code runs or the GIL is given up.
+std::optional<std::vector<Leaf>> borrow_tensors(const py::list& items);
 bool any_requires_grad(const py::list& tensors);
 
 /// Shares the memory if the array owns it and is contiguous, and copies otherwise.
