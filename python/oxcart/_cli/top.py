@@ -36,16 +36,16 @@ def top(address: str, timeout: float, interval: float, as_json: bool) -> None:
 
 
 def _follow(probe: Probe, shown: Interval, interval: float, console: Console) -> None:
-    trouble = ""
+    staleness = ""
     with _single_keys(), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            live.update(Group(*draw(shown, probe.address, trouble, *console.size)), refresh=True)
+            live.update(Group(*draw(shown, probe.address, staleness, *console.size)), refresh=True)
             if _is_quit_within(interval):
                 return
             try:
-                shown, trouble = Interval.of_peer(shown.now, probe.stats()), ""
+                shown, staleness = Interval.of_peer(shown.now, probe.stats()), ""
             except Error as error:
-                trouble = f"stale: {error}"
+                staleness = f"stale: {error}"
 
 
 @contextmanager

@@ -42,11 +42,11 @@ class _Table:
         return line
 
 
-def draw(peer: Interval, address: str, trouble: str, width: int, height: int) -> list[Text]:
-    """`trouble` says why the interval is not the latest, if it is not."""
+def draw(peer: Interval, address: str, staleness: str, width: int, height: int) -> list[Text]:
+    """`staleness` says why the interval is not the latest, if it is not."""
     kinds = _functions, _not_served, _batches, _outgoing, _links
     tables = [table for kind in kinds if (table := kind(peer)).rows]
-    lines = _summary(peer, address, trouble)
+    lines = _summary(peer, address, staleness)
     left = height - len(lines) - 2 * len(tables)
     shares = {}
     for index, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
@@ -59,13 +59,13 @@ def draw(peer: Interval, address: str, trouble: str, width: int, height: int) ->
     return lines
 
 
-def _summary(peer: Interval, address: str, trouble: str) -> list[Text]:
+def _summary(peer: Interval, address: str, staleness: str) -> list[Text]:
     title = Text.assemble(
         (text.printable(peer.now["name"]), "bold"),
         f" at {text.printable(address)}, up {text.duration(peer.now['uptime_seconds'])}",
     )
-    if trouble:
-        return [title, Text(text.printable(trouble), "bold red")]
+    if staleness:
+        return [title, Text(text.printable(staleness), "bold red")]
     totals = (
         f"functions {len(peer.now['functions'])}   links {len(peer.now['links'])}"
         f"   in {text.size(peer.rate('bytes_received'))}/s"
