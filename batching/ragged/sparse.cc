@@ -95,6 +95,7 @@ void check_coo(const Composite& coo) {
   const Array& values = coo.parts[1];
   require(indices.dtype.scalar == ElementType::kInt64 && indices.rank() == 2,
           "its indices must be a matrix of int64");
+  require(!is_empty_yet_huge(indices), "its indices are empty, yet have a huge dim");
   require(values.dtype.numpy.empty(), "its values have a dtype that only NumPy has");
   require(values.rank() > 0 && values.sizes[0] == indices.sizes[1],
           "it must have a value for each index");

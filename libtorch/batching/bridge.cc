@@ -68,6 +68,9 @@ Array array_of(const at::TensorBase& tensor) {
 
 at::Tensor tensor_of(const Array& array) {
   if (!array.dtype.numpy.empty()) throw EncodeError("torch has no dtype like " + array.dtype.numpy);
+  if (static_cast<int>(array.dtype.scalar) >= static_cast<int>(c10::ScalarType::Undefined)) {
+    throw EncodeError("this libtorch has no dtype like " + array.dtype.name());
+  }
   if (!array.buffer || !array.is_contiguous()) return tensor_of(array.clone());
   at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
       storage_of(array.buffer, array.device),

@@ -48,12 +48,10 @@ at::Tensor truly_coalesced(const at::Tensor& coo) {
 
 // Torch's validation indexes by the values' rank, and allocates by the sizes of empty indices.
 void check_sparse_parts(const std::vector<Array>& parts, std::size_t expected) {
-  constexpr std::int64_t kLargestEmptyDim = 1 << 20;
   if (parts.size() != expected) throw_malformed("a sparse tensor has the wrong number of parts");
   for (const Array& part : parts) {
     if (part.rank() == 0) throw_malformed("a part of a sparse tensor has no dims");
-    if (&part != &parts.back() && part.nbytes() == 0 &&
-        std::ranges::max(part.sizes) > kLargestEmptyDim) {
+    if (&part != &parts.back() && is_empty_yet_huge(part)) {
       throw_malformed("a sparse tensor's indices are empty, yet have a huge dim");
     }
   }

@@ -29,6 +29,7 @@ void load_package() {
       .as_numpy = find("oxcart._trees.arrays", "as_numpy"),
       .imported_torch = find("oxcart._optional", "imported_torch"),
       .has_torch = find("oxcart._optional", "has_torch"),
+      .load_tensor_support = find("oxcart._optional", "load_tensor_support"),
       .start_handler = find("oxcart._calls.handler_modes", "start_handler"),
       .enlist_thread = find("oxcart._exit", "enlist_thread"),
       .ordered_dict_type = find("collections", "OrderedDict"),

@@ -30,6 +30,7 @@ struct Package {
   // oxcart._optional
   py::handle imported_torch;
   py::handle has_torch;
+  py::handle load_tensor_support;
   // oxcart._calls.handler_modes
   py::handle start_handler;
   // oxcart._exit

@@ -142,6 +142,14 @@ std::optional<std::span<char>> view_if_plain(const TorchApi& torch, py::handle t
   return is_inside(view, memory) ? std::optional(memory) : std::nullopt;
 }
 
+// Under a torch function mode, to ask for a storage runs Python code, and another thread may then
+// give the tensor other memory.
+bool is_memory_of(const TorchApi& torch, py::handle storage, std::span<const char> memory) {
+  if (memory.empty()) return true;
+  const std::span<const char> own = memory_of(torch, storage);
+  return own.data() == memory.data() && own.size() == memory.size();
+}
+
 // Copies the elements instead of holding the storage, if they take at most `max_copied` bytes.
 std::optional<Array> read_if_plain(py::handle tensor, std::size_t max_copied) {
   std::optional<Array> array(std::in_place);
@@ -154,7 +162,8 @@ std::optional<Array> read_if_plain(py::handle tensor, std::size_t max_copied) {
              array->is_contiguous()) {
     array->buffer = Buffer::allocate(nbytes);
     array->data = static_cast<char*>(std::memcpy(array->buffer.data(), array->data, nbytes));
-  } else if (py::object storage = storage_of(*torch, tensor)) {
+  } else if (py::object storage = storage_of(*torch, tensor);
+             storage && is_memory_of(*torch, storage, *memory)) {
     hold(std::move(storage), *memory, *array);
   } else {
     array.reset();

@@ -48,7 +48,7 @@ std::vector<std::optional<dlpack::DataType>> find_codes(const std::vector<py::ha
 }
 
 TorchApi find_torch() {
-  const py::module_ helpers = py::module_::import("oxcart._trees.tensors");
+  const py::object helpers = call(package().load_tensor_support);
   const py::module_ torch = py::module_::import("torch");
   const py::object tensor = torch.attr("Tensor");
   const py::object storage = torch.attr("UntypedStorage");

@@ -37,6 +37,11 @@ def after_torch_import_in_each_thread(action: Callable[[], object]) -> None:
     _for_each_thread.append(action)
 
 
+def skip_in_this_thread() -> None:
+    """For a thread that is set up for torch already, so that no later `import` disturbs it."""
+    _thread.has_asked = True
+
+
 class _WatchedSpec(ModuleSpec):
     """CPython sets `_initializing` around a module's code, and reads it in every `import`.
 
@@ -80,7 +85,7 @@ class _Finder:
         if name != "torch":
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if type(spec) is ModuleSpec:
                     spec.__class__ = _WatchedSpec
                 return spec

@@ -1,7 +1,9 @@
-"""The packages that Oxcart works without. Nothing here imports one by itself."""
+"""The packages that Oxcart works without. Asking about one never imports it."""
 
 import importlib.util
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -11,6 +13,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Extra = Literal["torch", "envs", "plots", "metrics", "cli", "demo"]
+
+_loading_torch = threading.RLock()
+os.register_at_fork(
+    before=_loading_torch.acquire,
+    after_in_parent=_loading_torch.release,
+    after_in_child=_loading_torch.release,
+)
 
 
 @contextmanager
@@ -34,6 +43,12 @@ def imported_torch() -> ModuleType | None:
     # Another thread may be in the middle of importing it.
     spec = getattr(torch, "__spec__", None)
     return None if getattr(spec, "__dict__", {}).get("_initializing") else torch
+
+
+def load_tensor_support() -> ModuleType:
+    """Imports torch for the core. A fork waits for that, or its child would find it half done."""
+    with _loading_torch:
+        return importlib.import_module("oxcart._trees.tensors")
 
 
 def has_torch() -> bool:

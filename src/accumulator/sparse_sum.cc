@@ -53,8 +53,8 @@ struct SparseEntries {
 const Array& values_of(const Composite& sparse) {
   const auto fits = [&sparse](const Array& indices, const Array& values) {
     return indices.dtype.scalar == ElementType::kInt64 && indices.rank() == 2 &&
-           indices.sizes[0] <= std::ssize(sparse.sizes) && is_inexact(values) &&
-           values.rank() > 0 && values.sizes[0] == indices.sizes[1] &&
+           !is_empty_yet_huge(indices) && indices.sizes[0] <= std::ssize(sparse.sizes) &&
+           is_inexact(values) && values.rank() > 0 && values.sizes[0] == indices.sizes[1] &&
            ShapeView(ShapeView(values.sizes).subspan(1)) ==
                ShapeView(ShapeView(sparse.sizes).subspan(indices.sizes[0]));
   };

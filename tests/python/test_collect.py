@@ -135,3 +135,11 @@ def test_batches_hold_the_kind_of_arrays_that_the_collecting_peer_asks_for(make_
     peer.collect("add", batcher)
     peer.call("collector", "add", t([1, 2]))
     assert_same(batcher.get(PATIENCE), t([[1, 2]]).numpy())
+
+
+def test_sparse_indices_with_no_data_cannot_claim_much_memory(server, remote):
+    server.collect("add", oxcart.Batcher(2, capacity=1))
+    entries = 1 << 24
+    indices, values = torch.empty(0, entries, dtype=torch.long), torch.empty(entries, 0)
+    with pytest.raises(oxcart.BatchError, match="huge dim"):
+        remote.add(torch.sparse_coo_tensor(indices, values, (0,), check_invariants=False))

@@ -99,3 +99,18 @@ def test_a_received_tensor_cannot_grow_in_place(server, remote):
     with pytest.raises(RuntimeError, match="not resizable"):
         remote.ones().resize_(3)
     assert remote.ones().clone().resize_(3).shape == (3,)
+
+
+def test_freed_memory_is_not_sent_if_a_tensors_data_is_replaced(server, remote):
+    tensor = torch.ones(1 << 12)
+
+    class Replace(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.untyped_storage and args[0] is tensor:
+                tensor.data = torch.full_like(tensor, 2)
+                self.in_its_place = torch.full_like(tensor, 3)
+            return function(*args, **(kwargs or {}))
+
+    server.define("values", lambda x: x.unique().tolist())
+    with Replace():
+        assert remote.values(tensor) == [2]

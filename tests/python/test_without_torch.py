@@ -50,9 +50,14 @@ def test_a_handler_that_imports_torch_has_gradients_off(program):
     run_program("late_torch_programs", program)
 
 
-def test_a_tensor_that_arrives_imports_torch(server, address):
+def test_an_import_statement_in_a_handler_leaves_its_gradients_on():
+    run_program("late_torch_programs", "before_handlers")
+
+
+@pytest.mark.parametrize("program", ["by_an_argument", "before_a_fork"])
+def test_a_tensor_that_arrives_imports_torch(server, address, program):
     server.define("send_tensor", lambda: server.call("late", "look", torch.ones(1)))
-    run_program("late_torch_programs", "by_an_argument", address)
+    run_program("late_torch_programs", program, address)
 
 
 def test_an_actor_takes_its_parents_settings_when_it_imports_torch(cleanup):

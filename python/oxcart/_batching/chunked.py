@@ -1,13 +1,12 @@
 """Runs a function on slices of its input, and joins the results."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import wraps
 from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar
 
-from oxcart import _checks, _core
+from oxcart import _checks, _core, _signatures
 from oxcart._batching.chunk_results import ChunkResults, is_array, moved
 from oxcart._batching.conversion import is_sparse, library_of
 from oxcart._batching.copies import split
@@ -81,7 +80,7 @@ def _by_name_and_position(fn: Callable[..., Any], static: Any) -> tuple[set[_Key
     torch = imported_torch()
     target = fn.forward if torch and isinstance(fn, torch.nn.Module) else fn
     try:
-        parameters = list(inspect.signature(target).parameters.values())
+        parameters = list(_signatures.signature(target).parameters.values())
     except ValueError:  # Most built-in functions have no signature.
         return keys, set()
     names = [parameter.name for parameter in parameters]

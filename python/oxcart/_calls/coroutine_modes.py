@@ -11,7 +11,7 @@ from typing import Any
 
 from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import serving
-from oxcart._import_hook import after_torch_import_in_each_thread
+from oxcart._import_hook import after_torch_import_in_each_thread, skip_in_this_thread
 from oxcart._optional import imported_torch
 
 
@@ -75,6 +75,7 @@ class WithOwnModes(Coroutine[Any, Any, Any]):
         if not (modes := _torch_modes()):
             return False
         if not self._switch:
+            skip_in_this_thread()
             # One that is older than torch's import has set no mode, but for a handler's.
             own = self._modes or modes.read()._replace(gradients=serving() is None)
             self._switch = modes.Switch(own)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from oxcart._import_hook import skip_in_this_thread
 from oxcart._optional import imported_torch
 
 
@@ -24,6 +25,7 @@ def make_current(stream: Any) -> None:
 def start_handler(stream: Any = None) -> None:
     """Turns gradients off, and makes `stream` current. For a worker, the core calls it."""
     if torch := imported_torch():
+        skip_in_this_thread()
         torch.get_num_threads()  # The first such call gives a thread the program's setting.
         torch.set_grad_enabled(False)
         make_current(stream)

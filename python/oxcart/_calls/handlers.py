@@ -7,7 +7,7 @@ from functools import partial, partialmethod
 from inspect import Parameter, Signature
 from typing import Any, TypeVar
 
-from oxcart import _checks
+from oxcart import _checks, _signatures
 from oxcart._batching.options import Batching
 from oxcart._calls.event_loop import EventLoop
 from oxcart._calls.handler_modes import current_stream
@@ -123,13 +123,13 @@ def _signature_of(function: Any) -> Signature:
     """A decorator's own, if it names parameters, and otherwise that of what it wraps."""
     target = function.forward if _module_base(type(function)) else function
     try:
-        own = inspect.signature(target, follow_wrapped=False)
+        own = _signatures.signature(target, follow_wrapped=False)
     except ValueError:
         own = _ANY_ARGUMENTS
     if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values()):
         return own
     try:
-        return inspect.signature(target)
+        return _signatures.signature(target)
     except ValueError:  # Most built-in functions have none.
         return _ANY_ARGUMENTS
 

@@ -1,6 +1,5 @@
 """Checks an Accumulator's optimizers, and loads their states exactly."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oxcart import _checks
+from oxcart import _checks, _signatures
 
 # Where torch has it, it also silences the warning about the casts.
 _keep_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)
@@ -20,7 +19,7 @@ def listed(optimizer: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     optimizers: Any = optimizer if is_list else [optimizer]
     checked = [_checks.instance("optimizer", each, Optimizer) for each in optimizers]
     for each in checked:
-        closure = inspect.signature(each.step).parameters.get("closure")
+        closure = _signatures.signature(each.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise TypeError(
                 f"{type(each).__name__} computes the loss again within its step, so a group cannot "

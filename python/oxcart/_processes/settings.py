@@ -63,8 +63,12 @@ def _restore_torch_settings(pickled: bytes) -> None:
 class Settings:
     """The settings of torch and logging, as they are at this moment."""
 
+    _inherited: bytes | None = None  # Torch's, which this process passes on if it has no torch yet.
+
     def __init__(self, with_threads: bool) -> None:
-        self._torch = _pickle_torch_settings(with_threads) if imported_torch() else None
+        self._torch = (
+            _pickle_torch_settings(with_threads) if imported_torch() else Settings._inherited
+        )
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         self._levels = {
             name: logger.level
@@ -74,6 +78,7 @@ class Settings:
         self._outputs = [output for each in logging.root.handlers if (output := _describe(each))]
 
     def restore(self) -> None:
+        Settings._inherited = self._torch
         if self._torch:
             after_torch_import(partial(_restore_torch_settings, self._torch))
         for name, level in self._levels.items():

@@ -167,6 +167,7 @@ constexpr bool has_loop() {
   if (std::same_as<From, To>) return false;
   if (Float<From>) return Half<To> ? std::same_as<From, float> : Float<To>;
   if (!std::integral<From>) return false;
+  if (std::same_as<Stored<From>, Stored<To>>) return true;  // Bools travel as bytes.
   constexpr auto kIsWide = []<typename T>(T) { return std::is_signed_v<T> && sizeof(T) >= 4; };
   return std::same_as<To, double> || (std::integral<To> && (kIsWide(From()) || kIsWide(To())));
 }

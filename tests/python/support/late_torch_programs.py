@@ -1,6 +1,8 @@
 """Programs that have torch, and import it after Oxcart or never. The first argument names one."""
 
 import asyncio
+import os
+import signal
 import sys
 import threading
 
@@ -93,6 +95,37 @@ def by_an_argument(address):
     peer.define("look", lambda x: (type(x).__name__, sys.modules["torch"].is_grad_enabled()))
     peer.connect(address)
     assert peer.call("server", "send_tensor") == ("Tensor", False)
+
+
+def before_handlers():
+    import torch
+
+    def tracks():
+        with torch.enable_grad():
+            return modes()[0]
+
+    async def tracks_later():
+        return tracks()
+
+    with oxcart.Peer("late") as peer:
+        peer.define("tracks", tracks)
+        peer.define("tracks_later", tracks_later)
+        assert peer.call("late", "tracks")
+        assert peer.call("late", "tracks_later")
+
+
+def before_a_fork(address):
+    peer = oxcart.Peer("late")
+    peer.define("look", lambda x: 1)
+    peer.connect(address)
+    future = peer.submit("server", "send_tensor")
+    while "torch" not in sys.modules:
+        future.done()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(0 if modes() == (True, False) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert future.result() == 1
 
 
 if __name__ == "__main__":

@@ -31,4 +31,8 @@ struct Composite {
   std::vector<Array> parts;
 };
 
+/// Whether a sparse tensor's indices hold no data, yet claim a huge dim. To join or validate them
+/// would take memory in proportion to that dim.
+bool is_empty_yet_huge(const Array& indices);
+
 }  // namespace oxcart
