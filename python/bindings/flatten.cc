@@ -238,7 +238,8 @@ class Flattener {
   }
 
   bool add_tensor(py::handle tensor) {
-    if (std::optional<Array> array = capture_if_plain(tensor)) {
+    // A batch's result is checked for views of one tensor, which copies would hide.
+    if (auto array = rules_.is_batched ? to_array_if_plain(tensor) : capture_if_plain(tensor)) {
       prepare_to_copy(*array);
       out_.leaf(std::move(*array));
       return true;

@@ -98,7 +98,7 @@ def test_subdirectory_leaves_the_host_alone(tmp_path):
         standards = [word for word in parent.compiler_for(target) if word.startswith("-std=")]
         assert standards[-1].endswith("++20")
     ours = [word for word in parent.compiler_for("whole_torch") if str(CHECKOUT) in word]
-    assert sorted(ours) == sorted(f"-I{folder}" for folder in CHECKOUT.glob("*/include"))
+    assert sorted(ours) == sorted(f"-I{folder}" for folder in CHECKOUT.glob("[a-z]*/include"))
 
     run("cmake", "--install", tmp_path, "--prefix", tmp_path / "prefix")
     assert not (tmp_path / "prefix").exists()

@@ -20,8 +20,9 @@ from support.service import serve
 from support.waiting import PATIENCE, eventually, results, wait_until_queued
 
 import oxcart
+from oxcart._cli import text
 from oxcart._cli.interval import Interval
-from oxcart._cli.main import main, text
+from oxcart._cli.main import main
 from oxcart._cli.view import draw
 
 

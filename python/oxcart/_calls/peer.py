@@ -18,6 +18,7 @@ from oxcart._calls.running import serving_peer
 from oxcart._calls.topics import Subscription
 from oxcart._calls.waiting import CallbackThread, result_of
 from oxcart._checks import Devices, Mode
+from oxcart._optional import imported_torch, load_tensor_support
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +58,8 @@ class Peer(_core.Peer):
     ) -> None:
         if name is not None and not _checks.instance("name", name, str):
             raise ValueError("a peer's name cannot be empty; None gives a random one")
+        if imported_torch():
+            load_tensor_support()  # Now, since a call may come when no file can be opened.
         # The arguments must all convert, since pybind11's error would quote them, token included.
         super().__init__(
             (name or "").encode(),
