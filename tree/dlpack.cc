@@ -103,7 +103,10 @@ dlpack::ManagedTensor* to_dlpack(const Array& array) {
   const std::optional<dlpack::DataType> code = dlpack::code_of(array.dtype.scalar);
   if (!code) throw EncodeError("DLPack has no dtype like " + array.dtype.name());
 
-  std::unique_ptr<Export> owner(new Export{{}, array.sizes, array.strides, array.buffer});
+  auto owner = std::make_unique_for_overwrite<Export>();
+  owner->sizes = array.sizes;
+  owner->strides = array.strides;
+  owner->buffer = array.buffer;
   for (std::int64_t& stride : owner->strides) {
     if (stride % array.dtype.itemsize != 0) {
       throw EncodeError(fmt::format("a stride of {} bytes does not fit elements of {}", stride,
@@ -113,6 +116,7 @@ dlpack::ManagedTensor* to_dlpack(const Array& array) {
   }
   const dlpack::Location location{array.device.is_cpu() ? DeviceKind::kCpu : DeviceKind::kCuda,
                                   std::max(array.device.index(), 0)};
+  owner->managed.flags = 0;
   owner->managed.manager_ctx = owner.get();
   owner->managed.deleter = [](dlpack::ManagedTensor* self) {
     delete static_cast<Export*>(self->manager_ctx);

@@ -5,6 +5,7 @@
 namespace oxcart {
 
 Buffer Allocation::buffer_for(rpc::Block block, std::string to) {
+  // NOLINTNEXTLINE(modernize-make-unique): Clang 15 cannot make an aggregate with it.
   std::unique_ptr<Allocation> allocation(new Allocation{std::move(block), std::move(to)});
   const rpc::Block& memory = allocation->block;
   return Buffer::adopt(memory.data.get(), memory.size, std::move(allocation));

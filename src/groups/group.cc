@@ -6,10 +6,10 @@
 
 namespace oxcart {
 
-Group::Group(const Peer& peer, std::string name, GroupOptions options)
-    : Group(peer, GroupSetup{std::move(options.broker), options.min_size}, std::move(name)) {}
+Group::Group(const Peer& peer, const std::string& name, GroupOptions options)
+    : Group(peer, GroupSetup{std::move(options.broker), options.min_size}, name) {}
 
-Group::Group(const Peer& peer, GroupSetup setup, std::string name)
+Group::Group(const Peer& peer, const GroupSetup& setup, const std::string& name)
     : membership_(GroupService::join(PeerContext::of(peer), name, setup)),
       dispatcher_(peer.dispatcher_) {}
 

@@ -59,7 +59,8 @@ struct ModestAllocations {
 
 // The program is linked with --wrap for `operator new`. Replacing that would blind the sanitizers.
 void* real_new(std::size_t size) asm("__real__Znwm");
-[[gnu::used]] inline void* modest_new(std::size_t size) asm("__wrap__Znwm");
+[[gnu::used, gnu::visibility("default")]] inline void* modest_new(std::size_t size) asm(
+    "__wrap__Znwm");
 inline void* modest_new(std::size_t size) {
   if (size >= ModestAllocations::kTooMany && ModestAllocations::is_on) {
     throw std::logic_error(std::to_string(size) + " bytes were wanted");

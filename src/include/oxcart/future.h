@@ -28,6 +28,7 @@ class Future : public TreeFuture {
   /// Waits, and can be read any number of times, which may give tensors that share memory. Throws
   /// the call's `Error`, an `EncodeError` if the result is no `T`, or a `kTimeout` if `until`
   /// passes, after which the call goes on.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is the typed form.
   T result(Deadline until = {}) const { return detail::result_as<T>(TreeFuture::result(until)); }
 
   /// Runs `callback(future)` here and now if it is done, and otherwise on the peer's executor or

@@ -35,7 +35,7 @@ class Group {
  public:
   /// It never waits. A peer that is not listening starts to, on the interface that reaches the
   /// broker.
-  Group(const Peer& peer, std::string name, GroupOptions options = {});
+  Group(const Peer& peer, const std::string& name, GroupOptions options = {});
 
   /// Oldest first.
   std::vector<std::string> members() const;
@@ -65,7 +65,7 @@ class Group {
   friend class Accumulator;
   friend struct Untyped;
 
-  Group(const Peer& peer, GroupSetup setup, std::string name);
+  Group(const Peer& peer, const GroupSetup& setup, const std::string& name);
   TreeFuture reduce(const Tree& tree, ReduceOp op, std::string key);
   TreeFuture reduce(const Tree& tree, detail::Fold fold, std::string key);
 

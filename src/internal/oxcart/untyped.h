@@ -61,8 +61,8 @@ struct Untyped {
   static void keep_only(Broker& broker, std::string group, std::set<std::string> names) {
     broker.keep_only(std::move(group), std::move(names));
   }
-  static Group join(const Peer& peer, std::string name, GroupSetup setup) {
-    return {peer, std::move(setup), std::move(name)};
+  static Group join(const Peer& peer, const std::string& name, const GroupSetup& setup) {
+    return {peer, setup, name};
   }
   /// `how` is a `ReduceOp` or a `detail::Fold`.
   template <typename How>

@@ -59,7 +59,7 @@ class BasicByteReader {
 
   std::string_view take_bytes(std::uint64_t size) {
     if (size > rest_.size()) refuse("it is cut short");
-    const std::string_view bytes(rest_.data(), size);
+    const std::string_view bytes(rest_.data(), size);  // NOLINT(*-data-usage): it is sized.
     rest_.remove_prefix(size);
     return bytes;
   }
