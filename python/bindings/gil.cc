@@ -75,7 +75,7 @@ bool holds_gil() {
 // while it is held, and its thread starts with the first such object in each process.
 class DeferredReleases {
  public:
-  DeferredReleases() { sem_init(&has_objects_, 0, 0); }
+  DeferredReleases() noexcept { sem_init(&has_objects_, 0, 0); }
 
   void add(py::handle object) {
     auto* const entry = new Entry{object, head_.load()};

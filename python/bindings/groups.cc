@@ -114,8 +114,7 @@ std::unique_ptr<Group> make_group(const Peer& peer, const std::string& name, std
       return in_python([&] { return std::make_unique<PythonBackend>(call(*make, communicator)); });
     };
   }
-  return without_gil(
-      [&] { return std::make_unique<Group>(Untyped::join(peer, name, std::move(options))); });
+  return without_gil([&] { return std::make_unique<Group>(Untyped::join(peer, name, options)); });
 }
 
 detail::Fold make_fold(py::object function, const FlattenRules& rules, Arrays arrays) {

@@ -58,10 +58,10 @@ class HandlerRun {
 
   /// To free tensors takes time, which the caller need not wait for. So if the reply is going to
   /// take the GIL again anyway, it frees them then.
-  void free_after_reply(Arguments arguments, py::object result) {
+  void free_after_reply(Arguments arguments, py::handle result) {
     auto* const reply = std::get_if<Flattened>(&outcome_);
     if (reply == nullptr || !holds_python_objects(*reply)) return;
-    reply->owners.push_back(py::make_tuple(std::move(arguments.args), std::move(result)));
+    reply->owners.push_back(py::make_tuple(std::move(arguments.args), result));
     if (arguments.kwargs) reply->owners.push_back(std::move(arguments.kwargs));
   }
 
@@ -110,19 +110,18 @@ void run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) 
   try {
     // Torch lets go of the GIL here, and until `start_lock` ends no later call can overtake this
     // one.
-    const TorchApi* torch = imported_torch();
+    const TorchApi* const torch = imported_torch();
     if (torch != nullptr) reset_modes(*torch, served.stream);
     if (start_lock) start_lock.unlock();
     std::optional<Arguments> arguments = run.start();
     if (!arguments) return;
     // An argument may have been what imported torch.
-    if (torch == nullptr && (torch = imported_torch()) != nullptr)
-      reset_modes(*torch, served.stream);
+    if (torch == nullptr && imported_torch() != nullptr) reset_modes(import_torch(), served.stream);
     current_run = &run;
-    py::object result = call_with(served.function, arguments->args, arguments->kwargs);
+    const py::object result = call_with(served.function, arguments->args, arguments->kwargs);
     current_run = nullptr;
     run.succeed(result);
-    run.free_after_reply(std::move(*arguments), std::move(result));
+    run.free_after_reply(std::move(*arguments), result);
   } catch (const py::error_already_set& error) {
     current_run = nullptr;
     run.fail(exception_of(error));

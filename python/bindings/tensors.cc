@@ -150,24 +150,27 @@ bool is_memory_of(const TorchApi& torch, py::handle storage, std::span<const cha
   return own.data() == memory.data() && own.size() == memory.size();
 }
 
-// Copies the elements instead of holding the storage, if they take at most `max_copied` bytes.
+// Makes the empty `array` own what the tensor shows, or returns false. It copies the elements
+// instead of holding the storage, if they take at most `max_copied` bytes.
+bool read_into(Array& array, const TorchApi& torch, py::handle tensor, std::size_t max_copied) {
+  const std::optional<std::span<char>> memory = view_if_plain(torch, tensor, array);
+  if (!memory) return false;
+  const std::size_t nbytes = array.nbytes();
+  if (nbytes > 0 && nbytes <= max_copied && array.device.is_cpu() && array.is_contiguous()) {
+    array.buffer = Buffer::allocate(nbytes);
+    array.data = static_cast<char*>(std::memcpy(array.buffer.data(), array.data, nbytes));
+    return true;
+  }
+  py::object storage = storage_of(torch, tensor);
+  if (!storage || !is_memory_of(torch, storage, *memory)) return false;
+  hold(std::move(storage), *memory, array);
+  return true;
+}
+
 std::optional<Array> read_if_plain(py::handle tensor, std::size_t max_copied) {
   std::optional<Array> array(std::in_place);
   const TorchApi* const torch = imported_torch();
-  const auto memory = torch != nullptr ? view_if_plain(*torch, tensor, *array) : std::nullopt;
-  const std::size_t nbytes = memory ? array->nbytes() : 0;
-  if (!memory) {
-    array.reset();
-  } else if (nbytes > 0 && nbytes <= max_copied && array->device.is_cpu() &&
-             array->is_contiguous()) {
-    array->buffer = Buffer::allocate(nbytes);
-    array->data = static_cast<char*>(std::memcpy(array->buffer.data(), array->data, nbytes));
-  } else if (py::object storage = storage_of(*torch, tensor);
-             storage && is_memory_of(*torch, storage, *memory)) {
-    hold(std::move(storage), *memory, *array);
-  } else {
-    array.reset();
-  }
+  if (torch == nullptr || !read_into(*array, *torch, tensor, max_copied)) array.reset();
   return array;
 }
 

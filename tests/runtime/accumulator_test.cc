@@ -30,7 +30,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Gradient descent at a rate of 1, on a table of three rows, and a running mean as its buffer.
 struct TableLearner final : detail::ArrayLearner {
-  Array rows_of(std::vector<float> values) const {
+  Array rows_of(const std::vector<float>& values) const {
     return as_type(Array::of(values, {3, 1}), type).to(device);
   }
   std::vector<float> rows() const {
@@ -276,7 +276,9 @@ TEST_F(Accumulators, KeepSparseGradientsSparse) {
   members[0].learner->gradients = {{"table", sparse_rows({2, 0, 2}, {1, 4, 3})}};
   members[1].learner->gradients = {{"table", sparse_rows({2}, {2})}};
   members[2].learner->gradients = {{"table", sparse_rows({}, {})}};
-  in_threads(3, [this](std::size_t rank) { return members[rank].accumulator.step(rank % 2 + 1); });
+  in_threads(3, [this](std::size_t rank) {
+    return members[rank].accumulator.step(rank % 2 == 0 ? 1 : 2);
+  });
   for (const Trainer& member : members) {
     EXPECT_THAT(member.learner->rows(), testing::ElementsAre(9, 10, 8));
   }

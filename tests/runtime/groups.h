@@ -38,7 +38,7 @@ class WithBroker : public testing::Test {
   /// A new group, oldest first.
   std::vector<Group> found(const std::vector<GroupSetup>& members,
                            const PeerOptions& options = {}) {
-    if (!peers.empty()) name += "+";
+    if (!peers.empty()) name += '+';
     std::vector<Group> groups;
     for (const GroupSetup& setup : members) join(groups, setup, options);
     return groups;

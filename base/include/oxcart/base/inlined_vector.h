@@ -71,7 +71,7 @@ class InlinedVector {
   void reserve(std::size_t capacity) {
     if (capacity > capacity_) grow(capacity);
   }
-  void resize(std::size_t size, T value = T()) {
+  void resize(std::size_t size, T value = T()) {  // NOLINT(*-value-param): it may be an element.
     reserve(size);
     if (size > size_) {
       std::uninitialized_fill(end(), data_ + size, value);
