@@ -39,8 +39,9 @@ def test_a_tensor_that_the_core_drops_without_the_gil_is_freed(club):
         storages.append(weakref.ref(total.untyped_storage()))
         return total
 
-    futures = [group.all_reduce(torch.ones(3), op=add) for group in club.found(3)]
-    assert [future.result().tolist() for future in futures] == [[3, 3, 3]] * 3
+    ones = torch.ones(1000)  # A small one would be copied, and not held.
+    futures = [group.all_reduce(ones, op=add) for group in club.found(3)]
+    assert [future.result().tolist() for future in futures] == [[3] * 1000] * 3
     eventually(lambda: storages[0]() is None)  # It held only a partial sum.
     assert "oxcart-release" in thread_names()
 
