@@ -53,8 +53,10 @@ if(OXCART_FUZZ)
 endif()
 
 if(OXCART_SANITIZE)
+  # -Og compiles in half the time of -O1, which only a fuzzer wins back.
+  add_compile_options($<IF:$<BOOL:${OXCART_FUZZ}>,-O1,-Og>)
   add_compile_options(-fsanitize=${OXCART_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -O1 -g1 -UNDEBUG)
+                      -fno-omit-frame-pointer -g1 -UNDEBUG)
   add_link_options(-fsanitize=${OXCART_SANITIZE})
   add_compile_definitions(OXCART_SANITIZED)
 endif()

@@ -214,7 +214,7 @@ Array Peer::allocate_array(std::string_view to, ShapeView shape, ElementType typ
                                   size, options_.limits.max_message_bytes));
   }
   // A call finds the peer and waits for its link, with all the errors that those can have.
-  if (waits && !node_->link(to)) {
+  if (waits && !node_->link(to).value_or(rpc::LinkStats{}).is_up) {
     node_->call(to, "oxcart/ping/inspector", {}, options_.timeout, interrupt);
   }
   Buffer buffer = Allocation::buffer_for(node_->allocate(to, size), std::string(to));

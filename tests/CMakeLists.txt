@@ -11,7 +11,7 @@ add_compile_options(-O0)
 # Builds tests/<name> as <name>_test, which may include the private headers of `layer`.
 function(oxcart_add_test name layer)
   set(target ${name}_test)
-  add_executable(${target} EXCLUDE_FROM_ALL)
+  add_executable(${target} EXCLUDE_FROM_ALL sanitizer.cc)
   oxcart_add_sources(${target} "${CMAKE_CURRENT_SOURCE_DIR}/${name}")
   target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:${layer},SOURCE_DIR>)
   target_link_libraries(${target} PRIVATE ${layer} oxcart::_fmt GTest::gmock_main)
@@ -25,7 +25,7 @@ if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
   # The exception: it simulates millions of calls.
   set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
-                              PROPERTIES COMPILE_OPTIONS -O2)
+                              PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${OXCART_SANITIZE}>,-Og,-O2>)
   oxcart_add_test(runtime oxcart)
   target_link_options(runtime_test PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
 
@@ -35,7 +35,7 @@ if(NOT OXCART_RPC_ONLY)
                                                $<TARGET_PROPERTY:oxcart,SOURCE_DIR>)
   target_link_libraries(simulator PRIVATE oxcart::core oxcart::_fmt)
   add_dependencies(cpp_tests simulator)
-  add_test(NAME simulator COMMAND simulator 500)
+  add_test(NAME simulator COMMAND simulator $<IF:$<BOOL:${OXCART_SANITIZE}>,100,500>)
   set_tests_properties(simulator PROPERTIES TIMEOUT 600)
 endif()
 if(TARGET oxcart_libtorch)

@@ -250,7 +250,8 @@ std::optional<LinkStats> Link::current_stats() const {
                    resumes_,
                    hosts_.own,
                    calls_sent_,
-                   calls_received_};
+                   calls_received_,
+                   protocol_.state() == State::kUp};
 }
 
 }  // namespace oxcart::rpc

@@ -162,6 +162,10 @@ std::vector<Case> cases() {
       for (const Duration gap : {5us, 100us}) open(period, 8, gap);
     }
   }
+#ifdef OXCART_SANITIZED
+  // A sanitizer looks at the code and not at the ratios, and makes each case ten times as slow.
+  std::erase_if(all, [count = 0](const Case&) mutable { return count++ % 16 != 0; });
+#endif
   return all;
 }
 

@@ -30,6 +30,7 @@ struct LinkStats {
   std::string own_host{};     ///< This end's IP address, or empty for loopback and Unix sockets.
   std::uint64_t calls_sent = 0;
   std::uint64_t calls_received = 0;
+  bool is_up = false;  ///< Its handshake has ended at both ends.
 };
 
 /// How the calls that a node made to one function have ended. Each is in one of the counts.
