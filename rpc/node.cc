@@ -11,6 +11,7 @@
 #include "link/call_state.h"
 #include "link/directory.h"
 #include "link/node_state.h"
+#include "link/streaming_call.h"
 #include "net/connector.h"
 #include "net/endpoint.h"
 #include "net/loop.h"
@@ -23,6 +24,7 @@ namespace oxcart::rpc {
 namespace {
 
 using namespace std::chrono_literals;
+using Submission = Destination::Submission;
 
 // How long `close` waits for a slow peer to read its last frames.
 constexpr Duration kLinger = 250ms;
@@ -60,17 +62,6 @@ NodeOptions checked(NodeOptions options) {
   return options;
 }
 
-Destination::Submission submission_of(std::string_view function, const Payload& payload,
-                                      Duration timeout, Interrupt interrupt, std::int32_t priority,
-                                      Blocks blocks) {
-  const TimePoint now = Clock::now();
-  return {now,
-          {function, message_bytes(payload), after(now, timeout), priority, now},
-          payload,
-          blocks,
-          interrupt};
-}
-
 }  // namespace
 
 class Node::Impl {
@@ -96,11 +87,11 @@ class Node::Impl {
     if (!ran) directory.check_open();
   }
 
-  std::shared_ptr<CallState> submit(std::string_view to, Destination::Submission submission) {
+  std::shared_ptr<CallState> submit(std::string_view to, Submission submission,
+                                    std::shared_ptr<CallState> call = make_recycled<CallState>()) {
     node_state->check_not_inherited();
     const std::string_view function = submission.terms.function;
     check_function_name(function);
-    auto call = make_recycled<CallState>();
     call->observation = node_state->observer.observe(function);
     const auto is_best = [&](const Destination& link) {
       return directory.is_best(link, to, function);
@@ -230,13 +221,29 @@ void Node::remove_function(std::string_view function) {
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
                     Duration timeout, Interrupt interrupt, std::int32_t priority) {
   return Future(impl_->submit(
-      to, submission_of(function, payload, timeout, interrupt, priority, Blocks::kCopied)));
+      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kCall)));
+}
+
+ItemReader Node::stream(std::string_view to, std::string_view function, const Payload& payload,
+                        Duration timeout, Interrupt interrupt, std::int32_t priority) {
+  auto call = std::make_shared<StreamingCall>(timeout);
+  call->FutureState::on_done([ending = call.get()] { ending->on_ended(); });
+  impl_->submit(
+      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kStream), call);
+  return ItemReader(std::move(call));
+}
+
+Future Node::open(std::string_view to, std::string_view function, const Payload& payload,
+                  Duration timeout, Interrupt interrupt, std::int32_t priority) {
+  return Future(impl_->submit(
+      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kOpen)));
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
-  const std::shared_ptr<CallState> call = impl_->submit(
-      to, submission_of(function, payload, timeout, interrupt, priority, Blocks::kBorrowed));
+  const std::shared_ptr<CallState> call =
+      impl_->submit(to, Submission::of(function, payload, timeout, interrupt, priority,
+                                       CallMode::kCall, Blocks::kBorrowed));
   try {
     call->wait(kNever, interrupt);
   } catch (...) {

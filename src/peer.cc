@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "calls/open_session.h"
 #include "codec/decoder.h"
 #include "codec/encoder.h"
 #include "gifts/allocation.h"
@@ -16,10 +17,10 @@
 #include "runtime/dispatcher.h"
 #include "runtime/error_log.h"
 #include "runtime/service_router.h"
-#include "serving/batched_function.h"
 #include "serving/collect.h"
 #include "serving/device_stage.h"
 #include "serving/function_table.h"
+#include "serving/make_function.h"
 #include "topics/publisher.h"
 #include "topics/subscriber.h"
 #include "typed/typed_definition.h"
@@ -129,6 +130,15 @@ void Peer::serve(std::string name, detail::TypedHandler handler, DefineOptions o
         {.workers = workers});
 }
 
+void Peer::serve(std::string name, Steps<detail::TypedHandler, detail::TypedHandler> steps,
+                 DefineOptions options) {
+  const std::size_t workers = options.workers;
+  Definition definition =
+      make_definition(std::move(name), std::move(steps.start), std::move(options), dispatcher_);
+  add_step(definition, std::move(steps.step), std::move(steps.on_close), dispatcher_);
+  serve({std::move(definition)}, {.workers = workers});
+}
+
 std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definitions,
                                                 const PoolOptions& options) {
   node_->check_open();
@@ -153,9 +163,7 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
     }
     listed.push_back({definition.name, min_calls(definition.options.batch),
                       static_cast<std::uint32_t>(workers)});
-    functions.push_back(definition.options.batch
-                            ? std::make_shared<BatchedFunction>(std::move(definition), host)
-                            : make_plain_function(std::move(definition), host));
+    functions.push_back(make_function(std::move(definition), host));
   }
   Lock lock(mutex_);
   std::erase_if(pools_, [](const auto& known) { return known.expired(); });
@@ -189,14 +197,37 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
 
 TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
-  std::function<void()> check_can_wait;
-  if (auto local = local_function(to, function)) {
-    check_can_wait = [local = std::move(local)] { local->check_can_wait(); };
-  }
   Encoder encoder(options_.limits.max_message_bytes);
   return {node_->submit(to, function, encode_call(encoder, *node_, to, function, arguments),
                         options.timeout.value_or(options_.timeout), interrupt, options.priority),
-          rules_, std::move(check_can_wait), function, error_log_};
+          rules_, wait_check(to, function), function, error_log_};
+}
+
+TreeStream Peer::stream_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                             const CallOptions& options, rpc::Interrupt interrupt) {
+  Encoder encoder(options_.limits.max_message_bytes);
+  return {node_->stream(to, function, encode_call(encoder, *node_, to, function, arguments),
+                        options.timeout.value_or(options_.timeout), interrupt, options.priority),
+          rules_, wait_check(to, function)};
+}
+
+Session Peer::open_session(std::string_view to, std::string_view function, std::int64_t rows,
+                           const CallOptions& options, rpc::Interrupt interrupt) {
+  return {
+      OpenSession::open(*node_, to,
+                        {std::string(function), rows, options.timeout.value_or(options_.timeout),
+                         options.priority, options_.limits.max_message_bytes, rules_,
+                         wait_check(to, function), error_log_},
+                        interrupt),
+      dispatcher_};
+}
+
+std::function<void()> Peer::wait_check(std::string_view to, std::string_view function) const {
+  std::shared_ptr<const Function> local = local_function(to, function);
+  if (!local) return nullptr;
+  return [weak = std::weak_ptr(local)] {
+    if (const auto defined = weak.lock()) defined->check_can_wait();
+  };
 }
 
 bool Peer::may_wait_here() {

@@ -82,6 +82,9 @@ void put_value(std::string& out, const Value& value) {
                      put_string(out, failure.message);
                      put_string(out, failure.traceback);
                    },
+                   [](const Opaque&) {
+                     throw EncodeError("an object of a state cannot travel, or be compared");
+                   },
                    [&](const auto& number) { put(out, number); }},
              value);
 }
@@ -138,6 +141,7 @@ std::string describe(const Value& value) {
             [](const Bytes& bytes) { return "b'" + excerpt(bytes.bytes, /*raw=*/true) + "'"; },
             [](const Pickled& object) { return "<pickled " + excerpt(object.type_name) + ">"; },
             [](const TypedValue& typed) { return describe_typed(typed); },
+            [](const Opaque&) -> std::string { return "<object>"; },
             [](const Failure& failure) { return "<" + excerpt(failure.type_name) + ">"; }},
       value);
 }

@@ -43,6 +43,8 @@ const char* class_name(rpc::ErrorKind kind) {
       return "AuthError";
     case rpc::ErrorKind::kGroupChanged:
       return "GroupChanged";
+    case rpc::ErrorKind::kSessionLost:
+      return "SessionLost";
     default:
       return "Error";
   }

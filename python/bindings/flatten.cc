@@ -76,6 +76,7 @@ class Flattener {
     if (rules_.leaves != Leaves::kConverted) return add_or_keep(object);
     check_counts();
     ++objects_;
+    if (rules_.state != StatePart::kNone && is_in_state() && add_kept_state(object)) return;
     if (std::optional<Value> value = to_value(object)) return out_.leaf(std::move(*value));
     if (add_built_in_container(object)) return;
     if (is_tensor(object) && add_tensor(object)) return;
@@ -93,6 +94,27 @@ class Flattener {
     py::object key{};
     std::optional<std::size_t> position{};
   };
+
+  bool is_in_state() const {
+    return rules_.state == StatePart::kWhole ||
+           (!steps_.empty() && PyTuple_CheckExact(steps_[0].container.ptr()) &&
+            steps_[0].position == 0);
+  }
+
+  // Returns false if `object` is to be taken apart as usual.
+  bool add_kept_state(py::handle object) {
+    const bool is_sequence = PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+    const bool holds_objects = rules_.state == StatePart::kFirstObjects;
+    if (rules_.state == StatePart::kFirstObject || (holds_objects && !is_sequence)) {
+      out_.leaf(to_opaque(object));
+      return true;
+    }
+    if (!holds_objects && !is_exactly(object, package().each_type)) return false;
+    const py::tuple items(py::reinterpret_borrow<py::object>(object));
+    out_.open(NodeKind::kEach, items.size());
+    for (const py::handle item : items) out_.leaf(to_opaque(item));
+    return true;
+  }
 
   bool add_built_in_container(py::handle object) {
     if (PyDict_CheckExact(object.ptr())) {

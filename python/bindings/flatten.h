@@ -19,6 +19,15 @@ enum class Leaves : std::uint8_t {
   kKeptWithPlainLists,  ///< So does a list of numbers, or of strings.
 };
 
+/// Where a handler's result has its state. The items of an Each there are kept as they are.
+enum class StatePart : std::uint8_t {
+  kNone,
+  kWhole,
+  kFirst,         ///< The first item of a tuple.
+  kFirstObjects,  ///< Likewise, and a list or a tuple there counts as an Each.
+  kFirstObject,   ///< Likewise, and it is itself kept as it is.
+};
+
 struct FlattenRules {
   std::size_t max_depth = kMaxDepth;
   std::size_t max_leaves = kAnyLeaves;
@@ -29,6 +38,7 @@ struct FlattenRules {
   bool allow_failures = false;
   bool allow_gifts = false;
   Leaves leaves = Leaves::kConverted;
+  StatePart state = StatePart::kNone;
 };
 
 /// A tree whose arrays are views of Python objects.

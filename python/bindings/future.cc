@@ -124,6 +124,20 @@ py::object result(py::handle self, const CallArguments& arguments) {
 
 }  // namespace
 
+Flattened flatten_call(const Peer& peer, const CallArguments& arguments) {
+  FlattenRules rules = rules_of(peer);
+  rules.allow_gifts = true;
+  return flatten_arguments(arguments, rules);
+}
+
+py::object unflatten_result(const Peer& peer, const Tree& result) {
+  try {
+    return unflatten(result, arrays_of(peer));
+  } catch (const EncodeError& error) {
+    throw rpc::Error(rpc::ErrorKind::kEncode, error.what(), true);
+  }
+}
+
 py::object wrap_future(TreeFuture future, Target target) {
   auto* const object = PyObject_New(FutureObject, future_type);
   if (object == nullptr) throw py::error_already_set();

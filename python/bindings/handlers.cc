@@ -1,112 +1,31 @@
 #include "handlers.h"
 
-#include <pybind11/stl.h>
-
-#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
-#include <variant>
 
 #include "bindings.h"
 #include "errors.h"
 #include "gil.h"
 #include "modes.h"
-#include "unflatten.h"
-#include "values.h"
 
 namespace oxcart::python {
 namespace {
 
-bool has_arrays(const Tree& tree) {
-  return !std::ranges::all_of(tree.leaves,
-                              [](const Leaf& leaf) { return std::holds_alternative<Value>(leaf); });
-}
-
-// NumPy's arrays have owners, and the buffers of tensors hold their storages.
-bool holds_python_objects(const Flattened& result) {
-  return !result.owners.empty() || has_arrays(result.tree);
-}
-
-// One run of a Python function. Its outcome is settled under the GIL, and sent without it.
-class HandlerRun {
- public:
-  HandlerRun(std::unique_ptr<Invocation> invocation, std::shared_ptr<const Served> served)
-      : invocation_(std::move(invocation)), served_(std::move(served)) {}
-
-  /// Nothing if the function must not start, which settles the run.
-  std::optional<Arguments> start() {
-    try {
-      Arguments arguments = unflatten_arguments(invocation_->take_arguments(), served_->arrays);
-      warn(invocation_->take_warning());
-      if (invocation_->wanted()) return arguments;
-      outcome_ = rpc::Error(rpc::ErrorKind::kTimeout, "the call timed out before it could start");
-    } catch (const EncodeError&) {
-      outcome_ = current_error(false);
-    }
-    return std::nullopt;
-  }
-
-  void succeed(py::handle result) {
-    try {
-      outcome_ = flatten(result, served_->rules);
-    } catch (const EncodeError& error) {
-      outcome_ = rpc::Error(rpc::ErrorKind::kEncode,
-                            std::string("in the handler's result, ") + error.what(), true);
-    }
-  }
-
-  /// To free tensors takes time, which the caller need not wait for. So if the reply is going to
-  /// take the GIL again anyway, it frees them then.
-  void free_after_reply(Arguments arguments, py::handle result) {
-    auto* const reply = std::get_if<Flattened>(&outcome_);
-    if (reply == nullptr || !holds_python_objects(*reply)) return;
-    reply->owners.push_back(py::make_tuple(std::move(arguments.args), result));
-    if (arguments.kwargs) reply->owners.push_back(std::move(arguments.kwargs));
-  }
-
-  void fail(py::handle exception) {
-    // CancelledError and SystemExit are how a handler is told that nobody waits for it.
-    if (!py::isinstance(exception, PyExc_Exception) && !wanted()) {
-      outcome_ = rpc::Error(rpc::ErrorKind::kCancelled, "the handler was cancelled", true);
-    } else {
-      outcome_ = to_error(exception);
-    }
-  }
-
-  py::tuple context() const {
-    const Context context = invocation_->context();
-    return py::make_tuple(served_->peer, context.callers, context.rows_per_call);
-  }
-
-  bool wanted() const { return invocation_->wanted(); }
-
-  /// Without the GIL.
-  void send() {
-    const std::unique_ptr<Invocation> invocation = std::move(invocation_);
-    if (const auto* error = std::get_if<rpc::Error>(&outcome_)) invocation->fail(*error);
-    if (auto* result = std::get_if<Flattened>(&outcome_)) {
-      invocation->reply(result->tree);
-      if (!holds_python_objects(*result)) return;
-      const Gil gil;
-      outcome_ = {};
-    }
-  }
-
- private:
-  static void warn(const std::string& warning) {
-    if (warning.empty() || PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), 1) == 0) return;
-    PyErr_WriteUnraisable(nullptr);  // A filter made it an error, which is not the callers'.
-  }
-
-  std::unique_ptr<Invocation> invocation_;
-  std::shared_ptr<const Served> served_;
-  std::variant<std::monostate, Flattened, rpc::Error> outcome_;
-};
-
 thread_local const HandlerRun* current_run = nullptr;
 
-void run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) {
+// While it lives, `oxcart.context()` describes the run.
+struct Serving {
+  explicit Serving(const HandlerRun& run) { current_run = &run; }
+  Serving(const Serving&) = delete;
+  Serving& operator=(const Serving&) = delete;
+  ~Serving() { current_run = nullptr; }
+};
+
+using Items = std::shared_ptr<PythonRef>;
+
+// For a stream, it returns the `OwnGenerator`, and the run is not settled.
+Items run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) {
   try {
     // Torch lets go of the GIL here, and until `start_lock` ends no later call can overtake this
     // one.
@@ -114,18 +33,61 @@ void run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) 
     if (torch != nullptr) reset_modes(*torch, served.stream);
     if (start_lock) start_lock.unlock();
     std::optional<Arguments> arguments = run.start();
-    if (!arguments) return;
+    if (!arguments) return nullptr;
     // An argument may have been what imported torch.
     if (torch == nullptr && imported_torch() != nullptr) reset_modes(import_torch(), served.stream);
-    current_run = &run;
+    const Serving serving(run);
     const py::object result = call_with(served.function, arguments->args, arguments->kwargs);
-    current_run = nullptr;
+    if (run.is_stream()) return std::make_shared<PythonRef>(call(served.iterate, result));
     run.succeed(result);
     run.free_after_reply(std::move(*arguments), result);
   } catch (const py::error_already_set& error) {
-    current_run = nullptr;
     run.fail(exception_of(error));
   }
+  return nullptr;
+}
+
+// Settles the run with its next item, or with its end. Returns whether that is an item.
+bool take_item(HandlerRun& run, const Served& served, py::handle items) {
+  const Gil gil;
+  const Serving serving(run);
+  try {
+    if (const TorchApi* const torch = imported_torch()) reset_modes(*torch, served.stream);
+    if (!run.wanted()) {
+      run.cancel();
+      return false;
+    }
+    run.succeed(call_fast(items));
+    return true;
+  } catch (const py::error_already_set& error) {
+    error.matches(PyExc_StopIteration) ? run.succeed(py::none()) : run.fail(exception_of(error));
+    return false;
+  }
+}
+
+void close_items(HandlerRun& run, py::handle items) {
+  const Gil gil;
+  const Serving serving(run);
+  try {
+    call(items.attr("close"));
+  } catch (const py::error_already_set& error) {
+    run.fail(exception_of(error));
+  }
+}
+
+// Sends one item and suspends the stream, or ends it.
+void step_stream(HandlerRun& run, const std::shared_ptr<const Served>& served, const Items& items) {
+  if (take_item(run, *served, items->get())) run.send_item();
+  if (run.is_settled()) {
+    close_items(run, items->get());
+    return run.send();
+  }
+  run.suspend([served, items](std::unique_ptr<Invocation> invocation, StartLock start_lock) {
+    if (start_lock) start_lock.unlock();
+    attach_worker();
+    HandlerRun resumed(std::move(invocation), served);
+    step_stream(resumed, served, items);
+  });
 }
 
 // Destroying a run that is unanswered fails its calls, which takes locks.
@@ -140,6 +102,26 @@ void send(HandlerRun& run) {
   without_gil([&run] { run.send(); });
 }
 
+// `RunQueue::Work` must be copyable.
+using SharedInvocation = std::shared_ptr<std::unique_ptr<Invocation>>;
+
+// `on_resumed` is called on the loop, once the reader has room or has left.
+void suspend_on_loop(const py::object& self, std::shared_ptr<RunQueue> queue,
+                     py::object on_resumed) {
+  auto& run = self.cast<HandlerRun&>();
+  const auto held = std::make_shared<PythonRef>(py::make_tuple(self, std::move(on_resumed)));
+  const NoGil released;
+  run.suspend(
+      [&run, held, queue = std::move(queue)](std::unique_ptr<Invocation> invocation, StartLock) {
+        const auto shared = std::make_shared<SharedInvocation::element_type>(std::move(invocation));
+        const auto resume = [&run, held, shared] {
+          without_gil([&] { run.resume(std::move(*shared)); });
+          call(PyTuple_GET_ITEM(held->get().ptr(), 1));
+        };
+        queue->push(resume, RunQueue::Wait::kNever);
+      });
+}
+
 }  // namespace
 
 Handler make_direct_handler(Served function) {
@@ -147,38 +129,36 @@ Handler make_direct_handler(Served function) {
                                                StartLock start_lock) {
     attach_worker();
     HandlerRun run(std::move(invocation), served);
+    Items items;
     {
       const Gil gil;
-      run_directly(run, *served, start_lock);
+      items = run_directly(run, *served, start_lock);
     }
     if (start_lock) start_lock.unlock();
-    run.send();
+    items ? step_stream(run, served, items) : run.send();
   };
 }
 
-std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules) {
-  return [rules](const Pickled& mapping) {
+Handler make_deferred_handler(Served function, std::shared_ptr<RunQueue> queue) {
+  // A batch should be taken as late as it can be.
+  const auto wait =
+      function.rules.is_batched ? RunQueue::Wait::kUntilStarted : RunQueue::Wait::kIfFarAhead;
+  return [served = share(std::move(function)), queue = std::move(queue), wait](
+             std::unique_ptr<Invocation> invocation, StartLock /*start_lock*/) {
+    auto start =
+        [served, shared = std::make_shared<SharedInvocation::element_type>(std::move(invocation))] {
+          call(served->function, DeferredRun(new HandlerRun(std::move(*shared), served)));
+        };
+    if (queue) return queue->push(std::move(start), wait);
     attach_worker();
     const Gil gil;
-    try {
-      return flatten_to_keep(from_value(mapping), rules);
-    } catch (const py::error_already_set&) {
-      throw EncodeError("cannot unpickle the " + mapping.type_name + ": " + current_message());
-    }
-  };
-}
-
-Handler make_deferred_handler(Served function) {
-  return [served = share(std::move(function))](std::unique_ptr<Invocation> invocation,
-                                               StartLock /*start_lock*/) {
-    attach_worker();
-    const Gil gil;
-    call(served->function, DeferredRun(new HandlerRun(std::move(invocation), served)));
+    start();
   };
 }
 
 void bind_handlers(py::module_& module) {
-  // After `start` has returned None, or after `reply` or `fail`, a run must not be used again.
+  // After `start` or `send_item` has returned None, or after `reply` or `fail`, a run must not be
+  // used again.
   py::class_<HandlerRun, DeferredRun>(module, "HandlerRun")
       .def("start",
            [](HandlerRun& run) -> py::object {
@@ -191,6 +171,16 @@ void bind_handlers(py::module_& module) {
            })
       .def("context", &HandlerRun::context)
       .def("wanted", &HandlerRun::wanted)
+      .def("is_stream", &HandlerRun::is_stream)
+      .def("send_item",
+           [](HandlerRun& run, py::handle item) -> py::object {
+             run.succeed(item);
+             const bool has_room = without_gil([&run] { return run.send_item(); });
+             if (!run.is_settled()) return py::bool_(has_room);
+             send(run);
+             return py::none();
+           })
+      .def("suspend", &suspend_on_loop)
       .def("reply",
            [](HandlerRun& run, py::handle result) {
              run.succeed(result);

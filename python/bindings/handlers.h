@@ -1,31 +1,16 @@
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <memory>
 
-#include <functional>
-
-#include "flatten.h"
-#include "oxcart/invocation.h"
-#include "tensors.h"
+#include "handler_run.h"
+#include "run_queue.h"
 
 namespace oxcart::python {
 
-namespace py = pybind11;
-
-/// What a handler holds.
-struct Served {
-  py::object function;
-  py::object peer;
-  py::object stream;  ///< The CUDA stream that each call starts on, or None.
-  FlattenRules rules;
-  Arrays arrays;
-};
-
-/// Calls `function` with the arguments, and replies with its result.
+/// Calls `function` with the arguments, and replies with its result or streams its items.
 Handler make_direct_handler(Served function);
-/// Calls `function` with a `_core.HandlerRun`, which it finishes when and where it likes.
-Handler make_deferred_handler(Served function);
-/// For `FunctionOptions::open_mapping`.
-std::function<Tree(const Pickled&)> make_mapping_opener(FlattenRules rules);
+/// Calls `function` with a `_core.HandlerRun`, which it finishes when and where it likes. It is
+/// called on the loop that `queue` leads to, or on the worker if that is null.
+Handler make_deferred_handler(Served function, std::shared_ptr<RunQueue> queue);
 
 }  // namespace oxcart::python

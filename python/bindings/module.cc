@@ -17,7 +17,10 @@ PYBIND11_MODULE(_core, module) {
   python::bind_ragged(module);
   python::bind_batcher(module);
   python::bind_handlers(module);
+  python::bind_run_queue(module);
   python::bind_future(module);
+  python::bind_stream(module);
+  python::bind_session(module);
   python::bind_peer(module);
   python::bind_gifts(module);
   python::bind_topics(module);

@@ -170,6 +170,10 @@ FunctionOptions read_function_options(py::handle definition) {
   if (const py::object thread = definition.attr("loop_thread"); !thread.is_none()) {
     options.runs_on = thread.cast<pthread_t>();
   }
+  const auto yields = definition.attr("yields").cast<std::string>();
+  options.yields = yields == "yes"     ? Yields::kYes
+                   : yields == "maybe" ? Yields::kMaybe
+                                       : Yields::kNo;
   return options;
 }
 

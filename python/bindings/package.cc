@@ -13,6 +13,8 @@ py::handle find(const char* module, const char* name) {
 
 void load_package() {
   loaded = {
+      .check_integer = find("oxcart._checks", "integer"),
+      .check_mask = find("oxcart._checks", "mask"),
       .make_error = find("oxcart._errors", "make_error"),
       .describe_error = find("oxcart._errors", "describe_error"),
       .each_type = find("oxcart._trees.containers", "Each"),

@@ -9,6 +9,9 @@ namespace py = pybind11;
 /// The Python objects that the bindings use. They are never released, so they stay valid while
 /// the interpreter shuts down. The modules that they come from do not import this extension.
 struct Package {
+  // oxcart._checks
+  py::handle check_integer;
+  py::handle check_mask;
   // oxcart._errors
   py::handle make_error;
   py::handle describe_error;

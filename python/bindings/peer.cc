@@ -8,17 +8,16 @@
 #include <utility>
 
 #include "bindings.h"
+#include "definitions.h"
 #include "fast_methods.h"
 #include "flatten.h"
 #include "future.h"
 #include "gil.h"
-#include "handlers.h"
 #include "log.h"
 #include "options.h"
 #include "oxcart/untyped.h"
 #include "python_peer.h"
 #include "stats.h"
-#include "unflatten.h"
 #include "values.h"
 
 namespace oxcart::python {
@@ -48,25 +47,6 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
   read_limits(limits, options);
   return OwnedPeer(
       new PythonPeer(std::move(options), numpy_arrays ? Arrays::kNumpy : Arrays::kTensors));
-}
-
-std::vector<Definition> read_definitions(const py::object& self, const py::list& definitions) {
-  const auto& peer = self.cast<const Peer&>();
-  std::vector<Definition> converted;
-  for (const py::handle definition : definitions) {
-    FunctionOptions options = read_function_options(definition);
-    FlattenRules rules = rules_of(peer);
-    rules.is_batched = options.batch.has_value();
-    if (rules.is_batched && rules.allow_pickle) options.open_mapping = make_mapping_opener(rules);
-    rules.allow_failures = options.batch.has_value();
-    rules.allow_gifts = !options.batch;
-    const auto make = options.runs_on ? make_deferred_handler : make_direct_handler;
-    converted.push_back({definition.attr("name").cast<std::string>(),
-                         make({definition.attr("function"), self, definition.attr("stream"), rules,
-                               arrays_of(peer)}),
-                         std::move(options)});
-  }
-  return converted;
 }
 
 void define(const py::object& self, const py::list& definitions, std::size_t workers) {
@@ -125,19 +105,15 @@ class RemoteFunction {
         options_(options) {}
 
   py::object call(const CallArguments& given) const {
-    const Flattened arguments = flatten_call(given);
+    const Flattened arguments = flatten_call(peer_, given);
     const Tree result = without_gil([&] {
       return Untyped::call(peer_, to_, function_, arguments.tree, options_, check_signals);
     });
-    try {
-      return unflatten(result, arrays_of(peer_));
-    } catch (const EncodeError& error) {
-      throw rpc::Error(rpc::ErrorKind::kEncode, error.what(), true);
-    }
+    return unflatten_result(peer_, result);
   }
 
   py::object submit(const CallArguments& given) const {
-    const Flattened arguments = flatten_call(given);
+    const Flattened arguments = flatten_call(peer_, given);
     return wrap_future(without_gil([&] {
                          return Untyped::submit(peer_, to_, function_, arguments.tree, options_,
                                                 check_signals);
@@ -145,15 +121,26 @@ class RemoteFunction {
                        target_);
   }
 
+  py::object stream(const CallArguments& given) const {
+    const Flattened arguments = flatten_call(peer_, given);
+    return wrap_stream(without_gil([&] {
+                         return Untyped::stream(peer_, to_, function_, arguments.tree, options_,
+                                                check_signals);
+                       }),
+                       target_);
+  }
+
+  py::object open(py::handle rows) const {
+    const auto count = python::call(package().check_integer, "rows", rows, 1).cast<std::int64_t>();
+    return wrap_session(
+        without_gil(
+            [&] { return Untyped::open(peer_, to_, function_, count, options_, check_signals); }),
+        target_);
+  }
+
   std::string repr() const { return fmt::format("<remote function '{}' on '{}'>", function_, to_); }
 
  private:
-  Flattened flatten_call(const CallArguments& arguments) const {
-    FlattenRules rules = rules_of(peer_);
-    rules.allow_gifts = true;
-    return flatten_arguments(arguments, rules);
-  }
-
   Peer& peer_;
   Target target_;
   std::string_view to_;  // Into `target_`, like the next.
@@ -194,6 +181,10 @@ void bind_peer(py::module_& module) {
       peer, "submit",
       "submit($self, to, name, /, *args, **kwargs)\n--\n\n"
       "Starts a call, and returns its Future. It waits only for flow control.");
+  def_fast<by_name<&RemoteFunction::stream>>(
+      peer, "stream",
+      "stream($self, to, name, /, *args, **kwargs)\n--\n\n"
+      "Starts a call of a streaming function, and returns its Stream.");
   peer.def(py::init(&make_peer))
       .def_property_readonly("name", &Peer::name, "What other peers call this one.")
       .def(
@@ -215,12 +206,20 @@ void bind_peer(py::module_& module) {
       .def("_close", &close);
 
   py::class_<RemoteFunction> function(module, "RemoteFunction", "A function of another peer.");
-  function.def(py::init(&make_function)).def("__repr__", &RemoteFunction::repr);
+  function.def(py::init(&make_function))
+      .def("__repr__", &RemoteFunction::repr)
+      .def("open", &RemoteFunction::open, py::arg("rows") = 1,
+           "Opens a Session of a function that has a State. For several rows, its mode must be "
+           "'cat'.");
   def_fast<of_function<&RemoteFunction::call>>(function, "__call__",
                                                "__call__($self, /, *args, **kwargs)\n--\n\n");
   def_fast<of_function<&RemoteFunction::submit>>(
       function, "submit",
       "submit($self, /, *args, **kwargs)\n--\n\nStarts a call, and returns its Future.");
+  def_fast<of_function<&RemoteFunction::stream>>(
+      function, "stream",
+      "stream($self, /, *args, **kwargs)\n--\n\nStarts a call of a streaming function, and returns "
+      "its Stream.");
 }
 
 }  // namespace oxcart::python

@@ -93,6 +93,11 @@ std::optional<Value> to_value(py::handle object) {
   return std::nullopt;
 }
 
+Value to_opaque(py::handle object) {
+  return Opaque{std::make_shared<PythonRef>(py::reinterpret_borrow<py::object>(object)),
+                &typeid(PythonRef)};
+}
+
 std::optional<Value> to_typed_value(py::handle object, std::size_t max_depth) {
   const py::object opened = call(package().open_value, object);
   if (opened.is_none()) return std::nullopt;
@@ -125,6 +130,10 @@ py::object from_value(const Value& value) {
           },
           [](const TypedValue& typed) {
             return build_typed_value(typed.type_name, typed.literal, 0);
+          },
+          [](const Opaque& opaque) {
+            return py::reinterpret_borrow<py::object>(
+                static_cast<PythonRef*>(opaque.object.get())->get());
           },
           [](const Failure&) -> py::object { throw_malformed("an exception is not a leaf"); }},
       value);

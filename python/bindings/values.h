@@ -25,6 +25,8 @@ inline std::optional<std::string_view> as_ascii(py::handle object) {
 std::optional<Value> to_value(py::handle object);
 /// Nothing unless the object is of one of the other types of value, such as an enum or a set.
 std::optional<Value> to_typed_value(py::handle object, std::size_t max_depth);
+/// For an object that a state keeps as it is.
+Value to_opaque(py::handle object);
 py::object from_value(const Value& value);
 
 /// Throws `EncodeError` for what is no literal, or is nested more than `max_depth` deep.

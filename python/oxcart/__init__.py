@@ -15,10 +15,11 @@ from oxcart._calls.gifts import give
 from oxcart._calls.handlers import batched
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
+from oxcart._calls.state import State, Steps
 from oxcart._calls.topics import Subscription
 from oxcart._calls.trace import trace
 from oxcart._cmake import cmake_prefix_path
-from oxcart._core import Future, Gift, RemoteFunction
+from oxcart._core import Future, Gift, RemoteFunction, Session, Stream
 from oxcart._errors import (
     AuthError,
     BatchError,
@@ -32,6 +33,7 @@ from oxcart._errors import (
     Overloaded,
     PeerLost,
     RemoteError,
+    SessionLost,
     Timeout,
 )
 from oxcart._learning.accumulator import Accumulator
@@ -88,6 +90,11 @@ __all__ = [
     "RemoteError",
     "RemoteFunction",
     "Same",
+    "Session",
+    "SessionLost",
+    "State",
+    "Steps",
+    "Stream",
     "Subscription",
     "Timeout",
     "batched",
@@ -107,7 +114,7 @@ __all__ = [
 ]
 
 # Tracebacks and pickles then name these by the path that will last.
-_OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement
+_OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement, State, Steps
 for _class in (Error, *Error.__subclasses__(), EnvTimeout, *_OPTIONS):
     _class.__module__ = __name__
 

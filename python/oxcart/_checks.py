@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
+import numpy as np
+
 from oxcart._optional import extra, imported_torch
 
 if TYPE_CHECKING:
@@ -45,6 +47,15 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise _wrong_type(name, "True or False", value)
     return bool(value)
+
+
+def mask(value: Any, rows: int) -> list[bool]:
+    """A flag for each row, from a list or an array. One flag stands for all."""
+    given = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
+    flags = given.ravel().tolist() * (1 if given.ndim else rows)
+    if len(flags) != rows:
+        raise ValueError(f"the mask has {len(flags)} entries, but the session has {rows} rows")
+    return [flag("each entry of a mask", entry) for entry in flags]
 
 
 def integer(name: str, value: Any, lowest: int, highest: int = _LARGEST) -> int:

@@ -44,7 +44,7 @@ class NoSuchFunction(Error):
 
 
 class Overloaded(Error):
-    """Flow control held the call back until its deadline."""
+    """Flow control held the call back until its deadline, or a function has its max_sessions."""
 
 
 class Cancelled(Error):
@@ -65,6 +65,10 @@ class BatchError(Error, ValueError):
 
 class GroupChanged(Error):
     """A group's membership changed under a reduction, which may be tried again."""
+
+
+class SessionLost(Error):
+    """A session's state is gone, or is unknown until it is reset."""
 
 
 class EnvError(Error):

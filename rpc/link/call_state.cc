@@ -20,13 +20,15 @@ bool CallState::cancel() {
   if (done()) return false;
   destination->node_state().check_not_inherited();
   for (; !done(); std::this_thread::yield()) {  // Another thread may be moving or ending it.
-    Lock lock(mutex_);
-    Destination& holder = moved_to_ ? *moved_to_ : *destination;
-    const CallId present_id = moved_to_ ? moved_id_ : id;
-    lock.unlock();
-    if (holder.cancel(present_id)) return true;
+    const auto [holder, present_id] = whereabouts();
+    if (holder->cancel(present_id)) return true;
   }
   return false;
+}
+
+std::pair<std::shared_ptr<Destination>, CallId> CallState::whereabouts() {
+  const Lock lock(mutex_);
+  return moved_to_ ? std::pair(moved_to_, moved_id_) : std::pair(destination, id);
 }
 
 void CallState::on_done(Callback callback) {
@@ -40,12 +42,28 @@ void CallState::on_done(Callback callback) {
 
 void CallState::finish(Outcome&& outcome, std::string_view peer, std::vector<Callback>& due) {
   outcome_ = std::move(outcome);
+  if (session) end_in_session();
   const Lock lock(mutex_);
   if (observation) {
     observation->observer->on_ended(
         {moved_to_ ? moved_id_ : id, peer, observation->function, observation->start, error()});
   }
   mark_done(due);
+}
+
+void CallState::end_in_session() {
+  using enum ErrorKind;
+  if (const Error* const failure = error()) {
+    const ErrorKind kind = failure->kind();
+    const bool is_lost = kind == kPeerLost || kind == kNoSuchFunction;
+    const bool was_given_up = (kind == kTimeout || kind == kCancelled) && failure->may_have_run();
+    if (is_lost || was_given_up || kind == kSessionLost) session->is_in_doubt = true;
+    if (is_lost) {
+      outcome_ = Error(kSessionLost, std::string("the session is lost: ") + failure->what(),
+                       failure->may_have_run());
+    }
+  }
+  --session->in_flight;
 }
 
 void CallState::move_to(std::shared_ptr<Destination> link, CallId new_id) {

@@ -3,10 +3,12 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
 #include "oxcart/base/future_state.h"
+#include "oxcart/rpc/bound_link.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/message.h"
 #include "oxcart/rpc/observer.h"
@@ -39,6 +41,8 @@ class CallState : public FutureState {
   void finish(Outcome&& outcome, std::string_view peer, std::vector<Callback>& due);
   /// The call has left a glob's queue for a match, where it has another id.
   void move_to(std::shared_ptr<Destination> link, CallId new_id);
+  /// Where the call is now, and its id there.
+  std::pair<std::shared_ptr<Destination>, CallId> whereabouts();
   // See `Future` for these two.
   const Error* error() const { return std::get_if<Error>(&outcome_); }
   Message& reply() {
@@ -46,14 +50,17 @@ class CallState : public FutureState {
     return std::get<Message>(outcome_);
   }
 
-  // These three are set while the call is submitted, and never change.
+  // These four are set while the call is submitted, and never change.
   std::shared_ptr<Destination> destination;
   CallId id = 0;
+  std::shared_ptr<SessionCalls> session;           ///< Null unless it is a call in a session.
   std::unique_ptr<const Observation> observation;  ///< Null unless the node had an observer.
 
   Signal signal;
 
  private:
+  void end_in_session();
+
   Outcome outcome_;
   std::shared_ptr<Destination> moved_to_ OXCART_GUARDED_BY(mutex_);
   CallId moved_id_ OXCART_GUARDED_BY(mutex_) = 0;

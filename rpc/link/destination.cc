@@ -58,6 +58,14 @@ bool Destination::submit(Submission& submission, const std::shared_ptr<CallState
   return true;
 }
 
+bool Destination::await_item(CallId id, std::uint64_t taken, TimePoint deadline) {
+  HeldLock lock(mutex_);
+  if (!outgoing().await_item(id, taken, deadline)) return false;
+  lock.unlock();
+  node_state_->sweep.ring_by(deadline);
+  return true;
+}
+
 std::optional<CallId> Destination::wait_for_credit(Submission& submission,
                                                    const std::shared_ptr<CallState>& call) {
   OutgoingCalls& calls = outgoing();

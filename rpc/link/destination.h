@@ -30,6 +30,17 @@ OutgoingMessage prepare_message(const Payload& payload, Arena* arena, Blocks blo
 class Destination {
  public:
   struct Submission {
+    static Submission of(std::string_view function, const Payload& payload, Duration timeout,
+                         Interrupt interrupt, std::int32_t priority, CallMode mode,
+                         Blocks blocks = Blocks::kCopied) {
+      const TimePoint now = Clock::now();
+      return {now,
+              {function, message_bytes(payload), after(now, timeout), priority, now, mode},
+              payload,
+              blocks,
+              interrupt};
+    }
+
     TimePoint now;
     CallTerms terms;
     const Payload& payload;
@@ -37,6 +48,8 @@ class Destination {
     Interrupt interrupt;
     /// Set if another link would do as well. It says whether this one is still worth waiting for.
     FunctionRef<bool(const Destination&)> is_best{};
+    /// For a call in a session: the life of the link that it is bound to.
+    std::optional<std::uint64_t> life{};
   };
 
   struct SweepInput {
@@ -71,6 +84,8 @@ class Destination {
   bool submit(Submission& submission, const std::shared_ptr<CallState>& call);
   /// Returns whether this ended the call.
   virtual bool cancel(CallId id) = 0;
+  /// See `OutgoingCalls::await_item`.
+  bool await_item(CallId id, std::uint64_t taken, TimePoint deadline);
   /// Copies what a socket still borrows from that call's caller, so that it may return.
   virtual void copy_borrowed(CallId /*id*/) {}
 

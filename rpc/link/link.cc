@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "link/streaming_call.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -43,7 +45,6 @@ void Link::follow_state_change(HeldLock& lock, Effects& effects) OXCART_NO_THREA
     node_state_->streams += (protocol_.stream() != 0 ? 1 : 0) - (log_.stream() != 0 ? 1 : 0);
   }
   const std::uint64_t ended_stream = log_.stream() != protocol_.stream() ? log_.stream() : 0;
-  const bool has_departed = ended_stream != 0 && protocol_.stream() == 0;
   const LinkLog::Entries entries =
       log_.catch_up(protocol_, name_, connection_ ? connection_->stream().transport() : "nothing");
   lock.unlock();
@@ -52,7 +53,7 @@ void Link::follow_state_change(HeldLock& lock, Effects& effects) OXCART_NO_THREA
   if (ended_stream != 0) node_state_->budget.forget(*this, ended_stream);
   effects.credit_returned = true;
   carry_out(effects);
-  if (has_departed) node_state_->service->on_departed(this);
+  if (ended_stream != 0) node_state_->service->on_life_ended({this, ended_stream});
   node_state_->sweep_soon();
 }
 
@@ -68,10 +69,16 @@ void Link::receive(const Connection& from, Frame& frame, TimePoint now) {
   const std::uint64_t stream = protocol_.stream();
   Effects reused{.ended = std::move(spare_endings_)};
   const bool is_notice = frame.header.kind == FrameKind::kNotice;
+  std::vector<FutureState::Callback> on_item;
   update(lock, reused, [&](Effects& effects) OXCART_REQUIRES(mutex_) {
     protocol_.receive(frame, now, effects);
+    // Under the lock, so that the item is there before the call can end.
+    if (effects.item_for != nullptr) {
+      on_item = static_cast<StreamingCall*>(effects.item_for)->add_item(std::move(frame.message));
+    }
     if (is_notice) connection_->pause_input(protocol_.notice_bytes() > notice_share(*node_state_));
   });
+  for (const FutureState::Callback& callback : on_item) callback();
   reused.ended.clear();
   spare_endings_ = std::move(reused.ended);
   if (is_notice) node_state_->sweep_soon();

@@ -30,6 +30,11 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   // For callers.
   bool cancel(CallId id) override;
   void copy_borrowed(CallId id) override;
+  void on_items_read(CallId id, std::uint32_t cost);
+  /// The life that calls can be bound to, or 0.
+  std::uint64_t life() const;
+  /// Submits a call of a session with no wait for credit, and no deadline.
+  void post(Submission& submission, const std::shared_ptr<CallState>& call);
   /// Takes over a call from a glob's queue, where it has had its wait for credit.
   void adopt(OutgoingCalls::Unsent& call);
   /// See `Arena::reserve`. The block is null too if there is no arena.
@@ -40,6 +45,8 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   // For serving.
   void reply(const Request& request, const Payload& payload, TimePoint now);
   void fail(const Request& request, const Error& error);
+  /// Returns false if it has failed the request instead.
+  bool send_item(const Request& request, const Payload& payload, TimePoint now);
   Request::Status why_abandoned(const Request& request);
   void list_functions(std::span<const FunctionList::Change> changes);
   void deliver(const Budget::Command& command);
@@ -85,6 +92,9 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   void send_prepared(CallId id, OutgoingMessage& message, TimePoint deadline, TimePoint now,
                      HeldLock& lock) OXCART_RELEASE(mutex_);
 
+  std::uint64_t present_life() const OXCART_REQUIRES(mutex_) {
+    return protocol_.outgoing().is_open() ? protocol_.stream() : 0;
+  }
   bool is_own() const { return name_ == node_state_->options.name; }
   /// Null unless the link is up. If it has an arena, that is about to be used.
   std::shared_ptr<Connection> connection_for_blocks() OXCART_REQUIRES(mutex_);

@@ -8,6 +8,8 @@
 namespace oxcart::rpc {
 
 Destination::Intake Link::intake(const Submission& submission) const {
+  if (submission.life)
+    return submission.life == present_life() ? Intake::kAccept : Intake::kLookAgain;
   return submission.is_best && !protocol_.takes_calls() ? Intake::kLookAgain : Intake::kAccept;
 }
 
@@ -25,6 +27,23 @@ void Link::send_prepared(CallId id, OutgoingMessage& message, TimePoint deadline
   update(lock, effects, [&](Effects&) { calls.send(id, message, now, effects); });
   if (must_be_found) node_state_->sweep_soon();
   node_state_->sweep.ring_by(deadline);
+}
+
+std::uint64_t Link::life() const {
+  const HeldLock lock(mutex_);
+  return present_life();
+}
+
+void Link::post(Submission& submission, const std::shared_ptr<CallState>& call) {
+  HeldLock lock(mutex_);
+  if (closed_ || intake(submission) != Intake::kAccept) return;
+  call->id = protocol_.outgoing().adopt(submission.terms, call);
+  send(call->id, submission, lock);
+}
+
+void Link::on_items_read(CallId id, std::uint32_t cost) {
+  const HeldLock lock(mutex_);
+  protocol_.outgoing().on_items_read(id, cost);
 }
 
 void Link::adopt(OutgoingCalls::Unsent& call) {

@@ -27,6 +27,8 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   request->call_ = arrival->request.call;
   request->deadline_ = arrival->deadline;
   request->flow_ = std::move(arrival->flow);
+  request->mode_ = arrival->mode;
+  request->item_flow_ = std::move(arrival->items);
   request->priority_ = frame.header.priority;
   request->message_ = std::move(frame.message);
   // The handlers that are finishing may need this peer's own functions.
@@ -57,6 +59,20 @@ void Link::reply(const Request& request, const Payload& payload, TimePoint now) 
   if (connection_ && connection_->is_socket()) now = Clock::now();
   OutgoingMessage message = prepare(payload, Blocks::kCopied, now);
   protocol_.reply(id, message, count_answer(request), now);
+}
+
+bool Link::send_item(const Request& request, const Payload& payload, TimePoint now) {
+  if (node_state_->inherited()) return true;
+  const LinkProtocol::RequestId id{request.stream_, request.call_};
+  const HeldLock lock(mutex_);
+  if (const auto bytes = message_bytes(payload); bytes > protocol_.limits().max_message_bytes) {
+    protocol_.fail(id, too_large(bytes, protocol_.limits(), true), count_answer(request), now);
+    return false;
+  }
+  if (connection_ && connection_->is_socket()) now = Clock::now();
+  OutgoingMessage message = prepare(payload, Blocks::kCopied, now);
+  protocol_.send_item(id, message, now);
+  return true;
 }
 
 void Link::fail(const Request& request, const Error& error) {

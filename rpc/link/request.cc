@@ -1,5 +1,7 @@
 #include "oxcart/rpc/request.h"
 
+#include <stdexcept>
+
 #include "link/link.h"
 #include "oxcart/rpc/recycling.h"
 
@@ -25,6 +27,12 @@ void Request::reply(const Payload& payload, TimePoint now) {
   if (answered_) return;
   link_->reply(*this, payload, now);
   answered_ = true;
+}
+
+void Request::send_item(const Payload& payload, TimePoint now) {
+  if (!item_flow_ || item_flow_->is_paused())
+    throw std::logic_error("the call has no room for an item");
+  if (!answered_) answered_ = !link_->send_item(*this, payload, now);
 }
 
 void Request::fail(const Error& error) {

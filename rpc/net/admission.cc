@@ -8,7 +8,8 @@ Admission::Admission(NodeState& node_state, Directory& directory, std::uint64_t 
     : node_state_(node_state),
       directory_(directory),
       own_{node_state.options.name, instance,
-           kFeatureGrants | (node_state.options.shared_memory ? kFeatureSharedMemory : 0),
+           kFeatureGrants | kFeatureStreams |
+               (node_state.options.shared_memory ? kFeatureSharedMemory : 0),
            node_state.options.limits} {}
 
 std::optional<std::string> Admission::lack_of_room() const {

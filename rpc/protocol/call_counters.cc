@@ -37,6 +37,7 @@ void count_error(CallStats& stats, ErrorKind kind) {
       ++stats.cancelled;
       return;
     case ErrorKind::kPeerLost:
+    case ErrorKind::kSessionLost:
       ++stats.lost;
       return;
     case ErrorKind::kNoSuchFunction:

@@ -19,6 +19,20 @@ inline std::uint64_t message_bytes(const Message& message) {
   return total;
 }
 
+inline std::uint64_t message_bytes(const OutgoingMessage& message) {
+  std::uint64_t total = message.schema.size() + message.body.size();
+  for (const OutgoingBlock& block : message.blocks)
+    total += sizeof(BlockEntry) + block.bytes.size();
+  return total;
+}
+
+/// A streaming call may send an item while those that are unread cost less than this.
+inline constexpr std::uint32_t kItemWindow = 1 << 20;
+/// The window holds at most 128 items, and two of any size.
+inline std::uint32_t item_cost(std::uint64_t bytes) {
+  return std::min<std::uint64_t>(bytes + kItemWindow / 128, kItemWindow / 2);
+}
+
 /// The most calls that may hold credit in one direction of a link, whatever their functions.
 inline constexpr std::size_t kMaxCallsInFlight = 1 << 20;
 

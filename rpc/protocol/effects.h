@@ -26,6 +26,8 @@ struct Effects {
   };
 
   std::vector<Ending> ended;
+  /// The frame's message is the next item of this call.
+  CallState* item_for = nullptr;
   std::size_t calls_abandoned = 0;
   bool credit_returned = false;
   bool flows_resumed = false;

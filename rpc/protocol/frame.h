@@ -37,13 +37,17 @@ enum class FrameKind : std::uint8_t {
   kPiece = 9,
   kAbort = 10,
   kNotice = 11,
-  // The rest need `kFeatureGrants`. The last four name a function, and have bytes in place of a
+  // These five need `kFeatureGrants`. The last four name a function, and have bytes in place of a
   // call.
   kFunctions = 12,
   kAsk = 13,
   kGrant = 14,
   kRecall = 15,
   kRelease = 16,
+  // These three need `kFeatureStreams`.
+  kItem = 17,
+  kLongItem = 18,
+  kItemsRead = 19,
 };
 
 using CallId = std::uint64_t;
@@ -76,7 +80,8 @@ struct FrameHeader {
   CallId call = 0;
   std::uint64_t timeout_ns = 0;
   std::int32_t priority = 0;
-  /// In an answer: the calls that its sender has yet to answer. In a cancel: 1 for a timeout.
+  /// In an answer: the calls that its sender has yet to answer. In a cancel: 1 for a timeout. In a
+  /// request: its `CallMode`. In `kItemsRead`: the cost of those items.
   std::uint32_t load = 0;
 };
 static_assert(sizeof(FrameHeader) == 56);

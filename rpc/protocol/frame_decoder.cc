@@ -43,6 +43,7 @@ void FrameDecoder::start_frame() {
   switch (header_.kind) {
     case FrameKind::kRequest:
     case FrameKind::kReply:
+    case FrameKind::kItem:
       content_.start(header_, max_message_bytes_, kMaxContentBytes);
       return;
     case FrameKind::kAbort:
@@ -59,11 +60,13 @@ void FrameDecoder::start_frame() {
     case FrameKind::kGrant:
     case FrameKind::kRecall:
     case FrameKind::kRelease:
+    case FrameKind::kItemsRead:
       if (header_.block_count != 0) throw ProtocolError("blocks came with a frame that has none");
       content_.start(header_, kMaxContentBytes, kMaxContentBytes);
       return;
     case FrameKind::kLongRequest:
     case FrameKind::kLongReply:
+    case FrameKind::kLongItem:
       content_.start({.name_bytes = header_.name_bytes}, 0, 0);
       return;
     case FrameKind::kPiece:
@@ -112,7 +115,9 @@ void FrameDecoder::open_transfer(const Frame& head, std::uint64_t allowance) {
     throw ProtocolError(fmt::format("transfer slot {} is not free", slot));
   }
   FrameHeader whole = head.header;
-  whole.kind = whole.kind == FrameKind::kLongRequest ? FrameKind::kRequest : FrameKind::kReply;
+  whole.kind = whole.kind == FrameKind::kLongRequest ? FrameKind::kRequest
+               : whole.kind == FrameKind::kLongItem  ? FrameKind::kItem
+                                                     : FrameKind::kReply;
   whole.slot = kNoSlot;
   allowance = std::min(allowance, max_message_bytes_);
   ContentReader& transfer = transfers_[slot];

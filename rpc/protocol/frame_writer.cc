@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "os/memory.h"
+#include "protocol/credit.h"
 
 namespace oxcart::rpc {
 namespace {
@@ -95,13 +96,16 @@ void FrameWriter::wait_in_lane(const Envelope& envelope, OutgoingMessage& messag
   message.keep();
   QueuedMessage queued{header, std::string(envelope.function), envelope.deadline,
                        std::move(message)};
-  Lane& lane = lane_for(queued, envelope.queue);
+  Lane& lane =
+      lane_for(queued, envelope.is_streamed ? header.call : envelope.queue, envelope.is_streamed);
   lane.push_back(std::move(queued));
   if (is_request(header)) waiting_requests_.try_emplace(header.call, &lane, std::prev(lane.end()));
 }
 
-FrameWriter::Lane& FrameWriter::lane_for(const QueuedMessage& queued, QueueId queue) {
+FrameWriter::Lane& FrameWriter::lane_for(const QueuedMessage& queued, QueueId queue,
+                                         bool is_streamed) {
   const Traffic traffic = is_request(queued.header) ? Traffic::kRequests
+                          : is_streamed             ? Traffic::kItems
                           : queued.message.content_bytes() > kMaxContentBytes
                               ? Traffic::kLongAnswers
                               : Traffic::kShortAnswers;
@@ -246,7 +250,9 @@ void FrameWriter::start_transfer(QueuedMessage& queued, FrameHeader header) {
 
   const std::string_view name = is_request(header) ? queued.function : std::string_view();
   describe(header, name, message.schema, message);
-  header.kind = is_request(header) ? FrameKind::kLongRequest : FrameKind::kLongReply;
+  header.kind = is_request(header)                ? FrameKind::kLongRequest
+                : header.kind == FrameKind::kItem ? FrameKind::kLongItem
+                                                  : FrameKind::kLongReply;
   header.slot = transfer.slot;
   emit_bare(header, name);
   queued.transfer = std::make_unique<Transfer>(std::move(transfer));
@@ -296,7 +302,9 @@ void FrameWriter::record(const FrameHeader& header, const OutgoingMessage& messa
     block.placement->sent = true;
     placed_bytes_ += block.bytes.size();
   }
-  receipts_.push_back({outbox_.end(), header.call, is_request(header)});
+  const bool is_item = header.kind == FrameKind::kItem;
+  receipts_.push_back({outbox_.end(), header.call, is_request(header),
+                       is_item ? item_cost(message_bytes(message)) : 0});
 }
 
 }  // namespace oxcart::rpc

@@ -30,12 +30,13 @@ namespace oxcart::rpc {
 /// most.
 class FrameWriter {
  public:
-  /// What a request, a reply or an error needs besides its content.
+  /// What a request, an item, a reply or an error needs besides its content.
   struct Envelope {
     FrameHeader header;  ///< Its kind, call, priority and load.
     std::string_view function;
     TimePoint deadline = kNever;
     QueueId queue = kOwnQueue;
+    bool is_streamed = false;  ///< It is an item, or the answer that follows a call's items.
   };
 
   /// A message that is wholly in the stream.
@@ -43,6 +44,7 @@ class FrameWriter {
     std::uint64_t end;
     CallId call;
     bool is_request;
+    std::uint32_t item_cost = 0;  ///< Zero unless it is an item.
   };
 
   explicit FrameWriter(bool resumable) : outbox_(resumable) {}
@@ -114,8 +116,9 @@ class FrameWriter {
     std::unique_ptr<Transfer> transfer{};  // Only at the front of a lane.
   };
 
-  // The requests of a lane keep their order. Answers have none, so short ones need not wait.
-  enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers };
+  // The requests of a lane keep their order, and so do the items and the answer of a streaming
+  // call, which has a lane to itself. Other answers have no order, so short ones need not wait.
+  enum class Traffic : std::uint8_t { kRequests, kShortAnswers, kLongAnswers, kItems };
   // The name is empty unless the function is a queue of its own.
   using LaneKey = std::tuple<std::int32_t, Traffic, QueueId, std::string>;
   using Lane = std::list<QueuedMessage>;
@@ -132,7 +135,7 @@ class FrameWriter {
 
   bool has_room() const;
   void wait_in_lane(const Envelope& envelope, OutgoingMessage& message);
-  Lane& lane_for(const QueuedMessage& queued, QueueId queue);
+  Lane& lane_for(const QueuedMessage& queued, QueueId queue, bool is_streamed = false);
   bool emit_next(TimePoint now);
   void emit_from(Lane& lane, TimePoint now);
   FrameHeader stamp(FrameHeader header, TimePoint deadline, TimePoint now);

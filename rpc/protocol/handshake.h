@@ -14,6 +14,8 @@ inline constexpr std::uint16_t kProtocolVersion = 1;
 inline constexpr std::uint32_t kFeatureSharedMemory = 1;
 /// Grants of a server's total budget, and lists of functions.
 inline constexpr std::uint32_t kFeatureGrants = 2;
+/// Requests have a `CallMode`, and items can flow.
+inline constexpr std::uint32_t kFeatureStreams = 4;
 
 /// What a peer says of itself.
 struct Hello {

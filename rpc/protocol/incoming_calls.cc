@@ -73,6 +73,11 @@ std::shared_ptr<const Flow> IncomingCalls::add(const Frame& request, std::atomic
   return function.flow;
 }
 
+std::shared_ptr<const Flow> IncomingCalls::add_items(CallId call) {
+  const std::shared_ptr<Items>& items = calls_.at(call).items = std::make_shared<Items>();
+  return {items, &items->flow};
+}
+
 void IncomingCalls::abandon(CallId call, Request::Status why, Effects& effects) {
   const auto found = calls_.find(call);
   if (found == calls_.end() || found->second.abandoned == nullptr) return;
@@ -133,13 +138,46 @@ void IncomingCalls::answer(FrameHeader header, OutgoingMessage& message, TimePoi
   function.answer_bytes += incoming.answer_bytes;
   if (should_pause(function)) function.flow->paused_ = true;
   header.priority = incoming.priority;
-  writer_.send({header, name}, message, unanswered_ > 0, now);
+  writer_.send({.header = header, .function = name, .is_streamed = incoming.items != nullptr},
+               message, unanswered_ > 0, now);
+}
+
+void IncomingCalls::send_item(CallId call, OutgoingMessage& message, TimePoint now) {
+  const auto found = calls_.find(call);
+  if (found == calls_.end()) return;
+  const Incoming& incoming = found->second;
+  if (incoming.abandoned == nullptr || incoming.abandoned->load()) return;
+  Items& items = *incoming.items;
+  items.sent += item_cost(message_bytes(message));
+  if (items.sent >= kItemWindow) items.flow.paused_ = true;
+  const FrameHeader header{.kind = FrameKind::kItem, .call = call, .priority = incoming.priority};
+  writer_.send({.header = header, .function = incoming.function->first, .is_streamed = true},
+               message, unanswered_ > 1, now);
+}
+
+void IncomingCalls::on_item_arrived(CallId call, std::uint32_t cost) {
+  const auto found = calls_.find(call);
+  if (found != calls_.end()) found->second.items->arrived += cost;
+}
+
+// A caller that could claim items which are still on their way would fill this end's memory.
+void IncomingCalls::on_items_read(CallId call, std::uint32_t cost, Effects& effects) {
+  const auto found = calls_.find(call);
+  if (found == calls_.end()) return;
+  Items* const items = found->second.items.get();
+  if (items == nullptr || cost > items->arrived) {
+    throw ProtocolError(fmt::format("it has read more items of call {} than it was sent", call));
+  }
+  items->arrived -= cost;
+  items->sent -= cost;
+  if (items->sent < kItemWindow && items->flow.paused_.exchange(false))
+    effects.flows_resumed = true;
 }
 
 void IncomingCalls::on_answer_read(CallId call, Effects& effects) {
   const auto found = calls_.find(call);
   if (found == calls_.end()) return;
-  const Incoming incoming = found->second;
+  const Incoming incoming = std::move(found->second);
   calls_.erase(found);
   Function& function = incoming.function->second;
   function.credit.give_back(incoming.bytes);

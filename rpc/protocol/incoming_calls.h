@@ -23,7 +23,8 @@ namespace oxcart::rpc {
 ///
 /// A call holds its credit until its answer is acknowledged, so a caller that does not read cannot
 /// go on calling. Answers may be far larger than calls, so a function's flow is paused while those
-/// on their way fill the window too.
+/// on their way fill the window too. The items of a streaming call have a flow of their own, which
+/// is paused while those that its caller has not read fill `kItemWindow`.
 class IncomingCalls {
  public:
   /// With `ungranted`, a function's calls need a grant to hold more than that.
@@ -44,6 +45,9 @@ class IncomingCalls {
   /// `abandoned` is set if the caller gives up, and must live until the answer.
   std::shared_ptr<const Flow> add(const Frame& request, std::atomic<bool>& abandoned);
 
+  /// Makes a call that has just been added a streaming one, and returns the flow of its items.
+  std::shared_ptr<const Flow> add_items(CallId call);
+
   /// An unknown call is one whose answer has crossed its cancellation.
   void abandon(CallId call, Request::Status why, Effects& effects);
   void abandon_all(Effects& effects);
@@ -55,6 +59,12 @@ class IncomingCalls {
   /// `header` gives the kind, call and load.
   void answer(FrameHeader header, OutgoingMessage& message, TimePoint now);
   void on_answer_read(CallId call, Effects& effects);
+
+  /// Does nothing if the caller has given up. The flow of the call's items must not be paused.
+  void send_item(CallId call, OutgoingMessage& message, TimePoint now);
+  void on_item_arrived(CallId call, std::uint32_t cost);
+  /// Throws `ProtocolError` if that is more than has arrived.
+  void on_items_read(CallId call, std::uint32_t cost, Effects& effects);
 
   /// While the connection is cut, the caller may be dead, so no call starts.
   void set_cut(bool is_cut, Effects& effects);
@@ -77,6 +87,13 @@ class IncomingCalls {
     TimePoint deadline;
   };
 
+  // The costs are of items that the caller has not read.
+  struct Items {
+    Flow flow;
+    std::uint64_t sent = 0;
+    std::uint64_t arrived = 0;
+  };
+
   struct Incoming {
     Entry* function;
     std::uint64_t bytes;
@@ -84,6 +101,7 @@ class IncomingCalls {
     std::atomic<bool>* abandoned;  // Null once it is answered.
     std::uint64_t answer_bytes = 0;
     Request::Status status = Request::Status::kWanted;
+    std::shared_ptr<Items> items{};  // Null unless it is a streaming call.
   };
 
   std::uint64_t limit_of(std::string_view name, std::uint64_t granted) const;

@@ -17,6 +17,17 @@ TimePoint to_deadline(std::uint64_t timeout_ns, TimePoint now) {
   return after(now, Duration(std::min<std::uint64_t>(timeout_ns, Duration::max().count())));
 }
 
+[[noreturn]] void throw_not_agreed(FrameKind kind) {
+  throw ProtocolError(fmt::format("frame kind {} was not agreed on", static_cast<int>(kind)));
+}
+
+CallMode mode_of(const FrameHeader& request) {
+  if (request.load > static_cast<std::uint32_t>(CallMode::kInSession)) {
+    throw ProtocolError(fmt::format("a request has the unknown mode {}", request.load));
+  }
+  return static_cast<CallMode>(request.load);
+}
+
 Request::Status cause_of_cancel(const FrameHeader& header) {
   return header.load == 1 ? Request::Status::kExpired : Request::Status::kCancelled;
 }
@@ -30,6 +41,7 @@ LinkProtocol::StreamState::StreamState(const Agreement& agreement, Adopt adopt, 
       resumable(!adopt),
       ungranted((agreement.features & kFeatureGrants) != 0 ? std::optional(ungranted_bytes(limits))
                                                            : std::nullopt),
+      has_modes((agreement.features & kFeatureStreams) != 0),
       attempt(agreement.attempt),
       writer(resumable),
       decoder(std::make_shared<FrameDecoder>(limits.max_message_bytes, std::move(adopt))),
@@ -219,7 +231,11 @@ TimePoint LinkProtocol::begin_frame(const Frame& frame, TimePoint now, Effects& 
   stream_->placed_bytes += frame.placed_bytes;
   if (state_ != State::kClosing) writer.set_received(frame.end);
   writer.acknowledge(frame.header.ack, now, [&](const FrameWriter::Receipt& receipt) {
-    if (!receipt.is_request) stream_->incoming.on_answer_read(receipt.call, effects);
+    if (receipt.item_cost > 0) {
+      stream_->incoming.on_item_arrived(receipt.call, receipt.item_cost);
+    } else if (!receipt.is_request) {
+      stream_->incoming.on_answer_read(receipt.call, effects);
+    }
   });
   // Only the frames that wait in no lane can fill the outbox past the window.
   if (writer.outbox().held() > 2 * SendWindow::kLargest) {
@@ -229,7 +245,7 @@ TimePoint LinkProtocol::begin_frame(const Frame& frame, TimePoint now, Effects& 
       frame.header.kind != FrameKind::kFunctions) {
     state_ = State::kUp;
     stream_->incoming.set_cut(false, effects);
-    outgoing_.open(writer, stream_->limits, stream_->ungranted, now, effects);
+    outgoing_.open(writer, {stream_->limits, stream_->ungranted, stream_->has_modes}, now, effects);
   }
   return std::min(now, std::exchange(stream_->header_heard_at, kNever));
 }
@@ -253,8 +269,13 @@ std::optional<LinkProtocol::Arrival> LinkProtocol::receive_request(Frame& frame,
   end_frame(frame);
   const TimePoint deadline = frame.was_long ? stream_->incoming.close_transfer(frame.transfer_slot)
                                             : to_deadline(frame.header.timeout_ns, heard_at);
-  return Arrival{
-      {stream_count_, frame.header.call}, deadline, stream_->incoming.add(frame, abandoned)};
+  const CallId call = frame.header.call;
+  const CallMode mode = stream_->has_modes ? mode_of(frame.header) : CallMode::kCall;
+  return Arrival{{stream_count_, call},
+                 deadline,
+                 stream_->incoming.add(frame, abandoned),
+                 mode,
+                 mode == CallMode::kStream ? stream_->incoming.add_items(call) : nullptr};
 }
 
 void LinkProtocol::receive(Frame& frame, TimePoint now, Effects& effects) {
@@ -267,7 +288,12 @@ void LinkProtocol::receive(Frame& frame, TimePoint now, Effects& effects) {
       break;
     case FrameKind::kLongRequest:
     case FrameKind::kLongReply:
+    case FrameKind::kLongItem:
       open_transfer(frame, heard_at);
+      break;
+    case FrameKind::kItem:
+    case FrameKind::kItemsRead:
+      if (state_ != State::kClosing) receive_about_items(frame, now, effects);
       break;
     case FrameKind::kPiece:
       stream_->incoming.update_transfer(slot, stream_->decoder->announced(slot));
@@ -303,6 +329,16 @@ void LinkProtocol::receive(Frame& frame, TimePoint now, Effects& effects) {
   end_frame(frame);
 }
 
+void LinkProtocol::receive_about_items(Frame& frame, TimePoint now, Effects& effects) {
+  const FrameHeader& header = frame.header;
+  if (!stream_->has_modes) throw_not_agreed(header.kind);
+  if (header.kind == FrameKind::kItemsRead) {
+    return stream_->incoming.on_items_read(header.call, header.load, effects);
+  }
+  frame.message.schema = stream_->schemas.resolve({header.slot, frame.schema});
+  effects.item_for = outgoing_.on_item(header.call, item_cost(message_bytes(frame.message)), now);
+}
+
 void LinkProtocol::receive_notice(const Frame& frame, Effects& effects) {
   Notice notice = Notice::decode(frame.message.body);
   if (notice.kind == Notice::Kind::kDraining) {
@@ -319,9 +355,7 @@ void LinkProtocol::receive_about_grants(const Frame& frame, TimePoint now, Effec
   constexpr std::uint64_t kLargestGrant = std::uint64_t{1} << 45;
   const FrameKind kind = frame.header.kind;
   const std::uint64_t bytes = frame.header.call;
-  if (!stream_->ungranted) {
-    throw ProtocolError(fmt::format("frame kind {} was not agreed on", static_cast<int>(kind)));
-  }
+  if (!stream_->ungranted) throw_not_agreed(kind);
   if (kind == FrameKind::kFunctions) {
     return outgoing_.on_listed(FunctionList::Change::decode(frame), now, effects);
   }
@@ -342,7 +376,7 @@ void LinkProtocol::receive_about_grants(const Frame& frame, TimePoint now, Effec
 
 void LinkProtocol::open_transfer(const Frame& head, TimePoint heard_at) {
   FrameDecoder& decoder = *stream_->decoder;
-  if (head.header.kind == FrameKind::kLongReply) {
+  if (head.header.kind != FrameKind::kLongRequest) {
     outgoing_.expect_answer(head.header.call);
     return decoder.open_transfer(head, limits().max_message_bytes);
   }
@@ -387,6 +421,12 @@ void LinkProtocol::fail(RequestId request, const Error& error, std::uint32_t loa
   const std::string body = encode_error(error);
   OutgoingMessage message{{}, body};
   answer(request, {.kind = FrameKind::kError, .load = load}, message, now);
+}
+
+void LinkProtocol::send_item(RequestId request, OutgoingMessage& message, TimePoint now) {
+  if (stream_ && request.stream == stream_count_) {
+    stream_->incoming.send_item(request.call, message, now);
+  }
 }
 
 void LinkProtocol::answer(RequestId request, FrameHeader header, OutgoingMessage& message,

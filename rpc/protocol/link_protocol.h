@@ -51,6 +51,8 @@ class LinkProtocol {
     RequestId request;
     TimePoint deadline;
     std::shared_ptr<const Flow> flow;
+    CallMode mode = CallMode::kCall;
+    std::shared_ptr<const Flow> items{};  ///< Null unless it is a streaming call.
   };
 
   /// Its calls get the ids after `last_call`.
@@ -109,6 +111,7 @@ class LinkProtocol {
   const Limits& limits() const { return stream_ ? stream_->limits : own_limits_; }
   void reply(RequestId request, OutgoingMessage& message, std::uint32_t load, TimePoint now);
   void fail(RequestId request, const Error& error, std::uint32_t load, TimePoint now);
+  void send_item(RequestId request, OutgoingMessage& message, TimePoint now);
   Request::Status why_abandoned(RequestId request);
   void list_functions(std::span<const FunctionList::Change> changes);
   /// It is ignored unless it is for the present stream.
@@ -147,6 +150,7 @@ class LinkProtocol {
     const Limits limits;
     const bool resumable;
     const std::optional<std::uint64_t> ungranted;  // Set if both ends have `kFeatureGrants`.
+    const bool has_modes;                          // Both ends have `kFeatureStreams`.
     std::uint64_t attempt;                         // The handshake of its latest connection.
     FrameWriter writer;
     const std::shared_ptr<FrameDecoder> decoder;
@@ -176,6 +180,7 @@ class LinkProtocol {
   void note_header_heard(TimePoint now);
   void end_frame(const Frame& frame);
   void receive_answer(Frame& frame, TimePoint now, Effects& effects);
+  void receive_about_items(Frame& frame, TimePoint now, Effects& effects);
   void receive_notice(const Frame& frame, Effects& effects);
   void receive_about_grants(const Frame& frame, TimePoint now, Effects& effects);
   void open_transfer(const Frame& head, TimePoint heard_at);

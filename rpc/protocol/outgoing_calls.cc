@@ -31,13 +31,18 @@ void OutgoingCalls::for_each_awaited(const Visit& visit) {
   }
 }
 
+std::shared_ptr<CallState> OutgoingCalls::take_call(Outgoing& outgoing) {
+  if (outgoing.call && outgoing.items > 0) --outgoing.route->second.flowing;
+  return std::move(outgoing.call);
+}
+
 template <typename What>
 void OutgoingCalls::give_up(Calls::iterator entry, ErrorKind kind, const What& what,
                             Effects& effects) {
   Outgoing& outgoing = entry->second;
   const bool has_left = outgoing.sent && !writer_->withdraw(entry->first);
   effects.ended.push_back(
-      {std::move(outgoing.call),
+      {take_call(outgoing),
        Error(kind, fmt::format("{} {}", describe(outgoing), what(has_left)), has_left)});
   if (CallStats* const stats = outgoing.route->second.stats) count_error(*stats, kind);
   if (has_left) {
@@ -65,13 +70,14 @@ OutgoingCalls::Route* OutgoingCalls::first_in_backlog(const Filter& is_eligible)
   return first;
 }
 
-void OutgoingCalls::open(FrameWriter& writer, const Limits& agreed,
-                         std::optional<std::uint64_t> ungranted, TimePoint now, Effects& effects) {
-  ungranted_ = ungranted;
+void OutgoingCalls::open(FrameWriter& writer, const Agreed& agreed, TimePoint now,
+                         Effects& effects) {
+  ungranted_ = agreed.ungranted;
+  has_modes_ = agreed.has_modes;
   if (std::exchange(writer_, &writer) == nullptr) {
     for (auto& route : routes_) restart(route);
   }
-  limits_ = agreed;
+  limits_ = agreed.limits;
   sending_ = true;
   send_backlog(now, effects);
 }
@@ -95,11 +101,13 @@ void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog,
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto entry = next++;
     auto& [id, outgoing] = *entry;
-    if (!outgoing.sent && !outgoing.awaits_grant && !with_backlog) continue;
+    const bool is_bound =
+        outgoing.sent || outgoing.awaits_grant || outgoing.mode == CallMode::kInSession;
+    if (!is_bound && !with_backlog) continue;
     if (outgoing.call) {
       const bool may_have_run = outgoing.sent && !unread.contains(id) && !writer_->withdraw(id);
       effects.ended.push_back(
-          {std::move(outgoing.call),
+          {take_call(outgoing),
            Error(ErrorKind::kPeerLost, fmt::format("{} was lost: {}", describe(outgoing), reason),
                  may_have_run)});
       if (CallStats* const stats = outgoing.route->second.stats) ++stats->lost;
@@ -123,7 +131,7 @@ OutgoingCalls::Calls::iterator OutgoingCalls::in_flight(CallId id) {
 std::shared_ptr<CallState> OutgoingCalls::on_answer(CallId id, std::optional<ErrorKind> error,
                                                     TimePoint now, Effects& effects) {
   const auto entry = in_flight(id);
-  std::shared_ptr<CallState> call = std::move(entry->second.call);
+  std::shared_ptr<CallState> call = take_call(entry->second);
   if (call) {
     count(entry->second, error, now);
   } else {
@@ -139,7 +147,7 @@ void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> err
   route.last_progress = now;
   error ? route.health.on_failure(now) : route.health.on_success();
   if (route.stats == nullptr) return;
-  route.stats->latency.add(now - outgoing.start);
+  if (outgoing.items == 0) route.stats->latency.add(now - outgoing.start);
   if (error) return count_error(*route.stats, *error);
   ++route.stats->succeeded;
 }
@@ -169,7 +177,8 @@ std::optional<CallId> OutgoingCalls::begin(const CallTerms& terms, std::shared_p
     return std::nullopt;
   }
   if (route.admitted.unused()) route.ran_short = false;
-  return admit(entry, terms, std::move(call));
+  return admit(entry, terms, terms.mode == CallMode::kStream ? kNever : terms.deadline,
+               std::move(call));
 }
 
 void OutgoingCalls::leave(const CallTerms& terms, WaiterId waiter) {
@@ -193,13 +202,13 @@ Error OutgoingCalls::overloaded(const CallTerms& terms) {
 }
 
 CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<CallState> call) {
-  return admit(route_to(terms.function), terms, std::move(call));
+  return admit(route_to(terms.function), terms, terms.deadline, std::move(call));
 }
 
-CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms,
+CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms, TimePoint deadline,
                             std::shared_ptr<CallState> call) {
   calls_.try_emplace(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
-                                            terms.deadline, terms.priority});
+                                            deadline, terms.priority, terms.mode});
   route.second.admitted.take(terms.bytes);
   ++route.second.calls;
   if (is_reserved(route.first)) ++reserved_;
@@ -281,21 +290,33 @@ void OutgoingCalls::transmit(Calls::iterator entry, OutgoingMessage& message, Ti
     give_up(entry, error.kind(), what, effects);
     return;
   }
+  if (outgoing.mode != CallMode::kCall && !has_modes_) {
+    const auto what = [](bool) {
+      return "was not sent: that peer runs an older release of Oxcart, which has no streams or "
+             "sessions";
+    };
+    give_up(entry, ErrorKind::kOther, what, effects);
+    return;
+  }
   auto& [function, route] = *outgoing.route;
   outgoing.sent = true;
   if (route.sent.unused()) route.last_progress = now;
   route.sent.take(outgoing.bytes);
   ++sent_count_;
-  const FrameHeader header{.kind = FrameKind::kRequest, .call = id, .priority = outgoing.priority};
-  writer_->send({header, function, outgoing.deadline, route.listed.queue}, message, load() > 1,
-                now);
+  const FrameHeader header{.kind = FrameKind::kRequest,
+                           .call = id,
+                           .priority = outgoing.priority,
+                           .load = static_cast<std::uint32_t>(outgoing.mode)};
+  const TimePoint deadline = outgoing.mode == CallMode::kStream ? kNever : outgoing.deadline;
+  writer_->send({header, function, deadline, route.listed.queue}, message, load() > 1, now);
 }
 
 void OutgoingCalls::cancel(CallId id, TimePoint now, Effects& effects) {
   const auto entry = calls_.find(id);
   if (entry == calls_.end() || !entry->second.call) return;
   // A caller that keeps its own time limits gives up on a stuck replica in this way.
-  if (entry->second.sent) entry->second.route->second.health.on_failure(now);
+  if (entry->second.sent && entry->second.items == 0)
+    entry->second.route->second.health.on_failure(now);
   give_up(entry, ErrorKind::kCancelled, [](bool) { return "was cancelled"; }, effects);
   send_backlog(now, effects);
 }
@@ -317,18 +338,19 @@ TimePoint OutgoingCalls::expire(TimePoint now, const std::function<std::string()
       return give_up(entry, ErrorKind::kOverloaded, what, effects);
     }
     if (outgoing.sent) route.health.on_failure(now);
-    if (route.stats != nullptr) route.stats->latency.add(outgoing.deadline - outgoing.start);
+    if (route.stats != nullptr && outgoing.mode != CallMode::kStream)
+      route.stats->latency.add(outgoing.deadline - outgoing.start);
     const auto what = [&](bool has_left) {
-      return fmt::format("timed out waiting for {}{}{}",
-                         has_left   ? "its reply"
-                         : sending_ ? "its turn to be sent"
-                                    : fmt::format("a link to '{}'", peer_),
-                         note->empty() ? "" : fmt::format(" ({})", *note),
-                         // That can be why its batch never filled.
-                         route.grant.is_refused()
-                             ? "; max_total_queued_bytes was holding later calls back"
-                         : route.ran_short ? "; max_queued_bytes was holding later calls back"
-                                           : "");
+      return fmt::format(
+          "timed out waiting for {}{}{}",
+          has_left   ? (outgoing.mode == CallMode::kStream ? "its next item" : "its reply")
+          : sending_ ? "its turn to be sent"
+                     : fmt::format("a link to '{}'", peer_),
+          note->empty() ? "" : fmt::format(" ({})", *note),
+          // That can be why its batch never filled.
+          route.grant.is_refused() ? "; max_total_queued_bytes was holding later calls back"
+          : route.ran_short        ? "; max_queued_bytes was holding later calls back"
+                                   : "");
     };
     give_up(entry, ErrorKind::kTimeout, what, effects);
   });
@@ -354,8 +376,9 @@ std::optional<OutgoingCalls::Unsent> OutgoingCalls::peek_unsent() {
   const Route* route = first_in_backlog([](const Route&) { return true; });
   if (route == nullptr) return std::nullopt;
   const Outgoing& first = first_of(*route);
-  return Unsent{
-      nullptr, first.route->first, {{}, first.bytes, first.deadline, first.priority, first.start}};
+  return Unsent{nullptr,
+                first.route->first,
+                {{}, first.bytes, first.deadline, first.priority, first.start, first.mode}};
 }
 
 std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {

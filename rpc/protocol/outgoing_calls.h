@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "oxcart/rpc/call_mode.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/name_map.h"
 #include "oxcart/rpc/options.h"
@@ -30,9 +31,11 @@ namespace oxcart::rpc {
 struct CallTerms {
   std::string_view function;
   std::uint64_t bytes = 0;
+  /// For a streaming call, it bounds only the wait for credit. See `await_item`.
   TimePoint deadline = kNever;
   std::int32_t priority = 0;
   TimePoint start{};
+  CallMode mode = CallMode::kCall;
 };
 
 /// For a message that is past `max_message_bytes`.
@@ -60,9 +63,15 @@ class OutgoingCalls {
 
   // For `LinkProtocol`.
 
-  /// Calls are sent from now on. With `ungranted`, they need a grant to hold more than that.
-  void open(FrameWriter& writer, const Limits& agreed, std::optional<std::uint64_t> ungranted,
-            TimePoint now, Effects& effects);
+  struct Agreed {
+    Limits limits;
+    std::optional<std::uint64_t> ungranted;  ///< Calls need a grant to hold more than this.
+    bool has_modes;                          ///< Without it, only plain calls can be sent.
+  };
+  /// Calls are sent from now on.
+  void open(FrameWriter& writer, const Agreed& agreed, TimePoint now, Effects& effects);
+  /// Whether the present stream has been up.
+  bool is_open() const { return writer_ != nullptr; }
   /// New calls wait in the backlog until the next `open`.
   void pause() { sending_ = false; }
   /// Ends the calls that were sent as lost. They keep their credit, since the stream may go on.
@@ -78,6 +87,9 @@ class OutgoingCalls {
   /// Returns the call that the answer ends, or null if it has ended here already.
   std::shared_ptr<CallState> on_answer(CallId id, std::optional<ErrorKind> error, TimePoint now,
                                        Effects& effects);
+  /// Returns the call that the item is for, or null if it has ended here. Throws `ProtocolError`
+  /// unless it is a streaming call with room in its window.
+  CallState* on_item(CallId id, std::uint32_t cost, TimePoint now);
   /// Uses the credit that an answer gave back. It may throw, so that call's end is recorded first.
   void send_backlog(TimePoint now, Effects& effects);
   void on_listed(const FunctionList::Change& change, TimePoint now, Effects& effects);
@@ -100,6 +112,11 @@ class OutgoingCalls {
   /// Sends the call, or keeps it until it can. Does nothing if the call has ended since.
   void send(CallId id, OutgoingMessage& message, TimePoint now, Effects& effects);
   void cancel(CallId id, TimePoint now, Effects& effects);
+  /// The reader of a streaming call has taken so many items. Unless more have come, the call now
+  /// has `deadline` until one does. Returns false if the call is not here.
+  bool await_item(CallId id, std::uint64_t taken, TimePoint deadline);
+  /// Makes room for more items, in the place of those that the reader has taken.
+  void on_items_read(CallId id, std::uint32_t cost);
   /// Fails the calls that are due, and returns the next deadline. `link_problem` says what is wrong
   /// with the link, if anything is.
   TimePoint expire(TimePoint now, const std::function<std::string()>& link_problem,
@@ -112,7 +129,7 @@ class OutgoingCalls {
   std::optional<Unsent> peek_unsent();
   /// Takes the first call out of the backlog.
   std::optional<Unsent> take_unsent();
-  /// Like `begin` for such a call, which has had its wait for credit.
+  /// Like `begin`, for a call that has had its wait for credit or cannot wait.
   CallId adopt(const CallTerms& terms, std::shared_ptr<CallState> call);
 
   std::size_t size() const { return calls_.size(); }
@@ -144,6 +161,7 @@ class OutgoingCalls {
     Grant grant;
     Health health;
     std::uint64_t given_up = 0;  // Calls that have ended here, and that have yet to be answered.
+    std::uint64_t flowing = 0;   // Streaming calls that go on, and have had an item.
     TimePoint last_progress;     // An answer or a grant came, or a call went after a rest.
   };
   using Routes = NameMap<Route>;
@@ -156,8 +174,11 @@ class OutgoingCalls {
     TimePoint start;
     TimePoint deadline;
     std::int32_t priority;
+    CallMode mode;
     bool sent = false;
     bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the stream.
+    std::uint32_t unread = 0;  // The cost of the items that the server has not been told were read.
+    std::uint64_t items = 0;
   };
   using Calls = RecycledMap<CallId, Outgoing>;
 
@@ -170,7 +191,8 @@ class OutgoingCalls {
   bool must_wait_for_grant(Routes::Entry& route, const CallTerms& terms);
   void ask(Routes::Entry& route, std::uint64_t bytes, std::int32_t priority);
   void release_surplus(Routes::Entry& route);
-  CallId admit(Routes::Entry& route, const CallTerms& terms, std::shared_ptr<CallState> call);
+  CallId admit(Routes::Entry& route, const CallTerms& terms, TimePoint deadline,
+               std::shared_ptr<CallState> call);
   Calls::iterator in_flight(CallId id);
   bool has_credit(const Outgoing& outgoing) const;
   bool can_send(const Outgoing& outgoing) const;
@@ -179,6 +201,8 @@ class OutgoingCalls {
   template <typename Filter>
   Route* first_in_backlog(const Filter& is_eligible);
   void transmit(Calls::iterator entry, OutgoingMessage& message, TimePoint now, Effects& effects);
+  /// Takes the call out, as it ends here.
+  static std::shared_ptr<CallState> take_call(Outgoing& outgoing);
   /// Ends the call here. `what` follows its description, and may depend on whether it has left.
   template <typename What>
   void give_up(Calls::iterator entry, ErrorKind kind, const What& what, Effects& effects);
@@ -194,6 +218,7 @@ class OutgoingCalls {
   Limits limits_;
   FrameWriter* writer_ = nullptr;
   bool sending_ = false;
+  bool has_modes_ = false;
   std::optional<std::uint64_t> ungranted_;
   std::optional<FunctionList> functions_;  // The other end's, if it lists them.
   CallCounters counters_;

@@ -121,7 +121,8 @@ Replica OutgoingCalls::as_replica(std::string_view function, TimePoint now) {
   if (found == nullptr) return {.lacks_function = look_up(function).min_calls == 0};
   Route& route = found->second;
   const std::uint64_t awaited = route.calls - route.given_up;
-  const bool has_work = awaited >= std::max(route.listed.min_calls, 1U);
+  // A stream that is silent may only be waiting for its reader.
+  const bool has_work = awaited - route.flowing >= std::max(route.listed.min_calls, 1U);
   const bool is_blocked =
       route.grant.is_refused() || (!route.waiters.empty() && !route.grant.is_pending());
   return {.in_flight = awaited,

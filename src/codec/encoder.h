@@ -27,6 +27,8 @@ class Encoder {
   /// unless `before_spending` throws. Throws `EncodeError`.
   rpc::Payload encode(const Tree& tree, std::string_view to = {},
                       FunctionRef<void()> before_spending = nullptr);
+  /// Adds bytes to the end of the body of the payload that it has just made.
+  void append(rpc::Payload& payload, std::string_view bytes) { payload.body = body_.append(bytes); }
 
  private:
   void put_array(const Array& array);

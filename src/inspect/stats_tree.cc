@@ -28,6 +28,7 @@ class StatsWriter {
 
  private:
   using CloseReasons = decltype(FunctionStats::closed_by);
+  using EndReasons = decltype(FunctionStats::sessions_ended);
 
   void write(const rpc::LinkStats& link) {
     dict("transport", link.transport, "authenticated", link.authenticated,                      //
@@ -57,7 +58,9 @@ class StatsWriter {
          "batches", batches, "batch_sizes", function.batch_sizes,                          //
          "mean_batch_size", ratio(rows, batches), "closed_by", function.closed_by,         //
          "padding_share", ratio(static_cast<double>(all - real), all),                     //
-         "queue_seconds", function.queue_time, "run_seconds", function.run_time);
+         "queue_seconds", function.queue_time, "run_seconds", function.run_time,           //
+         "sessions", function.sessions, "sessions_ended", function.sessions_ended,         //
+         "streams", function.streams, "items", function.items);
   }
 
   void write(const Timing& timing) {
@@ -75,9 +78,12 @@ class StatsWriter {
     }
   }
 
-  void write(const CloseReasons& counts) {
+  void write(const CloseReasons& counts) { write_named(kCloseReasons, counts); }
+  void write(const EndReasons& counts) { write_named(kEndReasons, counts); }
+
+  void write_named(const auto& names, const auto& counts) {
     tree_.open(NodeKind::kDict, counts.size());
-    for (std::size_t i = 0; i < counts.size(); ++i) entries(kCloseReasons.at(i), counts.at(i));
+    for (std::size_t i = 0; i < counts.size(); ++i) entries(names.at(i), counts.at(i));
   }
 
   void write(const std::map<std::int64_t, std::uint64_t>& counts) {

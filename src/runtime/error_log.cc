@@ -16,6 +16,10 @@ void ErrorLog::log_unread(std::string_view function, const rpc::Error& error, rp
       now);
 }
 
+void ErrorLog::log_on_close(std::string_view function, const rpc::Error& error) {
+  log(function, fmt::format("the on_close of '{}' failed", function), error, rpc::Clock::now());
+}
+
 void ErrorLog::log(std::string_view function, std::string_view what, const rpc::Error& error,
                    rpc::TimePoint now) {
   if (!sink_) return;

@@ -30,6 +30,8 @@ class ErrorLog {
                 rpc::TimePoint now);
   /// A call has failed, and its future was dropped unread.
   void log_unread(std::string_view function, const rpc::Error& error, rpc::TimePoint now);
+  /// The function's `on_close` has thrown.
+  void log_on_close(std::string_view function, const rpc::Error& error);
   /// The peer is closing, which may well make the handlers that still run fail.
   void stop_logging_late() { logs_late_ = false; }
   /// Whether this is a forked child, where the peer's calls never end.

@@ -47,7 +47,7 @@ class ServiceRouter final : public rpc::Service {
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned(std::size_t count) override;
   void on_resumed() override { functions_->on_resumed(); }
-  void on_departed(const void* caller_key) override { functions_->on_departed(caller_key); }
+  void on_life_ended(rpc::CallerLife caller) override { functions_->on_life_ended(caller); }
 
  private:
   const std::shared_ptr<rpc::Service> functions_;

@@ -5,6 +5,7 @@
 
 #include "oxcart/batching/batch_builder.h"
 #include "oxcart/batching/splitter.h"
+#include "serving/session_table.h"
 #include "serving/worker_pool.h"
 
 namespace oxcart {
@@ -22,18 +23,19 @@ bool has_brought(const BatchedCall& call, std::string_view text) {
 
 }  // namespace
 
-BatchJob::BatchJob(std::shared_ptr<Function> function, BufferPool& buffers,
-                   const BatchLimits& limits, KnownRecords& records,
-                   std::vector<CallPolicy::Slice> slices, std::string_view closed_by,
-                   std::string warning)
+BatchJob::BatchJob(std::shared_ptr<Function> function, BatchTools& tools, Calls calls)
     : function_(std::move(function)),
-      options_(function_->options().batch.value()),
-      buffers_(buffers),
-      limits_(limits),
-      records_(records),
-      slices_(std::move(slices)),
-      closed_by_(closed_by),
-      warning_(std::move(warning)) {}
+      tools_(tools),
+      slices_(std::move(calls.slices)),
+      closed_by_(calls.closed_by),
+      warning_(std::move(calls.warning)) {
+  for (const auto& slice : slices_) rows_ += slice.rows;
+  rows_ = tools_.limits.rounded_up(rows_);
+}
+
+std::unique_ptr<BatchJob> BatchJob::job_for(Calls calls) const {
+  return std::make_unique<BatchJob>(function_, tools_, std::move(calls));
+}
 
 // Other batches may hold the rest of a call, so its request's destructor would come too late.
 BatchJob::~BatchJob() {
@@ -67,13 +69,10 @@ void BatchJob::begin_trace() {
 }
 
 void BatchJob::assemble() {
-  std::int64_t real_rows = 0;
-  for (const auto& slice : slices_) real_rows += slice.rows;
-  rows_ = limits_.rounded_up(real_rows);
-
   const BatchedCall& first = *slices_.front().task;
-  BatchBuilder batch(first.arguments(), {options_.mode, 0}, first.rules(), rows_,
-                     stage_ ? stage_->uploader().buffers() : buffers_, ItemLife::kUntilFinish);
+  BatchBuilder batch(first.arguments(), {tools_.options.mode, 0}, first.rules(), rows_,
+                     stage_ ? stage_->uploader().buffers() : tools_.buffers,
+                     ItemLife::kUntilFinish);
   CopyPlan plan;
   for (const auto& slice : slices_) {
     batch.check(slice.task->arguments());  // Equal fingerprints are no proof.
@@ -85,12 +84,15 @@ void BatchJob::assemble() {
   Tree arguments = batch.finish();
   arguments_ =
       stage_ ? stage_->uploader().start(std::move(arguments)) : Transfer{std::move(arguments)};
-  if (!options_.pad.empty()) function_->meter().count_padding(batch.positions());
+  if (!tools_.options.pad.empty()) function_->meter().count_padding(batch.positions());
 }
 
 Tree BatchJob::take_arguments() {
   Transfer arguments = std::exchange(arguments_, std::nullopt).value();
-  return stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
+  Tree tree = stage_ ? stage_->receive(std::move(arguments)) : std::move(arguments.tree);
+  SessionTable* const sessions = function_->sessions();
+  if (sessions == nullptr) return tree;
+  return with_state(sessions->store().gather(state_owners(), rows_, device_of(stage_)), &tree);
 }
 
 Context BatchJob::context() const {
@@ -98,6 +100,9 @@ Context BatchJob::context() const {
   for (const auto& slice : slices_) {
     context.callers.push_back(slice.task->request().caller());
     context.rows_per_call.push_back(slice.rows);
+    if (const StateRows* const state = slice.task->state()) {
+      context.slots.insert(context.slots.end(), state->slots.begin(), state->slots.end());
+    }
   }
   return context;
 }
@@ -111,15 +116,28 @@ bool BatchJob::wanted() const {
 void BatchJob::reply(const Tree& result) {
   if (std::exchange(settled_, true)) return;
   try {
-    if (is_on_host(result)) {
-      deliver(result);
-    } else if (stage_) {
-      reply_when_downloaded(result);
-    } else {
-      deliver(download(result));
-    }
+    take_result(result);
+    trace_.end();
   } catch (...) {
     fail_all(current_error(true));
+  }
+}
+
+void BatchJob::take_result(const Tree& result) {
+  SessionTable* const sessions = function_->sessions();
+  if (sessions == nullptr) return reply_from_any_device(result, std::nullopt);
+  std::vector<Tree> parts = unpack(result, 2, "(state, result)");
+  reply_from_any_device(parts[1],
+                        sessions->store().check(std::move(parts[0]), state_owners(), rows_));
+}
+
+void BatchJob::reply_from_any_device(const Tree& result, Update update) {
+  if (is_on_host(result)) {
+    deliver(result, update);
+  } else if (stage_) {
+    reply_when_downloaded(result, std::move(update));
+  } else {
+    deliver(download(result), update);
   }
 }
 
@@ -127,54 +145,83 @@ void BatchJob::end_run(bool succeeded) {
   if (on_run_end_) std::exchange(on_run_end_, nullptr)(succeeded);
 }
 
-// The calls pass to a job of their own, since this one ends with the handler.
-void BatchJob::reply_when_downloaded(const Tree& result) {
-  const auto rest =
-      std::make_shared<BatchJob>(function_, buffers_, limits_, records_, slices_, closed_by_);
-  rest->rows_ = rows_;
+// The calls pass to a job of their own, since this one ends with the handler. The state is copied
+// first, so that the copy is complete once the download is.
+void BatchJob::reply_when_downloaded(const Tree& result, Update update) {
+  if (update) update->state = clone(std::move(update->state));
+  const auto rest = std::make_shared<BatchJob>(function_, tools_, Calls{slices_, closed_by_});
   rest->run_ = std::move(run_);
   rest->on_run_end_ = std::exchange(on_run_end_, nullptr);
   rest->trace_ = std::move(trace_);
   rest->settled_ = true;
-  stage_->reply_later([rest, transfer = start_download(result)]() mutable {
-    try {
-      rest->deliver(finish_download(std::move(transfer)));
-    } catch (...) {
-      rest->fail_all(current_error(true));
-    }
-  });
+  stage_->reply_later(
+      [rest, update = std::move(update), transfer = start_download(result)]() mutable {
+        try {
+          rest->deliver(finish_download(std::move(transfer)), update);
+          rest->trace_.end();
+        } catch (...) {
+          rest->fail_all(current_error(true));
+        }
+      });
 }
 
-// Throws if the result cannot be split at all.
-void BatchJob::deliver(const Tree& result) {
+void BatchJob::deliver(const Tree& result, const Update& update) {
+  const rpc::TimePoint now = begin_replies();
+  const std::vector<bool> is_answered =
+      deal(result, [&](std::size_t i, const Share& share, Encoder& encoder) {
+        const auto& [call, offset, rows] = slices_[i];
+        return call->deliver(*function_, share, offset, rows, encoder, now);
+      });
+  if (!update) return;
+  try {
+    function_->sessions()->store().scatter(*update, state_owners(), is_answered);
+  } catch (const std::exception&) {
+    for (const auto& slice : slices_) slice.task->spoil_session();
+  }
+}
+
+rpc::TimePoint BatchJob::begin_replies() {
   const rpc::TimePoint now = rpc::Clock::now();
   run_.finish(now);
   end_run(true);
   trace_.enter(Phase::kReply);
+  return now;
+}
+
+std::vector<bool> BatchJob::deal(const Tree& result,
+                                 FunctionRef<bool(std::size_t, const Share&, Encoder&)> give) {
   const auto is_from_call = [this](std::string_view text) {
     return std::ranges::any_of(
         slices_, [text](const auto& slice) { return has_brought(*slice.task, text); });
   };
-  const Splitter splitter(result, options_.mode, rows_, slices_.size(), is_from_call, &records_);
+  const Splitter splitter(result, tools_.options.mode, rows_, slices_.size(), is_from_call,
+                          &tools_.records);
   Encoder encoder(function_->max_message_bytes());
+  std::vector<bool> has_share(slices_.size());
   std::int64_t row = 0;
   for (std::size_t i = 0; i < slices_.size(); row += slices_[i++].rows) {
-    const auto& [call, offset, rows] = slices_[i];
     try {
-      call->deliver(*function_, splitter.share(i, row, rows), offset, rows, encoder, now);
+      has_share[i] = give(i, splitter.share(i, row, slices_[i].rows), encoder);
     } catch (...) {
-      call->fail(*function_, current_error(true));
+      slices_[i].task->fail(*function_, current_error(true));
     }
   }
-  trace_.end();
+  return has_share;
+}
+
+std::vector<StateRows*> BatchJob::state_owners() const {
+  std::vector<StateRows*> owners;
+  owners.reserve(slices_.size());
+  for (const auto& slice : slices_) owners.push_back(slice.task->state());
+  return owners;
 }
 
 void BatchJob::fail(const rpc::Error& error) {
   if (std::exchange(settled_, true)) return;
   run_.finish();
   end_run(false);
-  if (!options_.isolate_errors || slices_.size() == 1 || error.kind() != rpc::ErrorKind::kRemote ||
-      !has_started_) {
+  if (!tools_.options.isolate_errors || slices_.size() == 1 ||
+      error.kind() != rpc::ErrorKind::kRemote || !has_started_) {
     fail_all(error);
     return;
   }
@@ -193,9 +240,7 @@ void BatchJob::retry(std::span<const CallPolicy::Slice> slices, const rpc::Error
     return slice.task->is_over(*function_, now);
   });
   if (half.empty()) return;
-  function_->pool().retry(
-      std::make_unique<BatchJob>(function_, buffers_, limits_, records_, std::move(half), "retry"),
-      error);
+  function_->pool().retry(job_for({std::move(half), "retry"}), error);
 }
 
 void BatchJob::fail_all(const rpc::Error& error) {

@@ -19,19 +19,41 @@ void BatchedCall::mark_started() {
   started_ = true;
 }
 
-void BatchedCall::deliver(Function& function, const Share& share, std::int64_t offset,
+bool BatchedCall::fail_if_dealt_one(Function& function, const Share& share) {
+  const Failure* const failure = share.failure();
+  if (failure == nullptr) return false;
+  fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
+  return true;
+}
+
+bool BatchedCall::deliver(Function& function, const Share& share, std::int64_t offset,
                           std::int64_t rows, Encoder& encoder, rpc::TimePoint now) {
-  if (const Failure* failure = share.failure()) {
-    fail(function, rpc::Error::remote(failure->type_name, failure->message, failure->traceback));
-    return;
-  }
+  if (fail_if_dealt_one(function, share)) return false;
   const Lock lock(mutex_);
-  if (request_->answered()) return;
+  if (request_->answered()) return true;
   if (rows == rows_) {
+    turn_.before_answer(*request_, now);
     function.reply(*request_, encoder.encode(share.tree), now);
   } else {
     reply_to_part(function, share, offset, rows, encoder);
   }
+  return true;
+}
+
+bool BatchedCall::deliver_item(Function& function, const Share& share, bool is_last,
+                               Encoder& encoder, rpc::TimePoint now) {
+  if (fail_if_dealt_one(function, share)) return false;
+  const Lock lock(mutex_);
+  const rpc::Payload item = encoder.encode(share.tree);
+  function.meter().count_item();
+  request_->send_item(item, now);
+  if (is_last) function.reply(*request_, {}, now);
+  return true;
+}
+
+void BatchedCall::spoil_session() {
+  const Lock lock(mutex_);
+  turn_.spoil();
 }
 
 void BatchedCall::reply_to_part(Function& function, const Share& share, std::int64_t offset,
@@ -52,6 +74,7 @@ void BatchedCall::reply_to_part(Function& function, const Share& share, std::int
 
 void BatchedCall::fail(Function& function, const rpc::Error& error) {
   const Lock lock(mutex_);
+  turn_.before_answer(*request_, rpc::Clock::now());
   const bool understates = started_ && !error.may_have_run();
   function.reject(*request_, understates ? rpc::Error(error.kind(), error.what(), true) : error);
 }

@@ -28,30 +28,42 @@ class BatchedCall {
     CallOrder::Place place;  ///< It is kept until batches have taken them all.
   };
 
-  /// `arguments` may point into the request's message.
-  BatchedCall(std::unique_ptr<rpc::Request> request, Tree arguments,
-              std::shared_ptr<const Binding> binding, std::int64_t rows)
-      : request_(std::move(request)),
+  /// It takes the call's request and turn. `arguments` may point into the request's message.
+  BatchedCall(Arrival& call, Tree arguments, std::shared_ptr<const Binding> binding,
+              std::int64_t rows)
+      : request_(std::move(call.request)),
         arguments_(std::move(arguments)),
         binding_(std::move(binding)),
-        rows_(rows) {}
+        rows_(rows),
+        turn_(std::move(call.turn)),
+        state_(turn_ ? &turn_.rows() : nullptr) {}
 
   const Tree& arguments() const { return arguments_; }
   std::span<const LeafRule> rules() const { return binding_->rules; }
   const rpc::Request& request() const { return *request_; }
   std::int64_t rows() const { return rows_; }
   QueueState& queue_state() OXCART_REQUIRES(pool_lock) { return queue_state_; }
+  /// Null unless it is in a session, or is a stream that has been given its slot.
+  StateRows* state() const { return state_; }
+  void set_state(StateRows& state) { state_ = &state; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
   bool is_over(Function& function, rpc::TimePoint now);
   void mark_started();
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
-  void deliver(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
+  /// Returns false if the share holds an exception.
+  bool deliver(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
                Encoder& encoder, rpc::TimePoint now);
+  /// For a stream: sends an item, and then ends if it `is_last`. Returns false as `deliver` does.
+  bool deliver_item(Function& function, const Share& share, bool is_last, Encoder& encoder,
+                    rpc::TimePoint now);
   void fail(Function& function, const rpc::Error& error);
+  /// See `SessionTurn::spoil`.
+  void spoil_session();
 
  private:
+  bool fail_if_dealt_one(Function& function, const Share& share);
   void reply_to_part(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
                      Encoder& encoder) OXCART_REQUIRES(mutex_);
 
@@ -59,6 +71,8 @@ class BatchedCall {
   const Tree arguments_;
   const std::shared_ptr<const Binding> binding_;
   const std::int64_t rows_;
+  SessionTurn turn_;  // `mutex_` guards its outcome.
+  StateRows* state_;
   QueueState queue_state_ OXCART_GUARDED_BY(pool_lock);
 
   Mutex mutex_;  // It is held to answer the request, too.

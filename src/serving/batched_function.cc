@@ -10,6 +10,7 @@
 #include "inspect/text.h"
 #include "oxcart/batching/ragged_items.h"
 #include "serving/worker_pool.h"
+#include "state/state_store.h"
 
 namespace oxcart {
 namespace {
@@ -68,14 +69,17 @@ void Batching::validate() const {
 
 BatchedFunction::BatchedFunction(Definition definition, const FunctionHost& host)
     : Function(std::move(definition), host),
-      batching_(options().batch.value()),
-      limits_{batching_.max_size, batching_.max_cost, batching_.sizes},
+      tools_(options().batch.value()),
+      batching_(tools_.options),
       binder_(name(), options().signature, batching_),
+      workers_binder_(name(), options().signature, batching_),
       // An async handler's batches overlap, so there is always room for another.
-      policy_(limits_, batching_.max_wait, options().runs_on ? SIZE_MAX : this->pool().size()),
+      policy_(tools_.limits, batching_.max_wait,
+              options().runs_on ? SIZE_MAX : this->pool().size()),
       splits_(name()) {
   batching_.validate();
   if (this->pool().is_actor()) policy_.keep_callers_order();
+  if (sessions() != nullptr) policy_.keep_tasks_whole();
 }
 
 bool BatchedFunction::is_bulky(const rpc::Message& message) const {
@@ -87,55 +91,71 @@ bool BatchedFunction::is_bulky(const rpc::Message& message) const {
           message.body.find(Pickled::kMappingPrefix) != std::string_view::npos);
 }
 
-void BatchedFunction::accept(std::unique_ptr<rpc::Request> request) {
-  meter().count_call();
-  if (!is_bulky(request->message())) {
-    admit(std::move(request), binder_, nullptr);
-  } else {
+void BatchedFunction::accept(Arrival call) {
+  if (is_bulky(call.request->message())) {
     pool().enqueue([&]() OXCART_REQUIRES(pool_lock) {
-      CallOrder::Place place = pool().place(*request, *this, std::nullopt);
-      bulky_.push_back({std::move(request), std::move(place)});
+      if (!call.place) call.place = pool().place(*call.request, *this, std::nullopt);
+      bulky_.push_back(std::move(call));
     });
+  } else if (call.has_waited) {
+    const Lock lock(workers_binder_mutex_);
+    admit(std::move(call), workers_binder_);
+  } else {
+    admit(std::move(call), binder_);
   }
 }
 
-std::unique_ptr<rpc::Request> BatchedFunction::take_bulky() {
-  if (bulky_.empty()) return nullptr;
-  std::unique_ptr<rpc::Request> request = std::move(bulky_.front().request);
-  if (pool().is_actor()) bulky_place_ = std::move(bulky_.front().place);
+Arrival BatchedFunction::take_bulky() {
+  if (bulky_.empty()) return {};
+  Arrival call = std::move(bulky_.front());
   bulky_.pop_front();
   ++being_admitted_;
-  return request;
+  return call;
 }
 
-void BatchedFunction::admit_bulky(std::unique_ptr<rpc::Request> request) {
+void BatchedFunction::admit_bulky(Arrival call) {
   Binder binder(name(), options().signature, batching_);
-  admit(std::move(request), binder, pool().is_actor() ? std::move(bulky_place_) : nullptr);
+  admit(std::move(call), binder);
   pool().enqueue([this]() OXCART_REQUIRES(pool_lock) { --being_admitted_; });
 }
 
-void BatchedFunction::admit(std::unique_ptr<rpc::Request> request, Binder& binder,
-                            CallOrder::Place place) {
+// A session's call is never split, since its state would then change in parts.
+void BatchedFunction::check_session_rows(const SessionTurn& turn, std::int64_t rows,
+                                         const Extents& extents) const {
+  if (const auto held = std::ssize(turn.rows().slots); rows != held) {
+    throw BatchError(fmt::format("the call brings {} rows, but its session was opened with rows={}",
+                                 rows, held));
+  }
+  if (rows > tools_.limits.rows_allowed(extents)) {
+    throw BatchError(fmt::format(
+        "the {} rows of a session's call must fit one batch, and these are past max_cost", rows));
+  }
+}
+
+void BatchedFunction::admit(Arrival arrival, Binder& binder) {
+  const auto refuse = [&](const rpc::Error& error) {
+    arrival.turn.before_answer(*arrival.request, rpc::Clock::now());
+    reject(*arrival.request, error);
+  };
+  CallOrder::Place& place = arrival.place;
   const Join join{batching_.mode, 0};
   std::shared_ptr<BatchedCall> call;
   std::int64_t rows = 0;
   Extents extents;
   try {
-    Tree arguments = decode_arguments(request->message(), rules(), SmallArrays::kBorrowed);
+    Tree arguments = decode_arguments(arrival.request->message(), rules(), SmallArrays::kBorrowed);
     if (options().open_mapping) open_pickled_mappings(arguments, options().open_mapping);
     std::shared_ptr<const Binding> binding = binder.bind(arguments);
     rows = count_rows(arguments, join, binding->rules);
     extents = measure(arguments, join, binding->rules);
-    limits_.check_cost(extents);
-    check_spread(arguments, rows, limits_.rows_allowed(extents));
-    call = rpc::make_recycled<BatchedCall>(std::move(request), std::move(arguments),
-                                           std::move(binding), rows);
+    tools_.limits.check_cost(extents);
+    check_spread(arguments, rows, tools_.limits.rows_allowed(extents));
+    if (arrival.turn) check_session_rows(arrival.turn, rows, extents);
+    call = rpc::make_recycled<BatchedCall>(arrival, std::move(arguments), std::move(binding), rows);
   } catch (const rpc::Error& error) {
-    reject(*request, error);
-    return;
+    return refuse(error);
   } catch (...) {
-    reject(*request, current_error(false));
-    return;
+    return refuse(current_error(false));
   }
   const Fingerprint print = fingerprint(call->arguments(), join, call->rules());
   pool().enqueue([&]() OXCART_REQUIRES(pool_lock) {
@@ -199,14 +219,18 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
     if (slice.offset + slice.rows == slice.task->rows()) slice.task->queue_state().place = nullptr;
   }
   count(*batch, now);
-  auto job = std::make_unique<BatchJob>(
-      shared_from_this(), buffers_, limits_, records_, std::move(batch->slices),
-      kCloseReasons.at(static_cast<std::size_t>(batch->reason)), splits_.take_warning());
+  std::unique_ptr<BatchJob> job =
+      make_job({std::move(batch->slices), kCloseReasons.at(static_cast<std::size_t>(batch->reason)),
+                splits_.take_warning()});
   job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
     pool().enqueue(
         [&]() OXCART_REQUIRES(pool_lock) { policy_.finish(run, rpc::Clock::now(), succeeded); });
   });
   return job;
+}
+
+std::unique_ptr<BatchJob> BatchedFunction::make_job(BatchJob::Calls calls) {
+  return std::make_unique<BatchJob>(shared_from_this(), tools_, std::move(calls));
 }
 
 void BatchedFunction::count(const CallPolicy::Batch& batch, rpc::TimePoint now) {
@@ -221,7 +245,7 @@ void BatchedFunction::drop_unwanted(rpc::TimePoint now) {
   policy_.remove_if(is_over);
   paused_.remove_if(is_over);
   held_.remove_if(is_over);
-  std::erase_if(bulky_, [&](const Bulky& call) { return drop_if_unwanted(*call.request, now); });
+  std::erase_if(bulky_, [&](const Arrival& call) { return drop_if_unwanted(*call.request, now); });
 }
 
 void BatchedFunction::fail_all(const rpc::Error& error) {
@@ -232,7 +256,7 @@ void BatchedFunction::fail_all(const rpc::Error& error) {
   policy_.remove_if(fail);
   paused_.remove_if(fail);
   held_.remove_if(fail);
-  for (const Bulky& call : std::exchange(bulky_, {})) reject(*call.request, error);
+  for (const Arrival& call : std::exchange(bulky_, {})) reject(*call.request, error);
 }
 
 }  // namespace oxcart

@@ -12,14 +12,14 @@
 namespace oxcart {
 
 /// A function whose calls wait, as the bytes they came in, until the policy makes a batch of them.
-class BatchedFunction final : public Function, CallOrder::Queue {
+class BatchedFunction : public Function {
  public:
   BatchedFunction(Definition definition, const FunctionHost& host);
 
-  void accept(std::unique_ptr<rpc::Request> request) override;
-  void admit_bulky(std::unique_ptr<rpc::Request> request) override;
+  void accept(Arrival call) override;
+  void admit_bulky(Arrival call) override;
 
-  std::unique_ptr<rpc::Request> take_bulky() override OXCART_REQUIRES(pool_lock);
+  Arrival take_bulky() override OXCART_REQUIRES(pool_lock);
   void requeue_resumed() override OXCART_REQUIRES(pool_lock);
   std::optional<Rank> ready_rank(rpc::TimePoint now) const override OXCART_REQUIRES(pool_lock) {
     return policy_.ready_rank(now);
@@ -36,32 +36,32 @@ class BatchedFunction final : public Function, CallOrder::Queue {
     return policy_.size() + paused_.size() + held_.size() + bulky_.size() + being_admitted_;
   }
 
- private:
-  struct Bulky {
-    std::unique_ptr<rpc::Request> request;
-    CallOrder::Place place;
-  };
-
-  void release(const CallOrder::Sequence& sequence) override OXCART_REQUIRES(pool_lock);
+ protected:
+  /// Makes the job for a batch of calls that have left the queue.
+  virtual std::unique_ptr<BatchJob> make_job(BatchJob::Calls calls) OXCART_REQUIRES(pool_lock);
   void set_hurried(bool is_hurried) override OXCART_REQUIRES(pool_lock) {
     policy_.set_hurried(is_hurried);
   }
+  void set_room(std::int64_t rows) OXCART_REQUIRES(pool_lock) { policy_.set_room(rows); }
+
+  BatchTools tools_;
+
+ private:
+  void release(const CallOrder::Sequence& sequence) override OXCART_REQUIRES(pool_lock);
 
   bool is_bulky(const rpc::Message& message) const;
-  void admit(std::unique_ptr<rpc::Request> request, Binder& binder, CallOrder::Place place);
+  void admit(Arrival arrival, Binder& binder);
+  void check_session_rows(const SessionTurn& turn, std::int64_t rows, const Extents& extents) const;
   void enter(std::shared_ptr<BatchedCall> call) OXCART_REQUIRES(pool_lock);
   void count(const CallPolicy::Batch& batch, rpc::TimePoint now);
   void push(std::shared_ptr<BatchedCall> call) OXCART_REQUIRES(pool_lock);
 
   const Batching& batching_;
-  const BatchLimits limits_;
-  BufferPool buffers_;
-  KnownRecords records_;
   Binder binder_;  // For the thread that reads the links.
-  // It is carried from `take_bulky` to `admit_bulky`, by an actor's only worker.
-  CallOrder::Place bulky_place_;
+  Mutex workers_binder_mutex_;
+  Binder workers_binder_ OXCART_GUARDED_BY(workers_binder_mutex_);
 
-  std::deque<Bulky> bulky_ OXCART_GUARDED_BY(pool_lock);
+  std::deque<Arrival> bulky_ OXCART_GUARDED_BY(pool_lock);
   std::size_t being_admitted_ OXCART_GUARDED_BY(pool_lock) = 0;
   CallPolicy policy_ OXCART_GUARDED_BY(pool_lock);
   PausedCalls<std::shared_ptr<BatchedCall>> paused_ OXCART_GUARDED_BY(pool_lock);

@@ -3,6 +3,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "oxcart/base/mutex.h"
@@ -39,6 +40,11 @@ class DeviceStage {
   std::future<void> last_reply_ OXCART_GUARDED_BY(mutex_);
   SerialExecutor replies_{"oxcart-replies"};
 };
+
+/// The GPU of a stage, which is null for the CPU.
+inline std::optional<ArrayDevice> device_of(const std::shared_ptr<DeviceStage>& stage) {
+  return stage ? std::optional(stage->uploader().device()) : std::nullopt;
+}
 
 /// A worker's stages. An actor's methods may ask for different devices.
 class WorkerStages {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "inspect/recorder.h"
 #include "oxcart/base/mutex.h"
@@ -13,11 +15,13 @@
 #include "oxcart/rpc/request.h"
 #include "oxcart/stats.h"
 #include "runtime/error_log.h"
+#include "serving/arrival.h"
 #include "serving/meter.h"
 
 namespace oxcart {
 
 class Function;
+class SessionTable;
 class WorkerPool;
 class WorkerStages;
 
@@ -39,13 +43,17 @@ class Job : public Invocation {
   virtual Function& function() const = 0;
   /// Makes the arguments, with no lock held. Returns false if that has ended all its calls.
   virtual bool prepare(WorkerStages& stages) = 0;
+  /// What runs it, if that is not its function's handler. It is asked once.
+  virtual Handler take_handler() { return nullptr; }
 };
 
 /// A defined function and the calls that wait for it.
-class Function : public std::enable_shared_from_this<Function> {
+class Function : public std::enable_shared_from_this<Function>, public CallOrder::Queue {
  public:
   Function(Definition definition, const FunctionHost& host);
-  virtual ~Function() = default;
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+  virtual ~Function();
 
   const std::string& name() const { return definition_.name; }
   const Handler& handler() const { return definition_.handler; }
@@ -53,20 +61,28 @@ class Function : public std::enable_shared_from_this<Function> {
   WorkerPool& pool() const { return *pool_; }
   const DecodeRules& rules() const { return rules_; }
   std::uint64_t max_message_bytes() const { return max_message_bytes_; }
+  /// Null unless it has a `State`.
+  SessionTable* sessions() const { return sessions_.get(); }
+  /// The GPU that keeps its state, if it has one.
+  std::optional<ArrayDevice> state_device() const;
 
   /// Throws if the calling thread is the only one that could run this function.
   void check_can_wait() const;
 
   /// For the thread that reads the links.
-  virtual void accept(std::unique_ptr<rpc::Request> request) = 0;
+  void receive(std::unique_ptr<rpc::Request> request);
+  /// Queues a call. A worker may do so too, for one that has waited in its session.
+  virtual void accept(Arrival call) = 0;
+  /// Keeps a call's place among an actor's, until it is accepted.
+  CallOrder::Place take_place(const rpc::Request& request);
   /// For a worker. Decodes a large request that `accept` has put off, since a long decoding on the
   /// thread that reads the links would stop heartbeats.
-  virtual void admit_bulky(std::unique_ptr<rpc::Request> /*request*/) {}
+  virtual void admit_bulky(Arrival /*call*/) {}
 
   // The queue.
 
-  /// A request for `admit_bulky`, or null. It still counts as queued.
-  virtual std::unique_ptr<rpc::Request> take_bulky() OXCART_REQUIRES(pool_lock) { return nullptr; }
+  /// A call for `admit_bulky`, or an empty one. It still counts as queued.
+  virtual Arrival take_bulky() OXCART_REQUIRES(pool_lock) { return {}; }
   /// Puts the calls of flows that have resumed back in the queue.
   virtual void requeue_resumed() OXCART_REQUIRES(pool_lock) = 0;
   /// The rank of the first call in the job that `take` would give.
@@ -81,6 +97,14 @@ class Function : public std::enable_shared_from_this<Function> {
   /// From now on no call waits for others to join it.
   virtual void drain() OXCART_REQUIRES(pool_lock) {}
   virtual std::size_t queued() const OXCART_REQUIRES(pool_lock) = 0;
+  /// Whether a stream has started, and will need a worker again.
+  virtual bool has_streams() const OXCART_REQUIRES(pool_lock) { return false; }
+
+  /// See `WorkerPool::post`. The function lives until the task has run.
+  void post(std::function<void()> task);
+  /// For such a task. `on_close` may be null, and what it throws is logged.
+  void run_on_close(const OnClose& on_close, const std::vector<std::int64_t>& slots,
+                    EndReason reason);
 
   Meter& meter() { return meter_; }
   Recorder& recorder() const { return *recorder_; }
@@ -97,6 +121,8 @@ class Function : public std::enable_shared_from_this<Function> {
   rpc::Duration last_run_time() const { return meter_.last_run_time(); }
 
  private:
+  bool takes(rpc::CallMode mode) const;
+  rpc::Error refusal_of(rpc::CallMode mode) const;
   bool count_if_unwanted(const rpc::Request& request, rpc::TimePoint now);
 
   const Definition definition_;
@@ -106,8 +132,7 @@ class Function : public std::enable_shared_from_this<Function> {
   const std::shared_ptr<Recorder> recorder_;
   const std::shared_ptr<ErrorLog> error_log_;
   Meter meter_;
+  const std::unique_ptr<SessionTable> sessions_;
 };
-
-std::shared_ptr<Function> make_plain_function(Definition definition, const FunctionHost& host);
 
 }  // namespace oxcart

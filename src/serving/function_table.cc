@@ -77,7 +77,7 @@ std::map<std::string, FunctionStats> FunctionTable::stats() const {
 void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
   const Lock lock(mutex_);
   if (const auto* found = functions_.find(function)) {
-    found->second->accept(std::move(request));
+    found->second->receive(std::move(request));
   } else {
     request->fail(stopped_ ? *stopped_ : no_such_function(function));
   }
@@ -93,9 +93,9 @@ void FunctionTable::on_resumed() {
   for (const auto& pool : pools_) pool->on_resumed();
 }
 
-void FunctionTable::on_departed(const void* caller_key) {
+void FunctionTable::on_life_ended(rpc::CallerLife caller) {
   const Lock lock(mutex_);
-  for (const auto& pool : pools_) pool->on_departed(caller_key);
+  for (const auto& pool : pools_) pool->on_departed(caller);
 }
 
 void FunctionTable::drain() {

@@ -30,7 +30,7 @@ class FunctionTable final : public rpc::Service {
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned(std::size_t count) override;
   void on_resumed() override;
-  void on_departed(const void* caller_key) override;
+  void on_life_ended(rpc::CallerLife caller) override;
 
   void drain();
   /// Fails queued and later calls with `error`. Returns the pools, to be joined.

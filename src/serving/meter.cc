@@ -73,6 +73,27 @@ void Meter::count_padding(Positions positions) {
   stats_.positions.all += positions.all;
 }
 
+void Meter::count_session() {
+  const Lock lock(mutex_);
+  ++stats_.sessions;
+}
+
+void Meter::count_session_end(EndReason reason) {
+  const Lock lock(mutex_);
+  --stats_.sessions;
+  ++stats_.sessions_ended.at(static_cast<std::size_t>(reason));
+}
+
+void Meter::count_streams(std::int64_t change) {
+  const Lock lock(mutex_);
+  stats_.streams += change;
+}
+
+void Meter::count_item() {
+  const Lock lock(mutex_);
+  ++stats_.items;
+}
+
 FunctionStats Meter::stats() const {
   const Lock lock(mutex_);
   FunctionStats stats = stats_;

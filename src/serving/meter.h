@@ -9,6 +9,7 @@
 #include "oxcart/batching/measures.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/request.h"
+#include "oxcart/state.h"
 #include "oxcart/stats.h"
 
 namespace oxcart {
@@ -54,6 +55,11 @@ class Meter {
   void count_error(bool may_have_run);
   void count_unwanted(rpc::Request::Status status);
   void count_padding(Positions positions);
+  void count_session();
+  void count_session_end(EndReason reason);
+  /// `change` is negative for those that have ended.
+  void count_streams(std::int64_t change);
+  void count_item();
 
   /// Fills in everything but `queued`.
   FunctionStats stats() const;

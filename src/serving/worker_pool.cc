@@ -9,6 +9,7 @@
 
 #include "oxcart/tree/detail/framework.h"
 #include "serving/device_stage.h"
+#include "serving/session_table.h"
 
 namespace oxcart {
 namespace {
@@ -41,6 +42,7 @@ void WorkerPool::start(const std::vector<std::shared_ptr<Function>>& functions) 
   for (const auto& function : functions) {
     members_.push_back({function});
     batches_ |= function->options().batch.has_value();
+    has_sessions_ |= function->sessions() != nullptr;
   }
   for (Worker& worker : workers_) {
     if (!options_.borrows_thread) {
@@ -61,8 +63,12 @@ void WorkerPool::work_here(rpc::Interrupt interrupt) {
   try {
     work(workers_.front(), interrupt);
   } catch (...) {
-    const Lock lock(mutex());
-    --running_;
+    Lock lock(mutex());
+    while (!leave()) {
+      lock.unlock();
+      take_tasks();
+      lock.lock();
+    }
     throw;
   }
 }
@@ -89,13 +95,21 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, StartLock& start_lock,
     if (workers_.size() > 1 && !lock_start(self, start_lock)) return nullptr;
     const std::uint32_t seen = changed_.epoch();
     Lock lock(mutex());
+    if (has_tasks_.load()) {
+      self.busy = true;
+      lock.unlock();
+      if (start_lock) start_lock.unlock();
+      Framework::current().before_handler();
+      for (std::function<void()>& task : take_tasks()) std::exchange(task, nullptr)();
+      continue;
+    }
     if (batches_) {
-      if (auto [function, request] = take_bulky(); request) {
+      if (auto [function, call] = take_bulky(); call.request) {
         self.busy = true;
         lock.unlock();
         if (start_lock) start_lock.unlock();
         node_->step_away();
-        function->admit_bulky(std::move(request));
+        function->admit_bulky(std::move(call));
         continue;
       }
     }
@@ -113,13 +127,10 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, StartLock& start_lock,
       continue;  // Calls may have been held behind those.
     }
     removed = remove_retired();
-    if (members_.empty()) {
-      --running_;
-      return nullptr;
-    }
+    if (members_.empty() && leave()) return nullptr;
     const rpc::TimePoint due = next_due();
     lock.unlock();
-    if (removed.empty()) wait_for_change(seen, due, interrupt);
+    if (removed.empty() && !has_tasks_.load()) wait_for_change(seen, due, interrupt);
   }
 }
 
@@ -134,19 +145,39 @@ void WorkerPool::wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::In
 bool WorkerPool::lock_start(Worker& self, StartLock& start_lock) {
   if (start_lock.try_lock()) return true;
   Lock lock(mutex());
-  self.busy = !stopped_;
-  if (stopped_) {
-    --running_;
-    return false;
-  }
+  self.busy = !stopped_ || !leave();
+  if (!self.busy) return false;
   lock.unlock();
   start_lock.lock();
   return true;
 }
 
-std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> WorkerPool::take_bulky() {
+bool WorkerPool::leave() {
+  const Lock lock(tasks_mutex_);
+  if (running_ == 1 && !tasks_.empty()) return false;
+  takes_tasks_ = --running_ > 0;
+  return true;
+}
+
+void WorkerPool::post(std::function<void()> task) {
+  Lock lock(tasks_mutex_);
+  if (!takes_tasks_) return;
+  tasks_.push_back(std::move(task));
+  has_tasks_ = true;
+  lock.unlock();
+  wake();
+}
+
+std::vector<std::function<void()>> WorkerPool::take_tasks() {
+  const Lock lock(tasks_mutex_);
+  has_tasks_ = false;
+  return std::exchange(tasks_, {});
+}
+
+std::pair<std::shared_ptr<Function>, Arrival> WorkerPool::take_bulky() {
   for (const Member& member : members_) {
-    if (auto request = member.function->take_bulky()) return {member.function, std::move(request)};
+    if (Arrival call = member.function->take_bulky(); call.request)
+      return {member.function, std::move(call)};
   }
   return {};
 }
@@ -159,7 +190,8 @@ void WorkerPool::run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStage
   if (!job->prepare(stages)) return;
   if (function->last_run_time() > kSlowHandler) node_->step_away();
   try {
-    function->handler()(std::move(job), std::move(start_lock));
+    const Handler own = job->take_handler();
+    (own ? own : function->handler())(std::move(job), std::move(start_lock));
   } catch (const abi::__forced_unwind&) {
     throw;  // The thread is being ended, as Python does to one that wants the GIL during exit.
   } catch (...) {  // NOLINT(bugprone-empty-catch)
@@ -175,6 +207,9 @@ std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
   }
   if (std::exchange(has_resumed_, false)) {
     for (const Member& member : members_) member.function->requeue_resumed();
+  }
+  for (std::size_t i = 0; has_sessions_ && i < members_.size(); ++i) {
+    if (SessionTable* const sessions = members_[i].function->sessions()) sessions->close_idle(now);
   }
   for (;;) {
     if (is_actor()) order_.advance();
@@ -194,7 +229,9 @@ std::unique_ptr<Job> WorkerPool::take(rpc::TimePoint now) {
 
 std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
   const auto stays = [](const Member& member) OXCART_REQUIRES(pool_lock) {
-    return !member.retired || member.function->queued() > 0;
+    const Function& function = *member.function;
+    return !member.retired || function.queued() > 0 || function.has_streams() ||
+           (function.sessions() != nullptr && !function.sessions()->is_empty());
   };
   if (std::ranges::all_of(members_, stays)) return {};
   const auto retired = std::ranges::stable_partition(members_, stays);
@@ -204,16 +241,24 @@ std::vector<WorkerPool::Member> WorkerPool::remove_retired() {
   return removed;
 }
 
+std::size_t WorkerPool::calls_waiting(const Function& function) {
+  return function.queued() + (function.sessions() != nullptr ? function.sessions()->queued() : 0);
+}
+
 bool WorkerPool::has_queued() const {
   return !retries_.empty() ||
          std::ranges::any_of(members_, [](const Member& member) OXCART_REQUIRES(pool_lock) {
-           return member.function->queued() > 0;
+           return member.function->queued() > 0 || member.function->has_streams();
          });
 }
 
 rpc::TimePoint WorkerPool::next_due() const {
   rpc::TimePoint due = rpc::kNever;
-  for (const Member& member : members_) due = std::min(due, member.function->next_due());
+  for (const Member& member : members_) {
+    due = std::min(due, member.function->next_due());
+    if (const SessionTable* sessions = member.function->sessions())
+      due = std::min(due, sessions->next_due());
+  }
   return due;
 }
 
@@ -230,11 +275,12 @@ void WorkerPool::on_abandoned(std::size_t count) {
   constexpr std::size_t kCallsPerAbandonment = 256;
   Lock lock(mutex());
   std::size_t queued = 0;
-  for (const Member& member : members_) queued += member.function->queued();
+  for (const Member& member : members_) queued += calls_waiting(*member.function);
   abandonments_ += count;
+  const bool has_work = has_queued();
   if (abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());
   lock.unlock();
-  if (queued > 0) node_->notify_one(changed_);
+  if (has_work || queued > 0) node_->notify_one(changed_);
 }
 
 void WorkerPool::on_resumed() {
@@ -245,21 +291,27 @@ void WorkerPool::on_resumed() {
   node_->notify_one(changed_);
 }
 
-void WorkerPool::on_departed(const void* caller_key) {
-  if (!batches_) return;
+void WorkerPool::on_departed(rpc::CallerLife caller) {
+  if (!batches_ && !has_sessions_) return;
   enqueue([&]() OXCART_REQUIRES(pool_lock) {
-    for (const Member& member : members_) member.function->on_departed(caller_key);
+    for (const Member& member : members_) {
+      member.function->on_departed(caller.key);
+      if (SessionTable* const sessions = member.function->sessions()) sessions->on_departed(caller);
+    }
   });
 }
 
 void WorkerPool::drop_unwanted(rpc::TimePoint now) {
   abandonments_ = 0;
-  for (const Member& member : members_) member.function->drop_unwanted(now);
+  for (const Member& member : members_) {
+    if (SessionTable* const sessions = member.function->sessions()) sessions->drop_unwanted(now);
+    member.function->drop_unwanted(now);
+  }
 }
 
 std::size_t WorkerPool::queued(const Function& function) const {
   const Lock lock(mutex());
-  return function.queued();
+  return calls_waiting(function);
 }
 
 bool WorkerPool::is_only_worker() const { return current_pool == this && workers_.size() == 1; }
@@ -278,6 +330,7 @@ void WorkerPool::retire(const Function& function) {
       if (member.function.get() != &function) continue;
       member.retired = true;
       member.function->drain();
+      if (SessionTable* const sessions = function.sessions()) sessions->drain();
     }
   });
 }
@@ -293,7 +346,10 @@ void WorkerPool::stop(const rpc::Error& error) {
   order_ = {};
   const std::vector<Member> members = std::exchange(members_, {});
   const std::deque<std::unique_ptr<Job>> retries = std::exchange(retries_, {});
-  for (const Member& member : members) member.function->fail_all(error);
+  for (const Member& member : members) {
+    if (SessionTable* const sessions = member.function->sessions()) sessions->fail_all(error);
+    member.function->fail_all(error);
+  }
   lock.unlock();
   for (const auto& job : retries) job->fail(error);
   node_->notify_all(changed_);

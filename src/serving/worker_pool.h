@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -52,6 +54,11 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
     }
     node_->notify_one(changed_);
   }
+  /// Has a worker look at the queues. Any lock may be held.
+  void wake() { node_->notify_one(changed_); }
+  /// Has a worker run `task` with no lock held, before any job. Any lock may be held here. The
+  /// workers run their tasks even after `stop`, and one that comes when they have ended is dropped.
+  void post(std::function<void()> task);
   /// For a callback that runs under the lock.
   void assert_locked() const OXCART_ASSERT_CAPABILITY(pool_lock) { mutex_.assert_held(); }
   /// Ranks a call. The functions of a pool share one `FairShare`.
@@ -69,7 +76,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   /// Drops the calls that are no longer wanted, which returns their credit.
   void on_abandoned(std::size_t count);
   void on_resumed();
-  void on_departed(const void* caller_key);
+  void on_departed(rpc::CallerLife caller);
 
   std::size_t queued(const Function& function) const;
   /// Whether the calling thread is this pool's only worker.
@@ -78,7 +85,8 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   static const WorkerPool* current();
 
   void drain();
-  /// Lets go of `function` once its queue is empty. The workers end with the last function.
+  /// Lets go of `function` once its calls and sessions have ended. The workers end with the last
+  /// function.
   void retire(const Function& function);
   bool has_ended() const;
   /// Fails the queued calls, and tells the workers to end.
@@ -103,13 +111,17 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   std::unique_ptr<Job> next_job(Worker& self, StartLock& start_lock, rpc::Interrupt interrupt);
   void wait_for_change(std::uint32_t seen, rpc::TimePoint due, rpc::Interrupt interrupt);
   bool lock_start(Worker& self, StartLock& start_lock);
-  /// Returns the function and one of its large requests, or nulls.
-  std::pair<std::shared_ptr<Function>, std::unique_ptr<rpc::Request>> take_bulky()
-      OXCART_REQUIRES(pool_lock);
+  /// Returns the function and one of its large calls, or nulls.
+  std::pair<std::shared_ptr<Function>, Arrival> take_bulky() OXCART_REQUIRES(pool_lock);
+  std::vector<std::function<void()>> take_tasks();
+  /// Returns false if the worker must stay, to run a task.
+  bool leave() OXCART_REQUIRES(pool_lock);
   void run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStages& stages);
   std::unique_ptr<Job> take(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
   void drop_unwanted(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
   std::vector<Member> remove_retired() OXCART_REQUIRES(pool_lock);
+  static std::size_t calls_waiting(const Function& function) OXCART_REQUIRES(pool_lock);
+  /// Whether a call or a stream may need a worker.
   bool has_queued() const OXCART_REQUIRES(pool_lock);
   rpc::TimePoint next_due() const OXCART_REQUIRES(pool_lock);
 
@@ -117,8 +129,14 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   const PoolOptions options_;
   rpc::Signal changed_;
   bool batches_ = false;         // Set before the workers start.
+  bool has_sessions_ = false;    // Likewise.
   std::vector<Worker> workers_;  // The lock guards its items, and its size never changes.
   Mutex start_mutex_;
+
+  Mutex tasks_mutex_;  // No other lock is taken under it.
+  std::vector<std::function<void()>> tasks_ OXCART_GUARDED_BY(tasks_mutex_);
+  bool takes_tasks_ OXCART_GUARDED_BY(tasks_mutex_) = true;
+  std::atomic<bool> has_tasks_{false};
 
   mutable Mutex mutex_;
   ConditionVariable worker_ended_;

@@ -19,6 +19,8 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+}  // namespace
+
 rpc::Error error_of(const std::exception_ptr& thrown) {
   if (!thrown) return rpc::Error::remote("unknown", "the handler failed with no exception", {});
   try {
@@ -33,8 +35,6 @@ rpc::Error error_of(const std::exception_ptr& thrown) {
     return current_error(true);
   }
 }
-
-}  // namespace
 
 class Answer {
  public:
@@ -121,8 +121,9 @@ std::size_t TypedCall::parameter_for(std::string_view key, std::size_t position)
   const std::vector<Parameter>& parameters = names_.parameters;
   if (!key.starts_with(static_cast<char>(Tag::kString))) {
     if (position < parameters.size()) return position;
-    refuse(fmt::format("takes {} arguments but {} were given", parameters.size(),
-                       arguments_.structure.nodes().front().arity));
+    const std::size_t state = names_.has_state ? 1 : 0;
+    refuse(fmt::format("takes {} arguments but {} were given", parameters.size() - state,
+                       arguments_.structure.nodes().front().arity - state));
   }
   const std::string name = describe_key(key);
   const auto found = std::ranges::find(parameters, name, &Parameter::name);
@@ -139,6 +140,11 @@ Subtree TypedCall::subtree(std::size_t parameter) const {
 
 void TypedCall::refuse(std::string_view why) const {
   throw Refusal(fmt::format("{}() {}", names_.function, why));
+}
+
+std::pair<std::unique_ptr<Invocation>, ItemSource> TypedCall::take_stream() {
+  if (!source_) return {};
+  return {std::move(invocation_), std::move(source_)};
 }
 
 Context TypedCall::context() const { return invocation_->context(); }

@@ -3,15 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
 #include <stdexcept>
 #include <utility>
 
-#include "oxcart/tree/detail/framework.h"
-#include "serving/worker_pool.h"
-#include "typed/names.h"
+#include "typed/runner.h"
 
 namespace oxcart {
 namespace {
+
+constexpr const char* kStateParameter = "(state)";  // No name of the program's can clash with it.
 
 std::vector<Parameter> name_parameters(const std::string& function,
                                        const std::vector<detail::ParameterKind>& kinds,
@@ -42,71 +43,67 @@ void add_rules(Batching& batch, const detail::ParameterKind& kind, const std::st
   if (kind.is_padded) batch.pad.try_emplace(name);
 }
 
-class Runner {
- public:
-  Runner(detail::Names names, std::function<void(detail::TypedCall&)> body,
-         std::shared_ptr<Dispatcher> dispatcher)
-      : names_(std::move(names)), body_(std::move(body)), dispatcher_(std::move(dispatcher)) {}
+Handler handler_of(detail::Names names, detail::TypedHandler handler,
+                   const std::shared_ptr<Dispatcher>& dispatcher) {
+  return [runner = std::make_shared<const Runner>(std::move(names), std::move(handler.body),
+                                                  dispatcher)](
+             std::unique_ptr<Invocation> invocation, StartLock start_lock) {
+    runner->start(std::move(invocation), std::move(start_lock));
+  };
+}
 
-  // The worker waits for the executor, so that `workers` still bounds the runs, and a batch fills
-  // while the last one runs.
-  void operator()(std::unique_ptr<Invocation> invocation, StartLock start_lock) const {
-    if (const std::string warning = invocation->take_warning(); !warning.empty()) {
-      dispatcher_->warn(warning);
-    }
-    if (start_lock) start_lock.unlock();
-    if (!dispatcher_->has_executor()) return run(std::move(invocation));
-
-    std::string why = "the peer was closed first, or its executor dropped the task";
-    const auto task = [&, pool = WorkerPool::current()] {
-      const WorkerPool::WorkerScope worker(pool);
-      run_late(std::move(invocation));
-    };
-    try {
-      if (dispatcher_->run_on_executor(task)) return;
-    } catch (...) {
-      why = fmt::format("its executor threw: {}", current_error(false).what());
-    }
-    invocation->fail(
-        {ErrorKind::kOther, fmt::format("'{}' did not run: {}", names_.function, why)});
-  }
-
- private:
-  void run_late(std::unique_ptr<Invocation> invocation) const {
-    if (!invocation->wanted()) {
-      return invocation->fail({ErrorKind::kTimeout, "the call timed out before it could start"});
-    }
-    const GradientsOff no_gradients;
-    run(std::move(invocation));
-  }
-
-  void run(std::unique_ptr<Invocation> invocation) const {
-    const Coroutines::Scope scope(&dispatcher_->coroutines());
-    detail::TypedCall(std::move(invocation), names_).run(body_);
-  }
-
-  detail::Names names_;
-  std::function<void(detail::TypedCall&)> body_;
-  std::shared_ptr<Dispatcher> dispatcher_;
-};
+// It runs where the handler does. If the executor will not have it, it must run all the same.
+OnClose dispatched(OnClose on_close, const std::shared_ptr<Dispatcher>& dispatcher) {
+  if (!on_close || !dispatcher->has_executor()) return on_close;
+  return [on_close = std::move(on_close), dispatcher](const std::vector<std::int64_t>& slots,
+                                                      EndReason reason) {
+    std::packaged_task<void()> task([&] { on_close(slots, reason); });
+    std::future<void> outcome = task.get_future();
+    if (!dispatcher->run_on_executor(std::ref(task))) task();
+    outcome.get();
+  };
+}
 
 }  // namespace
 
 Definition make_definition(std::string name, detail::TypedHandler handler, DefineOptions options,
-                           std::shared_ptr<Dispatcher> dispatcher) {
-  const std::vector<Parameter> parameters =
-      name_parameters(name, handler.parameters, options.names);
-  for (std::size_t i = 0; options.batch && i < parameters.size(); ++i) {
-    add_rules(*options.batch, handler.parameters[i], parameters[i].name);
+                           const std::shared_ptr<Dispatcher>& dispatcher) {
+  std::vector<detail::ParameterKind> kinds = handler.parameters;
+  if (options.state) {
+    if (kinds.empty()) {
+      throw std::invalid_argument(
+          fmt::format("'{}' has a State, so it must take that first", name));
+    }
+    kinds.erase(kinds.begin());
+    options.state->on_close = dispatched(std::move(options.state->on_close), dispatcher);
   }
-  Runner runner({name, parameters, options.batch.has_value()}, std::move(handler.body),
-                std::move(dispatcher));
+  const std::vector<Parameter> parameters = name_parameters(name, kinds, options.names);
+  for (std::size_t i = 0; options.batch && i < parameters.size(); ++i) {
+    add_rules(*options.batch, kinds[i], parameters[i].name);
+  }
+  detail::Names names{name, parameters, options.batch.has_value(), options.state.has_value()};
+  if (options.state) names.parameters.insert(names.parameters.begin(), {kStateParameter});
+  const Yields yields = handler.yields ? Yields::kYes : Yields::kNo;
   return {std::move(name),
-          std::move(runner),
+          handler_of(std::move(names), std::move(handler), dispatcher),
           {.batch = std::move(options.batch),
            .signature = {.parameters = parameters, .rest = {}, .takes_other_keywords = false},
            .devices = std::move(options.devices),
-           .runs_on = {}}};
+           .runs_on = {},
+           .state = std::move(options.state),
+           .yields = yields}};
+}
+
+void add_step(Definition& definition, detail::TypedHandler step, OnClose on_close,
+              const std::shared_ptr<Dispatcher>& dispatcher) {
+  if (step.parameters.size() != 1 || step.yields || definition.options.yields != Yields::kNo) {
+    throw std::invalid_argument(fmt::format(
+        "the step of '{}' must take the state alone, and neither it nor start may be a generator",
+        definition.name));
+  }
+  definition.options.steps = {
+      handler_of({definition.name, {{kStateParameter}}, true, true}, std::move(step), dispatcher),
+      dispatched(std::move(on_close), dispatcher)};
 }
 
 }  // namespace oxcart

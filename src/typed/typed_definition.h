@@ -11,6 +11,9 @@ namespace oxcart {
 
 /// Throws `std::invalid_argument` if the options do not suit the handler.
 Definition make_definition(std::string name, detail::TypedHandler handler, DefineOptions options,
-                           std::shared_ptr<Dispatcher> dispatcher);
+                           const std::shared_ptr<Dispatcher>& dispatcher);
+/// Makes a `Steps` of the definition of its start. It throws likewise.
+void add_step(Definition& definition, detail::TypedHandler step, OnClose on_close,
+              const std::shared_ptr<Dispatcher>& dispatcher);
 
 }  // namespace oxcart

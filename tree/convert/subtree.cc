@@ -68,6 +68,12 @@ Subtree::Subtree(const Subtree& parent, std::size_t node, std::size_t position)
       label_(node == parent.node_ ? std::string_view() : this->node().key),
       position_(position) {}
 
+std::shared_ptr<void> Subtree::to_object(const std::type_info& type) const {
+  const auto* const opaque = std::get_if<Opaque>(std::get_if<Value>(leaf_));
+  if (opaque == nullptr || *opaque->type != type) refuse("the type of object that its state holds");
+  return opaque->object;
+}
+
 Tree Subtree::to_tree() const {
   if (leaf_ != nullptr) {
     const bool is_row = leaf_ != leaf_at(tree_, node_);  // A row does not own its memory.

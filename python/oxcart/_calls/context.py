@@ -1,6 +1,6 @@
 """What a handler can learn about the call that it serves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oxcart._calls.peer import Peer
 from oxcart._calls.running import serving
@@ -14,6 +14,7 @@ class Context:
     peer: Peer
     callers: list[str]
     rows_per_call: list[int]
+    slots: list[int] = field(default_factory=list)  # For each real row, if the function has state.
 
     @property
     def rows(self) -> int:

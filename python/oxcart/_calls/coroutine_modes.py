@@ -1,10 +1,11 @@
-"""Keeps torch's modes from passing between the coroutines that share a thread.
+"""Keeps torch's modes from passing between the coroutines and generators that share a thread.
 
 Torch may be imported at any time, even by a handler, or never.
 """
 
+import contextvars
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,7 @@ from oxcart._optional import imported_torch
 
 
 class _Thread(threading.local):
-    stepping: "WithOwnModes | None" = None  # The coroutine whose step began without torch.
+    stepping: "_OwnModes | None" = None  # The work whose step began without torch.
 
 
 _thread = _Thread()
@@ -33,32 +34,11 @@ def _torch_modes() -> ModuleType | None:
     return _import_torch_modes() if imported_torch() else None
 
 
-class WithOwnModes(Coroutine[Any, Any, Any]):
-    """A `with torch.autocast(...)` around an `await` then holds for this coroutine alone.
+class _OwnModes:
+    """Work that runs in steps, and keeps its modes from each to the next."""
 
-    It starts with the modes of the code that made it, as a task does with context variables.
-    """
-
-    def __init__(self, work: Coroutine[Any, Any, Any]) -> None:
-        self._work = work
-        modes = _torch_modes()
-        self._modes = _to_keep(modes.read()) if modes else None
-        self._switch: Any = None
-
-    def send(self, value: object) -> Any:
-        return self._step(self._work.send, value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._step(self._work.throw, *error)
-
-    def close(self) -> None:
-        self._step(self._work.close)
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        raise TypeError("only its task runs this coroutine")
-
-    def __getattr__(self, name: str) -> Any:  # Debuggers and anyio look at a task's frame.
-        return getattr(self._work, name)
+    _modes: Any = None  # With none yet, it has those of the thread.
+    _switch: Any = None
 
     def _step(self, step: Callable[..., Any], *arguments: object) -> Any:
         outer = _thread.stepping
@@ -77,13 +57,58 @@ class WithOwnModes(Coroutine[Any, Any, Any]):
         if not self._switch:
             skip_in_this_thread()
             # One that is older than torch's import has set no mode, but for a handler's.
-            own = self._modes or modes.read()._replace(gradients=serving() is None)
-            self._switch = modes.Switch(own)
+            self._switch = modes.Switch(self._modes, bool(self._modes) or serving() is None)
         return True
+
+
+class WithOwnModes(_OwnModes, Coroutine[Any, Any, Any]):
+    """A `with torch.autocast(...)` around an `await` then holds for this coroutine alone.
+
+    If it `inherits`, it starts with the modes of the code that made it, as a task does with context
+    variables.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, Any], inherits: bool = True) -> None:
+        self._work = work
+        if inherits and (modes := _torch_modes()):
+            self._modes = _to_keep(modes.read())
+
+    def send(self, value: object) -> Any:
+        return self._step(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._step(self._work.throw, *error)
+
+    def close(self) -> None:
+        self._step(self._work.close)
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only its task runs this coroutine")
+
+    def __getattr__(self, name: str) -> Any:  # Debuggers and anyio look at a task's frame.
+        return getattr(self._work, name)
+
+
+class OwnGenerator(_OwnModes):
+    """A stream on a worker, with modes and context variables of its own. A call gives an item."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = iter(items)
+        self._context = contextvars.copy_context()
+
+    def __call__(self) -> Any:
+        return self._step(self._context.run, next, self._items)
+
+    def close(self) -> None:
+        items, self._items = self._items, iter(())
+        if isinstance(items, Generator):
+            self._step(self._context.run, items.close)
 
 
 def _to_keep(modes: Any) -> Any:
     """A loop's own tasks keep no device. They would go back to GPU 0, and make a context there."""
+    if modes.stream is None:
+        return modes
     is_users = serving() or threading.current_thread() is threading.main_thread()
     return modes if is_users else modes._replace(stream=None)
 

@@ -1,12 +1,13 @@
 """Runs async handlers."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import inspect
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from oxcart import _core, _exit
 from oxcart._calls.coroutine_modes import WithOwnModes
 from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import task_context
+from oxcart._optional import imported_torch
 
 _SWEEP_EVERY = 0.1  # Seconds between looks for handlers whose callers have given up.
 
@@ -25,12 +27,14 @@ class EventLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_task_with_own_modes)
         self._context = contextvars.Context()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._awaiting: dict[asyncio.Task[Any], _core.HandlerRun] = {}
+        # The handlers that await. One that has been cancelled has no run here.
+        self._awaiting: dict[asyncio.Task[Any], _core.HandlerRun | None] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._stopped = asyncio.Event()
+        self.queue = _core.RunQueue()
+        self._loop.add_reader(self.queue.fileno(), _deliver, self._loop, self.queue)
         self.thread = self._take_thread()
-        self._finalizer = weakref.finalize(self, _set_from_outside, self._loop, self._stopped)
+        self._finalizer = weakref.finalize(self, _stop, self._loop, self._stopped, self.queue)
         self._finalizer.atexit = False
 
     def stop(self) -> None:
@@ -38,66 +42,86 @@ class EventLoop:
         self._finalizer()
 
     def start(
-        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.HandlerRun
+        self, function: Callable[..., Any], overlaps: bool, stream: object, run: _core.HandlerRun
     ) -> None:
-        """For a worker. Returns when the handler first awaits, or ends.
+        """The queue calls it, on the loop. `overlaps` is false for a plain method."""
+        work = self._serve(function, overlaps, stream, run)
+        if overlaps:
+            asyncio.Task(WithOwnModes(work, False), loop=self._loop, context=self._context.copy())
+        else:  # The variables and modes that a plain method sets last, as on a worker.
+            asyncio.Task(work, loop=self._loop, context=self._context)
 
-        Until then later calls stay in the core's queue, where they can be batched and cancelled.
-        """
-        yielded = threading.Event()
-        serve = partial(self._serve, function, is_async, stream, run)
-        self._loop.call_soon_threadsafe(self._add_task, serve, is_async, yielded)
-        while not yielded.wait(0.1) and not self._loop.is_closed():
+    def call_and_wait(self, function: Callable[..., object], *arguments: object) -> None:
+        """For a worker. It calls `function` on the loop, or here if the loop has ended."""
+        outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(function(*arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(call, context=self._context)
+        while not self._loop.is_closed() and not concurrent.futures.wait([outcome], 0.1).done:
             pass
+        if not outcome.done():
+            call()
+        outcome.result()
 
     def _take_thread(self) -> threading.Thread:
         return _exit.start_thread("oxcart-async", partial(_run_until, self._loop, self._stopped))
 
-    def _add_task(self, serve: Callable[[], Any], is_async: bool, yielded: threading.Event) -> None:
-        if self._stopped.is_set():  # Its tasks may have been cancelled already.
-            yielded.set()
-            return
-        work = serve()
-        if is_async:
-            task = self._loop.create_task(work, context=self._context.copy())
-        else:  # The variables and modes that a plain method sets last, as on a worker.
-            task = asyncio.Task(work, context=self._context)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        self._loop.call_soon(yielded.set)  # Behind the task's first step.
-
     async def _serve(
-        self, function: Callable[..., Any], is_async: bool, stream: object, run: _core.HandlerRun
+        self, function: Callable[..., Any], overlaps: bool, stream: object, run: _core.HandlerRun
     ) -> None:
         task_context.set(run.context())
-        if (arguments := run.start()) is None:  # An argument may be what imports torch.
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        start_handler(stream)  # A state is gathered on this stream.
+        had_torch = imported_torch()
+        if (arguments := run.start()) is None:
             return
+        self._awaiting[task] = run
+        self._sweep = self._sweep or self._loop.call_later(_SWEEP_EVERY, self._cancel_unwanted)
         try:
-            start_handler(stream)
+            if not had_torch:  # An argument may have imported it.
+                start_handler(stream)
             result = function(*arguments[0], **arguments[1])
             if asyncio.iscoroutine(result):
-                work = result if is_async else self._loop.create_task(result)
-                result = await self._while_wanted(work, run)
+                result = await (result if overlaps else self._loop.create_task(result))
+            if run.is_stream():
+                return await self._stream(result, run)
         except BaseException as error:
             run.fail(error)
         else:
             run.reply(result)
-
-    async def _while_wanted(self, work: Awaitable[Any], run: _core.HandlerRun) -> Any:
-        task = asyncio.current_task()
-        assert task is not None
-        self._awaiting[task] = run
-        self._sweep = self._sweep or self._loop.call_later(_SWEEP_EVERY, self._cancel_unwanted)
-        try:
-            return await work
         finally:
-            self._awaiting.pop(task, None)
+            del self._awaiting[task]
+
+    async def _stream(self, items: Any, run: _core.HandlerRun) -> None:
+        async with aclosing(items if inspect.isasyncgen(items) else _as_async(items)) as source:
+            async for item in source:
+                if (has_room := run.send_item(item)) is None:
+                    return
+                del item  # Or it would be kept for as long as the reader lags.
+                if has_room:
+                    await asyncio.sleep(0)
+                else:
+                    resumed = asyncio.Event()
+                    run.suspend(self.queue, resumed.set)
+                    await resumed.wait()
+                if not run.wanted():
+                    self._awaiting[asyncio.current_task()] = None  # type: ignore[index]
+                    raise asyncio.CancelledError
+        run.reply(None)
 
     def _cancel_unwanted(self) -> None:
         """Or a handler that waits for ever would hold its call's memory and credit for ever."""
-        for task in [task for task, run in self._awaiting.items() if not run.wanted()]:
-            del self._awaiting[task]
-            task.cancel()
+        for task, run in self._awaiting.items():
+            if run and not run.wanted():
+                self._awaiting[task] = None
+                task.cancel()
         self._sweep = None
         if self._awaiting:
             self._sweep = self._loop.call_later(_SWEEP_EVERY, self._cancel_unwanted)
@@ -136,6 +160,19 @@ class MainLoop(EventLoop):
         return threading.current_thread()
 
 
+def _deliver(loop: asyncio.AbstractEventLoop, queue: _core.RunQueue) -> None:
+    loop.call_soon(queue.note_started, queue.deliver())  # Behind the first steps of the new tasks.
+
+
+async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
+    try:
+        for item in items:
+            yield item
+    finally:
+        if isinstance(items, Generator):
+            items.close()
+
+
 def _task_with_own_modes(
     loop: asyncio.AbstractEventLoop, work: Any, **options: Any
 ) -> asyncio.Task[Any]:
@@ -157,6 +194,7 @@ def _run_until(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event) -> None:
                 runner.run(stopped.wait())
 
 
-def _set_from_outside(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, queue: _core.RunQueue) -> None:
+    queue.close()
     with suppress(RuntimeError):  # The loop has ended already.
-        loop.call_soon_threadsafe(event.set)
+        loop.call_soon_threadsafe(stopped.set)

@@ -1,39 +1,52 @@
 """Turns functions and objects into definitions for the core."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, partialmethod
 from inspect import Parameter, Signature
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from oxcart import _checks, _signatures
+from oxcart import _checks, _core, _signatures
 from oxcart._batching.options import Batching
+from oxcart._calls.coroutine_modes import OwnGenerator
 from oxcart._calls.event_loop import EventLoop
 from oxcart._calls.handler_modes import current_stream
+from oxcart._calls.state import OnClose, State, Steps
 from oxcart._optional import imported_torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any] | Steps)
 
 _MARK = "_oxcart_batching"
+_STATE_MARK = "_oxcart_state"
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 @dataclass(frozen=True)
 class Definition:
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., Any]  # The `start`, if there is a `step`.
     is_async: bool
     batch: Batching | None = None
     signature: Signature = _ANY_ARGUMENTS
     devices: tuple[str, ...] = ()
     loop_thread: int | None = None
     stream_at_define: object = field(default_factory=current_stream)
+    queue: _core.RunQueue | None = None
+    yields: Literal["no", "yes", "maybe"] = "no"
+    state: State | None = None
+    step: Callable[..., Any] | None = None
+    on_close: OnClose | None = None
 
     @property
     def stream(self) -> object:
         """The CUDA stream that each call starts on, unless the function has a GPU of its own."""
         return self.stream_at_define if set(self.devices) <= {"cpu"} else None
+
+    @property
+    def iterate(self) -> type[OwnGenerator] | None:
+        return None if self.yields == "no" else OwnGenerator
 
     def placed(self, devices: tuple[str, ...]) -> "Definition":
         if any(device != "cpu" for device in self.devices) and self.devices != devices:
@@ -41,43 +54,101 @@ class Definition:
         return replace(self, devices=devices)
 
     def on(self, loop: EventLoop) -> "Definition":
-        function = partial(loop.start, self.function, self.is_async, self.stream)
-        return replace(self, function=function, loop_thread=loop.thread.ident)
+        overlaps = self.is_async or self.yields != "no"
+        return replace(
+            self,
+            function=partial(loop.start, self.function, overlaps, self.stream),
+            step=self.step and partial(loop.start, self.step, overlaps, self.stream),
+            on_close=self.on_close and partial(loop.call_and_wait, self.on_close),
+            loop_thread=loop.thread.ident,
+            queue=loop.queue,
+        )
 
 
-def batched(batching: Batching) -> Callable[[F], F]:
-    """Marks a method to be batched once its object is exposed. Local calls are left as they are."""
-    _checks.instance("the argument of batched", batching, Batching)
+def batched(batching: Batching | None = None, *, state: State | None = None) -> Callable[[F], F]:
+    """Marks a method to be batched once its object is exposed. Local calls are left as they are.
+
+    With `state`, it is called through sessions, and needs no `batching`.
+    """
+    if state is None or batching is not None:
+        _checks.instance("the argument of batched", batching, Batching)
+    if state is not None:
+        _checks.instance("state", state, State)
 
     def mark(method: F) -> F:
         setattr(getattr(method, "__func__", method), _MARK, batching)
+        setattr(getattr(method, "__func__", method), _STATE_MARK, state)
         return method
 
     return mark
 
 
-def define_function(name: str, function: Callable[..., Any], batch: Batching | None) -> Definition:
-    is_async = _is_async(function)
-    if batch is None and not isinstance(batch := getattr(function, _MARK, None), Batching):
-        return Definition(name, function, is_async)
-    signature = _signature_of(function)
-    _check_paths(name, batch, signature)
-    return Definition(
-        name,
-        _taking_names(function, signature),
-        is_async,
-        batch,
-        signature,
-        _checks.devices(batch.device),
+def define_function(
+    name: str, given: Callable[..., Any] | Steps, batch: Batching | None, state: State | None = None
+) -> Definition:
+    batch, state = (
+        batch or _marked(given, _MARK, Batching),
+        state or _marked(given, _STATE_MARK, State),
+    )
+    if isinstance(given, Steps):
+        is_async = _is_async(given.start) or _is_async(given.step)
+        definition = Definition(
+            name, given.start, is_async, state=state, step=given.step, on_close=given.on_close
+        )
+    else:
+        definition = Definition(
+            name,
+            _checks.function("fn", given),
+            _is_async(given),
+            yields=_yields(given),
+            state=state,
+            on_close=state.on_close if state else None,
+        )
+    return _with_batch(definition, batch) if batch else definition
+
+
+def _marked(function: object, mark: str, kind: type) -> Any:
+    value = getattr(function, mark, None)
+    return value if isinstance(value, kind) else None
+
+
+def _with_batch(definition: Definition, batch: Batching) -> Definition:
+    signature = _signature_of(definition.function)
+    state, step = definition.state, definition.step
+    if state and not step:
+        signature = _without_state(definition.name, signature)
+    _check_paths(definition.name, batch, signature)
+    function = _taking_names(definition.function, signature)
+    if batch.isolate_errors:
+        step = step and _on_a_copy(step)
+        function = _on_a_copy(function) if state and callable(state.initial) else function
+    devices = _checks.devices(batch.device)
+    return replace(
+        definition, function=function, step=step, batch=batch, signature=signature, devices=devices
     )
 
 
+def _without_state(name: str, signature: Signature) -> Signature:
+    first, *rest = [*signature.parameters.values()] or [None]
+    if first is None or first.kind > Parameter.VAR_POSITIONAL:
+        raise TypeError(f"{name!r} has a State, so it must take that as its first argument")
+    return signature if first.kind == first.VAR_POSITIONAL else signature.replace(parameters=rest)
+
+
+def _on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a batch that may run again: it must not find its objects changed by the first run."""
+    return lambda state, /, **named: function(copy.deepcopy(state), **named)
+
+
 def define_methods(obj: object) -> list[Definition]:
-    """The public methods. It evaluates no property.
+    """The public methods, and the attributes that are Steps. It evaluates no property.
 
     A module's callers get its own methods and its state dict, but not the likes of `half`.
     """
-    return [define_function(name, getattr(obj, name), None) for name in _method_names(type(obj))]
+    own = getattr(obj, "__dict__", {})
+    steps = [name for name in own if isinstance(own[name], Steps) and not name.startswith("_")]
+    names = dict.fromkeys(_method_names(type(obj)) + steps)
+    return [define_function(name, getattr(obj, name), None) for name in names]
 
 
 def has_async_methods(cls: object) -> bool:
@@ -98,7 +169,19 @@ def _method_names(cls: type) -> list[str]:
 
 def _is_async(function: Callable[..., Any]) -> bool:
     layers = function, inspect.unwrap(function), type(function).__call__
-    return any(map(inspect.iscoroutinefunction, layers))
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in layers)
+
+
+def _yields(function: Callable[..., Any]) -> Literal["no", "yes", "maybe"]:
+    """A decorator may pass a generator on, or use it up."""
+    if _is_generator(function) or _is_generator(type(function).__call__):
+        return "yes"
+    inner = function.forward if _module_base(type(function)) else function  # type: ignore[attr-defined]
+    return "maybe" if _is_generator(inspect.unwrap(inner)) else "no"
+
+
+def _is_generator(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _is_from_torch(cls: type, name: str) -> bool:
@@ -114,7 +197,7 @@ def _module_base(cls: type) -> type | None:
 
 
 def _is_method(member: object) -> bool:
-    if isinstance(member, classmethod | staticmethod | partialmethod):
+    if isinstance(member, classmethod | staticmethod | partialmethod | Steps):
         return True
     return callable(member) and hasattr(type(member), "__get__") and not isinstance(member, type)
 
@@ -148,13 +231,13 @@ def _check_paths(name: str, batch: Batching, signature: Signature) -> None:
 
 
 def _taking_names(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    """The core gives a batched function every argument by name. See `Signature` there."""
+    """The core gives a batched function every argument but its state by name. See `Signature` there."""
     parameters = signature.parameters.values()
     positional = [p.name for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
     rest = next((p.name for p in parameters if p.kind == Parameter.VAR_POSITIONAL), "")
 
-    def call(**named: Any) -> Any:
-        args = []
+    def call(*state: Any, **named: Any) -> Any:
+        args = [*state]
         for name in positional:
             if name not in named:
                 break

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -15,15 +15,16 @@ from oxcart._calls.handler_modes import restoring_gradients
 from oxcart._calls.handlers import Definition, define_function, define_methods
 from oxcart._calls.remote import Remote
 from oxcart._calls.running import serving_peer
+from oxcart._calls.state import State, Steps
 from oxcart._calls.topics import Subscription
-from oxcart._calls.waiting import CallbackThread, result_of
+from oxcart._calls.waiting import CallbackThread, next_item, result_of
 from oxcart._checks import Devices, Mode
 from oxcart._optional import imported_torch, load_tensor_support
 
 if TYPE_CHECKING:
     import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any] | Steps)
 
 # A peer that serves others stays open until it is closed, even if nothing refers to it.
 _serving: set["Peer"] = set()
@@ -103,6 +104,7 @@ class Peer(_core.Peer):
         batch: Batching | None = None,
         workers: int = 1,
         device: Devices | None = None,
+        state: State | None = None,
     ) -> Callable[[F], F]: ...
 
     @overload
@@ -114,31 +116,38 @@ class Peer(_core.Peer):
         batch: Batching | None = None,
         workers: int = 1,
         device: Devices | None = None,
+        state: State | None = None,
     ) -> F: ...
 
     def define(
         self,
         name: str,
-        fn: Callable[..., Any] | None = None,
+        fn: Callable[..., Any] | Steps | None = None,
         *,
         batch: Batching | None = None,
         workers: int = 1,
         device: Devices | None = None,
+        state: State | None = None,
     ) -> Any:
         """Serves `fn` as `name`, on `workers` threads of its own. Without `fn`, it is a decorator.
 
         It runs with gradients off. The peer's `async def` functions share one event loop.
         Its tensors arrive on `device`, which may be a list with one for each worker.
+        With `state`, it is called through sessions. A generator or a Steps is called by `stream`.
         """
         _checks.instance("a function's name", name, str)
         workers = _checks.integer("workers", workers, 1)
         if batch is not None:
             _checks.instance("batch", batch, Batching)
+        if state is not None:
+            _checks.instance("state", state, State)
         devices = None if device is None else _checks.devices(device)
         if fn is None:
-            return partial(self.define, name, batch=batch, workers=workers, device=devices)
+            return partial(
+                self.define, name, batch=batch, workers=workers, device=devices, state=state
+            )
 
-        definition = define_function(name, _checks.function("fn", fn), batch)
+        definition = define_function(name, fn, batch, state)
         if devices:
             definition = definition.placed(devices)
         if definition.is_async:
@@ -275,7 +284,7 @@ class Peer(_core.Peer):
                 loop.stop()
             _logs.flush()
 
-    # For this peer's futures.
+    # For this peer's futures and streams.
 
     def _add_done_callback(
         self, future: _core.Future, callback: Callable[[_core.Future], object]
@@ -284,3 +293,6 @@ class Peer(_core.Peer):
 
     def _await_result(self, future: _core.Future) -> Generator[Any, None, Any]:
         return result_of(future).__await__()
+
+    def _await_item(self, stream: _core.Stream) -> Coroutine[Any, Any, Any]:
+        return next_item(stream)

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from oxcart import _core
 
-# The peer, the callers, and the rows of each call.
-Serving: TypeAlias = tuple[Any, list[str], list[int]]
+# The peer, the callers, the rows of each call, and the slot of each row.
+Serving: TypeAlias = tuple[Any, list[str], list[int], list[int]]
 
 # Set in the tasks of event loops. On a worker, the core knows the call.
 task_context: ContextVar[Serving] = ContextVar("oxcart.context")

@@ -1,4 +1,4 @@
-"""Reads and writes what torch keeps for each thread. Only coroutines need this module."""
+"""Reads and writes what torch keeps for each thread. Coroutines and generators need it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -60,46 +60,51 @@ _STACKS = (
 )
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _AUTOCAST_DEVICES = sorted({"cpu", "cuda", _ACCELERATOR.type if _ACCELERATOR else "cpu"})
+_NO_STACKS: tuple[tuple[Any, ...], ...] = ((), (), ())
+_has_function_modes, _has_dispatch_modes, _has_hooks = (stack.has_items for stack in _STACKS)
 
 
 class Modes(NamedTuple):
     gradients: bool
     inference: bool
-    autocast: list[tuple[bool, torch.dtype]]  # For each of `_AUTOCAST_DEVICES`.
+    autocast: tuple[bool, ...]  # For each of `_AUTOCAST_DEVICES`, like the next.
+    autocast_dtypes: tuple[torch.dtype, ...]
     autocast_depth: int
     caches_casts: bool
-    stacks: list[tuple[Any, ...]]
+    stacks: tuple[tuple[Any, ...], ...]
     stream: torch.cuda.Stream | None  # It names the current device too.
 
 
 def read() -> Modes:
+    """Each step of a coroutine calls it twice, so it makes no call in Python that it can avoid."""
     torch.autocast_increment_nesting()
-    return Modes(
+    has_stacks = _has_function_modes() or _has_dispatch_modes() or _has_hooks()
+    fields = (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        [
-            (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in _AUTOCAST_DEVICES
-        ],
+        tuple(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
+        tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)),
         torch.autocast_decrement_nesting(),
         torch.is_autocast_cache_enabled(),
-        [stack.read() for stack in _STACKS],
-        current_stream(),
+        tuple(stack.read() for stack in _STACKS) if has_stacks else _NO_STACKS,
+        current_stream() if torch.cuda.is_initialized() else None,
     )
+    return tuple.__new__(Modes, fields)
 
 
 class Switch:
-    """Gives the calling thread `modes` until `undo`."""
+    """Gives the calling thread `modes` until `undo`. With none, it sets only `gradients`."""
 
-    def __init__(self, modes: Modes) -> None:
-        self._outer = read()
-        if modes.stream != self._outer.stream:
-            make_current(modes.stream)
+    def __init__(self, modes: Modes | None, gradients: bool) -> None:
+        self._outer = outer = read()
+        own = modes or outer
+        if own.stream != outer.stream:
+            make_current(own.stream)
         # Inference mode has no setter. Its guard, on leaving, undoes any that was entered since.
-        self._guard = torch.inference_mode(modes.inference)
+        self._guard = torch._C._InferenceMode(own.inference)
         self._guard.__enter__()
-        torch.set_grad_enabled(modes.gradients)
-        _write(modes, self._outer)
+        torch._C._set_grad_enabled(modes.gradients if modes else gradients)
+        _write(own, outer)
 
     def undo(self) -> Modes:
         """Returns the modes that the thread had come to have."""
@@ -114,10 +119,14 @@ class Switch:
 
 
 def _write(modes: Modes, present: Modes) -> None:
-    if modes.autocast != present.autocast:
-        for device, (is_enabled, dtype) in zip(_AUTOCAST_DEVICES, modes.autocast, strict=True):
-            torch.set_autocast_enabled(device, is_enabled)
-            torch.set_autocast_dtype(device, dtype)
+    """Sets the autocast modes and the stacks."""
+    if not modes.autocast_depth and modes[2:7] == present[2:7]:
+        return
+    for device, is_enabled, dtype in zip(
+        _AUTOCAST_DEVICES, modes.autocast, modes.autocast_dtypes, strict=True
+    ):
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, dtype)
     for _ in range(present.autocast_depth, modes.autocast_depth):
         torch.autocast_increment_nesting()
     for _ in range(modes.autocast_depth, present.autocast_depth):

@@ -1,4 +1,4 @@
-"""Tells event loops and callbacks that a future or a batcher is ready.
+"""Tells event loops and callbacks that a future, a stream or a batcher is ready.
 
 The core posts a ticket to a mailbox, so that the threads that read links never need the GIL.
 """
@@ -50,11 +50,11 @@ def _loop_inbox() -> _Inbox:
     return inbox
 
 
-async def ready(future: _core.Future) -> None:
+async def ready(source: _core.Future | _core.Stream) -> None:
     inbox, event = _loop_inbox(), asyncio.Event()
     ticket = inbox.expect(event.set)
     try:
-        future._notify(inbox.mailbox, ticket)
+        source._notify(inbox.mailbox, ticket)
         await event.wait()
     finally:
         inbox.actions.pop(ticket, None)
@@ -80,6 +80,15 @@ async def result_of(future: _core.Future) -> Any:
             future.cancel()
             raise
     return future.result()
+
+
+async def next_item(stream: _core.Stream) -> Any:
+    """A wait that is cancelled takes no item, and leaves the stream open."""
+    while (items := stream._try_next()) is None:
+        await ready(stream)
+    if not items:
+        raise StopAsyncIteration
+    return items[0]
 
 
 class CallbackThread:

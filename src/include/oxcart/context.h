@@ -10,6 +10,9 @@ namespace oxcart {
 struct Context {
   std::vector<std::string> callers;         ///< One for each call.
   std::vector<std::int64_t> rows_per_call;  ///< Filler rows follow these.
+  /// For a function with state: a small number for each real row, which its session or stream
+  /// keeps.
+  std::vector<std::int64_t> slots{};
 };
 
 }  // namespace oxcart

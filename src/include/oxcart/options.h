@@ -10,6 +10,7 @@
 #include "oxcart/batching/rules.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/options.h"
+#include "oxcart/state.h"
 #include "oxcart/tree/device.h"
 
 namespace oxcart {
@@ -70,6 +71,8 @@ struct DefineOptions {
   std::size_t workers = 1;
   /// Where the arguments arrive: none for the CPU, one for all workers, or one for each.
   Devices devices{};
+  /// With it, the function is called through sessions.
+  std::optional<State> state{};
 };
 
 }  // namespace oxcart

@@ -17,7 +17,9 @@
 #include "oxcart/future.h"
 #include "oxcart/gift.h"
 #include "oxcart/options.h"
+#include "oxcart/session.h"
 #include "oxcart/stats.h"
+#include "oxcart/stream.h"
 #include "oxcart/subscription.h"
 
 namespace oxcart {
@@ -61,12 +63,19 @@ class Peer {
 
   /// Serves `handler`, which runs with gradients off. A call whose arguments do not suit its
   /// parameters fails, and an `optional` one may be left out. It answers by returning a value, by
-  /// returning a `Future`, or through a `Reply`.
+  /// returning a `Future`, or through a `Reply`. It streams by returning a `Generator`.
   template <detail::HasSignature Handler>
   void define(std::string name, Handler handler, DefineOptions options = {}) {
     serve(std::move(name), detail::typed_handler(std::move(handler)), std::move(options));
   }
-  /// Calls that were accepted still run.
+  template <detail::HasSignature Start, detail::HasSignature Step>
+  void define(std::string name, Steps<Start, Step> steps, DefineOptions options) {
+    serve(std::move(name),
+          Steps{detail::typed_handler(std::move(steps.start)),
+                detail::typed_handler(std::move(steps.step)), std::move(steps.on_close)},
+          std::move(options));
+  }
+  /// Calls and streams that were accepted still run, and sessions then end.
   void undefine(std::string_view name);
   /// Defines a function that adds its one argument to `batcher`, which must have a capacity.
   void collect(std::string name, std::shared_ptr<Batcher> batcher,
@@ -82,6 +91,15 @@ class Peer {
   template <typename T = Tree, typename... Arguments>
   Future<T> submit(std::string_view to, std::string_view function, const Arguments&... arguments) {
     return {submit_tree(to, function, detail::arguments_of(arguments...), {}), dispatcher_};
+  }
+  /// Calls a streaming function. It waits only for flow control, and the timeout is for each item.
+  template <typename T = Tree, typename... Arguments>
+  Stream<T> stream(std::string_view to, std::string_view function, const Arguments&... arguments) {
+    return Stream<T>(stream_tree(to, function, detail::arguments_of(arguments...), {}));
+  }
+  /// Opens a session of a function that has a `State`. It needs `JoinMode::kCat` for several rows.
+  Session open(std::string_view to, std::string_view function, std::int64_t rows = 1) {
+    return open_session(to, function, rows, {});
   }
   Remote remote(std::string to, CallOptions options = {});
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
@@ -120,12 +138,18 @@ class Peer {
   friend struct Untyped;
 
   void serve(std::string name, detail::TypedHandler handler, DefineOptions options);
+  void serve(std::string name, Steps<detail::TypedHandler, detail::TypedHandler> steps,
+             DefineOptions options);
   std::function<void(rpc::Interrupt)> serve(std::vector<Definition> definitions,
                                             const PoolOptions& options);
   Tree call_tree(std::string_view to, std::string_view function, const Tree& arguments,
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  TreeStream stream_tree(std::string_view to, std::string_view function, const Tree& arguments,
+                         const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  Session open_session(std::string_view to, std::string_view function, std::int64_t rows,
+                       const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   Array allocate_array(std::string_view to, ShapeView shape, ElementType type, bool waits,
                        rpc::Interrupt interrupt = nullptr);
   static bool may_wait_here();
@@ -133,6 +157,8 @@ class Peer {
                             std::optional<std::int64_t> version);
   void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);
   bool is_own_thread() const;
+  /// Null unless the function is this peer's own. See `Function::check_can_wait`.
+  std::function<void()> wait_check(std::string_view to, std::string_view function) const;
   std::shared_ptr<const Function> local_function(std::string_view to,
                                                  std::string_view function) const;
 
@@ -164,6 +190,14 @@ class Remote {
   Future<T> submit(std::string_view function, const Arguments&... arguments) const {
     return {peer_->submit_tree(to_, function, detail::arguments_of(arguments...), options_),
             peer_->dispatcher_};
+  }
+  template <typename T = Tree, typename... Arguments>
+  Stream<T> stream(std::string_view function, const Arguments&... arguments) const {
+    return Stream<T>(
+        peer_->stream_tree(to_, function, detail::arguments_of(arguments...), options_));
+  }
+  Session open(std::string_view function, std::int64_t rows = 1) const {
+    return peer_->open_session(to_, function, rows, options_);
   }
 
  private:

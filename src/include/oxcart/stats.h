@@ -28,6 +28,10 @@ struct FunctionStats {
   Positions positions;                                ///< Of padded leaves.
   Timing queue_time;                                  ///< Per call.
   Timing run_time;                                    ///< Per run of the handler.
+  std::uint64_t sessions = 0;                         ///< That are open.
+  std::array<std::uint64_t, 4> sessions_ended{};      ///< By `EndReason`.
+  std::uint64_t streams = 0;                          ///< That have started, and not ended.
+  std::uint64_t items = 0;                            ///< That its streams have sent.
 };
 
 struct PeerStats {

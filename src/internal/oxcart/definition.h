@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -38,6 +39,19 @@ struct Signature {
   bool takes_other_keywords = true;
 };
 
+/// Whether a handler sends items, through `Invocation::items`.
+enum class Yields : std::uint8_t {
+  kNo,
+  kYes,
+  kMaybe,  ///< It wraps one that does, so it gets both kinds of call.
+};
+
+/// With these, the function's own handler is the `start` of `Steps`, and replies with a state.
+struct StepHandlers {
+  Handler step;
+  OnClose on_close;
+};
+
 struct FunctionOptions {
   std::optional<Batching> batch;
   Signature signature;
@@ -47,6 +61,9 @@ struct FunctionOptions {
   std::optional<pthread_t> runs_on;
   /// Makes a tree of a pickled mapping, so that it can be batched. Only workers call it.
   std::function<Tree(const Pickled&)> open_mapping{};
+  std::optional<State> state{};
+  Yields yields = Yields::kNo;
+  std::optional<StepHandlers> steps{};
 };
 
 /// How functions that are defined together are run.

@@ -42,6 +42,27 @@ struct Untyped {
                            rpc::Interrupt interrupt = nullptr) {
     return peer.submit_tree(to, function, arguments, options, interrupt);
   }
+  static TreeStream stream(Peer& peer, std::string_view to, std::string_view function,
+                           const Tree& arguments, const CallOptions& options,
+                           rpc::Interrupt interrupt) {
+    return peer.stream_tree(to, function, arguments, options, interrupt);
+  }
+
+  static Session open(Peer& peer, std::string_view to, std::string_view function, std::int64_t rows,
+                      const CallOptions& options, rpc::Interrupt interrupt) {
+    return peer.open_session(to, function, rows, options, interrupt);
+  }
+  static Tree call(const Session& session, const Tree& arguments, rpc::Interrupt interrupt) {
+    return session.call_tree(arguments, interrupt);
+  }
+  static TreeFuture submit(const Session& session, const Tree& arguments,
+                           rpc::Interrupt interrupt) {
+    return session.submit_tree(arguments, interrupt);
+  }
+  static void reset(const Session& session, const std::vector<bool>& mask,
+                    rpc::Interrupt interrupt) {
+    session.reset_rows(mask, interrupt);
+  }
 
   static Array allocate(Peer& peer, std::string_view to, ShapeView shape, const DType& dtype,
                         bool waits, rpc::Interrupt interrupt) {

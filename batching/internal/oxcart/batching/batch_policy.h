@@ -65,7 +65,8 @@ class BatchPolicy {
     lane.extents.widen(extents);
     lane.oldest = std::min(lane.oldest, arrival);
     lane.first_deadline = std::min(lane.first_deadline, origin.deadline);
-    const bool may_split = rows > limits_.rows_allowed(extents) || max_wait_ == Duration::max();
+    const bool may_split = rows > limits_.rows_allowed(extents) ||
+                           (max_wait_ == Duration::max() && !keeps_tasks_whole_);
     lane.entries.emplace_hint(
         lane.entries.end(), place,
         Entry{{std::move(task), 0, rows}, std::move(extents), may_split, arrival, origin});
@@ -87,6 +88,10 @@ class BatchPolicy {
   void set_hurried(bool is_hurried) { is_hurried_ = is_hurried; }
   /// From now on, grouping by length never lets a task pass an earlier one of its caller.
   void keep_callers_order() { keeps_callers_order_ = true; }
+  /// From now on, a task that fits some batch is not split to fill one.
+  void keep_tasks_whole() { keeps_tasks_whole_ = true; }
+  /// Batches have at most so many rows, which must be positive, until it is set again.
+  void set_room(std::int64_t rows) { room_ = rows; }
 
   /// The rank of the first task of the batch that `take` would give.
   std::optional<Rank> ready_rank(TimePoint now) const {
@@ -242,7 +247,7 @@ class BatchPolicy {
   }
 
   void fill_in_order(Batch& batch, Lane& lane) {
-    const std::int64_t limit = limits_.max_size;
+    const std::int64_t limit = std::min(limits_.max_size, room_);
     batch.slices.reserve(std::min<std::size_t>(lane.entries.size(), limit));
     batch.run.callers.reserve(batch.slices.capacity());
     while (!lane.entries.empty() && batch.rows < limit &&
@@ -268,7 +273,8 @@ class BatchPolicy {
       candidates.push_back({entry.rest.rows, &entry.extents, entry.may_split});
       rows -= entry.rest.rows;
     }
-    const std::int64_t most_rows = lane.rows_owed > 0 ? lane.rows_owed : limits_.max_size;
+    const std::int64_t most_rows =
+        std::min(lane.rows_owed > 0 ? lane.rows_owed : limits_.max_size, room_);
     LengthGroup group = keeps_callers_order_ && repeats_a_caller(considered)
                             ? group_in_order(candidates, limits_, most_rows)
                             : group_by_length(candidates, limits_, most_rows);
@@ -327,6 +333,8 @@ class BatchPolicy {
   bool draining_ = false;
   bool is_hurried_ = false;
   bool keeps_callers_order_ = false;
+  bool keeps_tasks_whole_ = false;
+  std::int64_t room_ = limits_.max_size;
   std::size_t size_ = 0;
   std::uint64_t next_order_ = 0;
   std::unordered_map<std::uint64_t, Lane> lanes_;

@@ -20,6 +20,7 @@ enum class ErrorKind : std::uint8_t {
   kBatch = 8,
   kAuth = 9,
   kGroupChanged = 10,
+  kSessionLost = 11,
 };
 
 /// Why a call ended without a result.

@@ -4,11 +4,11 @@
 
 namespace oxcart::rpc {
 
-/// One caller's calls to one function.
+/// One caller's calls to one function, or the items of one streaming call.
 class Flow {
  public:
-  /// True while the caller cannot take more answers, because its connection is cut or earlier ones
-  /// are still on their way. Its calls should wait until `Service::on_resumed`.
+  /// True while the caller cannot take more: its connection is cut, earlier answers are still on
+  /// their way, or it has yet to read the items. The work should wait until `Service::on_resumed`.
   bool is_paused() const { return paused_.load(); }
 
  private:

@@ -42,6 +42,8 @@ class Future {
   FutureState& state() const;
 
  private:
+  friend class BoundLink;
+
   std::shared_ptr<CallState> call_;
 };
 

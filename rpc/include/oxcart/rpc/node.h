@@ -7,9 +7,11 @@
 #include <string>
 #include <string_view>
 
+#include "oxcart/rpc/bound_link.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/future.h"
+#include "oxcart/rpc/item_reader.h"
 #include "oxcart/rpc/message.h"
 #include "oxcart/rpc/names.h"
 #include "oxcart/rpc/observer.h"
@@ -55,6 +57,12 @@ class Node {
   /// Like `submit` and a wait, but saves a copy by lending the payload's blocks to the socket.
   Message call(std::string_view to, std::string_view function, const Payload& payload,
                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+  /// Like `submit`, for a streaming call. `timeout` bounds each wait for an item too.
+  ItemReader stream(std::string_view to, std::string_view function, const Payload& payload,
+                    Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+  /// Like `submit`, for the call that opens a session. Its other calls go through a `BoundLink`.
+  Future open(std::string_view to, std::string_view function, const Payload& payload,
+              Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
 
   /// Memory for one of a payload's `gifts`. It is shared with `to` if their link is up, is in
   /// shared memory and has room, and is private otherwise.

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "oxcart/rpc/call_mode.h"
 #include "oxcart/rpc/clock.h"
 #include "oxcart/rpc/error.h"
 #include "oxcart/rpc/flow.h"
@@ -15,6 +17,14 @@
 namespace oxcart::rpc {
 
 class Link;
+
+/// One life of the link to a caller. It outlasts cuts, and ends when the caller is lost.
+struct CallerLife {
+  auto operator<=>(const CallerLife&) const = default;
+
+  const void* key = nullptr;  ///< See `Request::caller_key`.
+  std::uint64_t count = 0;
+};
 
 /// The server's end of a call. It is answered exactly once: the first `reply` or `fail` counts,
 /// and the destructor fails a request that has had neither. One thread uses it at a time.
@@ -36,6 +46,8 @@ class Request {
   const std::string& caller() const;
   /// The same for all of one caller's unanswered requests, and for no other caller's.
   const void* caller_key() const { return link_.get(); }
+  CallerLife caller_life() const { return {link_.get(), stream_}; }
+  CallMode mode() const { return mode_; }
   const Flow& flow() const { return *flow_; }
   std::int32_t priority() const { return priority_; }
   TimePoint arrival() const { return arrival_; }
@@ -55,6 +67,12 @@ class Request {
   /// Answers a request that is no longer `wanted`, which returns its credit.
   void drop();
 
+  // For `CallMode::kStream`. The items are followed by a `reply`, which is ignored, or a `fail`.
+
+  const Flow& item_flow() const { return *item_flow_; }
+  /// The flow must not be paused. A payload past the link's message limit fails the request.
+  void send_item(const Payload& payload, TimePoint now = Clock::now());
+
  private:
   friend class Link;
 
@@ -62,6 +80,7 @@ class Request {
 
   std::shared_ptr<Link> link_;
   std::shared_ptr<const Flow> flow_;  // Null until the link has admitted the request.
+  std::shared_ptr<const Flow> item_flow_;
   std::uint64_t stream_ = 0;
   std::uint64_t call_ = 0;
   std::int32_t priority_ = 0;
@@ -69,6 +88,7 @@ class Request {
   TimePoint deadline_;
   Message message_;
   std::atomic<bool> abandoned_{false};
+  CallMode mode_ = CallMode::kCall;
   bool is_load_ = true;
   bool answered_ = false;
 };
@@ -86,6 +106,9 @@ class Service {
   virtual void on_resumed() = 0;
   /// The link to a peer has ended. The key is that of its requests, if it made any.
   virtual void on_departed(const void* /*caller_key*/) {}
+  /// The same event, for a service that keeps something for its callers. That life's requests are
+  /// no longer wanted by now.
+  virtual void on_life_ended(CallerLife caller) { on_departed(caller.key); }
 };
 
 }  // namespace oxcart::rpc

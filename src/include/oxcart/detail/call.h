@@ -3,7 +3,9 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "oxcart/context.h"
@@ -30,6 +32,9 @@ const Context& context_of(const Answer& answer);
 
 /// The name of a function, and those of its parameters.
 struct Names;
+
+/// Gives a generator's next item, or nothing at its end.
+using ItemSource = std::function<std::optional<Tree>()>;
 
 /// One run of a typed handler.
 class TypedCall {
@@ -67,6 +72,10 @@ class TypedCall {
       send_outcome(*answer, done);
     });
   }
+  /// Answers with items, which whoever runs this call is to send.
+  void stream(ItemSource source) { source_ = std::move(source); }
+  /// After `run`: the invocation and its items, or nulls if it is no stream.
+  std::pair<std::unique_ptr<Invocation>, ItemSource> take_stream();
 
  private:
   static constexpr std::size_t kAbsent = 0;
@@ -80,6 +89,7 @@ class TypedCall {
   std::shared_ptr<Answer> answer_;
   const Names& names_;
   Tree arguments_;
+  ItemSource source_;
   InlinedVector<std::size_t, 8> nodes_;  // Of `arguments_`, by parameter.
 };
 

@@ -10,6 +10,7 @@
 
 #include "oxcart/detail/call.h"
 #include "oxcart/future.h"
+#include "oxcart/generator.h"
 #include "oxcart/reply.h"
 
 // Deduces what a C++ function takes and gives, and erases those types.
@@ -27,6 +28,7 @@ struct ParameterKind {
 struct TypedHandler {
   std::vector<ParameterKind> parameters;
   std::function<void(TypedCall&)> body;
+  bool yields;
 };
 
 template <typename T>
@@ -81,6 +83,16 @@ struct Invoker {
           function, std::move(values));
       static_assert(!kRepliesItself, "a handler that returns a Future takes no Reply");
       call.reply_when_done(invoke(kept->second), kept);
+    } else if constexpr (kIsA<Result, Generator>) {
+      static_assert(!kRepliesItself, "a handler that returns a Generator takes no Reply");
+      struct Running {
+        std::shared_ptr<Function> function;
+        Values values;
+        std::optional<Result> generator{};  // It refers to both, so it goes first.
+      };
+      const auto running = std::make_shared<Running>(Running{function, std::move(values)});
+      running->generator.emplace(invoke(running->values));
+      call.stream([running] { return running->generator.value().next(); });
     } else if constexpr (kRepliesItself) {
       static_assert(std::is_void_v<Result>, "a handler that takes a Reply returns nothing");
       invoke(values);
@@ -105,7 +117,8 @@ TypedHandler erase_types(Function function,
   return {Typed::kinds(),
           [held = std::make_shared<Function>(std::move(function))](TypedCall& call) {
             Typed::run(held, call, std::index_sequence_for<Parameters...>());
-          }};
+          },
+          kIsA<Result, Generator>};
 }
 
 /// It has one signature, so it is neither generic nor overloaded.

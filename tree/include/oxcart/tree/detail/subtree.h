@@ -45,6 +45,8 @@ class Subtree {
   /// A dense tensor that is contiguous, and keeps its memory alive.
   Array to_array() const;
   Tree to_tree() const;
+  /// Of an `Opaque` of that type.
+  std::shared_ptr<void> to_object(const std::type_info& type) const;
 
   /// What a Same holds, or else this itself.
   void with_content(Visit visit) const;

@@ -2,8 +2,10 @@
 
 #include <complex>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 #include <variant>
 
 #include "oxcart/tree/detail/bytes.h"
@@ -45,9 +47,15 @@ struct TypedValue {
   std::string literal;
 };
 
+/// An object of the server's program, which a session or a stream keeps. It cannot be sent.
+struct Opaque {
+  std::shared_ptr<void> object;
+  const std::type_info* type;
+};
+
 /// A plain leaf. `monostate` is None.
 using Value = std::variant<std::monostate, bool, std::int64_t, BigInt, double, std::complex<double>,
-                           std::string, Bytes, Pickled, Failure, TypedValue>;
+                           std::string, Bytes, Pickled, Failure, TypedValue, Opaque>;
 
 /// The first byte of an encoded leaf or literal. Those of values follow the order of `Value`,
 /// except that a `TypedValue` is a `kObject`.

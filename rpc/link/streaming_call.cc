@@ -1,0 +1,102 @@
+#include "link/streaming_call.h"
+
+#include <thread>
+#include <utility>
+
+#include "link/link.h"
+#include "oxcart/rpc/item_reader.h"
+
+namespace oxcart::rpc {
+
+std::vector<FutureState::Callback> StreamingCall::add_item(Message item) {
+  const Lock lock(mutex_);
+  items_.push_back(std::move(item));
+  if (items_.size() == 1) destination->node_state().poller.notify_all(signal);
+  return std::exchange(on_ready_, {});
+}
+
+void StreamingCall::on_ended() {
+  Lock lock(mutex_);
+  const std::vector<Callback> due = std::exchange(on_ready_, {});
+  lock.unlock();
+  for (const Callback& callback : due) callback();
+}
+
+bool StreamingCall::is_ready() {
+  destination->node_state().check_not_inherited();
+  const Lock lock(mutex_);
+  return !items_.empty() || done();
+}
+
+std::optional<Message> StreamingCall::take() {
+  destination->node_state().check_not_inherited();
+  Lock lock(mutex_);
+  if (items_.empty()) return std::nullopt;
+  std::optional<Message> item = std::move(items_.front());
+  items_.pop_front();
+  ++taken_;
+  unreported_ += item_cost(message_bytes(*item));
+  if (unreported_ < kItemWindow / 4) return item;
+  const std::uint32_t cost = std::exchange(unreported_, 0);
+  lock.unlock();
+  const auto [link, present_id] =
+      whereabouts();  // It has had items, so it has left any glob's queue.
+  static_cast<Link&>(*link).on_items_read(present_id, cost);
+  return item;
+}
+
+bool StreamingCall::begin_wait() {
+  destination->node_state().check_not_inherited();
+  for (;; std::this_thread::yield()) {  // Another thread may be moving or ending it.
+    Lock lock(mutex_);
+    if (!items_.empty() || done()) return false;
+    const std::uint64_t taken = taken_;
+    lock.unlock();
+    const auto [holder, present_id] = whereabouts();
+    if (holder->await_item(present_id, taken, after(Clock::now(), timeout_))) return true;
+  }
+}
+
+void StreamingCall::wait_until_ready(Interrupt interrupt) {
+  for (std::uint32_t seen = signal.epoch(); begin_wait(); seen = signal.epoch()) {
+    destination->node_state().poller.wait(signal, seen, kNever, interrupt);
+  }
+}
+
+void StreamingCall::on_ready(Callback callback) {
+  if (!begin_wait()) return callback();
+  // The callback may run at once, and destroy the last reader.
+  const std::shared_ptr<Destination> holder = destination;
+  Lock lock(mutex_);
+  if (!items_.empty() || done()) {
+    lock.unlock();
+    return callback();
+  }
+  on_ready_.push_back(std::move(callback));
+  lock.unlock();
+  holder->node_state().poller.step_away();
+}
+
+void StreamingCall::discard() {
+  if (destination->node_state().inherited()) return;
+  cancel();
+  std::deque<Message> unread;
+  const Lock lock(mutex_);
+  unread.swap(items_);
+}
+
+bool ItemReader::is_ready() const { return call_->is_ready(); }
+
+std::optional<Message> ItemReader::take() const { return call_->take(); }
+
+void ItemReader::wait(Interrupt interrupt) const { call_->wait_until_ready(interrupt); }
+
+void ItemReader::on_ready(std::function<void()> callback) const {
+  call_->on_ready(std::move(callback));
+}
+
+Future ItemReader::call() const { return Future(call_); }
+
+void ItemReader::close() const { call_->discard(); }
+
+}  // namespace oxcart::rpc
