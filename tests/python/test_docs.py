@@ -58,6 +58,11 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text())
+    assert {ROOT / path for path in linked} == set(ROOT.glob("docs/*.md"))
+
+
 def quoted_messages():
     page = (ROOT / "docs/troubleshooting.md").read_text()
     return re.findall(r"`(.*?)`", " ".join(re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)))
