@@ -50,6 +50,7 @@ bench: build $(VENV)/.group-bench
 	cmake --build build/dev -j $(JOBS) --target benchmarks
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
+	$(BIN)/python -m bench.state
 	$(BIN)/python -m bench.learning
 	$(BIN)/python -m bench.curves --plot build/curves.png
 	$(BIN)/python -m bench.policy

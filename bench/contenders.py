@@ -1,7 +1,7 @@
 """The systems that are compared. Each has a server's main function and a client."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
 from typing import Any, Literal, Protocol
 
@@ -26,12 +26,25 @@ class Client(Protocol):
         """Returns what waits for the result. Results are awaited in the order sent."""
 
 
+def _start_counting(first: Tensor) -> tuple[Tensor, Tensor]:
+    return first, first + functions.STREAM_ITEMS
+
+
+def _count(state: tuple[Tensor, Tensor]) -> tuple[object, object, Tensor]:
+    at, end = state
+    following = at + 1
+    return (following, end), oxcart.Each(at.tolist()), following == end
+
+
 def serve_oxcart(parent: Connection, token: str | None = None) -> None:
     with oxcart.Peer("server", token=token) as peer:
         peer.define("nothing", functions.nothing)
         peer.define("act", functions.act)
         peer.define("touch_pages", functions.touch_pages)
         peer.define("model", functions.model, batch=oxcart.Batching(functions.MAX_BATCH))
+        peer.define("generators", functions.count)
+        stacking = oxcart.Batching(functions.MAX_BATCH, values="stack")
+        peer.define("steps", oxcart.Steps(_start_counting, _count), batch=stacking)
         parent.send(peer.listen())
         parent.poll(None)
 
@@ -49,6 +62,9 @@ class OxcartClient:
 
     def submit(self, name: str, /, *args: object) -> Callable[[], Any]:
         return self._peer.submit("server", name, *args).result
+
+    def stream(self, name: str, /, *args: object) -> AsyncIterator[Any]:
+        return self._peer.stream("server", name, *args)
 
 
 # The baseline is what a team would write for itself: ZeroMQ, pickle with its buffers sent as they

@@ -81,7 +81,7 @@ def beside_transfers(client: Client, size: int) -> list[float]:
     return [float(seconds) for seconds in np.quantile(times, [0.5, 0.99, 1.0])]
 
 
-def _in_flight(client: Client, budget: float, name: str, *args: object) -> tuple[float, list[Any]]:
+def in_flight(client: Client, budget: float, name: str, *args: object) -> tuple[float, list[Any]]:
     """Gives the seconds per call, and the last answers."""
     pending = deque(client.submit(name, *args) for _ in range(IN_FLIGHT))
 
@@ -99,7 +99,7 @@ def _in_flight(client: Client, budget: float, name: str, *args: object) -> tuple
 
 
 def pipelined(client: Client, budget: float) -> float:
-    seconds, answers = _in_flight(client, budget, "nothing")
+    seconds, answers = in_flight(client, budget, "nothing")
     assert answers == [None] * IN_FLIGHT
     return seconds
 
@@ -110,7 +110,7 @@ def check_model(row: torch.Tensor, answer: Any) -> None:
 
 def batched(client: Client, budget: float) -> float:
     row = torch.randn(functions.FEATURES)
-    seconds, answers = _in_flight(client, budget, "model", client.leaf(row))
+    seconds, answers = in_flight(client, budget, "model", client.leaf(row))
     for answer in answers:
         check_model(row, answer)
     return seconds

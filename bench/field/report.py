@@ -6,14 +6,16 @@ from statistics import median
 from typing import Any
 
 from bench.field.heat import Outcome
-from bench.field.roster import SYSTEMS, WORKLOADS
+from bench.field.roster import STREAMS, SYSTEMS, WORKLOADS
 from bench.workloads import BULK_BYTES
 
 # For each system and workload, an outcome of each round up to the first that failed.
 Results = dict[str, dict[str, list[Outcome]]]
 
 _UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us"}
+_UNITS |= dict.fromkeys(STREAMS, "items/s")
 _LIMITS = {"oxcart": "memcpy", "oxcart-tcp": "raw-tcp"}
+_STREAMING_RIVALS = ["ray-serve", "litserve"]
 
 
 def _unit(workload: str) -> str:
@@ -25,8 +27,8 @@ def _base(workload: str) -> str:
 
 
 def _figure(workload: str, seconds: float) -> float:
-    in_units = {"us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds, "calls/s": 1 / seconds}
-    return in_units[_unit(workload)]
+    in_units = {"us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds}
+    return in_units.get(_unit(workload), 1 / seconds)
 
 
 def _seconds(results: Results, name: str, workload: str) -> list[float]:
@@ -42,6 +44,8 @@ def _entry(results: Results, name: str, workload: str) -> dict[str, Any]:
     bases = [_base(workload)]
     if workload == "bulk" and name in _LIMITS:
         bases.append(_LIMITS[name])
+    if workload in STREAMS and SYSTEMS[name].package == "oxcart":
+        bases += _STREAMING_RIVALS
     return {
         "figure": _figure(workload, median(seconds)),
         "unit": _unit(workload),
@@ -106,6 +110,10 @@ def render(summary: dict[str, Any]) -> str:
         limit = _LIMITS.get(name)
         if share := entries.get("bulk", {}).get("times_as_fast_as", {}).get(limit):
             limits.append(f"In bulk, {name} reaches {share:.0%} of {limit}.")
+        for workload in STREAMS:
+            if leads := entries.get(workload, {}).get("times_as_fast_as"):
+                said = " and ".join(f"{_number(x)}x {rival}" for rival, x in leads.items())
+                limits.append(f"In {workload}, {name} reaches {said}.")
     title = (
         f"Medians of {summary['rounds']} round(s) on {summary['cores']} core(s). In brackets: "
         "times as fast as zmq, or for envs as gym-sync, within a round."

@@ -7,7 +7,8 @@ from importlib import import_module, metadata
 UNBATCHED = ("noop", "step", "pipelined", "bulk")
 BATCHED = ("batched", "actors")
 CALLS = UNBATCHED + BATCHED
-WORKLOADS = (*CALLS, "envs")
+STREAMS = ("generators", "steps")
+WORKLOADS = (*CALLS, *STREAMS, "envs")
 
 # Takes a workload and the seconds to spend, and returns the seconds of one operation.
 Runner = Callable[[str, float], float]
@@ -40,7 +41,7 @@ _ROWS = [
     ("memcpy", "limits:memcpy", "numpy", ("bulk",), "a limit: one copy into warm memory"),
     ("oxcart", "oxcart_peers:default", "oxcart", WORKLOADS, "defaults; envs on two workers"),
     ("zmq", "zeromq:tcp", "pyzmq", CALLS, "TCP, pickle 5, a loop that batches what has arrived"),
-    ("oxcart-tcp", "oxcart_peers:tcp", "oxcart", CALLS, 'transport="tcp"'),
+    ("oxcart-tcp", "oxcart_peers:tcp", "oxcart", CALLS + STREAMS, 'transport="tcp"'),
     ("raw-tcp", "limits:raw_tcp", "numpy", ("bulk",), "a limit: bare bytes into warm memory"),
     ("zmq-ipc", "zeromq:ipc", "pyzmq", CALLS, "as zmq, on a Unix socket"),
     ("torch-rpc", "torch_rpc:start", "torch", CALLS, "TensorPipe; batches by async_execution"),
@@ -48,7 +49,14 @@ _ROWS = [
     ("monarch", "monarch_actors:start", "torchmonarch", UNBATCHED, "one actor; it has no batcher"),
     ("ray", "ray_actors:plain", "ray", UNBATCHED, "one actor, no task events; it has no batcher"),
     ("ray-compiled", "ray_actors:compiled", "ray", UNBATCHED, "that actor in a compiled graph"),
-    ("ray-serve", "ray_serve:start", "ray", BATCHED, "serve.batch behind a handle, without HTTP"),
+    (
+        "ray-serve",
+        "ray_serve:start",
+        "ray",
+        BATCHED + STREAMS,
+        "serve.batch behind a handle, without HTTP",
+    ),
+    ("litserve", "lit_serve:start", "litserve", STREAMS, "stream=True and fast_queue, by aiohttp"),
     (
         "torchrl",
         "torchrl_server:start",

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from bench import workloads
 from bench.contenders import Client
 from bench.field import actors
 from bench.field.heat import describe
+
+C = TypeVar("C", bound=Client)
 
 
 def free_port() -> int:
@@ -58,7 +60,7 @@ def passing_server(serve: Callable[[Connection], None]) -> Iterator[Any]:
             os.killpg(group, signal.SIGKILL)
 
 
-class Service:
+class Service(Generic[C]):
     """A Runner.
 
     connect: makes the one client of the workloads other than `actors`.
@@ -66,16 +68,16 @@ class Service:
     """
 
     def __init__(
-        self, connect: Callable[[], Client], connect_actor: Callable[[int], Client] | None = None
+        self, connect: Callable[[], C], connect_actor: Callable[[int], Client] | None = None
     ) -> None:
         self._connect = connect
         self._connect_actor = connect_actor or (lambda index: connect())
 
     @cached_property
-    def _client(self) -> Client:
+    def client(self) -> C:
         return self._connect()
 
     def __call__(self, workload: str, budget: float) -> float:
         if workload == "actors":
             return actors.seconds_per_call(self._connect_actor, budget)
-        return float(getattr(workloads, workload)(self._client, budget))
+        return float(getattr(workloads, workload)(self.client, budget))

@@ -15,13 +15,14 @@ import pytest
             ["noop:", "C++", "bulk:", "batched:", "encryption", "beside", "idle:", "growth"],
         ),
         (["bench.ragged"], ["\npad:", "unpad:"]),
+        (["bench.state"], ["sessions:", "streams:", "one stalled", "async handlers:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
         (["bench.learning"], ["all-reduce", "CartPoles", "agreeing"]),
         (["bench.policy"], ["8 blocking", "Poisson", "bursts", "costly"]),
         (["bench.spinning"], ["4 servers", "7 callers", "batched model"]),
         (["bench.curves"], ["by bytes", "given", "by leaves", "by blocking callers"]),
     ],
-    ids=["calls", "ragged", "busy-worker", "learning", "policy", "spinning", "curves"],
+    ids=["calls", "ragged", "state", "busy-worker", "learning", "policy", "spinning", "curves"],
 )
 def test_a_benchmark_reports_every_workload(command, titles):
     run = subprocess.run(

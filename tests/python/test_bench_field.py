@@ -80,9 +80,23 @@ def test_oxcart_is_compared_in_every_workload(race):
         **{name: {"zmq"} for name in ("noop", "step", "pipelined", "batched", "actors")},
         "bulk": {"zmq", "memcpy"},
         "envs": {"gym-sync"},
+        "generators": set(),
+        "steps": set(),
     }
     (ours,), (theirs,) = (entries[name]["noop"]["seconds"] for name in ("oxcart", "zmq"))
     assert entries["oxcart"]["noop"]["times_as_fast_as"]["zmq"] == theirs / ours
+
+
+def test_streams_are_compared_with_each_rival_that_ran():
+    program = """
+from bench.field import report
+results = {"oxcart": [1e-6], "ray-serve": [2e-4], "litserve": [5e-5]}
+results = {name: {"steps": seconds} for name, seconds in results.items()}
+print(report.render(report.summarize(results, 1, 0.5)))
+"""
+    report = field(program=("-c", program)).stdout
+    assert "steps items/s" in report
+    assert "In steps, oxcart reaches 200x ray-serve and 50x litserve." in report
 
 
 def test_rivals_that_do_not_run_are_named_and_leave_no_process(race):

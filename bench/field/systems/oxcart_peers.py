@@ -1,15 +1,28 @@
 """Oxcart, with default settings."""
 
+import asyncio
+from functools import partial
+
 import oxcart
 from bench import workloads
 from bench.contenders import OxcartClient, Transport, serve_oxcart
-from bench.field.roster import Runner
+from bench.field import streams
+from bench.field.roster import STREAMS, Runner
 from bench.field.service import Service, fork_server
 
 
-def _service(transport: Transport) -> Service:
+def _service(transport: Transport) -> Runner:
     address = fork_server(serve_oxcart)
-    return Service(lambda: OxcartClient(address, transport))
+    service = Service(lambda: OxcartClient(address, transport))
+
+    def run(workload: str, budget: float) -> float:
+        if workload not in STREAMS:
+            return service(workload, budget)
+        with asyncio.Runner() as runner:
+            stream = partial(service.client.stream, workload)
+            return streams.seconds_per_item(stream, runner.get_loop(), budget)
+
+    return run
 
 
 def default() -> Runner:

@@ -1,8 +1,8 @@
-"""Ray Serve's batching, in its mode for high throughput. A handle skips the HTTP proxy."""
+"""Ray Serve, in its mode for high throughput. A handle skips the HTTP proxy."""
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,7 +13,8 @@ import torch
 from ray import serve
 
 from bench import functions, workloads
-from bench.field.roster import Runner
+from bench.field import streams
+from bench.field.roster import STREAMS, Runner
 from bench.field.service import Service, fork_server
 from bench.field.systems import ray_cluster
 
@@ -26,6 +27,17 @@ def _serve(parent: Connection) -> None:
         )
         async def __call__(self, rows: list[np.ndarray]) -> list[np.ndarray]:
             return list(functions.model(torch.from_numpy(np.stack(rows))).numpy())
+
+        async def generators(self, first: int) -> AsyncIterator[int]:
+            for item in functions.count(first):
+                yield item
+
+        @serve.batch(  # type: ignore[untyped-decorator]
+            max_batch_size=streams.COUNT, batch_wait_timeout_s=streams.BATCH_WAIT
+        )
+        async def steps(self, firsts: list[int]) -> AsyncIterator[list[int]]:
+            for items in functions.count_together(np.array(firsts)):
+                yield items
 
     address = ray_cluster.start()
     serve.start(proxy_location="Disabled")
@@ -50,6 +62,9 @@ class _Client:
     async def _ask(self, *args: object) -> Any:
         return await self._handle.remote(*args)
 
+    async def _streaming(self, name: str) -> Any:
+        return self._handle.options(stream=True, method_name=name)
+
     def leaf(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()
 
@@ -60,7 +75,17 @@ class _Client:
         task = self._loop.create_task(self._ask(*args))
         return lambda: task.result() if task.done() else self._loop.run_until_complete(task)
 
+    def seconds_per_item(self, name: str, budget: float) -> float:
+        method = self._loop.run_until_complete(self._streaming(name))
+        return streams.seconds_per_item(method.remote, self._loop, budget)
+
 
 def start() -> Runner:
     ray_cluster.make_home()
-    return Service(partial(_Client, fork_server(_serve)))
+    service = Service(partial(_Client, fork_server(_serve)))
+
+    def run(workload: str, budget: float) -> float:
+        measure = service.client.seconds_per_item if workload in STREAMS else service
+        return measure(workload, budget)
+
+    return run
