@@ -53,6 +53,9 @@ _OF_FUNCTIONS = {
     "running": ("oxcart_running_handlers", "Runs of the handler that have yet to answer."),
     "running_seconds": ("oxcart_oldest_run_seconds", "The age of the oldest such run."),
     "padding_share": ("oxcart_padding_ratio", "The share of padding in all batches so far."),
+    "sessions": ("oxcart_open_sessions", "Sessions that are open."),
+    "streams": ("oxcart_open_streams", "Streams that have started, and not ended."),
+    "items": ("oxcart_stream_items_total", "Items that streams have sent."),
 }
 _TIMES = {
     "queue_seconds": ("oxcart_queue_duration_seconds", "How long calls waited to start."),
@@ -116,6 +119,7 @@ def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
     yield from _numbers(_OF_FUNCTIONS, ["peer", "function"], functions)
     yield from _times(_TIMES, functions)
     yield from _batches([(labels, stats) for labels, stats in functions if stats["batches"]])
+    yield _ended_sessions(functions)
     yield _outcomes(outgoing)
     yield from _times(_OUTGOING_TIMES, outgoing)
 
@@ -138,6 +142,20 @@ def _numbers(
             if key in stats:  # A peer of an earlier release counts less.
                 family.add_metric(labels, stats[key])
         yield family
+
+
+def _ended_sessions(functions: _Labelled) -> Metric:
+    family = CounterMetricFamily(
+        "oxcart_ended_sessions_total",
+        "Sessions that have ended, by why.",
+        labels=["peer", "function", "reason"],
+    )
+    for labels, stats in functions:
+        ended = stats.get("sessions_ended", {})
+        if stats.get("sessions") or any(ended.values()):  # Most functions never have one.
+            for reason, count in ended.items():
+                family.add_metric([*labels, printable(reason)], count)
+    return family
 
 
 def _outcomes(outgoing: _Labelled) -> Metric:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from support.commands import ODD_NAME, is_plain_text
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, eventually
 
 import oxcart
 from oxcart.metrics import Collector
@@ -32,6 +32,15 @@ def busy(server, remote):
         remote.invert.submit(x).exception()
     for rows in (4, 4, 3, 1):
         remote.model(torch.zeros(rows))
+    server.define("add", lambda total, x: (total + x, x), state=oxcart.State(torch.zeros(())))
+    server.define("count", lambda n: (yield from range(n)))
+    server.define("endless", lambda: (yield from range(1 << 40)))
+    list(remote.count.stream(5))
+    remote.add.open().close()
+    eventually(lambda: server.stats()["functions"]["add"]["sessions"] == 0)
+    with remote.add.open(), remote.add.open(), remote.endless.stream() as unread:
+        next(unread)
+        yield
 
 
 def test_promtool_accepts_a_scrape_with_odd_names(
@@ -75,6 +84,30 @@ def test_the_values_are_the_peers(busy, request, source):
     buckets = [value("batch_rows_bucket", function="model", le=le) for le in ("1.0", "2.0", "4.0")]
     assert buckets == [1, 1, 4]
     assert value("link_received_calls_total", other_peer="client", transport="shm") >= 7
+    assert value("open_sessions", function="add") == 2
+    assert value("ended_sessions_total", function="add", reason="closed") == 1
+    assert value("ended_sessions_total", function="add", reason="lost") == 0
+    assert value("ended_sessions_total", function="invert", reason="closed") is None
+    assert value("open_streams", function="endless") == 1
+    assert value("stream_items_total", function="count") == 5
+
+
+def test_a_peer_that_counts_no_sessions_or_streams_lacks_only_their_series(server, monkeypatch):
+    server.define("f", lambda: None)
+    stats = server.stats()
+    monkeypatch.setattr(oxcart.Peer, "stats", lambda self: stats)
+
+    def series():
+        return {sample.name for metric in Collector(server).collect() for sample in metric.samples}
+
+    full = series()
+    for key in "sessions", "sessions_ended", "streams", "items":
+        del stats["functions"]["f"][key]
+    assert full - series() == {
+        "oxcart_open_sessions",
+        "oxcart_open_streams",
+        "oxcart_stream_items_total",
+    }
 
 
 def test_a_run_lies_in_the_buckets_that_hold_its_time(server, remote):

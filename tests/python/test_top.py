@@ -113,6 +113,44 @@ def test_figures_are_those_of_the_interval(server, remote):
     assert rows_of(lines, "client")[0][:3] == ["shm", "9", "0"]
 
 
+def test_sessions_and_streams_have_tables_once_there_are_any(server, remote, make_peer, address):
+    server.define("add", lambda total, x: (total + x, x), state=oxcart.State(torch.zeros(())))
+    server.define("count", lambda n: (yield from range(n)))
+    assert not any(" OF " in line for line in screen(server.stats(), server.stats()))
+
+    list(remote.count.stream(4))
+    before = server.stats()
+    list(remote.count.stream(3))
+    sessions = [remote.add.open() for _ in range(5)]
+    for session in sessions[:2]:
+        session.close()
+    leaver = make_peer()
+    leaver.connect(address)
+    sessions.append(leaver.remote("server").add.open())
+    leaver.close()
+
+    def row(name):
+        return rows_of(screen(before, server.stats()), name)[-1]
+
+    eventually(lambda: row("add") == ["3", "2", "1", "0"])
+    eventually(lambda: row("count") == ["0", "3", "7"])
+    with remote.count.stream(1 << 40) as unread:
+        next(unread)
+        assert row("count")[0] == "1"
+
+
+def test_a_peer_that_counts_no_sessions_or_streams_is_drawn_alike(server, remote):
+    server.define("f", lambda: None)
+    before = server.stats()
+    remote.f()
+    now = server.stats()
+    expected = screen(before, now)
+    for stats in before, now:
+        for key in "sessions", "sessions_ended", "streams", "items":
+            del stats["functions"]["f"][key]
+    assert screen(before, now) == expected
+
+
 def test_percentiles_are_those_of_the_interval_and_a_stuck_run_shows_its_age(server):
     server.define("f", lambda: None)
     before, now = server.stats(), server.stats()

@@ -44,7 +44,7 @@ class _Table:
 
 def draw(peer: Interval, address: str, staleness: str, width: int, height: int) -> list[Text]:
     """`staleness` says why the interval is not the latest, if it is not."""
-    kinds = _functions, _not_served, _batches, _outgoing, _links
+    kinds = _functions, _not_served, _batches, _sessions, _streams, _outgoing, _links
     tables = [table for kind in kinds if (table := kind(peer)).rows]
     lines = _summary(peer, address, staleness)
     left = height - len(lines) - 2 * len(tables)
@@ -105,7 +105,7 @@ def _urgency(function: Interval) -> tuple[bool, ...]:
     now = function.now
     has_started = function.seconds_within("queue_seconds", 50) is not None
     is_stalled = now["queued"] and not now["running"] and not has_started
-    is_busy = function.rate("calls") or now["queued"] or now["running"]
+    is_busy = function.rate("calls") or function.rate("items") or now["queued"] or now["running"]
     return _is_slow(function) or bool(is_stalled), _is_failing(function), bool(is_busy)
 
 
@@ -170,6 +170,26 @@ def _batches(peer: Interval) -> _Table:
                 for why, n in reasons.most_common(3)
             ),
         )
+    return table
+
+
+def _sessions(peer: Interval) -> _Table:
+    table = _Table("SESSIONS OF", ("OPEN", 7), ("CLOSED", 7), ("LOST", 7), ("IDLE", 7))
+    for name, function in peer.parts("functions").items():
+        ended = function.now.get("sessions_ended", {})
+        counts = [function.now.get("sessions", 0)]
+        counts += [ended.get(reason, 0) for reason in ("closed", "lost", "idle")]
+        if any(counts):
+            table.add(name, *map(text.count, counts))
+    return table
+
+
+def _streams(peer: Interval) -> _Table:
+    table = _Table("STREAMS OF", ("OPEN", 7), ("ITEMS/S", 7), ("ITEMS", 7))
+    for name, function in peer.parts("functions").items():
+        streams, items = (function.now.get(key, 0) for key in ("streams", "items"))
+        if streams or items:
+            table.add(name, *map(text.count, (streams, function.rate("items"), items)))
     return table
 
 
