@@ -8,12 +8,14 @@
 
 namespace oxcart::rpc {
 
+// The items of a streaming call move the signal too.
 bool CallState::wait(TimePoint until, Interrupt interrupt) {
-  const std::uint32_t seen = signal.epoch();
-  if (done()) return true;
-  NodeState& node = destination->node_state();
-  node.check_not_inherited();
-  return node.poller.wait(signal, seen, until, interrupt) || done();
+  for (std::uint32_t seen = signal.epoch(); !done(); seen = signal.epoch()) {
+    NodeState& node = destination->node_state();
+    node.check_not_inherited();
+    if (!node.poller.wait(signal, seen, until, interrupt)) return done();
+  }
+  return true;
 }
 
 bool CallState::cancel() {

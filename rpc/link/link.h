@@ -43,9 +43,9 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   std::optional<Replica> as_replica(std::string_view function, TimePoint now);
 
   // For serving.
-  void reply(const Request& request, const Payload& payload, TimePoint now);
   void fail(const Request& request, const Error& error);
-  /// Returns false if it has failed the request instead.
+  // These two return false if they have failed the request instead.
+  bool reply(const Request& request, const Payload& payload, TimePoint now);
   bool send_item(const Request& request, const Payload& payload, TimePoint now);
   Request::Status why_abandoned(const Request& request);
   void list_functions(std::span<const FunctionList::Change> changes);
@@ -92,9 +92,6 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   void send_prepared(CallId id, OutgoingMessage& message, TimePoint deadline, TimePoint now,
                      HeldLock& lock) OXCART_RELEASE(mutex_);
 
-  std::uint64_t present_life() const OXCART_REQUIRES(mutex_) {
-    return protocol_.outgoing().is_open() ? protocol_.stream() : 0;
-  }
   bool is_own() const { return name_ == node_state_->options.name; }
   /// Null unless the link is up. If it has an arena, that is about to be used.
   std::shared_ptr<Connection> connection_for_blocks() OXCART_REQUIRES(mutex_);

@@ -8,8 +8,9 @@
 namespace oxcart::rpc {
 
 Destination::Intake Link::intake(const Submission& submission) const {
-  if (submission.life)
-    return submission.life == present_life() ? Intake::kAccept : Intake::kLookAgain;
+  if (submission.life) {
+    return submission.life == protocol_.life() ? Intake::kAccept : Intake::kLookAgain;
+  }
   return submission.is_best && !protocol_.takes_calls() ? Intake::kLookAgain : Intake::kAccept;
 }
 
@@ -31,7 +32,7 @@ void Link::send_prepared(CallId id, OutgoingMessage& message, TimePoint deadline
 
 std::uint64_t Link::life() const {
   const HeldLock lock(mutex_);
-  return present_life();
+  return protocol_.life();
 }
 
 void Link::post(Submission& submission, const std::shared_ptr<CallState>& call) {

@@ -47,18 +47,19 @@ std::uint32_t Link::count_answer(const Request& request) const {
   return request.is_load_ ? --node_state_->unanswered : node_state_->unanswered.load();
 }
 
-void Link::reply(const Request& request, const Payload& payload, TimePoint now) {
-  if (node_state_->inherited()) return;
+bool Link::reply(const Request& request, const Payload& payload, TimePoint now) {
+  if (node_state_->inherited()) return true;
   const LinkProtocol::RequestId id{request.stream_, request.call_};
   const HeldLock lock(mutex_);
   if (const auto bytes = message_bytes(payload); bytes > protocol_.limits().max_message_bytes) {
     protocol_.fail(id, too_large(bytes, protocol_.limits(), true), count_answer(request), now);
-    return;
+    return false;
   }
   // A socket's send window times its round trips from `now`, which is from before the encoding.
   if (connection_ && connection_->is_socket()) now = Clock::now();
   OutgoingMessage message = prepare(payload, Blocks::kCopied, now);
   protocol_.reply(id, message, count_answer(request), now);
+  return true;
 }
 
 bool Link::send_item(const Request& request, const Payload& payload, TimePoint now) {

@@ -23,10 +23,11 @@ Request::Status Request::why_unwanted() const {
   return abandoned_.load() ? link_->why_abandoned(*this) : Status::kExpired;
 }
 
-void Request::reply(const Payload& payload, TimePoint now) {
-  if (answered_) return;
-  link_->reply(*this, payload, now);
+bool Request::reply(const Payload& payload, TimePoint now) {
+  if (answered_) return true;
+  const bool fits = link_->reply(*this, payload, now);
   answered_ = true;
+  return fits;
 }
 
 void Request::send_item(const Payload& payload, TimePoint now) {

@@ -39,8 +39,8 @@ std::optional<Message> StreamingCall::take() {
   if (unreported_ < kItemWindow / 4) return item;
   const std::uint32_t cost = std::exchange(unreported_, 0);
   lock.unlock();
-  const auto [link, present_id] =
-      whereabouts();  // It has had items, so it has left any glob's queue.
+  // It has had items, so it has left any glob's queue.
+  const auto [link, present_id] = whereabouts();
   static_cast<Link&>(*link).on_items_read(present_id, cost);
   return item;
 }

@@ -376,7 +376,9 @@ void LinkProtocol::receive_about_grants(const Frame& frame, TimePoint now, Effec
 
 void LinkProtocol::open_transfer(const Frame& head, TimePoint heard_at) {
   FrameDecoder& decoder = *stream_->decoder;
-  if (head.header.kind != FrameKind::kLongRequest) {
+  const FrameKind kind = head.header.kind;
+  if (kind == FrameKind::kLongItem && !stream_->has_modes) throw_not_agreed(kind);
+  if (kind != FrameKind::kLongRequest) {
     outgoing_.expect_answer(head.header.call);
     return decoder.open_transfer(head, limits().max_message_bytes);
   }

@@ -65,6 +65,9 @@ class LinkProtocol {
   bool was_orderly() const { return was_orderly_; }
   /// Counts the streams so far, or is 0 while there is none.
   std::uint64_t stream() const { return stream_ ? stream_count_ : 0; }
+  /// The same, once the stream has been up. A call of `CallMode::kInSession` may begin only while
+  /// this is what it is bound to, and then ends with the stream.
+  std::uint64_t life() const { return outgoing_.is_open() ? stream() : 0; }
   /// Whether there is a stream to that very process.
   bool is_with(std::uint64_t instance) const;
   /// Whether it is with that process, and so healthy that dialling again would be pointless.

@@ -60,9 +60,9 @@ class Request {
   Status status(TimePoint now) const { return wanted(now) ? Status::kWanted : why_unwanted(); }
   bool answered() const { return answered_; }
 
-  /// A payload past the link's message limit reaches the caller as an error. A caller that has
-  /// just read the clock can pass `now`.
-  void reply(const Payload& payload, TimePoint now = Clock::now());
+  /// A payload past the link's message limit reaches the caller as an error, and then this returns
+  /// false. A caller that has just read the clock can pass `now`.
+  bool reply(const Payload& payload, TimePoint now = Clock::now());
   void fail(const Error& error);
   /// Answers a request that is no longer `wanted`, which returns its credit.
   void drop();
