@@ -1,5 +1,6 @@
 #include "ledger.h"
 
+#include "protocol/credit.h"
 #include "protocol/names.h"
 
 namespace oxcart::rpc::simulator {
@@ -13,6 +14,10 @@ std::string_view noise(Random& random, std::size_t size) {
   }();
   return std::string_view(stock).substr(random.below(stock.size() - size), size);
 }
+
+// As docs/wire-format.md has them.
+constexpr std::uint64_t kWindow = 1 << 20;
+std::uint64_t cost_of(std::uint64_t bytes) { return std::min(bytes + 8192, kWindow / 2); }
 
 }  // namespace
 
@@ -44,14 +49,18 @@ Record& Ledger::open(const Plan& plan, const Host& host, std::uint64_t caller) {
   record.timeout = plan.deadline - world_.now;
   record.request = make_content(number, plan.request_bytes);
   record.reply = make_content(number, plan.reply_bytes);
-  record.due = plan.deadline;
-  world_.trace("{} makes call {} to {} on {}: {} bytes, priority {}, timeout {:g} s", host.name,
-               number, plan.function, plan.to, plan.request_bytes, plan.priority,
-               in_seconds(record.timeout));
+  for (const std::size_t bytes : plan.item_bytes) {
+    record.items.push_back(make_content(number << 32 | record.items.size(), bytes));
+  }
+  ++totals_["calls"];
+  world_.trace("{} makes call {} to {} on {}: CallMode {}, {} bytes, priority {}, timeout {:g} s",
+               host.name, number, plan.function, plan.to, static_cast<int>(plan.mode),
+               plan.request_bytes, plan.priority, in_seconds(record.timeout));
   return record;
 }
 
-Record& Ledger::on_arrival(const Frame& frame, TimePoint deadline, const Hello& server) {
+Record& Ledger::on_arrival(const Frame& frame, const LinkProtocol::Arrival& arrival,
+                           const Hello& server, std::uint64_t life) {
   const auto number = RecordReader(frame.message.body).take<std::uint64_t>();
   require(number < records_.size(), "a request is corrupted");
   Record& record = records_[number];
@@ -61,9 +70,20 @@ Record& Ledger::on_arrival(const Frame& frame, TimePoint deadline, const Hello& 
           "the request of call {} is corrupted", number);
   require(matches(record.to, server.name), "call {} went to {}", number, server.name);
   require(record.server == 0, "call {} was acted on twice", number);
-  require(deadline >= record.deadline && deadline <= after(world_.now, record.timeout),
+  require(arrival.mode == record.mode, "call {} came in the wrong mode", number);
+  const TimePoint deadline = arrival.deadline;
+  require(record.mode == CallMode::kStream
+              ? deadline == kNever
+              : deadline >= record.deadline && deadline <= after(world_.now, record.timeout),
           "call {} came with the wrong deadline", number);
+  if (Record* const session = record.session) {
+    require(life == session->life, "call {} reached another life than its session's", number);
+    require(std::exchange(session->last_in_session, record.admission) <= record.admission,
+            "call {} was overtaken in its session", number);
+    ++totals_["calls in sessions"];
+  }
   record.server = server.instance;
+  record.life = life;
   return record;
 }
 
@@ -74,11 +94,34 @@ void Ledger::on_start(Record& record, std::int64_t offset, std::int64_t rows, bo
   require(!record.is_said_not_to_run, "call {} ran after may_have_run was false", number);
   require(!record.server_saw_cancel, "call {} started after its cancellation had come", number);
   record.rows_started += rows;
-  if (is_batched || is_glob(record.to)) return;
+  if (is_batched || is_glob(record.to) || record.is_posted) return;
   std::uint64_t& last =
       last_started_[{record.caller, record.server, record.function, record.priority}];
   require(last <= number, "call {} started after call {}", number, last);
   last = number;
+}
+
+const Content& Ledger::on_item_sent(Record& record) {
+  world_.trace("call {} sends item {}", record.number, record.items_sent);
+  require(record.unread < kWindow, "call {} sends an item past its window", record.number);
+  const Content& item = record.items.at(record.items_sent++);
+  record.unread += cost_of(message_bytes(item.payload()));
+  if (record.unread >= kWindow) ++totals_["full windows"];
+  return item;
+}
+
+void Ledger::on_item_arrived(Record& record, const Message& item) {
+  const std::size_t index = record.items_arrived++;
+  world_.trace("call {} receives item {}", record.number, index);
+  require(!record.has_ended, "call {} got an item after its end", record.number);
+  require(index < record.items_sent && record.items[index].is_same_as(item),
+          "item {} of call {} is out of order, or corrupted", index, record.number);
+  record.deadline = kNever;
+  ++totals_["items"];
+}
+
+void Ledger::on_item_taken(Record& record, const Message& item) {
+  record.unread -= cost_of(message_bytes(item));
 }
 
 void Ledger::on_end(Record& record, const std::variant<Message, Error>& outcome) {
@@ -86,13 +129,16 @@ void Ledger::on_end(Record& record, const std::variant<Message, Error>& outcome)
   const Error* error = std::get_if<Error>(&outcome);
   world_.trace("call {} ends: {}", number, error != nullptr ? error->what() : "a result");
   require(!std::exchange(record.has_ended, true), "call {} ended twice", number);
-  require(world_.now <= std::max(record.due, record.host->frozen_until), "call {} ended late",
-          number);
+  require(world_.now <= std::max(std::min(record.due, record.deadline), record.host->frozen_until),
+          "call {} ended late", number);
+  const bool is_complete = error == nullptr || error->kind() == ErrorKind::kRemote;
+  require(!is_complete || record.items_arrived == record.items.size(),
+          "call {} ended before its last item", number);
   if (error != nullptr) return check_error(record, *error);
   require(record.rows_started == record.rows && !record.raises &&
               record.reply.is_same_as(std::get<Message>(outcome)),
           "the result of call {} is not its own", number);
-  ++results_;
+  ++totals_["results"];
 }
 
 void Ledger::check_error(Record& record, const Error& error) const {
@@ -114,7 +160,11 @@ void Ledger::check_error(Record& record, const Error& error) const {
       is_deserved = record.was_cancelled || record.may_be_lost;
       break;
     case ErrorKind::kPeerLost:
+    case ErrorKind::kSessionLost:
       is_deserved = record.may_be_lost;
+      break;
+    case ErrorKind::kOther:
+      is_deserved = record.met_old_peer && record.mode != CallMode::kCall;
       break;
     default:
       break;

@@ -10,8 +10,12 @@ namespace {
 using State = LinkProtocol::State;
 
 CallTerms terms_of(const Record& record) {
-  return {record.function, message_bytes(record.request.payload()), record.deadline,
-          record.priority};
+  return {record.function,
+          message_bytes(record.request.payload()),
+          record.deadline,
+          record.priority,
+          {},
+          record.mode};
 }
 
 }  // namespace
@@ -72,6 +76,7 @@ void FakeLink::settle(Effects& effects) {
     process_.sweep_soon();
   }
   if (is_new_stream) {
+    life_ = ++process_.cluster.lives;
     unanswered_.clear();
     last_in_queue_.clear();
     process_.budget.forget({this, earlier_stream});
@@ -88,7 +93,12 @@ void FakeLink::settle(Effects& effects) {
 
 void FakeLink::finish(Effects::Ending& ending) {
   auto& call = static_cast<FakeCall&>(*ending.call);
-  process_.cluster.ledger.on_end(*call.record, ending.outcome);
+  Record& record = *call.record;
+  record.met_old_peer = protocol_.life() != 0 && !has_modes_;
+  process_.cluster.ledger.on_end(record, ending.outcome);
+  if (record.mode == CallMode::kOpen && std::holds_alternative<Message>(ending.outcome)) {
+    process_.sessions.push_back({&record, shared_from_this(), protocol_.life()});
+  }
   if (call.lent.empty()) return;
   protocol_.copy_borrowed(call.id);
   for (std::string& block : call.lent) std::ranges::fill(block, '!');
@@ -119,8 +129,11 @@ std::shared_ptr<FakeCall> FakeLink::submit(Record& record, OutgoingCalls::Waiter
   call->record = &record;
   std::uint64_t& largest = process_.cluster.largest_call;
   largest = std::max(largest, terms_of(record).bytes + Credit::kCallOverhead);
-  const std::optional<CallId> id = protocol_.outgoing().begin(terms_of(record), call, turn);
+  OutgoingCalls& calls = protocol_.outgoing();
+  const std::optional<CallId> id = record.is_posted ? calls.adopt(terms_of(record), call)
+                                                    : calls.begin(terms_of(record), call, turn);
   if (!id) return nullptr;
+  if (record.mode == CallMode::kStream) record.deadline = kNever;
   record.admission = process_.cluster.admissions++;
   leave(record, turn);
   OutgoingMessage message = prepare(record.request, record.lends ? &call->lent : nullptr);
@@ -161,6 +174,11 @@ void FakeLink::mark_answered(FakeRequest& request) {
     unanswered_.erase(request.arrival.request.call);
 }
 
+void FakeLink::send_item(const FakeRequest& request) {
+  OutgoingMessage message = prepare(process_.cluster.ledger.on_item_sent(*request.record), nullptr);
+  protocol_.send_item(request.arrival.request, message, world_.now);
+}
+
 void FakeLink::reply(FakeRequest& request) {
   mark_answered(request);
   OutgoingMessage message = prepare(request.record->reply, nullptr);
@@ -186,6 +204,7 @@ void FakeLink::attach(FakeSocket socket, const Agreement& agreement, bool shares
   });
   host_ = connection->socket.other_end().address.host;
   has_grants_ = (agreement.features & kFeatureGrants) != 0;
+  has_modes_ = (agreement.features & kFeatureStreams) != 0;
   last_heard_ = world_.now;
   process_.cluster.resumes += agreement.resumes ? 1 : 0;
   process_.host.wake_by(world_.now);
@@ -224,6 +243,10 @@ void FakeLink::receive(Frame& frame) {
   update([&](Effects& effects) {
     protocol_.receive(frame, world_.now, effects);
     is_for_budget = effects.is_for_budget;
+    if (auto* const call = static_cast<FakeCall*>(effects.item_for)) {
+      process_.cluster.ledger.on_item_arrived(*call->record, frame.message);
+      call->items.push_back(std::move(frame.message));
+    }
   });
   if (kind == FrameKind::kNotice) process_.sweep_soon();
   if (is_for_budget) tell_budget(frame);
@@ -264,7 +287,7 @@ void FakeLink::receive_request(Frame& frame) {
   if (!arrival) return;
   request->link = shared_from_this();
   request->arrival = *arrival;
-  request->record = &process_.cluster.ledger.on_arrival(frame, arrival->deadline, process_.own);
+  request->record = &process_.cluster.ledger.on_arrival(frame, *arrival, process_.own, life_);
   unanswered_[frame.header.call] = request->record;
   check_credit(frame.name);
   check_budget();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -18,6 +19,7 @@ struct FakeCall : CallState {
   Record* record = nullptr;
   std::weak_ptr<FakeLink> link;
   std::vector<std::string> lent;
+  std::deque<Message> items;  ///< They have come, and have not been taken.
 };
 
 /// Drives a `LinkProtocol` as rpc/link/link.cc and rpc/link/connection.cc do.
@@ -37,6 +39,7 @@ class FakeLink : public std::enable_shared_from_this<FakeLink> {
   void leave(const Record& record, OutgoingCalls::WaiterId turn);
   void stop_expecting_grant(const Record& record);
   void hand_over(FakeLink& target);
+  void send_item(const FakeRequest& request);
   void reply(FakeRequest& request);
   void fail(FakeRequest& request, const Error& error);
 
@@ -91,7 +94,9 @@ class FakeLink : public std::enable_shared_from_this<FakeLink> {
   TimePoint last_heard_;
   // These belong to the present stream.
   std::map<CallId, Record*> unanswered_;
+  std::uint64_t life_ = 0;  // See `Record::life`.
   bool has_grants_ = false;
+  bool has_modes_ = false;
   std::map<std::int32_t, std::uint64_t> last_in_queue_;  // A call's admission, by priority.
 };
 

@@ -34,8 +34,19 @@ void FakeNode::stop_listening() {
   process_.host.unaccepted.clear();
 }
 
-void FakeNode::call(const Plan& plan) {
-  Waiter waiter{&process_.cluster.ledger.open(plan, process_.host, instance())};
+void FakeNode::call(Plan plan) {
+  FakeSession session{};
+  if (plan.mode == CallMode::kInSession) {
+    if (process_.sessions.empty()) return;
+    session = process_.sessions[world_.random.below(process_.sessions.size())];
+    plan.to = session.link->name();
+    plan.function = session.opening->function;
+    plan.priority = session.opening->priority;
+    plan.rows = 1;
+  }
+  Waiter waiter{&process_.cluster.ledger.open(plan, process_.host, instance()), session.link, 0,
+                session.life};
+  waiter.record->session = session.opening;
   if (!try_submit(waiter)) waiters_.push_back(std::move(waiter));
   process_.host.wake_by(world_.now);
 }
@@ -49,10 +60,16 @@ bool FakeNode::try_submit(Waiter& waiter) {
     waiter = {&record};
   }
   if (!link) waiter.link = route(record.to);
+  if (record.session != nullptr && link->protocol().life() != waiter.life) {
+    link->leave(record, waiter.turn);
+    process_.cluster.ledger.on_end(record, Error(ErrorKind::kSessionLost, "its link has ended"));
+    return true;
+  }
   if (waiter.turn != 0 && world_.random.one_in(4)) link->stop_expecting_grant(record);
   if (!is_closing_ && world_.now < record.deadline) {
     std::shared_ptr<FakeCall> call = link->submit(record, waiter.turn);
     if (!call) return false;
+    if (record.mode == CallMode::kStream) readers_.emplace_back(process_, call);
     calls_.push_back(std::move(call));
     return true;
   }
@@ -151,6 +168,7 @@ void FakeNode::step() {
   for (const auto& [name, link] : process_.links) link->pump();
   if (world_.now >= process_.sweep_at) sweep();
   serve_waiters();
+  readers_.remove_if([](FakeReader& reader) { return !reader.step(); });
   host.wake_by(service_->step());
   host.wake_by(process_.sweep_at);
 }

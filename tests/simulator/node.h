@@ -10,6 +10,7 @@
 #include "link.h"
 #include "process.h"
 #include "protocol/discovery.h"
+#include "reader.h"
 #include "service.h"
 
 namespace oxcart::rpc::simulator {
@@ -26,7 +27,8 @@ class FakeNode {
   std::uint64_t instance() const { return process_.own.instance; }
   void listen();
   void connect(const Address& address) { diallers_.emplace_back(process_, address); }
-  void call(const Plan& plan);
+  /// A call in a session goes to one that is open, if there is any, wherever that is.
+  void call(Plan plan);
   /// Cancels one of its latest calls, unless that has ended.
   void cancel_one();
   void say_goodbye();
@@ -44,6 +46,7 @@ class FakeNode {
     Record* record;
     std::shared_ptr<FakeLink> link{};
     OutgoingCalls::WaiterId turn = 0;
+    std::uint64_t life = 0;  // That a call in a session is bound to.
   };
 
   bool try_submit(Waiter& waiter);
@@ -66,6 +69,7 @@ class FakeNode {
   std::map<std::string, FakeDialler> discovery_diallers_;
   std::vector<Waiter> waiters_;
   std::vector<std::shared_ptr<FakeCall>> calls_;
+  std::list<FakeReader> readers_;
   bool is_closing_ = false;
 };
 

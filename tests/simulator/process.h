@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "ledger.h"
 #include "network.h"
@@ -27,7 +28,15 @@ struct Cluster {
   std::uint64_t last_offset = 0;
   std::uint64_t resumes = 0;
   std::uint64_t admissions = 0;
+  std::uint64_t lives = 0;
   std::uint64_t largest_call = 0;  ///< In credit.
+};
+
+/// In the place of a `BoundLink`.
+struct FakeSession {
+  Record* opening;
+  std::shared_ptr<FakeLink> link;
+  std::uint64_t life;
 };
 
 /// What the parts of one node share.
@@ -45,6 +54,7 @@ struct Process {
   const Hello own;
   FakeService& service;
   std::map<std::string, std::shared_ptr<FakeLink>> links{};
+  std::vector<FakeSession> sessions{};
   Budget budget{own.limits.max_total_queued_bytes};
   FunctionList functions{};
   TimePoint sweep_at = kNever;

@@ -67,11 +67,9 @@ class CallScenario {
     run_until(TimePoint(setting_.span));
     heal();
     demand_progress();
-    return {{"calls", cluster_.ledger.size()},
-            {"results", cluster_.ledger.results()},
-            {"faults", faults_},
-            {"resumes", cluster_.resumes},
-            {"steps", steps_}};
+    Totals totals = cluster_.ledger.totals();
+    totals.insert({{"faults", faults_}, {"resumes", cluster_.resumes}, {"steps", steps_}});
+    return totals;
   }
 
  private:
@@ -131,6 +129,7 @@ class CallScenario {
       hello.features = kFeatureSharedMemory;
     }
     if (!random_.one_in(6)) hello.features |= kFeatureGrants;
+    if (!random_.one_in(10)) hello.features |= kFeatureStreams;
     hello.limits.max_total_queued_bytes = setting_.window * random_.pick({1, 2, 8, 400}) / 4;
     world_.trace("{} starts as {:x}, with features {}", hello.name, hello.instance, hello.features);
     slot.node = std::make_unique<FakeNode>(cluster_, *slot.host, std::move(hello));
@@ -145,10 +144,23 @@ class CallScenario {
     return random_.below(random_.pick({1, 100, 100, 1000, 4000}));
   }
 
-  void call(const NodeSlot& caller, const std::string& to, std::string_view function) {
+  // A window holds 128 short items, or two long ones.
+  void plan_items(Plan& plan) {
+    const bool has_many = random_.one_in(6);
+    plan.item_bytes.resize(has_many ? 120 + random_.below(60) : random_.below(8));
+    for (std::size_t& bytes : plan.item_bytes) {
+      const bool is_long = setting_.has_long_messages && random_.one_in(8);
+      bytes = has_many ? random_.below(10) : is_long ? random_.below(600'000) : some_size();
+    }
+    plan.item_pause = has_many ? 0ms : random_.pick<Duration>({0ms, 1ms, 100ms});
+    plan.read_pause = random_.pick<Duration>({0ms, 20ms, 1s});
+  }
+
+  void call(const NodeSlot& caller, const std::string& to, std::string_view function,
+            CallMode mode) {
     if (!can_act(caller)) return;
     const Duration timeout = random_.pick<Duration>({1ms, 50ms, 2s, kLongTimeout, kLongTimeout});
-    caller.node->call({
+    Plan plan{
         .to = to,
         .function = function,
         .request_bytes = some_size(),
@@ -159,7 +171,26 @@ class CallScenario {
         .lends = random_.one_in(2),
         .raises = random_.one_in(16),
         .may_be_lost = may_lose_calls(),
-    });
+        .mode = mode,
+        .is_posted = mode == CallMode::kInSession && random_.one_in(6),
+    };
+    if (plan.is_posted) plan.deadline = kNever;
+    if (mode == CallMode::kStream) plan_items(plan);
+    caller.node->call(std::move(plan));
+  }
+
+  // Its calls go on until the faults end, so that some are made while its link is cut or gone.
+  void schedule_session(const NodeSlot& caller, const std::string& to, std::string_view function,
+                        TimePoint start) {
+    at(start, [this, &caller, to, function] { call(caller, to, function, CallMode::kOpen); });
+    for (std::uint64_t bursts = 1 + random_.below(4); bursts > 0; --bursts) {
+      const TimePoint time = start + random_.up_to(TimePoint(setting_.span) - start);
+      busy_times_.push_back(time);
+      for (std::uint64_t calls = 1 + random_.below(4); calls > 0; --calls) {
+        at(time + random_.up_to(5ms),
+           [this, &caller] { call(caller, {}, {}, CallMode::kInSession); });
+      }
+    }
   }
 
   // Calls come in bursts, so that they meet in queues and run out of credit.
@@ -173,14 +204,18 @@ class CallScenario {
       const std::string_view usual = kFunctions.at(random_.below(kFunctions.size()));
       const TimePoint start = some_time();
       const auto length = random_.pick<Duration>({0ms, 5ms, 100ms});
+      const bool has_streams = random_.one_in(3);
       busy_times_.push_back(start);
+      if (random_.one_in(4)) schedule_session(caller, to, usual, start);
       for (std::uint64_t calls = 1 + random_.below(12); calls > 0; --calls) {
         const std::string_view function =
             random_.one_in(4) ? kFunctions.at(random_.below(kFunctions.size())) : usual;
         const TimePoint time = start + random_.up_to(length);
-        at(time, [this, &caller, to, function] { call(caller, to, function); });
+        const CallMode mode =
+            has_streams && random_.one_in(2) ? CallMode::kStream : CallMode::kCall;
+        at(time, [this, &caller, to, function, mode] { call(caller, to, function, mode); });
         if (!random_.one_in(6)) continue;
-        at(time + random_.up_to(10ms), [this, &caller] {
+        at(time + random_.up_to(mode == CallMode::kStream ? 200ms : 10ms), [this, &caller] {
           if (can_act(caller)) caller.node->cancel_one();
         });
       }

@@ -27,6 +27,12 @@ struct FakeFunction {
   TimePoint done_at = kNever;
 };
 
+// A streaming call that has started. Like a generator, it holds no worker between its items.
+struct Producer {
+  std::shared_ptr<FakeRequest> request;
+  TimePoint next_at;  // `kNever` while its flow is paused.
+};
+
 class BatchingService final : public FakeService {
  public:
   BatchingService(World& world, Ledger& ledger) : world_(world), ledger_(ledger) {
@@ -60,6 +66,14 @@ class BatchingService final : public FakeService {
       if (!function.running) start(function);
       next = std::min(next, function.running ? function.done_at : function.policy.next_due());
     }
+    for (Producer& producer : producers_) {
+      if (producer.next_at == kNever && (has_abandoned || has_resumed)) {
+        producer.next_at = world_.now;
+      }
+      produce(producer);
+      next = std::min(next, producer.next_at);
+    }
+    std::erase_if(producers_, [](const Producer& one) { return one.request->is_answered; });
     return next;
   }
 
@@ -126,15 +140,37 @@ class BatchingService final : public FakeService {
     function.done_at = world_.now + world_.random.up_to(function.longest_run);
   }
 
-  static void finish(FakeFunction& function) {
+  static void answer(FakeRequest& request) {
+    const Record& record = *request.record;
+    if (!record.raises) return request.link->reply(request);
+    request.link->fail(request, Error::remote("Oops", "raised", std::to_string(record.number)));
+  }
+
+  void produce(Producer& producer) {
+    FakeRequest& request = *producer.request;
+    const Record& record = *request.record;
+    while (world_.now >= producer.next_at) {
+      producer.next_at = kNever;
+      if (request.abandoned) {
+        return request.link->fail(request, {ErrorKind::kCancelled, "it was closed", true});
+      }
+      if (record.items_sent == record.items.size()) return answer(request);
+      if (request.arrival.items->is_paused()) return;
+      request.link->send_item(request);
+      producer.next_at = world_.now + world_.random.up_to(record.item_pause);
+    }
+  }
+
+  void finish(FakeFunction& function) {
     for (const Policy::Slice& slice : function.running.value().slices) {
       FakeRequest& request = *slice.task.request;
       const Record& record = *request.record;
       if (request.is_answered) continue;
-      if (record.raises) {
-        request.link->fail(request, Error::remote("Oops", "raised", std::to_string(record.number)));
-      } else if (slice.offset + slice.rows == record.rows) {
-        request.link->reply(request);
+      const bool is_last = slice.offset + slice.rows == record.rows;
+      if (record.mode == CallMode::kStream) {
+        if (is_last) producers_.push_back({slice.task.request, world_.now});
+      } else if (is_last || record.raises) {
+        answer(request);
       }
     }
     function.running.reset();
@@ -145,6 +181,7 @@ class BatchingService final : public FakeService {
   Ledger& ledger_;
   FairShare share_;
   std::deque<FakeFunction> functions_;  // In the order of `kFunctions`.
+  std::vector<Producer> producers_;
   bool has_abandoned_ = false;
   bool has_resumed_ = false;
 };
