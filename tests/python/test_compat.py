@@ -128,18 +128,31 @@ with oxcart.Peer("release", allow_pickle=sys.argv[1] == "True") as peer:
 """
 
 
+@pytest.fixture
+def run_release(cleanup):
+    """Runs a program on the release. It must print `oxcart.__file__` first."""
+
+    def run(program, argument):
+        release = subprocess.Popen(
+            [sys.executable, "-c", program, str(argument)],
+            env=os.environ | {"PYTHONPATH": str(RELEASE)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        cleanup.enter_context(release)
+        assert release.stdout.readline().startswith(str(RELEASE))
+        return release
+
+    return run
+
+
 @pytest.mark.compat
 @pytest.mark.parametrize("allow_pickle", [False, True])
-def test_a_type_that_the_release_lacks_is_pickled_or_fails_alone(allow_pickle, make_peer, cleanup):
-    release = subprocess.Popen(
-        [sys.executable, "-c", ECHO_SERVER, str(allow_pickle)],
-        env=os.environ | {"PYTHONPATH": str(RELEASE)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    cleanup.enter_context(release)
-    assert release.stdout.readline().startswith(str(RELEASE))
+def test_a_type_that_the_release_lacks_is_pickled_or_fails_alone(
+    allow_pickle, make_peer, run_release
+):
+    release = run_release(ECHO_SERVER, allow_pickle)
     peer = make_peer(allow_pickle=allow_pickle)
     peer.connect(release.stdout.readline())
     for value in {1}, HTTPStatus.OK, Path("a"), torch.float16, Counter(a=1), deque([1]):
@@ -151,3 +164,44 @@ def test_a_type_that_the_release_lacks_is_pickled_or_fails_alone(allow_pickle, m
             ):
                 peer.call("release", "echo", value)
     assert peer.call("release", "echo", 1) == 1
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("to", ["release", "rel*"])
+def test_the_release_cannot_be_asked_for_a_stream_or_a_session(
+    transport, to, make_peer, run_release
+):
+    peer = make_peer(transport=transport)
+    echo = peer.remote(to).echo
+    before_the_link = echo.stream(1)
+    peer.connect(run_release(ECHO_SERVER, False).stdout.readline())
+    for attempt in (lambda: next(before_the_link), lambda: next(echo.stream(1)), echo.open):
+        with pytest.raises(oxcart.Error, match=r"older release.*no streams or sessions") as caught:
+            attempt()
+        assert not caught.value.may_have_run
+        assert echo(1) == 1
+    assert peer.stats()["links"]["release"]["resumes"] == 0
+
+
+CALLER = """
+import json, oxcart, sys
+print(oxcart.__file__)
+with oxcart.Peer() as peer:
+    peer.connect(sys.argv[1])
+    errors = [peer.submit("server", name, 1).exception() for name in ("items", "steps", "keep")]
+    print(json.dumps([[str(error), error.may_have_run] for error in errors]))
+    print(peer.call("server", "echo", 1))
+"""
+
+
+@pytest.mark.compat
+def test_the_release_is_told_why_it_cannot_call_a_stream_or_a_state(server, address, run_release):
+    server.define("items", lambda x: (yield x))
+    server.define("steps", oxcart.Steps(print, print), batch=oxcart.Batching(2))
+    server.define("keep", lambda state, x: (state, x), state=oxcart.State(0))
+    server.define("echo", lambda x: x)
+    errors, echoed = map(json.loads, run_release(CALLER, address).stdout)
+    for (message, may_have_run), verb in zip(errors, ["stream", "stream", "open"], strict=True):
+        assert (f"use {verb}()" in message, may_have_run) == (True, False)
+    assert echoed == 1
