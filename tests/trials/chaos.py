@@ -1,7 +1,8 @@
 """Four peers call each other through kills, freezes, partitions, resets and packet loss.
 
-First each has a network namespace, and links are TCP. Then they share one, and links are shared
-memory. The seed fixes the faults and the calls, though not how they interleave.
+They use sessions and streams too. First each has a network namespace, and links are TCP. Then they
+share one, and links are shared memory. In each, rounds of single faults are followed by a burst of
+kills and cuts. The seed fixes the faults and the calls, though not how they interleave.
 """
 
 import argparse
@@ -14,7 +15,8 @@ import tempfile
 import threading
 import time
 import zlib
-from collections import Counter
+from bisect import bisect
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
@@ -24,12 +26,15 @@ import torch
 from harness import KIB, MIB, TOKEN, Child, Failure, check, run, wait_for
 from ledger import SLACK, Fault, Ledger, Pen
 from network import Network
+from stateful import Service, User, ending_of
 
 import oxcart
 
 DEAD_AFTER = 4.0
 SHORT, LONG = (0.1 * DEAD_AFTER, 0.55 * DEAD_AFTER), (1.1 * DEAD_AFTER, 1.4 * DEAD_AFTER)
 TIMEOUT, HURRIED_TIMEOUT = 8.0, 0.25
+BURST_GAP = 0.1  # Mean seconds between the faults of a burst.
+SETTLE_EVERY = 100  # Faults of a burst.
 SIZES = {1: 40, 300: 40, 20 * KIB: 15, 300 * KIB: 4, 5 * MIB: 1}  # Bytes, and how often.
 
 HOSTS = {
@@ -80,7 +85,7 @@ def define_functions(peer, pen):
 
 def keep_calling(peer, to, pen, rng, stop):
     """Makes bursts of calls. The last of each blocks, and so lends its payload to the link."""
-    counter = itertools.count()
+    counter = itertools.count(time.monotonic_ns())  # A pid may come round again.
 
     def begin(blocks):
         number = f"{os.getpid()}/{to}/{next(counter)}"
@@ -104,8 +109,7 @@ def keep_calling(peer, to, pen, rng, stop):
             is_right = fnmatchcase(server, to) and echoed == number and inverse.equal(~payload)
             ending = {"outcome": "ok" if is_right else "wrong"}
         except oxcart.Error as error:
-            ending = {"outcome": type(error).__name__, "message": str(error)}
-            ending["may_have_run"] = error.may_have_run
+            ending = ending_of(error)
         pen.write("end", number, ended=time.monotonic(), **ending)
 
     while not stop.wait(rng.uniform(0, 0.25)):
@@ -125,18 +129,24 @@ def live(parent, name, transport, directory, seed):
     pen, stop = Pen(directory), threading.Event()
     peer = oxcart.Peer(name, token=TOKEN, limits=oxcart.Limits(dead_after=DEAD_AFTER))
     define_functions(peer, pen)
+    service = Service(peer, pen)
     listeners = LISTENERS[transport]
     if name in listeners:
         peer.listen(listeners[name][0], advertise=listeners[name][1])
     if name != "hub":
         peer.connect(listeners["hub"][0])
-    for to in (to for caller, to in ROUTES if caller == name):
+    targets = sorted(to for caller, to in ROUTES if caller == name)
+    for to in targets:
         args = peer, to, pen, random.Random(f"{seed} {to}"), stop
         threading.Thread(target=keep_calling, args=args, daemon=True).start()
+    for index, use in enumerate(2 * [User.session, User.stream]):
+        rng = random.Random(f"{seed} {index}")
+        user = User(peer, targets, (TIMEOUT, HURRIED_TIMEOUT), pen, rng, stop)
+        threading.Thread(target=user.keep_using, args=[use], daemon=True).start()
     while True:
-        if parent.recv() == "stop":
+        if (order := parent.recv()) == "stop":
             stop.set()
-        parent.send(peer.stats()["links"])
+        parent.send(service.leftovers() if order == "leftovers" else peer.stats()["links"])
 
 
 class Cluster:
@@ -144,6 +154,7 @@ class Cluster:
         self.network, self.transport, self.directory, self.rng = network, transport, directory, rng
         self.ledger, self.peers = Ledger(), {}
         self.resumes = 0
+        self.cuts = defaultdict(list)  # The times at which each host's connections were reset.
         self._resumes_seen = Counter()
         for name in HOSTS:
             self.start(name)
@@ -187,13 +198,22 @@ class Cluster:
 
         wait_for("the last calls", lambda: is_quiet() or time.monotonic() > deadline)
 
+        def leftovers():
+            found = {name: child.ask("leftovers") for name, child in self.peers.items()}
+            return {name: own for name, own in found.items() if own}
+
+        deadline = time.monotonic() + 2 * DEAD_AFTER
+        wait_for("the last ends", lambda: not leftovers() or time.monotonic() > deadline)
+        time.sleep(0.2)  # For an `on_close` that the stats have counted.
+        check(not (left := leftovers()), f"{len(left)} peers have sessions or streams left: {left}")
+
     # The faults. Each is over when it returns, and says what it did.
 
-    def kill(self, victim):
+    def kill(self, victim, delays=(0, 0.3, 1.5)):
         fault = self.note("kill", victim)
         self.peers[victim].kill()
         fault.end = time.monotonic()
-        time.sleep(seconds := self.rng.choice([0, 0.3, 1.5]))
+        time.sleep(seconds := self.rng.choice(delays))
         self.start(victim)
         return f"restarted after {seconds} s"
 
@@ -212,10 +232,15 @@ class Cluster:
             raise Failure("no packet was dropped")
         return f"{seconds:.1f} s, {dropped} packets dropped"
 
+    def cut(self, victim):
+        if aborted := self.network.reset(victim):
+            self.cuts[victim].append(time.monotonic())
+        return aborted
+
     def reset(self, victim, count, span):
         aborted = 0
         for _ in range(count):
-            aborted += self.network.reset(victim)
+            aborted += self.cut(victim)
             time.sleep(self.rng.uniform(*span))
         if not aborted:
             raise Failure("no connection was reset: the kernel needs CONFIG_INET_DIAG_DESTROY")
@@ -226,7 +251,7 @@ class Cluster:
         self.reset(victim, 15, (0, 0.2))
         self.freeze(victim, SHORT)
         self.kill(victim)
-        self.network.reset(victim)
+        self.cut(victim)
         return f"{self.network.heal()} packets dropped, with resets, a freeze and a kill"
 
 
@@ -264,12 +289,53 @@ def torment(cluster, rounds):
             fault.end = time.monotonic()
 
 
+def burst(cluster, count):
+    """Any call may fail in it. The hub is never killed, so all that it holds must be closed."""
+    rng, mortals = cluster.rng, [name for name in HOSTS if name != "hub"]
+    for done in range(0, count, SETTLE_EVERY):
+        outages = [cluster.note("outage", name) for name in HOSTS]
+        left = size = min(SETTLE_EVERY, count - done)
+        while left:
+            if cluster.transport == "shm" or rng.random() < 0.2:
+                cluster.kill(rng.choice(mortals), [0])
+                time.sleep(2 * BURST_GAP)
+                left -= 1
+            elif cluster.cut(rng.choice(list(HOSTS))):
+                left -= 1
+            time.sleep(rng.uniform(0, 2 * BURST_GAP))
+        print(f"  {outages[0].start:.1f}  a burst, up to {done + size} faults", end="", flush=True)
+        print(f"; all routes served {cluster.settle():.1f} s later")
+        for outage in outages:
+            outage.end = time.monotonic()
+
+
+def report_sessions_and_streams(cluster):
+    ledger, calls = cluster.ledger, cluster.ledger.calls
+    kills = sum(fault.kind == "kill" for fault in ledger.faults)
+    results = [call for call in calls.values() if call.result is not None]
+    streams = [call for call in calls.values() if call.verb == "stream"]
+    print(f"  {kills} kills and {sum(map(len, cluster.cuts.values()))} cuts")
+    print(f"  {len(results)} results of {len({call.session for call in results})} sessions")
+    print(f"  {sum(len(call.items) for call in streams)} items of {len(streams)} streams")
+    check(held := ledger.held(), f"{len(held)} sessions and streams were on servers that lived")
+
+    def met_a_cut(first, last):
+        own = (cluster.cuts[name] for name in (last.caller, last.to))
+        return any(bisect(times, first.began) < bisect(times, last.ended) for times in own)
+
+    if cluster.transport == "tcp":
+        sessions = {call.session for call in results if met_a_cut(calls[call.session], call)}
+        whole = sum(call.outcome == "ok" and met_a_cut(call, call) for call in streams)
+        check(sessions and whole, f"{len(sessions)} sessions and {whole} streams outlived a cut")
+
+
 def report(cluster):
     cluster.ledger.read(cluster.directory)
     calls = cluster.ledger.calls
     outcomes = Counter(call.outcome or "caller killed" for call in calls.values())
     unrun = sum(not call.may_have_run for call in calls.values())
     print(f"  {len(calls)} calls: {dict(outcomes)}; {unrun} with may_have_run False")
+    report_sessions_and_streams(cluster)
     for verdict, numbers in cluster.ledger.audit().items():
         check(not numbers, f"{len(numbers)} {verdict}")
         for number in numbers[:5]:
@@ -278,7 +344,7 @@ def report(cluster):
     log = (cluster.directory / "peers.log").read_text().splitlines()
     breaches = [line for line in log if "broke the protocol" in line]
     check(not breaches, f"{len(breaches)} links ended on a protocol error {breaches[:1] or ''}")
-    check(outcomes["PeerLost"] > 0, "the faults reached calls in flight")
+    check(outcomes["PeerLost"] and outcomes["SessionLost"], "the faults reached calls in flight")
     if cluster.transport == "tcp":
         check(cluster.resumes > 0, f"links resumed {cluster.resumes} times")
 
@@ -296,6 +362,7 @@ def chaos(options):
             cluster = Cluster(network, transport, directory, random.Random(options.seed))
             try:
                 torment(cluster, options.rounds)
+                burst(cluster, options.burst if transport == "tcp" else options.burst // 10)
                 cluster.quieten()
             finally:  # They write to the directory.
                 for child in cluster.peers.values():
@@ -307,7 +374,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--rounds", type=int, default=3, help="of every fault, about 45 s each")
+    parser.add_argument(
+        "--burst", type=int, default=1000, help="kills and cuts on TCP; shm gets a tenth, all kills"
+    )
     parser.add_argument("--transport", choices=list(FAULTS), action="append")
     parser.add_argument("--keep", metavar="NEW_DIRECTORY", help="for the ledger and peers' logs")
     options = parser.parse_args()
-    run(lambda: chaos(options), 60 + 120 * options.rounds)
+    run(lambda: chaos(options), 90 + 120 * options.rounds + options.burst)

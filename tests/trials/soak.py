@@ -1,6 +1,10 @@
-"""Peers join, call and leave. Memory, descriptors and threads of those who stay must be flat."""
+"""Peers join, call and leave. Memory, descriptors and threads of those who stay must be flat.
+
+Those who leave have sessions and streams open. The client has streams that it never reads.
+"""
 
 import argparse
+import itertools
 import random
 import statistics
 import threading
@@ -15,6 +19,8 @@ import oxcart
 VISITS_PER_ROUND = 6
 PEERS_PER_VISIT = 3
 WARM_UP_SHARE = 0.25
+SESSIONS, STREAMS = ("keep_array", "keep_object"), ("flood", "flood_async", "flood_steps")
+ITEM_SIZES = 4, 64 * KIB
 # The gauge, its unit, and the growth that counts as flat.
 GAUGES = {
     "resident MiB": (proc.resident_bytes, MIB, 4),
@@ -29,6 +35,34 @@ def define_functions(peer):
     peer.define("nap", lambda x: time.sleep(0.02))
 
 
+def define_sessions_and_streams(peer):
+    for name, initial in zip(SESSIONS, [torch.ones(16 * KIB), lambda: [1] * 8192], strict=True):
+        state = oxcart.State(initial)
+        peer.define(name, lambda state, x: (state, x), batch=oxcart.Batching(8), state=state)
+
+    @peer.define("flood")
+    def flood(x):
+        yield from itertools.repeat(x.clone())
+
+    @peer.define("flood_async")
+    async def flood_async(x):
+        for item in flood(x):
+            yield item
+
+    steps = oxcart.Steps(lambda x: oxcart.Each(x.clone()), lambda rows: (rows, rows, False))
+    peer.define("flood_steps", steps, batch=oxcart.Batching(32))
+
+
+def open_streams(remote):
+    return [remote[name].stream(torch.ones(size)) for name in STREAMS for size in ITEM_SIZES]
+
+
+def open_sessions(remote):
+    sessions = [remote[name].open() for name in 5 * SESSIONS]
+    assert all(session(torch.ones(1)) for session in sessions)
+    return sessions
+
+
 def exercise(remote, rng):
     size = rng.choice([4, 4, 4, KIB, KIB, 64 * KIB, 512 * KIB])
     x = torch.full((size,), rng.random())
@@ -40,10 +74,19 @@ def exercise(remote, rng):
 def serve(parent):
     with oxcart.Peer("server", token=TOKEN) as peer:
         define_functions(peer)
+        define_sessions_and_streams(peer)
         parent.send(peer.listen())
+
+        def total(key):
+            return sum(function[key] for function in peer.stats()["functions"].values())
+
+        def are_only_the_clients():
+            return (total("sessions"), total("streams")) == (0, len(STREAMS) * len(ITEM_SIZES))
+
         while parent.recv():
             wait_for("the visitors' links to end", lambda: len(peer.stats()["links"]) == 1)
-            parent.send(sum(function["calls"] for function in peer.stats()["functions"].values()))
+            wait_for("the visitors' sessions and streams to end", are_only_the_clients)
+            parent.send(total("calls"))
 
 
 def reside(parent, address):
@@ -51,6 +94,7 @@ def reside(parent, address):
     rng, tally = random.Random(0), Counter()
     with oxcart.Peer("resident", token=TOKEN) as peer:
         peer.connect(address)
+        _unread = open_streams(peer.remote("server"))
 
         def call_replicas():
             replicas = peer.remote("replica-*", timeout=0.5)
@@ -72,7 +116,7 @@ def reside(parent, address):
 
 
 def visit(parent, address, number, transport):
-    """Joins as a replica and as callers, and leaves with calls in flight."""
+    """Joins as a replica and as callers, and leaves with calls in flight, sessions and streams."""
     rng = random.Random(number)
     names = [f"replica-{number}"] + [None] * (PEERS_PER_VISIT - 1)
     peers = [oxcart.Peer(name, token=TOKEN, transport=TRANSPORTS[transport]) for name in names]
@@ -85,6 +129,9 @@ def visit(parent, address, number, transport):
         assert (link["transport"], link["authenticated"]) == (transport, True), link
     for peer in peers[1:]:
         exercise(peer.remote(f"replica-{number}"), rng)
+    _sessions = [open_sessions(peer.remote("server")) for peer in peers]
+    streams = open_streams(peers[0].remote("server"))
+    assert all(next(stream).all() for stream in streams)
     time.sleep(0.8)
     for peer in peers:
         peer.submit("server", "nap", torch.zeros(64 * KIB))
