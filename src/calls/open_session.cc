@@ -86,8 +86,14 @@ rpc::Future OpenSession::submit(const Tree& arguments, Interrupt interrupt) {
   rpc::Payload payload = encoder.encode(arguments, peer());
   // A call that has ended since the check may have left a doubt, and then the server must judge.
   const bool is_alone = calls->in_flight++ <= 0 && !calls->is_in_doubt.load();
+  encoder.append(payload, wire::write(wire::SessionTrailer{id_, Verb::kCall, is_alone}).body);
+  return send(payload, calls, interrupt);
+}
+
+rpc::Future OpenSession::send(const rpc::Payload& payload,
+                              const std::shared_ptr<rpc::SessionCalls>& calls,
+                              Interrupt interrupt) const {
   try {
-    encoder.append(payload, wire::write(wire::SessionTrailer{id_, Verb::kCall, is_alone}).body);
     return link_.submit(terms_.function, payload, terms_.timeout, interrupt, terms_.priority,
                         calls);
   } catch (...) {
@@ -107,15 +113,13 @@ void OpenSession::reset(const std::vector<bool>& mask, Interrupt interrupt) {
       is_whole ? std::make_shared<rpc::SessionCalls>() : present_calls();
   std::string body = is_whole ? std::string(terms_.rows, 1) : std::string(mask.begin(), mask.end());
   body += wire::write(wire::SessionTrailer{id_, Verb::kReset}).body;
+  ++calls->in_flight;
   if (is_whole) {
     const Lock lock(mutex_);
     calls_ = calls;
   }
-  ++calls->in_flight;
   try {
-    wait_for_reply(link_.submit(terms_.function, {{}, body, {}}, terms_.timeout, interrupt,
-                                terms_.priority, calls),
-                   interrupt);
+    wait_for_reply(send({{}, body, {}}, calls, interrupt), interrupt);
   } catch (...) {
     if (is_whole) calls->is_in_doubt = true;
     throw;

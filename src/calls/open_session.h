@@ -46,6 +46,9 @@ class OpenSession {
 
  private:
   void check_open() const;
+  /// The request has been counted in `calls`.
+  rpc::Future send(const rpc::Payload& payload, const std::shared_ptr<rpc::SessionCalls>& calls,
+                   Interrupt interrupt) const;
   /// Throws `kSessionLost` while the state is in doubt.
   std::shared_ptr<rpc::SessionCalls> present_calls();
 

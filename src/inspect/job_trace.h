@@ -13,8 +13,10 @@ namespace oxcart {
 /// Takes a job through its phases in a trace. It does nothing unless it was given a recorder.
 class JobTrace {
  public:
-  static JobRecord::TakenCall call_of(const rpc::Request& request, std::int64_t rows) {
-    return {request.id(), request.arrival(), static_cast<std::uint64_t>(rows), request.caller()};
+  /// `queued_at` is the call's arrival or, for a stream, the end of its last job.
+  static JobRecord::TakenCall call_of(const rpc::Request& request, rpc::TimePoint queued_at,
+                                      std::int64_t rows) {
+    return {request.id(), queued_at, static_cast<std::uint64_t>(rows), request.caller()};
   }
 
   JobTrace() = default;

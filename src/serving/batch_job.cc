@@ -64,7 +64,7 @@ void BatchJob::begin_trace() {
   std::vector<JobRecord::TakenCall> calls;
   calls.reserve(slices_.size());
   for (const auto& slice : slices_)
-    calls.push_back(JobTrace::call_of(slice.task->request(), slice.rows));
+    calls.push_back(JobTrace::call_of(slice.task->request(), slice.task->queued_at(), slice.rows));
   trace_ = {function_->recorder(), function_->name(), closed_by_, std::move(calls)};
 }
 

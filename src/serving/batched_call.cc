@@ -33,10 +33,9 @@ bool BatchedCall::deliver(Function& function, const Share& share, std::int64_t o
   if (request_->answered()) return true;
   if (rows == rows_) {
     turn_.before_answer(*request_, now);
-    function.reply(*request_, encoder.encode(share.tree), now);
-  } else {
-    reply_to_part(function, share, offset, rows, encoder);
+    return function.reply(*request_, encoder.encode(share.tree), now);
   }
+  reply_to_part(function, share, offset, rows, encoder);
   return true;
 }
 

@@ -46,13 +46,16 @@ class BatchedCall {
   /// Null unless it is in a session, or is a stream that has been given its slot.
   StateRows* state() const { return state_; }
   void set_state(StateRows& state) { state_ = &state; }
+  /// Its arrival or, for a stream, the end of its last job.
+  rpc::TimePoint queued_at() const { return queued_at_; }
+  void set_queued_at(rpc::TimePoint now) { queued_at_ = now; }
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
   bool is_over(Function& function, rpc::TimePoint now);
   void mark_started();
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
-  /// Returns false if the share holds an exception.
+  /// Returns false if that has failed it.
   bool deliver(Function& function, const Share& share, std::int64_t offset, std::int64_t rows,
                Encoder& encoder, rpc::TimePoint now);
   /// For a stream: sends an item, and then ends if it `is_last`. Returns false as `deliver` does.
@@ -73,6 +76,7 @@ class BatchedCall {
   const std::int64_t rows_;
   SessionTurn turn_;  // `mutex_` guards its outcome.
   StateRows* state_;
+  rpc::TimePoint queued_at_ = request_->arrival();
   QueueState queue_state_ OXCART_GUARDED_BY(pool_lock);
 
   Mutex mutex_;  // It is held to answer the request, too.

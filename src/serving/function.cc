@@ -64,7 +64,9 @@ CallOrder::Place Function::take_place(const rpc::Request& request) {
 }
 
 void Function::post(std::function<void()> task) {
-  pool_->post([self = shared_from_this(), task = std::move(task)] { task(); });
+  pool_->post([self = shared_from_this(), task = std::move(task)]() mutable {
+    std::exchange(task, nullptr)();
+  });
 }
 
 void Function::run_on_close(const OnClose& on_close, const std::vector<std::int64_t>& slots,
@@ -89,10 +91,10 @@ void Function::check_can_wait() const {
   }
 }
 
-void Function::reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now) {
-  if (request.answered()) return;
+bool Function::reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now) {
+  if (request.answered()) return true;
   count_if_unwanted(request, now);
-  request.reply(result, now);
+  return request.reply(result, now);
 }
 
 void Function::reject(rpc::Request& request, const rpc::Error& error) {

@@ -111,7 +111,8 @@ class Function : public std::enable_shared_from_this<Function>, public CallOrder
 
   // The three ends of a request. Each counts it, and leaves one that is answered alone.
 
-  void reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now);
+  /// Returns false if the result was past the link's limit.
+  bool reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now);
   /// Logs the handler's error, if the caller has given up.
   void reject(rpc::Request& request, const rpc::Error& error);
   /// Returns whether the request has been answered, now or before.

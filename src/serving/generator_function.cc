@@ -29,7 +29,7 @@ class GeneratorJob final : public PlainJob, ItemSender {
   bool prepare(WorkerStages& stages) override {
     if (!resume_) return PlainJob::prepare(stages);
     try {
-      begin_trace();
+      begin_trace(suspended_at_);
       if (stage_) Accelerator::get().make_current(stage_->uploader().device());
     } catch (...) {
       reject(current_error(true));  // The handler still runs, to find that it is not wanted.
@@ -51,6 +51,7 @@ class GeneratorJob final : public PlainJob, ItemSender {
     Encoder encoder(function_->max_message_bytes());
     const rpc::Payload payload = encoder.encode(item, request_->caller());
     function_->meter().count_item();
+    has_sent_ = true;
     request_->send_item(payload, now);
     run_ = {function_->meter(), now};
     return !request_->item_flow().is_paused();
@@ -59,6 +60,7 @@ class GeneratorJob final : public PlainJob, ItemSender {
   void suspend(std::unique_ptr<Invocation> self, Handler resume) override {
     run_ = {};
     trace_.end();
+    suspended_at_ = rpc::Clock::now();
     resume_ = std::move(resume);
     std::unique_ptr<GeneratorJob> job(static_cast<GeneratorJob*>(self.release()));
     // A worker may end the stream, and with it the function, before this returns.
@@ -79,7 +81,9 @@ class GeneratorJob final : public PlainJob, ItemSender {
   }
   void fail(const rpc::Error& error) override {
     const rpc::Error* const stop = generator_.stop_error();
-    PlainJob::fail(stop != nullptr ? rpc::Error(stop->kind(), stop->what(), true) : error);
+    const rpc::Error& cause = stop != nullptr ? *stop : error;
+    const bool understates = (stop != nullptr || has_sent_) && !cause.may_have_run();
+    PlainJob::fail(understates ? rpc::Error(cause.kind(), cause.what(), true) : cause);
   }
 
   FairShare::Ticket ticket;
@@ -87,6 +91,8 @@ class GeneratorJob final : public PlainJob, ItemSender {
  private:
   GeneratorFunction& generator_;
   Handler resume_;
+  bool has_sent_ = false;
+  rpc::TimePoint suspended_at_;
 };
 
 GeneratorFunction::GeneratorFunction(Definition definition, const FunctionHost& host)

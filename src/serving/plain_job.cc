@@ -14,15 +14,15 @@ PlainJob::~PlainJob() {
   reject({rpc::ErrorKind::kOther, "the server dropped the call without an answer", true});
 }
 
-void PlainJob::begin_trace() {
+void PlainJob::begin_trace(rpc::TimePoint queued_at) {
   if (Recorder& recorder = function_->recorder(); recorder.is_on()) {
-    trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, 1)}};
+    trace_ = {recorder, function_->name(), {}, {JobTrace::call_of(*request_, queued_at, 1)}};
   }
 }
 
 bool PlainJob::prepare(WorkerStages& stages) {
   try {
-    begin_trace();
+    begin_trace(request_->arrival());
     // The message goes now, so that its blocks are free again once the handler lets go of them.
     const rpc::Message message = std::move(request_->message());
     arguments_.tree = decode_arguments(message, function_->rules(), SmallArrays::kCopied);
@@ -76,7 +76,7 @@ void PlainJob::reply_with_state(const Tree& result, rpc::TimePoint now) {
   Encoder encoder(function_->max_message_bytes());
   const rpc::Payload payload = encoder.encode(parts[1], request_->caller());
   turn_.before_answer(*request_, now);
-  function_->reply(*request_, payload, now);
+  if (!function_->reply(*request_, payload, now)) return;
   try {
     store.scatter(update, {&rows, 1}, {true});
   } catch (const std::exception&) {

@@ -33,7 +33,7 @@ class PlainJob : public Job {
   void fail(const rpc::Error& error) override;
 
  protected:
-  void begin_trace();
+  void begin_trace(rpc::TimePoint queued_at);
   void reject(const rpc::Error& error);
 
   const std::shared_ptr<Function> function_;

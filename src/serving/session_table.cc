@@ -30,22 +30,31 @@ SessionTable::SessionTable(Function& function)
 
 void SessionTable::receive(std::unique_ptr<rpc::Request> request) {
   using Verb = wire::SessionTrailer::Verb;
+  bool is_call = false;
+  const auto refuse = [&](const rpc::Error& error) {
+    if (!request) return;
+    if (!is_call) function_.meter().count_call();  // So that its error has a call to belong to.
+    function_.reject(*request, error);
+  };
   try {
     if (request->mode() == rpc::CallMode::kOpen) return open(request);
     const auto trailer = wire::SessionTrailer::take(request->message());
-    if (trailer.verb == Verb::kCall) return call(request, trailer);
+    if (trailer.verb == Verb::kCall) {
+      is_call = true;
+      function_.meter().count_call();
+      return call(request, trailer);
+    }
     const Lock lock(mutex_);
-    Session& session = find(*request, trailer.session);
     if (trailer.verb == Verb::kReset) {
-      reset(session, request->message().body);
-    } else {
-      end(session, EndReason::kClosed);
+      reset(find(*request, trailer.session), request->message().body);
+    } else if (Session* const session = look_up(*request, trailer.session)) {
+      end(*session, EndReason::kClosed);
     }
     request->reply({});
   } catch (const rpc::Error& error) {
-    if (request) request->fail(error);
+    refuse(error);
   } catch (...) {
-    if (request) request->fail(current_error(false));
+    refuse(current_error(false));
   }
 }
 
@@ -96,11 +105,16 @@ void SessionTable::grant(const Opening& opening) {
   request.reply({});
 }
 
-SessionTable::Session& SessionTable::find(const rpc::Request& request, std::uint64_t id) {
+SessionTable::Session* SessionTable::look_up(const rpc::Request& request, std::uint64_t id) {
   if (const auto caller = sessions_.find(request.caller_life()); caller != sessions_.end()) {
     const auto found = caller->second.find(id);
-    if (found != caller->second.end() && !found->second->ending) return *found->second;
+    if (found != caller->second.end() && !found->second->ending) return found->second.get();
   }
+  return nullptr;
+}
+
+SessionTable::Session& SessionTable::find(const rpc::Request& request, std::uint64_t id) {
+  if (Session* const session = look_up(request, id)) return *session;
   throw rpc::Error(
       rpc::ErrorKind::kSessionLost,
       fmt::format("the session of '{}' is lost: {}its function was undefined", function_.name(),

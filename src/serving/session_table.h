@@ -85,9 +85,13 @@ class SessionTable {
   void open(std::unique_ptr<rpc::Request>& request);
   void check_rows(std::uint64_t rows) const;
   void grant(const Opening& opening) OXCART_REQUIRES(mutex_);
+  /// Null unless the session is open.
+  Session* look_up(const rpc::Request& request, std::uint64_t id) OXCART_REQUIRES(mutex_);
+  /// Throws `kSessionLost` in that case.
   Session& find(const rpc::Request& request, std::uint64_t id) OXCART_REQUIRES(mutex_);
   void call(std::unique_ptr<rpc::Request>& request, const wire::SessionTrailer& trailer);
   void reset(Session& session, std::string_view mask) OXCART_REQUIRES(mutex_);
+  void apply_reset(Session& session, const std::vector<bool>& mask) OXCART_REQUIRES(mutex_);
   /// Returns whether the call may run. If not, it has been answered.
   bool may_run(Session& session, rpc::Request& request, bool is_alone) OXCART_REQUIRES(mutex_);
   void pass_turn(const std::shared_ptr<Session>& session);

@@ -20,11 +20,6 @@ void add_mask(std::vector<bool>& to, const std::vector<bool>& mask) {
   for (std::size_t i = 0; i < mask.size(); ++i) to[i] = to[i] || mask[i];
 }
 
-void apply_reset(ServedSession& session, const std::vector<bool>& mask) {
-  add_mask(session.rows.is_new, mask);
-  if (is_all(mask)) session.worst = Outcome::kAnswered;
-}
-
 bool is_mark(const ServedSession::Waiting& waiting) {
   return !waiting.call.request && waiting.reset.empty();
 }
@@ -47,7 +42,6 @@ void SessionTable::call(std::unique_ptr<rpc::Request>& request,
     place = function_.take_place(*request);
   }
   Session& session = find(*request, trailer.session);
-  function_.meter().count_call();
   if (session.is_busy) {
     session.waiting.push_back({{std::move(request), {}, std::move(place), true}, trailer.is_alone});
     backed_up_.insert(&session);
@@ -85,6 +79,14 @@ void SessionTable::reset(Session& session, std::string_view mask) {
   }
 }
 
+void SessionTable::apply_reset(Session& session, const std::vector<bool>& mask) {
+  add_mask(session.rows.is_new, mask);
+  if (!is_all(mask)) return;
+  session.worst = Outcome::kAnswered;
+  // The program's objects must go on a worker, and not under this lock.
+  if (!session.rows.items.empty()) function_.post([old = std::exchange(session.rows.items, {})] {});
+}
+
 // A caller that has seen a call fail to start knows the state, and may go on. One that had sent
 // this call by then has counted on that one.
 bool SessionTable::may_run(Session& session, rpc::Request& request, bool is_alone) {
@@ -108,7 +110,7 @@ void SessionTable::end_turn(std::shared_ptr<Session> session, Outcome outcome) {
     return function_.post([this, session = std::move(session)] { pass_turn(session); });
   }
   Session& kept = *session;
-  session = nullptr;  // The program's objects must go on a worker, and not under this lock.
+  session = nullptr;  // This must not be the last reference, which goes on a worker.
   rest(kept);
 }
 

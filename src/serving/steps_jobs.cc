@@ -56,7 +56,8 @@ class StartJob final : HasStepsHost, public BatchJob {
   }
 
   void take_result(const Tree& result) override {
-    begin_replies();
+    const rpc::TimePoint now = begin_replies();
+    for (const auto& slice : slices_) slice.task->set_queued_at(now);
     std::unique_ptr<StateStore> made;
     if (!host.store) made = std::make_unique<StateStore>(result, function_->state_device());
     StateStore& store = made ? *made : *host.store;
@@ -100,6 +101,7 @@ class StepJob final : HasStepsHost, public BatchJob {
     const Tree items = download(parts[1]);
     const rpc::TimePoint now = begin_replies();
     const auto give = [&](std::size_t i, const Share& share, Encoder& encoder) {
+      slices_[i].task->set_queued_at(now);
       return slices_[i].task->deliver_item(*function_, share, is_done[i], encoder, now);
     };
     host.store->scatter(update, owners, deal(items, give));

@@ -64,11 +64,10 @@ void WorkerPool::work_here(rpc::Interrupt interrupt) {
     work(workers_.front(), interrupt);
   } catch (...) {
     Lock lock(mutex());
-    while (!leave()) {
-      lock.unlock();
-      take_tasks();
-      lock.lock();
-    }
+    --running_;
+    const bool is_stopped = stopped_;
+    lock.unlock();
+    if (is_stopped) run_last_tasks();
     throw;
   }
 }
@@ -97,10 +96,12 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, StartLock& start_lock,
     Lock lock(mutex());
     if (has_tasks_.load()) {
       self.busy = true;
+      // Under the lock, so that whoever has posted one under it has let go of what the task holds.
+      std::vector<std::function<void()>> tasks = take_tasks();
       lock.unlock();
       if (start_lock) start_lock.unlock();
       Framework::current().before_handler();
-      for (std::function<void()>& task : take_tasks()) std::exchange(task, nullptr)();
+      for (std::function<void()>& task : tasks) std::exchange(task, nullptr)();
       continue;
     }
     if (batches_) {
@@ -166,6 +167,14 @@ void WorkerPool::post(std::function<void()> task) {
   has_tasks_ = true;
   lock.unlock();
   wake();
+}
+
+void WorkerPool::run_last_tasks() {
+  Lock lock(tasks_mutex_);
+  takes_tasks_ = false;
+  lock.unlock();
+  const GradientsOff no_gradients;
+  for (std::function<void()>& task : take_tasks()) std::exchange(task, nullptr)();
 }
 
 std::vector<std::function<void()>> WorkerPool::take_tasks() {
@@ -350,8 +359,10 @@ void WorkerPool::stop(const rpc::Error& error) {
     if (SessionTable* const sessions = member.function->sessions()) sessions->fail_all(error);
     member.function->fail_all(error);
   }
+  const bool has_workers = running_ > 0;
   lock.unlock();
   for (const auto& job : retries) job->fail(error);
+  if (!has_workers && has_tasks_.load()) run_last_tasks();
   node_->notify_all(changed_);
 }
 

@@ -66,10 +66,10 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
       OXCART_REQUIRES(pool_lock) {
     return fair_share_.admit(request.caller_key(), request.priority(), rows);
   }
-  /// Null unless the pool is an actor's.
+  /// Null unless the pool is an actor's, and is running.
   CallOrder::Place place(const rpc::Request& request, CallOrder::Queue& queue,
                          std::optional<std::uint64_t> lane) OXCART_REQUIRES(pool_lock) {
-    return is_actor() ? order_.add(request, queue, lane) : nullptr;
+    return is_actor() && !stopped_ ? order_.add(request, queue, lane) : nullptr;
   }
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
@@ -114,6 +114,8 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   /// Returns the function and one of its large calls, or nulls.
   std::pair<std::shared_ptr<Function>, Arrival> take_bulky() OXCART_REQUIRES(pool_lock);
   std::vector<std::function<void()>> take_tasks();
+  /// For a pool whose borrowed thread was interrupted before it stopped.
+  void run_last_tasks();
   /// Returns false if the worker must stay, to run a task.
   bool leave() OXCART_REQUIRES(pool_lock);
   void run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStages& stages);

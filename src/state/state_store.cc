@@ -13,9 +13,15 @@ bool can_be_on_gpu(const Array& array) {
   return array.kind != ArrayKind::kBatchSize && array.dtype.numpy.empty();
 }
 
-bool holds_arrays(const Tree& tree) {
-  return !std::ranges::all_of(tree.leaves,
-                              [](const Leaf& leaf) { return std::holds_alternative<Value>(leaf); });
+// Null unless the leaf is a value that can be copied and compared.
+const Value* as_plain(const Leaf* leaf) {
+  const auto* const value = std::get_if<Value>(leaf);
+  return value != nullptr && !std::holds_alternative<Opaque>(*value) ? value : nullptr;
+}
+
+bool is_plain(const Tree& tree) {
+  return std::ranges::all_of(tree.leaves,
+                             [](const Leaf& leaf) { return as_plain(&leaf) != nullptr; });
 }
 
 std::string describe_node(const Tree& tree, std::size_t node) {
@@ -43,7 +49,7 @@ StateStore::StateStore(const State& state, bool is_batched, std::optional<ArrayD
     : is_batched_(is_batched), make_(state.initial.make) {
   const Tree& given = state.initial.tree;
   // With no arrays and no batch, nothing needs the state to keep its form.
-  if (!make_ && !is_batched && !holds_arrays(given)) make_ = [given] { return given; };
+  if (!make_ && !is_batched && is_plain(given)) make_ = [given] { return given; };
   if (make_) {
     add_item();
     return;
@@ -64,8 +70,7 @@ StateStore::StateStore(const State& state, bool is_batched, std::optional<ArrayD
         throw refusal(fmt::format("where rows cannot go on dim {}", state.dim));
       }
       add_array(*array, state.dim < 0 ? state.dim + rank : state.dim, device);
-    } else if (const auto* value = std::get_if<Value>(leaf);
-               value != nullptr && !std::holds_alternative<Opaque>(*value)) {
+    } else if (const Value* value = as_plain(leaf)) {
       is_batched ? columns_.push_back({.value = *value}) : add_item(*value);
     } else {
       throw refusal("which is no dense array. Give a function that makes such a state");
@@ -79,12 +84,11 @@ StateStore::StateStore(const Tree& batch, std::optional<ArrayDevice> device) : i
     const TreeNode& at = batch.structure.nodes()[node];
     const Leaf* const leaf = at.kind == NodeKind::kLeaf ? &batch.leaves[at.first_leaf] : nullptr;
     const auto* const array = std::get_if<Array>(leaf);
-    const auto* const value = std::get_if<Value>(leaf);
     if (leaf == nullptr) {
       add_item();
     } else if (array != nullptr && array->rank() > 0 && array->sizes[0] > 0) {
       add_array(array->select(0, 0), 0, device);
-    } else if (value != nullptr && !std::holds_alternative<Opaque>(*value)) {
+    } else if (const Value* value = as_plain(leaf)) {
       columns_.push_back({.value = *value});
     } else {
       throw BatchError(fmt::format(
@@ -177,9 +181,8 @@ void StateStore::check(const Column& column, const Tree& state, std::size_t node
     if (!is_batched_ || (at.kind == NodeKind::kEach && at.arity == owners)) return;
     expected = fmt::format("an Each of {}", owners);
   } else {
-    const auto* const value = std::get_if<Value>(leaf);
-    const bool is_plain = value != nullptr && !std::holds_alternative<Opaque>(*value);
-    if (is_plain && identical(*value, column.value)) return;
+    const Value* const value = as_plain(leaf);
+    if (value != nullptr && identical(*value, column.value)) return;
     expected = describe(column.value) + " (a plain value is the same for all rows, and for good)";
   }
   throw BatchError(fmt::format("the handler's state does not fit at {}: expected {}, but got {}",

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "oxcart/tree/detail/framework.h"
+#include "serving/worker_pool.h"
 #include "typed/runner.h"
 
 namespace oxcart {
@@ -57,9 +59,20 @@ OnClose dispatched(OnClose on_close, const std::shared_ptr<Dispatcher>& dispatch
   if (!on_close || !dispatcher->has_executor()) return on_close;
   return [on_close = std::move(on_close), dispatcher](const std::vector<std::int64_t>& slots,
                                                       EndReason reason) {
-    std::packaged_task<void()> task([&] { on_close(slots, reason); });
+    bool has_run = false;
+    std::packaged_task<void()> task([&, pool = WorkerPool::current()] {
+      has_run = true;
+      const WorkerPool::WorkerScope worker(pool);
+      const GradientsOff no_gradients;
+      on_close(slots, reason);
+    });
     std::future<void> outcome = task.get_future();
-    if (!dispatcher->run_on_executor(std::ref(task))) task();
+    try {
+      dispatcher->run_on_executor(std::ref(task));
+    } catch (const std::exception& error) {
+      dispatcher->warn(fmt::format("the executor threw: {}", error.what()));
+    }
+    if (!has_run) task();
     outcome.get();
   };
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -65,7 +66,7 @@ Steps(Start, Step, Close...) -> Steps<Start, Step>;
 template <typename T>
 struct detail::Converter<std::shared_ptr<T>> {
   static void write(TreeBuilder& out, const std::shared_ptr<T>& object) {
-    out.leaf(Value(Opaque{object, &typeid(T)}));
+    out.leaf(Value(Opaque{std::const_pointer_cast<std::remove_const_t<T>>(object), &typeid(T)}));
   }
   static std::shared_ptr<T> read(const Subtree& in) {
     return std::static_pointer_cast<T>(in.to_object(typeid(T)));
