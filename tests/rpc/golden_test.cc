@@ -35,28 +35,32 @@ class GoldenFrames : public testing::Test {
  protected:
   void SetUp() override {
     protocol.accept({2, 1}, now, effects);
-    protocol.attach(sink, {2, 1}, nullptr, now, effects);
+    protocol.attach(sink, {2, 1, {}, {}, features}, nullptr, now, effects);
     EXPECT_EQ(sink.take(),
               hex("05 00 ffff 00000000 0000000000000000 0000000000000000"
                   "0000000000000000 0000000000000000 0000000000000000 0000000000000000"));
-    Frame request{.header = {.kind = FrameKind::kRequest, .call = 9, .priority = 3},
-                  .name = "f",
-                  .schema = {},
-                  .message = {},
-                  .end = 0x39};
+    Frame request{
+        .header = {.kind = FrameKind::kRequest, .call = 9, .priority = 3, .load = served_mode},
+        .name = "f",
+        .schema = {},
+        .message = {},
+        .end = 0x39};
     ticket = protocol.receive_request(request, abandoned, now, effects).value().request;
   }
 
-  CallId call(OutgoingMessage message, TimePoint deadline = kNever, std::int32_t priority = 0) {
+  CallId call(OutgoingMessage message, TimePoint deadline = kNever, std::int32_t priority = 0,
+              CallMode mode = CallMode::kCall) {
     OutgoingCalls::WaiterId turn = 0;
     const CallId id = protocol.outgoing()
-                          .begin({"fn", message.content_bytes(), deadline, priority},
+                          .begin({"fn", message.content_bytes(), deadline, priority, now, mode},
                                  std::make_shared<CallState>(), turn)
                           .value();
     protocol.outgoing().send(id, message, now, effects);
     return id;
   }
 
+  std::uint32_t features = 0;
+  std::uint32_t served_mode = 0;
   const TimePoint now{1h};
   const std::string long_body = noise(0x40001);
   StringSink sink;
@@ -171,6 +175,66 @@ TEST_F(GoldenFrames, CancelForATimeout) {
                 "3900000000000000 0100000000000000 0000000000000000 00000000 01000000"));
 }
 
+class GoldenStreams : public GoldenFrames {
+ protected:
+  GoldenStreams() {
+    features = 0x4;
+    served_mode = 1;
+  }
+};
+
+TEST_F(GoldenStreams, RequestsOfEachMode) {
+  call({}, now + 0x0102ns, 0, CallMode::kStream);
+  call({}, now + 0x0102ns, 0, CallMode::kOpen);
+  call({}, now + 0x0102ns, 0, CallMode::kInSession);
+  EXPECT_EQ(sink.take(),
+            hex("01 02 ffff 00000000 0000000000000000 0000000000000000"
+                "3900000000000000 0100000000000000 ffffffffffffffff 00000000 01000000  666e"
+                "01 02 ffff 00000000 0000000000000000 0000000000000000"
+                "3900000000000000 0200000000000000 0201000000000000 00000000 02000000  666e"
+                "01 02 ffff 00000000 0000000000000000 0000000000000000"
+                "3900000000000000 0300000000000000 0201000000000000 00000000 03000000  666e"));
+}
+
+TEST_F(GoldenStreams, ItemAndEnd) {
+  OutgoingMessage item{{}, "hi", {{"xyz", nullptr, nullptr}}};
+  protocol.send_item(ticket, item, now);
+  OutgoingMessage end;
+  protocol.reply(ticket, end, 5, now);
+  EXPECT_EQ(sink.take(),
+            hex("11 00 ffff 01000000 0000000000000000 0200000000000000"
+                "3900000000000000 0900000000000000 0000000000000000 03000000 00000000"
+                "0300000000000000 0000000000000000  6869 78797a"
+                "02 00 ffff 00000000 0000000000000000 0000000000000000"
+                "3900000000000000 0900000000000000 0000000000000000 03000000 05000000"));
+}
+
+TEST_F(GoldenStreams, LongItem) {
+  OutgoingMessage item{"S", long_body};
+  protocol.send_item(ticket, item, now);
+  EXPECT_EQ(sink.take().substr(0, 113),
+            hex("12 00 0000 00000000 0100000000000000 0100040000000000"
+                "3900000000000000 0900000000000000 0000000000000000 03000000 00000000"
+                "09 00 0000 00000000 0000000000000000 0000040000000000"
+                "3900000000000000 0000000000000000 0000000000000000 0000000000000000  53"));
+}
+
+TEST_F(GoldenStreams, ItemsRead) {
+  const CallId id = call({}, kNever, 0, CallMode::kStream);
+  sink.take();
+  Frame item{.header = {.kind = FrameKind::kItem, .call = id},
+             .name = {},
+             .schema = {},
+             .message = {},
+             .end = 0x73};
+  item.message.body = "hi";
+  protocol.receive(item, now, effects);
+  protocol.outgoing().on_items_read(id, item_cost(2));
+  EXPECT_EQ(sink.take(),
+            hex("13 00 ffff 00000000 0000000000000000 0000000000000000"
+                "7300000000000000 0100000000000000 0000000000000000 00000000 02200000"));
+}
+
 TEST(GoldenGrants, OfEveryKind) {
   const TimePoint now{1h};
   StringSink sink;
@@ -238,7 +302,7 @@ TEST(GoldenErrors, OfEveryKind) {
   char code = 0;
   for (const ErrorKind kind :
        {kOther, kRemote, kTimeout, kPeerLost, kNoSuchFunction, kOverloaded, kCancelled, kEncode,
-        kBatch, kAuth, kGroupChanged, /*unknown*/ kOther}) {
+        kBatch, kAuth, kGroupChanged, kSessionLost, /*unknown*/ kOther}) {
     EXPECT_EQ(decode_error(code++ + bytes.substr(1)).kind(), kind);
   }
 }

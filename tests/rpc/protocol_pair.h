@@ -51,6 +51,9 @@ struct ProtocolEnd final : ByteSink {
     if (frame.header.kind != FrameKind::kRequest) {
       protocol.receive(frame, now, effects);
       if (std::exchange(effects.is_for_budget, false)) tell_budget(frame);
+      if (std::exchange(effects.item_for, nullptr) != nullptr) {
+        items.push_back(std::move(frame.message));
+      }
       return;
     }
     Served& request = served.emplace_back();
@@ -94,7 +97,8 @@ struct ProtocolEnd final : ByteSink {
   Effects effects;
   std::shared_ptr<FrameDecoder> decoder;
   std::vector<FrameHeader> heard;
-  std::string wire;  ///< Written, and not carried yet.
+  std::vector<Message> items;  ///< Of all its streaming calls.
+  std::string wire;            ///< Written, and not carried yet.
   std::size_t capacity = kAllBytes;
 };
 
@@ -109,6 +113,7 @@ class ProtocolPair {
     std::int32_t priority = 0;
     std::string_view schema{};
     std::string_view lent{};
+    CallMode mode = CallMode::kCall;
   };
 
   explicit ProtocolPair(const Limits& own = kLimits)
@@ -167,7 +172,8 @@ class ProtocolPair {
   CallId call(std::string_view function, std::string_view body, const Extras& extras) {
     OutgoingMessage message{extras.schema, body};
     if (!extras.lent.empty()) message.blocks.push_back({extras.lent, nullptr, nullptr});
-    const CallTerms terms{function, message.content_bytes(), extras.deadline, extras.priority, now};
+    const CallTerms terms{
+        function, message.content_bytes(), extras.deadline, extras.priority, now, extras.mode};
     OutgoingCalls::WaiterId turn = 0;
     const std::optional<CallId> id = calls().begin(terms, std::make_shared<CallState>(), turn);
     id ? calls().send(*id, message, now, client.effects) : calls().leave(terms, turn);
@@ -184,6 +190,11 @@ class ProtocolPair {
   void reply(std::size_t index, std::string_view body = {}, std::uint32_t load = 0) {
     OutgoingMessage message{{}, body};
     server.protocol.reply(server.served.at(index).arrival.request, message, load, now);
+  }
+
+  void send_item(std::size_t index, std::string_view body = {}, std::string_view schema = {}) {
+    OutgoingMessage message{schema, body};
+    server.protocol.send_item(server.served.at(index).arrival.request, message, now);
   }
 
   std::vector<std::string> served_functions() const {

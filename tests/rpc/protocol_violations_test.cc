@@ -31,6 +31,9 @@ TEST(ProtocolViolations, AreNamed) {
   const BlockEntry huge{10'001};
   const std::vector<std::pair<std::string, std::string>> cases{
       {std::string(sizeof(FrameHeader), 'c'), "unknown frame kind 99"},
+      {frame({.kind = kItem, .call = 1}), "frame kind 17 was not agreed on"},
+      {frame({.kind = kLongItem, .slot = 0, .body_bytes = 9}), "frame kind 18 was not agreed on"},
+      {frame({.kind = kItemsRead, .call = 1}), "frame kind 19 was not agreed on"},
       {frame({.kind = kAck, .ack = 57}), "acknowledges 57 bytes, of the 56"},
       {frame({.kind = kAck, .block_count = 1}), "blocks came with a frame that has none"},
       {request(1, 0), "call 1 came twice"},
@@ -61,6 +64,67 @@ TEST(ProtocolViolations, AreNamed) {
     pair.open();
     pair.server.read(request(1, 0), pair.now);
     EXPECT_CONTAINS(objection(pair, pair.server, bytes), complaint);
+  }
+}
+
+// Call 1 is a plain one, and call 2 a stream whose one item has arrived, at a cost of 8,192.
+TEST(ProtocolViolations, OfStreamsAreNamed) {
+  struct Case {
+    bool is_for_server;
+    std::string bytes;
+    std::string complaint;
+  };
+  std::string rest_of_window;
+  for (int i = 1; i < 128; ++i) rest_of_window += frame({.kind = kItem, .call = 2});
+  const auto read = [](CallId call, std::uint32_t cost) {
+    return frame({.kind = kItemsRead, .call = call, .load = cost});
+  };
+  const std::vector<Case> cases{
+      {false, rest_of_window, "nothing was thrown"},
+      {false, rest_of_window + frame({.kind = kItem, .call = 2}), "call 2, which has no room"},
+      {false, frame({.kind = kItem, .call = 1}), "call 1, which has no room"},
+      {false, frame({.kind = kItem, .call = 3}), "call 3, which is not in flight"},
+      {false, frame({.kind = kLongItem, .slot = 0, .body_bytes = 9, .call = 3}), "not in flight"},
+      {false, frame({.kind = kReply, .call = 2}) + frame({.kind = kItem, .call = 2}),
+       "not in flight"},
+      {false, frame({.kind = kItem, .body_bytes = 10'001, .call = 2}), "a part of 10001 bytes"},
+      {false, frame({.kind = kItem, .slot = 3, .call = 2}), "slot 3 is empty"},
+      {true, read(2, 8192) + read(3, 8192), "nothing was thrown"},
+      {true, read(2, 8193), "more items of call 2 than it was sent"},
+      {true, read(2, 8192) + read(2, 1), "more items of call 2 than it was sent"},
+      {true, read(1, 0), "more items of call 1 than it was sent"},
+      {true, frame({.kind = kItemsRead, .block_count = 1}),
+       "blocks came with a frame that has none"},
+      {true, frame({.kind = kRequest, .call = 3, .load = 4}), "unknown mode 4"},
+      {true, frame({.kind = kRequest, .call = 3, .load = 256}), "unknown mode 256"}};
+  for (const auto& [is_for_server, bytes, complaint] : cases) {
+    ProtocolPair pair;
+    pair.features = kFeatureStreams;
+    pair.open();
+    pair.call("f");
+    pair.call("f", {}, {.mode = CallMode::kStream});
+    pair.deliver();
+    pair.send_item(1);
+    pair.deliver();
+    pair.server.read(frame({.ack = pair.server.protocol.traffic().bytes_sent}), pair.now);
+    // Its own `ack` is then behind, which does no harm.
+    EXPECT_CONTAINS(objection(pair, is_for_server ? pair.server : pair.client, bytes), complaint);
+  }
+}
+
+TEST(ProtocolViolations, IncludeReadingAnItemThatIsStillOnItsWay) {
+  for (const bool acknowledges_all : {false, true}) {
+    ProtocolPair pair;
+    pair.features = kFeatureStreams;
+    pair.open();
+    const CallId id = pair.call("f", {}, {.mode = CallMode::kStream});
+    pair.deliver();
+    pair.send_item(0);
+    const std::uint64_t ack =
+        pair.server.protocol.traffic().bytes_sent - (acknowledges_all ? 0 : 1);
+    const std::string read = frame({.kind = kItemsRead, .ack = ack, .call = id, .load = 8192});
+    EXPECT_CONTAINS(objection(pair, pair.server, read),
+                    acknowledges_all ? "nothing was thrown" : "more items");
   }
 }
 

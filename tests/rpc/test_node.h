@@ -44,8 +44,13 @@ class Inbox final : public Service {
   }
 
   void on_abandoned(std::size_t count) override { abandonments += static_cast<int>(count); }
-  void on_resumed() override {}
+  void on_resumed() override { ++resumptions; }
   void on_departed(const void* caller_key) override { last_departed = caller_key; }
+  void on_life_ended(CallerLife caller) override {
+    Service::on_life_ended(caller);
+    const std::scoped_lock lock(mutex_);
+    ended_lives_.push_back(caller);
+  }
 
   /// Null when none is held.
   std::unique_ptr<Request> try_take() {
@@ -69,16 +74,23 @@ class Inbox final : public Service {
     return last_function_;
   }
 
+  std::vector<CallerLife> ended_lives() {
+    const std::scoped_lock lock(mutex_);
+    return ended_lives_;
+  }
+
   // Set these two before the node has links.
   std::function<void()> on_held;
   std::function<void(Request&)> on_echo;
   std::atomic<int> abandonments{0};
+  std::atomic<int> resumptions{0};
   std::atomic<const void*> last_departed{nullptr};
 
  private:
   std::mutex mutex_;
   std::deque<std::unique_ptr<Request>> held_;
   std::string last_function_;
+  std::vector<CallerLife> ended_lives_;
 };
 
 class TestNode : public Node {
