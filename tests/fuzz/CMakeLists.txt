@@ -4,7 +4,7 @@
 oxcart_use_internals(base rpc batching src)
 
 # The others use rpc/ alone. Each may include the private headers of its layer.
-set(need_core tree tensors)
+set(need_core serving tensors tree)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 foreach(source IN LISTS sources)

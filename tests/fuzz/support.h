@@ -21,6 +21,9 @@ extern "C" [[gnu::visibility("default")]] int LLVMFuzzerInitialize(int* argc, ch
 
 namespace oxcart::fuzz {
 
+/// Ends each step, in an input that is a script.
+inline constexpr std::string_view kEndOfStep = "\xf5\xf6";
+
 /// Aborts, which no handler of expected errors can swallow.
 inline void require(bool holds, const char* invariant) {
   if (holds) return;

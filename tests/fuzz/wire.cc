@@ -83,7 +83,8 @@ class Wire final : public rpc::ByteSink {
       bytes.remove_prefix(count);
       const std::optional<rpc::Frame> frame = decoder_->advance(count);
       if (frame && (frame->header.kind == FrameKind::kLongRequest ||
-                    frame->header.kind == FrameKind::kLongReply)) {
+                    frame->header.kind == FrameKind::kLongReply ||
+                    frame->header.kind == FrameKind::kLongItem)) {
         decoder_->open_transfer(*frame, ~std::uint64_t{0});
       }
     }
@@ -99,6 +100,13 @@ rpc::Block adopt(const rpc::BlockEntry& entry) {
   if (entry.arena_offset % 64 != 0) throw rpc::ProtocolError("a block lies outside the arena");
   return {nullptr, entry.size};
 }
+
+struct Call : rpc::CallState {
+  rpc::CallMode mode = rpc::CallMode::kCall;
+  std::uint64_t life = 0;
+  std::uint64_t items = 0;
+  std::uint32_t unread = 0;  // The cost of the items that have not been reported as read.
+};
 
 class Peer {
  public:
@@ -145,6 +153,7 @@ class Peer {
   struct Held {
     std::atomic<bool> abandoned{false};
     rpc::LinkProtocol::RequestId ticket;
+    std::shared_ptr<const rpc::Flow> items;
   };
 
   void act(Action action, Input& in) {
@@ -169,6 +178,10 @@ class Peer {
         return protocol_.outgoing().cancel(in.byte(), now_, effects_);
       case kAnswer:
         return answer(in);
+      case kItem:
+        return send_items(in);
+      case kRead:
+        return read_items(in);
       case kTick:
         return tick(in.byte() * 4ms);
       case kRoom:
@@ -194,10 +207,8 @@ class Peer {
     drop_handshake();
     if (is_closed_) return;
     needs_tls_ = (options & 2) != 0;
-    handshake_.emplace(
-        (options & 1) != 0 ? Handshake::Role::kDialler : Handshake::Role::kListener,
-        rpc::Hello{"own", kOwnInstance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants, limits_},
-        needs_tls_);
+    handshake_.emplace((options & 1) != 0 ? Handshake::Role::kDialler : Handshake::Role::kListener,
+                       rpc::Hello{"own", kOwnInstance, kAllFeatures, limits_}, needs_tls_);
     advance_handshake();
   }
 
@@ -245,7 +256,8 @@ class Peer {
     if (is_closed_) return;
     const std::uint8_t options = in.byte();
     rpc::Agreement agreement{kOwnInstance + 1 + options % 2, ++last_attempt_, limits_};
-    if ((options & 8) != 0) agreement.features = rpc::kFeatureGrants;
+    if ((options & 8) != 0) agreement.features |= rpc::kFeatureGrants;
+    if ((options & 16) != 0) agreement.features |= rpc::kFeatureStreams;
     const rpc::ResumePoint own = accept({agreement.instance, agreement.attempt});
     if (own.stream != 0 && (options & 2) == 0) {
       agreement.resumes = {own.stream, wire_.position() - in.byte()};
@@ -289,8 +301,38 @@ class Peer {
       if (frame->header.kind == FrameKind::kGoodbye) cap.reset();  // Its text is escaped.
       protocol_.receive(*frame, now_, effects_);
       if (std::exchange(effects_.is_for_budget, false)) tell_budget(*frame);
+      if (rpc::CallState* const call = std::exchange(effects_.item_for, nullptr)) {
+        receive_item(static_cast<Call&>(*call), frame->message);
+      }
     }
     return count;
+  }
+
+  static void receive_item(Call& call, const rpc::Message& item) {
+    require(call.mode == rpc::CallMode::kStream && !call.done(), "an item is for a running stream");
+    require(call.unread < rpc::kItemWindow, "an item is within the window");
+    call.unread += rpc::item_cost(rpc::message_bytes(item));
+    ++call.items;
+  }
+
+  void read_items(Input& in) {
+    if (calls_.empty()) return;
+    Call& call = *calls_[in.byte() % calls_.size()];
+    if (call.mode != rpc::CallMode::kStream) return;
+    if (call.unread > 0) protocol_.outgoing().on_items_read(call.id, std::exchange(call.unread, 0));
+    if (in.byte() % 2 != 0) protocol_.outgoing().await_item(call.id, call.items, now_ + 100ms);
+  }
+
+  void send_items(Input& in) {
+    if (held_.empty()) return;
+    const Held& held = *std::next(held_.begin(), in.byte() % std::ssize(held_));
+    if (!held.items) return;
+    int left = in.byte();
+    for (const rpc::OutgoingMessage item = take_message(in); left > 0 && !held.items->is_paused();
+         --left) {
+      rpc::OutgoingMessage copy = item;
+      protocol_.send_item(held.ticket, copy, now_);
+    }
   }
 
   void tell_budget(const rpc::Frame& frame) {
@@ -319,7 +361,10 @@ class Peer {
                 frame.schema.empty(),
             "a request is within the limit");
     require(arrival->deadline >= kStart, "a deadline does not wrap");
+    require((arrival->mode == rpc::CallMode::kStream) == (arrival->items != nullptr),
+            "a stream has a flow of items, and no other call does");
     held.front().ticket = arrival->request;
+    held.front().items = arrival->items;
     for (const Held& other : held_) {
       require(other.ticket.stream != arrival->request.stream ||
                   other.ticket.call != arrival->request.call,
@@ -338,11 +383,19 @@ class Peer {
   void call(Input& in) {
     if (is_closed_) return;
     const std::uint8_t options = in.byte();
+    const auto mode = static_cast<rpc::CallMode>(options / 8 % 4);
+    if (mode == rpc::CallMode::kInSession && protocol_.life() == 0) return;
     rpc::OutgoingMessage message = take_message(in);
-    const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g", message.content_bytes(),
-                               (options & 2) != 0 ? now_ + 100ms : rpc::kNever, options / 64};
+    const rpc::CallTerms terms{(options & 1) != 0 ? "f" : "g",
+                               message.content_bytes(),
+                               (options & 2) != 0 ? now_ + 100ms : rpc::kNever,
+                               options / 64,
+                               now_,
+                               mode};
     if (terms.bytes > protocol_.limits().max_message_bytes) return;
-    const auto call = std::make_shared<rpc::CallState>();
+    const auto call = std::make_shared<Call>();
+    call->mode = mode;
+    call->life = protocol_.life();
     rpc::OutgoingCalls::WaiterId turn = 0;
     std::optional<rpc::CallId> id;
     try {
@@ -357,6 +410,7 @@ class Peer {
     }
     if (turn != 0) protocol_.outgoing().leave(terms, turn);
     if (!id) return;
+    call->id = *id;
     calls_.push_back(call);
     protocol_.outgoing().send(*id, message, now_, effects_);
   }
@@ -389,6 +443,11 @@ class Peer {
       std::vector<FutureState::Callback> callbacks;
       call->finish(std::move(outcome), "them", callbacks);
     }
+    for (const auto& call : calls_) {
+      require(
+          call->mode != rpc::CallMode::kInSession || call->done() || call->life == protocol_.life(),
+          "a session's call ends with its life");
+    }
     follow_stream();
     if (protocol_.stream() == 0) discovery_.on_unlinked("them");
     std::vector<Notice> notices = protocol_.take_notices();
@@ -415,7 +474,7 @@ class Peer {
   rpc::FunctionList functions_;
   rpc::Discovery discovery_{"own"};
   rpc::Effects effects_;
-  std::vector<std::shared_ptr<rpc::CallState>> calls_;
+  std::vector<std::shared_ptr<Call>> calls_;
   std::shared_ptr<rpc::FrameDecoder> decoder_;
   bool is_closed_ = false;
 
@@ -428,7 +487,7 @@ class Peer {
 void run(Input in) {
   Peer peer(in.byte());
   for (int left = kMostSteps; left > 0 && !in.empty(); --left) {
-    peer.step(Input(in.take_until(kSeparator)));
+    peer.step(Input(in.take_until(kEndOfStep)));
   }
   peer.finish();
 }

@@ -1,15 +1,17 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+
+#include "protocol/handshake.h"
 
 // An input of the wire target: a byte of options, then steps. Each step is an action, its arguments
-// and the separator.
+// and `kEndOfStep`.
 
 namespace oxcart::fuzz {
 
-inline constexpr std::string_view kSeparator = "\xf5\xf6";
 inline constexpr std::uint64_t kOwnInstance = 5;
+inline constexpr std::uint32_t kAllFeatures =
+    rpc::kFeatureSharedMemory | rpc::kFeatureGrants | rpc::kFeatureStreams;
 
 enum Action : std::uint8_t {
   kBytes,
@@ -22,6 +24,8 @@ enum Action : std::uint8_t {
   kAnswer,
   kTick,
   kRoom,
+  kItem,
+  kRead,
   kClose,
   kActions,
 };

@@ -6,6 +6,7 @@
 
 #include "protocol/discovery.h"
 #include "protocol/link_protocol.h"
+#include "support.h"
 #include "wire_script.h"
 
 // Sound scripts for the wire target, from which the fuzzer's mutations start.
@@ -19,11 +20,11 @@ using rpc::Notice;
 
 inline std::string step(Action action, std::initializer_list<std::uint8_t> arguments = {}) {
   return static_cast<char>(action) + std::string(arguments.begin(), arguments.end()) +
-         std::string(kSeparator);
+         std::string(kEndOfStep);
 }
 
 inline std::string arrive(std::string_view bytes) {
-  return std::string{kBytes, 0}.append(bytes).append(kSeparator);
+  return std::string{kBytes, 0}.append(bytes).append(kEndOfStep);
 }
 
 inline std::string frame(FrameHeader header, std::string_view rest = {}) {
@@ -59,8 +60,7 @@ inline std::string handshake_seed(std::uint8_t options, std::uint64_t instance,
                                   rpc::ResumePoint resume_point) {
   const bool listens = (options & 1) != 0;
   Handshake other(listens ? Handshake::Role::kListener : Handshake::Role::kDialler,
-                  {"them", instance, rpc::kFeatureSharedMemory | rpc::kFeatureGrants},
-                  (options & 2) != 0);
+                  {"them", instance, kAllFeatures}, (options & 2) != 0);
   std::string script = step(kHandshake, {options});
   if (options == 3) script += arrive(other.challenge());
   script += arrive(other.greet());
@@ -112,7 +112,26 @@ inline std::vector<std::string> seeds() {
       frame({.kind = FrameKind::kFunctions, .body_bytes = 4, .call = 1, .load = 1}, "\1f\1g");
   const std::string up_with_grants = step(kLink, {8}) + listing + opening;
   const std::string long_call = step(kCall, {5, 0, 255, 200});
+  const std::string up_with_modes = step(kLink, {16}) + opening;
+  const auto request = [](rpc::CallId call, std::uint32_t mode) {
+    return frame({.kind = FrameKind::kRequest, .name_bytes = 1, .call = call, .load = mode}, "f");
+  };
+  const std::string items_read =
+      frame({.kind = FrameKind::kItemsRead, .ack = 4000, .call = 1, .load = 8192});
+  const std::string item = frame({.kind = FrameKind::kItem, .body_bytes = 1, .call = 1}, "i");
+  // Four of these fill a window, and take no room in a script.
+  const std::string placed_item = frame({.kind = FrameKind::kItem, .block_count = 1, .call = 1},
+                                        bytes_of(rpc::BlockEntry{rpc::kMaxContentBytes, 128}));
   std::vector<std::string> scripts{
+      up_with_modes + request(1, 1) + request(2, 2) + request(3, 3) + step(kItem, {0, 200}) +
+          items_read + resume + items_read + step(kItem, {0, 9, 1, 255, 200}) + step(kAnswer) +
+          items_read,
+      up_with_modes + step(kCall, {9}) + step(kCall, {16}) + item + step(kRead) +
+          head(FrameKind::kLongItem) + piece + resume + piece + step(kRead, {0, 1}) +
+          step(kTick, {50}) + item + frame({.kind = FrameKind::kReply, .call = 1}) + step(kCut) +
+          step(kCall, {24}) + step(kLink, {17}) + opening,
+      step(kLink, {20}) + opening + step(kCall, {8}) + placed_item + placed_item + placed_item +
+          placed_item + step(kRead) + placed_item,
       up_with_grants + about(FrameKind::kAsk, 200'000) + about(FrameKind::kAsk, 260'000) +
           about(FrameKind::kAsk, 260'000) + about(FrameKind::kAsk, 260'000) + requests +
           about(FrameKind::kAsk) + resume + about(FrameKind::kRelease, 200'000) + step(kClose) +
