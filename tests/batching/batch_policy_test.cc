@@ -109,6 +109,29 @@ TEST(BatchPolicy, WaitingForEverGivesOnlyFullBatchesUntilDrained) {
   EXPECT_EQ(take(policy, at_ms(1)), "b3+2 drain");
 }
 
+TEST(BatchPolicy, TasksThatAreKeptWholeAreNotSplitToFillABatch) {
+  Policy policy({8}, kOnlyFull);
+  policy.keep_tasks_whole();
+  policy.add('a', 0, 5, at_ms(1));
+  policy.add('b', 0, 5, at_ms(1));
+  EXPECT_EQ(take(policy, at_ms(1)), "a0+5 full");
+  EXPECT_EQ(take(policy, at_ms(1)), "nothing");
+  policy.add('c', 0, 11, at_ms(1));  // It fits no batch.
+  EXPECT_EQ(take(policy, at_ms(1)), "b0+5 c0+3 full");
+  EXPECT_EQ(take(policy, at_ms(1)), "c3+8 full");
+}
+
+TEST(BatchPolicy, ABatchTakesNoMoreThanTheRoomOrMaxSize) {
+  Policy policy({3}, std::nullopt);
+  for (char task = 'a'; task <= 'g'; ++task) policy.add(task, 0, 1, at_ms(0));
+  policy.set_room(1);
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 full");
+  EXPECT_EQ(take(policy, at_ms(0)), "b0+1 full");
+  policy.set_room(4);
+  EXPECT_EQ(take(policy, at_ms(0)), "c0+1 d0+1 e0+1 full");
+  EXPECT_EQ(take(policy, at_ms(0)), "f0+1 g0+1 idle");
+}
+
 TEST(BatchPolicy, ADeadTaskNeitherFillsNorHurriesABatch) {
   Policy policy({2}, milliseconds(10));
   policy.add('a', 0, 1, at_ms(0));
@@ -181,6 +204,14 @@ TEST(LengthGroups, TheOldestTaskTakesAlongTheNearestLengths) {
   EXPECT_EQ(take(policy, at_ms(0)), "a0+1 d0+1 f0+1 full");
   EXPECT_EQ(take(policy, at_ms(0)), "b0+1 e0+1 g0+1 full");
   EXPECT_EQ(take(policy, at_ms(0)), "c0+1 idle");
+}
+
+TEST(LengthGroups, AGroupTakesNoMoreThanTheRoom) {
+  Policy policy({4}, std::nullopt);
+  add_lengths(policy, {50, 5, 48, 6, 53});
+  policy.set_room(2);
+  EXPECT_EQ(take(policy, at_ms(0)), "a0+1 c0+1 full");
+  EXPECT_EQ(take(policy, at_ms(0)), "b0+1 d0+1 idle");
 }
 
 TEST(LengthGroups, MaxCostClosesABatchBeforeItsDeadline) {

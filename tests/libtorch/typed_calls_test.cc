@@ -56,6 +56,33 @@ TEST_F(TensorCalls, ListsAndNumbersForATensorAreBatchedAsTensors) {
               HasSubstr("'arg0.0' must be a tensor or an array, to be batched"));
 }
 
+TEST_F(TensorCalls, ASessionKeepsTensorsWithTheirRowsOnDim) {
+  using Memory = std::tuple<at::Tensor, at::Tensor>;
+  const at::Tensor initial = at::arange(6).view({2, 3});
+  server.define("f",
+                [](const Memory& memory, const at::Tensor& x) {
+                  const auto& [hidden, last] = memory;
+                  EXPECT_THAT(hidden.sizes(), ElementsAre(2, 2, 3));
+                  const at::Tensor next = hidden.mul(10).add(x.view({1, 2, 1}));
+                  // The second is a view whose rows are not dense.
+                  return std::pair(Memory(next, next.select(2, 2)), last.t());
+                },
+                {.batch = Batching{2, Duration::max()},
+                 .state = State{.initial = Memory(initial, initial.select(1, 2)), .dim = 1}});
+  const Session first = client.open("server", "f");
+  const Session second = client.open("server", "f");
+  using Lasts = std::vector<std::vector<int>>;
+  const auto step = [&](int for_first, int for_second) {
+    const auto future = first.submit<std::vector<int>>(for_first);
+    const auto result = second.call<std::vector<int>>(for_second);
+    return Lasts{future.result(), result};
+  };
+  EXPECT_EQ(step(1, 2), Lasts({{2, 5}, {2, 5}}));
+  EXPECT_EQ(step(3, 4), Lasts({{21, 51}, {22, 52}}));
+  second.reset();
+  EXPECT_EQ(step(0, 0), Lasts({{213, 513}, {2, 5}}));
+}
+
 TEST_F(TensorCalls, AnErrorOfTorchsIsARuntimeErrorWithNoBacktrace) {
   server.define("of_torch", [](const Reply<int>& reply) {
     reply.fail(c10::Error("no", std::make_shared<c10::PrecomputedLazyValue<std::string>>("stack")));

@@ -16,6 +16,7 @@
 #include "groups/agreement/messages.h"
 #include "groups/sample_counter.h"
 #include "inspect/messages.h"
+#include "state/session_messages.h"
 #include "topics/messages.h"
 
 namespace oxcart::wire {
@@ -94,6 +95,28 @@ TEST(InspectorMessages, HaveTheirRecordedBytes) {
   expect_bytes(StopTrace{1}, fixed64(1));
   expect_bytes(StopTrace::Reply{true, TimePoint(5ns)}, "\1" + fixed64(5));
   expect_bytes(TakeRecords{1, 2}, fixed64(1) + "\2");
+}
+
+TEST(SessionMessages, HaveTheirRecordedBytes) {
+  using Verb = SessionTrailer::Verb;
+  expect_bytes(OpenSession{7, 300}, fixed64(7) + "\xac\2");
+  expect_bytes(SessionTrailer{7, Verb::kCall, true}, fixed64(7) + "\0\1"s);
+  expect_bytes(SessionTrailer{7, Verb::kReset}, fixed64(7) + "\1\0"s);
+  expect_bytes(SessionTrailer{7, Verb::kClose}, fixed64(7) + "\2\0"s);
+}
+
+TEST(SessionMessages, ATrailerIsTakenOffTheEndUnlessItIsMalformed) {
+  const std::string body = "mask" + fixed64(7) + "\1\0"s;
+  rpc::Message message;
+  message.body = body;
+  const SessionTrailer trailer = SessionTrailer::take(message);
+  EXPECT_EQ(trailer.session, 7U);
+  EXPECT_EQ(trailer.verb, SessionTrailer::Verb::kReset);
+  EXPECT_EQ(message.body, "mask");
+  for (const std::string& malformed : {""s, fixed64(7) + "\1", fixed64(7) + "\3\0"s}) {
+    message.body = malformed;
+    EXPECT_THROW(SessionTrailer::take(message), EncodeError);
+  }
 }
 
 TEST(ServiceTable, PicksARequestByItsVerbAndIgnoresLaterFields) {
