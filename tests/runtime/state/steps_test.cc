@@ -86,13 +86,12 @@ TEST_F(SteppedStreams, OnCloseIsToldWhyEachRowEnded) {
   EXPECT_EQ(failure_in([&] { read_items(stopped); }).kind(), ErrorKind::kPeerLost);
 }
 
-// A peer that closes cancels its calls and then leaves, and the function may see either first.
-TEST_F(SteppedStreams, ARowEndsWhenItsReadersPeerCloses) {
+TEST_F(SteppedStreams, ARowIsLostWhenItsReadersPeerCloses) {
   define_counters({4});
   const auto running = stream(kEndless);
   running.next();
   client.close();
-  EXPECT_THAT(endings.take().second, testing::AnyOf(EndReason::kClosed, EndReason::kLost));
+  EXPECT_EQ(endings.take(), Ending({0}, EndReason::kLost));
   EXPECT_EQ(stats().streams, 0U);
 }
 
