@@ -227,7 +227,7 @@ Future Node::submit(std::string_view to, std::string_view function, const Payloa
 ItemReader Node::stream(std::string_view to, std::string_view function, const Payload& payload,
                         Duration timeout, Interrupt interrupt, std::int32_t priority) {
   auto call = std::make_shared<StreamingCall>(timeout);
-  call->FutureState::on_done([ending = call.get()] { ending->on_ended(); });
+  call->FutureState::on_done([ending = call.get()] { ending->run_callbacks(); });
   impl_->submit(
       to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kStream), call);
   return ItemReader(std::move(call));

@@ -312,7 +312,10 @@ class Flattener {
   void add_pickled(py::handle object) {
     std::string type = type_name_of(object);
     if (PyCoro_CheckExact(object.ptr()) || PyGen_Check(object.ptr())) {
-      throw EncodeError("it is a " + type + " that has not run; await it, or make a list of it");
+      throw EncodeError("it is a " + type + " that has not run; await it, or make a list of it" +
+                        (PyGen_Check(object.ptr())
+                             ? ". To stream its items, a handler must `yield from` it"
+                             : ""));
     }
     if (!rules_.allow_pickle) {
       const bool holds_objects = is_exactly(object, package().ndarray_type);

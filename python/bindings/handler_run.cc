@@ -41,14 +41,22 @@ std::optional<Arguments> HandlerRun::start() {
   return std::nullopt;
 }
 
+// A decorator may use a generator up or pass it on, so only its result shows which verb was right.
+void HandlerRun::finish(py::handle result) {
+  const auto refuse = [this](const char* why) {
+    outcome_ = rpc::Error(rpc::ErrorKind::kOther, why, true);
+  };
+  if (served_->iterate.is_none()) return succeed(result);
+  if (is_stream())
+    return refuse("it is a plain function: use call() or submit() to get its result");
+  if (PyGen_Check(result.ptr()) || PyAsyncGen_CheckExact(result.ptr())) {
+    return refuse("it is a streaming function: use stream() to get its items");
+  }
+  succeed(result);
+}
+
 void HandlerRun::succeed(py::handle result) {
   const FlattenRules& rules = served_->rules;
-  if ((PyGen_Check(result.ptr()) || PyAsyncGen_CheckExact(result.ptr())) &&
-      !served_->iterate.is_none() && !is_stream()) {
-    outcome_ = rpc::Error(rpc::ErrorKind::kOther,
-                          "it is a streaming function: use stream() to get its items", true);
-    return;
-  }
   try {
     const bool is_named_tuple = rules.state >= StatePart::kFirst && PyTuple_Check(result.ptr()) &&
                                 !PyTuple_CheckExact(result.ptr());

@@ -33,7 +33,13 @@ class HandlerRun {
 
   /// Nothing if the function must not start, which settles the run.
   std::optional<Arguments> start();
-  /// For a stream, `result` is its next item.
+  /// Whether the function's result gives the items of a stream.
+  bool streams(py::handle result) const {
+    return is_stream() && (PyIter_Check(result.ptr()) != 0 || PyAsyncGen_CheckExact(result.ptr()));
+  }
+  /// Settles the run with any other result of the function.
+  void finish(py::handle result);
+  /// Settles it with what is to be sent: a result, an item, or None at a stream's end.
   void succeed(py::handle result);
   /// To free tensors takes time, which the caller need not wait for. So if the reply is going to
   /// take the GIL again anyway, it frees them then.
@@ -45,7 +51,6 @@ class HandlerRun {
   py::tuple context() const;
   /// A run that is suspended is wanted until it has been resumed.
   bool wanted() const { return !invocation_ || invocation_->wanted(); }
-  bool is_stream() const { return invocation_->items() != nullptr; }
   bool is_settled() const { return !std::holds_alternative<std::monostate>(outcome_); }
 
   // The rest are called without the GIL.
@@ -60,6 +65,7 @@ class HandlerRun {
   void resume(std::unique_ptr<Invocation> invocation);
 
  private:
+  bool is_stream() const { return invocation_->items() != nullptr; }
   void release_result();
 
   std::unique_ptr<Invocation> invocation_;

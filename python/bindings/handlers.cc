@@ -27,8 +27,7 @@ using Items = std::shared_ptr<PythonRef>;
 // For a stream, it returns the `OwnGenerator`, and the run is not settled.
 Items run_directly(HandlerRun& run, const Served& served, StartLock& start_lock) {
   try {
-    // Torch lets go of the GIL here, and until `start_lock` ends no later call can overtake this
-    // one.
+    // This may let go of the GIL, and until `start_lock` ends no later call can overtake this one.
     const TorchApi* const torch = imported_torch();
     if (torch != nullptr) reset_modes(*torch, served.stream);
     if (start_lock) start_lock.unlock();
@@ -38,8 +37,8 @@ Items run_directly(HandlerRun& run, const Served& served, StartLock& start_lock)
     if (torch == nullptr && imported_torch() != nullptr) reset_modes(import_torch(), served.stream);
     const Serving serving(run);
     const py::object result = call_with(served.function, arguments->args, arguments->kwargs);
-    if (run.is_stream()) return std::make_shared<PythonRef>(call(served.iterate, result));
-    run.succeed(result);
+    if (run.streams(result)) return std::make_shared<PythonRef>(call(served.iterate, result));
+    run.finish(result);
     run.free_after_reply(std::move(*arguments), result);
   } catch (const py::error_already_set& error) {
     run.fail(exception_of(error));
@@ -157,8 +156,8 @@ Handler make_deferred_handler(Served function, std::shared_ptr<RunQueue> queue) 
 }
 
 void bind_handlers(py::module_& module) {
-  // After `start` or `send_item` has returned None, or after `reply` or `fail`, a run must not be
-  // used again.
+  // After `start` or `send_item` has returned None, or after `end_stream`, `reply` or `fail`, a run
+  // must not be used again.
   py::class_<HandlerRun, DeferredRun>(module, "HandlerRun")
       .def("start",
            [](HandlerRun& run) -> py::object {
@@ -171,7 +170,12 @@ void bind_handlers(py::module_& module) {
            })
       .def("context", &HandlerRun::context)
       .def("wanted", &HandlerRun::wanted)
-      .def("is_stream", &HandlerRun::is_stream)
+      .def("streams", &HandlerRun::streams)
+      .def("end_stream",
+           [](HandlerRun& run) {
+             run.succeed(py::none());
+             send(run);
+           })
       .def("send_item",
            [](HandlerRun& run, py::handle item) -> py::object {
              run.succeed(item);
@@ -183,7 +187,7 @@ void bind_handlers(py::module_& module) {
       .def("suspend", &suspend_on_loop)
       .def("reply",
            [](HandlerRun& run, py::handle result) {
-             run.succeed(result);
+             run.finish(result);
              send(run);
            })
       .def("fail", [](HandlerRun& run, py::handle exception) {

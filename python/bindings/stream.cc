@@ -45,7 +45,21 @@ py::object next_item(py::handle self, const CallArguments& /*none*/) {
   return instance_of<PythonStream>(self).next();
 }
 
+py::object try_next_item(py::handle self, const CallArguments& /*none*/) {
+  return instance_of<PythonStream>(self).try_next();
+}
+
+py::object await_item(py::handle self, const CallArguments& /*none*/) {
+  static const py::handle name = checked(PyUnicode_InternFromString("_await_item")).release();
+  return call_fast(instance_of<PythonStream>(self).target.peer.attr(name), self);
+}
+
+// These run for each item, so they go without pybind11's dispatch.
 void set_up_iterator(PyHeapTypeObject* type) {
+  type->as_async.am_aiter = PyObject_SelfIter;
+  type->as_async.am_anext = [](PyObject* self) {
+    return call_fast_method<await_item>(self, nullptr, 0, nullptr);
+  };
   type->ht_type.tp_iter = PyObject_SelfIter;
   type->ht_type.tp_iternext = [](PyObject* self) {
     return call_fast_method<next_item>(self, nullptr, 0, nullptr);
@@ -59,24 +73,23 @@ py::object wrap_stream(TreeStream stream, Target target) {
 }
 
 void bind_stream(py::module_& module) {
-  py::class_<PythonStream>(
+  py::class_<PythonStream> stream(
       module, "Stream", py::custom_type_setup(set_up_iterator),
-      "The items of a streaming call, once each and in order, for `for` or `async for`.")
+      "The items of a streaming call, once each and in order, for `for` or `async for`.");
+  def_fast<try_next_item>(stream, "_try_next", "_try_next($self, /)\n--\n\n");
+  stream
       .def("close", &PythonStream::close,
            "Cancels the call. Leaving a `with` block or dropping the stream does so too.")
       .def("__enter__", [](const py::object& self) { return self; })
       .def("__exit__", [](const PythonStream& self, const py::args&) { self.close(); })
-      .def("__aiter__", [](const py::object& self) { return self; })
-      .def("__anext__",
-           [](py::handle self) {
-             return call(self.cast<const PythonStream&>().target.peer.attr("_await_item"), self);
-           })
       .def("__repr__",
            [](const PythonStream& self) {
              return fmt::format("<oxcart.Stream of '{}' on '{}'>",
                                 std::string(self.target.function), std::string(self.target.to));
            })
-      .def("_try_next", &PythonStream::try_next)
+      .def(
+          "_stop_waiting", [](const PythonStream& self) { self.stream.stop_waiting(); },
+          py::call_guard<NoGil>())
       .def("_notify", [](const PythonStream& self, std::shared_ptr<Mailbox> mailbox,
                          std::uint64_t ticket) {
         const NoGil released;

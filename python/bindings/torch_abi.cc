@@ -37,6 +37,8 @@ std::optional<TorchAbi> TorchAbi::find(py::handle torch) {
   abi.strided_ = strided();
   load(abi.is_conj_, "torch_is_conj");
   load(abi.is_neg_, "torch_is_neg");
+  // Not of the stable ABI, but its name says all of its signature that matters.
+  load(abi.clear_autocast_cache_, "_ZN2at8autocast11clear_cacheEv");
   return abi;
 }
 

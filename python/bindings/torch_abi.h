@@ -16,6 +16,12 @@ class TorchAbi {
   /// Nothing if this torch lacks them, or lays out its Python objects in another way.
   static std::optional<TorchAbi> find(py::handle torch);
 
+  /// Drops autocast's casts, and returns true, unless this torch lacks the means. Without the GIL.
+  bool clear_autocast_cache() const {
+    if (clear_autocast_cache_ != nullptr) clear_autocast_cache_();
+    return clear_autocast_cache_ != nullptr;
+  }
+
   // Each takes a `torch.Tensor`.
   bool is_strided(py::handle tensor) const { return ask(layout_, tensor) == strided_; }
   /// The number of its `c10::ScalarType`.
@@ -51,6 +57,7 @@ class TorchAbi {
   Getter<std::int64_t> storage_size_ = nullptr;
   Getter<bool> is_conj_ = nullptr;
   Getter<bool> is_neg_ = nullptr;
+  void (*clear_autocast_cache_)() = nullptr;
 };
 
 }  // namespace oxcart::python

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Extra = Literal["torch", "envs", "plots", "metrics", "cli", "demo"]
 
-# Torch imports this too. If it added its fork hooks while a fork waits, only half of them would run.
+# Torch imports this too. If it added its fork hooks while a fork waits, only half would run.
 importlib.import_module("concurrent.futures.thread")
 _loading_torch = threading.RLock()
 os.register_at_fork(

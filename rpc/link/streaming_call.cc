@@ -15,7 +15,7 @@ std::vector<FutureState::Callback> StreamingCall::add_item(Message item) {
   return std::exchange(on_ready_, {});
 }
 
-void StreamingCall::on_ended() {
+void StreamingCall::run_callbacks() {
   Lock lock(mutex_);
   const std::vector<Callback> due = std::exchange(on_ready_, {});
   lock.unlock();
@@ -45,7 +45,7 @@ std::optional<Message> StreamingCall::take() {
   return item;
 }
 
-bool StreamingCall::begin_wait() {
+bool StreamingCall::set_timeout(Duration timeout) {
   destination->node_state().check_not_inherited();
   for (;; std::this_thread::yield()) {  // Another thread may be moving or ending it.
     Lock lock(mutex_);
@@ -53,18 +53,23 @@ bool StreamingCall::begin_wait() {
     const std::uint64_t taken = taken_;
     lock.unlock();
     const auto [holder, present_id] = whereabouts();
-    if (holder->await_item(present_id, taken, after(Clock::now(), timeout_))) return true;
+    if (holder->await_item(present_id, taken, after(Clock::now(), timeout))) return true;
   }
 }
 
 void StreamingCall::wait_until_ready(Interrupt interrupt) {
-  for (std::uint32_t seen = signal.epoch(); begin_wait(); seen = signal.epoch()) {
-    destination->node_state().poller.wait(signal, seen, kNever, interrupt);
+  for (std::uint32_t seen = signal.epoch(); set_timeout(timeout_); seen = signal.epoch()) {
+    try {
+      destination->node_state().poller.wait(signal, seen, kNever, interrupt);
+    } catch (...) {
+      stop_waiting();
+      throw;
+    }
   }
 }
 
 void StreamingCall::on_ready(Callback callback) {
-  if (!begin_wait()) return callback();
+  if (!set_timeout(timeout_)) return callback();
   // The callback may run at once, and destroy the last reader.
   const std::shared_ptr<Destination> holder = destination;
   Lock lock(mutex_);
@@ -75,6 +80,12 @@ void StreamingCall::on_ready(Callback callback) {
   on_ready_.push_back(std::move(callback));
   lock.unlock();
   holder->node_state().poller.step_away();
+}
+
+void StreamingCall::stop_waiting() {
+  set_timeout(Duration::max());
+  destination->node_state().poller.notify_all(signal);
+  run_callbacks();
 }
 
 void StreamingCall::discard() {
@@ -94,6 +105,8 @@ void ItemReader::wait(Interrupt interrupt) const { call_->wait_until_ready(inter
 void ItemReader::on_ready(std::function<void()> callback) const {
   call_->on_ready(std::move(callback));
 }
+
+void ItemReader::stop_waiting() const { call_->stop_waiting(); }
 
 Future ItemReader::call() const { return Future(call_); }
 

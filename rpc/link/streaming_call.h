@@ -16,18 +16,19 @@ class StreamingCall final : public CallState {
 
   /// For the link, under its lock. Returns the callbacks to run once that is released.
   std::vector<Callback> add_item(Message item);
-  /// Follows the end of the call.
-  void on_ended();
+  /// Runs the callbacks that wait, as must follow the end of the call.
+  void run_callbacks();
 
   bool is_ready();
   std::optional<Message> take();
   void wait_until_ready(Interrupt interrupt);
   void on_ready(Callback callback);
+  void stop_waiting();
   void discard();
 
  private:
-  /// Starts the timeout. Returns false, and does not, if there is no need to wait.
-  bool begin_wait();
+  /// Gives the next item so long. Returns false, and does not, if there is no need to wait.
+  bool set_timeout(Duration timeout);
 
   const Duration timeout_;
   std::deque<Message> items_ OXCART_GUARDED_BY(mutex_);

@@ -48,6 +48,8 @@ void OutgoingCalls::give_up(Calls::iterator entry, ErrorKind kind, const What& w
   if (has_left) {
     ++outgoing.route->second.given_up;
     const std::uint32_t timed_out = kind == ErrorKind::kTimeout ? 1 : 0;
+    // The goodbye will end a stream, whose server should see that its reader is lost.
+    if (is_closing_ && outgoing.mode == CallMode::kStream) return;
     writer_->send_now({.kind = FrameKind::kCancel, .call = entry->first, .load = timed_out}, {});
   } else {
     forget(entry);
@@ -366,6 +368,7 @@ void OutgoingCalls::fail_backlog(ErrorKind kind, std::string_view reason, Effect
 }
 
 void OutgoingCalls::fail_all(const Error& reason, Effects& effects) {
+  is_closing_ = true;
   const ErrorKind kind = reason.kind() == ErrorKind::kOther ? ErrorKind::kCancelled : reason.kind();
   const auto what = [&reason](bool) { return fmt::format("ended: {}", reason.what()); };
   for_each_awaited([&](Calls::iterator entry) { give_up(entry, kind, what, effects); });

@@ -219,6 +219,7 @@ class OutgoingCalls {
   FrameWriter* writer_ = nullptr;
   bool sending_ = false;
   bool has_modes_ = false;
+  bool is_closing_ = false;
   std::optional<std::uint64_t> ungranted_;
   std::optional<FunctionList> functions_;  // The other end's, if it lists them.
   CallCounters counters_;

@@ -32,6 +32,8 @@ void TreeStream::on_ready(std::function<void()> callback) const {
   reader_->items.on_ready(std::move(callback));
 }
 
+void TreeStream::stop_waiting() const { reader_->items.stop_waiting(); }
+
 bool TreeStream::try_next(std::optional<Tree>& item) const {
   const rpc::ItemReader& items = reader_->items;
   std::optional<rpc::Message> message = items.take();

@@ -18,7 +18,7 @@ class SessionTurn {
   /// For a call that has no session.
   SessionTurn() = default;
   explicit SessionTurn(std::shared_ptr<ServedSession> session) : session_(std::move(session)) {}
-  SessionTurn(SessionTurn&& other) noexcept { *this = std::move(other); }
+  SessionTurn(SessionTurn&& other) noexcept = default;
   SessionTurn& operator=(SessionTurn&& other) noexcept {
     std::swap(session_, other.session_);
     std::swap(outcome_, other.outcome_);

@@ -100,7 +100,7 @@ GeneratorFunction::GeneratorFunction(Definition definition, const FunctionHost& 
 
 GeneratorFunction::~GeneratorFunction() = default;
 
-std::unique_ptr<Job> GeneratorFunction::make_job(Arrival call, rpc::TimePoint now) {
+std::unique_ptr<Job> GeneratorFunction::make_job(Arrival&& call, rpc::TimePoint now) {
   if (call.request->mode() != rpc::CallMode::kStream)
     return PlainFunction::make_job(std::move(call), now);
   ++streams_;

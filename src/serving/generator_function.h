@@ -34,7 +34,7 @@ class GeneratorFunction final : public PlainFunction {
   bool has_streams() const override OXCART_REQUIRES(pool_lock) { return streams_.load() > 0; }
 
  private:
-  std::unique_ptr<Job> make_job(Arrival call, rpc::TimePoint now) override
+  std::unique_ptr<Job> make_job(Arrival&& call, rpc::TimePoint now) override
       OXCART_REQUIRES(pool_lock);
   void make_ready(std::unique_ptr<GeneratorJob> job) OXCART_REQUIRES(pool_lock);
   void wake_stalled(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);

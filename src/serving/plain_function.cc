@@ -31,14 +31,25 @@ void PlainFunction::release(const CallOrder::Sequence& sequence) {
   });
 }
 
-void PlainFunction::enter(Arrival call) {
+void PlainFunction::enter(Arrival&& call) {
   FairShare::Ticket ticket = pool().admit(*call.request, 1);
   push({std::move(ticket), std::move(call)});
 }
 
-void PlainFunction::push(Queued queued) {
+void PlainFunction::push(Queued&& queued) {
+  if (in_order_.empty() || goes_later(queued, in_order_.back())) {
+    return in_order_.push_back(std::move(queued));
+  }
   heap_.push_back(std::move(queued));
-  if (heap_.size() > 1) std::ranges::push_heap(heap_, goes_later);
+  std::ranges::push_heap(heap_, goes_later);
+}
+
+PlainFunction::Queued PlainFunction::pop() {
+  const bool is_from_heap = is_heap_first();
+  if (is_from_heap) std::ranges::pop_heap(heap_, goes_later);
+  Queued first = std::move(is_from_heap ? heap_.back() : in_order_.front());
+  is_from_heap ? heap_.pop_back() : in_order_.pop_front();
+  return first;
 }
 
 void PlainFunction::requeue_resumed() {
@@ -49,9 +60,7 @@ void PlainFunction::requeue_resumed() {
 }
 
 std::unique_ptr<Job> PlainFunction::take(rpc::TimePoint now) {
-  std::ranges::pop_heap(heap_, goes_later);
-  Queued queued = std::move(heap_.back());
-  heap_.pop_back();
+  Queued queued = pop();
   rpc::Request& request = *queued.call.request;
   if (drop_if_unwanted(request, now)) return nullptr;
   if (paused_.is_for(request)) {
@@ -62,7 +71,7 @@ std::unique_ptr<Job> PlainFunction::take(rpc::TimePoint now) {
   return make_job(std::move(queued.call), now);
 }
 
-std::unique_ptr<Job> PlainFunction::make_job(Arrival call, rpc::TimePoint now) {
+std::unique_ptr<Job> PlainFunction::make_job(Arrival&& call, rpc::TimePoint now) {
   return std::make_unique<PlainJob>(shared_from_this(), std::move(call), now);
 }
 
@@ -71,6 +80,7 @@ void PlainFunction::remove_if(const IsOver& is_over) {
   const auto leaves = [&](const Queued& queued) { return is_over(queued.call); };
   paused_.remove_if(leaves);
   held_.remove_if(is_over);
+  std::erase_if(in_order_, leaves);
   if (std::erase_if(heap_, leaves) > 0) std::ranges::make_heap(heap_, goes_later);
 }
 

@@ -12,7 +12,7 @@ namespace oxcart {
 /// One call of a function that is not batched, from its decoding to its reply.
 class PlainJob : public Job {
  public:
-  PlainJob(std::shared_ptr<Function> function, Arrival call, rpc::TimePoint start)
+  PlainJob(std::shared_ptr<Function> function, Arrival&& call, rpc::TimePoint start)
       : function_(std::move(function)),
         request_(std::move(call.request)),
         turn_(std::move(call.turn)),

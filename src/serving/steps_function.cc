@@ -85,8 +85,10 @@ void StepsFunction::review(rpc::TimePoint now) {
   const rpc::Request* can_step = nullptr;
   for (Row& row : rows_) {
     const rpc::Request& request = row.call->request();
-    const bool is_lost = request.status(now) == rpc::Request::Status::kCallerLost;
-    if (row.call->is_over(*this, now)) {
+    const rpc::Request::Status status = request.status(now);
+    if (status == rpc::Request::Status::kWanted ? request.answered()
+                                                : row.call->is_over(*this, now)) {
+      const bool is_lost = status == rpc::Request::Status::kCallerLost;
       close(std::move(row), is_lost ? EndReason::kLost : EndReason::kClosed);
     } else if (can_step == nullptr && !request.item_flow().is_paused()) {
       can_step = &request;

@@ -86,7 +86,7 @@ class StepJob final : HasStepsHost, public BatchJob {
 
   Tree take_arguments() override {
     if (stage_) Accelerator::get().make_current(stage_->uploader().device());
-    return with_state(host.store->gather(state_owners(), rows_, std::nullopt), nullptr);
+    return with_state(host.store->gather(state_owners(), rows_, device_of(stage_)), nullptr);
   }
 
  private:

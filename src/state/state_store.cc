@@ -46,7 +46,7 @@ std::vector<std::int64_t> slots_of(StateStore::Owners owners, const HasSlot& has
 }  // namespace
 
 StateStore::StateStore(const State& state, bool is_batched, std::optional<ArrayDevice> device)
-    : is_batched_(is_batched), make_(state.initial.make) {
+    : is_batched_(is_batched), is_on_gpu_(device.has_value()), make_(state.initial.make) {
   const Tree& given = state.initial.tree;
   // With no arrays and no batch, nothing needs the state to keep its form.
   if (!make_ && !is_batched && is_plain(given)) make_ = [given] { return given; };
@@ -78,7 +78,8 @@ StateStore::StateStore(const State& state, bool is_batched, std::optional<ArrayD
   }
 }
 
-StateStore::StateStore(const Tree& batch, std::optional<ArrayDevice> device) : is_batched_(true) {
+StateStore::StateStore(const Tree& batch, std::optional<ArrayDevice> device)
+    : is_batched_(true), is_on_gpu_(device.has_value()) {
   set_outline(batch);
   for (const std::size_t node : StateOutline(batch, false).nodes) {
     const TreeNode& at = batch.structure.nodes()[node];
@@ -126,8 +127,9 @@ Tree StateStore::gather(Owners owners, std::int64_t rows, std::optional<ArrayDev
     const Column& column = columns_[nodes[node].first_leaf];
     if (column.slab) {
       Array batch = column.slab->gather(slots, buffers_);
-      const bool moves = device && *device != batch.device && can_be_on_gpu(batch);
-      out.leaf(moves ? batch.to(*device) : std::move(batch));
+      const ArrayDevice target = device.value_or(kCpu);
+      const bool moves = is_on_gpu_ && target != batch.device && can_be_on_gpu(batch);
+      out.leaf(moves ? batch.to(target) : std::move(batch));
     } else if (column.item) {
       if (is_batched_) out.open(NodeKind::kEach, owners.size());
       for (const StateRows* owner : owners) add_item_of(column, *owner, out);

@@ -45,7 +45,8 @@ class StateStore {
   /// Whether its state is one object for each session, and not one row for each slot.
   bool has_objects() const { return static_cast<bool>(make_); }
 
-  /// The owners' state, on `device` if one is given. Fillers repeat the last row up to `rows`.
+  /// The owners' state, for a worker on the GPU `device` or on the CPU. Fillers repeat the last row
+  /// up to `rows`.
   Tree gather(Owners owners, std::int64_t rows, std::optional<ArrayDevice> device);
   /// Throws `BatchError`, which names the leaf, unless `state` is like what `gather` would give.
   Update check(Tree state, Owners owners, std::int64_t rows);
@@ -67,6 +68,7 @@ class StateStore {
              std::int64_t rows) const;
 
   const bool is_batched_;
+  const bool is_on_gpu_;  // It was given a device.
   std::function<Tree()> make_;
   Structure outline_;
   Structure loose_outline_;

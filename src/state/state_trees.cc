@@ -102,7 +102,8 @@ StateOutline::StateOutline(const Tree& tree, bool is_loose) {
       nodes.push_back(node);
       return out.leaf({});
     }
-    is_loose&& at.kind == NodeKind::kList ? out.open(NodeKind::kTuple, at.arity) : out.open(at);
+    const NodeKind kind = is_loose && at.kind == NodeKind::kList ? NodeKind::kTuple : at.kind;
+    out.open(kind, at.arity, at.type_name, is_loose ? std::string_view() : at.context);
     for (std::size_t child = node + 1; child < at.end; child = all[child].end) {
       if (has_keys(at.kind)) out.key(all[child].key);
       self(self, child);

@@ -27,7 +27,8 @@ Tree with_numbers_as_arrays(const Tree& tree);
 
 /// A tree's structure, with a leaf for each Each.
 struct StateOutline {
-  /// With `is_loose`, lists count as tuples.
+  /// With `is_loose`, lists count as tuples. It leaves out contexts too, since a TensorDict's
+  /// differs between a row and a batch.
   StateOutline(const Tree& tree, bool is_loose);
 
   Structure structure;

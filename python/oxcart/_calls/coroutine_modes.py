@@ -6,7 +6,6 @@ Torch may be imported at any time, even by a handler, or never.
 import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -17,21 +16,20 @@ from oxcart._optional import imported_torch
 
 
 class _Thread(threading.local):
-    stepping: "_OwnModes | None" = None  # The work whose step began without torch.
+    stepping: "_OwnModes | None" = None  # Torch may be imported during its step.
 
 
 _thread = _Thread()
-
-
-@cache
-def _import_torch_modes() -> ModuleType:
-    from oxcart._calls import torch_modes
-
-    return torch_modes
+_loaded: ModuleType | None = None
 
 
 def _torch_modes() -> ModuleType | None:
-    return _import_torch_modes() if imported_torch() else None
+    global _loaded
+    if _loaded is None and imported_torch():
+        from oxcart._calls import torch_modes
+
+        _loaded = torch_modes
+    return _loaded
 
 
 class _OwnModes:
@@ -41,24 +39,23 @@ class _OwnModes:
     _switch: Any = None
 
     def _step(self, step: Callable[..., Any], *arguments: object) -> Any:
-        outer = _thread.stepping
-        if not self._switch_on():
-            _thread.stepping = self
+        outer, _thread.stepping = _thread.stepping, self
+        self._switch_on()
         try:
             return step(*arguments)
         finally:
             _thread.stepping = outer
-            if self._switch:
-                self._modes, self._switch = _to_keep(self._switch.undo()), None
+            if self._switch and _loaded:
+                modes, self._switch = _loaded.undo(self._switch), None
+                self._modes = modes if modes.stream is None else _to_keep(modes)
 
-    def _switch_on(self) -> bool:
-        if not (modes := _torch_modes()):
-            return False
-        if not self._switch:
+    def _switch_on(self) -> None:
+        if self._switch or not (modes := _loaded or _torch_modes()):
+            return
+        if self._modes is None:
             skip_in_this_thread()
-            # One that is older than torch's import has set no mode, but for a handler's.
-            self._switch = modes.Switch(self._modes, bool(self._modes) or serving() is None)
-        return True
+        # One that is older than torch's import has set no mode, but for a handler's.
+        self._switch = modes.switch(self._modes, self._modes is None and serving() is None)
 
 
 class WithOwnModes(_OwnModes, Coroutine[Any, Any, Any]):
@@ -107,8 +104,6 @@ class OwnGenerator(_OwnModes):
 
 def _to_keep(modes: Any) -> Any:
     """A loop's own tasks keep no device. They would go back to GPU 0, and make a context there."""
-    if modes.stream is None:
-        return modes
     is_users = serving() or threading.current_thread() is threading.main_thread()
     return modes if is_users else modes._replace(stream=None)
 

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from oxcart import _core, _exit
 from oxcart._calls.coroutine_modes import WithOwnModes
 from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import task_context
-from oxcart._optional import imported_torch
 
 _SWEEP_EVERY = 0.1  # Seconds between looks for handlers whose callers have given up.
 
@@ -78,8 +77,7 @@ class EventLoop:
         task_context.set(run.context())
         task = asyncio.current_task(self._loop)
         assert task is not None
-        start_handler(stream)  # A state is gathered on this stream.
-        had_torch = imported_torch()
+        had_torch = start_handler(stream)  # A state is gathered on this stream.
         if (arguments := run.start()) is None:
             return
         self._awaiting[task] = run
@@ -88,9 +86,9 @@ class EventLoop:
             if not had_torch:  # An argument may have imported it.
                 start_handler(stream)
             result = function(*arguments[0], **arguments[1])
-            if asyncio.iscoroutine(result):
+            if isinstance(result, Coroutine):
                 result = await (result if overlaps else self._loop.create_task(result))
-            if run.is_stream():
+            if run.streams(result):
                 return await self._stream(result, run)
         except BaseException as error:
             run.fail(error)
@@ -114,7 +112,7 @@ class EventLoop:
                 if not run.wanted():
                     self._awaiting[asyncio.current_task()] = None  # type: ignore[index]
                     raise asyncio.CancelledError
-        run.reply(None)
+        run.end_stream()
 
     def _cancel_unwanted(self) -> None:
         """Or a handler that waits for ever would hold its call's memory and credit for ever."""

@@ -22,13 +22,17 @@ def make_current(stream: Any) -> None:
         torch.cuda.set_stream(stream)
 
 
-def start_handler(stream: Any = None) -> None:
-    """Turns gradients off, and makes `stream` current. For a worker, the core calls it."""
+def start_handler(stream: Any = None) -> bool:
+    """Turns gradients off, and makes `stream` current. For a worker, the core calls it.
+
+    Returns whether torch has been imported.
+    """
     if torch := imported_torch():
         skip_in_this_thread()
         torch.get_num_threads()  # The first such call gives a thread the program's setting.
-        torch.set_grad_enabled(False)
+        torch._C._set_grad_enabled(False)
         make_current(stream)
+    return torch is not None
 
 
 @contextmanager

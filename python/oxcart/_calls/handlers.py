@@ -167,17 +167,23 @@ def _method_names(cls: type) -> list[str]:
     ]
 
 
+def _layers(function: Any) -> list[Any]:
+    """What a call runs, from the outside in."""
+    inner = function.func if isinstance(function, partial) else inspect.unwrap(function)
+    if inner is function and _module_base(type(function)):
+        inner = function.forward
+    return [function, type(function).__call__, *(_layers(inner) if inner is not function else ())]
+
+
 def _is_async(function: Callable[..., Any]) -> bool:
-    layers = function, inspect.unwrap(function), type(function).__call__
+    layers = _layers(function)
     return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in layers)
 
 
 def _yields(function: Callable[..., Any]) -> Literal["no", "yes", "maybe"]:
     """A decorator may pass a generator on, or use it up."""
-    if _is_generator(function) or _is_generator(type(function).__call__):
-        return "yes"
-    inner = function.forward if _module_base(type(function)) else function  # type: ignore[attr-defined]
-    return "maybe" if _is_generator(inspect.unwrap(inner)) else "no"
+    found = [_is_generator(layer) for layer in _layers(function)]
+    return "yes" if any(found[:2]) else "maybe" if any(found) else "no"
 
 
 def _is_generator(function: Callable[..., Any]) -> bool:
@@ -231,7 +237,7 @@ def _check_paths(name: str, batch: Batching, signature: Signature) -> None:
 
 
 def _taking_names(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    """The core gives a batched function every argument but its state by name. See `Signature` there."""
+    """The core names every argument of a batched function but its state. See its `Signature`."""
     parameters = signature.parameters.values()
     positional = [p.name for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
     rest = next((p.name for p in parameters if p.kind == Parameter.VAR_POSITIONAL), "")

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -294,5 +294,4 @@ class Peer(_core.Peer):
     def _await_result(self, future: _core.Future) -> Generator[Any, None, Any]:
         return result_of(future).__await__()
 
-    def _await_item(self, stream: _core.Stream) -> Coroutine[Any, Any, Any]:
-        return next_item(stream)
+    _await_item = staticmethod(next_item)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -60,7 +60,6 @@ _STACKS = (
 )
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _AUTOCAST_DEVICES = sorted({"cpu", "cuda", _ACCELERATOR.type if _ACCELERATOR else "cpu"})
-_NO_STACKS: tuple[tuple[Any, ...], ...] = ((), (), ())
 _has_function_modes, _has_dispatch_modes, _has_hooks = (stack.has_items for stack in _STACKS)
 
 
@@ -75,47 +74,71 @@ class Modes(NamedTuple):
     stream: torch.cuda.Stream | None  # It names the current device too.
 
 
+def _plain(gradients: bool) -> Modes:
+    dtypes = tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES))
+    return Modes(gradients, False, (False,) * len(dtypes), dtypes, 0, True, ((), (), ()), None)
+
+
+_PLAIN = _plain(False), _plain(True)
+
+
 def read() -> Modes:
-    """Each step of a coroutine calls it twice, so it makes no call in Python that it can avoid."""
+    """Each step of a coroutine calls it twice, so the usual answer takes few questions."""
     torch.autocast_increment_nesting()
-    has_stacks = _has_function_modes() or _has_dispatch_modes() or _has_hooks()
-    fields = (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        tuple(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
-        tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)),
-        torch.autocast_decrement_nesting(),
-        torch.is_autocast_cache_enabled(),
-        tuple(stack.read() for stack in _STACKS) if has_stacks else _NO_STACKS,
-        current_stream() if torch.cuda.is_initialized() else None,
-    )
-    return tuple.__new__(Modes, fields)
+    depth = torch.autocast_decrement_nesting()
+    if (
+        depth
+        or torch._C._is_any_autocast_enabled()
+        or torch.is_inference_mode_enabled()
+        or _has_function_modes()
+        or _has_dispatch_modes()
+        or _has_hooks()
+        or not torch.is_autocast_cache_enabled()
+    ):
+        return Modes(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            tuple(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
+            tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)),
+            depth,
+            torch.is_autocast_cache_enabled(),
+            tuple(stack.read() for stack in _STACKS),
+            current_stream(),
+        )
+    plain = _PLAIN[torch.is_grad_enabled()]
+    return plain._replace(stream=current_stream()) if torch.cuda.is_initialized() else plain
 
 
-class Switch:
+Switch: TypeAlias = tuple[Modes, Any]  # The thread's modes, and the guard of its inference mode.
+
+
+def switch(modes: Modes | None, gradients: bool) -> Switch:
     """Gives the calling thread `modes` until `undo`. With none, it sets only `gradients`."""
-
-    def __init__(self, modes: Modes | None, gradients: bool) -> None:
-        self._outer = outer = read()
-        own = modes or outer
-        if own.stream != outer.stream:
-            make_current(own.stream)
-        # Inference mode has no setter. Its guard, on leaving, undoes any that was entered since.
-        self._guard = torch._C._InferenceMode(own.inference)
-        self._guard.__enter__()
-        torch._C._set_grad_enabled(modes.gradients if modes else gradients)
+    outer = read()
+    own = modes or outer
+    if own.stream != outer.stream:
+        make_current(own.stream)
+    # Inference mode has no setter. Its guard, on leaving, undoes any that was entered since.
+    guard: Any = torch._C._InferenceMode(own.inference)
+    guard.__enter__()
+    torch._C._set_grad_enabled(modes.gradients if modes else gradients)
+    if own.autocast_depth or own is not outer:
         _write(own, outer)
+    return outer, guard
 
-    def undo(self) -> Modes:
-        """Returns the modes that the thread had come to have."""
-        inner, outer = read(), self._outer
+
+def undo(made: Switch) -> Modes:
+    """Returns the modes that the thread had come to have."""
+    outer, guard = made
+    inner = read()
+    if inner is not outer:
         _write(outer, inner)
-        self._guard.__exit__(None, None, None)
-        if inner.stream is not None and inner.stream != outer.stream:
-            # The device stays, since to select a GPU that nobody uses makes a context on it.
-            is_same = outer.stream is not None and outer.stream.device == inner.stream.device
-            make_current(outer.stream if is_same else torch.cuda.default_stream())
-        return inner
+    guard.__exit__(None, None, None)
+    if inner.stream is not None and inner.stream != outer.stream:
+        # The device stays, since to select a GPU that nobody uses makes a context on it.
+        is_same = outer.stream is not None and outer.stream.device == inner.stream.device
+        make_current(outer.stream if is_same else torch.cuda.default_stream())
+    return inner
 
 
 def _write(modes: Modes, present: Modes) -> None:

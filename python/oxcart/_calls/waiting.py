@@ -85,7 +85,11 @@ async def result_of(future: _core.Future) -> Any:
 async def next_item(stream: _core.Stream) -> Any:
     """A wait that is cancelled takes no item, and leaves the stream open."""
     while (items := stream._try_next()) is None:
-        await ready(stream)
+        try:
+            await ready(stream)
+        except asyncio.CancelledError:
+            stream._stop_waiting()
+            raise
     if not items:
         raise StopAsyncIteration
     return items[0]

@@ -21,8 +21,9 @@ class TreeStream {
 
   /// Waits until an item has come, or the call has ended.
   void wait(Interrupt interrupt = nullptr) const;
-  /// See `rpc::ItemReader::on_ready`.
+  // See `rpc::ItemReader` for these two.
   void on_ready(std::function<void()> callback) const;
+  void stop_waiting() const;
   /// Returns false if it would have to wait. Otherwise it sets `item` to the next one, or to
   /// nothing after the last. It throws the call's error once, after the items.
   bool try_next(std::optional<Tree>& item) const;

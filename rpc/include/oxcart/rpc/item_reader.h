@@ -28,6 +28,8 @@ class ItemReader {
   void wait(Interrupt interrupt = nullptr) const;
   /// Runs `callback` once, when it `is_ready`. The callback must neither block nor throw.
   void on_ready(std::function<void()> callback) const;
+  /// Stops the timeout, for a reader that has given up its wait. Other waiters wake, and wait anew.
+  void stop_waiting() const;
 
   /// It ends after the last item.
   Future call() const;
