@@ -165,7 +165,9 @@ def _deliver(loop: asyncio.AbstractEventLoop, queue: _core.RunQueue) -> None:
 async def _as_async(items: Iterable[Any]) -> AsyncGenerator[Any, None]:
     try:
         for item in items:
-            yield item
+            held = [item]  # A name would keep the item for as long as the reader lags.
+            del item
+            yield held.pop()
     finally:
         if isinstance(items, Generator):
             items.close()

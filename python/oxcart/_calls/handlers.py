@@ -129,9 +129,10 @@ def _with_batch(definition: Definition, batch: Batching) -> Definition:
 
 
 def _without_state(name: str, signature: Signature) -> Signature:
-    first, *rest = [*signature.parameters.values()] or [None]
-    if first is None or first.kind > Parameter.VAR_POSITIONAL:
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].kind > Parameter.VAR_POSITIONAL:
         raise TypeError(f"{name!r} has a State, so it must take that as its first argument")
+    first, *rest = parameters
     return signature if first.kind == first.VAR_POSITIONAL else signature.replace(parameters=rest)
 
 
@@ -169,9 +170,9 @@ def _method_names(cls: type) -> list[str]:
 
 def _layers(function: Any) -> list[Any]:
     """What a call runs, from the outside in."""
-    inner = function.func if isinstance(function, partial) else inspect.unwrap(function)
+    inner: Any = function.func if isinstance(function, partial) else inspect.unwrap(function)
     if inner is function and _module_base(type(function)):
-        inner = function.forward
+        inner = inner.forward
     return [function, type(function).__call__, *(_layers(inner) if inner is not function else ())]
 
 

@@ -80,6 +80,7 @@ def _plain(gradients: bool) -> Modes:
 
 
 _PLAIN = _plain(False), _plain(True)
+_cuda: Any = torch.cuda
 
 
 def read() -> Modes:
@@ -106,7 +107,7 @@ def read() -> Modes:
             current_stream(),
         )
     plain = _PLAIN[torch.is_grad_enabled()]
-    return plain._replace(stream=current_stream()) if torch.cuda.is_initialized() else plain
+    return plain._replace(stream=current_stream()) if _cuda.is_initialized() else plain
 
 
 Switch: TypeAlias = tuple[Modes, Any]  # The thread's modes, and the guard of its inference mode.

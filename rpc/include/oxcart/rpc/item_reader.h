@@ -26,7 +26,7 @@ class ItemReader {
 
   /// Reads the node's links until it `is_ready`.
   void wait(Interrupt interrupt = nullptr) const;
-  /// Runs `callback` once, when it `is_ready`. The callback must neither block nor throw.
+  /// Runs `callback` once, when it `is_ready` or at `stop_waiting`. It must not block or throw.
   void on_ready(std::function<void()> callback) const;
   /// Stops the timeout, for a reader that has given up its wait. Other waiters wake, and wait anew.
   void stop_waiting() const;
