@@ -23,9 +23,13 @@ endfunction()
 oxcart_add_test(rpc oxcart_rpc)
 if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
-  # The exception: it simulates millions of calls.
-  set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
-                              PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${OXCART_SANITIZE}>,-Og,-O2>)
+  set(seeds 100)
+  if(NOT OXCART_SANITIZE)
+    set(seeds 500)
+    # The exception: it simulates millions of calls.
+    set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
+                                PROPERTIES COMPILE_OPTIONS -O2)
+  endif()
   oxcart_add_test(runtime oxcart)
   target_link_options(runtime_test PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
 
@@ -35,7 +39,7 @@ if(NOT OXCART_RPC_ONLY)
                                                $<TARGET_PROPERTY:oxcart,SOURCE_DIR>)
   target_link_libraries(simulator PRIVATE oxcart::core oxcart::_fmt)
   add_dependencies(cpp_tests simulator)
-  add_test(NAME simulator COMMAND simulator $<IF:$<BOOL:${OXCART_SANITIZE}>,100,500>)
+  add_test(NAME simulator COMMAND simulator ${seeds})
   set_tests_properties(simulator PROPERTIES TIMEOUT 600)
 endif()
 if(TARGET oxcart_libtorch)
