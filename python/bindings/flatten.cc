@@ -311,6 +311,10 @@ class Flattener {
 
   void add_pickled(py::handle object) {
     std::string type = type_name_of(object);
+    if (PyAsyncGen_CheckExact(object.ptr())) {
+      throw EncodeError(
+          "it is an async generator; to stream its items, a handler must `yield` them");
+    }
     if (PyCoro_CheckExact(object.ptr()) || PyGen_Check(object.ptr())) {
       throw EncodeError("it is a " + type + " that has not run; await it, or make a list of it" +
                         (PyGen_Check(object.ptr())

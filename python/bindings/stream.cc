@@ -21,6 +21,8 @@ struct PythonStream {
 
   // Null after the last item.
   py::object next() const {
+    // A consumer in C, such as `list`, never looks for Ctrl-C, and each wait may be too short to.
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     std::optional<Tree> item;
     while (!stream.try_next(item)) without_gil([this] { stream.wait(check_signals); });
     return item ? to_item(*item) : py::object();
@@ -54,6 +56,15 @@ py::object await_item(py::handle self, const CallArguments& /*none*/) {
   return call_fast(instance_of<PythonStream>(self).target.peer.attr(name), self);
 }
 
+py::object as_coroutine(py::handle result) {
+  return call(py::module_::import("asyncio").attr("sleep"), 0, result);
+}
+
+py::object close_in_coroutine(const PythonStream& self) {
+  self.close();
+  return as_coroutine(py::none());
+}
+
 // These run for each item, so they go without pybind11's dispatch.
 void set_up_iterator(PyHeapTypeObject* type) {
   type->as_async.am_aiter = PyObject_SelfIter;
@@ -82,6 +93,10 @@ void bind_stream(py::module_& module) {
            "Cancels the call. Leaving a `with` block or dropping the stream does so too.")
       .def("__enter__", [](const py::object& self) { return self; })
       .def("__exit__", [](const PythonStream& self, const py::args&) { self.close(); })
+      .def("aclose", &close_in_coroutine, "Like `close`, for `contextlib.aclosing`.")
+      .def("__aenter__", &as_coroutine)
+      .def("__aexit__",
+           [](const PythonStream& self, const py::args&) { return close_in_coroutine(self); })
       .def("__repr__",
            [](const PythonStream& self) {
              return fmt::format("<oxcart.Stream of '{}' on '{}'>",

@@ -29,7 +29,7 @@ class OpenSession {
   };
 
   /// Waits for the server.
-  static std::shared_ptr<OpenSession> open(rpc::Node& node, std::string_view to, Terms terms,
+  static std::shared_ptr<OpenSession> open(rpc::Node& node, std::string_view to, const Terms& terms,
                                            Interrupt interrupt);
 
   OpenSession(rpc::BoundLink link, std::uint64_t id, Terms terms);

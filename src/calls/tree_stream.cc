@@ -46,7 +46,10 @@ bool TreeStream::try_next(std::optional<Tree>& item) const {
     return true;
   }
   const rpc::Error* const error = items.call().error();
-  if (!reader_->is_over.exchange(true) && error != nullptr) throw rpc::Error(*error);
+  // A stream that was cut short must not look complete to a reader that tries again.
+  const bool is_repeated = error != nullptr && error->kind() != rpc::ErrorKind::kRemote;
+  const bool was_over = is_repeated ? reader_->is_over.load() : reader_->is_over.exchange(true);
+  if (!was_over && error != nullptr) throw rpc::Error(*error);
   item.reset();
   return true;
 }

@@ -184,8 +184,7 @@ void BatchedFunction::release(const CallOrder::Sequence& sequence) {
 
 void BatchedFunction::enter(std::shared_ptr<BatchedCall> call) {
   call->queue_state().ticket = pool().admit(call->request(), call->rows());
-  // Only a full batch will do, and the calls that fill it may come after any that waited for it.
-  if (batching_.max_wait == rpc::Duration::max()) call->queue_state().place = nullptr;
+  if (may_be_passed()) call->queue_state().place = nullptr;
   push(std::move(call));
 }
 

@@ -42,6 +42,12 @@ class BatchedFunction : public Function {
   void set_hurried(bool is_hurried) override OXCART_REQUIRES(pool_lock) {
     policy_.set_hurried(is_hurried);
   }
+  /// Whether a call that is queued now may wait for so long that an actor's later calls must pass
+  /// it.
+  virtual bool may_be_passed() const OXCART_REQUIRES(pool_lock) {
+    // Only a full batch will do, and the calls that fill it may come after any that waited for it.
+    return batching_.max_wait == rpc::Duration::max();
+  }
   void set_room(std::int64_t rows) OXCART_REQUIRES(pool_lock) { policy_.set_room(rows); }
 
   BatchTools tools_;

@@ -32,6 +32,9 @@ class StepsFunction final : public BatchedFunction {
 
   std::unique_ptr<BatchJob> make_job(BatchJob::Calls calls) override OXCART_REQUIRES(pool_lock);
   void set_hurried(bool is_hurried) override OXCART_REQUIRES(pool_lock);
+  bool may_be_passed() const override OXCART_REQUIRES(pool_lock) {
+    return BatchedFunction::may_be_passed() || static_cast<std::int64_t>(queued()) >= room();
+  }
 
   std::int64_t room() const OXCART_REQUIRES(pool_lock) {
     return tools_.limits.max_size - slots_.in_use();

@@ -26,7 +26,8 @@ std::vector<bool> read_done(const Tree& done, std::size_t calls, std::int64_t ro
   std::vector<bool> flags;
   for (const Leaf& leaf : done.leaves) add_flags(leaf, flags);
   const bool is_lone = done.structure.nodes().front().kind == NodeKind::kLeaf;
-  if (is_lone && std::holds_alternative<Value>(done.leaves.front()))
+  if (is_lone &&
+      (std::holds_alternative<Value>(done.leaves[0]) || shape_of(done.leaves[0]).empty()))
     flags.resize(calls, flags.front());
   if (flags.size() != calls && std::ssize(flags) != rows) {
     throw BatchError(

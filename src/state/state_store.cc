@@ -153,7 +153,8 @@ StateStore::Update StateStore::check(Tree state, Owners owners, std::int64_t row
     const StateOutline outline(state, true);
     if (!loose_outline_.matches(outline.structure)) {
       throw BatchError(
-          fmt::format("the handler's state differs from the one that is kept in structure {}",
+          fmt::format("the handler's state differs from the one that is kept in structure {}. Its "
+                      "form is fixed, and a list counts as a tuple",
                       loose_outline_.difference(outline.structure)));
     }
     const std::span<const std::size_t> ours = loose_outline_.sorted_leaves();

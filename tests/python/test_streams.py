@@ -161,7 +161,8 @@ def test_the_timeout_runs_only_while_the_reader_waits_and_cancels_the_call(count
     assert caught.value.may_have_run
     counter.gate.open()
     counter.wait_for_ends("a")
-    assert list(stream) == []
+    with pytest.raises(oxcart.Timeout):
+        next(stream)
 
 
 def test_a_stream_may_outlast_its_timeout(server, client):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from oxcart import _core, _exit
 from oxcart._calls.coroutine_modes import WithOwnModes
@@ -17,6 +17,9 @@ from oxcart._calls.handler_modes import start_handler
 from oxcart._calls.running import task_context
 
 _SWEEP_EVERY = 0.1  # Seconds between looks for handlers whose callers have given up.
+
+# The handlers that await. One that has been cancelled has no run here.
+_Awaiting: TypeAlias = dict[asyncio.Task[Any], _core.HandlerRun | None]
 
 
 class EventLoop:
@@ -26,8 +29,7 @@ class EventLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_task_with_own_modes)
         self._context = contextvars.Context()
-        # The handlers that await. One that has been cancelled has no run here.
-        self._awaiting: dict[asyncio.Task[Any], _core.HandlerRun | None] = {}
+        self._awaiting: _Awaiting = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._stopped = asyncio.Event()
         self.queue = _core.RunQueue()
@@ -57,7 +59,7 @@ class EventLoop:
         def call() -> None:
             try:
                 outcome.set_result(function(*arguments))
-            except Exception as error:
+            except BaseException as error:
                 outcome.set_exception(error)
 
         with suppress(RuntimeError):
@@ -69,7 +71,9 @@ class EventLoop:
         outcome.result()
 
     def _take_thread(self) -> threading.Thread:
-        return _exit.start_thread("oxcart-async", partial(_run_until, self._loop, self._stopped))
+        return _exit.start_thread(
+            "oxcart-async", partial(_run_until, self._loop, self._stopped, self._awaiting)
+        )
 
     async def _serve(
         self, function: Callable[..., Any], overlaps: bool, stream: object, run: _core.HandlerRun
@@ -151,7 +155,7 @@ class MainLoop(EventLoop):
         """Until `stop`, or until a signal handler or a task raises what would end a program."""
         asyncio.set_event_loop(self._loop)  # `asyncio.run` in a constructor has unset it.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stopped.wait())
+            runner.run(_until_stopped(self._stopped, self._awaiting))
 
     def _take_thread(self) -> threading.Thread:
         asyncio.set_event_loop(self._loop)
@@ -185,13 +189,26 @@ def _has_yet_to_start(task: asyncio.Task[Any]) -> bool:
     return hasattr(work, "cr_frame") and inspect.getcoroutinestate(work) == inspect.CORO_CREATED
 
 
-def _run_until(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event) -> None:
+async def _until_stopped(stopped: asyncio.Event, awaiting: _Awaiting) -> None:
+    """A runner cancels all tasks as it ends, which would cut short those that are cleaning up."""
+    await stopped.wait()
+    if cleaning := {task for task, run in awaiting.items() if run is None}:
+        others = asyncio.all_tasks() - cleaning - {asyncio.current_task()}
+        awaiting.update(dict.fromkeys(awaiting))
+        for task in others:
+            task.cancel()
+        await asyncio.wait(cleaning | others)
+
+
+def _run_until(
+    loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, awaiting: _Awaiting
+) -> None:
     start_handler()  # For the callbacks that handlers schedule.
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         while not stopped.is_set():
             # A task that a handler has started may raise these, which asyncio lets through.
             with suppress(SystemExit, KeyboardInterrupt):
-                runner.run(stopped.wait())
+                runner.run(_until_stopped(stopped, awaiting))
 
 
 def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, queue: _core.RunQueue) -> None:

@@ -1,5 +1,6 @@
 """Turns functions and objects into definitions for the core."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
@@ -138,7 +139,17 @@ def _without_state(name: str, signature: Signature) -> Signature:
 
 def _on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a batch that may run again: it must not find its objects changed by the first run."""
-    return lambda state, /, **named: function(copy.deepcopy(state), **named)
+
+    def call(state: Any, /, **named: Any) -> Any:
+        try:
+            copied = copy.deepcopy(state)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"isolate_errors needs a state that can be deep-copied: {error}"
+            ) from None
+        return function(copied, **named)
+
+    return call
 
 
 def define_methods(obj: object) -> list[Definition]:
@@ -169,7 +180,12 @@ def _method_names(cls: type) -> list[str]:
 
 
 def _layers(function: Any) -> list[Any]:
-    """What a call runs, from the outside in."""
+    """What a call runs, from the outside in. A context manager's generator does not count."""
+    if (
+        getattr(function, "__globals__", None) is vars(contextlib)
+        and "helper" in function.__code__.co_name
+    ):
+        return [function]
     inner: Any = function.func if isinstance(function, partial) else inspect.unwrap(function)
     if inner is function and _module_base(type(function)):
         inner = inner.forward

@@ -66,5 +66,5 @@ def _check_on_close(on_close: OnClose | None) -> None:
 
 
 def _check_plain(name: str, value: object) -> None:
-    if inspect.iscoroutinefunction(value):
+    if any(map(inspect.iscoroutinefunction, (value, type(value).__call__))):
         raise TypeError(f"{name} must be a plain function, not an async one")

@@ -25,7 +25,8 @@ class TreeStream {
   void on_ready(std::function<void()> callback) const;
   void stop_waiting() const;
   /// Returns false if it would have to wait. Otherwise it sets `item` to the next one, or to
-  /// nothing after the last. It throws the call's error once, after the items.
+  /// nothing after the last. It throws the call's error after the items, and a handler's own only
+  /// once.
   bool try_next(std::optional<Tree>& item) const;
   /// Cancels the call. It then has no more items.
   void close() const;
