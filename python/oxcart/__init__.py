@@ -39,13 +39,22 @@ from oxcart._errors import (
 from oxcart._learning.accumulator import Accumulator
 from oxcart._learning.groups import Broker, Group
 from oxcart._learning.launch import Placement, placement
+from oxcart._rollouts.advantages import advantages
 from oxcart._trees.containers import Each, Same, register
 
 if _typing.TYPE_CHECKING:
     from oxcart._envs.pool import EnvPool
+    from oxcart._rollouts.rollout import Rollout
 else:
 
     def __getattr__(name: str) -> type:  # Most programs never need Gymnasium.
+        if name == "Rollout":
+            with _optional.extra("envs"):
+                import oxcart._envs.plan  # noqa: F401
+            with _optional.extra("torch"):
+                from oxcart._rollouts.rollout import Rollout
+
+            return Rollout
         if name != "EnvPool":
             raise AttributeError(f"module 'oxcart' has no attribute {name!r}")
         with _optional.extra("envs"):
@@ -89,6 +98,7 @@ __all__ = [
     "Remote",
     "RemoteError",
     "RemoteFunction",
+    "Rollout",
     "Same",
     "Session",
     "SessionLost",
@@ -97,6 +107,7 @@ __all__ = [
     "Stream",
     "Subscription",
     "Timeout",
+    "advantages",
     "batched",
     "chunked",
     "cmake_prefix_path",

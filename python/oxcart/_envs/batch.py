@@ -3,6 +3,7 @@
 Leaves of other spaces, such as Text or Graph, are *loose*: they travel in notes.
 """
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -59,6 +60,14 @@ class _Field:
         self._space = space
         self.leaves = [_Leaf(root, path, leaf) for path, leaf in _leaves_of(space, ())]
 
+    def copy(self) -> "_Field":
+        other = copy.copy(self)
+        other.leaves = [copy.copy(leaf) for leaf in self.leaves]
+        return other
+
+    def columns(self) -> list[NDArray[Any]]:
+        return [leaf.column for leaf in self.leaves if leaf.column is not None]
+
     def only_column(self) -> NDArray[Any] | None:
         """None unless the space is one array."""
         return self.leaves[0].column if self.leaves and not self.leaves[0].path else None
@@ -68,7 +77,7 @@ class _Field:
             values[0] if values and not self.leaves[0].path else _build(self._space, iter(values))
         )
 
-    def of_env(self, env: int, loose: Loose) -> Any:
+    def of_env(self, env: int | slice, loose: Loose) -> Any:
         """A tree that is the caller's to keep."""
         return self.build(
             [
@@ -97,43 +106,88 @@ def _build(space: Space[Any], values: Iterator[Any]) -> Any:
 
 
 class Batch:
-    """The pool and each worker have one, over the same memory. The pool's makes that memory."""
+    """The pool and each worker have one, over the same memory. The pool's makes that memory.
+
+    It holds so many `steps` of `rows`. Its columns are those of the step that `seek` has chosen.
+    """
 
     def __init__(
-        self, of: Spaces, envs: int, end: _core.EnvChannel | _core.EnvWorkerChannel
+        self,
+        of: Spaces,
+        rows: int,
+        end: _core.EnvChannel | _core.EnvWorkerChannel,
+        steps: int = 1,
+        info_keys: Sequence[str] = (),
+        counters: int = 0,
     ) -> None:
         self.observations = _Field("observation", of.observation)
         self.actions = _Field("actions", of.action)
-        arrays = [
+        self._info_keys = info_keys
+        self._arrays = [
             leaf
             for leaf in self.observations.leaves + self.actions.leaves
             if isinstance(leaf.space, _ARRAY_SPACES)
         ]
-        kinds: list[tuple[tuple[int, ...], DTypeLike]] = [((), np.float64), ((), bool), ((), bool)]
-        kinds += [(leaf.shape, np.dtype(leaf.space.dtype)) for leaf in arrays]
-        offsets = [0]
+        kinds: list[tuple[tuple[int, ...], DTypeLike]] = [((), np.float64), *[((), bool)] * 4]
+        kinds += [((), np.float64)] * len(info_keys)
+        kinds += [(leaf.shape, np.dtype(leaf.space.dtype)) for leaf in self._arrays]
+        self._places: list[tuple[tuple[int, ...], DTypeLike, int]] = []
+        offset = counters * _CACHE_LINE
         for shape, dtype in kinds:
-            size = envs * math.prod(shape) * np.dtype(dtype).itemsize
-            offsets.append(offsets[-1] + size + -size % _CACHE_LINE)
+            self._places.append(((steps, rows, *shape), dtype, offset))
+            size = steps * rows * math.prod(shape) * np.dtype(dtype).itemsize
+            offset += size + -size % _CACHE_LINE
         if isinstance(end, _core.EnvChannel):
-            end.make_batch(offsets[-1])
-        self.rewards, self.terminations, self.truncations, *columns = (
-            np.ndarray[Any, Any]((envs, *shape), dtype, memoryview(end), offset)
-            for (shape, dtype), offset in zip(kinds, offsets, strict=False)
-        )
-        for leaf, column in zip(arrays, columns, strict=True):
+            end.make_batch(offset)
+        self.memory = memoryview(end)
+        # Each counter is a few integers, on a cache line of its own.
+        self.counters = np.ndarray[Any, Any]((counters, _CACHE_LINE // 8), np.int64, self.memory)
+        self._all_steps = self._columns_in(self.memory)
+        self.seek(0)
+
+    def seek(self, step: int) -> None:
+        self._show([column[step] for column in self._all_steps])
+
+    def over(self, memory: Any, steps: slice) -> "Batch":
+        """A batch whose columns have these steps on dim 0, and keep `memory` alive."""
+        other = copy.copy(self)
+        other.observations, other.actions = self.observations.copy(), self.actions.copy()
+        leaves = other.observations.leaves + other.actions.leaves
+        other._arrays = [leaf for leaf in leaves if leaf.column is not None]
+        other._show([column[steps] for column in self._columns_in(memory)])
+        return other
+
+    def copy_step(self, source: int, target: int, rows: slice) -> None:
+        for column in self._all_steps:
+            column[target, rows] = column[source, rows]
+
+    def refuse_loose_leaves(self, user: str) -> None:
+        for leaf in self.observations.leaves + self.actions.leaves:
+            if leaf.column is None:
+                raise ValueError(f"{user} needs spaces of arrays, but {leaf.name} is {leaf.space}")
+
+    def _columns_in(self, memory: Any) -> list[NDArray[Any]]:
+        return [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in self._places]
+
+    def _show(self, columns: list[NDArray[Any]]) -> None:
+        # `valid` and `first` are as in an unroll. A pool needs them only for agents.
+        self.rewards, self.terminations, self.truncations, self.valid, self.first, *rest = columns
+        self.infos = dict(zip(self._info_keys, rest, strict=False))
+        for leaf, column in zip(self._arrays, rest[len(self._info_keys) :], strict=True):
             leaf.column = column
 
-    def put_observation(self, env: int, observation: Any) -> Loose:
+    def put_observation(self, env: int | slice, observation: Any) -> Loose:
+        """A slice takes a vector env's."""
         loose = {}
+        rows = (env.stop - env.start,) if isinstance(env, slice) else ()
         for leaf in self.observations.leaves:
             value, column = leaf.pick(observation) if leaf.path else observation, leaf.column
             if column is None:
                 loose[leaf.path] = value
                 continue
             array = np.asarray(value)
-            if array.shape != leaf.shape:
-                leaf.check_shape(array, leaf.shape)
+            if array.shape != rows + leaf.shape:
+                leaf.check_shape(array, rows + leaf.shape)
             if array.dtype != column.dtype:
                 array = _as_observation(leaf.name, array, column.dtype)
             column[env] = array
@@ -152,8 +206,11 @@ class Batch:
             values.append(concatenate(leaf.space, items, out))
         return self.observations.build(values)
 
-    def put_actions(self, rows: Rows, count: int, actions: Any) -> list[Loose]:
-        """Returns an item for each of the rows, or none if no leaf is loose."""
+    def put_actions(self, rows: Rows, count: int, actions: Any, may_round: bool) -> list[Loose]:
+        """Returns an item for each of the rows, or none if no leaf is loose.
+
+        Floats of another precision than their space's are loose too, unless it `may_round` them.
+        """
         loose: dict[Path, list[Any]] = {}
         for leaf in self.actions.leaves:
             value = leaf.pick(actions)
@@ -164,9 +221,10 @@ class Batch:
                 continue
             array = _as_array(leaf.name, value)
             leaf.check_shape(array, (count, *leaf.shape))
-            if array.dtype == leaf.column.dtype:
+            are_floats = array.dtype.kind == leaf.column.dtype.kind == "f"
+            if array.dtype == leaf.column.dtype or (are_floats and may_round):
                 leaf.column[rows] = array
-            elif array.dtype.kind == leaf.column.dtype.kind == "f":
+            elif are_floats:
                 loose[leaf.path] = list(array)  # Rounding them would change the env's results.
             else:
                 leaf.column[rows] = _checked(leaf.name, array, leaf.column.dtype)
@@ -174,7 +232,7 @@ class Batch:
 
 
 def copy_of(column: NDArray[Any], rows: Rows) -> NDArray[Any]:
-    return column.copy() if isinstance(rows, slice) else column[rows]
+    return column[rows].copy() if isinstance(rows, slice) else column[rows]
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any]:

@@ -56,11 +56,11 @@ def describe_failure(error: BaseException) -> str:
     return f"raised {type_name}: {message}\n\nIn its worker:\n{trace.rstrip()}"
 
 
-def raise_closed(by_finalizer: bool) -> NoReturn:
+def raise_closed(owner: str, by_finalizer: bool) -> NoReturn:
     """A pool that is in use is finalized only at exit, when other threads are to end in silence."""
     if by_finalizer and threading.current_thread() is not threading.main_thread():
         raise SystemExit
-    raise Error("the EnvPool is closed")
+    raise Error(f"the {owner} is closed")
 
 
 def close_envs(

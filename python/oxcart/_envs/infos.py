@@ -29,6 +29,29 @@ def join_infos(infos: Mapping[int, Info], rows: int) -> Info:
     return joined
 
 
+def split_infos(joined: Info) -> dict[int, Info]:
+    """Undoes `join_infos`, or what a vector env does. A key with no mask is in every row."""
+    infos: dict[int, Info] = {}
+    for key, column in joined.items():
+        if str(key).startswith("_") and key[1:] in joined:
+            continue
+        mask = joined.get(f"_{key}")
+        if isinstance(column, dict):
+            values: Any = split_infos(column)
+            rows = list(values) if mask is None else np.flatnonzero(mask).tolist()
+            values = {row: values.get(row, {}) for row in rows}
+        elif np.ndim(column) == 0:
+            raise ValueError(f"a vector env's info[{key!r}] must have a value for each env")
+        else:
+            # Python's bools are joined as such, and NumPy's as objects.
+            is_flags = np.ndim(column) == 1 and np.asarray(column).dtype.kind == "b"
+            values = np.asarray(column).tolist() if is_flags else column
+            rows = range(len(column)) if mask is None else np.flatnonzero(mask).tolist()
+        for row in rows:
+            infos.setdefault(row, {})[key] = values[row]
+    return infos
+
+
 def _column(values: dict[int, Any], rows: int) -> Info | NDArray[Any]:
     kinds = set(map(type, values.values()))
     if all(issubclass(kind, dict) for kind in kinds):

@@ -1,41 +1,45 @@
 """EnvPool: Gymnasium's vector interface, over a set of worker processes."""
 
+import itertools
 import math
 import time
 import weakref
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeAlias, TypeVar
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from oxcart import _checks
-from oxcart._cpus import cpu_count
-from oxcart._envs.batch import Batch, Loose, Rows, Spaces, copy_of
+from oxcart._envs.batch import Batch, Loose, Rows, copy_of
 from oxcart._envs.closing import GRACE
-from oxcart._envs.infos import Info, join_infos
-from oxcart._envs.registry import pickle_env_specs
-from oxcart._envs.threads import thread_variables
-from oxcart._envs.worker import Extras, Setup, run_worker
+from oxcart._envs.infos import Info, join_infos, split_infos
+from oxcart._envs.plan import (
+    Layout,
+    Maker,
+    Plan,
+    Setup,
+    check_length,
+    checked_seed,
+    launcher,
+    seconds_or_inf,
+)
+from oxcart._envs.steppers import Extras
+from oxcart._envs.worker import run_worker
 from oxcart._envs.worker_set import Command, Failures, WorkerSet
 from oxcart._errors import Error
 from oxcart._logs import logger
 from oxcart._optional import imported_torch
-from oxcart._processes.launchers import Launcher
-from oxcart._processes.pickling import dumps
-from oxcart._processes.settings import Settings
 
-Maker: TypeAlias = Callable[[], gymnasium.Env[Any, Any]] | str
 Flags: TypeAlias = NDArray[np.bool_]
 Step: TypeAlias = tuple[Any, NDArray[np.float64], Flags, Flags, Info]
 
 _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
-_MOST_ENVS = 1 << 20
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,7 +62,9 @@ def _exclusive(
 class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     """Steps envs in worker processes, and gives what Gymnasium's SyncVectorEnv would.
 
-    make_env: a function or an id for `gymnasium.make`, or a list with one for each env.
+    make_env: a function or an id for `gymnasium.make`, or a list with one for each env. It may
+        make a PettingZoo ParallelEnv, each of whose possible agents is then a row.
+    vectorized: `make_env(n)` makes a Gymnasium vector env of n, and each worker holds one.
     num_workers: by default, one for each env or each CPU of the quota, whichever are fewer.
     step_timeout: seconds that one env's step or reset may take, before its worker is killed.
     restart: an env that fails in a step is made anew, and its episode is truncated.
@@ -73,31 +79,32 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         autoreset: Literal["next_step", "same_step", "disabled"] | AutoresetMode = "next_step",
         step_timeout: float | None = None,
         restart: bool = False,
+        vectorized: bool = False,
     ) -> None:
-        makers = _makers(make_env, num_envs)
-        if num_workers is None:
-            num_workers = cpu_count()
-        workers = min(_checks.integer("num_workers", num_workers, 1), len(makers))
+        plan = Plan(make_env, num_envs, num_workers, vectorized, step_timeout)
         if not isinstance(autoreset, AutoresetMode):
             autoreset = _MODES[_checks.choice("autoreset", autoreset, *_MODES)]
-        if step_timeout is not None and not _checks.seconds("step_timeout", step_timeout):
-            raise ValueError("step_timeout must be more than 0 seconds, or None")
-
-        self.num_envs = len(makers)
         self.autoreset_mode = autoreset
         self._restart = _checks.flag("restart", restart)
-        self._all = list(range(self.num_envs))
+        if restart and vectorized and autoreset is not AutoresetMode.NEXT_STEP:
+            raise ValueError('to restart vector envs, autoreset must be "next_step"')
+
+        # From here on, an env is what one call of `make_env` makes. It fills one row or several.
+        self._all = list(range(len(plan.makers)))
         self._unreset = set(self._all)
-        self._over = np.zeros(self.num_envs, bool)  # Whether the last step ended an episode.
-        self._loose: list[Loose] = [{} for _ in makers]  # Of each env's last observation.
+        self._loose: list[Loose] = [{} for _ in self._all]  # Of each env's last observation.
         self._restarting: set[int] = set()
         self._abandoned: list[int] = []  # Envs whose answers an error or Ctrl-C has left unread.
         self._workers = WorkerSet(
-            _launcher(), len(makers), workers, _seconds("step_timeout", step_timeout)
+            launcher(run_worker, with_torch=imported_torch() is not None),
+            len(self._all),
+            plan.workers,
+            plan.step_timeout,
+            name_slot=plan.name,
         )
         weakref.finalize(self, self._workers.finalize)
         try:
-            self._learn_spaces(_setups(makers, self._workers.shares, autoreset))
+            self._learn_spaces(plan.setups(self._workers.shares, autoreset))
         except BaseException:
             self.close()
             raise
@@ -113,10 +120,10 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
         Env i gets `seed + i`. One that has failed is usable again afterwards.
         """
-        seeds, envs = _seeds(seed, self.num_envs), self._all
+        seeds, envs = self._seeds(seed), self._all
         if options is not None and "reset_mask" in options:
             options = dict(options)
-            envs = _masked(options.pop("reset_mask"), self.num_envs)
+            envs = self._envs_of(_masked(options.pop("reset_mask"), self.num_envs))
             if unreset := self._unreset.difference(envs):
                 raise Error(f"reset_mask leaves out the envs {sorted(unreset)}, which need a reset")
         self._settle()
@@ -124,7 +131,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._drop(envs)
         extras = self._ask(envs, [("reset", seeds[env], options) for env in envs])
         self._unreset.difference_update(envs)
-        self._over[envs] = False
+        self._over[self._rows(envs)] = False
         for env in envs:
             self._workers.lost.pop(env, None)
         infos = self._absorb(extras, self._all)
@@ -133,13 +140,13 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     @_exclusive
     def step(self, actions: Any) -> Step:
         self._start_steps(actions, self._all)
-        self._await_steps(self.num_envs, math.inf)
+        self._await_steps(len(self._all), math.inf)
         return self._take_steps(self._all)
 
     @_exclusive
     def step_async(self, actions: Any, indices: Iterable[int] | None = None) -> None:
         """Starts a step of every env, or of those at `indices`, each with its row of `actions`."""
-        envs = self._all if indices is None else _indices(indices, self.num_envs)
+        envs = self._all if indices is None else self._envs_of(_indices(indices, self.num_envs))
         self._start_steps(actions, envs)
 
     @_exclusive
@@ -161,13 +168,13 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         self._in_flight(least)
         self._await_steps(least, _deadline(timeout))
         envs = sorted(self._workers.channel.answered()[: None if count is None else least])
-        return np.array(envs, np.int64), *self._take_steps(envs)
+        return np.arange(self.num_envs)[self._rows(envs)], *self._take_steps(envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for the method `name`, or its attribute if that is no method."""
         command = "call", _checks.instance("name", name, str), args, kwargs
-        results = self._ask_all([command] * self.num_envs)
-        return tuple(map(results.get, self._all))
+        results = map(self._ask_all([command] * len(self._all)).get, self._all)
+        return tuple(itertools.chain(*results) if self._layout.kind == "vector" else results)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -176,9 +183,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         """A list or tuple has a value for each env. Anything else is the value for all."""
         _checks.instance("name", name, str)
         if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        _check_length("values", values, self.num_envs)
-        self._ask_all([("set_attr", name, value) for value in values])
+            values = [values] * self._user_count()
+        self._ask_all([("set_attr", name, value) for value in self._by_env("values", values)])
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -193,7 +199,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def close_extras(self, timeout: float | None = GRACE, **_: Any) -> None:
         """`close(timeout=)` gives each env so many seconds to close."""
-        self._workers.close(_seconds("timeout", timeout))
+        self._workers.close(seconds_or_inf("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -204,19 +210,22 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     @_exclusive
     def _learn_spaces(self, setups: list[Setup]) -> None:
         self._workers.setups = setups
-        descriptions = self._ask_all([("describe",)] * self.num_envs)
-        spaces, metadata, self.render_mode = descriptions[0]
-        for env, (others, _, _) in descriptions.items():
-            for kind, space, other in zip(Spaces._fields, spaces, others, strict=True):
-                if env and other != space:
-                    raise ValueError(f"env {env} has the {kind} space {other}, but env 0 {space}")
-        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
-        self.single_observation_space, self.single_action_space = spaces
-        self.observation_space, self.action_space = (batch_space(s, self.num_envs) for s in spaces)
-        self._batch = Batch(spaces, self.num_envs, self._workers.channel)
-        self._workers.setups = [setup._replace(spaces=spaces) for setup in setups]
+        descriptions = self._ask_all([("describe",)] * len(self._all))
+        self._layout = layout = Layout.of(descriptions)
+        self.num_envs = layout.starts[-1]
+        self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = descriptions[0].render_mode
+        self.single_observation_space, self.single_action_space = layout.spaces
+        self.observation_space, self.action_space = (
+            batch_space(space, self.num_envs) for space in layout.spaces
+        )
+        self._batch = Batch(layout.spaces, self.num_envs, self._workers.channel)
+        if layout.kind != "single":
+            self._batch.refuse_loose_leaves("an env of several rows")
+        self._over = np.zeros(self.num_envs, bool)  # By row: the last step ended an episode.
+        self._workers.setups = [setup._replace(layout=layout) for setup in setups]
         firsts = [share[0] for share in self._workers.shares]
-        self._ask(firsts, [("use_spaces", spaces)] * len(firsts))
+        self._ask(firsts, [("use_layout", layout)] * len(firsts))
 
     # Commands other than steps.
 
@@ -257,7 +266,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def _start_steps(self, actions: Any, envs: list[int]) -> None:
         self._settle()
         self._check_can_step(envs)
-        loose = self._batch.put_actions(self._rows(envs), len(envs), actions)
+        rows, is_single = self._rows(envs), self._layout.kind == "single"
+        loose = self._batch.put_actions(rows, len(self._over[rows]), actions, not is_single)
         lost = self._workers.lost.keys() & envs if self._workers.lost else ()
         if not loose and not lost:
             self._workers.send(envs)
@@ -283,8 +293,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         if self._unreset and (unreset := self._unreset.intersection(envs)):
             raise Error(f"the envs {sorted(unreset)} need a reset before they can step")
         self._check_idle(envs)
-        if self.autoreset_mode is AutoresetMode.DISABLED and self._over[envs].any():
-            over = [env for env in envs if self._over[env]]
+        if self.autoreset_mode is AutoresetMode.DISABLED and self._over[self._rows(envs)].any():
+            over = [row for row in self._row_list(envs) if self._over[row]]
             raise Error(f"the envs {over} need a reset: they are done, and autoreset is disabled")
 
     def _in_flight(self, least: int) -> list[int]:
@@ -316,7 +326,9 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
         error = self._workers.lost.pop(env)
         logger.warning("restarting env %d, since %s", env, error)
         self._restarting.add(env)
-        was_over = self._over[env] and self.autoreset_mode is AutoresetMode.NEXT_STEP
+        was_over = (
+            self._over[self._layout.starts[env]] and self.autoreset_mode is AutoresetMode.NEXT_STEP
+        )
         return "restart", self._loose[env], bool(was_over)
 
     def _take_steps(self, envs: list[int]) -> Step:
@@ -332,6 +344,8 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
 
     def _absorb(self, extras: dict[int, Extras], envs: list[int]) -> Info:
         """Keeps the loose leaves, and returns infos with a row for each of `envs`."""
+        if self._layout.kind != "single":
+            return self._join_rows(extras, envs)
         if not extras:
             return {}
         infos = {}
@@ -340,64 +354,54 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
                 self._loose[env], infos[row] = found
         return join_infos(infos, len(envs))
 
+    def _join_rows(self, extras: dict[int, Extras], envs: list[int]) -> Info:
+        infos, start, starts = {}, 0, self._layout.starts
+        for env in envs:
+            if found := extras.get(env):
+                infos.update({start + row: info for row, info in split_infos(found[1]).items()})
+            start += starts[env + 1] - starts[env]
+        joined = join_infos(infos, start)
+        if self._layout.kind == "agents":
+            joined["valid"] = copy_of(self._batch.valid, self._rows(envs))
+            joined["_valid"] = np.ones(start, bool)
+        return joined
+
+    # Between envs and rows.
+
     def _rows(self, envs: list[int]) -> Rows:
-        return slice(None) if envs == self._all else envs
+        return slice(None) if envs == self._all else self._row_list(envs)
 
+    def _row_list(self, envs: list[int]) -> list[int]:
+        starts = self._layout.starts
+        return [row for env in envs for row in range(starts[env], starts[env + 1])]
 
-def _launcher() -> Launcher:
-    """Its server outlives the pool, so that later pools start their workers in milliseconds."""
-    with_torch = imported_torch() is not None
-    launcher = Launcher(run_worker, thread_variables(), with_torch=with_torch, own_groups=True)
-    launcher.keep_server()
-    return launcher
+    def _envs_of(self, rows: list[int]) -> list[int]:
+        starts = self._layout.starts
+        envs = list(dict.fromkeys(bisect_right(starts, row) - 1 for row in rows))
+        if self._row_list(envs) != rows:
+            raise ValueError(
+                "the rows of a vector env, or of one env's agents, go together and in order; "
+                f"they start at {starts[:-1]}"
+            )
+        return envs
 
+    def _user_count(self) -> int:
+        """What the user has called envs: the rows of vector envs, but not those of agents."""
+        return self.num_envs if self._layout.kind == "vector" else len(self._all)
 
-def _makers(make_env: Maker | Sequence[Maker], num_envs: int | None) -> list[Callable[[], object]]:
-    count = None if num_envs is None else _checks.integer("num_envs", num_envs, 1, _MOST_ENVS)
-    if isinstance(make_env, str) or not isinstance(make_env, Sequence):
-        if count is None:
-            raise TypeError("num_envs is needed, unless make_env is a list")
-        return [_maker(make_env)] * count
-    if not make_env:
-        raise ValueError("make_env cannot be an empty list")
-    _check_length("make_env", make_env, count or len(make_env))
-    return [_maker(each) for each in make_env]
+    def _by_env(self, name: str, items: Sequence[Any]) -> Sequence[Any]:
+        check_length(name, items, self._user_count())
+        if self._layout.kind != "vector":
+            return items
+        return [list(items[self._layout.rows_of(env)]) for env in self._all]
 
-
-def _maker(make_env: Maker) -> Callable[[], object]:
-    if isinstance(make_env, str):
-        return partial(gymnasium.make, make_env.strip())
-    return _checks.function("make_env", make_env)
-
-
-def _setups(
-    makers: list[Callable[[], object]], shares: list[range], autoreset: AutoresetMode
-) -> list[Setup]:
-    registry, settings = pickle_env_specs(), Settings(with_threads=False)
-    pickles = [dumps("make_env", {env: makers[env] for env in share}) for share in shares]
-    return [
-        Setup(worker, len(makers), pickled, registry, settings, autoreset, None)
-        for worker, pickled in enumerate(pickles)
-    ]
-
-
-def _check_length(name: str, items: Sequence[Any], num_envs: int) -> None:
-    if len(items) != num_envs:
-        raise ValueError(f"{name} must have {num_envs} items, one for each env, not {len(items)}")
-
-
-def _seeds(seed: Any, num_envs: int) -> Sequence[int | None]:
-    if seed is None:
-        return [None] * num_envs
-    if np.ndim(seed) == 0:
-        first = _seed(seed)
-        return range(first, first + num_envs)
-    _check_length("seed", seed, num_envs)
-    return [None if each is None else _seed(each) for each in seed]
-
-
-def _seed(seed: Any) -> int:
-    return _checks.integer("seed", seed, 0, 2**256)
+    def _seeds(self, seed: Any) -> Sequence[Any]:
+        if seed is None:
+            return [None] * len(self._all)
+        if np.ndim(seed) == 0:
+            offsets = self._layout.starts if self._layout.kind == "vector" else self._all
+            return [checked_seed(seed) + offset for offset in offsets]
+        return self._by_env("seed", [None if each is None else checked_seed(each) for each in seed])
 
 
 def _masked(mask: Any, num_envs: int) -> list[int]:
@@ -422,9 +426,5 @@ def _listed(items: Any) -> list[Any]:
     return list(_checks.several(items.tolist() if hasattr(items, "tolist") else items))
 
 
-def _seconds(name: str, limit: float | None) -> float:
-    return math.inf if limit is None else _checks.seconds(name, limit)
-
-
 def _deadline(timeout: float | None) -> float:
-    return time.monotonic() + _seconds("timeout", timeout)
+    return time.monotonic() + seconds_or_inf("timeout", timeout)

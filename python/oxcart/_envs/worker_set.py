@@ -38,6 +38,7 @@ class WorkerSet:
         step_timeout: float = math.inf,
         envs_in_slot: list[int] | None = None,
         name_slot: Callable[[int], str] = "env {}".format,
+        owner: str = "EnvPool",
     ) -> None:
         self.channel = _core.EnvChannel(slots, workers, may_spin(workers))
         self.lock = threading.RLock()
@@ -49,18 +50,27 @@ class WorkerSet:
         self._envs_in_slot, self._name_slot = envs_in_slot or [1] * workers, name_slot
         self._processes: dict[int, Process] = {}  # By worker. `send` starts any that is missing.
         self._inspect_at = 0.0
-        self._pid = os.getpid()
+        self._pid, self._owner = os.getpid(), owner
         self._is_closed = self._is_finalized = False
+
+    def is_own(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._pid
 
     def check_open(self) -> None:
         if self._is_closed:
-            raise_closed(self._is_finalized)
-        if os.getpid() != self._pid:
-            raise Error("this EnvPool was inherited through a fork; make a new one in the child")
+            raise_closed(self._owner, self._is_finalized)
+        if not self.is_own():
+            raise Error(
+                f"this {self._owner} was inherited through a fork; make a new one in the child"
+            )
 
     def send(self, envs: list[int], commands: Sequence[Command] = ()) -> None:
         """There is a command for each env, or none for plain steps."""
-        notes = [dumps(f"the arguments of {command[0]}", command) for command in commands]
+        self.send_notes(envs, [dumps(f"the arguments of {each[0]}", each) for each in commands])
+
+    def send_notes(self, envs: list[int], notes: list[bytes]) -> None:
+        """Takes commands that have been pickled."""
         if len(self._processes) < len(self.setups):
             self.check_open()
             for worker, setup in enumerate(self.setups):
@@ -115,7 +125,7 @@ class WorkerSet:
         self.close(GRACE)
 
     def close(self, grace: float) -> None:
-        if os.getpid() != self._pid:
+        if not self.is_own():
             return
         self._is_closed, self._inspect_at = True, 0.0  # A waiting thread then drops the lock.
         with self.lock:

@@ -1,0 +1,107 @@
+"""Collects unrolls with the policy in this process, or behind a remote function."""
+
+import queue
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from oxcart import _exit
+from oxcart._rollouts.runner import Runner
+from oxcart._rollouts.terms import CARRIED
+from oxcart._rollouts.unrolls import Unrolls
+from oxcart._rollouts.weights import PolicyCopy, Version
+from oxcart._rollouts.workers import Workers
+
+
+class Part(NamedTuple):
+    """Envs that step together. The policy runs for one part while the other steps."""
+
+    slots: list[int]
+    rows: slice
+    runner: Runner
+
+
+class Central:
+    """Makes each unroll when it is taken, on that thread, with the policy as it is then."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        unrolls: Unrolls,
+        parts: list[Part],
+        randomness: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self._workers, self._unrolls, self._parts = workers, unrolls, parts
+        self._randomness = randomness
+        self._version = 0
+
+    def order(self, version: int, count: int) -> None:
+        self._version = version
+
+    def take(self) -> dict[str, Any]:
+        return self._collect(self._version)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.runner.close()
+
+    def _collect(self, version: int) -> dict[str, Any]:
+        workers, buffer = self._workers, self._unrolls.take_buffer()
+        batch, start, length = workers.batch, workers.terms.first_step(buffer), workers.terms.length
+        with workers.lock, torch.no_grad(), self._randomness():
+            workers.check_open()
+            batch.copy_step(CARRIED, start, slice(None))
+            for t in range(length):
+                for part in self._parts:
+                    if t:
+                        self._wait(part)
+                    part.runner.act(batch, start, t, part.rows)
+                    workers.send(part.slots, ("step", start + t + 1))
+            for part in self._parts:
+                self._wait(part)
+            batch.copy_step(start + length, CARRIED, slice(None))
+        return self._unrolls.finish(
+            buffer, [part.runner.outputs() for part in self._parts], version
+        )
+
+    def _wait(self, part: Part) -> None:
+        for restarts in self._workers.wait(part.slots).values():
+            self._workers.log(restarts)
+
+
+class CentralAhead(Central):
+    """Makes unrolls on a thread of its own. A local policy is a `copy`, which gets each version."""
+
+    def __init__(self, *arguments: Any, copy: PolicyCopy | None) -> None:
+        super().__init__(*arguments)
+        self._copy = copy
+        self._orders: queue.SimpleQueue[tuple[int, Version | None] | None] = queue.SimpleQueue()
+        self._made: queue.SimpleQueue[dict[str, Any] | BaseException] = queue.SimpleQueue()
+        _exit.start_thread("oxcart-rollout", self._serve)
+
+    def order(self, version: int, count: int) -> None:
+        weights = self._copy.source.capture(torch.clone) if self._copy else None
+        for _ in range(count):
+            self._orders.put((version, weights))
+
+    def take(self) -> dict[str, Any]:
+        if isinstance(made := self._made.get(), BaseException):
+            raise made
+        return made
+
+    def close(self) -> None:
+        self._orders.put(None)
+        super().close()
+
+    def _serve(self) -> None:
+        try:
+            while order := self._orders.get():
+                version, weights = order
+                if self._copy and weights:
+                    self._copy.weights.load(weights)
+                self._made.put(self._collect(version))
+            self._workers.check_open()  # It raises, for whoever is waiting.
+        except BaseException as error:
+            self._made.put(error)

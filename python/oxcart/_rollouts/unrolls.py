@@ -1,0 +1,85 @@
+"""Turns the steps in a rollout's shared memory into the unrolls that its user keeps."""
+
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oxcart import _core
+from oxcart._errors import BatchError
+from oxcart._rollouts.workers import Workers
+
+
+class Unrolls:
+    """An unroll's observations stay in their buffer, which is free again once they are dropped.
+
+    If the user keeps so many that no buffer would be left, they are copied instead.
+    """
+
+    def __init__(self, workers: Workers, device: str) -> None:
+        self._batch, self._terms, self._device = workers.batch, workers.terms, device
+        self._free = deque(range(self._terms.buffers))
+        self._returns = np.zeros(workers.layout.starts[-1])
+        self._lengths = np.zeros(workers.layout.starts[-1], np.int64)
+
+    def take_buffer(self) -> int:
+        return self._free.pop()  # The last to be freed is the likeliest to be in the cache.
+
+    def finish(self, buffer: int, outputs: list[Any], version: int) -> dict[str, Any]:
+        """Takes the policy's outputs for each run of rows. Unrolls must come in order."""
+        may_lend = self._device == "cpu" and len(self._free) > 0
+        lease = np.frombuffer(self._batch.memory, np.uint8)
+        weakref.finalize(lease, self._free.append, buffer).atexit = False
+        start = self._terms.first_step(buffer)
+        steps = self._batch.over(lease, slice(start, start + self._terms.length + 1))
+
+        def copied(array: NDArray[Any]) -> torch.Tensor:
+            return torch.from_numpy(array).to(self._device, copy=True)
+
+        observations = map(torch.from_numpy if may_lend else copied, steps.observations.columns())
+        returns, lengths = self._count_episodes(steps)
+        unroll = {
+            "obs": steps.observations.build(list(observations)),
+            "first": copied(steps.first),
+            "action": steps.actions.build([copied(each[1:]) for each in steps.actions.columns()]),
+            "reward": copied(steps.rewards[1:].astype(np.float32)),
+            "terminated": copied(steps.terminations[1:]),
+            "truncated": copied(steps.truncations[1:]),
+            "valid": copied(steps.valid[1:]),
+            "episode_return": copied(returns),
+            "episode_length": copied(lengths),
+            "version": torch.full((1, len(self._returns)), version, device=self._device),
+        }
+        if steps.infos:
+            unroll["info"] = {key: copied(column[1:]) for key, column in steps.infos.items()}
+        return unroll | self._join(outputs)
+
+    def _count_episodes(self, steps: Any) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        valid = steps.valid[1:]
+        goes_on = valid & ~(steps.terminations[1:] | steps.truncations[1:])
+        returns, lengths = np.where(valid, steps.rewards[1:], 0.0), valid.astype(np.int64)
+        for t in range(len(valid)):
+            returns[t] += np.where(valid[t], self._returns, 0.0)
+            lengths[t] += self._lengths * valid[t]
+            self._returns, self._lengths = (
+                np.where(goes_on[t], returns[t], 0.0),
+                lengths[t] * goes_on[t],
+            )
+        return returns.astype(np.float32), lengths
+
+    def _join(self, outputs: list[Any]) -> dict[str, Any]:
+        parts = [_core.take_apart(output, False) for output in outputs]
+        structure = parts[0][0]
+        by_leaf = zip(*(structure.align(*part) for part in parts), strict=True)
+        joined = []
+        for path, leaves in zip(structure.paths(), by_leaf, strict=True):
+            if len({(leaf.dtype, leaf.shape[2:]) for leaf in leaves}) > 1:
+                raise BatchError(
+                    f"the policy's output at {path!r} differs in shape or dtype between rows"
+                )
+            joined.append(torch.cat(leaves, 1).to(self._device))
+        built: dict[str, Any] = structure.build(joined)
+        return built

@@ -1,0 +1,159 @@
+"""Copies a policy, and carries later versions of its weights to the copy."""
+
+import io
+import pickle
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oxcart._errors import EncodeError
+
+
+class Version(NamedTuple):
+    tensors: list[Any]
+    settings: dict[tuple[int, str], object]  # By module and name: the numbers that have changed.
+
+
+class Weights:
+    """What can change in a policy: the tensors that it reaches, and the numbers on its modules.
+
+    The policy may be a module, or a method or a function that refers to some.
+    """
+
+    def __init__(self, modules: list[torch.nn.Module], others: list[torch.Tensor]) -> None:
+        self._modules, self._others = modules, others
+        self._first_settings = self._settings()
+        self._changed: set[tuple[int, str]] = set()
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Modules are asked each time, since one may replace a buffer."""
+        found = {id(tensor): tensor for module in self._modules for tensor in _own_tensors(module)}
+        return [*found.values(), *self._others]
+
+    def capture(self, keep: Callable[[torch.Tensor], object]) -> Version:
+        settings = self._settings()
+        self._changed.update(key for key, _ in settings.items() ^ self._first_settings.items())
+        changed = {key: settings[key] for key in self._changed & settings.keys()}
+        return Version([keep(tensor.detach()) for tensor in self.tensors()], changed)
+
+    @torch.no_grad()
+    def load(self, version: Version) -> None:
+        tensors = self.tensors()
+        if [each.shape for each in tensors] != [each.shape for each in version.tensors]:
+            raise ValueError("the policy's weights have changed in number or shape")
+        for tensor, value in zip(tensors, version.tensors, strict=True):
+            tensor.copy_(value)
+        for (module, name), setting in version.settings.items():
+            setattr(self._modules[module], name, setting)
+
+    def _settings(self) -> dict[tuple[int, str], object]:
+        return {
+            (index, name): value
+            for index, module in enumerate(self._modules)
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | np.number)
+        }
+
+
+class PolicyCopy(NamedTuple):
+    policy: Callable[..., Any]
+    weights: Weights
+    source: Weights  # Those of the original.
+
+
+def copy_policy(policy: Callable[..., Any], device: str | None) -> PolicyCopy:
+    """Its tensors go to `device`, or stay on theirs."""
+    file = io.BytesIO()
+    finder = _Finder(file)
+    try:
+        finder.dump(policy)
+        modules = list(finder.modules.values())
+        owned = {id(tensor) for module in modules for tensor in _own_tensors(module)}
+        others = [
+            each for each in finder.kept.values() if torch.is_tensor(each) and id(each) not in owned
+        ]
+        finder.dump((modules, others))  # Its memo makes these the policy's own.
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise EncodeError(f"cannot copy the policy: {error}") from error
+    file.seek(0)
+    copier = _Copier(file, {key: _copied(each, device) for key, each in finder.kept.items()})
+    return PolicyCopy(copier.load(), Weights(*copier.load()), Weights(modules, others))
+
+
+def device_of(policy: object) -> torch.device:
+    """That of the policy's first weight, or else the CPU."""
+    owner = getattr(policy, "__self__", policy)
+    if isinstance(owner, torch.nn.Module):
+        tensors = [*owner.parameters(), *owner.buffers()]
+    else:
+        finder = _Finder(io.BytesIO())
+        try:
+            finder.dump(policy)
+        except (pickle.PicklingError, TypeError, RuntimeError):
+            return torch.device("cpu")  # It runs here as it is, so it need not pickle.
+        tensors = [each for each in finder.kept.values() if torch.is_tensor(each)]
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+class Packed(NamedTuple):
+    """A tensor that pickles quickly, whatever its dtype."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Packed":
+        flat = tensor.cpu().contiguous().view(-1)
+        return cls(tensor.dtype, tuple(tensor.shape), flat.view(torch.uint8).numpy().copy())
+
+    def unpack(self) -> torch.Tensor:
+        if not self.data.size:
+            return torch.empty(self.shape, dtype=self.dtype)
+        return torch.from_numpy(self.data).view(self.dtype).view(self.shape)
+
+
+def _own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _copied(value: object, device: str | None) -> object:
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = value.detach().to(device or value.device, copy=True)
+    return (
+        torch.nn.Parameter(copy, value.requires_grad)
+        if isinstance(value, torch.nn.Parameter)
+        else copy
+    )
+
+
+class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves tensors out, and classes too: one that was loaded by value would replace its own."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.kept: dict[int, Any] = {}
+        self.modules: dict[int, torch.nn.Module] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, torch.nn.Module):
+            self.modules[id(value)] = value
+        if not isinstance(value, torch.Tensor | type | ModuleType):
+            return None
+        self.kept[id(value)] = value
+        return id(value)
+
+
+class _Copier(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, kept: dict[int, object]) -> None:
+        super().__init__(file)
+        self._kept = kept
+
+    def persistent_load(self, key: int) -> object:
+        return self._kept[key]
