@@ -102,9 +102,9 @@ def test_async_with_and_aclosing_close_a_stream(server, remote):
             yield 1
 
     async def read():
-        async with remote.endless.stream() as first:
-            async with contextlib.aclosing(remote.endless.stream()) as second:
-                assert (await anext(first), await anext(second)) == (1, 1)
+        first, second = remote.endless.stream(), remote.endless.stream()
+        async with first as entered, contextlib.aclosing(second):
+            assert (await anext(entered), await anext(second)) == (1, 1)
         return list(first), list(second)
 
     assert asyncio.run(read()) == ([], [])
