@@ -46,7 +46,7 @@ def split_infos(joined: Info) -> dict[int, Info]:
             # Python's bools are joined as such, and NumPy's as objects.
             is_flags = np.ndim(column) == 1 and np.asarray(column).dtype.kind == "b"
             values = np.asarray(column).tolist() if is_flags else column
-            rows = range(len(column)) if mask is None else np.flatnonzero(mask).tolist()
+            rows = list(range(len(column))) if mask is None else np.flatnonzero(mask).tolist()
         for row in rows:
             infos.setdefault(row, {})[key] = values[row]
     return infos

@@ -173,7 +173,7 @@ class EnvPool(VectorEnv[Any, Any, NDArray[Any]]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result for the method `name`, or its attribute if that is no method."""
         command = "call", _checks.instance("name", name, str), args, kwargs
-        results = map(self._ask_all([command] * len(self._all)).get, self._all)
+        results: Iterable[Any] = map(self._ask_all([command] * len(self._all)).get, self._all)
         return tuple(itertools.chain(*results) if self._layout.kind == "vector" else results)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:

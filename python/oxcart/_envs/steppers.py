@@ -148,7 +148,7 @@ class VectorStepper(Stepper):
         env = self._untimed_env(index).unwrapped
         if hasattr(env, "set_attr"):
             env.set_attr(name, value)
-        elif all(each is value[0] for each in value):
+        elif all(_is_same(each, value[0]) for each in value):
             setattr(env, name, value[0])
         else:
             raise ValueError(f"a {type(env).__name__} has one {name} for all its envs")
@@ -230,6 +230,11 @@ _STEPPERS: dict[str, type[Stepper]] = {
 
 def make_stepper(host: EnvHost, layout: Layout, batch: Batch) -> Stepper:
     return _STEPPERS[layout.kind](host, layout, batch)
+
+
+def _is_same(one: object, other: object) -> bool:
+    """Pickle keeps the identity of any object but a number."""
+    return one is other or (isinstance(one, int | float | np.number) and bool(one == other))
 
 
 def _extras(loose: Loose, info: Info) -> Extras:

@@ -120,14 +120,20 @@ class WorkerSet:
             del self._processes[worker]
         return failures
 
+    def refuse_use(self, by_finalizer: bool) -> None:
+        """The first thing that closing does. A thread that is waiting then drops the lock."""
+        if not self._is_closed:
+            self._is_finalized = by_finalizer
+        self._is_closed, self._inspect_at = True, 0.0
+
     def finalize(self) -> None:
-        self._is_finalized = True
+        self.refuse_use(by_finalizer=True)
         self.close(GRACE)
 
     def close(self, grace: float) -> None:
         if not self.is_own():
             return
-        self._is_closed, self._inspect_at = True, 0.0  # A waiting thread then drops the lock.
+        self.refuse_use(by_finalizer=False)
         with self.lock:
             processes, self._processes = self._processes, {}
             close_envs(self.channel, processes, self._envs_in_slot, grace)

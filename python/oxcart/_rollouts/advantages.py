@@ -34,13 +34,18 @@ def advantages(
 
     values = torch.as_tensor(values).detach()
     reward, terminated, truncated, valid = (
-        torch.as_tensor(unroll[key], device=values.device)
+        torch.as_tensor(unroll[key], device=values.device).detach()
         for key in ("reward", "terminated", "truncated", "valid")
     )
     _check_shape("values", values, (len(reward) + 1, *reward.shape[1:]))
     for name, factor in ("gamma", gamma), ("lam", lam):
         if not 0 <= factor <= 1:
             raise ValueError(f"{name} must be from 0 to 1, not {factor}")
+    for name, cap in ("max_rho", max_rho), ("max_c", max_c):
+        if not cap >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {cap}")
+    for name, flags in ("terminated", terminated), ("truncated", truncated), ("valid", valid):
+        _check_shape(name, flags, tuple(reward.shape))
     terminated, truncated, valid = terminated.bool(), truncated.bool(), valid.bool()
     values = values.to(torch.promote_types(values.dtype, torch.float32))
 

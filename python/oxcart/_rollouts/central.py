@@ -50,7 +50,8 @@ class Central:
     def _collect(self, version: int) -> dict[str, Any]:
         workers, buffer = self._workers, self._unrolls.take_buffer()
         batch, start, length = workers.batch, workers.terms.first_step(buffer), workers.terms.length
-        with workers.lock, torch.no_grad(), self._randomness():
+        # Runners keep tensors, which an inference mode of the caller's would leave read-only.
+        with workers.lock, torch.inference_mode(False), torch.no_grad(), self._randomness():
             workers.check_open()
             batch.copy_step(CARRIED, start, slice(None))
             for t in range(length):
@@ -104,4 +105,5 @@ class CentralAhead(Central):
                 self._made.put(self._collect(version))
             self._workers.check_open()  # It raises, for whoever is waiting.
         except BaseException as error:
-            self._made.put(error)
+            # After closing it may stay in the queue, where its frames would keep the memory.
+            self._made.put(error.with_traceback(None) if self._workers.is_closed else error)

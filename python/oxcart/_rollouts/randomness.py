@@ -1,7 +1,8 @@
 """Gives a policy in this process random numbers of its own, so that a seeded rollout repeats."""
 
+import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,13 @@ _SAMPLERS |= {getattr(torch.Tensor, name) for name in _METHODS.split()}
 
 @contextmanager
 def reseeded(seeds: np.random.Generator, device: torch.device) -> Iterator[None]:
-    """Seeds torch's own generators, and then puts their states back."""
+    """Seeds the global generators of torch, NumPy and Python, and then puts their states back."""
     gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng(gpus), ExitStack() as restore:
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        restore.callback(random.setstate, random.getstate())
+        np.random.seed(int(seeds.integers(2**32)))
+        random.seed(int(seeds.integers(2**63)))
         for generator in torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus):
             generator.manual_seed(int(seeds.integers(2**63)))
         yield

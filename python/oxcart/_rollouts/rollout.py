@@ -132,9 +132,9 @@ class Rollout:
 
     def close(self) -> None:
         """Closes the envs and ends the workers. The unrolls that it gave stay valid."""
-        if workers := vars(self).get("_workers"):
-            workers.close(is_finalizer=False)
-        self._cleanup.close()
+        with self._cleanup:
+            if workers := vars(self).get("_workers"):
+                workers.close(is_finalizer=False)
 
     def __enter__(self) -> Self:
         return self
@@ -160,8 +160,8 @@ class Rollout:
         workers, is_remote = self._workers, isinstance(policy, _core.RemoteFunction)
         device = torch.device("cpu") if is_remote else device_of(policy)
         copy = copy_policy(policy, None) if self._ahead and not is_remote else None
-        if copy and not copy.source.tensors():
-            copy = None  # It has no weights to keep apart.
+        if copy and copy.source.is_empty():
+            copy = None  # It has nothing to keep apart.
         parts = []
         for slots, rows in _parts(workers):
             runner = (

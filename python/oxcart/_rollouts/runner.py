@@ -11,16 +11,12 @@ from oxcart import _core
 from oxcart._envs.batch import Batch
 from oxcart._errors import BatchError, Error
 
-Allocate: TypeAlias = Callable[
-    [tuple[int, ...], torch.Tensor], torch.Tensor
-]  # A shape, and a like.
+# Makes a tensor of that shape, which is otherwise like the given one.
+Allocate: TypeAlias = Callable[[tuple[int, ...], torch.Tensor], torch.Tensor]
 
 # The keys of an unroll that do not come from the policy.
-_RESERVED = {"obs", "first", "reward", "terminated", "truncated", "valid", "info", "state"} | {
-    "episode_return",
-    "episode_length",
-    "version",
-}
+_RESERVED = {"obs", "first", "reward", "terminated", "truncated", "valid", "info", "state"}
+_RESERVED |= {"episode_return", "episode_length", "version"}
 
 
 class Recurrence(NamedTuple):
@@ -66,12 +62,15 @@ class Runner:
         leaves = self._upload([column[rows] for column in batch.observations.columns()])
         output = self._run(batch.observations.build(leaves), batch.first[rows], t)
         has_keys = isinstance(output, Mapping) and "action" in output
-        others = {key: output[key] for key in output if key != "action"} if has_keys else {}
+        others = {key: each for key, each in output.items() if key != "action"} if has_keys else {}
         self._record(others, t, count)
         batch.seek(start + t + 1)
         try:
             batch.put_actions(rows, count, output["action"] if has_keys else output, True)
         except (ValueError, TypeError) as error:
+            if isinstance(output, Mapping) and not has_keys:
+                text = f"the policy's keys {list(output.keys())} lack 'action'"
+                raise BatchError(f"{text}, and it is no action itself: {error}") from None
             raise BatchError(f"the policy's {error}") from None
 
     def outputs(self) -> dict[str, Any]:
@@ -88,7 +87,9 @@ class Runner:
         if self._device.type == "cpu":
             return [torch.from_numpy(array.copy()) for array in arrays]
         tensors = list(map(torch.from_numpy, arrays))
-        self._pinned = self._pinned or [tensor.pin_memory() for tensor in tensors]
+        if not self._pinned:
+            with torch.cuda.device(self._device):  # Pinning makes a context on the current GPU.
+                self._pinned = [tensor.pin_memory() for tensor in tensors]
         # The last upload from them ended before its actions came back.
         pairs = zip(self._pinned, tensors, strict=True)
         return [pinned.copy_(new).to(self._device, non_blocking=True) for pinned, new in pairs]

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -29,6 +30,9 @@ class Weights:
         self._modules, self._others = modules, others
         self._first_settings = self._settings()
         self._changed: set[tuple[int, str]] = set()
+
+    def is_empty(self) -> bool:
+        return not self._modules and not self._others
 
     def tensors(self) -> list[torch.Tensor]:
         """Modules are asked each time, since one may replace a buffer."""
@@ -78,11 +82,15 @@ def copy_policy(policy: Callable[..., Any], device: str | None) -> PolicyCopy:
             each for each in finder.kept.values() if torch.is_tensor(each) and id(each) not in owned
         ]
         finder.dump((modules, others))  # Its memo makes these the policy's own.
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+    except (pickle.PickleError, TypeError, ValueError, RuntimeError) as error:
         raise EncodeError(f"cannot copy the policy: {error}") from error
     file.seek(0)
     copier = _Copier(file, {key: _copied(each, device) for key, each in finder.kept.items()})
-    return PolicyCopy(copier.load(), Weights(*copier.load()), Weights(modules, others))
+    copy, (its_modules, its_others) = copier.load(), copier.load()
+    for module in its_modules:
+        if isinstance(module, torch.nn.RNNBase):
+            module.flatten_parameters()  # Or cuDNN would gather them at each call.
+    return PolicyCopy(copy, Weights(its_modules, its_others), Weights(modules, others))
 
 
 def device_of(policy: object) -> torch.device:
@@ -92,11 +100,10 @@ def device_of(policy: object) -> torch.device:
         tensors = [*owner.parameters(), *owner.buffers()]
     else:
         finder = _Finder(io.BytesIO())
-        try:
+        with suppress(Exception):  # It runs here as it is, so it need not pickle.
             finder.dump(policy)
-        except (pickle.PicklingError, TypeError, RuntimeError):
-            return torch.device("cpu")  # It runs here as it is, so it need not pickle.
-        tensors = [each for each in finder.kept.values() if torch.is_tensor(each)]
+        tensors = [each for module in finder.modules.values() for each in module.parameters()]
+        tensors += filter(torch.is_tensor, finder.kept.values())
     return tensors[0].device if tensors else torch.device("cpu")
 
 

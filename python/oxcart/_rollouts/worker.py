@@ -1,7 +1,7 @@
 """The workers of a Rollout. Only those that run the policy import torch."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -29,6 +29,7 @@ class _Worker(WorkerLoop):
         super().__init__(host.channel)
         self._host, self._terms = host, terms
         self._restarts: Restarts = []
+        self._has_failed = False
         if host.setup.layout:
             self.use_layout(0, host.setup.layout)
 
@@ -56,12 +57,12 @@ class _Worker(WorkerLoop):
         return self._take_restarts() or None
 
     def unroll(self, slot: int, start: int, weights: object) -> tuple[Restarts, object]:
-        """Also returns the policy's outputs, or what it raised."""
-        batch, rows, counter = (
-            self._batch,
-            self._terms.rows(self._layout, slot),
-            self._counters[slot],
-        )
+        """Also returns the policy's outputs, or what it raised, or None if it has given up."""
+        if self._has_failed:  # Going on could only raise errors that hide the first.
+            return [], None
+        self._has_failed = True  # Until it gets to the end.
+        batch, counter = self._batch, self._counters[slot]
+        rows = self._terms.rows(self._layout, slot)
         if not counter[PROGRESS]:
             batch.copy_step(CARRIED, start, rows)
         self._channel.stop_clock()
@@ -76,7 +77,8 @@ class _Worker(WorkerLoop):
             self._step(slot, start + t + 1)
             self._channel.stop_clock()
         batch.copy_step(start + self._terms.length, CARRIED, rows)
-        return self._take_restarts(), policy.outputs()
+        outputs, self._has_failed = policy.outputs(), False
+        return self._take_restarts(), outputs
 
     @cached_property
     def _policy(self) -> "WorkerPolicy":
@@ -89,11 +91,8 @@ class _Worker(WorkerLoop):
         return restarts
 
     def _step(self, slot: int, at: int) -> None:
-        batch, envs, rows = (
-            self._batch,
-            self._terms.slots[slot],
-            self._terms.rows(self._layout, slot),
-        )
+        batch, envs = self._batch, self._terms.slots[slot]
+        rows = self._terms.rows(self._layout, slot)
         batch.seek(at - 1)
         was_over = batch.terminations[rows] | batch.truncations[rows]
         batch.seek(at)
@@ -108,13 +107,13 @@ class _Worker(WorkerLoop):
                 self._restart(index, at)
             return
         actions, observations = batch.actions.only_column(), batch.observations.only_column()
-        is_plain = (
-            self._layout.kind == "single" and actions is not None and observations is not None
-        )
-        todo: Any = zip(envs, actions[rows].copy(), strict=True) if is_plain else iter(envs)  # type: ignore[index]
+        step: Callable[[Any, memoryview], None] = self._step_each
+        todo: Iterator[Any] = iter(envs)
+        if self._layout.kind == "single" and actions is not None and observations is not None:
+            step, todo = self._step_plainly, zip(envs, actions[rows].copy(), strict=True)
         while True:
             try:
-                return (self._step_plainly if is_plain else self._step_each)(todo, counter)
+                return step(todo, counter)
             except (Exception, SystemExit) as error:
                 if not self._terms.restart:
                     raise
@@ -133,11 +132,8 @@ class _Worker(WorkerLoop):
         observations = batch.observations.only_column()
         assert observations is not None and isinstance(stepper, SingleStepper)
         over, is_timed, has_infos = stepper.over, self._terms.is_timed, bool(batch.infos)
-        dtype, shape, rewards = (
-            observations.dtype,
-            observations.shape[1:],
-            memoryview(batch.rewards),
-        )
+        dtype, shape = observations.dtype, observations.shape[1:]
+        rewards: Any = batch.rewards.data  # A memoryview stores one number faster.
         for index, action in todo:
             counter[ENV] = index
             if is_timed:

@@ -1,6 +1,7 @@
 """A rollout's side of its workers: it sends commands, and resends those that a death has cost."""
 
 import pickle
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,16 +25,17 @@ class Workers:
         self._shares = [
             terms.slots[at : at + self._each] for at in range(0, len(terms.slots), self._each)
         ]
+        this = weakref.proxy(self)  # A cycle would hold on to the shared memory.
         self._set = WorkerSet(
             launcher(run_worker, with_torch=terms.policy is not None),
             len(terms.slots),
             plan.workers,
             plan.step_timeout,
             [max(map(len, share)) for share in self._shares],
-            lambda slot: plan.name(self._env_at(slot)),
+            lambda slot: plan.name(this._env_at(slot)),
             "Rollout",
         )
-        self.lock = self._set.lock
+        self.lock, self.is_closed = self._set.lock, False
         self._counters: Any = None
         self._describing: dict[int, int] = {}  # By slot, the env, until there are counters.
         self._sent: dict[int, bytes] = {}  # By slot, the commands in flight, in the order sent.
@@ -91,9 +93,11 @@ class Workers:
         self._set.check_open()
 
     def close(self, is_finalizer: bool) -> None:
+        self.is_closed = True
+        self._set.refuse_use(is_finalizer)  # First, so that nobody takes an unroll that is cut off.
         if self._counters is not None and self._set.is_own():
             self._counters[:, CLOSING] = 1
-        self._set.finalize() if is_finalizer else self._set.close(GRACE)
+        self._set.close(GRACE)
 
     def _ask(self, slots: Iterable[int], command: Callable[[int], Command]) -> dict[int, Any]:
         asked = list(slots)
