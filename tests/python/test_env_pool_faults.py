@@ -191,7 +191,12 @@ def test_steps_out_of_turn(make_pool):
         ((Counter, 10**9), {}, ValueError, "num_envs must be at most"),
         (([Counter], 2), {}, ValueError, "make_env must have 2 items"),
         ((Counter(), 2), {}, TypeError, "make_env must be callable"),
-        ((lambda: None, 1), {}, oxcart.EnvError, "must return a gymnasium.Env, not NoneType"),
+        (
+            (lambda: None, 1),
+            {},
+            oxcart.EnvError,
+            "gymnasium.Env or a PettingZoo ParallelEnv, not NoneType",
+        ),
         (("Nowhere-v0", 1), {}, oxcart.EnvError, "NameNotFound"),
         (([Counter, "CartPole-v1"],), {}, ValueError, "env 1 has the observation space Box"),
         ((Counter, 1), {"autoreset": "never"}, ValueError, "autoreset must be one of"),

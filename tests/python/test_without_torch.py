@@ -1,5 +1,6 @@
 """Torch is optional: it may be missing, unwanted, or imported late."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -20,6 +21,13 @@ def bare_site(tmp_path_factory):
 )
 def test_numpy_and_cloudpickle_are_enough(bare_site, program):
     run_program("numpy_programs", program, site=bare_site)
+
+
+@pytest.mark.parametrize(("missing", "extra"), [("gymnasium", "envs"), ("torch", "torch")])
+def test_a_rollout_names_the_extra_that_it_lacks(missing, extra):
+    program = f"import sys; sys.modules[{missing!r}] = None; import oxcart; oxcart.Rollout"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert f"pip install 'oxcart[{extra}]'" in done.stderr
 
 
 def test_a_process_without_torch_talks_to_one_with_it(bare_site, server, address):
