@@ -23,13 +23,15 @@ endfunction()
 oxcart_add_test(rpc oxcart_rpc)
 if(NOT OXCART_RPC_ONLY)
   oxcart_add_test(batching oxcart_batching)
-  set(seeds 100)
-  if(NOT OXCART_SANITIZE)
-    set(seeds 500)
-    # The exception: it simulates millions of calls.
-    set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
-                                PROPERTIES COMPILE_OPTIONS -O2)
+  set(seeds 500)
+  set(level -O2)
+  if(OXCART_SANITIZE)
+    set(seeds 100)
+    set(level -Og)
   endif()
+  # The exception: it simulates millions of calls.
+  set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/unity/batching_test_traffic_1.cc"
+                              PROPERTIES COMPILE_OPTIONS ${level})
   oxcart_add_test(runtime oxcart)
   target_link_options(runtime_test PRIVATE LINKER:--wrap=_Znwm)  # See runtime/wire.h.
 

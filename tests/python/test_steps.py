@@ -267,7 +267,9 @@ def test_a_step_that_does_not_fit_is_a_batch_error(server, remote, step, message
 
 
 @pytest.mark.parametrize(
-    "state", [torch.zeros(3), torch.tensor(0), Each([1, 2]), object()], ids=str
+    "state",
+    [torch.zeros(3), torch.tensor(0), Each([1, 2]), object()],
+    ids=["rows", "scalar", "each", "object"],
 )
 def test_a_start_without_a_row_for_each_call_is_refused(server, remote, state):
     server.define("f", Steps(lambda x: {"s": state}, lambda s: (s, 0, True)), batch=Batching(2))
