@@ -106,9 +106,9 @@ using SharedInvocation = std::shared_ptr<std::unique_ptr<Invocation>>;
 
 // `on_resumed` is called on the loop, once the reader has room or has left.
 void suspend_on_loop(const py::object& self, std::shared_ptr<RunQueue> queue,
-                     py::object on_resumed) {
+                     const py::object& on_resumed) {
   auto& run = self.cast<HandlerRun&>();
-  const auto held = std::make_shared<PythonRef>(py::make_tuple(self, std::move(on_resumed)));
+  const auto held = std::make_shared<PythonRef>(py::make_tuple(self, on_resumed));
   const NoGil released;
   run.suspend(
       [&run, held, queue = std::move(queue)](std::unique_ptr<Invocation> invocation, StartLock) {

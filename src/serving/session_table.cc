@@ -13,7 +13,8 @@
 namespace oxcart {
 namespace {
 
-const State& validated(const State& state) {
+const State& valid_state(const Function& function) {
+  const State& state = function.options().state.value();
   if (state.max_sessions < 1) throw std::invalid_argument("max_sessions must be at least 1");
   if (state.idle && *state.idle <= rpc::Duration::zero()) {
     throw std::invalid_argument("idle must be positive");
@@ -25,7 +26,7 @@ const State& validated(const State& state) {
 
 SessionTable::SessionTable(Function& function)
     : function_(function),
-      options_(validated(function.options().state.value())),
+      options_(valid_state(function)),
       store_(options_, function.options().batch.has_value(), function.state_device()) {}
 
 void SessionTable::receive(std::unique_ptr<rpc::Request> request) {

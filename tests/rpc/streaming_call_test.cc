@@ -190,6 +190,7 @@ INSTANTIATE_FOR(CutStreamingCalls, "tcp", "tcp_token");
 TEST_P(CutStreamingCalls, LoseRepeatAndReorderNothing) {
   // NOLINTNEXTLINE(bugprone-random-generator-seed): failures must repeat.
   const Relay relay(server.listen(any_address()),
+                    // NOLINTNEXTLINE(bugprone-random-generator-seed)
                     [random = std::minstd_rand(4)]() mutable { return 1 + random() % 400'000; });
   client.connect(relay.address());
   const ItemReader reader = stream();

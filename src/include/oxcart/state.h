@@ -32,7 +32,8 @@ struct InitialState {
     requires(!std::invocable<T&>)
   InitialState(const T& value) : tree(to_tree(value)) {}
   template <std::invocable Make>
-  InitialState(Make function) : make([function]() mutable { return to_tree(function()); }) {}
+  InitialState(Make function)
+      : make([function = std::move(function)]() mutable { return to_tree(function()); }) {}
   // NOLINTEND(google-explicit-constructor)
 
   Tree tree{};

@@ -44,7 +44,8 @@ TEST_F(Streams, AGeneratorKeepsItsArgumentsAndCapturesAfterItIsUndefined) {
   server.define("f",
                 [suffix = std::string(100, '!')](
                     const Context& context, const std::string& text) -> Generator<std::string> {
-                  for (int i = 0; i < 300; ++i) co_yield context.callers[0] + text + suffix;
+                  const auto item = [&] { return context.callers[0] + text + suffix; };
+                  for (int i = 0; i < 300; ++i) co_yield item();
                 });
   const std::string text(100, 'a');
   const auto running = client.stream<std::string>("server", "f", text);

@@ -138,6 +138,7 @@ void disrupt(unsigned seed, Ledger& ledger) {
         .connect(address);
   }
   std::vector<std::jthread> threads;
+  threads.reserve(2 * clients.size());
   for (std::size_t i = 0; i < 2 * clients.size(); ++i) {
     threads.emplace_back(keep_calling, std::ref(clients[i / 2]), random(), std::ref(ledger));
   }
