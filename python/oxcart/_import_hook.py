@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import _bootstrap
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -45,7 +46,7 @@ def skip_in_this_thread() -> None:
 class _WatchedSpec(ModuleSpec):
     """CPython sets `_initializing` around a module's code, and reads it in every `import`.
 
-    That read is the only sign of a thread that imports a module after another has begun to.
+    That read is the only sign of a thread that imports a module once its code has begun to run.
     """
 
     @property
@@ -71,6 +72,16 @@ class _WatchedSpec(ModuleSpec):
             _run(_for_each_thread)
 
 
+class _WatchedLock(_bootstrap._ModuleLock):  # type: ignore[name-defined, misc]
+    """A thread that imports a module while another is still finding it only waits for this lock."""
+
+    def release(self) -> None:
+        super().release()
+        if not _thread.has_asked and imported_torch():
+            _thread.has_asked = True
+            _run(_for_each_thread)
+
+
 def _run(actions: list[Callable[[], object]]) -> None:
     for action in actions:
         action()
@@ -88,6 +99,7 @@ class _Finder:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if type(spec) is ModuleSpec:
                     spec.__class__ = _WatchedSpec
+                    _bootstrap._get_module_lock(name).__class__ = _WatchedLock  # type: ignore[attr-defined]
                 return spec
         return None
 

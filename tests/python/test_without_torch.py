@@ -53,7 +53,7 @@ def test_a_program_that_needs_no_torch_does_not_import_it(server, address):
     run_program("late_torch_programs", "never", address)
 
 
-@pytest.mark.parametrize("program", ["in_handlers", "in_async_handler"])
+@pytest.mark.parametrize("program", ["in_handlers", "while_it_is_being_found", "in_async_handler"])
 def test_a_handler_that_imports_torch_has_gradients_off(program):
     run_program("late_torch_programs", program)
 

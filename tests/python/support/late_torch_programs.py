@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 
@@ -65,6 +66,18 @@ def in_handlers():
     imported.set()
     assert last.result() == (False, False)
     assert modes() == (True, False)
+
+
+def while_it_is_being_found():
+    """The second handler imports it before the first has put it in `sys.modules`."""
+
+    class SlowFinder:
+        def find_spec(self, name, path, target=None):
+            if name == "torch":
+                time.sleep(0.2)
+
+    sys.meta_path.insert(0, SlowFinder())
+    in_handlers()
 
 
 def in_async_handler():
