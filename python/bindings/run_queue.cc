@@ -22,7 +22,7 @@ constexpr Duration kQuickWithin = std::chrono::milliseconds(2);
 void RunQueue::push(Work work, Wait wait) {
   Lock lock(mutex_);
   if (is_closed_) return;
-  if (waiting_.empty()) mailbox_.post(0);
+  if (waiting_.empty()) mailbox_->post(0);
   waiting_.push_back(std::move(work));
   const std::uint64_t own = ++pushed_;
   if (Clock::now() - last_start_ > kQuickWithin) lead_ = 1;
@@ -34,7 +34,7 @@ void RunQueue::push(Work work, Wait wait) {
 
 std::uint64_t RunQueue::deliver() {
   Lock lock(mutex_);
-  mailbox_.take();
+  mailbox_->take();
   const std::vector<Work> taken = std::exchange(waiting_, {});
   const std::uint64_t delivered = pushed_;
   lock.unlock();
@@ -66,13 +66,19 @@ void RunQueue::close() {
   started_more_.notify_all();
 }
 
+void RunQueue::note_loop_ended() {
+  close();  // From here on, `push` leaves the mailbox alone.
+  mailbox_.reset();
+}
+
 void bind_run_queue(py::module_& module) {
   py::class_<RunQueue, std::shared_ptr<RunQueue>>(module, "RunQueue")
       .def(py::init())
       .def("fileno", &RunQueue::fileno)
       .def("deliver", &RunQueue::deliver)
       .def("note_started", &RunQueue::note_started)
-      .def("close", &RunQueue::close);
+      .def("close", &RunQueue::close)
+      .def("note_loop_ended", &RunQueue::note_loop_ended);
 }
 
 }  // namespace oxcart::python

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "mailbox.h"
@@ -27,16 +28,18 @@ class RunQueue {
   // For the loop.
 
   /// Readable while there is work.
-  int fileno() const { return mailbox_.fileno(); }
+  int fileno() const { return mailbox_->fileno(); }
   /// Runs the work that is there, and returns a number for `note_started`.
   std::uint64_t deliver();
   /// The tasks that `deliver` made have taken their first steps.
   void note_started(std::uint64_t delivered);
   /// Any thread that holds the GIL may call it.
   void close();
+  /// Closes the descriptor too, so the loop must have stopped watching it.
+  void note_loop_ended();
 
  private:
-  Mailbox mailbox_;
+  std::unique_ptr<Mailbox> mailbox_ = std::make_unique<Mailbox>();
 
   Mutex mutex_;
   ConditionVariable started_more_;

@@ -72,7 +72,8 @@ class EventLoop:
 
     def _take_thread(self) -> threading.Thread:
         return _exit.start_thread(
-            "oxcart-async", partial(_run_until, self._loop, self._stopped, self._awaiting)
+            "oxcart-async",
+            partial(_run_until, self._loop, self._stopped, self._awaiting, self.queue),
         )
 
     async def _serve(
@@ -201,7 +202,10 @@ async def _until_stopped(stopped: asyncio.Event, awaiting: _Awaiting) -> None:
 
 
 def _run_until(
-    loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, awaiting: _Awaiting
+    loop: asyncio.AbstractEventLoop,
+    stopped: asyncio.Event,
+    awaiting: _Awaiting,
+    queue: _core.RunQueue,
 ) -> None:
     start_handler()  # For the callbacks that handlers schedule.
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -209,6 +213,7 @@ def _run_until(
             # A task that a handler has started may raise these, which asyncio lets through.
             with suppress(SystemExit, KeyboardInterrupt):
                 runner.run(_until_stopped(stopped, awaiting))
+    queue.note_loop_ended()
 
 
 def _stop(loop: asyncio.AbstractEventLoop, stopped: asyncio.Event, queue: _core.RunQueue) -> None:
