@@ -18,7 +18,7 @@ MAX_BATCH = 256
 OBSERVATION, HIDDEN = 16, 64
 SEQUENCES = 1000
 STREAMS = 250  # Fewer than a batch, since a stalled stream keeps its row.
-ITEMS = 200
+ITEMS = 50
 
 _gru = torch.nn.GRUCell(OBSERVATION, HIDDEN).requires_grad_(False)
 
