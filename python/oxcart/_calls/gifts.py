@@ -1,6 +1,7 @@
 """Handing a tensor to another peer with no copy."""
 
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from oxcart import _core
 from oxcart._optional import extra, is_tensor
@@ -48,5 +49,22 @@ def give(tensor: "Tensor") -> _core.Gift:
     has_aliases = tensor._use_count() > 1 or torch._C._storage_Use_Count(storage._cdata) > 2
     gift = _core.give(memory, tensor, is_view or not tensor.is_contiguous(), has_aliases)
     assert memory is not None
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, memory.given_message())
+    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, memory.given_message())
+    else:  # Only torch's GPU builds have that function.
+        # The core reads a tensor without `__torch_function__`, but refuses one that has no data.
+        torch._C._swap_tensor_impl(tensor, torch.empty_like(tensor, device="meta"))
+        tensor.__class__ = _unusable_tensor_class(memory.given_message())
     return gift
+
+
+@lru_cache
+def _unusable_tensor_class(message: str) -> "type[Tensor]":
+    import torch
+
+    class GivenTensor(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+            raise RuntimeError(message)
+
+    return GivenTensor

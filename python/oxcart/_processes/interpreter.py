@@ -106,9 +106,17 @@ def start_python(
         )
 
 
+def memfd_create(name: str) -> int:
+    """Conda's Python has no `os.memfd_create`."""
+    close_on_exec = 1
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)
+
+
 def memory_file(*values: Any) -> IO[bytes]:
     """Holds a pickle of each, for another process. A pipe would make this one wait for it."""
-    file = open(os.memfd_create("oxcart-setup"), "wb")  # noqa: SIM115
+    file = open(memfd_create("oxcart-setup"), "wb")  # noqa: SIM115
     file.writelines(map(pickle.dumps, values))
     file.seek(0)
     return file

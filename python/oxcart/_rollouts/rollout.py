@@ -15,6 +15,7 @@ from oxcart import _checks, _core
 from oxcart._calls.state import State
 from oxcart._envs.plan import Maker, Plan, checked_seed, split
 from oxcart._errors import Error
+from oxcart._processes.interpreter import memfd_create
 from oxcart._processes.pickling import dumps
 from oxcart._rollouts.central import Central, CentralAhead, Part
 from oxcart._rollouts.in_workers import InWorkers
@@ -143,7 +144,7 @@ class Rollout:
         self.close()
 
     def _scratch_file(self) -> str:
-        fd = os.memfd_create("oxcart-outputs")
+        fd = memfd_create("oxcart-outputs")
         self._cleanup.callback(os.close, fd)
         return f"/proc/{os.getpid()}/fd/{fd}"
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 
@@ -134,6 +135,7 @@ def before_a_fork(address):
     future = peer.submit("server", "send_tensor")
     while "torch" not in sys.modules:
         future.done()
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # From Python 3.12.
     if (child := os.fork()) == 0:
         signal.alarm(60)
         os._exit(0 if modes() == (True, False) else 1)
