@@ -118,13 +118,18 @@ def test_without_give_it_is_captured_like_any_tensor(client):
 
 @on_both
 @pytest.mark.parametrize("size", [4, LARGE])
-def test_a_tensor_that_was_given_cannot_be_used(client, size):
+@pytest.mark.parametrize("as_on_a_cpu_build", [False, True])
+def test_a_tensor_that_was_given_cannot_be_used(client, size, as_on_a_cpu_build, monkeypatch):
+    if as_on_a_cpu_build:
+        monkeypatch.delattr(torch._C, "_set_storage_data_ptr_access_error_msg", raising=False)
     tensor = counting(client, size=size)
     storage = tensor.untyped_storage()
     gift = oxcart.give(tensor)
     for use in (tensor.sum, tensor.zero_, tensor.numpy, lambda: storage.fill_(0)):
         with pytest.raises(RuntimeError, match="has been given to 'server'"):
             use()
+    with pytest.raises(RuntimeError):
+        torch.empty(0).set_(storage).zero_()
     with pytest.raises(ValueError, match="has been given"):
         oxcart.give(tensor)
     with pytest.raises(oxcart.EncodeError, match="has been given"):
@@ -249,6 +254,8 @@ def test_memory_is_reused_and_a_full_arena_only_costs_a_copy(server):
         assert is_counting(client.call("server", "echo", oxcart.give(second)))
         del first
         for _ in range(3):
+            # The server lets go of a call's arguments just after it has replied.
+            eventually(lambda: where(client.allocate("server", LARGE)) == place)
             oxcart.give(counting(client))  # Never sent.
             assert client.call("server", "look", oxcart.give(counting(client)))[1] == place
 

@@ -7,7 +7,7 @@ from oxcart import _core
 from oxcart._optional import extra, is_tensor
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, UntypedStorage
 
 # The attribute of a storage that holds its `AllocatedMemory`. Torch keeps a storage's Python object
 # for as long as any tensor uses the storage.
@@ -38,6 +38,8 @@ def give(tensor: "Tensor") -> _core.Gift:
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     import torch
 
+    if why := getattr(tensor, "why_no_data", None):
+        raise ValueError(why)
     if tensor.layout != torch.strided or tensor.is_nested:
         return _core.give(None, tensor, False, False)  # It raises.
     storage = tensor.untyped_storage()
@@ -52,19 +54,25 @@ def give(tensor: "Tensor") -> _core.Gift:
     if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, memory.given_message())
     else:  # Only torch's GPU builds have that function.
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
         # The core reads a tensor without `__torch_function__`, but refuses one that has no data.
         torch._C._swap_tensor_impl(tensor, torch.empty_like(tensor, device="meta"))
-        tensor.__class__ = _unusable_tensor_class(memory.given_message())
+        tensor.__class__, storage.__class__ = _unusable_classes(memory.given_message())
     return gift
 
 
 @lru_cache
-def _unusable_tensor_class(message: str) -> "type[Tensor]":
+def _unusable_classes(message: str) -> "tuple[type[Tensor], type[UntypedStorage]]":
     import torch
 
-    class GivenTensor(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-            raise RuntimeError(message)
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(message)
 
-    return GivenTensor
+    class GivenTensor(torch.Tensor):
+        why_no_data = message
+        __torch_function__ = classmethod(refuse)  # type: ignore[assignment]
+
+    class GivenStorage(torch.UntypedStorage):
+        __getattribute__ = refuse
+
+    return GivenTensor, GivenStorage

@@ -49,8 +49,9 @@ def open_tensor(tensor: Tensor) -> Tensor | Parts | None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return _open_jagged(tensor.detach()) if tensor.layout == torch.jagged else None
     with torch._C.DisableTorchFunction():  # A subclass has no say in how its data travels.
-        if tensor.is_meta:
-            raise EncodeError("a tensor on the meta device has no data")
+        if tensor.is_meta:  # So is one that has been given, on torch's CPU builds.
+            why = getattr(tensor, "why_no_data", "a tensor on the meta device has no data")
+            raise EncodeError(why)
         if torch._is_functional_tensor(tensor):
             raise EncodeError("a tensor inside torch.func.functionalize has no data of its own")
         tensor = tensor.detach()
