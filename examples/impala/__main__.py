@@ -7,11 +7,13 @@ from multiprocessing.connection import wait
 
 import oxcart
 
+from .envs import make_env
 from .options import Options, parse
 from .roles import play, run_cleanly, serve_broker
 
 
 def main(options: Options) -> None:
+    make_env(options.env).close()  # Says once what is wrong with it, before every worker does.
     place = oxcart.placement()
     if options.role:
         return play(options.role, options, place.broker, None)
@@ -30,7 +32,8 @@ def main(options: Options) -> None:
 def run_here(options: Options) -> None:
     """It goes on for as long as it has a learner and an actor."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.roles"])
+    # Torch imports `_dynamo` for the first optimizer, which takes seconds.
+    context.set_forkserver_preload([f"{__package__}.learner", "torch._dynamo"])
     broker = serve_broker(options, "127.0.0.1:0")
     roles = ["learner"] * options.learners + ["actor"] * options.actors
     processes = [

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -27,11 +28,11 @@ def save(options: Options, accumulator: oxcart.Accumulator) -> None:
         os.replace(file.name, options.folder / NAME)
 
 
-def load(options: Options, accumulator: oxcart.Accumulator) -> bool:
-    """Returns whether there was one."""
+def read(options: Options) -> Any:
+    """Returns the accumulator's state, or None if there is none yet."""
     path = options.folder / NAME
     if not path.exists():
-        return False
+        return None
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         found, env = state["format"], state["env"]
@@ -41,5 +42,4 @@ def load(options: Options, accumulator: oxcart.Accumulator) -> bool:
         raise ValueError(f"{path} has format {found!r}, and this program reads {FORMAT}")
     if env != options.env:
         raise ValueError(f"{path} is for {env!r}, not {options.env!r}; name another --folder")
-    accumulator.load_state_dict(state["accumulator"])
-    return True
+    return state["accumulator"]

@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from contextlib import suppress
+from copy import deepcopy
 
 import torch
 
@@ -23,10 +24,12 @@ MAX_GRADIENT_NORM = 1.0
 PASS_AFTER = 0.02
 
 
-def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threading.Event) -> None:
+def learn(peer: oxcart.Peer, options: Options, local_rank: int, stop: threading.Event) -> None:
+    device = _device(options.device, local_rank)
     torch.manual_seed(options.seed)
-    agent, progress = Agent(options).to(device), Progress(options, peer.name)
-    optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate)
+    saved, progress = checkpoint.read(options), Progress(options, peer.name)
+    agent = Agent(options, saved["model"] if saved else ()).to(device)
+    optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, (0.9, 0.99), fused=True)
     group = oxcart.Group(peer, "learners")
     accumulator = oxcart.Accumulator(
         group,
@@ -36,7 +39,8 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
         extra={"progress": progress},
         clip=MAX_GRADIENT_NORM,
     )
-    if checkpoint.load(options, accumulator):
+    if saved:
+        accumulator.load_state_dict(saved)
         print(f"{peer.name} resumes at version {accumulator.version}", flush=True)
 
     peer.define("scores", progress.add_scores)
@@ -44,9 +48,15 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
     batches = oxcart.Batcher(share, dim=1, capacity=1, device=device)
     peer.collect("unroll", batches, mode="cat")
     if options.layout == "central":
-        peer.define("act", agent.act, batch=oxcart.Batching(1024, mode="cat"), device=device)
+        # It acts on a copy, which each step replaces, and never on weights that are being written.
+        served, batching = deepcopy(agent), oxcart.Batching(1024, mode="cat")
+        peer.define("act", lambda *inputs: served.act(*inputs), batch=batching, device=device)
     else:
         peer.publish("weights", agent.state_dict(), version=accumulator.version)
+
+    if not options.role and not progress.is_finished():
+        with suppress(oxcart.Timeout):  # Or a short run could be over before a slow rank joins it.
+            group.wait(options.learners, options.patience)
 
     saved_at, is_chief = time.monotonic(), False
     while not stop.is_set() and not progress.is_finished():
@@ -54,7 +64,7 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
         with suppress(oxcart.Timeout):
             batch = batches.get(timeout=PASS_AFTER)
             torch.autograd.backward(loss_of(agent, batch, options))
-            scores = batch["score"][~batch["score"].isnan()].tolist()
+            scores = batch["episode_return"][batch["terminated"] | batch["truncated"]].tolist()
             for member in group.members[:1] if scores else ():
                 peer.submit(member, "scores", scores)
             samples = share
@@ -68,7 +78,9 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
         is_chief = is_chief if stop.is_set() else group.members[:1] == [peer.name]
         progress.add_step(accumulator, agent, len(group.members), is_shown=is_chief)
         optimizer.param_groups[0]["lr"] = options.learning_rate * progress.share_left()
-        if options.layout == "local":
+        if options.layout == "central":
+            served = deepcopy(agent)
+        else:
             peer.publish("weights", agent.state_dict(), version=accumulator.version)
         if is_chief and time.monotonic() - saved_at >= options.save_every:
             checkpoint.save(options, accumulator)
@@ -81,3 +93,12 @@ def learn(peer: oxcart.Peer, options: Options, device: torch.device, stop: threa
         progress.conclude()
         checkpoint.save(options, accumulator)
         progress.plot()
+
+
+def _device(name: str, local_rank: int) -> torch.device:
+    kind, _, index = name.strip().partition(":")
+    if kind == "cpu":
+        return torch.device(kind)
+    if kind != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"--device is {name!r}, which this host does not have")
+    return torch.device(kind, int(index) if index else local_rank % torch.cuda.device_count())

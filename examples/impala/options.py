@@ -31,6 +31,7 @@ class Options:
     batch_size: int
     learning_rate: float
     discount: float
+    lam: float
     reward_scale: float
     entropy: float
     record_every: int
@@ -61,11 +62,11 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--actors", type=count, default=2, help="processes that play, with no launcher")
     add("--envs", type=count, default=32, help="of each actor")
     add("--env-workers", type=count, default=1, help="processes that step an actor's envs")
-    add("--layout", choices=["central", "local"], default="central", help="where the policy runs")
+    add("--layout", choices=["central", "local"], default="local", help="where the policy runs")
     add("--device", default="cpu", help="of the learners: cpu, cuda or cuda:N")
     add("--role", choices=["learner", "actor"], help="join the run at OXCART_BROKER as one process")
     add("--dead-after", type=amount, default=10, help="seconds until a silent peer is lost")
-    add("--patience", type=amount, default=120, help="seconds that an actor waits for a learner")
+    add("--patience", type=amount, default=120, help="seconds to wait for a missing learner")
     add("--insecure", action="store_true", help="span hosts with no OXCART_TOKEN, and use Gloo")
 
     add = parser.add_argument_group("the algorithm").add_argument
@@ -74,6 +75,7 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--batch-size", type=count, default=32, help="unrolls in a step, over all learners")
     add("--learning-rate", type=amount, default=2e-3, help="of Adam; it falls to 0 at --frames")
     add("--discount", type=amount, default=0.99, help="of rewards")
+    add("--lam", type=amount, default=0.8, help="V-trace's lambda; lower trusts the values more")
     add("--reward-scale", type=amount, default=0.05, help="best where returns come to about 5")
     add("--entropy", type=amount, default=0.002, help="the weight of its bonus")
     return Options(**vars(parser.parse_args(arguments)))

@@ -7,12 +7,9 @@ import threading
 from collections.abc import Callable
 
 import gymnasium
-import torch
 
 import oxcart
 
-from .actor import act
-from .learner import learn
 from .options import Options
 
 
@@ -40,6 +37,8 @@ def serve_broker(options: Options, address: str) -> str:
 
 def play(role: str, options: Options, broker: str, rank: int | None, local_rank: int = 0) -> None:
     """A process that has no rank gets a random one, and so envs unlike any other's."""
+    import torch  # Only here, since it takes seconds, and a process that starts others needs none.
+
     torch.set_num_threads(1)  # The cores are shared out by process.
     number = secrets.randbelow(10**6) if rank is None else rank
     with make_peer(f"{role}-{number}", options) as peer:
@@ -47,15 +46,10 @@ def play(role: str, options: Options, broker: str, rank: int | None, local_rank:
         peer.define("stop", stop.set)
         peer.connect(broker)
         if role == "actor":
+            from .actor import act
+
             act(peer, options, (options.seed * 10**6 + number) * options.envs, stop)
         else:
-            learn(peer, options, _device(options.device, local_rank), stop)
+            from .learner import learn
 
-
-def _device(name: str, local_rank: int) -> torch.device:
-    kind, _, index = name.strip().partition(":")
-    if kind == "cpu":
-        return torch.device(kind)
-    if kind != "cuda" or not torch.cuda.is_available():
-        raise ValueError(f"--device is {name!r}, which this host does not have")
-    return torch.device(kind, int(index) if index else local_rank % torch.cuda.device_count())
+            learn(peer, options, local_rank, stop)

@@ -1,6 +1,7 @@
-"""`oxcart demo`, as a user runs it, and its V-trace."""
+"""`oxcart demo`, as a user runs it, and how its agent learns."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -11,55 +12,73 @@ from pathlib import Path
 import pytest
 import torch
 from support.processes import is_running
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, eventually
+from torch.nn.utils import parameters_to_vector
 
+import oxcart
 from oxcart._cli.main import main
-from oxcart._demo.vtrace import vtrace
+from oxcart._demo.actor import ENVS, UNROLL
+from oxcart._demo.agent import Agent
+from oxcart._demo.progress import Progress
+from oxcart._demo.train import ACTORS
 
 
 class Demo:
-    """Runs in a process group of its own, as under a shell, until it first shows progress."""
+    """Runs in a session of its own, which all its descendants share, until it shows progress."""
 
     def __init__(self, folder, *options):
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "oxcart", "demo", *options],
+            [sys.executable, "-m", "oxcart", "demo", "--seconds=inf", *options],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            process_group=0,
+            start_new_session=True,
         )
-        self.address = next(line for line in self.process.stdout if "oxcart top" in line).split()[
-            -1
-        ]
-        self.progress = next(line for line in self.process.stdout if "steps/s" in line)
-        self.actors = [pid for pid in all_processes() if self._is_actor(pid)]
-        assert len(self.actors) == 4
+        lines = self.process.stdout
+        self.address = next(line for line in lines if "oxcart top" in line).split()[-1]
+        self.progress = next(line for line in lines if "steps/s" in line)
 
-    def _is_actor(self, pid):
-        """The demo's group has its own process, its one child, and the actors that this forks."""
-        with suppress(ProcessLookupError, FileNotFoundError):
-            parent = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-            return self.process.pid not in (pid, parent) and os.getpgid(pid) == self.process.pid
+    def parents(self):
+        """Gives the parent of each process of the session."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(ProcessLookupError, FileNotFoundError):
+                _, parent, _, session, *_ = (path / "stat").read_text().rpartition(")")[2].split()
+                if int(session) == self.process.pid:
+                    found[int(path.name)] = int(parent)
+        return found
+
+    def actors(self):
+        """The demo's one child forks them."""
+        parents = self.parents()
+        actors = [pid for pid, parent in parents.items() if parents.get(parent) == self.process.pid]
+        assert len(actors) == 4
+        return actors
 
     def finish(self):
-        out, err = self.process.communicate(timeout=6 * PATIENCE)
-        assert not any(map(is_running, self.actors))
-        return self.process.returncode, out, err
-
-
-def all_processes():
-    return [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+        out, err = self.process.stdout.read(), self.process.stderr.read()
+        status = self.process.wait()
+        eventually(lambda: not any(map(is_running, self.parents())))
+        return status, out, err
 
 
 @pytest.fixture
 def start_demo(tmp_path, cleanup):
     def start(*options):
         demo = Demo(tmp_path, *options)
+        cleanup.enter_context(demo.process)
         cleanup.callback(demo.process.kill)
         return demo
 
     return start
+
+
+@pytest.fixture(autouse=True)
+def one_thread(cleanup):
+    """As the demo has. More would wait for each other on a loaded machine."""
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)
 
 
 def test_it_learns_over_shared_memory_and_plots_the_curve(start_demo, tmp_path):
@@ -71,11 +90,11 @@ def test_it_learns_over_shared_memory_and_plots_the_curve(start_demo, tmp_path):
     assert (tmp_path / "oxcart-demo.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_it_fails_if_it_does_not_learn_in_time(tmp_path):
-    command = [sys.executable, "-m", "oxcart", "demo", "--seconds", "0.1"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (run.returncode, run.stderr) == (1, "")
-    assert "Did not learn" in run.stdout
+def test_it_fails_if_it_does_not_learn_in_time(tmp_path, capfd, caplog):
+    assert main(["demo", "--seconds=0.1", f"--plot={tmp_path}/curve.png"]) == 1
+    out, err = capfd.readouterr()
+    assert "Did not learn" in out
+    assert (err, caplog.text) == ("", "")
 
 
 def test_top_attaches_and_ctrl_c_leaves_no_process_and_no_traceback(start_demo, capsys):
@@ -89,8 +108,8 @@ def test_top_attaches_and_ctrl_c_leaves_no_process_and_no_traceback(start_demo, 
 
 
 def test_a_killed_actor_ends_the_run_with_the_reason(start_demo):
-    demo = start_demo()
-    os.kill(demo.actors[0], signal.SIGKILL)
+    demo = start_demo("--keep-going")
+    os.kill(demo.actors()[0], signal.SIGKILL)
     status, _, err = demo.finish()
     assert status == 1
     (reason,) = (line for line in err.splitlines() if not line.endswith("killed by signal 9"))
@@ -106,20 +125,29 @@ def test_a_bad_option_is_refused_before_training(option, capsys):
     assert repr(option.partition("=")[2]) in capsys.readouterr().err
 
 
-def test_vtrace_equals_the_sum_that_defines_it():
-    generator = torch.Generator().manual_seed(0)
-    ratios, rewards, values, luck = 2 * torch.rand(4, 7, 3, generator=generator)
-    discounts, bootstrap = 0.9 * (luck > 0.4), torch.rand(3, generator=generator)
-    targets, advantages = vtrace(
-        ratios=ratios, rewards=rewards, discounts=discounts, values=values, bootstrap=bootstrap
-    )
-    clipped, all_values = ratios.clamp(max=1), torch.cat([values, bootstrap[None]])
-    deltas = clipped * (rewards + discounts * all_values[1:] - values)
-    expected = [
-        all_values[s] + sum((discounts * clipped)[s:t].prod(0) * deltas[t] for t in range(s, 7))
-        for s in range(8)
-    ]
-    torch.testing.assert_close(targets, torch.stack(expected[:-1]))
-    torch.testing.assert_close(
-        advantages, clipped * (rewards + discounts * torch.stack(expected[1:]) - values)
-    )
+def test_the_return_climbs_to_the_goal_and_never_collapses():
+    """Each batch waits while two others are learned from, as it does behind four actors."""
+    torch.manual_seed(0)
+    agent, progress = Agent(), Progress(math.inf, keeps_going=False)
+    batches = oxcart.Batcher(ENVS, dim=1)
+    stats = {"links": {}, "functions": {"act": {"mean_batch_size": 0}}}
+    options = {"length": UNROLL, "vectorized": True, "num_workers": 1, "seed": 0}
+    with oxcart.Rollout("CartPole-v1", ACTORS * ENVS, agent.act, **options) as rollout:
+        while not progress.is_over():
+            assert progress.steps < 500_000
+            if len(batches) <= 2:
+                batches.cat(next(rollout))
+            agent.learn(batch := batches.get())
+            progress.add(batch, stats)
+    means = torch.tensor(progress.curve)[:, 1]
+    assert (means.cummax(0).values - means).max() < 40
+
+
+def test_the_optimizer_never_writes_the_weights_that_are_served():
+    agent = Agent()
+    with oxcart.Rollout("CartPole-v1", 4, agent.act, length=4, vectorized=True) as rollout:
+        for _ in range(2):
+            served, before = agent.served, parameters_to_vector(agent.served.parameters())
+            agent.learn(next(rollout))
+            assert torch.equal(parameters_to_vector(served.parameters()), before)
+            assert not torch.equal(parameters_to_vector(agent.served.parameters()), before)

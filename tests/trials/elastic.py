@@ -16,7 +16,9 @@ from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
+import matplotlib.figure  # noqa: F401 (once for all learners, each of which would take seconds)
 import torch
+import torch._dynamo  # Likewise: the first optimizer imports it.
 from harness import TOKEN, Child, check, run, wait_for
 from network import Network
 
@@ -48,16 +50,16 @@ def member(parent, role, settings, address, rank):
 
     torch.save = save_or_crash
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (until the process ends)
-    roles.play(role, settings, address, rank)
+    roles.play(role, dataclasses.replace(settings, role=role), address, rank)
 
 
 class Run:
-    def __init__(self, folder, is_short):
+    def __init__(self, folder, is_short, layout):
         self.folder = Path(folder)
         flags = (
             f"--learners 2 --frames 1e9 --record-every 1 --save-every 1 --dead-after {DEAD_AFTER}"
         )
-        self.settings = options.parse([*flags.split(), "--folder", folder])
+        self.settings = options.parse([*flags.split(), "--folder", folder, "--layout", layout])
         self.network = None if is_short else Network()
         self.address = f"unix://{folder}/broker" if is_short else f"{HOSTS['a']}:4411"
         self.processes = {}
@@ -186,9 +188,9 @@ def crash_and_resume(trial):
     check(first == saved + 1 > 1, f"a run that was killed in a save resumes from version {saved}")
 
 
-def main(is_short):
+def main(is_short, layout):
     with tempfile.TemporaryDirectory() as folder:
-        trial = Run(folder, is_short)
+        trial = Run(folder, is_short, layout)
         if not is_short:
             check_the_token_rule(trial)
         os.environ["OXCART_TOKEN"] = TOKEN
@@ -207,5 +209,6 @@ def main(is_short):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="on one host; no times, no learning")
-    is_short = parser.parse_args().short
-    run(lambda: main(is_short), 250 if is_short else 900)
+    parser.add_argument("--layout", choices=["central", "local"], default="central")
+    given = parser.parse_args()
+    run(lambda: main(given.short, given.layout), 280 if given.short else 900)

@@ -1,51 +1,44 @@
 """The model, and how it learns from a batch of unrolls."""
 
-import numpy as np
+from copy import deepcopy
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from oxcart._demo.vtrace import vtrace
+import oxcart
 
-DISCOUNT = 0.99
-REWARD_SCALE = 0.05
-ENTROPY_WEIGHT = 0.002
-LEARNING_RATE = 2e-3
+# A small network learns more steadily if its inputs and outputs are near 1.
+OBS_SCALE = torch.tensor([1.0, 1.0, 15.0, 1.0])
+VALUE_SCALE = 20
+LAMBDA = 0.95
+POLICY_RATE, VALUE_RATE = 2e-3, 1e-2
 
 
 def mlp(outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
-    )
+    return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, outputs))
 
 
-class Agent(nn.Module):
+class Agent:
     def __init__(self) -> None:
-        super().__init__()
         self.policy, self.value = mlp(2), mlp(1)
-        self.optimizer = torch.optim.Adam(self.parameters(), LEARNING_RATE)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), POLICY_RATE, fused=True)
+        self.optimizer.add_param_group({"params": self.value.parameters(), "lr": VALUE_RATE})
+        self.served = deepcopy(self.policy)  # `act` runs while the optimizer writes the original.
 
-    def act(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """It may run during an update: V-trace needs only the probability that was really used."""
-        log_probs = self.policy(torch.from_numpy(obs)).log_softmax(-1)
+    def act(self, obs: Tensor) -> dict[str, Tensor]:
+        log_probs = self.served(obs * OBS_SCALE).log_softmax(-1)
         action = log_probs.exp().multinomial(1)
-        return action[:, 0].numpy(), log_probs.gather(1, action)[:, 0].numpy()
+        return {"action": action[:, 0], "log_prob": log_probs.gather(1, action)[:, 0]}
 
-    def learn(self, unrolls: dict[str, np.ndarray]) -> None:
-        batch = {key: torch.from_numpy(array) for key, array in unrolls.items()}
-        log_probs = self.policy(batch["obs"]).log_softmax(-1)
-        log_prob = log_probs.gather(-1, batch["action"][..., None])[..., 0]
-        entropy = -(log_probs.exp() * log_probs).sum(-1)
-        values = self.value(torch.cat([batch["obs"], batch["last_obs"]]))[..., 0]
-        targets, advantages = vtrace(
-            ratios=(log_prob - batch["log_prob"]).exp() * ~batch["is_reset"],
-            rewards=batch["reward"].float() * REWARD_SCALE,
-            discounts=DISCOUNT * ~batch["failed"],
-            values=values[:-1],
-            bootstrap=values[-1],
-        )
-        gain = log_prob * advantages + ENTROPY_WEIGHT * entropy
-        loss = 0.5 * (values[:-1] - targets).square() - gain
+    def learn(self, batch: dict[str, Tensor]) -> None:
+        obs = batch["obs"] * OBS_SCALE
+        log_probs = self.policy(obs[:-1]).log_softmax(-1)
+        log_prob = log_probs.gather(2, batch["action"][..., None])[..., 0]
+        values = self.value(obs)[..., 0] * VALUE_SCALE
+        log_ratios = log_prob - batch["log_prob"]
+        advantages, targets = oxcart.advantages(batch, values, lam=LAMBDA, log_ratios=log_ratios)
+        loss = (values[:-1] - targets).square() - log_prob * advantages
         self.optimizer.zero_grad()
-        loss.mean().backward()
-        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        loss[batch["valid"]].mean().backward()
         self.optimizer.step()
+        self.served = deepcopy(self.policy)

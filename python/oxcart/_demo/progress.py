@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 GOAL = 400
@@ -34,22 +33,21 @@ class Progress:
     def is_over(self) -> bool:
         return (self.has_learned() and not self.keeps_going) or self.seconds >= self.max_seconds
 
-    def add(self, scores: np.ndarray, stats: dict[str, Any]) -> None:
-        """`scores` holds, for each step, the return of the episode that it ended, or zero."""
+    def add(self, batch: dict[str, Any], stats: dict[str, Any]) -> None:
         self.seconds = time.monotonic() - self._start
-        self.steps += scores.size
-        self.returns.extend(scores[scores > 0])
+        self.steps += batch["reward"].numel()
+        self.returns += batch["episode_return"][batch["terminated"] | batch["truncated"]].tolist()
         if self.returns:
             self.curve.append((self.steps, self.mean_return))
         if self._shown is None:
             self._shown = self.seconds, self.steps
-        elif self.seconds - self._shown[0] >= 1 or self.is_over():
+        elif self.seconds - self._shown[0] >= 0.5 or self.is_over():
             rate = (self.steps - self._shown[1]) / (self.seconds - self._shown[0])
             self._shown = self.seconds, self.steps
             links = "+".join(sorted({link["transport"] for link in stats["links"].values()}))
             print(
                 f"{self.seconds:5.1f} s {self.steps:10,} steps {rate:8,.0f} steps/s over {links}"
-                f"   mean batch {stats['functions']['act']['mean_batch_size']:4.1f}"
+                f"   mean batch {stats['functions']['act']['mean_batch_size']:5.1f}"
                 f"   return {self.mean_return:5.1f}",
                 flush=True,
             )
