@@ -52,6 +52,7 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench.ragged
 	$(BIN)/python -m bench.state
 	$(BIN)/python -m bench.learning
+	$(BIN)/python -m bench.rollouts
 	$(BIN)/python -m bench.curves --plot build/curves.png
 	$(BIN)/python -m bench.policy
 	$(BIN)/python -m bench.spinning

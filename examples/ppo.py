@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import oxcart
 
-ENVS, LENGTH, WIDTH, EPOCHS, CLIP = 64, 32, 32, 4, 0.2
+ENVS, LENGTH, WIDTH, EPOCHS, CLIP, LEARNING_RATE = 64, 32, 32, 4, 0.2, 0.01
 # A small network learns sooner if its inputs and outputs are near 1.
 OBS_SCALE = np.array([2, 1, 30, 1], np.float32)  # Position, velocity, angle, angular velocity
 VALUE_SCALE = 20
@@ -74,7 +74,7 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, unroll: dict[str, Tens
 def train(recurrent: bool, seed: int, goal: float = 475, max_frames: int = 1_000_000) -> Agent:
     torch.manual_seed(seed)
     agent = RecurrentAgent() if recurrent else Agent()
-    optimizer = torch.optim.Adam(agent.parameters(), lr=0.01, fused=True)
+    optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, fused=True)
     scale = OBS_SCALE * np.array([1, 0, 1, 0], np.float32) if recurrent else OBS_SCALE
 
     def make_envs(count: int) -> Any:

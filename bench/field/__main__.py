@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from bench.field import heat, namespace
@@ -22,6 +23,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="how many to take the medians of; by default 3")
     add("--quick", action="store_true", help="only see that it runs, in one short round")
     add("--time-limit", type=int, default=90, metavar="S", help="of a workload; by default 90")
+    add("--learn-limit", type=int, metavar="S", help="of a rival's training; by default 60")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures here")
     args = parser.parse_args()
     args.only = args.only.split(",")
@@ -30,8 +32,10 @@ def parse() -> argparse.Namespace:
             parser.error(f"no {kind} is named {unknown[0]!r}; choose from {', '.join(known)}")
     if args.rounds is None:
         args.rounds = 1 if args.quick else 3
-    if min(args.rounds, args.time_limit) < 1:
-        parser.error("--rounds and --time-limit must be at least 1")
+    if args.learn_limit is None:
+        args.learn_limit = 1 if args.quick else 60
+    if min(args.rounds, args.time_limit, args.learn_limit) < 1:
+        parser.error("--rounds, --time-limit and --learn-limit must be at least 1")
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         parser.error(f"cannot write {args.json}")
     args.entries = {
@@ -46,7 +50,7 @@ def parse() -> argparse.Namespace:
 
 
 def race(
-    entries: dict[str, list[str]], rounds: int, budget: float, limit: int
+    entries: dict[str, list[str]], rounds: int, terms: heat.Terms
 ) -> dict[str, dict[str, list[heat.Outcome]]]:
     """Systems take turns within a round. What has failed is not tried again."""
     results: dict[str, dict[str, list[heat.Outcome]]] = {}
@@ -55,10 +59,11 @@ def race(
         missing = f"{system.package} is not installed; `make rivals` tries to install it"
         results[name] = {each: [] if system.version() else [missing] for each in workloads}
     for number in range(1, rounds + 1):
+        terms = replace(terms, seed=number - 1)
         for name, own in results.items():
             if left := [w for w in own if not any(isinstance(each, str) for each in own[w])]:
                 start = time.monotonic()
-                for workload, outcome in heat.run(SYSTEMS[name], left, budget, limit).items():
+                for workload, outcome in heat.run(SYSTEMS[name], left, terms).items():
                     own[workload].append(outcome)
                 print(f"round {number}: {name} took {time.monotonic() - start:.0f} s", flush=True)
     return results
@@ -80,8 +85,8 @@ def main() -> None:
     from bench.field import report
 
     budget = QUICK_BUDGET if args.quick else BUDGET
-    results = race(args.entries, args.rounds, budget, args.time_limit)
-    summary = report.summarize(results, args.rounds, budget)
+    terms = heat.Terms(budget, args.time_limit, args.learn_limit)
+    summary = report.summarize(race(args.entries, args.rounds, terms), args.rounds, terms)
     print(report.render(summary), end="")
     if args.json:
         args.json.write_text(json.dumps(summary, indent=1) + "\n")

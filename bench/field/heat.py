@@ -3,14 +3,18 @@
 import ctypes
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import tempfile
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import zip_longest
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from bench.field import environments
 from bench.field.roster import System
 
 _ATTEMPTS = 2  # A system that hangs as it starts must not cost a time limit for each workload.
@@ -20,8 +24,15 @@ _PR_SET_CHILD_SUBREAPER = 36
 Outcome = float | str
 
 
-def run(system: System, workloads: list[str], budget: float, limit: int) -> dict[str, Outcome]:
-    """limit: the seconds that a workload may take, with whatever it must start first."""
+@dataclass(frozen=True)
+class Terms:
+    budget: float
+    limit: int  # The seconds that a workload may take, with whatever it must start first.
+    learn_limit: int  # The seconds that `learn` may train, on top of that.
+    seed: int = 0
+
+
+def run(system: System, workloads: list[str], terms: Terms) -> dict[str, Outcome]:
     # Processes that leave the heat's group, as Ray's do, become this one's children when orphaned.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # `actors` forks its callers, which is safe only until this heat has a client.
@@ -29,11 +40,11 @@ def run(system: System, workloads: list[str], budget: float, limit: int) -> dict
     outcomes: list[Outcome] = []
     for _ in range(_ATTEMPTS):
         if left := order[len(outcomes) :]:
-            outcomes += _attempt(system, left, budget, limit)
+            outcomes += _attempt(system, left, terms)
     return dict(zip_longest(order, outcomes, fillvalue="not tried after repeated failures"))
 
 
-def _attempt(system: System, workloads: list[str], budget: float, limit: int) -> list[Outcome]:
+def _attempt(system: System, workloads: list[str], terms: Terms) -> list[Outcome]:
     """Stops at a workload that hangs or crashes."""
     outcomes: list[Outcome] = []
     bystanders = _children()
@@ -44,12 +55,15 @@ def _attempt(system: System, workloads: list[str], budget: float, limit: int) ->
         if (pid := os.fork()) == 0:
             try:
                 _set_apart(log)
-                _measure(system, workloads, budget, theirs)
+                if system.environment:
+                    _move_to(system.environment, (system, workloads, terms), theirs)
+                _measure(system, workloads, terms, theirs)
             finally:
                 os._exit(1)
         theirs.close()
         try:
-            for _ in workloads:
+            for workload in workloads:
+                limit = terms.limit + (terms.learn_limit if workload == "learn" else 0)
                 outcomes.append(_receive(ours, pid, limit))
         except (TimeoutError, ChildProcessError) as error:
             last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
@@ -68,11 +82,28 @@ def _set_apart(log: Path) -> None:
     os.dup2(output, 2)
 
 
-def _measure(system: System, workloads: list[str], budget: float, results: Connection) -> None:
+def _move_to(environment: str, arguments: object, results: Connection) -> None:
+    """Replaces this process with that environment's Python, which goes on in `_resume`."""
+    python = str(environments.python(environment))
+    os.set_inheritable(results.fileno(), True)
+    program = f"from {__name__} import _resume; _resume()"
+    os.execv(python, [python, "-c", program, pickle.dumps(arguments).hex(), str(results.fileno())])
+
+
+def _resume() -> None:
+    system, workloads, terms = pickle.loads(bytes.fromhex(sys.argv[1]))
+    _measure(system, workloads, terms, Connection(int(sys.argv[2])))
+
+
+def _measure(system: System, workloads: list[str], terms: Terms, results: Connection) -> None:
+    import torch  # Only now, since its threads would have kept the race out of its namespace.
+
     runner = None
     for workload in workloads:
         try:
             runner = runner or system.start()
+            torch.manual_seed(terms.seed)
+            budget = terms.learn_limit if workload == "learn" else terms.budget
             results.send(runner(workload, budget))
         except Exception as error:
             results.send(describe(error))

@@ -2,18 +2,20 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from bench.field.heat import Outcome
-from bench.field.roster import STREAMS, SYSTEMS, WORKLOADS
+from bench.field.heat import Outcome, Terms
+from bench.field.roster import COLLECTING, STREAMS, SYSTEMS, TRAINING, WORKLOADS
 from bench.workloads import BULK_BYTES
 
 # For each system and workload, an outcome of each round up to the first that failed.
 Results = dict[str, dict[str, list[Outcome]]]
 
-_UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us"}
-_UNITS |= dict.fromkeys(STREAMS, "items/s")
+_UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us", "learn": "s"}
+_UNITS |= dict.fromkeys(STREAMS, "items/s") | dict.fromkeys(COLLECTING, "steps/s")
+_BASES = {"envs": "gym-sync", "learn": "sb3"} | dict.fromkeys(COLLECTING, "loop")
 _LIMITS = {"oxcart": "memcpy", "oxcart-tcp": "raw-tcp"}
 _STREAMING_RIVALS = ["ray-serve", "litserve"]
 
@@ -23,11 +25,11 @@ def _unit(workload: str) -> str:
 
 
 def _base(workload: str) -> str:
-    return "gym-sync" if workload == "envs" else "zmq"
+    return _BASES.get(workload, "zmq")
 
 
 def _figure(workload: str, seconds: float) -> float:
-    in_units = {"us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds}
+    in_units = {"s": seconds, "us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds}
     return in_units.get(_unit(workload), 1 / seconds)
 
 
@@ -58,10 +60,11 @@ def _entry(results: Results, name: str, workload: str) -> dict[str, Any]:
     }
 
 
-def summarize(results: Results, rounds: int, budget: float) -> dict[str, Any]:
+def summarize(results: Results, rounds: int, terms: Terms) -> dict[str, Any]:
     return {
         "rounds": rounds,
-        "budget": budget,
+        "budget": terms.budget,
+        "learn_limit": terms.learn_limit,
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
         "systems": {
@@ -80,17 +83,25 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _cell(workload: str, entry: dict[str, Any] | None) -> str:
+def _cell(workload: str, entry: dict[str, Any] | None, learn_limit: int) -> str:
     if entry is None or "error" in entry:
         return "-" if entry is None else "failed"
+    if workload == "learn" and entry["figure"] == learn_limit:
+        return f"over {learn_limit}"
     ratio = entry["times_as_fast_as"].get(_base(workload))
     return _number(entry["figure"]) + (f" ({_number(ratio)}x)" if ratio else "")
 
 
-def _table(entries: dict[str, dict[str, Any]]) -> list[str]:
-    columns = [w for w in WORKLOADS if any(w in own for own in entries.values())]
+def _table(ran: dict[str, dict[str, Any]], workloads: Sequence[str], learn_limit: int) -> list[str]:
+    entries = {name: own for name, own in ran.items() if own.keys() & workloads}
+    if not entries:
+        return []
+    columns = [w for w in workloads if any(w in own for own in entries.values())]
     rows = [["", *(f"{w} {_unit(w)}" for w in columns)]]
-    rows += [[name, *(_cell(w, own.get(w)) for w in columns)] for name, own in entries.items()]
+    rows += [
+        [name, *(_cell(w, own.get(w), learn_limit) for w in columns)]
+        for name, own in entries.items()
+    ]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
 
@@ -98,6 +109,7 @@ def _table(entries: dict[str, dict[str, Any]]) -> list[str]:
 def render(summary: dict[str, Any]) -> str:
     ran: dict[str, dict[str, Any]] = {}
     limits, usages, failures = [], [], []
+    cap = summary["learn_limit"]
     for name, system in summary["systems"].items():
         entries = system["workloads"]
         errors = {w: entry["error"] for w, entry in entries.items() if "error" in entry}
@@ -106,7 +118,7 @@ def render(summary: dict[str, Any]) -> str:
             failures.append(f"  {name} ({which}): {reason}")
         if len(errors) < len(entries):
             ran[name] = entries
-            usages.append(f"  {name:14}{system['package']} {system['version']}: {system['usage']}")
+            usages.append(f"  {name:16}{system['package']} {system['version']}: {system['usage']}")
         limit = _LIMITS.get(name)
         if share := entries.get("bulk", {}).get("times_as_fast_as", {}).get(limit):
             limits.append(f"In bulk, {name} reaches {share:.0%} of {limit}.")
@@ -114,12 +126,18 @@ def render(summary: dict[str, Any]) -> str:
             if leads := entries.get(workload, {}).get("times_as_fast_as"):
                 said = " and ".join(f"{_number(x)}x {rival}" for rival, x in leads.items())
                 limits.append(f"In {workload}, {name} reaches {said}.")
+        if times := entries.get("learn", {}).get("seconds"):
+            said = ", ".join(f"over {cap}" if each == cap else _number(each) for each in times)
+            limits.append(f"By seed, {name} learns in {said} s.")
     title = (
         f"Medians of {summary['rounds']} round(s) on {summary['cores']} core(s). In brackets: "
-        "times as fast as zmq, or for envs as gym-sync, within a round."
+        "times as fast, within a round, as zmq for calls, gym-sync for envs, loop for collecting "
+        "and sb3 for learning."
     )
     sections = [
-        [title, *_table(ran)] if ran else [],
+        [title] if ran else [],
+        _table(ran, [workload for workload in WORKLOADS if workload not in TRAINING], cap),
+        _table(ran, TRAINING, cap),
         limits,
         ["How each was used", *usages] if usages else [],
         ["Did not run", *failures] if failures else [],

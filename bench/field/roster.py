@@ -1,14 +1,20 @@
 """Who races, and in which workloads."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module, metadata
+from typing import Any
+
+from bench.field import environments
 
 UNBATCHED = ("noop", "step", "pipelined", "bulk")
 BATCHED = ("batched", "actors")
 CALLS = UNBATCHED + BATCHED
 STREAMS = ("generators", "steps")
-WORKLOADS = (*CALLS, *STREAMS, "envs")
+COLLECTING = ("cartpole", "arrays")
+TRAINING = (*COLLECTING, "learn")
+WORKLOADS = (*CALLS, *STREAMS, "envs", *TRAINING)
 
 # Takes a workload and the seconds to spend, and returns the seconds of one operation.
 Runner = Callable[[str, float], float]
@@ -21,13 +27,17 @@ class System:
     package: str
     workloads: tuple[str, ...]
     usage: str
+    environment: str | None = None  # Its own, if it cannot share the project's.
 
     def version(self) -> str | None:
         """None if it is not installed."""
-        try:
-            return metadata.version(self.package)
-        except metadata.PackageNotFoundError:
-            return None
+        path = sys.path
+        if self.environment:
+            if not environments.python(self.environment).exists():
+                return None
+            path = [str(environments.packages(self.environment)), *path]
+        found = metadata.distributions(name=self.package, path=path)
+        return next((each.version for each in found), None)
 
     def start(self) -> Runner:
         module, function = self.starter.split(":")
@@ -36,10 +46,16 @@ class System:
 
 
 # In running order. Oxcart and what it is compared with are neighbours in time.
-_ROWS = [
+_ROWS: list[tuple[Any, ...]] = [
     ("gym-sync", "gym_envs:sync", "gymnasium", ("envs",), "SyncVectorEnv"),
     ("memcpy", "limits:memcpy", "numpy", ("bulk",), "a limit: one copy into warm memory"),
-    ("oxcart", "oxcart_peers:default", "oxcart", WORKLOADS, "defaults; envs on two workers"),
+    (
+        "oxcart",
+        "oxcart_peers:default",
+        "oxcart",
+        (*CALLS, *STREAMS, "envs"),
+        "defaults; envs on two workers",
+    ),
     ("zmq", "zeromq:tcp", "pyzmq", CALLS, "TCP, pickle 5, a loop that batches what has arrived"),
     ("oxcart-tcp", "oxcart_peers:tcp", "oxcart", CALLS + STREAMS, 'transport="tcp"'),
     ("raw-tcp", "limits:raw_tcp", "numpy", ("bulk",), "a limit: bare bytes into warm memory"),
@@ -63,9 +79,51 @@ _ROWS = [
         "torchrl",
         ("step", "bulk", *BATCHED),
         "InferenceServer on ProcessSlotTransport, which has no empty call",
+        "torchrl",
     ),
     ("gym-async", "gym_envs:in_processes", "gymnasium", ("envs",), "a process for each env"),
     ("gym-numpy", "gym_envs:in_numpy", "gymnasium", ("envs",), "CartPole rewritten on arrays"),
     ("envpool", "envpool_envs:start", "envpool", ("envs",), "CartPole rewritten in C++"),
+    ("loop", "oxcart_rollouts:loop", "gymnasium", COLLECTING, "a plain loop over a vector env"),
+    ("rollout", "oxcart_rollouts:workers", "oxcart", COLLECTING, 'inference="workers", ahead=1'),
+    (
+        "central",
+        "oxcart_rollouts:central",
+        "oxcart",
+        TRAINING,
+        'Rollout with inference="central", ahead=1; learns by examples/ppo.py',
+    ),
+    (
+        "sb3",
+        "sb3_ppo:published",
+        "stable-baselines3",
+        ("cartpole", "learn"),
+        "PPO on DummyVecEnv; learns with the RL Zoo's settings",
+    ),
+    ("sb3-retuned", "sb3_ppo:retuned", "stable-baselines3", ("learn",), "the example's settings"),
+    (
+        "torchrl-ppo",
+        "torchrl_collectors:start",
+        "torchrl",
+        ("cartpole", "learn"),
+        "an async MultiCollector; learns on one Collector, with the example's settings",
+        "torchrl",
+    ),
+    (
+        "sample-factory",
+        "sample_factory_appo:start",
+        "sample-factory",
+        TRAINING,
+        "batched, double-buffered sampling; learns with the flags of its CartPole example",
+        "sample-factory",
+    ),
+    (
+        "rllib",
+        "rllib_ppo:start",
+        "ray",
+        ("cartpole", "learn"),
+        "PPO on two env runners; learns with the settings of its CartPole example",
+        "rllib",
+    ),
 ]
 SYSTEMS = {row[0]: System(*row) for row in _ROWS}

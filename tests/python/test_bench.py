@@ -18,11 +18,22 @@ import pytest
         (["bench.state"], ["sessions:", "streams:", "one stalled", "async handlers:"]),
         (["bench.busy_worker", "--device=cpu"], ["% busy"]),
         (["bench.learning"], ["all-reduce", "CartPoles", "agreeing"]),
+        (["bench.rollouts"], ["bare envs", "two loops", "workers", "central", "pool"]),
         (["bench.policy"], ["8 blocking", "Poisson", "bursts", "costly"]),
         (["bench.spinning"], ["4 servers", "7 callers", "batched model"]),
         (["bench.curves"], ["by bytes", "given", "by leaves", "by blocking callers"]),
     ],
-    ids=["calls", "ragged", "state", "busy-worker", "learning", "policy", "spinning", "curves"],
+    ids=[
+        "calls",
+        "ragged",
+        "state",
+        "busy-worker",
+        "learning",
+        "rollouts",
+        "policy",
+        "spinning",
+        "curves",
+    ],
 )
 def test_a_benchmark_reports_every_workload(command, titles):
     run = subprocess.run(

@@ -73,7 +73,7 @@ def race(user_namespaces, tmp_path):
 
 
 def test_oxcart_is_compared_in_every_workload(race):
-    report, entries = race("oxcart", "zmq", "memcpy", "raw-tcp", "gym-sync")
+    report, entries = race("oxcart", "zmq", "memcpy", "raw-tcp", "gym-sync", "central", "loop")
     assert "Did not run" not in report
     assert "of memcpy" in report
     assert {name: set(entry["times_as_fast_as"]) for name, entry in entries["oxcart"].items()} == {
@@ -83,20 +83,69 @@ def test_oxcart_is_compared_in_every_workload(race):
         "generators": set(),
         "steps": set(),
     }
+    assert {name: set(entry["times_as_fast_as"]) for name, entry in entries["central"].items()} == {
+        "cartpole": {"loop"},
+        "arrays": {"loop"},
+        "learn": set(),
+    }
     (ours,), (theirs,) = (entries[name]["noop"]["seconds"] for name in ("oxcart", "zmq"))
     assert entries["oxcart"]["noop"]["times_as_fast_as"]["zmq"] == theirs / ours
 
 
 def test_streams_are_compared_with_each_rival_that_ran():
     program = """
-from bench.field import report
+from bench.field import heat, report
 results = {"oxcart": [1e-6], "ray-serve": [2e-4], "litserve": [5e-5]}
 results = {name: {"steps": seconds} for name, seconds in results.items()}
-print(report.render(report.summarize(results, 1, 0.5)))
+print(report.render(report.summarize(results, 1, heat.Terms(0.5, 90, 60))))
 """
     report = field(program=("-c", program)).stdout
     assert "steps items/s" in report
     assert "In steps, oxcart reaches 200x ray-serve and 50x litserve." in report
+
+
+def test_training_is_timed_to_the_goal_or_reported_as_over_the_limit():
+    program = """
+import itertools, time
+from bench.field import heat, report, training
+time.perf_counter = itertools.count(100).__next__
+
+def seconds(returns):
+    progress = training.Progress(60)
+    while not progress.is_over(returns):
+        pass
+    return progress.seconds
+
+results = {"sb3": [[500] * 5, [500] * 10, [474] * 100], "rllib": [[], [], [475] * 50]}
+results = {name: {"learn": [*map(seconds, seeds)]} for name, seeds in results.items()}
+print(report.render(report.summarize(results, 3, heat.Terms(0.5, 90, 60))))
+"""
+    report = field(program=("-c", program)).stdout
+    assert "By seed, sb3 learns in 19, 10, over 60 s." in report
+    assert ["rllib", "over", "60"] in [line.split() for line in report.splitlines()]
+
+
+def test_a_rival_runs_in_its_own_environment(race, tmp_path):
+    program = f"""
+import sys
+from bench.field import environments, roster
+from bench.field.__main__ import main
+
+sys.prefix = {str(tmp_path)!r}
+environments.create("own")
+packages = environments.packages("own")
+(packages / "numpy-0.1.dist-info").mkdir()
+(packages / "numpy-0.1.dist-info/METADATA").write_text("Name: numpy\\nVersion: 0.1")
+(packages / "mark.pth").write_text("import sys; open(sys.prefix + '/ran', 'w').close()")
+for name in "own", "unmade":
+    roster.SYSTEMS[name] = roster.System(name, "limits:memcpy", "numpy", ("bulk",), "", name)
+main()
+"""
+    report, entries = race("own", "unmade", program=("-c", program))
+    assert "figure" in entries["own"]["bulk"]
+    assert "numpy 0.1:" in report
+    assert (tmp_path / "rivals/own/ran").exists()
+    assert "is not installed" in entries["unmade"]["bulk"]["error"]
 
 
 def test_rivals_that_do_not_run_are_named_and_leave_no_process(race):
@@ -131,6 +180,7 @@ def test_nothing_starts_without_a_namespace(user_namespaces):
         (["oxkart"], "no system is named 'oxkart'"),
         (["--only=noop,nope"], "no workload is named 'nope'"),
         (["--rounds=0"], "must be at least 1"),
+        (["--learn-limit=0"], "must be at least 1"),
         (["memcpy", "--only=noop"], "none of these systems runs any"),
         (["--json=no/such/folder.json"], "cannot write"),
     ],

@@ -1,0 +1,1 @@
+"""Whole programs. The benchmarks import some of them."""
