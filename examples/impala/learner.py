@@ -29,7 +29,7 @@ def learn(peer: oxcart.Peer, options: Options, local_rank: int, stop: threading.
     torch.manual_seed(options.seed)
     saved, progress = checkpoint.read(options), Progress(options, peer.name)
     agent = Agent(options, saved["model"] if saved else ()).to(device)
-    optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, (0.9, 0.99), fused=True)
+    optimizer = torch.optim.Adam(agent.parameters(), options.learning_rate, fused=True)
     group = oxcart.Group(peer, "learners")
     accumulator = oxcart.Accumulator(
         group,

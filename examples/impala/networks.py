@@ -39,7 +39,11 @@ def _image_torso(shape: tuple[int, ...], names: Container[str]) -> nn.Module:
         layers += [nn.Conv2d(shape[0], 16, min(3, *shape[1:]))]
     torso = nn.Sequential(*layers, nn.ReLU(), nn.Flatten())
     features = torso(torch.zeros(1, *shape)).shape[1]
-    return torso.extend([nn.Linear(features, WIDTH), nn.ReLU()])
+    torso.extend([nn.Linear(features, WIDTH), nn.ReLU()])
+    for name, parameter in torso.named_parameters():
+        if name.endswith("bias"):  # Random ones would drown a sparse image.
+            nn.init.zeros_(parameter)
+    return torso
 
 
 def _vector_torso(size: int) -> nn.Module:
@@ -61,9 +65,7 @@ class Agent(nn.Module):
         self.lstm = nn.LSTMCell(WIDTH, WIDTH) if options.lstm else None
         self.policy = nn.Linear(WIDTH, int(actions.n))
         self.value = nn.Linear(WIDTH, 1)
-        for name, parameter in self.named_parameters():  # Biases would drown sparse images.
-            if name == "policy.weight" or name.endswith(".bias"):
-                nn.init.zeros_(parameter)
+        nn.init.zeros_(self.policy.weight)
 
     def forward(self, obs: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
         """Takes [time, envs, ...] and a memory of [envs, size]. Gives logits, values and memory."""

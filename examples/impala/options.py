@@ -42,7 +42,7 @@ def parse(arguments: list[str] | None = None) -> Options:
     parser = argparse.ArgumentParser(
         prog="python -m examples.impala",
         description="Trains until the first of --frames, --seconds and --goal. Under torchrun or "
-        "srun the first --learners ranks learn, and the rest act.",
+        "srun the first --learners ranks learn, and the rest act. MinAtar has some other defaults.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     count, amount = _number(int, 1), _number(float, 0)
@@ -75,9 +75,12 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--batch-size", type=count, default=32, help="unrolls in a step, over all learners")
     add("--learning-rate", type=amount, default=2e-3, help="of Adam; it falls to 0 at --frames")
     add("--discount", type=amount, default=0.99, help="of rewards")
-    add("--lam", type=amount, default=0.8, help="V-trace's lambda; lower trusts the values more")
+    add("--lam", type=amount, default=1.0, help="V-trace's lambda; lower trusts the values more")
     add("--reward-scale", type=amount, default=0.05, help="best where returns come to about 5")
     add("--entropy", type=amount, default=0.002, help="the weight of its bonus")
+    if parser.parse_args(arguments).env.startswith("MinAtar/"):
+        # Its rewards follow soon on their causes, and a longer horizon stops the exploring early.
+        parser.set_defaults(envs=64, unroll=10, learning_rate=3e-3, discount=0.9, lam=0.6)
     return Options(**vars(parser.parse_args(arguments)))
 
 

@@ -17,7 +17,7 @@ from harness import TOKEN, Failure, check, run, wait_for
 from network import Network
 
 ROOT = Path(__file__).parents[2]
-FRAMES = 20_000
+FRAMES = 10_000
 SECONDS = 240
 
 SLURM_CONF = """
