@@ -260,10 +260,21 @@ class EnvWorkerChannel:
     def restart_clock(self) -> None: ...
 
 class PlainSteps:
-    def __init__(self, channel: EnvWorkerChannel, /, *columns: NDArray[Any]) -> None: ...
-    def run(
-        self, envs: dict[int, Any], over: set[int], /
-    ) -> tuple[int, bytes, tuple[Any, ...]]: ...
+    def __init__(
+        self,
+        channel: EnvWorkerChannel,
+        envs: dict[int, Any],
+        over: set[int],
+        actions: NDArray[Any],
+        observations: NDArray[Any],
+        rewards: NDArray[Any],
+        terminations: NDArray[Any],
+        truncations: NDArray[Any],
+        infos: list[tuple[str, NDArray[Any]]] | None,
+        /,
+    ) -> None: ...
+    def serve(self) -> tuple[int, bytes, tuple[Any, ...]]: ...
+    def run(self, cursor: NDArray[Any], stop: int, is_timed: bool, /) -> tuple[Any, ...] | None: ...
 
 class Trace:
     def __init__(self, peer: Peer, others: list[str], max_bytes: int, /) -> None: ...

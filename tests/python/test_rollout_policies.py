@@ -174,6 +174,13 @@ def test_a_remote_policy_keeps_its_state_in_sessions(server, remote, kind, ahead
     eventually(lambda: len(closed) == 5)
 
 
+def test_a_remote_policy_with_no_state_of_its_own_gets_the_rollouts(server, remote):
+    model, initial, dim = recurrent("gru")
+    server.define("act", model.forward, batch=oxcart.Batching(8, mode="cat"))
+    with oxcart.Rollout(cartpole, 5, remote.act, length=4, seed=0, state=initial) as rollout:
+        check_recurrence(take(rollout, 4), model, initial, dim, has_state=True)
+
+
 def test_a_remote_policy_that_is_missing_or_raises(server, remote):
     with pytest.raises(oxcart.NoSuchFunction):
         oxcart.Rollout(Counter, 2, remote.act, length=2)
@@ -210,13 +217,37 @@ def test_a_random_policy_repeats_with_a_seed_and_only_then(inference, ahead):
     assert len(others.unique()) == others.numel()  # No worker, unroll or run repeats another.
 
 
-@pytest.mark.parametrize("inference", INFERENCES)
-def test_so_does_one_that_draws_from_numpy_and_python(inference):
-    def sample(obs):
-        return {"action": ones(obs), "draws": np.random.rand(len(obs)) + random.random()}
+GLOBAL_DRAWS = {
+    "numpy": lambda count: np.random.rand(count),
+    "python": lambda count: np.array([random.random() for _ in range(count)]),
+    "gumbel": lambda count: nn.functional.gumbel_softmax(torch.zeros(count, 2).double())[:, 0],
+    "dropout": lambda count: (
+        nn.functional.dropout(torch.ones(count, 40)).double() @ 2.0 ** torch.arange(40).double()
+    ),
+}
 
-    first, second = (draws(sample, 1, inference=inference) for _ in range(2))
+
+@pytest.mark.parametrize(("inference", "ahead"), [("central", 0), ("central", 2), ("workers", 0)])
+@pytest.mark.parametrize("kind", GLOBAL_DRAWS)
+def test_so_does_one_that_draws_from_a_global_generator(kind, inference, ahead):
+    def sample(obs):
+        return {"action": ones(obs), "draws": draw(len(obs))}
+
+    draw = GLOBAL_DRAWS[kind]
+    first, second = (draws(sample, 1, inference=inference, ahead=ahead) for _ in range(2))
     assert first.equal(second) and len(first.unique()) == first.numel()
+
+
+def test_a_seeded_policy_that_uses_torchs_samplers_still_runs_ahead():
+    calls = []
+
+    def sample(obs):
+        calls.append(len(obs))
+        return torch.randint(10, obs.shape)
+
+    with oxcart.Rollout(Counter, 1, sample, length=3, seed=0, ahead=2) as rollout:
+        next(rollout)
+        eventually(lambda: len(calls) == 9)
 
 
 @pytest.mark.parametrize("ahead", [0, 1])

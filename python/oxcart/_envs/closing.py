@@ -64,12 +64,17 @@ def raise_closed(owner: str, by_finalizer: bool) -> NoReturn:
 
 
 def close_envs(
-    channel: _core.EnvChannel, workers: Mapping[int, Process], envs_in_slot: list[int], grace: float
+    owner: str,
+    channel: _core.EnvChannel,
+    workers: Mapping[int, Process],
+    envs_in_slot: list[int],
+    grace: float,
 ) -> None:
     """The workers are gone afterwards, even if Ctrl-C interrupts this."""
     try:
         closings = [
-            _Closing(channel, *each, envs_in_slot[each[0]], grace) for each in workers.items()
+            _Closing(owner, channel, *each, envs_in_slot[each[0]], grace)
+            for each in workers.items()
         ]
         while closings := [closing for closing in closings if closing.advance()]:
             channel.wait(1, _INSPECT_EVERY)
@@ -83,6 +88,7 @@ class _Closing:
 
     def __init__(
         self,
+        owner: str,
         channel: _core.EnvChannel,
         index: int,
         worker: Process,
@@ -90,6 +96,7 @@ class _Closing:
         grace: float,
     ) -> None:
         self._channel, self._index, self._worker, self._grace = channel, index, worker, grace
+        self._owner = f"{'an' if owner == 'EnvPool' else 'a'} {owner}"
         self._slots = range(*channel.envs_of(index))
         self._commands = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
         self._commands += ((self._slots[0], command) for command in LAST_COMMANDS)
@@ -102,7 +109,7 @@ class _Closing:
         notes = channel.take(self._own(channel.failed() + channel.answered()))
         if self._has_sent:
             for note in notes.values():
-                logger.warning("closing an EnvPool: %s", note.decode(errors="replace"))
+                logger.warning("closing %s: %s", self._owner, note.decode(errors="replace"))
         if not self._own(channel.busy()):
             if not self._commands:
                 return False
@@ -120,7 +127,7 @@ class _Closing:
         return True
 
     def _give_up(self, reason: str) -> bool:
-        logger.warning("closing an EnvPool: its worker %d %s", self._index, reason)
+        logger.warning("closing %s: its worker %d %s", self._owner, self._index, reason)
         self._worker.kill()
         return self._release_slots()
 

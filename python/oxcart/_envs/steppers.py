@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from oxcart import _core
 from oxcart._envs.batch import Batch, Loose, as_reward
 from oxcart._envs.host import EnvHost, seed_globals
 from oxcart._envs.infos import Info, join_infos
@@ -36,6 +37,10 @@ class Stepper(ABC):
     @abstractmethod
     def restart(self, index: int, last: Loose, was_over: bool) -> Extras:
         """Makes a lost env anew, in place of its step. The batch still holds its last step."""
+
+    def plain_steps(self, drops_infos: bool) -> _core.PlainSteps | None:
+        """A quicker way to take most steps at the batch's present step, if these envs have one."""
+        return None
 
     def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found = self._get(self._untimed_env(index), name)
@@ -90,6 +95,15 @@ class SingleStepper(Stepper):
 
     def set_attr(self, index: int, name: str, value: Any) -> None:
         self._untimed_env(index).set_wrapper_attr(name, value)
+
+    def plain_steps(self, drops_infos: bool) -> _core.PlainSteps | None:
+        batch, host = self.batch, self.host
+        actions, observations = batch.actions.only_column(), batch.observations.only_column()
+        if actions is None or observations is None:
+            return None
+        columns = actions, observations, batch.rewards, batch.terminations, batch.truncations
+        infos = list(batch.infos.items()) if drops_infos else None
+        return _core.PlainSteps(host.channel, host.envs, self.over, *columns, infos)
 
     def finish_step(self, index: int, outcome: Any) -> Extras:
         observation, reward, terminated, truncated, info = outcome

@@ -7,7 +7,7 @@ from oxcart import _core
 from oxcart._envs.batch import Batch
 from oxcart._envs.host import EnvHost
 from oxcart._envs.plan import Description, Layout
-from oxcart._envs.steppers import SingleStepper, make_stepper
+from oxcart._envs.steppers import make_stepper
 from oxcart._envs.worker_loop import WorkerLoop
 
 
@@ -27,11 +27,7 @@ class _Worker(WorkerLoop):
     def use_layout(self, _: int, layout: Layout) -> None:
         batch = Batch(layout.spaces, layout.starts[-1], self._channel)
         self._stepper: Any = make_stepper(self._host, layout, batch)
-        actions, observations = batch.actions.only_column(), batch.observations.only_column()
-        is_plain = isinstance(self._stepper, SingleStepper)
-        if is_plain and actions is not None and observations is not None:
-            results = batch.rewards, batch.terminations, batch.truncations
-            self._plain_steps = _core.PlainSteps(self._channel, actions, observations, *results)
+        self._plain_steps = self._stepper.plain_steps(drops_infos=False)
 
     def __getattr__(self, command: str) -> Any:
         """The other commands are the stepper's."""
@@ -41,7 +37,7 @@ class _Worker(WorkerLoop):
         """Carries out plain steps until another command comes, and returns that."""
         while True:
             if self._plain_steps:
-                index, note, stepped = self._plain_steps.run(self._host.envs, self._stepper.over)
+                index, note, stepped = self._plain_steps.serve()
             else:
                 (index, note), stepped = self._channel.next(), ()
             if note:

@@ -136,7 +136,7 @@ class WorkerSet:
         self.refuse_use(by_finalizer=False)
         with self.lock:
             processes, self._processes = self._processes, {}
-            close_envs(self.channel, processes, self._envs_in_slot, grace)
+            close_envs(self._owner, self.channel, processes, self._envs_in_slot, grace)
 
     def _raised(self, env: int, note: bytes) -> EnvError:
         return EnvError(f"{self._name_slot(env)} {pickle.loads(note)}", index=env)

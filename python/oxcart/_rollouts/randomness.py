@@ -1,5 +1,6 @@
 """Gives a policy in this process random numbers of its own, so that a seeded rollout repeats."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,9 +31,20 @@ def reseeded(seeds: np.random.Generator, device: torch.device) -> Iterator[None]
         restore.callback(random.setstate, random.getstate())
         np.random.seed(int(seeds.integers(2**32)))
         random.seed(int(seeds.integers(2**63)))
-        for generator in torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus):
+        for generator in _global_generators(device):
             generator.manual_seed(int(seeds.integers(2**63)))
         yield
+
+
+def global_states(device: torch.device) -> bytes:
+    """It changes with every draw from one of those generators."""
+    of_torch = [generator.get_state().numpy() for generator in _global_generators(device)]
+    return pickle.dumps((of_torch, np.random.get_state(legacy=False), random.getstate()))
+
+
+def _global_generators(device: torch.device) -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
 
 
 class OwnGenerators(TorchFunctionMode):

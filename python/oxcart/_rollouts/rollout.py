@@ -4,8 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from contextlib import ExitStack
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,7 +18,6 @@ from oxcart._processes.interpreter import memfd_create
 from oxcart._processes.pickling import dumps
 from oxcart._rollouts.central import Central, CentralAhead, Part
 from oxcart._rollouts.in_workers import InWorkers
-from oxcart._rollouts.randomness import OwnGenerators, reseeded
 from oxcart._rollouts.runner import Recurrence, RemoteRunner, Runner, as_tensor, leaf_name
 from oxcart._rollouts.terms import Terms
 from oxcart._rollouts.unrolls import Unrolls
@@ -73,7 +71,7 @@ class Rollout:
         self._ahead = _checks.integer("ahead", ahead, 0, _MOST_AHEAD)
         seed = None if seed is None else checked_seed(seed)
         device = _checks.device(device)
-        recurrence = None if state is None or is_remote else _recurrence(state)
+        recurrence = None if state is None else _recurrence(state)
         keys = (_checks.instance("a key of info", key, str) for key in _checks.several(info))
         terms = Terms(
             _slots_in_workers(plan, self._ahead + 1) if in_workers else _central_slots(plan),
@@ -166,21 +164,19 @@ class Rollout:
         parts = []
         for slots, rows in _parts(workers):
             runner = (
-                RemoteRunner(policy, rows.stop - rows.start, workers.terms.length)
+                RemoteRunner(policy, recurrence, rows.stop - rows.start, workers.terms.length)
                 if is_remote
                 else Runner(
                     copy.policy if copy else policy, recurrence, workers.terms.length, device
                 )
             )
             parts.append(Part(slots, rows, runner))
-        randomness: Callable[[], AbstractContextManager[object]] = nullcontext
+        seeds = None
         if seed is not None and not is_remote:
             seeds = np.random.default_rng(np.random.SeedSequence(seed).spawn(2)[1])
-            own = OwnGenerators(seeds)
-            randomness = (lambda: own) if self._ahead else partial(reseeded, seeds, device)
         if not self._ahead:
-            return Central(workers, unrolls, parts, randomness)
-        return CentralAhead(workers, unrolls, parts, randomness, copy=copy)
+            return Central(workers, unrolls, parts, seeds, device)
+        return CentralAhead(workers, unrolls, parts, seeds, device, copy=copy)
 
 
 def _recurrence(state: Any) -> Recurrence:

@@ -122,16 +122,19 @@ class Runner:
 
 
 class RemoteRunner(Runner):
-    """Calls a remote function: through a session, if it has a State."""
+    """Calls a remote function: through a session if it has a State, or else as a local one."""
 
-    def __init__(self, function: _core.RemoteFunction, rows: int, length: int) -> None:
+    def __init__(
+        self, function: _core.RemoteFunction, recurrence: Recurrence | None, rows: int, length: int
+    ) -> None:
         try:
             self._session: _core.Session | None = function.open(rows)
         except Error as error:
             if type(error) is not Error:  # As for a function that has no State.
                 raise
             self._session = None
-        super().__init__(self._session or function, None, length, torch.device("cpu"))
+        carried = None if self._session else recurrence
+        super().__init__(self._session or function, carried, length, torch.device("cpu"))
 
     def close(self) -> None:
         if self._session:
@@ -140,7 +143,7 @@ class RemoteRunner(Runner):
     def _run(self, obs: Any, first: NDArray[np.bool_], t: int) -> Any:
         if self._session and first.any():
             self._session.reset(first)
-        return self._policy(obs)
+        return super()._run(obs, first, t)
 
 
 class _RowState:

@@ -1,17 +1,18 @@
 """The workers of a Rollout. Only those that run the policy import torch."""
 
 import pickle
-from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
+from oxcart import _core
 from oxcart._envs.closing import describe_failure
 from oxcart._envs.host import EnvHost
 from oxcart._envs.infos import Info
 from oxcart._envs.plan import Description, Layout
-from oxcart._envs.steppers import Extras, SingleStepper, make_stepper
+from oxcart._envs.steppers import Extras, make_stepper
 from oxcart._envs.worker_loop import WorkerLoop
 from oxcart._rollouts.terms import CARRIED, CLOSING, ENV, PROGRESS, Terms, WorkerSetup
 
@@ -106,53 +107,30 @@ class _Worker(WorkerLoop):
                 counter[ENV] = index
                 self._restart(index, at)
             return
-        actions, observations = batch.actions.only_column(), batch.observations.only_column()
-        step: Callable[[Any, memoryview], None] = self._step_each
-        todo: Iterator[Any] = iter(envs)
-        if self._layout.kind == "single" and actions is not None and observations is not None:
-            step, todo = self._step_plainly, zip(envs, actions[rows].copy(), strict=True)
-        while True:
+        plain, cursor = self._stepper.plain_steps(drops_infos=True), batch.counters[slot, ENV:]
+        index = envs.start
+        while index < envs.stop:
+            counter[ENV], failure = index, None
             try:
-                return step(todo, counter)
+                self._step_some(plain, cursor, envs.stop)
             except (Exception, SystemExit) as error:
                 if not self._terms.restart:
                     raise
-                self._restarts.append((counter[ENV], describe_failure(error)))
-            self._restart(counter[ENV], at)
+                failure = describe_failure(error)
+            if failure:  # Out here, an error in restarting is not chained to this one.
+                self._restarts.append((counter[ENV], failure))
+                self._restart(counter[ENV], at)
+            index = counter[ENV] + 1
 
-    def _step_each(self, todo: Iterator[int], counter: memoryview) -> None:
-        for index in todo:
-            counter[ENV] = index
+    def _step_some(self, plain: _core.PlainSteps | None, cursor: NDArray[Any], stop: int) -> None:
+        """Steps the env at `cursor[0]`, and maybe later ones. That is left at the last of them."""
+        stepper: Any = self._stepper
+        if plain is None:
             self._channel.restart_clock()
-            self._record(index, self._stepper.step(index, {}))
-
-    def _step_plainly(self, todo: Iterator[tuple[int, Any]], counter: memoryview) -> None:
-        """For single envs with one array in and one out. The usual step runs no other function."""
-        stepper, envs, batch = self._stepper, self._host.envs, self._batch
-        observations = batch.observations.only_column()
-        assert observations is not None and isinstance(stepper, SingleStepper)
-        over, is_timed, has_infos = stepper.over, self._terms.is_timed, bool(batch.infos)
-        dtype, shape = observations.dtype, observations.shape[1:]
-        rewards: Any = batch.rewards.data  # A memoryview stores one number faster.
-        for index, action in todo:
-            counter[ENV] = index
-            if is_timed:
-                self._channel.restart_clock()
-            if index in over:
-                self._record(index, stepper.reset(index, None, None))
-                continue
-            observation, reward, terminated, truncated, _ = outcome = envs[index].step(action)
-            if (
-                type(observation) is np.ndarray
-                and observation.dtype is dtype
-                and observation.shape == shape
-                and isinstance(reward, float)
-                and not (terminated or truncated or has_infos)
-            ):
-                observations[index] = observation
-                rewards[index] = reward
-            else:
-                self._record(index, stepper.finish_step(index, outcome))
+        if (stepped := plain.run(cursor, stop, self._terms.is_timed) if plain else ()) is not None:
+            index = cursor.item(0)
+            extras = stepper.finish_step(index, *stepped) if stepped else stepper.step(index, {})
+            self._record(index, extras)
 
     def _restart(self, index: int, at: int) -> None:
         batch, rows = self._batch, self._layout.rows_of(index)
