@@ -23,6 +23,7 @@ void bind_groups(pybind11::module_& module);
 void bind_accumulator(pybind11::module_& module);
 void bind_envs(pybind11::module_& module);
 void bind_plain_steps(pybind11::module_& module);
+void bind_unrolls(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
 void bind_process(pybind11::module_& module);
 

@@ -28,6 +28,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_accumulator(module);
   python::bind_envs(module);
   python::bind_plain_steps(module);
+  python::bind_unrolls(module);
   python::bind_inspection(module);
   python::bind_process(module);
   python::install_accelerator();

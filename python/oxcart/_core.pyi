@@ -263,18 +263,27 @@ class PlainSteps:
     def __init__(
         self,
         channel: EnvWorkerChannel,
+        batch: object,
         envs: dict[int, Any],
         over: set[int],
-        actions: NDArray[Any],
-        observations: NDArray[Any],
-        rewards: NDArray[Any],
-        terminations: NDArray[Any],
-        truncations: NDArray[Any],
-        infos: list[tuple[str, NDArray[Any]]] | None,
+        resets_next_step: bool,
+        drops_infos: bool,
         /,
     ) -> None: ...
-    def serve(self) -> tuple[int, bytes, tuple[Any, ...]]: ...
-    def run(self, cursor: NDArray[Any], stop: int, is_timed: bool, /) -> tuple[Any, ...] | None: ...
+    def serve(self) -> tuple[int, bytes, tuple[str, Any] | None]: ...
+    def run(
+        self, at: int, cursor: NDArray[Any], stop: int, is_timed: bool, /
+    ) -> tuple[str, Any] | None: ...
+
+def store_step(columns: dict[str, Any], t: int, values: object, /) -> bool: ...
+def count_episodes(
+    rewards: NDArray[Any],
+    valid: NDArray[Any],
+    has_ended: NDArray[Any],
+    returns: NDArray[Any],
+    lengths: NDArray[Any],
+    /,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
 
 class Trace:
     def __init__(self, peer: Peer, others: list[str], max_bytes: int, /) -> None: ...

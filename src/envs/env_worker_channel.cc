@@ -1,5 +1,8 @@
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <cstdint>
 #include <stdexcept>
 
 #include "envs/channel_memory.h"
@@ -9,9 +12,31 @@ namespace oxcart {
 
 using State = ChannelMemory::State;
 
+namespace {
+
+// Linux lets a thread that wakes take the core at once only from one with a longer time slice.
+// Otherwise, with a worker on each core, the policy would wait until the workers ran out of steps.
+// Before Linux 6.12 this does nothing.
+void ask_for_long_time_slices() {
+  struct {  // The kernel's `sched_attr`, which older C libraries lack.
+    std::uint32_t size, policy;
+    std::uint64_t flags;
+    std::int32_t nice;
+    std::uint32_t priority;
+    std::uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;
+  attributes.runtime = 20'000'000;  // Nanoseconds.
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
 EnvWorkerChannel::EnvWorkerChannel(int fd, std::size_t worker)
     : memory_(std::make_shared<ChannelMemory>(fd)), worker_(worker) {
   memory_->worker_state(worker);
+  ask_for_long_time_slices();
 }
 
 std::span<char> EnvWorkerChannel::batch() { return memory_->batch(); }

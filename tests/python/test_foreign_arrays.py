@@ -28,7 +28,7 @@ def send_jax_arrays(parent):
     with oxcart.Peer("peer") as peer:
         peer.define("echo", lambda tree: tree)
         peer.define("double", lambda x: 2 * x, batch=oxcart.Batching(4))
-        with pytest.raises(oxcart.EncodeError, match=r"'0\.half'.*one of NumPy's dtypes"):
+        with pytest.raises(oxcart.EncodeError, match=r"'0\.half'.*one of NumPy's (dtypes|own)"):
             peer.call("peer", "echo", {"half": jnp.ones(2, jnp.bfloat16)})
         grid = jnp.arange(60_000).reshape(200, 300)
         return peer.call("peer", "echo", grid.T), peer.call("peer", "double", jnp.ones(2))

@@ -223,7 +223,9 @@ def test_blas_has_one_thread_unless_a_variable_says_otherwise():
     threadpoolctl.threadpool_limits(3, "blas")
     assert (in_a_worker(), blas_threads()) == (1, 3)
     os.environ["OPENBLAS_NUM_THREADS"] = "3"
-    assert in_a_worker() == 3
+    # OpenMP's threads do not exist in a fork, and conda's BLAS libraries run on them.
+    layers = {each.get("threading_layer") for each in threadpoolctl.threadpool_info()}
+    assert in_a_worker() == (3 if "pthreads" in layers else 1)
 
 
 @in_child

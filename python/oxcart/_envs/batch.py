@@ -6,6 +6,7 @@ Leaves of other spaces, such as Text or Graph, are *loose*: they travel in notes
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -143,10 +144,18 @@ class Batch:
         # Each counter is a few integers, on a cache line of its own.
         self.counters = np.ndarray[Any, Any]((counters, _CACHE_LINE // 8), np.int64, self.memory)
         self._all_steps = self._columns_in(self.memory)
+        self._step: int | None = None
         self.seek(0)
 
+    @cached_property
+    def steps(self) -> "Batch":
+        """The same, with all steps on dim 0."""
+        return self.over(self.memory, slice(None))
+
     def seek(self, step: int) -> None:
-        self._show([column[step] for column in self._all_steps])
+        if step != self._step:
+            self._step = step
+            self._show([column[step] for column in self._all_steps])
 
     def over(self, memory: Any, steps: slice) -> "Batch":
         """A batch whose columns have these steps on dim 0, and keep `memory` alive."""

@@ -39,7 +39,7 @@ class Stepper(ABC):
         """Makes a lost env anew, in place of its step. The batch still holds its last step."""
 
     def plain_steps(self, drops_infos: bool) -> _core.PlainSteps | None:
-        """A quicker way to take most steps at the batch's present step, if these envs have one."""
+        """A quicker way to take most steps, if these envs have one."""
         return None
 
     def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,14 +98,18 @@ class SingleStepper(Stepper):
 
     def plain_steps(self, drops_infos: bool) -> _core.PlainSteps | None:
         batch, host = self.batch, self.host
-        actions, observations = batch.actions.only_column(), batch.observations.only_column()
-        if actions is None or observations is None:
+        if batch.actions.only_column() is None or batch.observations.only_column() is None:
             return None
-        columns = actions, observations, batch.rewards, batch.terminations, batch.truncations
-        infos = list(batch.infos.items()) if drops_infos else None
-        return _core.PlainSteps(host.channel, host.envs, self.over, *columns, infos)
+        resets = host.setup.autoreset is not AutoresetMode.SAME_STEP
+        return _core.PlainSteps(
+            host.channel, batch.steps, host.envs, self.over, resets, drops_infos
+        )
 
-    def finish_step(self, index: int, outcome: Any) -> Extras:
+    def finish(self, index: int, verb: str, outcome: Any) -> Extras:
+        """Records what the env's "step" or "reset" gave."""
+        if verb == "reset":
+            observation, info = outcome
+            return self._record_reset(index, observation, info)
         observation, reward, terminated, truncated, info = outcome
         if terminated or truncated:
             return self._end_episode(index, observation, reward, terminated, truncated, info)
@@ -113,7 +117,7 @@ class SingleStepper(Stepper):
 
     def _step(self, index: int, loose: Loose) -> Extras:
         action = self.batch.actions.of_env(index, loose)
-        return self.finish_step(index, self.host.envs[index].step(action))
+        return self.finish(index, "step", self.host.envs[index].step(action))
 
     def _get(self, env: Any, name: str) -> Any:
         return env.get_wrapper_attr(name)

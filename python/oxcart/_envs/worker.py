@@ -39,13 +39,11 @@ class _Worker(WorkerLoop):
             if self._plain_steps:
                 index, note, stepped = self._plain_steps.serve()
             else:
-                (index, note), stepped = self._channel.next(), ()
+                (index, note), stepped = self._channel.next(), None
             if note:
                 return index, note
             stepper = self._stepper
-            self._answer(
-                stepper.finish_step(index, stepped[0]) if stepped else stepper.step(index, {})
-            )
+            self._answer(stepper.finish(index, *stepped) if stepped else stepper.step(index, {}))
 
     def _close_env(self, index: int) -> bytes:
         return self._host.close(index)

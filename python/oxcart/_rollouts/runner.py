@@ -54,17 +54,23 @@ class Runner:
         self._pinned: list[torch.Tensor] = []
         self._structure: _core.Structure | None = None
         self._outputs: list[torch.Tensor] = []
+        self._columns: dict[str, Any] | None = None
 
     def act(self, batch: Batch, start: int, t: int, rows: slice) -> None:
         """Chooses the actions of step `t` of the unroll that begins at the batch's step `start`."""
+        steps, at = batch.steps, start + t
+        leaves = self._upload([column[at, rows] for column in steps.observations.columns()])
+        output = self._run(steps.observations.build(leaves), steps.first[at, rows], t)
+        if t == 0:
+            self._columns = self._flat_columns(steps, start, rows)
+        keyed = output if type(output) is dict else {"action": output}
+        if self._columns and _core.store_step(self._columns, t, keyed):
+            return
         count = rows.stop - rows.start
-        batch.seek(start + t)
-        leaves = self._upload([column[rows] for column in batch.observations.columns()])
-        output = self._run(batch.observations.build(leaves), batch.first[rows], t)
         has_keys = isinstance(output, Mapping) and "action" in output
         others = {key: each for key, each in output.items() if key != "action"} if has_keys else {}
         self._record(others, t, count)
-        batch.seek(start + t + 1)
+        batch.seek(at + 1)
         try:
             batch.put_actions(rows, count, output["action"] if has_keys else output, True)
         except (ValueError, TypeError) as error:
@@ -81,6 +87,14 @@ class Runner:
 
     def close(self) -> None:
         pass
+
+    def _flat_columns(self, steps: Batch, start: int, rows: slice) -> dict[str, Any] | None:
+        """Where each key goes in this unroll, once the outputs are known."""
+        actions = steps.actions.only_column()
+        if self._structure is None or actions is None:
+            return None
+        ours = torch.from_numpy(actions[start + 1 : start + 1 + self._length, rows])
+        return {"action": ours, **self._structure.build(self._outputs)}
 
     def _upload(self, arrays: list[NDArray[Any]]) -> list[torch.Tensor]:
         """Copies, since the policy may write to them or keep them."""

@@ -39,36 +39,29 @@ class Unrolls:
         def copied(array: NDArray[Any]) -> torch.Tensor:
             return torch.from_numpy(array).to(self._device, copy=True)
 
+        def moved(array: NDArray[Any]) -> torch.Tensor:
+            return torch.from_numpy(array).to(self._device)
+
         observations = map(torch.from_numpy if may_lend else copied, steps.observations.columns())
-        returns, lengths = self._count_episodes(steps)
+        has_ended = steps.terminations[1:] | steps.truncations[1:]
+        returns, lengths = _core.count_episodes(
+            steps.rewards[1:], steps.valid[1:], has_ended, self._returns, self._lengths
+        )
         unroll = {
             "obs": steps.observations.build(list(observations)),
             "first": copied(steps.first),
             "action": steps.actions.build([copied(each[1:]) for each in steps.actions.columns()]),
-            "reward": copied(steps.rewards[1:].astype(np.float32)),
+            "reward": moved(steps.rewards[1:].astype(np.float32)),
             "terminated": copied(steps.terminations[1:]),
             "truncated": copied(steps.truncations[1:]),
             "valid": copied(steps.valid[1:]),
-            "episode_return": copied(returns),
-            "episode_length": copied(lengths),
+            "episode_return": moved(returns),
+            "episode_length": moved(lengths),
             "version": torch.full((1, len(self._returns)), version, device=self._device),
         }
         if steps.infos:
             unroll["info"] = {key: copied(column[1:]) for key, column in steps.infos.items()}
         return unroll | self._join(outputs)
-
-    def _count_episodes(self, steps: Any) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        valid = steps.valid[1:]
-        goes_on = valid & ~(steps.terminations[1:] | steps.truncations[1:])
-        returns, lengths = np.where(valid, steps.rewards[1:], 0.0), valid.astype(np.int64)
-        for t in range(len(valid)):
-            returns[t] += np.where(valid[t], self._returns, 0.0)
-            lengths[t] += self._lengths * valid[t]
-            self._returns, self._lengths = (
-                np.where(goes_on[t], returns[t], 0.0),
-                lengths[t] * goes_on[t],
-            )
-        return returns.astype(np.float32), lengths
 
     def _join(self, outputs: list[Any]) -> dict[str, Any]:
         parts = [_core.take_apart(output, False) for output in outputs]

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oxcart import _core
 from oxcart._envs.closing import describe_failure
@@ -39,7 +38,9 @@ class _Worker(WorkerLoop):
 
     def use_layout(self, _: int, layout: Layout) -> None:
         self._layout, self._batch = layout, self._terms.batch(layout, self._channel)
-        self._stepper = make_stepper(self._host, layout, self._batch)
+        self._stepper: Any = make_stepper(self._host, layout, self._batch)
+        self._plain_steps: _core.PlainSteps | None = self._stepper.plain_steps(drops_infos=True)
+        self._cursors = [counter[ENV:] for counter in self._batch.counters]
         self._counters = [memoryview(counter) for counter in self._batch.counters]
 
     def reset(self, slot: int, seed: int | None) -> None:
@@ -92,27 +93,19 @@ class _Worker(WorkerLoop):
         return restarts
 
     def _step(self, slot: int, at: int) -> None:
-        batch, envs = self._batch, self._terms.slots[slot]
-        rows = self._terms.rows(self._layout, slot)
-        batch.seek(at - 1)
-        was_over = batch.terminations[rows] | batch.truncations[rows]
-        batch.seek(at)
-        batch.first[rows], batch.valid[rows] = was_over, ~was_over
-        batch.terminations[rows] = batch.truncations[rows] = False
-        for column in batch.infos.values():
-            column[rows] = np.nan
-        counter = self._counters[slot]
+        envs, counter = self._terms.slots[slot], self._counters[slot]
         if envs.start not in self._host.envs:
             for index in envs:
                 counter[ENV] = index
                 self._restart(index, at)
             return
-        plain, cursor = self._stepper.plain_steps(drops_infos=True), batch.counters[slot, ENV:]
+        if not self._plain_steps:
+            self._begin_step(self._terms.rows(self._layout, slot), at)
         index = envs.start
         while index < envs.stop:
             counter[ENV], failure = index, None
             try:
-                self._step_some(plain, cursor, envs.stop)
+                self._step_some(slot, at, envs.stop)
             except (Exception, SystemExit) as error:
                 if not self._terms.restart:
                     raise
@@ -122,18 +115,27 @@ class _Worker(WorkerLoop):
                 self._restart(counter[ENV], at)
             index = counter[ENV] + 1
 
-    def _step_some(self, plain: _core.PlainSteps | None, cursor: NDArray[Any], stop: int) -> None:
-        """Steps the env at `cursor[0]`, and maybe later ones. That is left at the last of them."""
-        stepper: Any = self._stepper
-        if plain is None:
+    def _begin_step(self, rows: slice, at: int) -> None:
+        batch, steps = self._batch, self._batch.steps
+        batch.seek(at)
+        was_over = steps.terminations[at - 1, rows] | steps.truncations[at - 1, rows]
+        batch.first[rows], batch.valid[rows] = was_over, ~was_over
+        for column in batch.infos.values():
+            column[rows] = np.nan
+
+    def _step_some(self, slot: int, at: int, stop: int) -> None:
+        """Steps the counter's env, and maybe later ones. The counter is left at the last."""
+        counter, plain = self._counters[slot], self._plain_steps
+        if not plain:
             self._channel.restart_clock()
-        if (stepped := plain.run(cursor, stop, self._terms.is_timed) if plain else ()) is not None:
-            index = cursor.item(0)
-            extras = stepper.finish_step(index, *stepped) if stepped else stepper.step(index, {})
-            self._record(index, extras)
+            self._record(counter[ENV], self._stepper.step(counter[ENV], {}))
+        elif unrecorded := plain.run(at, self._cursors[slot], stop, self._terms.is_timed):
+            self._batch.seek(at)
+            self._record(counter[ENV], self._stepper.finish(counter[ENV], *unrecorded))
 
     def _restart(self, index: int, at: int) -> None:
         batch, rows = self._batch, self._layout.rows_of(index)
+        batch.seek(at)
         actions = [column[rows].copy() for column in batch.actions.columns()]
         batch.copy_step(at - 1, at, rows)
         for column, action in zip(batch.actions.columns(), actions, strict=True):

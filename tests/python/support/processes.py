@@ -11,7 +11,8 @@ MIB = 1 << 20
 
 # Importing torch takes seconds, so children are forked from one process that has done only that.
 FORKED = multiprocessing.get_context("forkserver")
-FORKED.set_forkserver_preload(["torch", "tensordict", "pytest", "oxcart"])
+# A child that becomes another user may be unable to read what Oxcart imports on its first use.
+FORKED.set_forkserver_preload(["torch", "tensordict", "pytest", "oxcart", "oxcart._trees.tensors"])
 FRESH = multiprocessing.get_context("spawn")
 
 
