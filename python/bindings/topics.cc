@@ -50,6 +50,7 @@ void bind_topics(py::module_& module) {
       }))
       .def("latest", &latest)
       .def("wait", &wait_for_version)
+      .def("count", &Subscription::count, py::call_guard<NoGil>())
       .def("close", &Subscription::close, py::call_guard<NoGil>());
 }
 

@@ -76,6 +76,12 @@ Published<> Subscriber::wait(std::int64_t newer_than, TimePoint until, Interrupt
   return decode_value(value);
 }
 
+std::uint64_t Subscriber::count() {
+  if (peer_context_.node->inherited()) peer_context_.node->check_open();
+  const Lock lock(mutex_);
+  return count_;
+}
+
 Published<> Subscriber::decode_value(const Newest& value) const {
   return {value.version.number, decode(value.snapshot->message(), peer_context_.rules)};
 }
@@ -166,6 +172,7 @@ void Subscriber::accept(Newest value) {
   known_ = value.version;
   Lock lock(mutex_);
   std::swap(newest_, value);
+  ++count_;
   error_.reset();
   lock.unlock();
   changed_.notify_all();
@@ -214,6 +221,8 @@ std::optional<Published<>> Subscription::latest_tree() const { return subscriber
 Published<> Subscription::wait_for_tree(std::int64_t newer_than, Deadline until) const {
   return subscriber_->wait(newer_than, until.time, until.interrupt);
 }
+
+std::uint64_t Subscription::count() const { return subscriber_->count(); }
 
 void Subscription::close() {
   if (subscriber_) subscriber_->close();

@@ -25,6 +25,7 @@ class Subscriber final : public BuiltinService {
 
   std::optional<Published<>> latest();
   Published<> wait(std::int64_t newer_than, TimePoint until, Interrupt interrupt);
+  std::uint64_t count();
   void close();
   /// Like `close`, when nobody can ask for the last value.
   void discard();
@@ -59,6 +60,7 @@ class Subscriber final : public BuiltinService {
   Mutex mutex_;
   ConditionVariable changed_;
   Newest newest_ OXCART_GUARDED_BY(mutex_);
+  std::uint64_t count_ OXCART_GUARDED_BY(mutex_) = 0;
   bool keeps_last_ OXCART_GUARDED_BY(mutex_) = true;
   // The publisher to whose versions a waiter's `newer_than` is taken to refer.
   std::uint64_t awaited_publisher_ OXCART_GUARDED_BY(mutex_) = 0;

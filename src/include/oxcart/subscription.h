@@ -35,6 +35,8 @@ class Subscription {
   Published<T> wait(std::int64_t newer_than = 0, Deadline until = {}) const {
     return convert<T>(wait_for_tree(newer_than, until));
   }
+  /// How many values have come. Unlike the version, it rises with each.
+  std::uint64_t count() const;
   /// The last value stays.
   void close();
 
