@@ -32,7 +32,7 @@ CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.
 TORCH = $(shell $(BIN)/python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 
 .PHONY: build wheels demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
-        gpu-kit cpp-example simulate chaos elastic launchers crowd soak limits \
+        gpu-kit cpp-example simulate chaos elastic relay launchers crowd soak limits \
         fuzz lint lint-python lint-cpp format clean build-packages configure-tests \
         build-sanitizers system-packages set-up compat
 .NOTPARALLEL:
@@ -117,7 +117,7 @@ crowd soak limits: build
 	$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
 # A user namespace lets anyone make network namespaces.
-chaos elastic: build
+chaos elastic relay: build
 	@scripts/apt-install iproute2 nftables
 	PATH="$$PATH:/usr/sbin" unshare --map-root-user $(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 

@@ -84,7 +84,7 @@ Peer::Peer(PeerOptions options)
     : options_(checked(std::move(options))),
       rules_{options_.max_depth, options_.max_leaves, options_.allow_pickle},
       functions_(std::make_shared<FunctionTable>()),
-      publisher_(std::make_shared<Publisher>()),
+      publisher_(std::make_shared<Publisher>(!options_.token.value().empty())),
       service_router_(std::make_shared<ServiceRouter>(functions_)),
       node_(std::make_shared<rpc::Node>(node_options(options_), service_router_)),
       dispatcher_(std::make_shared<Dispatcher>(options_.executor, options_.log)),
@@ -266,11 +266,11 @@ std::int64_t Peer::publish_tree(std::string_view topic, const Tree& tree,
 }
 
 Subscription Peer::subscribe(std::string publisher, std::string topic) const {
-  return Subscription(
-      Subscriber::start(PeerContext::of(*this), std::move(publisher), std::move(topic)));
+  return Subscription(Subscriber::start(PeerContext::of(*this), std::move(publisher),
+                                        std::move(topic), publisher_->meter()));
 }
 
-PeerStats Peer::stats() const { return {node_->stats(), functions_->stats()}; }
+PeerStats Peer::stats() const { return {node_->stats(), functions_->stats(), publisher_->stats()}; }
 
 void Peer::close(Duration drain) {
   if (drain <= Duration::zero() || node_->inherited() || !is_own_thread()) {

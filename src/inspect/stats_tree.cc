@@ -23,7 +23,8 @@ class StatsWriter {
          "bytes_received", stats.node.traffic.bytes_received,         //
          "calls_refused", stats.node.calls_refused,                   //
          "callers_waiting", stats.node.calls_waiting,                 //
-         "links", stats.node.links, "functions", stats.functions, "outgoing", stats.node.calls);
+         "links", stats.node.links, "functions", stats.functions, "outgoing", stats.node.calls,
+         "topics", stats.topics);
   }
 
  private:
@@ -61,6 +62,12 @@ class StatsWriter {
          "queue_seconds", function.queue_time, "run_seconds", function.run_time,           //
          "sessions", function.sessions, "sessions_ended", function.sessions_ended,         //
          "streams", function.streams, "items", function.items);
+  }
+
+  void write(const TopicStats& topic) {
+    dict("published", topic.published, "received", topic.received, "mapped", topic.mapped,  //
+         "bytes_fetched", topic.bytes_fetched, "bytes_served", topic.bytes_served,          //
+         "relay_failures", topic.relay_failures, "hosts", topic.hosts);
   }
 
   void write(const Timing& timing) {

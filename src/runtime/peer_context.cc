@@ -1,6 +1,7 @@
 #include "runtime/peer_context.h"
 
 #include <exception>
+#include <optional>
 
 namespace oxcart {
 
@@ -21,6 +22,15 @@ void PeerContext::add_service(const std::string& name,
     executor.join();
     throw;
   }
+}
+
+void PeerContext::listen_towards(std::string_view neighbour) const {
+  if (node->is_listening()) return;
+  const std::optional<rpc::LinkStats> link = node->link(neighbour);
+  if (!link) throw rpc::Error(rpc::ErrorKind::kPeerLost, fmt::format("'{}' was lost", neighbour));
+  const std::string host = link->own_host.empty() ? "127.0.0.1" : link->own_host;
+  node->listen(host.find(':') == std::string::npos ? fmt::format("{}:0", host)
+                                                   : fmt::format("[{}]:0", host));
 }
 
 void when_done(const rpc::Future& call, SerialExecutor& executor,

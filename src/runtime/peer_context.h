@@ -37,6 +37,9 @@ struct PeerContext {
                         wire::write(request).payload(), timeout, interrupt);
   }
 
+  /// Unless the peer listens already, it starts to, on the interface of its link to `neighbour`.
+  void listen_towards(std::string_view neighbour) const;
+
   template <typename... Args>
   void log(rpc::LogLevel level, fmt::format_string<Args...> text, Args&&... args) const {
     if (options.log) options.log(level, fmt::format(text, std::forward<Args>(args)...));

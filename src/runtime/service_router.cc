@@ -63,4 +63,10 @@ void ServiceRouter::on_abandoned(std::size_t count) {
   for (const auto& [name, service] : services_) service->on_abandoned();
 }
 
+void ServiceRouter::on_resumed() {
+  functions_->on_resumed();
+  const Lock lock(mutex_);
+  for (const auto& [name, service] : services_) service->on_resumed();
+}
+
 }  // namespace oxcart

@@ -25,6 +25,8 @@ class BuiltinService {
   }
   /// Some requests to this peer are no longer wanted.
   virtual void on_abandoned() {}
+  /// Some of their flows are no longer paused.
+  virtual void on_resumed() {}
   virtual void stop(const rpc::Error& reason) = 0;
 };
 
@@ -46,7 +48,7 @@ class ServiceRouter final : public rpc::Service {
 
   void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override;
   void on_abandoned(std::size_t count) override;
-  void on_resumed() override { functions_->on_resumed(); }
+  void on_resumed() override;
   void on_life_ended(rpc::CallerLife caller) override { functions_->on_life_ended(caller); }
 
  private:

@@ -6,9 +6,10 @@
 #include <string_view>
 #include <variant>
 
+#include "oxcart/rpc/clock.h"
 #include "topics/snapshot.h"
 
-// A subscriber's requests to a publisher.
+// A subscriber's requests to a publisher, and to a relay.
 
 namespace oxcart {
 
@@ -26,18 +27,27 @@ struct TopicVersion {
 namespace wire {
 
 inline constexpr std::string_view kTopicService = "topics";
+/// The feature of a publisher that takes `Join`, `Route`, `Have` and `Pieces`.
+inline constexpr std::uint64_t kTopicPieces = 1;
 
 /// Says which value a topic has, and where a process of the same host can open it.
 struct Notice {
+  /// Only a large value has one.
+  struct Offer {
+    static void fields(auto& self, auto& io) { io.count(self.features).count(self.size); }
+
+    std::uint64_t features = 0;
+    std::uint64_t size = 0;
+  };
+
   static void fields(auto& self, auto& io) {
-    io.record(self.version);
-    io.fixed(self.locator.process).fixed(self.locator.fd).fixed(self.locator.nonce);
-    io.string(self.publisher);
+    io.record(self.version).record(self.locator).string(self.publisher).optional(self.offer);
   }
 
   TopicVersion version;
   Snapshot::Locator locator;
   std::string publisher;
+  std::optional<Offer> offer{};
 };
 
 /// It is answered with a `Notice`, once the topic has a value other than the known one.
@@ -67,7 +77,92 @@ struct Fetch {
   std::optional<Speed> speed;
 };
 
-using TopicRequest = std::variant<Poll, Fetch>;
+/// It is never answered. The subscriber is a member of the topic for as long as the call lasts.
+struct Join {
+  static constexpr std::string_view kVerb = "join";
+  static void fields(auto& self, auto& io) {
+    io.string(self.topic).fixed(self.member).fixed(self.host);
+  }
+
+  std::string topic;
+  std::uint64_t member = 0;
+  std::uint64_t host = 0;  ///< The same for members that can open each other's snapshots.
+};
+
+/// Where a member is to get its next value.
+struct Source {
+  enum Kind : std::uint8_t { kPublisher, kRelay, kOwnHost };
+
+  static void fields(auto& self, auto& io) {
+    io.fixed(self.kind);
+    if (self.kind == kRelay) io.string(self.peer).fixed(self.member);
+    if (self.kind == kOwnHost) io.record(self.version).record(self.locator);
+  }
+
+  Kind kind = kPublisher;
+  std::string peer{};
+  std::uint64_t member = 0;
+  TopicVersion version{};
+  Snapshot::Locator locator{};
+};
+
+/// It is answered with a `Source`, unless another member of the caller's host is fetching.
+struct Route {
+  static constexpr std::string_view kVerb = "route";
+  static void fields(auto& self, auto& io) {
+    io.string(self.topic).fixed(self.member).record(self.known);
+    io.duration(self.waited).fixed(self.failed_relay);
+  }
+
+  std::string topic;
+  std::uint64_t member = 0;
+  TopicVersion known;
+  Duration waited{};
+  std::uint64_t failed_relay = 0;  ///< Its member, or 0.
+};
+
+/// Says where the other members of the caller's host can open a value.
+struct Have {
+  static constexpr std::string_view kVerb = "have";
+  static void fields(auto& self, auto& io) {
+    io.string(self.topic).fixed(self.member).record(self.version);
+    io.record(self.locator).duration(self.took);
+  }
+
+  std::string topic;
+  std::uint64_t member = 0;
+  TopicVersion version;
+  Snapshot::Locator locator{};
+  Duration took{};
+};
+
+/// A streaming call to a publisher or a relay, for a later value than the known one. Each item is a
+/// `Piece`, with its bytes as one block.
+struct Pieces {
+  static constexpr std::string_view kVerb = "pieces";
+  static void fields(auto& self, auto& io) {
+    io.string(self.topic).record(self.known).fixed(self.partial_serial).count(self.offset);
+    io.duration(self.last_took);
+  }
+
+  std::string topic;
+  TopicVersion known;
+  std::uint64_t partial_serial = 0;  ///< The caller has the first `offset` bytes of this value.
+  std::uint64_t offset = 0;
+  Duration last_took{};
+};
+
+struct Piece {
+  static void fields(auto& self, auto& io) {
+    io.record(self.version).count(self.size).count(self.offset);
+  }
+
+  TopicVersion version;
+  std::uint64_t size = 0;  ///< Of the whole snapshot.
+  std::uint64_t offset = 0;
+};
+
+using TopicRequest = std::variant<Poll, Fetch, Join, Route, Have, Pieces>;
 
 }  // namespace wire
 }  // namespace oxcart

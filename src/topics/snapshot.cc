@@ -1,6 +1,7 @@
 #include "topics/snapshot.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <new>
@@ -13,7 +14,8 @@
 namespace oxcart {
 namespace {
 
-std::string file_name(std::uint64_t nonce) { return fmt::format("oxcart-topic-{:016x}", nonce); }
+std::string file_name(std::string_view label) { return fmt::format("oxcart-topic-{}", label); }
+std::string file_name(std::uint64_t nonce) { return file_name(fmt::format("{:016x}", nonce)); }
 
 std::uint64_t aligned(std::uint64_t offset) { return (offset + 63) / 64 * 64; }
 
@@ -58,6 +60,25 @@ std::shared_ptr<const Snapshot> Snapshot::from_bytes(std::string_view bytes) {
 std::shared_ptr<const Snapshot> Snapshot::open(const Locator& locator) {
   auto file = SharedFile::open_sealed(locator.process, locator.fd, file_name(locator.nonce));
   return file ? std::make_shared<Snapshot>(std::move(file), locator.nonce) : nullptr;
+}
+
+std::shared_ptr<const Snapshot> Snapshot::blank(std::uint64_t size, std::string_view label) {
+  auto file = std::make_unique<SharedFile>(file_name(label));
+  file->write(size - 1, {"", 1});
+  return std::make_shared<Snapshot>(std::move(file), 0);
+}
+
+// The mapping is private, but shows the file's own pages as long as nobody writes through it.
+void Snapshot::fill(std::uint64_t offset, std::string_view piece) const {
+  file_->write(offset, piece);
+  if (offset + piece.size() == shared_.size) file_->seal();
+}
+
+std::shared_ptr<const Snapshot> Snapshot::open_own(const Locator& locator, std::string_view label) {
+  auto file = SharedFile::open_sealed(locator.process, locator.fd, file_name(label));
+  struct stat status{};
+  if (!file || fstat(file->fd(), &status) != 0 || status.st_uid != geteuid()) return nullptr;
+  return std::make_shared<Snapshot>(std::move(file), 0);
 }
 
 Snapshot::Snapshot(std::unique_ptr<SharedFile> file, std::uint64_t nonce)

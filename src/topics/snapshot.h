@@ -15,6 +15,10 @@ class Snapshot {
  public:
   /// How another process of this host finds it.
   struct Locator {
+    static void fields(auto& self, auto& io) {
+      io.fixed(self.process).fixed(self.fd).fixed(self.nonce);
+    }
+
     std::uint64_t process;
     std::uint64_t fd;
     std::uint64_t nonce;
@@ -24,6 +28,14 @@ class Snapshot {
   static std::shared_ptr<const Snapshot> from_bytes(std::string_view bytes);
   /// Null if it has gone, or this process may not open it.
   static std::shared_ptr<const Snapshot> open(const Locator& locator);
+
+  // A copy that comes in pieces has a label in place of a nonce, which says what it is a copy of.
+
+  /// Nobody may read a byte before `fill` has written it. Writing the last one seals the file.
+  static std::shared_ptr<const Snapshot> blank(std::uint64_t size, std::string_view label);
+  void fill(std::uint64_t offset, std::string_view piece) const;
+  /// Like `open`, and null too if another user made it.
+  static std::shared_ptr<const Snapshot> open_own(const Locator& locator, std::string_view label);
 
   Snapshot(std::unique_ptr<SharedFile> file, std::uint64_t nonce);
   /// With no file, each message copies the bytes.

@@ -23,27 +23,34 @@ constexpr Duration kPauseAfterError = 50ms;
 }  // namespace
 
 std::shared_ptr<Subscriber> Subscriber::start(PeerContext peer_context, std::string publisher,
-                                              std::string topic) {
+                                              std::string topic,
+                                              std::shared_ptr<TopicMeter> meter) {
   rpc::check_pattern(publisher);
   check_topic(topic);
-  auto self =
-      std::make_shared<Subscriber>(std::move(peer_context), std::move(publisher), std::move(topic));
+  auto self = std::make_shared<Subscriber>(std::move(peer_context), std::move(publisher),
+                                           std::move(topic), std::move(meter));
   self->peer_context_.add_service(self->service_name_, self, self->executor_,
                                   [self] { self->check_source(); });
   self->executor_.post([self] { self->poll(); });
   return self;
 }
 
-Subscriber::Subscriber(PeerContext peer_context, std::string publisher, std::string topic)
+Subscriber::Subscriber(PeerContext peer_context, std::string publisher, std::string topic,
+                       std::shared_ptr<TopicMeter> meter)
     : peer_context_(std::move(peer_context)),
       publisher_(std::move(publisher)),
       topic_(std::move(topic)),
-      service_name_(fmt::format("subscription {}", random_id())) {}
+      meter_(std::move(meter)),
+      relay_(topic_, meter_),
+      download_({peer_context_, topic_, id_, executor_, relay_, *meter_},
+                {.on_value = [this](TopicValue value) { accept(std::move(value)); },
+                 .on_inaccessible = [this] { fetch(); },
+                 .on_error = [this](const BackgroundError& error) { start_over(error); }}) {}
 
 std::optional<Published<>> Subscriber::latest() {
   if (peer_context_.node->inherited()) peer_context_.node->check_open();
   Lock lock(mutex_);
-  const Newest value = newest_;
+  const TopicValue value = newest_;
   if (awaited_publisher_ == 0) awaited_publisher_ = value.version.publisher_id;
   lock.unlock();
   return value.snapshot ? std::optional(decode_value(value)) : std::nullopt;
@@ -70,7 +77,7 @@ Published<> Subscriber::wait(std::int64_t newer_than, TimePoint until, Interrupt
     if (closed_) throw rpc::Error(*closed_);
     std::rethrow_exception(error_->exception);
   }
-  const Newest value = newest_;
+  const TopicValue value = newest_;
   awaited_publisher_ = value.version.publisher_id;
   lock.unlock();
   return decode_value(value);
@@ -82,7 +89,7 @@ std::uint64_t Subscriber::count() {
   return count_;
 }
 
-Published<> Subscriber::decode_value(const Newest& value) const {
+Published<> Subscriber::decode_value(const TopicValue& value) const {
   return {value.version.number, decode(value.snapshot->message(), peer_context_.rules)};
 }
 
@@ -98,6 +105,13 @@ void Subscriber::discard() {
   keeps_last_ = false;
   lock.unlock();
   close();
+}
+
+void Subscriber::on_request(std::string_view verb, std::unique_ptr<rpc::Request>& request) {
+  if (verb != wire::Pieces::kVerb || peer_context_.options.token.value().empty()) {
+    wire::throw_unknown_verb(verb);
+  }
+  relay_.serve(wire::read<wire::Pieces>(wire::payload_of(request->message())), request);
 }
 
 void Subscriber::stop(const rpc::Error& reason) {
@@ -148,9 +162,18 @@ void Subscriber::on_notice(const rpc::Future& call) {
   if (link && link->transport != "tcp" && peer_context_.options.shared_memory) {
     auto snapshot = Snapshot::open(notice.locator);
     if (snapshot && snapshot->bytes().size() <= peer_context_.options.limits.max_message_bytes) {
+      download_.stop();
+      meter_->add(topic_, &TopicStats::mapped);
       return accept({notice.version, std::move(snapshot)});
     }
   }
+  if (!download_.takes(notice)) return fetch();
+  download_.start(notice, known_);
+  executor_.alarm_by(Clock::now() + kSearchFor);
+}
+
+void Subscriber::fetch() {
+  executor_.assert_current();
   const wire::Fetch::Speed speed{std::chrono::nanoseconds(last_fetch_took_).count()};
   ask(wire::Fetch{topic_, known_, speed}, &Subscriber::on_fetched);
 }
@@ -163,13 +186,16 @@ void Subscriber::on_fetched(const rpc::Future& call) {
   const rpc::Message& value = call.reply();
   last_fetch_took_ = Clock::now() - asked_at_;
   if (value.blocks.size() != 1) throw_malformed("a topic's value is not one block");
+  meter_->add(topic_, &TopicStats::bytes_fetched, value.blocks[0].size);
   accept({wire::read_reply<wire::Notice>(value).version,
           Snapshot::from_bytes({value.blocks[0].data.get(), value.blocks[0].size})});
 }
 
-void Subscriber::accept(Newest value) {
+void Subscriber::accept(TopicValue value) {
   executor_.assert_current();
   known_ = value.version;
+  meter_->add(topic_, &TopicStats::received);
+  relay_.offer(value, value.snapshot->bytes().size());
   Lock lock(mutex_);
   std::swap(newest_, value);
   ++count_;
@@ -182,6 +208,7 @@ void Subscriber::accept(Newest value) {
 void Subscriber::start_over(const BackgroundError& error) {
   executor_.assert_current();
   source_.clear();
+  download_.stop();
   poll_after_pause();
   const Lock lock(mutex_);
   error_ = error;
@@ -195,14 +222,16 @@ void Subscriber::poll_after_pause() {
 // A call to a source that was lost just before it would wait without end for that peer's return.
 void Subscriber::check_source() {
   executor_.assert_current();
-  if (!call_ || source_.empty()) return;
-  if (!peer_context_.node->link(source_)) call_->cancel();
+  if (!download_.tick() && (!call_ || source_.empty())) return;
+  if (call_ && !peer_context_.node->link(source_)) call_->cancel();
   executor_.alarm_by(Clock::now() + kSearchFor);
 }
 
 void Subscriber::shut_down() {
   executor_.assert_current();
   if (const auto call = std::exchange(call_, std::nullopt)) call->cancel();
+  download_.stop();
+  relay_.stop();
   const Lock lock(mutex_);
   std::shared_ptr<const Snapshot>& snapshot = newest_.snapshot;
   try {

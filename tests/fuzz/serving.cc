@@ -1,5 +1,5 @@
-// The requests of sessions and streams, against a real `Peer` behind a socket of its own. An input
-// is a script of what a caller does. The caller is a bare node, so it can send any bytes.
+// The requests of sessions, streams and topics, against a real `Peer` behind a socket of its own.
+// An input is a script of what a caller does. The caller is a bare node, so it can send any bytes.
 
 #include <unistd.h>
 
@@ -17,8 +17,10 @@
 #include "oxcart/generator.h"
 #include "oxcart/peer.h"
 #include "oxcart/rpc/node.h"
+#include "runtime/service_router.h"
 #include "state/session_messages.h"
 #include "support.h"
+#include "topics/messages.h"
 
 namespace oxcart::fuzz {
 namespace {
@@ -37,8 +39,15 @@ constexpr std::size_t kMostSessions = 3;
 enum FunctionId : std::uint8_t { kSum, kRows, kObject, kCount, kSteps, kPlain, kPing };
 constexpr std::array<std::string_view, 7> kNames{
     "sum", "rows", "object", "count", "steps", "plain", "oxcart/ping/inspector"};
+constexpr std::array<std::string_view, 6> kTopicVerbs{"poll",  "fetch", "join",
+                                                      "route", "have",  "pieces"};
+// In a topic's request, it stands for the publisher's random id.
+constexpr std::uint64_t kPublisherId = 0xf1f1'f1f1'f1f1'f1f1;
+constexpr std::string_view kEndOfPart = "\xf7\xf8";
+constexpr std::size_t kLargeValueBytes = 300 << 10;
 
-// Each is followed by a byte that picks a function or an earlier call, but for the last.
+// Each is followed by a byte that picks a function, a verb or an earlier call, but for the last
+// two.
 enum Action : std::uint8_t {
   kBytes,      // A mode, and the body.
   kArguments,  // A mode, a number, the rows of its array or 0, and bytes to end the body with.
@@ -46,7 +55,9 @@ enum Action : std::uint8_t {
   kCancel,
   kRead,  // The number of items.
   kUndefine,
+  kAskTopic,  // A mode, and the body.
   kLeave,
+  kPublish,  // What a subscriber gets: a source, and then the head and the bytes of each piece.
   kActions,
 };
 
@@ -109,18 +120,46 @@ void define_all(Peer& server, Tally& tally) {
   server.define("plain", [](std::int64_t x) { return x; });
 }
 
-class NoService final : public rpc::Service {
-  void on_request(std::string_view, std::unique_ptr<rpc::Request>) override {}
+// It tells one subscriber of a large value, and answers its requests with the script's bytes.
+class ScriptedPublisher final : public rpc::Service {
+ public:
+  void load(std::string_view script, const std::string& name) {
+    const Lock lock(mutex_);
+    script_ = script;
+    notice_ = wire::Notice{{1, 1, 1}, {}, name, {{wire::kTopicPieces, kLargeValueBytes}}};
+  }
+
+ private:
+  void on_request(std::string_view function, std::unique_ptr<rpc::Request> request) override {
+    const Lock lock(mutex_);
+    Input in(script_);
+    const std::string_view source = in.take_until(kEndOfPart);
+    if (function == "oxcart/poll/topics" && notice_) {
+      request->reply(wire::write(*std::exchange(notice_, std::nullopt)).payload());
+    } else if (function == "oxcart/route/topics") {
+      request->reply({{}, source, {}});
+    } else if (function == "oxcart/pieces/topics") {
+      while (!in.empty() && !request->item_flow().is_paused()) {
+        const std::string_view head = in.take_until(kEndOfPart);
+        const std::array blocks{in.take_until(kEndOfPart)};
+        request->send_item({{}, head, std::span(blocks).first(blocks[0].empty() ? 0 : 1)});
+      }
+      request->reply({});
+    }
+  }
   void on_abandoned(std::size_t) override {}
   void on_resumed() override {}
+
+  Mutex mutex_;
+  std::string script_ OXCART_GUARDED_BY(mutex_);
+  std::optional<wire::Notice> notice_ OXCART_GUARDED_BY(mutex_);
 };
 
 // One life of the caller.
 class Caller {
  public:
   explicit Caller(const std::string& address)
-      : node_({.shared_memory = false, .spin = false}, std::make_shared<NoService>()),
-        bound_(reach(address)) {}
+      : node_({.shared_memory = false, .spin = false}, publisher_), bound_(reach(address)) {}
 
   void send(std::uint8_t function, std::uint8_t mode, const rpc::Payload& payload) {
     const std::string_view name = kNames.at(function % kNames.size());
@@ -133,6 +172,32 @@ class Caller {
         return calls_.push_back(bound_.submit(name, payload, kPatience, nullptr, 0, nullptr));
       case CallMode::kStream:
         return streams_.push_back({node_.stream("server", name, payload, kPatience), name});
+    }
+  }
+
+  // The server may hold these, so nothing waits for them.
+  void ask_topic(std::uint8_t verb, std::uint8_t mode, std::string body) {
+    const auto function = [](std::string_view name) {
+      return ServiceRouter::function(name, wire::kTopicService);
+    };
+    const rpc::Message notice = node_.call("server", function("poll"),
+                                           wire::write(wire::Poll{"t", {}}).payload(), kPatience);
+    const std::size_t id = body.find(std::string(sizeof kPublisherId, '\xf1'));
+    if (id != std::string::npos) notice.body.copy(&body[id], sizeof kPublisherId);
+    const std::string name = function(kTopicVerbs.at(verb % kTopicVerbs.size()));
+    if (mode % 2 == 0) {
+      node_.submit("server", name, {{}, body, {}}, kPatience);
+    } else {
+      node_.stream("server", name, {{}, body, {}}, kPatience);
+    }
+  }
+
+  void publish(Peer& server, std::string_view script) {
+    publisher_->load(script, node_.name());
+    try {
+      server.subscribe(node_.name(), "t").wait(0, 20ms);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+      // Most scripts hold no value.
     }
   }
 
@@ -192,6 +257,7 @@ class Caller {
     require(error->kind() != ErrorKind::kPeerLost, "a bad request costs no more than itself");
   }
 
+  const std::shared_ptr<ScriptedPublisher> publisher_ = std::make_shared<ScriptedPublisher>();
   rpc::Node node_;
   const rpc::BoundLink bound_;
   std::vector<rpc::Future> calls_;
@@ -222,6 +288,13 @@ class Script {
         return caller_.value().read(which, mode);
       case kUndefine:
         return undefine(which % kPing);
+      case kAskTopic:
+        if (!std::exchange(has_topic_, true)) {
+          server_.publish("t", std::string(kLargeValueBytes, 'x'));
+        }
+        return caller_.value().ask_topic(which, mode, std::string(in.rest()));
+      case kPublish:
+        return caller_.value().publish(server_, in.rest());
       case kLeave:
       case kActions:
         caller_.emplace(address_);
@@ -232,7 +305,8 @@ class Script {
     caller_.value().await_all();
     caller_.reset();
     for (const TimePoint until = Clock::now() + kPatience; !is_at_rest();) {
-      require(Clock::now() < until, "each session and stream is closed once, when its caller goes");
+      require(Clock::now() < until,
+              "each session, stream and member ends once, when its caller goes");
       std::this_thread::sleep_for(50us);
     }
   }
@@ -263,6 +337,7 @@ class Script {
   }
 
   bool is_at_rest() const {
+    if (has_topic_ && server_.stats().topics.at("t").hosts > 0) return false;
     std::uint64_t opened = fewest_forgotten_;
     for (const auto& [name, stats] : server_.stats().functions) {
       if (is_undefined_.at(std::ranges::find(kNames, name) - kNames.begin())) continue;
@@ -279,6 +354,7 @@ class Script {
   const std::string address_;
   std::optional<Caller> caller_;
   std::array<bool, kNames.size()> is_undefined_{};
+  bool has_topic_ = false;
   std::uint64_t fewest_forgotten_ = 0;  // Sessions of functions that were undefined.
 };
 
@@ -305,7 +381,25 @@ std::vector<std::string> seeds() {
   const auto stream = [](FunctionId function, std::uint8_t items) {
     return step({kArguments, function, 1, items, 0});
   };
-  return {life(kSum, 1, 0) + close(kSum) + life(kSum, 1, 0),
+  const auto ask = [](const auto& request, std::uint8_t mode = 0) {
+    const auto verb = std::ranges::find(kTopicVerbs, request.kVerb) - kTopicVerbs.begin();
+    return step({kAskTopic, static_cast<std::uint8_t>(verb), mode}, wire::write(request).body);
+  };
+  const auto part = [](const auto& message, std::string_view bytes = {}) {
+    const std::string head = wire::write(message).body.append(kEndOfPart);
+    return bytes.empty() ? head : head + std::string(bytes).append(kEndOfPart);
+  };
+  const TopicVersion none{kPublisherId, 0, 0};
+  return {ask(wire::Join{"t", 1, 9}) + ask(wire::Join{"t", 2, 9}) + ask(wire::Route{"t", 1, none}) +
+              ask(wire::Route{"t", 2, none}) + ask(wire::Pieces{"t", none, 1, 5}, 1) +
+              ask(wire::Have{"t", 1, {kPublisherId, 1, 1}}) + ask(wire::Join{"t", 1, 8}) +
+              ask(wire::Fetch{"t", none, {}}),
+          step({kPublish, 0, 0}, part(wire::Source{}) +
+                                     part(wire::Piece{{1, 1, 1}, 5, 0}, {"\1\0", 2}) +
+                                     part(wire::Piece{{1, 1, 1}, 5, 2}, {"\1\0\0", 3})) +
+              step({kPublish, 0, 0}, part(wire::Source{wire::Source::kOwnHost})) +
+              step({kPublish, 0, 0}, part(wire::Source{wire::Source::kRelay, "p", 1})),
+          life(kSum, 1, 0) + close(kSum) + life(kSum, 1, 0),
           life(kRows, 2, 2) + open(kRows, 2, 3) + open(kRows, 3, 1) + close(kRows) +
               open(kRows, 4, 1) + open(kRows, 5, 1),
           life(kObject, 2, 2) + step({kLeave}) + life(kObject, 1, 1) + step({kUndefine, kObject}),

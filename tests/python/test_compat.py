@@ -205,3 +205,36 @@ def test_the_release_is_told_why_it_cannot_call_a_stream_or_a_state(server, addr
     for (message, may_have_run), verb in zip(errors, ["stream", "stream", "open"], strict=True):
         assert (f"use {verb}()" in message, may_have_run) == (True, False)
     assert echoed == 1
+
+
+TOKEN = "0123456789abcdef"
+LARGE_TOPIC = f"""
+import oxcart, sys
+with oxcart.Peer("release", transport="tcp", token="{TOKEN}") as peer:
+    print(oxcart.__file__, flush=True)
+    peer.connect(sys.argv[1])
+    array = peer.subscribe("today", "weights").wait(timeout={PATIENCE})[1]
+    peer.publish("weights", array + 1)
+    print(peer.listen(), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_large_values_go_to_and_from_the_release_beside_relays(transport, make_peer, run_release):
+    def check(publisher, address, expected):
+        subscriptions = []
+        for _ in range(4):
+            peer = make_peer(transport=transport, token=TOKEN)
+            peer.connect(address)
+            subscriptions.append(peer.subscribe(publisher, "weights"))
+            assert torch.equal(subscriptions[-1].wait(timeout=PATIENCE)[1], expected)
+        return subscriptions
+
+    today, weights = make_peer("today", transport="tcp", token=TOKEN), torch.arange(1 << 19)
+    today.publish("weights", weights)
+    address = today.listen()
+    members = check("today", address, weights)
+    check("release", run_release(LARGE_TOPIC, address).stdout.readline(), weights + 1)
+    assert today.stats()["topics"]["weights"]["hosts"] == (len(members) if transport == "tcp" else 1)

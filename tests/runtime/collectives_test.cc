@@ -102,7 +102,8 @@ TEST_F(Collectives, NonsenseForAReservedFunctionHarmsNoGroup) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (int turn = 0; turn < 500; ++turn) {
     const std::string body = mutated(std::string(kStatus), random);
-    for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics"}) {
+    for (const char* function : {"attend/broker", "ask/broker", "poll/topics", "fetch/topics",
+                                 "join/topics", "route/topics", "have/topics", "pieces/topics"}) {
       stranger.submit("broker", std::string("oxcart/") + function, {{}, body, {}}, 5ms);
     }
     for (const char* verb :

@@ -86,6 +86,18 @@ TEST(TopicMessages, HaveTheirRecordedBytes) {
   expect_bytes(Fetch{"t", {1, 2, 3}, std::nullopt}, "\1t" + version);
   expect_bytes(Notice{{1, 2, 3}, {4, 5, 6}, "p"},
                version + fixed64(4) + fixed64(5) + fixed64(6) + "\1p");
+
+  const std::string locator = fixed64(4) + fixed64(5) + fixed64(6);
+  const std::string member = "\1t" + fixed64(7);
+  expect_bytes(Notice{{1, 2, 3}, {4, 5, 6}, "p", {{1, 9}}}, version + locator + "\1p\1\11", 2);
+  expect_bytes(Join{"t", 7, 8}, member + fixed64(8));
+  expect_bytes(Route{"t", 7, {1, 2, 3}, 5ns, 8}, member + version + "\5" + fixed64(8));
+  expect_bytes(Source{}, "\0"s);
+  expect_bytes(Source{Source::kRelay, "p", 8}, "\1\1p" + fixed64(8));
+  expect_bytes(Source{Source::kOwnHost, "", 0, {1, 2, 3}, {4, 5, 6}}, "\2" + version + locator);
+  expect_bytes(Have{"t", 7, {1, 2, 3}, {4, 5, 6}, 5ns}, member + version + locator + "\5");
+  expect_bytes(Pieces{"t", {1, 2, 3}, 4, 6, 5ns}, "\1t" + version + fixed64(4) + "\6\5");
+  expect_bytes(Piece{{1, 2, 3}, 7, 6}, version + "\7\6");
 }
 
 TEST(InspectorMessages, HaveTheirRecordedBytes) {

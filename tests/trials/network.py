@@ -6,6 +6,7 @@ Loss is made with nftables, which more kernels have than netem.
 
 import json
 import os
+import re
 import subprocess
 from contextlib import contextmanager
 
@@ -62,6 +63,17 @@ class Network:
         finally:
             libc("setns", self._switch, _CLONE_NEWNET)
 
+    def limit(self, host, megabits):
+        """Sets how much `host` can send each second."""
+        with self.on(host):
+            _run(f"tc qdisc replace dev eth0 root tbf rate {megabits}mbit burst 256kb latency 50ms")
+
+    def bytes_from(self, address, host):
+        """What the open TCP connections of `host` have received from `address`."""
+        with self.on(host):
+            listing = _run(f"ss --tcp --info --numeric dst {address}")
+        return sum(map(int, re.findall(r"bytes_received:(\d+)", listing)))
+
     def block(self, address, port):
         self._nft(f"add rule bridge trial firewall ip daddr {address} tcp dport {port} drop")
 
@@ -70,6 +82,11 @@ class Network:
         share = f"numgen random mod 100 < {percent}" if percent < 100 else ""
         for side in ("iifname", "oifname"):
             self._nft(f'add rule bridge trial faults {side} "{host}" {share} counter drop')
+
+    def isolate(self, host, but):
+        """Drops the packets between `host` and all hosts but one, until `heal`."""
+        for near, far in (("iifname", "oifname"), ("oifname", "iifname")):
+            self._nft(f'add rule bridge trial faults {near} "{host}" {far} != "{but}" drop')
 
     def heal(self):
         """Returns how many packets were dropped."""

@@ -1,7 +1,5 @@
 #include "groups/membership/broker_client.h"
 
-#include <fmt/format.h>
-
 #include <chrono>
 #include <exception>
 #include <utility>
@@ -80,22 +78,12 @@ void BrokerClient::cancel_calls() {
 }
 
 void BrokerClient::attend() {
-  listen_if_needed();
+  peer_context_.listen_towards(broker_);
   events_.on_error(std::nullopt);
   call<wire::Attend>(attending_, Duration::max(), [](const rpc::Message&) {
     throw_malformed("a broker has answered a call that it should hold");
   });
   ask();
-}
-
-void BrokerClient::listen_if_needed() const {
-  if (peer_context_.node->is_listening()) return;
-  const std::optional<rpc::LinkStats> link = peer_context_.node->link(broker_);
-  if (!link) throw rpc::Error(rpc::ErrorKind::kPeerLost, "the broker was lost");
-  const std::string host = link->own_host.empty() ? "127.0.0.1" : link->own_host;
-  peer_context_.node->listen(
-      host.find(':') == std::string::npos ? fmt::format("{}:0", host) : fmt::format("[{}]:0", host),
-      {});
 }
 
 void BrokerClient::ask() {

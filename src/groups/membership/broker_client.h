@@ -34,7 +34,6 @@ class BrokerClient {
 
  private:
   void attend();
-  void listen_if_needed() const;
   void ask();
   void cancel_calls();
   /// Replaces the call in `slot`. `then` gets its reply.

@@ -34,9 +34,21 @@ struct FunctionStats {
   std::uint64_t items = 0;                            ///< That its streams have sent.
 };
 
+/// What a peer has done with the topics of one name, as publisher and as subscriber.
+struct TopicStats {
+  std::uint64_t published = 0;
+  std::uint64_t received = 0;
+  std::uint64_t mapped = 0;  ///< Of those, the values that another process of its host had.
+  std::uint64_t bytes_fetched = 0;
+  std::uint64_t bytes_served = 0;    ///< As the publisher, or as a relay.
+  std::uint64_t relay_failures = 0;  ///< How often a relay failed it.
+  std::uint64_t hosts = 0;           ///< That it now directs large values to, as the publisher.
+};
+
 struct PeerStats {
   rpc::NodeStats node;
   std::map<std::string, FunctionStats> functions;
+  std::map<std::string, TopicStats> topics{};
 };
 
 }  // namespace oxcart

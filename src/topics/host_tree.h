@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "topics/messages.h"
+
+namespace oxcart {
+
+/// A publisher's plan of where each subscriber of a topic gets large values. It does no I/O.
+///
+/// The first member of each host fetches for the others. With relays, the hosts form a binary tree
+/// under the publisher. A host keeps its place until something fails, since each move costs a link.
+class HostTree {
+ public:
+  static constexpr std::uint64_t kPublisher = 0;
+
+  explicit HostTree(bool has_relays) : has_relays_(has_relays) {}
+
+  /// The member must be new, and the host must not be `kPublisher`.
+  void join(std::uint64_t member, std::uint64_t host, std::string peer);
+  std::optional<std::uint64_t> host_of(std::uint64_t member) const;
+  std::size_t host_count() const { return hosts_.size() - 1; }
+
+  // For these, the member must have joined.
+  void leave(std::uint64_t member);
+  void on_have(const wire::Have& have, TimePoint now);
+  /// Empty while another member of its host is fetching.
+  std::optional<wire::Source> route(const wire::Route& request, TimePoint now);
+
+ private:
+  struct Member {
+    std::uint64_t host;
+    std::string peer;
+    wire::Source value{};  // The newest that it has.
+  };
+
+  struct Host {
+    std::vector<std::uint64_t> members;
+    std::optional<std::uint64_t> parent;
+    std::optional<std::uint64_t> last_parent;
+    int children = 0;
+    int failures = 0;  // Of its relays, in a row.
+    TimePoint heard;   // From its first member.
+    std::uint64_t last_serial = 0;
+    Duration last_took{};
+    TimePoint suspect_until;  // Until then it is the last choice of a parent.
+    TimePoint stays_until;    // Until then only a failure moves it.
+  };
+
+  /// Empty if its line of parents does not reach the publisher.
+  std::optional<std::size_t> depth(std::uint64_t key) const;
+  bool is_misplaced(std::uint64_t key, TimePoint now) const;
+  void place(Host& host, TimePoint now);
+  void detach(Host& host);
+  void detach_children(std::uint64_t key);
+  void on_failure(Host& host, std::uint64_t relay, TimePoint now);
+  void move_if_slow(std::uint64_t key, std::uint64_t serial, Duration took, TimePoint now);
+
+  bool has_relays_;
+  std::map<std::uint64_t, Member> members_;
+  std::map<std::uint64_t, Host> hosts_{{kPublisher, {}}};
+};
+
+}  // namespace oxcart
