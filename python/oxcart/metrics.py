@@ -57,6 +57,15 @@ _OF_FUNCTIONS = {
     "streams": ("oxcart_open_streams", "Streams that have started, and not ended."),
     "items": ("oxcart_stream_items_total", "Items that streams have sent."),
 }
+_OF_TOPICS = {
+    "published": ("oxcart_topic_published_values_total", "Values that this peer has published."),
+    "received": ("oxcart_topic_received_values_total", "Values that its subscriptions have got."),
+    "mapped": ("oxcart_topic_mapped_values_total", "Those that its own host had already."),
+    "bytes_fetched": ("oxcart_topic_fetched_bytes_total", "Bytes of values that came over links."),
+    "bytes_served": ("oxcart_topic_served_bytes_total", "Bytes sent as publisher or relay."),
+    "relay_failures": ("oxcart_topic_relay_failures_total", "Times that a relay failed this peer."),
+    "hosts": ("oxcart_topic_hosts", "Hosts that fetch this publisher's large values."),
+}
 _TIMES = {
     "queue_seconds": ("oxcart_queue_duration_seconds", "How long calls waited to start."),
     "run_seconds": ("oxcart_run_duration_seconds", "How long the handler took."),
@@ -117,6 +126,7 @@ def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
     yield from _numbers(_OF_PEERS, ["peer"], peers)
     yield from _numbers(_OF_LINKS, ["peer", "other_peer", "transport"], links)
     yield from _numbers(_OF_FUNCTIONS, ["peer", "function"], functions)
+    yield from _numbers(_OF_TOPICS, ["peer", "topic"], _by_function(peers, "topics"))
     yield from _times(_TIMES, functions)
     yield from _batches([(labels, stats) for labels, stats in functions if stats["batches"]])
     yield _ended_sessions(functions)

@@ -72,6 +72,7 @@ void Download::stop() {
   end_calls();
   if (const auto call = std::exchange(membership_, std::nullopt)) call->cancel();
   partial_ = {};
+  offset_ = 0;
 }
 
 void Download::attempt(const std::function<void()>& step) {
@@ -90,8 +91,8 @@ void Download::ask_for_route(std::uint64_t failed_relay) {
   if (!membership_ || membership_->done()) {
     membership_ = submit(wire::Join{owner_.topic, owner_.member, host_key(owner_.peer)});
   }
-  route_ =
-      submit(wire::Route{owner_.topic, owner_.member, known_, Clock::now() - began_, failed_relay});
+  route_ = submit(wire::Route{owner_.topic, owner_.member, known_, Clock::now() - began_,
+                              failed_relay, offset_});
   // An earlier call's answer counts too, or none would on a link whose round trip outlasts a tick.
   when_done(*route_, owner_.executor, [this, round = round_](const rpc::Future& call) {
     if (round != round_ || (call.error() != nullptr && route_ != call)) return;
@@ -134,9 +135,8 @@ void Download::read_from(const wire::Source& source) {
   // Only a token makes other subscribers as trustworthy as the publisher, and a new port safe.
   if (relay_ != 0 && !has_token()) throw_malformed("a peer with no token was sent to a relay");
   try_source([&] {
-    const wire::Packet request =
-        wire::write(wire::Pieces{owner_.topic, known_, partial_.version.serial,
-                                 partial_.snapshot ? offset_ : 0, last_took_});
+    const wire::Packet request = wire::write(
+        wire::Pieces{owner_.topic, known_, partial_.version.serial, offset_, last_took_});
     const auto stream = [&](std::string_view to, std::string_view service, Duration timeout) {
       return owner_.peer.node->stream(to, ServiceRouter::function(wire::Pieces::kVerb, service),
                                       request.payload(), timeout);
@@ -218,6 +218,7 @@ void Download::take_piece() {
 void Download::finish(TopicValue value) {
   end_calls();
   partial_ = {};
+  offset_ = 0;
   last_took_ = Clock::now() - began_;
   // It goes before the next poll, after which a publisher that is closing would wait no longer.
   if (owner_.peer.node->link(publisher_)) {

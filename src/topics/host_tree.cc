@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 
 constexpr int kMostChildren = 2;
 // A member that is fetching asks for its route each second.
-constexpr Duration kSilentAfter = 3s;
+constexpr Duration kSilentAfter = 2500ms;
 constexpr Duration kSuspectFor = 1min;
 // A host that so many relays have failed in a row is probably cut off from all of them.
 constexpr int kMostFailures = 3;
@@ -21,6 +21,8 @@ constexpr Duration kWithoutRelaysFor = 10min;
 // A fetch is slow once it has taken this long, and this many times as long as another host's.
 constexpr Duration kSlowAfter = 1s;
 constexpr int kSlowFactor = 4;
+// A host that is slow below so many parents in a row is probably slow itself.
+constexpr int kMostSlowMoves = 3;
 
 }  // namespace
 
@@ -45,13 +47,16 @@ void HostTree::leave(std::uint64_t member) {
   hosts_.erase(key);
 }
 
-void HostTree::on_have(const wire::Have& have, TimePoint now) {
+void HostTree::on_have(const wire::Have& have) {
   Member& member = members_.at(have.member);
   member.value = {.kind = wire::Source::kOwnHost, .version = have.version, .locator = have.locator};
   Host& host = hosts_.at(member.host);
   if (have.version.serial <= host.last_serial) return;
+  if (!is_slow(have.version.serial, have.took) && host.parent && host.parent != kPublisher) {
+    host.slow_moves = 0;
+    host.stays_until = hosts_.at(*host.parent).suspect_until = {};
+  }
   if (host.parent != kPublisher) host.failures = 0;
-  move_if_slow(member.host, have.version.serial, have.took, now);
   host.last_serial = have.version.serial;
   host.last_took = have.took;
 }
@@ -70,13 +75,25 @@ std::optional<wire::Source> HostTree::route(const wire::Route& request, TimePoin
   host.heard = now;
   if (!has_relays_) return wire::Source{};
 
-  if (request.failed_relay != 0) {
-    on_failure(host, request.failed_relay, now);
-  } else {
-    move_if_slow(key, request.known.serial + 1, request.waited, now);
+  host.offset = request.offset;
+  if (!keeps_up_with_parent(host, request.known.serial, now)) {
+    if (request.failed_relay != 0) {
+      on_failure(host, request, now);
+    } else if (is_slow(request.known.serial + 1, std::min(request.waited, now - host.placed))) {
+      move_slow(key, now);
+    }
   }
   if (is_misplaced(key, now)) detach(host);
-  if (!host.parent) place(host, now);
+  if (request.known.serial > newest_known_) {
+    newest_known_ = request.known.serial;
+    may_refill_ = true;
+  }
+  // With one child, the publisher would have no quicker host to tell a slow one by.
+  if (may_refill_ && request.known.serial == newest_known_ && publisher_has_room() &&
+      depth(key) == 2 && !host.is_suspect(now)) {
+    attach(host, kPublisher, now);
+  }
+  if (!host.parent) attach(host, choose_parent(host, now), now);
   if (host.parent == kPublisher) return wire::Source{};
   const std::uint64_t relay = hosts_.at(*host.parent).members.front();
   return wire::Source{
@@ -100,29 +117,43 @@ bool HostTree::is_misplaced(std::uint64_t key, TimePoint now) const {
 }
 
 // The host has no parent, so none of its own descendants has a depth, and no cycle can form.
-void HostTree::place(Host& host, TimePoint now) {
-  // The publisher may have sent its share of this value already, so a host that moves avoids it.
-  const bool is_new = !host.last_parent && hosts_.at(kPublisher).children < kMostChildren;
-  std::optional<std::tuple<bool, bool, std::size_t, std::uint64_t>> best;
+std::uint64_t HostTree::choose_parent(Host& host, TimePoint now) {
   if (host.failures >= kMostFailures) {
     host.failures = kMostFailures - 1;
-    host.stays_until = host.suspect_until = now + kWithoutRelaysFor;
-  } else if (!is_new) {
-    for (const auto& [key, other] : hosts_) {
-      if (key == kPublisher || other.children >= kMostChildren) continue;
-      const std::optional<std::size_t> steps = depth(key);
-      if (!steps) continue;
-      const std::tuple rank(key == host.last_parent, now < other.suspect_until, *steps, key);
-      if (!best || rank < *best) best = rank;
-    }
+    host.stays_until = now + kWithoutRelaysFor;
+    return kPublisher;
   }
-  host.parent = best ? std::get<3>(*best) : kPublisher;
-  ++hosts_.at(*host.parent).children;
+  // The publisher may have sent its share of this value already, so a host that moves avoids it.
+  if (!host.last_parent && publisher_has_room()) return kPublisher;
+  std::optional<std::tuple<bool, bool, bool, std::size_t, std::uint64_t>> best;
+  for (const auto& [key, other] : hosts_) {
+    if (key == kPublisher || other.children >= kMostChildren) continue;
+    const std::optional<std::size_t> steps = depth(key);
+    const bool is_last = key == host.last_parent;
+    if (!steps || (is_last && publisher_has_room())) continue;
+    bool is_below_suspect = false;
+    for (auto at = other.parent; at != kPublisher; at = hosts_.at(*at).parent) {
+      is_below_suspect |= hosts_.at(*at).is_suspect(now);
+    }
+    const std::tuple rank(is_last, other.is_suspect(now), is_below_suspect, *steps, key);
+    if (!best || rank < *best) best = rank;
+  }
+  return best ? std::get<4>(*best) : kPublisher;
+}
+
+bool HostTree::publisher_has_room() const { return hosts_.at(kPublisher).children < kMostChildren; }
+
+void HostTree::attach(Host& host, std::uint64_t parent, TimePoint now) {
+  detach(host);
+  host.placed = now;
+  host.parent = parent;
+  ++hosts_.at(parent).children;
 }
 
 void HostTree::detach(Host& host) {
   if (!host.parent) return;
   --hosts_.at(*host.parent).children;
+  if (host.parent == kPublisher) may_refill_ = false;
   host.last_parent = std::exchange(host.parent, std::nullopt);
 }
 
@@ -132,29 +163,42 @@ void HostTree::detach_children(std::uint64_t key) {
   }
 }
 
-// The relay loses its place too, so that nobody is put below it until it shows that it lives.
-void HostTree::on_failure(Host& host, std::uint64_t relay, TimePoint now) {
+// Then the fault lies further up, and mending it there mends the whole subtree.
+bool HostTree::keeps_up_with_parent(const Host& host, std::uint64_t known, TimePoint now) const {
+  if (!host.parent || host.parent == kPublisher) return false;
+  const Host& parent = hosts_.at(*host.parent);
+  return now <= parent.heard + kSilentAfter && parent.last_serial <= known &&
+         parent.offset <= host.offset;
+}
+
+void HostTree::on_failure(Host& host, const wire::Route& request, TimePoint now) {
   ++host.failures;
-  if (!host.parent || host.parent != host_of(relay)) return;
+  if (!host.parent || host.parent != host_of(request.failed_relay)) return;
   Host& parent = hosts_.at(*host.parent);
-  parent.suspect_until = std::max(parent.suspect_until, now + kSuspectFor);
-  detach(parent);
+  parent.suspect_until = now + kSuspectFor;
+  // One that has stopped fetching loses its place, so that nobody is put below it.
+  if (parent.last_serial <= request.known.serial && now > parent.heard + kSilentAfter) {
+    detach(parent);
+  }
   detach(host);
 }
 
-// Nobody can tell whether the host or its parent is at fault, so it leaves both ends.
-void HostTree::move_if_slow(std::uint64_t key, std::uint64_t serial, Duration took, TimePoint now) {
-  Host& host = hosts_.at(key);
-  if (!has_relays_ || took < kSlowAfter || now < host.stays_until || !host.parent) return;
+bool HostTree::is_slow(std::uint64_t serial, Duration took) const {
   const auto was_quicker = [&](const auto& other) {
     return other.second.last_serial >= serial && other.second.last_took < took / kSlowFactor;
   };
-  if (std::ranges::none_of(hosts_, was_quicker)) return;
-  Host& parent = hosts_.at(*host.parent);
-  host.stays_until = host.suspect_until = now + kSuspectFor;
-  parent.suspect_until = std::max(parent.suspect_until, host.suspect_until);
-  detach(host);
+  return took >= kSlowAfter && std::ranges::any_of(hosts_, was_quicker);
+}
+
+// The fault may be the host's or its parent's, so it leaves both its parent and its children.
+void HostTree::move_slow(std::uint64_t key, TimePoint now) {
+  Host& host = hosts_.at(key);
+  host.suspect_until = now + kSuspectFor;
   detach_children(key);
+  if (now < host.stays_until || !host.parent) return;
+  hosts_.at(*host.parent).suspect_until = now + kSuspectFor;
+  if (++host.slow_moves >= kMostSlowMoves) host.stays_until = now + kSuspectFor;
+  detach(host);
 }
 
 }  // namespace oxcart

@@ -28,7 +28,7 @@ class HostTree {
 
   // For these, the member must have joined.
   void leave(std::uint64_t member);
-  void on_have(const wire::Have& have, TimePoint now);
+  void on_have(const wire::Have& have);
   /// Empty while another member of its host is fetching.
   std::optional<wire::Source> route(const wire::Route& request, TimePoint now);
 
@@ -40,28 +40,41 @@ class HostTree {
   };
 
   struct Host {
+    /// Then it is the last choice of a parent.
+    bool is_suspect(TimePoint now) const { return now < suspect_until || failures > 0; }
+
     std::vector<std::uint64_t> members;
     std::optional<std::uint64_t> parent;
     std::optional<std::uint64_t> last_parent;
     int children = 0;
-    int failures = 0;  // Of its relays, in a row.
-    TimePoint heard;   // From its first member.
+    int failures = 0;          // Of its relays, in a row.
+    TimePoint heard;           // From its first member.
+    std::uint64_t offset = 0;  // What that one had of its value then.
+    TimePoint placed;
+    int slow_moves = 0;
     std::uint64_t last_serial = 0;
     Duration last_took{};
-    TimePoint suspect_until;  // Until then it is the last choice of a parent.
-    TimePoint stays_until;    // Until then only a failure moves it.
+    TimePoint suspect_until;  // It was slow, or has failed or slowed a child.
+    TimePoint stays_until;    // It is slow or reaches no relay, and only a failure moves it.
   };
 
   /// Empty if its line of parents does not reach the publisher.
   std::optional<std::size_t> depth(std::uint64_t key) const;
   bool is_misplaced(std::uint64_t key, TimePoint now) const;
-  void place(Host& host, TimePoint now);
+  bool publisher_has_room() const;
+  std::uint64_t choose_parent(Host& host, TimePoint now);
+  void attach(Host& host, std::uint64_t parent, TimePoint now);
   void detach(Host& host);
   void detach_children(std::uint64_t key);
-  void on_failure(Host& host, std::uint64_t relay, TimePoint now);
-  void move_if_slow(std::uint64_t key, std::uint64_t serial, Duration took, TimePoint now);
+  bool keeps_up_with_parent(const Host& host, std::uint64_t known, TimePoint now) const;
+  void on_failure(Host& host, const wire::Route& request, TimePoint now);
+  /// Whether that is long for a fetch of this value or a later one.
+  bool is_slow(std::uint64_t serial, Duration took) const;
+  void move_slow(std::uint64_t key, TimePoint now);
 
   bool has_relays_;
+  std::uint64_t newest_known_ = 0;  // The highest serial that a member had when it asked.
+  bool may_refill_ = false;         // The publisher has lost no child since that rose.
   std::map<std::uint64_t, Member> members_;
   std::map<std::uint64_t, Host> hosts_{{kPublisher, {}}};
 };

@@ -111,7 +111,7 @@ struct Route {
   static constexpr std::string_view kVerb = "route";
   static void fields(auto& self, auto& io) {
     io.string(self.topic).fixed(self.member).record(self.known);
-    io.duration(self.waited).fixed(self.failed_relay);
+    io.duration(self.waited).fixed(self.failed_relay).count(self.offset);
   }
 
   std::string topic;
@@ -119,6 +119,7 @@ struct Route {
   TopicVersion known;
   Duration waited{};
   std::uint64_t failed_relay = 0;  ///< Its member, or 0.
+  std::uint64_t offset = 0;        ///< How much of the value has come.
 };
 
 /// Says where the other members of the caller's host can open a value.

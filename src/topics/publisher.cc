@@ -217,7 +217,7 @@ void Publisher::serve(const wire::Have& have, std::unique_ptr<rpc::Request>& req
   Topic& topic = published(have.topic, have.version.publisher_id);
   const std::uint64_t host = host_of_member(topic.tree, have.member);
   if (have.version.serial > topic.version.serial) throw_malformed("no such value was published");
-  topic.tree.on_have(have, Clock::now());
+  topic.tree.on_have(have);
   topic.answer_routes(host);
   request->reply({});
 }

@@ -182,6 +182,9 @@ class Caller {
     };
     const rpc::Message notice = node_.call("server", function("poll"),
                                            wire::write(wire::Poll{"t", {}}).payload(), kPatience);
+    // A server that closes would wait for this second poll.
+    const wire::Poll again{"t", wire::read_reply<wire::Notice>(notice).version};
+    node_.submit("server", function("poll"), wire::write(again).payload(), kPatience);
     const std::size_t id = body.find(std::string(sizeof kPublisherId, '\xf1'));
     if (id != std::string::npos) notice.body.copy(&body[id], sizeof kPublisherId);
     const std::string name = function(kTopicVerbs.at(verb % kTopicVerbs.size()));

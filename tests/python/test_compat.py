@@ -237,4 +237,6 @@ def test_large_values_go_to_and_from_the_release_beside_relays(transport, make_p
     address = today.listen()
     members = check("today", address, weights)
     check("release", run_release(LARGE_TOPIC, address).stdout.readline(), weights + 1)
-    assert today.stats()["topics"]["weights"]["hosts"] == (len(members) if transport == "tcp" else 1)
+    assert today.stats()["topics"]["weights"]["hosts"] == (
+        len(members) if transport == "tcp" else 1
+    )

@@ -36,6 +36,7 @@ def busy(server, remote):
     server.define("count", lambda n: (yield from range(n)))
     server.define("endless", lambda: (yield from range(1 << 40)))
     list(remote.count.stream(5))
+    server.publish("weights", 1)
     remote.add.open().close()
     eventually(lambda: server.stats()["functions"]["add"]["sessions"] == 0)
     with remote.add.open(), remote.add.open(), remote.endless.stream() as unread:
@@ -90,6 +91,7 @@ def test_the_values_are_the_peers(busy, request, source):
     assert value("ended_sessions_total", function="invert", reason="closed") is None
     assert value("open_streams", function="endless") == 1
     assert value("stream_items_total", function="count") == 5
+    assert value("topic_published_values_total", topic="weights") == 1
 
 
 def test_a_peer_that_counts_no_sessions_or_streams_lacks_only_their_series(server, monkeypatch):

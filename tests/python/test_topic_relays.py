@@ -98,7 +98,10 @@ def test_hosts_relay_so_the_publisher_sends_under_three_copies(cluster):
 
 def test_a_small_value_goes_straight_to_each_subscriber(cluster):
     cluster.add(3)
-    served, first = stats(cluster.publisher)["bytes_served"], stats(cluster.peers[0])["bytes_fetched"]
+    served, first = (
+        stats(cluster.publisher)["bytes_served"],
+        stats(cluster.peers[0])["bytes_fetched"],
+    )
     cluster.publisher.publish("weights", "small")
     assert [each.wait(1, PATIENCE) for each in cluster.subscriptions] == [(2, "small")] * 3
     each = stats(cluster.peers[0])["bytes_fetched"] - first

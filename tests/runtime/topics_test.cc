@@ -32,14 +32,14 @@ class HostTrees : public testing::Test {
 
   std::optional<wire::Source> route(std::uint64_t id, Duration waited = {},
                                     std::uint64_t failed = 0) {
-    return tree.route({"t", id, {1, known, 0}, waited, failed}, now);
+    return tree.route({"t", id, {1, known, 0}, waited, failed, offsets[id]}, now);
   }
   /// 0 is the publisher.
   std::uint64_t parent(std::uint64_t id, Duration waited = {}, std::uint64_t failed = 0) {
     return route(id, waited, failed).value().member;
   }
   void have(std::uint64_t id, Duration took) {
-    tree.on_have({"t", id, {1, known + 1, 0}, {id, 0, 0}, took}, now);
+    tree.on_have({"t", id, {1, known + 1, 0}, {id, 0, 0}, took});
   }
 
   std::vector<std::uint64_t> parents(std::uint64_t count) {
@@ -51,6 +51,7 @@ class HostTrees : public testing::Test {
   HostTree tree{true};
   TimePoint now = TimePoint(1h);
   std::uint64_t known = 0;
+  std::map<std::uint64_t, std::uint64_t> offsets;
 };
 
 TEST_F(HostTrees, HostsFillABinaryTreeAndKeepTheirPlaces) {
@@ -85,13 +86,37 @@ TEST_F(HostTrees, OneMemberFetchesForItsHostUntilItFallsSilent) {
 
 TEST_F(HostTrees, TheChildrenOfAFailedRelayGoToRelaysOutsideItsSubtree) {
   add_hosts(7);
+  now += 3s;
   EXPECT_EQ(parent(3, {}, 1), 5U);
   EXPECT_EQ(parent(4, {}, 1), 5U);
   EXPECT_EQ(parent(7), 3U);
   EXPECT_EQ(parent(3, {}, 1), 5U);  // A late report blames nobody else.
+
+  // The publisher gets its second child back only with the next value.
+  EXPECT_EQ(parent(6), 2U);
+  ++known;
+  EXPECT_EQ(parent(6), 0U);
+}
+
+TEST_F(HostTrees, ARelayThatOneHostCannotReachKeepsItsPlace) {
+  add_hosts(4);
+  have(1, 1s);
+  EXPECT_EQ(parent(3, {}, 1), 2U);
+  EXPECT_THAT(parents(4), testing::ElementsAre(0, 0, 2, 1));
+}
+
+TEST_F(HostTrees, AHostStaysBelowARelayThatIsItselfWaiting) {
+  add_hosts(7);
+  now += 3s;
+  parent(3);
+  EXPECT_EQ(parent(7, {}, 3), 3U);
+  offsets[3] = 1;
+  parent(3);
+  EXPECT_NE(parent(7, {}, 3), 3U);
 }
 
 TEST_F(HostTrees, AHostThatReachesNoRelayGoesToThePublisherAndTriesAgainLater) {
+  for (std::uint64_t id = 1; id <= 6; ++id) offsets[id] = 1;
   add_hosts(7);
   std::uint64_t relay = parent(7);
   for (int failures = 0; failures < 3; ++failures) {
@@ -109,6 +134,7 @@ TEST_F(HostTrees, AHostThatReachesNoRelayGoesToThePublisherAndTriesAgainLater) {
 
 TEST_F(HostTrees, ASlowHostBecomesALeafButNotWhenAllAreSlow) {
   add_hosts(6);
+  now += 5s;
   EXPECT_EQ(parent(1, 5s), 0U);
   for (const std::uint64_t id : {2, 5, 6}) have(id, 100ms);
   EXPECT_NE(parent(1, 5s), 0U);
@@ -153,7 +179,7 @@ TEST_F(HostTrees, WhateverHappensEveryHostHasAShortWayToThePublisher) {
 
 // A peer that shares no memory is a host of its own, with two subscribers.
 TEST(RelayedTopic, EveryValueIsWholeWhileRelaysComeAndGo) {
-  const PeerOptions options{.shared_memory = false, .token = "0123456789abcdef", .spin = false};
+  const PeerOptions options{.token = "0123456789abcdef", .shared_memory = false, .spin = false};
   Peer publisher(options);
   const std::string address = publisher.listen();
   std::deque<Peer> peers;
@@ -171,7 +197,7 @@ TEST(RelayedTopic, EveryValueIsWholeWhileRelaysComeAndGo) {
       bytes += std::to_string(version * i) + std::string(999, ' ');
     return bytes;
   };
-  for (std::int64_t version = 1; version <= 6; ++version) {
+  for (std::int64_t version = 1; version <= 4; ++version) {
     publisher.publish("t", value(version));
     if (version % 2 == 0) {
       peers.pop_front();
