@@ -64,7 +64,7 @@ std::shared_ptr<const Snapshot> Snapshot::open(const Locator& locator) {
 
 std::shared_ptr<const Snapshot> Snapshot::blank(std::uint64_t size, std::string_view label) {
   auto file = std::make_unique<SharedFile>(file_name(label));
-  file->write(size - 1, {"", 1});
+  file->write(size - 1, std::string(1, '\0'));
   return std::make_shared<Snapshot>(std::move(file), 0);
 }
 
