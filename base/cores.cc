@@ -9,30 +9,36 @@
 
 namespace oxcart {
 
-std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root) {
-  std::vector<LimitedGroup> limited;
-  const auto add_if_limited = [&limited](const std::filesystem::path& folder) {
-    std::int64_t quota = 0;  // With none, the file says "max" or -1.
-    std::int64_t period = 100'000;
-    std::ifstream(folder / "cpu.max") >> quota >> period;
-    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(folder / "cpu.cfs_period_us") >> period;
-    if (quota > 0 && period > 0) limited.push_back({folder, (quota + period - 1) / period});
-  };
+std::vector<std::filesystem::path> control_groups(const std::string& controller,
+                                                  const std::filesystem::path& root) {
+  std::vector<std::filesystem::path> folders;
   // A line is "ID:CONTROLLERS:PATH", and version 2 names no controllers. A container may see its
   // own group as the root, whatever the path says, so every level is tried.
   std::ifstream groups(root / "proc/self/cgroup");
   for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                           std::getline(groups, controllers, ':') &&
                                           std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
+    if (!controllers.empty() &&
+        ("," + controllers + ",").find("," + controller + ",") == std::string::npos) {
       continue;
     }
-    std::filesystem::path folder = root / "sys/fs/cgroup" / controllers;
-    add_if_limited(folder);
+    folders.push_back(root / "sys/fs/cgroup" / controllers);
     for (const auto& name : std::filesystem::path(path).relative_path()) {
-      add_if_limited(folder /= name);
+      folders.push_back(folders.back() / name);
     }
+  }
+  return folders;
+}
+
+std::vector<LimitedGroup> limited_groups(const std::filesystem::path& root) {
+  std::vector<LimitedGroup> limited;
+  for (const std::filesystem::path& folder : control_groups("cpu", root)) {
+    std::int64_t quota = 0;  // With none, the file says "max" or -1.
+    std::int64_t period = 100'000;
+    std::ifstream(folder / "cpu.max") >> quota >> period;
+    std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder / "cpu.cfs_period_us") >> period;
+    if (quota > 0 && period > 0) limited.push_back({folder, (quota + period - 1) / period});
   }
   return limited;
 }

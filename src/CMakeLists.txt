@@ -1,3 +1,3 @@
 oxcart_use_internals(base rpc batching src)
 oxcart_add_layer(oxcart core)
-target_link_libraries(oxcart PUBLIC oxcart::rpc oxcart_batching PRIVATE oxcart::_fmt)
+target_link_libraries(oxcart PUBLIC oxcart::rpc oxcart_batching PRIVATE oxcart::_fmt OpenSSL::SSL)

@@ -14,6 +14,7 @@
 #include "gifts/allocation.h"
 #include "inspect/inspector.h"
 #include "oxcart/base/serial_executor.h"
+#include "replay/replay_methods.h"
 #include "runtime/dispatcher.h"
 #include "runtime/error_log.h"
 #include "runtime/service_router.h"
@@ -170,7 +171,11 @@ std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definiti
   pools_.push_back(pool);
   lock.unlock();
   functions_->add(functions, pool);
-  node_->add_functions(listed);
+  if (options.wait_for_each_other) {
+    for (const rpc::ListedFunction& function : listed) node_->add_functions({&function, 1});
+  } else {
+    node_->add_functions(listed);
+  }
   if (!options.borrows_thread) return nullptr;
   return [pool](rpc::Interrupt interrupt) { pool->work_here(interrupt); };
 }
@@ -183,6 +188,11 @@ void Peer::undefine(std::string_view name) {
 
 void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode mode) {
   serve({{std::move(name), make_collector(std::move(batcher), mode), {}}}, {});
+}
+
+void Peer::expose(const Replay& replay, const std::string& prefix) {
+  replay.table_->identify(name() + "/" + prefix);
+  serve(replay_methods(replay.table_, prefix, *node_), {.wait_for_each_other = true});
 }
 
 Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree& arguments,

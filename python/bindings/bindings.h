@@ -19,6 +19,7 @@ void bind_session(pybind11::module_& module);
 void bind_peer(pybind11::module_& module);
 void bind_gifts(pybind11::module_& module);
 void bind_topics(pybind11::module_& module);
+void bind_replay(pybind11::module_& module);
 void bind_groups(pybind11::module_& module);
 void bind_accumulator(pybind11::module_& module);
 void bind_envs(pybind11::module_& module);

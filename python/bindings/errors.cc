@@ -1,5 +1,6 @@
 #include "errors.h"
 
+#include <stdexcept>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -100,6 +101,8 @@ void register_error_translator() {
       raise(to_exception({rpc::ErrorKind::kEncode, error.what()}));
     } catch (const BatchError& error) {
       raise(to_exception({rpc::ErrorKind::kBatch, error.what()}));
+    } catch (const std::invalid_argument& error) {
+      raise(call(PyExc_ValueError, to_message(error.what())));
     } catch (const std::system_error& error) {
       raise(call(PyExc_OSError, error.code().value(), to_message(error.what())));
     }

@@ -24,6 +24,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_peer(module);
   python::bind_gifts(module);
   python::bind_topics(module);
+  python::bind_replay(module);
   python::bind_groups(module);
   python::bind_accumulator(module);
   python::bind_envs(module);

@@ -39,6 +39,7 @@ from oxcart._errors import (
 from oxcart._learning.accumulator import Accumulator
 from oxcart._learning.groups import Broker, Group
 from oxcart._learning.launch import Placement, placement
+from oxcart._replay import Replay, Sample
 from oxcart._rollouts.advantages import advantages
 from oxcart._trees.containers import Each, Same, register
 
@@ -98,8 +99,10 @@ __all__ = [
     "Remote",
     "RemoteError",
     "RemoteFunction",
+    "Replay",
     "Rollout",
     "Same",
+    "Sample",
     "Session",
     "SessionLost",
     "State",
@@ -126,7 +129,7 @@ __all__ = [
 
 # Tracebacks and pickles then name these by the path that will last.
 _OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement, State, Steps
-for _class in (Error, *Error.__subclasses__(), EnvTimeout, *_OPTIONS):
+for _class in (Error, *Error.__subclasses__(), EnvTimeout, Sample, *_OPTIONS):
     _class.__module__ = __name__
 
 __version__ = "0.1.0"

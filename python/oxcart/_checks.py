@@ -131,6 +131,12 @@ def number(name: str, value: Any) -> complex:
     raise _wrong_type(name, "a number", value)
 
 
+def real(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise _wrong_type(name, "a number", value)
+    return float(value)
+
+
 def device(value: Device, name: str = "device") -> str:
     """Gives "cpu" or "cuda:N". A GPU must exist, and is the current one if it has no index."""
     if not isinstance(value, (str, int, getattr(imported_torch(), "device", str))):

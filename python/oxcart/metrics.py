@@ -66,6 +66,15 @@ _OF_TOPICS = {
     "relay_failures": ("oxcart_topic_relay_failures_total", "Times that a relay failed this peer."),
     "hosts": ("oxcart_topic_hosts", "Hosts that fetch this publisher's large values."),
 }
+_OF_REPLAYS = {
+    "size": ("oxcart_replay_items", "Items that a replay can draw."),
+    "capacity": ("oxcart_replay_capacity", "The rows or steps that it keeps."),
+    "bytes": ("oxcart_replay_bytes", "The memory that it takes once it is full."),
+    "inserted": ("oxcart_replay_inserted_items_total", "Items that were added."),
+    "sampled": ("oxcart_replay_sampled_items_total", "Items that were drawn."),
+    "updated": ("oxcart_replay_updated_items_total", "Items that were given a new priority."),
+    "ignored": ("oxcart_replay_ignored_ids_total", "Ids in updates that were not of its items."),
+}
 _TIMES = {
     "queue_seconds": ("oxcart_queue_duration_seconds", "How long calls waited to start."),
     "run_seconds": ("oxcart_run_duration_seconds", "How long the handler took."),
@@ -127,6 +136,8 @@ def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
     yield from _numbers(_OF_LINKS, ["peer", "other_peer", "transport"], links)
     yield from _numbers(_OF_FUNCTIONS, ["peer", "function"], functions)
     yield from _numbers(_OF_TOPICS, ["peer", "topic"], _by_function(peers, "topics"))
+    replays = [(labels, stats.get("replay", {})) for labels, stats in functions]
+    yield from _numbers(_OF_REPLAYS, ["peer", "function"], replays)
     yield from _times(_TIMES, functions)
     yield from _batches([(labels, stats) for labels, stats in functions if stats["batches"]])
     yield _ended_sessions(functions)

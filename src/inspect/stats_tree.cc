@@ -27,6 +27,12 @@ class StatsWriter {
          "topics", stats.topics);
   }
 
+  void write(const ReplayStats& replay) {
+    dict("size", replay.size, "capacity", replay.capacity, "bytes", replay.bytes,  //
+         "inserted", replay.inserted, "sampled", replay.sampled,                   //
+         "updated", replay.updated, "ignored", replay.ignored);
+  }
+
  private:
   using CloseReasons = decltype(FunctionStats::closed_by);
   using EndReasons = decltype(FunctionStats::sessions_ended);
@@ -61,7 +67,7 @@ class StatsWriter {
          "padding_share", ratio(static_cast<double>(all - real), all),                     //
          "queue_seconds", function.queue_time, "run_seconds", function.run_time,           //
          "sessions", function.sessions, "sessions_ended", function.sessions_ended,         //
-         "streams", function.streams, "items", function.items);
+         "streams", function.streams, "items", function.items, "replay", function.replay);
   }
 
   void write(const TopicStats& topic) {
@@ -69,6 +75,8 @@ class StatsWriter {
          "bytes_fetched", topic.bytes_fetched, "bytes_served", topic.bytes_served,          //
          "relay_failures", topic.relay_failures, "hosts", topic.hosts);
   }
+
+  void write(const std::optional<ReplayStats>& replay) { replay ? write(*replay) : dict(); }
 
   void write(const Timing& timing) {
     dict("count", timing.count, "mean", ratio(rpc::in_seconds(timing.total), timing.count), "p50",
@@ -109,6 +117,7 @@ class StatsWriter {
 
   void write(bool flag) { tree_.leaf(Value(flag)); }
   void write(std::uint64_t count) { tree_.leaf(Value(static_cast<std::int64_t>(count))); }
+  void write(std::int64_t count) { tree_.leaf(Value(count)); }
   void write(double number) { tree_.leaf(Value(number)); }
   void write(Duration duration) { write(rpc::in_seconds(duration)); }
   void write(const std::string& text) { tree_.leaf(Value(text)); }
@@ -117,7 +126,7 @@ class StatsWriter {
   template <typename... Entries>
   void dict(const Entries&... all) {
     tree_.open(NodeKind::kDict, sizeof...(all) / 2);
-    entries(all...);
+    if constexpr (sizeof...(all) > 0) entries(all...);
   }
 
   template <typename First, typename... Rest>
@@ -135,6 +144,12 @@ class StatsWriter {
 Tree stats_tree(std::string_view peer, const PeerStats& stats) {
   StatsWriter writer;
   writer.write(peer, stats);
+  return std::move(writer).finish();
+}
+
+Tree stats_tree(const ReplayStats& stats) {
+  StatsWriter writer;
+  writer.write(stats);
   return std::move(writer).finish();
 }
 

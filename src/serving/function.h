@@ -118,7 +118,7 @@ class Function : public std::enable_shared_from_this<Function>, public CallOrder
   /// Returns whether the request has been answered, now or before.
   bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now);
 
-  FunctionStats stats() const;
+  virtual FunctionStats stats() const;
   rpc::Duration last_run_time() const { return meter_.last_run_time(); }
 
  private:

@@ -15,6 +15,7 @@ std::shared_ptr<Function> make_function(Definition definition, const FunctionHos
   const auto refusal = [&](std::string_view why) {
     return std::invalid_argument(fmt::format("'{}' {}", definition.name, why));
   };
+  if (const auto make = options.make_function) return make(std::move(definition), host);
   if (options.steps) {
     if (!options.batch) throw refusal("is a Steps, so it needs a batch, such as Batching(64)");
     if (options.state)

@@ -26,7 +26,7 @@ class PlainFunction : public Function {
   std::unique_ptr<Job> take(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock);
   void drop_unwanted(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock);
   void fail_all(const rpc::Error& error) override OXCART_REQUIRES(pool_lock);
-  std::size_t queued() const final OXCART_REQUIRES(pool_lock) {
+  std::size_t queued() const override OXCART_REQUIRES(pool_lock) {
     return in_order_.size() + heap_.size() + paused_.size() + held_.size();
   }
 

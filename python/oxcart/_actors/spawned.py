@@ -18,6 +18,7 @@ from oxcart._envs.registry import register_env_specs
 from oxcart._errors import Error, RemoteError, describe_error
 from oxcart._processes.finalization import finalize, flush_files
 from oxcart._processes.settings import Settings
+from oxcart._replay import Replay
 from oxcart._trees.containers import register
 
 # Seconds from when the actor is to end.
@@ -85,6 +86,9 @@ def _start(setup: Setup) -> tuple[str, Callable[[], None]]:
     loop = MainLoop()
     make = partial(setup.cls, *setup.args, **setup.kwargs)
     _actor = loop.construct(make, inside=has_async_methods(make.func))
+    if isinstance(_actor, Replay):
+        _peer.expose(_actor)
+        _actor = object()  # The peer serves the replay, and keeps it.
     methods = define_methods(_actor)  # There may be none: its constructor may define functions.
     if loop.is_needed or any(method.is_async for method in methods):
         _peer._expose_on(loop, methods)

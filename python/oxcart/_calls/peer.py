@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -20,6 +21,7 @@ from oxcart._calls.topics import Subscription
 from oxcart._calls.waiting import CallbackThread, next_item, result_of
 from oxcart._checks import Devices, Mode
 from oxcart._optional import imported_torch, load_tensor_support
+from oxcart._replay import Replay
 
 if TYPE_CHECKING:
     import torch
@@ -163,14 +165,20 @@ class Peer(_core.Peer):
         """Refuses further calls to `name`. Those that were accepted still run."""
         self._undefine(_checks.instance("a function's name", name, str))
 
-    def expose(self, obj: object) -> None:
-        """Defines the public methods of `obj`, which run one at a time.
+    def expose(self, obj: object, *, prefix: str = "") -> None:
+        """Defines the public methods of `obj`, which run one at a time, as `prefix` + their names.
 
-        Async ones overlap at `await`, on an event loop of the object's own.
+        Async ones overlap at `await`, on an event loop of the object's own. A Replay's `add`,
+        `sample`, `update` and `len` are served without Python.
         """
+        _checks.instance("prefix", prefix, str)
+        if isinstance(obj, Replay):
+            obj._core.expose(self, prefix)
+            self._keep_open()
+            return
         if isinstance(obj, type):
             raise TypeError(f"expose takes an instance, not the class {obj.__name__}")
-        methods = define_methods(obj)
+        methods = [replace(method, name=prefix + method.name) for method in define_methods(obj)]
         if not methods:
             raise ValueError(f"a {type(obj).__name__} has no public methods to expose")
         is_async = any(method.is_async for method in methods)

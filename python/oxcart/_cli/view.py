@@ -44,7 +44,7 @@ class _Table:
 
 def draw(peer: Interval, address: str, staleness: str, width: int, height: int) -> list[Text]:
     """`staleness` says why the interval is not the latest, if it is not."""
-    kinds = _functions, _not_served, _batches, _sessions, _streams, _outgoing, _links
+    kinds = _functions, _not_served, _batches, _sessions, _streams, _replays, _outgoing, _links
     tables = [table for kind in kinds if (table := kind(peer)).rows]
     lines = _summary(peer, address, staleness)
     left = height - len(lines) - 2 * len(tables)
@@ -190,6 +190,20 @@ def _streams(peer: Interval) -> _Table:
         streams, items = (function.now.get(key, 0) for key in ("streams", "items"))
         if streams or items:
             table.add(name, *map(text.count, (streams, function.rate("items"), items)))
+    return table
+
+
+def _replays(peer: Interval) -> _Table:
+    table = _Table(
+        "REPLAY OF",
+        *(("ITEMS", 7), ("CAPACITY", 8), ("ADDED/S", 8), ("DRAWN/S", 8)),
+        *(("UPDATED/S", 9), ("IGNORED/S", 9)),
+    )
+    for name, function in peer.parts("functions").items():
+        if now := function.now.get("replay"):
+            replay = Interval(function.before.get("replay", {}), now, peer.seconds)
+            rates = map(replay.rate, ("inserted", "sampled", "updated", "ignored"))
+            table.add(name, *map(text.count, (now["size"], now["capacity"], *rates)))
     return table
 
 

@@ -6,6 +6,7 @@
 #include "oxcart/broker.h"
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
+#include "oxcart/replay.h"
 #include "oxcart/trace.h"
 #include "oxcart/tree/dlpack.h"
 

@@ -33,6 +33,7 @@ class Function;
 class FunctionTable;
 class Publisher;
 class Remote;
+class Replay;
 class SerialExecutor;
 class ServiceRouter;
 class WorkerPool;
@@ -80,6 +81,8 @@ class Peer {
   /// Defines a function that adds its one argument to `batcher`, which must have a capacity.
   void collect(std::string name, std::shared_ptr<Batcher> batcher,
                JoinMode mode = JoinMode::kStack);
+  /// Defines the replay's `add`, `sample`, `update` and `len`, with `prefix` before each name.
+  void expose(const Replay& replay, const std::string& prefix = {});
 
   /// The arguments are captured before these return. `to` is a name, or a glob that stands for its
   /// least loaded match.

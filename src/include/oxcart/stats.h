@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "oxcart/batching/measures.h"
@@ -13,6 +14,17 @@
 namespace oxcart {
 
 using rpc::Timing;
+
+struct ReplayStats {
+  std::int64_t size = 0;  ///< The items that can be drawn.
+  std::int64_t capacity = 0;
+  std::int64_t bytes = 0;  ///< That it takes once it is full.
+  // Counts of items.
+  std::int64_t inserted = 0;
+  std::int64_t sampled = 0;
+  std::int64_t updated = 0;
+  std::int64_t ignored = 0;  ///< By `update`, since they were evicted or another shard's.
+};
 
 struct FunctionStats {
   std::uint64_t calls = 0;
@@ -32,6 +44,7 @@ struct FunctionStats {
   std::array<std::uint64_t, 4> sessions_ended{};      ///< By `EndReason`.
   std::uint64_t streams = 0;                          ///< That have started, and not ended.
   std::uint64_t items = 0;                            ///< That its streams have sent.
+  std::optional<ReplayStats> replay;                  ///< For the `sample` of a served replay.
 };
 
 /// What a peer has done with the topics of one name, as publisher and as subscriber.

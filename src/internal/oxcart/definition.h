@@ -19,6 +19,10 @@
 
 namespace oxcart {
 
+class Function;
+struct Definition;
+struct FunctionHost;
+
 struct Parameter {
   std::string name;
   bool by_position = true;
@@ -64,6 +68,8 @@ struct FunctionOptions {
   std::optional<State> state{};
   Yields yields = Yields::kNo;
   std::optional<StepHandlers> steps{};
+  /// Set for a kind of function that has a queue of its own, as a replay's methods do.
+  std::function<std::shared_ptr<Function>(Definition, const FunctionHost&)> make_function{};
 };
 
 /// How functions that are defined together are run.
@@ -73,6 +79,8 @@ struct PoolOptions {
   bool is_actor = false;
   /// No thread is started. The one worker is whichever thread runs what `define` returns.
   bool borrows_thread = false;
+  /// Calls to one wait for calls to another, so those that lack credit must not hold up the rest.
+  bool wait_for_each_other = false;
 };
 
 struct Definition {

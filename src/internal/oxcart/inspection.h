@@ -14,6 +14,7 @@ class Peer;
 
 /// Statistics as plain data: what Python's `stats()` gives, and what other peers are told.
 Tree stats_tree(std::string_view peer, const PeerStats& stats);
+Tree stats_tree(const ReplayStats& stats);
 
 /// See `rpc::Node::dial_status`. Its texts are valid UTF-8, but for the peer's name.
 rpc::DialStatus dial_status(const Peer& peer, std::string_view address);

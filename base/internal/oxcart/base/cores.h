@@ -2,9 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace oxcart {
+
+/// The folders of this process's control groups for a controller such as "cpu", of either version,
+/// and of those above them.
+std::vector<std::filesystem::path> control_groups(const std::string& controller,
+                                                  const std::filesystem::path& root);
 
 /// A control group, of either version, that has a CPU quota.
 struct LimitedGroup {
