@@ -51,6 +51,7 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.ragged
 	$(BIN)/python -m bench.state
+	$(BIN)/python -m bench.replay
 	$(BIN)/python -m bench.learning
 	$(BIN)/python -m bench.rollouts
 	$(BIN)/python -m bench.curves --plot build/curves.png

@@ -249,7 +249,7 @@ std::shared_ptr<ReplayTable> ReplayFile::read(Stream& file) {
   auto table = std::make_shared<ReplayTable>(options);
   check_mass(counters.highest_mass);
   for (const std::int64_t count : {counters.rows, counters.inserted, counters.sampled,
-                                   counters.updated, counters.ignored, counters.first_id / 2}) {
+                                   counters.updated, counters.ignored, counters.first_id >> 1}) {
     if (count < 0 || count >= kMaxCounter) refuse_file("a counter in it is damaged");
   }
 

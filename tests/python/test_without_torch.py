@@ -17,7 +17,7 @@ def bare_site(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "program", ["calls", "batching", "topics", "actors", "missing_extras", "commands"]
+    "program", ["calls", "batching", "topics", "replay", "actors", "missing_extras", "commands"]
 )
 def test_numpy_and_cloudpickle_are_enough(bare_site, program):
     run_program("numpy_programs", program, site=bare_site)

@@ -9,6 +9,7 @@ from support.waiting import in_background
 import oxcart
 from compat.exchanges import EXCHANGES, PATIENCE
 from compat.recording import FOLDER, Recorder
+from compat.replay import SAVED_REPLAY, make_replay
 from compat.training import CHECKPOINT, LATER_MODEL, Run
 
 
@@ -40,3 +41,5 @@ if __name__ == "__main__":
             record(name, exchange)
     if not CHECKPOINT.exists():
         save_checkpoint()
+    if not SAVED_REPLAY.exists():
+        make_replay().save(SAVED_REPLAY)

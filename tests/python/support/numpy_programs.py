@@ -73,6 +73,17 @@ def topics():
     assert version == 1 and (tree["w"] == np.arange(10_000)).all()
 
 
+def replay():
+    server, replay = oxcart.Peer("server"), oxcart.Replay(4, alpha=1)
+    server.expose(replay)
+    remote = linked(server).remote("server")
+    remote.add({"obs": np.eye(2), "reward": [0.5, 1.5]}, priority=[0, 1])
+    for data, ids, weights in replay.sample(2), remote.sample(2):
+        assert {type(leaf) for leaf in (*data.values(), ids, weights)} == {np.ndarray}
+        assert (data["obs"].tolist(), data["reward"].tolist()) == ([[0, 1]] * 2, [1.5] * 2)
+        assert remote.update(ids, weights) == 2
+
+
 class Counter:
     def __init__(self):
         self.total = np.zeros(2)

@@ -1,0 +1,158 @@
+"""Replay beside cpprb, TorchRL's buffer, Reverb and NumPy's indexing, where those are installed."""
+
+import argparse
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import oxcart
+from bench.processes import server
+from bench.replay_rows import ALPHA, DRAWS, PRIORITIES, Rows, make_rows
+from bench.timing import Measure, compare, typical_seconds
+
+Work = Callable[[], object]
+
+
+def _filled(workload: str, count: int) -> oxcart.Replay:
+    replay = oxcart.Replay(count, alpha=ALPHA if workload == "priorities" else 0)
+    rows = make_rows(workload, min(count, 100_000))
+    while len(replay) < count:
+        replay.add(rows)
+    return replay
+
+
+def _serve(workload: str, count: int, parent: Connection) -> None:
+    with oxcart.Peer("server") as peer:
+        peer.expose(_filled(workload, count))
+        parent.send(peer.listen())
+        parent.poll(None)
+
+
+def _oxcart(workload: str, replay: Any) -> Work:
+    draws = DRAWS[workload]
+    assert all(len(leaf) == draws for leaf in replay.sample(draws).data.values())
+    if workload == "frames":
+        return lambda: replay.sample(draws)
+    assert replay.update(replay.sample(draws).ids, PRIORITIES) == draws
+    return lambda: replay.update(replay.sample(draws).ids, PRIORITIES)
+
+
+def _cpprb(workload: str, rows: Rows) -> Work:
+    import cpprb
+
+    draws, count = DRAWS[workload], len(rows["obs"])
+    columns = {name: {"shape": leaf.shape[1:], "dtype": leaf.dtype} for name, leaf in rows.items()}
+    if workload == "frames":
+        uniform = cpprb.ReplayBuffer(count, columns)
+        uniform.add(**rows)
+        return lambda: uniform.sample(draws)
+    buffer = cpprb.PrioritizedReplayBuffer(count, columns, alpha=ALPHA)
+    buffer.add(**rows)
+    return lambda: buffer.update_priorities(buffer.sample(draws)["indexes"], PRIORITIES)
+
+
+def _torchrl(workload: str, rows: Rows) -> Work:
+    from tensordict import TensorDict
+    from torchrl import data
+
+    draws, count = DRAWS[workload], len(rows["obs"])
+    sampler = None if workload == "frames" else data.PrioritizedSampler(count, ALPHA, beta=1.0)
+    storage = data.LazyTensorStorage(count)
+    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=draws)
+    buffer.extend(TensorDict(rows, [count]))
+    if workload == "frames":
+        return lambda: buffer.sample()
+    priorities = torch.from_numpy(PRIORITIES)
+    return lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], priorities)
+
+
+def _reverb(stack: ExitStack, python: str, workload: str, count: int) -> Measure:
+    command = [python, "-m", "bench.replay_reverb", workload, str(count)]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    stack.enter_context(child)
+
+    def measure(budget: float) -> float:
+        assert child.stdin and child.stdout
+        print(budget, file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
+    measure(0)  # It has filled its table before anything is timed.
+    return measure
+
+
+def _systems(stack: ExitStack, workload: str, count: int, reverb: str | None) -> dict[str, Measure]:
+    address, _ = stack.enter_context(server(partial(_serve, workload, count)))
+    works = {"oxcart": _oxcart(workload, _filled(workload, count))}
+    for name, options in {"oxcart-remote": {}, "oxcart-tcp": {"transport": "tcp"}}.items():
+        peer = stack.enter_context(oxcart.Peer(**options))  # type: ignore[arg-type]
+        peer.connect(address)
+        works[name] = _oxcart(workload, peer.remote("server"))
+    rows, rng = make_rows(workload, count), np.random.default_rng(0)
+    for name, rival in {"torchrl": _torchrl, "cpprb": _cpprb}.items():
+        if find_spec(name):
+            works[name] = rival(workload, rows)
+    if workload == "frames":
+        works["numpy"] = lambda: rows["obs"][rng.integers(count, size=DRAWS[workload])]
+    in_reverb = {"reverb": _reverb(stack, reverb, workload, count)} if reverb else {}
+    return in_reverb | {name: partial(typical_seconds, work) for name, work in works.items()}
+
+
+def _beside(work: Work, other: Work) -> str:
+    """The times of `work`, for as long as `other` runs on another thread."""
+    with ThreadPoolExecutor(1) as pool:
+        running, ends = pool.submit(other), [time.perf_counter()]
+        while len(ends) < 2 or not running.done():
+            work()
+            ends.append(time.perf_counter())
+        running.result()
+    times = np.percentile(np.diff(ends), [50, 99, 100])
+    return "".join(f"{1e3 * each:9.2f} ms" for each in times) + f"   in {ends[-1] - ends[0]:.1f} s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.replay", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only see that it runs")
+    parser.add_argument("--reverb", metavar="PYTHON", help="an interpreter that has dm-reverb")
+    options = parser.parse_args()
+    counts = {"priorities": 1_000_000, "frames": 20_000}
+    if options.quick:
+        counts = {"priorities": 1000, "frames": 20}
+    report = partial(
+        compare, rounds=1 if options.quick else 20, budget=0 if options.quick else 0.05
+    )
+    torch.set_num_threads(1)
+
+    def rate(workload: str) -> Callable[[float], str]:
+        return lambda seconds: f"{DRAWS[workload] / seconds:,.0f} rows/s"
+
+    for workload, count in counts.items():
+        title = f"{workload}: {DRAWS[workload]} of {count:,} rows at a time"
+        with ExitStack() as stack:
+            report(title, rate(workload), _systems(stack, workload, count, options.reverb))
+
+    sizes = [counts["priorities"] * tenths // 10 for tenths in (100, 10, 1)]
+    replays = [_filled("priorities", size) for size in sizes]
+    works = [_oxcart("priorities", replay) for replay in replays]
+    by_size: dict[str, Measure] = {
+        f"{size:,}": partial(typical_seconds, work) for size, work in zip(sizes, works, strict=True)
+    }
+    report("priorities: by capacity", rate("priorities"), by_size)
+
+    print(f"\npriorities beside a save of {sizes[0]:,} rows: median, p99, longest")
+    with tempfile.TemporaryDirectory() as folder:
+        print(_beside(works[0], partial(replays[0].save, Path(folder, "replay"))))
+
+
+if __name__ == "__main__":
+    main()
