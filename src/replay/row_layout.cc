@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -48,7 +49,28 @@ void copy_steps(std::span<const RowLayout::Item> items, std::int64_t offset,
   }
 }
 
+// Each source is far from the cache. To read four at a time keeps more lines on their way.
+void copy_long_steps(std::span<const RowLayout::Item> items, std::int64_t offset,
+                     std::int64_t start_stride, std::int64_t bytes, char* target) {
+  constexpr std::int64_t kLine = 64;
+  constexpr std::int64_t kWays = 4;
+  for (; std::ssize(items) >= kWays; items = items.subspan(kWays), target += kWays * bytes) {
+    std::array<const char*, kWays> sources{};
+    for (std::int64_t way = 0; way < kWays; ++way) {
+      sources[way] = items[way].row + offset + items[way].step * start_stride;
+    }
+    for (std::int64_t next = 0; next < bytes; next += kLine) {
+      const std::int64_t at = std::min(next, bytes - kLine);  // The last line may overlap.
+      for (std::int64_t way = 0; way < kWays; ++way) {
+        std::memcpy(target + way * bytes + at, sources[way] + at, kLine);
+      }
+    }
+  }
+  copy_steps<0>(items, offset, start_stride, bytes, target);
+}
+
 auto copier_for(std::int64_t bytes) {
+  if (bytes >= 1024) return copy_long_steps;
   return bytes == 1   ? copy_steps<1>
          : bytes == 4 ? copy_steps<4>
          : bytes == 8 ? copy_steps<8>

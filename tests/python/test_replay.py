@@ -373,6 +373,15 @@ def test_each_window_that_starts_on_a_valid_step_is_an_item(unrolls, window):
     assert replay.update(torch.arange(21 * starts), 2) == len(items) == len(replay)
 
 
+@pytest.mark.parametrize("width", [1, 4, 8, 100, 1024, 1100, 700_001])
+def test_steps_of_any_size_are_gathered_whole(width):
+    steps = np.random.default_rng(0).integers(256, size=(3, 2, width), dtype=np.uint8)
+    replay = Replay(6, window=2, seed=0)
+    replay.add(steps)
+    data, ids, _ = replay.sample(11)
+    assert_same(data, steps[ids % 2 + np.arange(2)[:, None], ids // 2])
+
+
 def test_steps_are_stored_once():
     sizes = []
     for window in 1, 10, 20:
