@@ -1,6 +1,8 @@
 """Replay beside cpprb, TorchRL's buffer, Reverb and NumPy's indexing, where those are installed."""
 
 import argparse
+import hashlib
+import os
 import subprocess
 import tempfile
 import time
@@ -120,6 +122,16 @@ def _beside(work: Work, other: Work) -> str:
     return "".join(f"{1e3 * each:9.2f} ms" for each in times) + f"   in {ends[-1] - ends[0]:.1f} s"
 
 
+def _write(path: Path, mebibytes: int) -> None:
+    """What a save costs the machine, with no replay in it."""
+    chunk = bytes(1 << 20)
+    with path.open("wb") as file:
+        for _ in range(mebibytes):
+            hashlib.sha256(chunk)
+            file.write(chunk)
+        os.fsync(file.fileno())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.replay", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only see that it runs")
@@ -151,7 +163,10 @@ def main() -> None:
 
     print(f"\npriorities beside a save of {sizes[0]:,} rows: median, p99, longest")
     with tempfile.TemporaryDirectory() as folder:
-        print(_beside(works[0], partial(replays[0].save, Path(folder, "replay"))))
+        saved, plain = Path(folder, "saved"), Path(folder, "plain")
+        print(f"  {'save':14}{_beside(works[0], partial(replays[0].save, saved))}")
+        write = partial(_write, plain, saved.stat().st_size >> 20)
+        print(f"  {'a plain write':14}{_beside(works[0], write)}")
 
 
 if __name__ == "__main__":
