@@ -25,7 +25,7 @@ void require(bool holds, fmt::format_string<const Arguments&...> message,
   if (!holds) throw std::invalid_argument(fmt::format(message, arguments...));
 }
 
-const ReplayOptions& checked_options(const ReplayOptions& options) {
+ReplayOptions checked_options(const ReplayOptions& options) {
   const std::int64_t capacity = options.capacity;
   require(capacity >= 1 && capacity <= kMaxCapacity, "capacity must be from 1 to {}, not {}",
           kMaxCapacity, capacity);

@@ -55,8 +55,8 @@ std::vector<std::int64_t> numbers_in(const Sample<Rows>& sample) {
 
 class Replays : public TwoPeers {
  protected:
-  Replays() { std::filesystem::create_directory(folder); }
-  ~Replays() override { std::filesystem::remove_all(folder); }
+  void SetUp() override { std::filesystem::create_directory(folder); }
+  void TearDown() override { std::filesystem::remove_all(folder); }
 
   const std::filesystem::path folder = testing::TempDir() + "replay-" + std::to_string(getpid());
   const std::filesystem::path path = folder / "saved";
