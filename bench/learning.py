@@ -122,7 +122,7 @@ def draw_cartpole(path: Path, seeds: list[int]) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     page = (ROOT / "docs/rl.md").read_text()
     programs = re.findall(r"^## (.*)(?s:.*?)^```python\n((?s:.*?))^```", page, re.MULTILINE)
-    launchers = [], [], ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launchers = (), (), ("-m", "torch.distributed.run", "--nproc-per-node=2")
     for (title, program), launcher in zip(programs[:3], launchers, strict=True):
         with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
             print(program, file=file, flush=True)
