@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.waiting import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +35,8 @@ def run_script(parent, path):
 def test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_in(page))
-    assert start_child(run_script, str(script)).receive() == "finished"
+    # One page trains three agents.
+    assert start_child(run_script, str(script)).receive(4 * PATIENCE) == "finished"
 
 
 @pytest.mark.compat
