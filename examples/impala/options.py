@@ -78,7 +78,10 @@ def parse(arguments: list[str] | None = None) -> Options:
     add("--lam", type=amount, default=1.0, help="V-trace's lambda; lower trusts the values more")
     add("--reward-scale", type=amount, default=0.05, help="best where returns come to about 5")
     add("--entropy", type=amount, default=0.002, help="the weight of its bonus")
-    if parser.parse_args(arguments).env.startswith("MinAtar/"):
+    given = parser.parse_args(arguments)
+    if given.device != "cpu":
+        parser.set_defaults(layout="central")
+    if given.env.startswith("MinAtar/"):
         # Its rewards follow soon on their causes, and a longer horizon stops the exploring early.
         parser.set_defaults(envs=64, unroll=10, learning_rate=3e-3, discount=0.9, lam=0.6)
     return Options(**vars(parser.parse_args(arguments)))

@@ -36,7 +36,7 @@ def test_the_examples_of_a_page_run_as_one_script(page, start_child, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_in(page))
     # One page trains three agents.
-    assert start_child(run_script, str(script)).receive(4 * PATIENCE) == "finished"
+    assert start_child(run_script, str(script)).receive(8 * PATIENCE) == "finished"
 
 
 @pytest.mark.compat

@@ -188,8 +188,9 @@ def test_a_wrong_observation_or_info_is_the_envs_error(make_rollout):
 
     with pytest.raises(oxcart.EnvError, match=r"env 1 .*observation must have shape \(\)"):
         next(make_rollout([Counter, Wide], None))
-    with pytest.raises(oxcart.EnvError, match=r"info\['name'\] must be one number for each env"):
-        next(make_rollout(Nested, 2, steer, info="name", seed=0, length=9))
+    for restart in (False, True):
+        with pytest.raises(oxcart.EnvError, match=r"info\['name'\] must be one number for each"):
+            next(make_rollout(Nested, 2, steer, info="name", seed=0, length=9, restart=restart))
 
 
 # Policies that fail.

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from support import agent
 from support.envs import Counter
 from support.fork_servers import shared_fork_servers  # noqa: F401
 from support.rollouts import (
@@ -190,6 +191,42 @@ def test_a_remote_policy_that_is_missing_or_raises(server, remote):
     rollout = oxcart.Rollout(Counter, 2, remote.act, length=2)
     with rollout, pytest.raises(oxcart.RemoteError, match="ZeroDivisionError"):
         next(rollout)
+
+
+COPIED = [("central", 1), ("workers", 0)]
+
+
+def biases(policy, bias, inference, ahead):
+    """Those that the policy saw in each unroll, where version k has a bias of k."""
+    found = []
+    with oxcart.Rollout(Counter, 2, policy, length=3, inference=inference, ahead=ahead) as rollout:
+        for version in range(4):
+            nn.init.constant_(bias, version)
+            found.append(next(rollout)["bias"].unique().tolist())
+    return found
+
+
+@pytest.mark.parametrize(("inference", "ahead"), COPIED)
+def test_an_imported_function_takes_its_global_model_along(inference, ahead):
+    found = biases(agent.act, agent.model.bias, inference, ahead)
+    assert found == [[max(0, k - ahead)] for k in range(4)]
+
+
+@pytest.mark.parametrize(("inference", "ahead"), COPIED)
+def test_so_does_one_whose_model_is_parametrized(inference, ahead):
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(1, 1))
+
+    def act(obs):
+        return {"action": ones(obs), "bias": model(torch.zeros(len(obs), 1))[:, 0]}
+
+    assert biases(act, model.bias, inference, ahead) == [[max(0, k - ahead)] for k in range(4)]
+
+
+@pytest.mark.parametrize(("inference", "ahead"), COPIED)
+@pytest.mark.parametrize("policy", [agent.Acting(), lambda obs: agent.act(obs)])
+def test_weights_that_cannot_follow_are_an_error(policy, inference, ahead):
+    with pytest.raises((ValueError, oxcart.Error), match="cannot be copied with it"):
+        biases(policy, agent.model.bias, inference, ahead)
 
 
 def draws(policy, seed, **options):

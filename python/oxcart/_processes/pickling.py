@@ -1,5 +1,6 @@
 """Pickles a user's code and data for a process that this one starts. `pickle.loads` reads it."""
 
+import copyreg
 import importlib
 import io
 import linecache
@@ -35,7 +36,18 @@ class _Call:
         return self._reduced
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also takes a module with a parametrization, such as `weight_norm`, which torch refuses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind.__module__ == "torch.nn.utils.parametrize" and "__getstate__" in vars(kind):
+            state = kind.__base__.__getstate__(value)
+            return copyreg.__newobj__, (kind,), state  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+class _Pickler(ModelPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.main_names: dict[str, object] = {}  # Of the classes and functions met so far.

@@ -19,6 +19,7 @@ from oxcart._processes.pickling import dumps
 from oxcart._rollouts.central import Central, CentralAhead, Part
 from oxcart._rollouts.in_workers import InWorkers
 from oxcart._rollouts.runner import Recurrence, RemoteRunner, Runner, as_tensor, leaf_name
+from oxcart._rollouts.stray_weights import CheckedPolicy
 from oxcart._rollouts.terms import Terms
 from oxcart._rollouts.unrolls import Unrolls
 from oxcart._rollouts.weights import copy_policy, device_of
@@ -159,16 +160,16 @@ class Rollout:
         workers, is_remote = self._workers, isinstance(policy, _core.RemoteFunction)
         device = torch.device("cpu") if is_remote else device_of(policy)
         copy = copy_policy(policy, None) if self._ahead and not is_remote else None
-        if copy and copy.source.is_empty():
-            copy = None  # It has nothing to keep apart.
+        if copy:
+            is_empty = copy.source.is_empty()  # Then it has nothing to keep apart.
+            policy = CheckedPolicy(policy if is_empty else copy.policy, copy.weights)
+            copy = None if is_empty else copy
         parts = []
         for slots, rows in _parts(workers):
             runner = (
                 RemoteRunner(policy, recurrence, rows.stop - rows.start, workers.terms.length)
                 if is_remote
-                else Runner(
-                    copy.policy if copy else policy, recurrence, workers.terms.length, device
-                )
+                else Runner(policy, recurrence, workers.terms.length, device)
             )
             parts.append(Part(slots, rows, runner))
         seeds = None

@@ -53,7 +53,8 @@ class Unrolls:
             "action": steps.actions.build([copied(each[1:]) for each in steps.actions.columns()]),
             "reward": moved(steps.rewards[1:].astype(np.float32)),
             "terminated": copied(steps.terminations[1:]),
-            "truncated": copied(steps.truncations[1:]),
+            # A restart also truncates those rows of a vector env that were only to reset.
+            "truncated": moved(steps.truncations[1:] & steps.valid[1:]),
             "valid": copied(steps.valid[1:]),
             "episode_return": moved(returns),
             "episode_length": moved(lengths),

@@ -2,17 +2,17 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from oxcart._errors import EncodeError
+from oxcart._processes.pickling import ModelPickler
 
 
 class Version(NamedTuple):
@@ -82,10 +82,11 @@ def copy_policy(policy: Callable[..., Any], device: str | None) -> PolicyCopy:
             each for each in finder.kept.values() if torch.is_tensor(each) and id(each) not in owned
         ]
         finder.dump((modules, others))  # Its memo makes these the policy's own.
+        kept = {key: _copied(each, device) for key, each in finder.kept.items()}
     except (pickle.PickleError, TypeError, ValueError, RuntimeError) as error:
         raise EncodeError(f"cannot copy the policy: {error}") from error
     file.seek(0)
-    copier = _Copier(file, {key: _copied(each, device) for key, each in finder.kept.items()})
+    copier = _Copier(file, kept)
     copy, (its_modules, its_others) = copier.load(), copier.load()
     for module in its_modules:
         if isinstance(module, torch.nn.RNNBase):
@@ -140,7 +141,7 @@ def _copied(value: object, device: str | None) -> object:
     )
 
 
-class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
+class _Finder(ModelPickler):
     """Leaves tensors out, and classes too: one that was loaded by value would replace its own."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -155,6 +156,30 @@ class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         self.kept[id(value)] = value
         return id(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        # One that went by name would go on using the originals, or a worker's own import of them.
+        if isinstance(value, FunctionType) and _uses_global_weights(value, set()):
+            return self._dynamic_function_reduce(value)
+        return super().reducer_override(value)
+
+
+def _uses_global_weights(value: object, seen: set[FunctionType]) -> bool:
+    value = value.__self__ if isinstance(value, MethodType) else value
+    if not isinstance(value, FunctionType):
+        return isinstance(value, torch.nn.Module | torch.nn.Parameter)
+    if value in seen:
+        return False
+    seen.add(value)
+    names = value.__globals__.keys() & set(_names_in(value.__code__))
+    return any(_uses_global_weights(value.__globals__[name], seen) for name in names)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 class _Copier(pickle.Unpickler):

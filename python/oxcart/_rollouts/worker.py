@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 Restarts = list[tuple[int, str]]
 
 
+class InfoError(TypeError):
+    """The key does not suit the env, which no restart would mend."""
+
+
 class _Worker(WorkerLoop):
     """A slot holds several envs. One that a new worker lacks is restarted in place of its step."""
 
@@ -107,7 +111,7 @@ class _Worker(WorkerLoop):
             try:
                 self._step_some(slot, at, envs.stop)
             except (Exception, SystemExit) as error:
-                if not self._terms.restart:
+                if not self._terms.restart or isinstance(error, InfoError):
                     raise
                 failure = describe_failure(error)
             if failure:  # Out here, an error in restarting is not chained to this one.
@@ -165,7 +169,7 @@ def _put_info(target: Any, key: str, info: Info, layout: Layout) -> None:
     if values.dtype == object and not is_single:  # As Gymnasium joins NumPy's bools.
         values = np.array(np.where(has_key, values, 0).tolist())
     if values.dtype.kind not in "biuf" or values.shape != (() if is_single else target.shape):
-        raise TypeError(f"info[{key!r}] must be one number for each env, not {info[key]!r}")
+        raise InfoError(f"info[{key!r}] must be one number for each env, not {info[key]!r}")
     np.copyto(target, values, where=has_key)
 
 

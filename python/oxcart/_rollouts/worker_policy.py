@@ -14,6 +14,7 @@ from oxcart._envs.closing import describe_failure
 from oxcart._envs.plan import Setup
 from oxcart._errors import BatchError, Error
 from oxcart._rollouts.runner import Runner
+from oxcart._rollouts.stray_weights import CheckedPolicy
 from oxcart._rollouts.terms import Terms
 from oxcart._rollouts.weights import Packed, Version
 
@@ -31,6 +32,7 @@ class WorkerPolicy:
     def __init__(self, terms: Terms, setup: Setup) -> None:
         assert terms.policy is not None
         policy, self._weights, recurrence = pickle.loads(terms.policy)
+        policy = CheckedPolicy(policy, self._weights)
         setup.settings.restore()
         scratch = [_Scratch(terms.scratch[setup.worker])] if terms.scratch else []
         self._runner = Runner(policy, recurrence, terms.length, torch.device("cpu"), *scratch)
