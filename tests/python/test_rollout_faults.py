@@ -165,6 +165,16 @@ def test_the_rows_of_an_env_restart_together(make_rollout, inference, how):
     assert by_row(unrolls, "first") == [[1, 0, 0, 0, 1, 0], [0, 1, 0, 0, 0, 1], [1, 0, 0, 0, 1, 0]]
 
 
+def test_a_restart_ends_no_episode_in_a_row_that_had_just_ended_its_own(make_rollout):
+    def make(_):
+        return gymnasium.vector.SyncVectorEnv([partial(Counter, 2), partial(Faulty, "raise")])
+
+    options = {"vectorized": True, "restart": True, "length": 4, "num_workers": 1}
+    unrolls = take(make_rollout(make, 2, **options), 1)
+    assert by_row(unrolls, "terminated") == [[0, 1, 0, 0], [0, 0, 0, 0]]
+    assert by_row(unrolls, "truncated") == [[0, 0, 0, 0], [0, 0, 1, 0]]
+
+
 def test_the_step_timeout_is_for_one_step_of_one_env_and_not_for_the_policy(make_rollout):
     class Slow(Counter):
         def step(self, action):
