@@ -14,13 +14,14 @@ constexpr Duration kWarmUp = std::chrono::milliseconds(200);
 }  // namespace
 
 GlobRouter::Pick GlobRouter::pick(std::string_view function, TimePoint now) {
-  const std::optional<ReplicaChoice> choice = choose(next_, function, now);
+  Turn& turn = turn_of(function, now);
+  const std::optional<ReplicaChoice> choice = choose(turn.next, function, now);
   if (!choice) {
-    warm_at_.clear();
+    turns_.clear();
     return {};
   }
-  const bool is_early = is_warming_up(function, now) && choice->is_doubtful;
-  if (!is_early) next_ = choice->index + 1;
+  const bool is_early = now < turn.warm_at && choice->is_doubtful;
+  if (!is_early) turn.next = choice->index + 1;
   return {matches_[choice->index], is_early};
 }
 
@@ -49,11 +50,10 @@ std::optional<ReplicaChoice> GlobRouter::choose(std::size_t first, std::string_v
   return choice;
 }
 
-bool GlobRouter::is_warming_up(std::string_view function, TimePoint now) {
-  if (const auto* const found = warm_at_.find(function)) return now < found->second;
-  if (warm_at_.size() >= kIdleFunctionsKept) return false;
-  warm_at_.find_or_add(function).second = now + kWarmUp;
-  return true;
+GlobRouter::Turn& GlobRouter::turn_of(std::string_view function, TimePoint now) {
+  if (auto* const found = turns_.find(function)) return found->second;
+  if (turns_.size() >= kIdleFunctionsKept) return shared_turn_;
+  return turns_.find_or_add(function).second = {.warm_at = now + kWarmUp};
 }
 
 }  // namespace oxcart::rpc

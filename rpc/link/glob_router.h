@@ -31,13 +31,19 @@ class GlobRouter {
   bool is_best(const Destination& link, std::string_view function, TimePoint now);
 
  private:
+  // Each function has its own, or a caller that alternates two would keep each to one match.
+  struct Turn {
+    std::size_t next = 0;  // Where the search starts, so that equals take turns.
+    TimePoint warm_at{};
+  };
+
   /// The search starts at `first`, and the choice's index is in `matches_`.
   std::optional<ReplicaChoice> choose(std::size_t first, std::string_view function, TimePoint now);
-  bool is_warming_up(std::string_view function, TimePoint now);
+  Turn& turn_of(std::string_view function, TimePoint now);
 
   std::vector<std::shared_ptr<Link>> matches_;
-  std::size_t next_ = 0;  // Where the search starts, so that equals take turns.
-  NameMap<TimePoint> warm_at_;
+  NameMap<Turn> turns_;
+  Turn shared_turn_;  // For the functions that `turns_` has no room for.
   // Kept for their capacity.
   std::vector<Replica> replicas_;
   std::vector<std::size_t> indices_;
