@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import oxcart
+from bench.field import environments, roster
 from bench.processes import server
 from bench.replay_rows import ALPHA, DRAWS, PRIORITIES, Rows, make_rows
 from bench.timing import Measure, compare, typical_seconds
@@ -64,23 +65,17 @@ def _cpprb(workload: str, rows: Rows) -> Work:
     return lambda: buffer.update_priorities(buffer.sample(draws)["indexes"], PRIORITIES)
 
 
-def _torchrl(workload: str, rows: Rows) -> Work:
-    from tensordict import TensorDict
-    from torchrl import data
-
-    draws, count = DRAWS[workload], len(rows["obs"])
-    sampler = None if workload == "frames" else data.PrioritizedSampler(count, ALPHA, beta=1.0)
-    storage = data.LazyTensorStorage(count)
-    buffer = data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=draws)
-    buffer.extend(TensorDict(rows, [count]))
-    if workload == "frames":
-        return lambda: buffer.sample()
-    priorities = torch.from_numpy(PRIORITIES)
-    return lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], priorities)
+def _interpreters(reverb: str | None) -> dict[str, str | None]:
+    """Those of the rivals that cannot share this one, or None for one that is not installed."""
+    has_torchrl = roster.SYSTEMS["torchrl"].version() is not None
+    return {
+        "reverb": reverb,
+        "torchrl": str(environments.python("torchrl")) if has_torchrl else None,
+    }
 
 
-def _reverb(stack: ExitStack, python: str, workload: str, count: int) -> Measure:
-    command = [python, "-m", "bench.replay_reverb", workload, str(count)]
+def _apart(stack: ExitStack, rival: str, python: str, workload: str, count: int) -> Measure:
+    command = [python, "-m", f"bench.replay_{rival}", workload, str(count)]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     stack.enter_context(child)
 
@@ -101,13 +96,16 @@ def _systems(stack: ExitStack, workload: str, count: int, reverb: str | None) ->
         peer.connect(address)
         works[name] = _oxcart(workload, peer.remote("server"))
     rows, rng = make_rows(workload, count), np.random.default_rng(0)
-    for name, rival in {"torchrl": _torchrl, "cpprb": _cpprb}.items():
-        if find_spec(name):
-            works[name] = rival(workload, rows)
+    if find_spec("cpprb"):
+        works["cpprb"] = _cpprb(workload, rows)
     if workload == "frames":
         works["numpy"] = lambda: rows["obs"][rng.integers(count, size=DRAWS[workload])]
-    in_reverb = {"reverb": _reverb(stack, reverb, workload, count)} if reverb else {}
-    return in_reverb | {name: partial(typical_seconds, work) for name, work in works.items()}
+    apart = {
+        name: _apart(stack, name, python, workload, count)
+        for name, python in _interpreters(reverb).items()
+        if python
+    }
+    return apart | {name: partial(typical_seconds, work) for name, work in works.items()}
 
 
 def _beside(work: Work, other: Work) -> str:
@@ -144,6 +142,9 @@ def main() -> None:
         compare, rounds=1 if options.quick else 20, budget=0 if options.quick else 0.05
     )
     torch.set_num_threads(1)
+    rivals = {"cpprb": find_spec("cpprb"), **_interpreters(options.reverb)}
+    if absent := [name for name, found in rivals.items() if not found]:
+        print(f"Not installed, and so left out: {', '.join(absent)}. See docs/replay.md.")
 
     def rate(workload: str) -> Callable[[float], str]:
         return lambda seconds: f"{DRAWS[workload] / seconds:,.0f} rows/s"
