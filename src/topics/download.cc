@@ -15,8 +15,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A relay that sends no piece for this long has failed.
+// A relay that sends no piece for this long has failed. A subscriber that links to no relay for
+// this long is cut off from them.
 constexpr Duration kPieceWithin = 3s;
+constexpr Duration kLinkAttemptLasts = 30s;
 constexpr Duration kAskAgainAfter = 50ms;
 // A file may go just before it is opened, but not so many times in a row.
 constexpr int kMostFailedOpens = 20;
@@ -52,7 +54,8 @@ void Download::start(const wire::Notice& notice, const TopicVersion& known) {
   const std::uint64_t life = notice.version.publisher_id;
   if (life != known_.publisher_id) stop();
   publisher_ = notice.publisher;
-  known_ = known.publisher_id == life ? known : TopicVersion{life};
+  is_first_ = known.publisher_id != life;
+  known_ = is_first_ ? TopicVersion{life, notice.version.serial - 1} : known;
   began_ = Clock::now();
   is_active_ = true;
   attempt([this] { ask_for_route(); });
@@ -71,6 +74,7 @@ bool Download::tick() {
 void Download::stop() {
   end_calls();
   if (const auto call = std::exchange(membership_, std::nullopt)) call->cancel();
+  if (const auto reader = std::exchange(link_attempt_, std::nullopt)) reader->close();
   partial_ = {};
   offset_ = 0;
 }
@@ -91,8 +95,16 @@ void Download::ask_for_route(std::uint64_t failed_relay) {
   if (!membership_ || membership_->done()) {
     membership_ = submit(wire::Join{owner_.topic, owner_.member, host_key(owner_.peer)});
   }
+  if (unlinked_since_ && owner_.peer.node->link(relay_peer_)) unlinked_since_.reset();
+  if (unlinked_since_ && Clock::now() >= *unlinked_since_ + kPieceWithin) {
+    owner_.peer.log(rpc::LogLevel::kInfo, "no relay of the topic {:?} can be reached",
+                    owner_.topic);
+    is_cut_off_ = true;
+    unlinked_since_.reset();
+    close_reader();
+  }
   route_ = submit(wire::Route{owner_.topic, owner_.member, known_, Clock::now() - began_,
-                              failed_relay, offset_});
+                              failed_relay, offset_, is_cut_off_});
   // An earlier call's answer counts too, or none would on a link whose round trip outlasts a tick.
   when_done(*route_, owner_.executor, [this, round = round_](const rpc::Future& call) {
     if (round != round_ || (call.error() != nullptr && route_ != call)) return;
@@ -100,16 +112,28 @@ void Download::ask_for_route(std::uint64_t failed_relay) {
   });
 }
 
-void Download::ask_after_pause() {
-  owner_.executor.post_at(Clock::now() + kAskAgainAfter,
-                          [this] { attempt([this] { ask_for_route(); }); });
+void Download::ask_after(Duration pause) {
+  owner_.executor.post_at(Clock::now() + pause, [this] { attempt([this] { ask_for_route(); }); });
 }
 
 void Download::on_route(const rpc::Future& call) {
   if (call.error() != nullptr && reader_) return;  // The value may still come.
-  const auto source = wire::read_reply<wire::Source>(call.reply());
+  auto source = wire::read_reply<wire::Source>(call.reply());
   if (source.kind == wire::Source::kOwnHost) return open_on_own_host(source);
+  if (source.kind == wire::Source::kRelay) {
+    // Only a token makes other subscribers as trustworthy as the publisher, and a new port safe.
+    if (!has_token()) throw_malformed("a peer with no token was sent to a relay");
+    if (owner_.peer.node->link(source.peer)) is_cut_off_ = false;
+    if (is_cut_off_) try_to_link(std::exchange(source, {}));
+  }
   if (!reader_ || source.member != relay_) read_from(source);
+}
+
+// A call makes the peer seek a link. This one names no publisher, so the relay sends nothing.
+void Download::try_to_link(const wire::Source& relay) {
+  if (link_attempt_ && !link_attempt_->call().done()) return;
+  link_attempt_ = ask_for_pieces(relay, {owner_.topic, {}}, kLinkAttemptLasts);
+  link_attempt_->on_ready([] {});  // That starts its timeout.
 }
 
 // Another subscriber gave the version and the place, so the file's name must bear it out.
@@ -123,7 +147,7 @@ void Download::open_on_own_host(const wire::Source& source) {
   }
   if (failed_opens_ < kMostFailedOpens) {
     ++failed_opens_;
-    return ask_after_pause();
+    return ask_after(kAskAgainAfter);
   }
   stop();
   events_.on_inaccessible();
@@ -131,25 +155,37 @@ void Download::open_on_own_host(const wire::Source& source) {
 
 void Download::read_from(const wire::Source& source) {
   close_reader();
-  relay_ = source.kind == wire::Source::kRelay ? source.member : 0;
-  // Only a token makes other subscribers as trustworthy as the publisher, and a new port safe.
-  if (relay_ != 0 && !has_token()) throw_malformed("a peer with no token was sent to a relay");
+  relay_ = source.member;
+  relay_peer_ = source.peer;
+  if (relay_ == 0 || owner_.peer.node->link(relay_peer_)) {
+    unlinked_since_.reset();
+  } else if (!unlinked_since_) {
+    unlinked_since_ = Clock::now();
+    ask_after(kPieceWithin);
+  }
   try_source([&] {
-    const wire::Packet request = wire::write(
-        wire::Pieces{owner_.topic, known_, partial_.version.serial, offset_, last_took_});
-    const auto stream = [&](std::string_view to, std::string_view service, Duration timeout) {
-      return owner_.peer.node->stream(to, ServiceRouter::function(wire::Pieces::kVerb, service),
-                                      request.payload(), timeout);
-    };
-    if (relay_ == 0) {
-      reader_ = stream(publisher_, wire::kTopicService, Duration::max());
-    } else {
-      // If the relay does not listen, the publisher asks it to dial this peer.
-      if (!owner_.peer.node->link(source.peer)) owner_.peer.listen_towards(publisher_);
-      reader_ = stream(source.peer, subscriber_service(relay_), kPieceWithin);
-    }
+    // If the relay does not listen, the publisher asks it to dial this peer.
+    if (unlinked_since_) owner_.peer.listen_towards(publisher_);
+    reader_ = ask_for_pieces(
+        source, {owner_.topic, known_to_source(), partial_.version.serial, offset_, last_took_},
+        relay_ == 0 ? Duration::max() : kPieceWithin);
     await_piece();
   });
+}
+
+rpc::ItemReader Download::ask_for_pieces(const wire::Source& source, const wire::Pieces& request,
+                                         Duration timeout) const {
+  const bool is_relay = source.member != 0;
+  const std::string service =
+      is_relay ? subscriber_service(source.member) : std::string(wire::kTopicService);
+  return owner_.peer.node->stream(is_relay ? source.peer : publisher_,
+                                  ServiceRouter::function(wire::Pieces::kVerb, service),
+                                  wire::write(request).payload(), timeout);
+}
+
+// While slow subscribers hold the publisher's places, it gives a newcomer only one of their values.
+TopicVersion Download::known_to_source() const {
+  return is_first_ && relay_ == 0 ? TopicVersion{known_.publisher_id} : known_;
 }
 
 void Download::try_source(const std::function<void()>& step) {
@@ -183,15 +219,16 @@ void Download::take_piece() {
     if (relay_ == 0 && call.error() != nullptr &&
         call.error()->kind() == rpc::ErrorKind::kOverloaded) {
       close_reader();
-      return ask_after_pause();  // The publisher has no room for the transfer yet.
+      return ask_after(kAskAgainAfter);  // The publisher has no room for the transfer yet.
     }
     call.reply();
     throw_malformed("a topic's value ended early");
   }
   const auto piece = wire::read_reply<wire::Piece>(*item);
-  if (piece.version.publisher_id != known_.publisher_id || piece.version.serial <= known_.serial ||
-      item->blocks.size() != 1 || piece.offset >= piece.size ||
-      item->blocks[0].size > piece.size - piece.offset) {
+  unlinked_since_.reset();
+  if (piece.version.publisher_id != known_.publisher_id ||
+      piece.version.serial <= known_to_source().serial || item->blocks.size() != 1 ||
+      piece.offset >= piece.size || item->blocks[0].size > piece.size - piece.offset) {
     throw_malformed("a piece is of no value that was asked for");
   }
   if (piece.size > owner_.peer.options.limits.max_message_bytes) {
@@ -237,6 +274,7 @@ void Download::close_reader() {
 
 void Download::end_calls() {
   is_active_ = false;
+  unlinked_since_.reset();
   close_reader();
   if (const auto call = std::exchange(route_, std::nullopt)) call->cancel();
 }

@@ -42,7 +42,8 @@ class Download {
 
   /// Whether a download suits the value.
   bool takes(const wire::Notice& notice) const;
-  /// Gets a value of the notice's publisher that is newer than `known`.
+  /// Gets a value of the notice's publisher that is newer than `known`. A first value is no older
+  /// than the notice's, unless the publisher itself has no room to send that.
   void start(const wire::Notice& notice, const TopicVersion& known);
   /// The owner calls it each second. Returns whether a download is under way.
   bool tick();
@@ -53,10 +54,15 @@ class Download {
   /// Runs a step of the download that is under way, if any, and reports what it throws.
   void attempt(const std::function<void()>& step);
   void ask_for_route(std::uint64_t failed_relay = 0);
-  void ask_after_pause();
+  void ask_after(Duration pause);
   void on_route(const rpc::Future& call);
   void open_on_own_host(const wire::Source& source);
+  void try_to_link(const wire::Source& relay);
   void read_from(const wire::Source& source);
+  rpc::ItemReader ask_for_pieces(const wire::Source& source, const wire::Pieces& request,
+                                 Duration timeout) const;
+  /// What the source must better.
+  TopicVersion known_to_source() const;
   /// Runs a step of reading. If that throws and the source is a relay, it asks for another.
   void try_source(const std::function<void()>& step);
   void await_piece();
@@ -72,7 +78,8 @@ class Download {
 
   bool is_active_ = false;
   std::string publisher_;
-  TopicVersion known_;
+  TopicVersion known_;  // For a first value, the one before the notice's.
+  bool is_first_ = false;
   TimePoint began_;
   Duration last_took_ = Duration::max();
   int failed_opens_ = 0;  // In a row.
@@ -81,6 +88,11 @@ class Download {
   std::uint64_t round_ = 0;  // It rises when the routes that were asked for become out of date.
   std::optional<rpc::ItemReader> reader_;
   std::uint64_t relay_ = 0;  // The member that `reader_` reads from, or 0 for the publisher.
+  std::string relay_peer_;
+  // Since when it has had no link to any relay that it was sent to.
+  std::optional<TimePoint> unlinked_since_;
+  bool is_cut_off_ = false;
+  std::optional<rpc::ItemReader> link_attempt_;
   TopicValue partial_;
   std::uint64_t offset_ = 0;
 };

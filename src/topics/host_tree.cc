@@ -15,7 +15,7 @@ constexpr int kMostChildren = 2;
 // A member that is fetching asks for its route each second.
 constexpr Duration kSilentAfter = 2500ms;
 constexpr Duration kSuspectFor = 1min;
-// A host that so many relays have failed in a row is probably cut off from all of them.
+// A host that so many relays have failed in a row does better without them.
 constexpr int kMostFailures = 3;
 constexpr Duration kWithoutRelaysFor = 10min;
 // A fetch is slow once it has taken this long, and this many times as long as another host's.
@@ -76,6 +76,7 @@ std::optional<wire::Source> HostTree::route(const wire::Route& request, TimePoin
   if (!has_relays_) return wire::Source{};
 
   host.offset = request.offset;
+  set_cut_off(key, request.is_cut_off, now);
   if (!keeps_up_with_parent(host, request.known.serial, now)) {
     if (request.failed_relay != 0) {
       on_failure(host, request, now);
@@ -93,9 +94,10 @@ std::optional<wire::Source> HostTree::route(const wire::Route& request, TimePoin
       depth(key) == 2 && !host.is_suspect(now)) {
     attach(host, kPublisher, now);
   }
-  if (!host.parent) attach(host, choose_parent(host, now), now);
-  if (host.parent == kPublisher) return wire::Source{};
-  const std::uint64_t relay = hosts_.at(*host.parent).members.front();
+  if (!host.parent) attach(host, choose_parent(key, now), now);
+  const std::uint64_t source = host.is_cut_off ? best_relay(key, now) : *host.parent;
+  if (source == kPublisher) return wire::Source{};
+  const std::uint64_t relay = hosts_.at(source).members.front();
   return wire::Source{
       .kind = wire::Source::kRelay, .peer = members_.at(relay).peer, .member = relay};
 }
@@ -111,34 +113,54 @@ std::optional<std::size_t> HostTree::depth(std::uint64_t key) const {
 // Repairs leave the publisher with too many children, or the tree too deep.
 bool HostTree::is_misplaced(std::uint64_t key, TimePoint now) const {
   const Host& host = hosts_.at(key);
-  if (now < host.stays_until) return false;
-  if (host.parent == kPublisher) return hosts_.at(kPublisher).children > kMostChildren;
+  if (host.stays(now)) return false;
+  if (host.parent == kPublisher) {
+    // Those that must stay do not count, or they would drive out the hosts that feed the tree.
+    const auto may_move = [now](const auto& other) {
+      return other.second.parent == kPublisher && !other.second.stays(now);
+    };
+    return std::ranges::count_if(hosts_, may_move) > kMostChildren;
+  }
   return depth(key).value_or(0) > 2 * static_cast<std::size_t>(std::bit_width(hosts_.size()));
 }
 
-// The host has no parent, so none of its own descendants has a depth, and no cycle can form.
-std::uint64_t HostTree::choose_parent(Host& host, TimePoint now) {
+std::uint64_t HostTree::choose_parent(std::uint64_t key, TimePoint now) {
+  Host& host = hosts_.at(key);
   if (host.failures >= kMostFailures) {
     host.failures = kMostFailures - 1;
     host.stays_until = now + kWithoutRelaysFor;
     return kPublisher;
   }
   // The publisher may have sent its share of this value already, so a host that moves avoids it.
-  if (!host.last_parent && publisher_has_room()) return kPublisher;
+  return !host.last_parent && publisher_has_room() ? kPublisher : best_relay(key, now);
+}
+
+std::uint64_t HostTree::best_relay(std::uint64_t key, TimePoint now) const {
   std::optional<std::tuple<bool, bool, bool, std::size_t, std::uint64_t>> best;
-  for (const auto& [key, other] : hosts_) {
-    if (key == kPublisher || other.children >= kMostChildren) continue;
-    const std::optional<std::size_t> steps = depth(key);
-    const bool is_last = key == host.last_parent;
+  for (const auto& [relay, other] : hosts_) {
+    if (relay == kPublisher || relay == key || other.children >= kMostChildren) continue;
+    const std::optional<std::size_t> steps = depth(relay);
+    const bool is_last = relay == hosts_.at(key).last_parent;
     if (!steps || (is_last && publisher_has_room())) continue;
     bool is_below_suspect = false;
+    bool is_descendant = false;
     for (auto at = other.parent; at != kPublisher; at = hosts_.at(*at).parent) {
       is_below_suspect |= hosts_.at(*at).is_suspect(now);
+      is_descendant |= at == key;
     }
-    const std::tuple rank(is_last, other.is_suspect(now), is_below_suspect, *steps, key);
+    if (is_descendant) continue;
+    const std::tuple rank(is_last, other.is_suspect(now), is_below_suspect, *steps, relay);
     if (!best || rank < *best) best = rank;
   }
   return best ? std::get<4>(*best) : kPublisher;
+}
+
+// The host keeps its children, since the fault may be its parent's.
+void HostTree::set_cut_off(std::uint64_t key, bool is_cut_off, TimePoint now) {
+  Host& host = hosts_.at(key);
+  if (std::exchange(host.is_cut_off, is_cut_off) == is_cut_off) return;
+  if (is_cut_off && host.parent) hosts_.at(*host.parent).suspect_until = now + kSuspectFor;
+  attach(host, is_cut_off ? kPublisher : best_relay(key, now), now);
 }
 
 bool HostTree::publisher_has_room() const { return hosts_.at(kPublisher).children < kMostChildren; }
@@ -195,7 +217,7 @@ void HostTree::move_slow(std::uint64_t key, TimePoint now) {
   Host& host = hosts_.at(key);
   host.suspect_until = now + kSuspectFor;
   detach_children(key);
-  if (now < host.stays_until || !host.parent) return;
+  if (host.stays(now) || !host.parent) return;
   hosts_.at(*host.parent).suspect_until = now + kSuspectFor;
   if (++host.slow_moves >= kMostSlowMoves) host.stays_until = now + kSuspectFor;
   detach(host);

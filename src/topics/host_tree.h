@@ -41,12 +41,16 @@ class HostTree {
 
   struct Host {
     /// Then it is the last choice of a parent.
-    bool is_suspect(TimePoint now) const { return now < suspect_until || failures > 0; }
+    bool is_suspect(TimePoint now) const {
+      return now < suspect_until || failures > 0 || is_cut_off;
+    }
+    bool stays(TimePoint now) const { return now < stays_until || is_cut_off; }
 
     std::vector<std::uint64_t> members;
     std::optional<std::uint64_t> parent;
     std::optional<std::uint64_t> last_parent;
     int children = 0;
+    bool is_cut_off = false;   // From relays, so its parent is the publisher.
     int failures = 0;          // Of its relays, in a row.
     TimePoint heard;           // From its first member.
     std::uint64_t offset = 0;  // What that one had of its value then.
@@ -55,14 +59,17 @@ class HostTree {
     std::uint64_t last_serial = 0;
     Duration last_took{};
     TimePoint suspect_until;  // It was slow, or has failed or slowed a child.
-    TimePoint stays_until;    // It is slow or reaches no relay, and only a failure moves it.
+    TimePoint stays_until;    // It is slow or relays keep failing it, and only a failure moves it.
   };
 
   /// Empty if its line of parents does not reach the publisher.
   std::optional<std::size_t> depth(std::uint64_t key) const;
   bool is_misplaced(std::uint64_t key, TimePoint now) const;
   bool publisher_has_room() const;
-  std::uint64_t choose_parent(Host& host, TimePoint now);
+  std::uint64_t choose_parent(std::uint64_t key, TimePoint now);
+  /// The publisher if there is none.
+  std::uint64_t best_relay(std::uint64_t key, TimePoint now) const;
+  void set_cut_off(std::uint64_t key, bool is_cut_off, TimePoint now);
   void attach(Host& host, std::uint64_t parent, TimePoint now);
   void detach(Host& host);
   void detach_children(std::uint64_t key);

@@ -111,7 +111,7 @@ struct Route {
   static constexpr std::string_view kVerb = "route";
   static void fields(auto& self, auto& io) {
     io.string(self.topic).fixed(self.member).record(self.known);
-    io.duration(self.waited).fixed(self.failed_relay).count(self.offset);
+    io.duration(self.waited).fixed(self.failed_relay).count(self.offset).flag(self.is_cut_off);
   }
 
   std::string topic;
@@ -120,6 +120,9 @@ struct Route {
   Duration waited{};
   std::uint64_t failed_relay = 0;  ///< Its member, or 0.
   std::uint64_t offset = 0;        ///< How much of the value has come.
+  /// No link to a relay has formed. The caller reads from the publisher, and only tries to link to
+  /// a relay that it is given.
+  bool is_cut_off = false;
 };
 
 /// Says where the other members of the caller's host can open a value.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def listening_ports():
 
 class Cluster:
     def __init__(self, make_peer, **options):
-        self._make_peer, self._options = make_peer, options
+        self.make_peer, self._options = make_peer, options
         self.publisher = make_peer("publisher", transport="tcp", **options)
         self.address = self.publisher.listen()
         self.peers, self.subscriptions = [], []
@@ -45,7 +46,7 @@ class Cluster:
     def add(self, count=1, address=None, transport="tcp", **options):
         """One at a time, so that their places are known: two under each, in order."""
         for _ in range(count):
-            self.peers.append(self._make_peer(transport=transport, **self._options, **options))
+            self.peers.append(self.make_peer(transport=transport, **self._options, **options))
             self.peers[-1].connect(address or self.address)
             self.subscriptions.append(self.peers[-1].subscribe("publisher", "weights"))
             self.check(self.subscriptions[-1:])
@@ -166,6 +167,49 @@ def test_a_frozen_relay_or_process_of_the_same_host_only_costs_time(cluster, sta
     cluster.check()
     child.signal(signal.SIGCONT)
     assert child.receive() == [True, True]
+
+
+def test_a_newcomer_does_not_start_with_the_old_value_of_a_frozen_process(cluster, start_child):
+    child = start_child(_subscribe, cluster.address)
+    child.receive()
+    child.signal(signal.SIGSTOP)
+    cluster.publish()
+    newcomers = []
+    for transport in ("auto", "tcp", "tcp"):  # One shares its host, and one has it as a relay.
+        cluster.peers.append(cluster.make_peer(transport=transport, token=TOKEN))
+        cluster.peers[-1].connect(cluster.address)
+        newcomers.append(cluster.peers[-1].subscribe("publisher", "weights"))
+    eventually(lambda: all(each.latest() for each in newcomers))
+    cluster.check(newcomers)
+    assert [stats(peer)["received"] for peer in cluster.peers] == [1, 1, 1]
+
+
+def test_hosts_that_reach_no_relay_ask_the_publisher_until_a_link_forms(cluster, cleanup):
+    closed = cleanup.enter_context(socket.socket())
+    closed.bind(("127.0.0.1", 0))  # It refuses, as a firewall may.
+    for _ in range(8):
+        cluster.peers.append(peer := cluster.make_peer(transport="tcp", token=TOKEN))
+        peer.listen("127.0.0.1:0", advertise=f"127.0.0.1:{closed.getsockname()[1]}")
+        peer.connect(cluster.address)
+        cluster.subscriptions.append(peer.subscribe("publisher", "weights"))
+    cluster.check()
+    cluster.publish()
+    cluster.check()
+    assert copies(cluster.peers, "bytes_served") == 0
+    assert max(stats(peer)["relay_failures"] for peer in cluster.peers) <= 1
+
+    addresses = [peer.listen("127.0.0.1:0") for peer in cluster.peers]
+    for index, peer in enumerate(cluster.peers):
+        for address in addresses[:index]:
+            peer.connect(address)
+
+    def publisher_sends_under_three_copies():
+        before = stats(cluster.publisher)["bytes_served"]
+        cluster.publish()
+        cluster.check()
+        return stats(cluster.publisher)["bytes_served"] - before < 3 * SIZE
+
+    eventually(publisher_sends_under_three_copies)
 
 
 def test_a_subscriber_that_cannot_take_a_value_holds_up_no_other(cluster):

@@ -32,7 +32,8 @@ class HostTrees : public testing::Test {
 
   std::optional<wire::Source> route(std::uint64_t id, Duration waited = {},
                                     std::uint64_t failed = 0) {
-    return tree.route({"t", id, {1, known, 0}, waited, failed, offsets[id]}, now);
+    return tree.route({"t", id, {1, known, 0}, waited, failed, offsets[id], cut_off.contains(id)},
+                      now);
   }
   /// 0 is the publisher.
   std::uint64_t parent(std::uint64_t id, Duration waited = {}, std::uint64_t failed = 0) {
@@ -52,6 +53,7 @@ class HostTrees : public testing::Test {
   TimePoint now = TimePoint(1h);
   std::uint64_t known = 0;
   std::map<std::uint64_t, std::uint64_t> offsets;
+  std::set<std::uint64_t> cut_off;
 };
 
 TEST_F(HostTrees, HostsFillABinaryTreeAndKeepTheirPlaces) {
@@ -115,7 +117,7 @@ TEST_F(HostTrees, AHostStaysBelowARelayThatIsItselfWaiting) {
   EXPECT_NE(parent(7, {}, 3), 3U);
 }
 
-TEST_F(HostTrees, AHostThatReachesNoRelayGoesToThePublisherAndTriesAgainLater) {
+TEST_F(HostTrees, AHostThatRelaysKeepFailingGoesToThePublisherAndTriesAgainLater) {
   for (std::uint64_t id = 1; id <= 6; ++id) offsets[id] = 1;
   add_hosts(7);
   std::uint64_t relay = parent(7);
@@ -127,9 +129,31 @@ TEST_F(HostTrees, AHostThatReachesNoRelayGoesToThePublisherAndTriesAgainLater) {
   EXPECT_EQ(relay, 0U);
   now += 1min;
   EXPECT_EQ(parent(7), 0U);
+  EXPECT_EQ(parent(1), 0U);
+  EXPECT_EQ(parent(2), 0U);
   now += 1h;
   parents(7);
   EXPECT_LE(std::ranges::count(parents(7), 0), 2);
+}
+
+TEST_F(HostTrees, HostsThatAreCutOffDisplaceNobodyAndReturnOnceTheyHaveALink) {
+  add_hosts(7);
+  cut_off = {3, 4};
+  parents(7);
+  now += 1h;
+  // They are told which relay to seek a link to, and take none of its places meanwhile.
+  EXPECT_THAT(parents(7), testing::ElementsAre(0, 0, 5, 5, 2, 2, 3));
+  cut_off = {};
+  EXPECT_THAT(parents(7), testing::ElementsAre(0, 0, 5, 5, 2, 2, 3));
+}
+
+TEST_F(HostTrees, AHostThatWasCutOffIsNotPutBelowItsOwnChild) {
+  add_hosts(4);
+  tree.leave(2);
+  cut_off = {1};
+  EXPECT_EQ(parent(1), 0U);
+  cut_off = {};
+  EXPECT_EQ(parent(1), 0U);
 }
 
 TEST_F(HostTrees, ASlowHostBecomesALeafButNotWhenAllAreSlow) {
