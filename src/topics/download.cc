@@ -95,7 +95,8 @@ void Download::ask_for_route(std::uint64_t failed_relay) {
   if (!membership_ || membership_->done()) {
     membership_ = submit(wire::Join{owner_.topic, owner_.member, host_key(owner_.peer)});
   }
-  if (unlinked_since_ && owner_.peer.node->link(relay_peer_)) unlinked_since_.reset();
+  const bool is_linked = owner_.peer.node->link(relay_peer_).has_value();
+  if (is_linked) unlinked_since_.reset();
   if (unlinked_since_ && Clock::now() >= *unlinked_since_ + kPieceWithin) {
     owner_.peer.log(rpc::LogLevel::kInfo, "no relay of the topic {:?} can be reached",
                     owner_.topic);
@@ -104,7 +105,7 @@ void Download::ask_for_route(std::uint64_t failed_relay) {
     close_reader();
   }
   route_ = submit(wire::Route{owner_.topic, owner_.member, known_, Clock::now() - began_,
-                              failed_relay, offset_, is_cut_off_});
+                              failed_relay, offset_, is_cut_off_, failed_relay != 0 && !is_linked});
   // An earlier call's answer counts too, or none would on a link whose round trip outlasts a tick.
   when_done(*route_, owner_.executor, [this, round = round_](const rpc::Future& call) {
     if (round != round_ || (call.error() != nullptr && route_ != call)) return;

@@ -77,7 +77,7 @@ std::optional<wire::Source> HostTree::route(const wire::Route& request, TimePoin
 
   host.offset = request.offset;
   set_cut_off(key, request.is_cut_off, now);
-  if (!keeps_up_with_parent(host, request.known.serial, now)) {
+  if (request.is_relay_lost || !keeps_up_with_parent(host, request.known.serial, now)) {
     if (request.failed_relay != 0) {
       on_failure(host, request, now);
     } else if (is_slow(request.known.serial + 1, std::min(request.waited, now - host.placed))) {

@@ -111,7 +111,8 @@ struct Route {
   static constexpr std::string_view kVerb = "route";
   static void fields(auto& self, auto& io) {
     io.string(self.topic).fixed(self.member).record(self.known);
-    io.duration(self.waited).fixed(self.failed_relay).count(self.offset).flag(self.is_cut_off);
+    io.duration(self.waited).fixed(self.failed_relay).count(self.offset);
+    io.flag(self.is_cut_off).flag(self.is_relay_lost);
   }
 
   std::string topic;
@@ -123,6 +124,7 @@ struct Route {
   /// No link to a relay has formed. The caller reads from the publisher, and only tries to link to
   /// a relay that it is given.
   bool is_cut_off = false;
+  bool is_relay_lost = false;  ///< The caller has no link to the relay that failed.
 };
 
 /// Says where the other members of the caller's host can open a value.

@@ -91,8 +91,8 @@ TEST(TopicMessages, HaveTheirRecordedBytes) {
   const std::string member = "\1t" + fixed64(7);
   expect_bytes(Notice{{1, 2, 3}, {4, 5, 6}, "p", {{1, 9}}}, version + locator + "\1p\1\11", 2);
   expect_bytes(Join{"t", 7, 8}, member + fixed64(8));
-  expect_bytes(Route{"t", 7, {1, 2, 3}, 5ns, 8, 6, true},
-               member + version + "\5" + fixed64(8) + "\6\1");
+  expect_bytes(Route{"t", 7, {1, 2, 3}, 5ns, 8, 6, true, false},
+               member + version + "\5" + fixed64(8) + "\6\1\0"s);
   expect_bytes(Source{}, "\0"s);
   expect_bytes(Source{Source::kRelay, "p", 8}, "\1\1p" + fixed64(8));
   expect_bytes(Source{Source::kOwnHost, "", 0, {1, 2, 3}, {4, 5, 6}}, "\2" + version + locator);

@@ -117,6 +117,13 @@ TEST_F(HostTrees, AHostStaysBelowARelayThatIsItselfWaiting) {
   EXPECT_NE(parent(7, {}, 3), 3U);
 }
 
+TEST_F(HostTrees, AHostLeavesALostRelayBeforeThePublisherHearsOfTheLoss) {
+  add_hosts(4);
+  const wire::Route request{
+      .topic = "t", .member = 3, .known = {}, .failed_relay = 1, .is_relay_lost = true};
+  EXPECT_EQ(tree.route(request, now).value().member, 2U);
+}
+
 TEST_F(HostTrees, AHostThatRelaysKeepFailingGoesToThePublisherAndTriesAgainLater) {
   for (std::uint64_t id = 1; id <= 6; ++id) offsets[id] = 1;
   add_hosts(7);
