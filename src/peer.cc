@@ -191,7 +191,7 @@ void Peer::collect(std::string name, std::shared_ptr<Batcher> batcher, JoinMode 
 }
 
 void Peer::expose(const Replay& replay, const std::string& prefix) {
-  replay.table_->identify(name() + "/" + prefix);
+  replay.table_->identify();
   serve(replay_methods(replay.table_, prefix, *node_), {.wait_for_each_other = true});
 }
 

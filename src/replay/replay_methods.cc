@@ -54,6 +54,13 @@ class MethodArguments {
     return detail::read<T>(detail::Subtree(argument.tree, names_[parameter], argument.node));
   }
 
+  // A whole float counts too, as it does in Python's own `sample`.
+  std::int64_t integer(std::size_t parameter) const {
+    const auto number = get<double>(parameter);
+    const bool is_whole = std::abs(number) < 0x1p53 && number == std::trunc(number);
+    return is_whole ? static_cast<std::int64_t>(number) : get<std::int64_t>(parameter);
+  }
+
   Duration timeout(std::size_t parameter) const {
     constexpr double kCentury = 3.2e9;
     const double seconds = get<std::optional<double>>(parameter).value_or(kCentury);
@@ -108,7 +115,7 @@ std::vector<Definition> replay_methods(const std::shared_ptr<ReplayTable>& table
   const auto sample = [&replay, &node](Tree tree, const Function& function,
                                        const rpc::Request& request) {
     const MethodArguments given(std::move(tree), function, {"n", "beta", "timeout"}, 1);
-    const auto n = given.get<std::int64_t>(0);
+    const std::int64_t n = given.integer(0);
     const double beta = given.get<std::optional<double>>(1).value_or(1);
     ReplayTable::check_sample(n, beta);
     const auto attempt = [&, n, beta]() -> std::optional<Tree> {

@@ -263,12 +263,11 @@ std::int64_t ReplayTable::update(ReplayArgument ids, ReplayArgument priorities) 
   return count;
 }
 
-void ReplayTable::identify(std::string_view name) {
+void ReplayTable::identify() {
   const Lock lock(mutex_);
   if (std::exchange(is_identified_, true)) return;
   // Far above any count of items, and as far below an overflow.
-  counters_.first_id =
-      (std::int64_t{1} << 61) + static_cast<std::int64_t>(std::hash<std::string_view>()(name) >> 3);
+  counters_.first_id = (std::int64_t{1} << 61) + static_cast<std::int64_t>(random_id() >> 3);
 }
 
 std::int64_t ReplayTable::oldest_row() const {

@@ -45,9 +45,9 @@ class ReplayTable {
                                      std::uint64_t max_bytes);
   std::int64_t update(ReplayArgument ids, ReplayArgument priorities);
 
-  /// From the first such call on, ids start from a number that stands for `name`. So a shard knows
-  /// the ids that another one gave out.
-  void identify(std::string_view name);
+  /// From the first such call on, ids start from a random number. So a replay ignores the ids that
+  /// another shard gave out, or its own predecessor before a restart.
+  void identify();
 
   // These never wait for a copy, so they may be called under any lock.
 

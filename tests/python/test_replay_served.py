@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import json
 import os
+import queue
 
 import numpy as np
 import pytest
@@ -105,6 +106,82 @@ def test_shards_under_a_glob_keep_their_own_ids_and_priorities(make_peer):
     assert_drawn_in_proportion(numbers_in(remotes[1 - owner].sample(9000)) % 20, np.ones(20))
 
 
+def serve_shards(make_peer, caller, **options):
+    replays = {f"shard-{index}": Replay(10_000, **options) for index in range(2)}
+    for name, replay in replays.items():
+        shard = make_peer(name)
+        shard.expose(replay)
+        caller.connect(shard.listen())
+        caller.call(name, "len")
+    return replays
+
+
+def test_shards_take_turns_at_each_method(make_peer):
+    caller = make_peer()
+    replays, shards = serve_shards(make_peer, caller), caller.remote("shard-*")
+    for replay in replays.values():
+        replay.add(numbered(0, 1))
+    for _ in range(10):
+        shards.add(numbered(0, 8))
+        shards.sample(4)
+    counts = [(each.stats()["inserted"], each.stats()["sampled"]) for each in replays.values()]
+    assert counts == [(41, 20)] * 2
+
+
+@pytest.mark.parametrize("to", ["shard-*", "shard-1"])
+def test_a_sample_out_at_each_shard_never_leaves_a_writer_waiting(make_peer, to):
+    peer, arrived = make_peer(), queue.SimpleQueue()
+    replays = serve_shards(make_peer, peer, samples_per_insert=2)
+    sizes = np.random.default_rng(0).integers(10, 200, 30).tolist()
+
+    def ask(shard):
+        shard.sample.submit(32).add_done_callback(lambda future: arrived.put((shard, future)))
+
+    for name in replays:
+        ask(peer.remote(name))
+    writer = in_background(lambda: [peer.call(to, "add", numbered(0, size)) for size in sizes])
+    drawn = 0
+    while drawn < 2 * sum(sizes):
+        shard, future = arrived.get(timeout=PATIENCE)
+        ask(shard)
+        drawn += shard.update(future.result().ids, 1.0)
+    assert len(writer.result(PATIENCE)) == len(sizes)
+    for stats in map(Replay.stats, replays.values()):
+        assert stats["sampled"] < 2 * stats["inserted"] + 32
+
+
+def test_ids_from_before_a_restart_are_ignored(make_peer, tmp_path):
+    replay, server = Replay(4), make_peer("server")
+    server.expose(replay)
+    replay.save(tmp_path / "saved")
+    replay.add(numbered(0, 4))
+    server.close()
+    for successor in Replay(4), Replay.load(tmp_path / "saved"):
+        with make_peer("server") as server:
+            server.expose(successor)
+            successor.add(numbered(100, 4))
+            assert successor.update(replay.sample(5).ids, 0) == 0
+
+
+def test_a_replay_whose_first_expose_failed_has_ids_of_its_own(server):
+    first, second = Replay(4), Replay(4)
+    server.expose(first)
+    with pytest.raises(ValueError, match="already defined"):
+        server.expose(second)
+    server.expose(second, prefix="second_")
+    for replay in first, second:
+        replay.add(numbered(0, 4))
+    assert second.update(first.sample(5).ids, 0) == 0
+
+
+@pytest.mark.parametrize("n", [3.0, np.float64(3), np.int32(3), torch.tensor(3)])
+def test_a_whole_number_of_any_type_counts_draws(server, remote, n):
+    replay = Replay(4)
+    replay.add(numbered(0, 4))
+    server.expose(replay)
+    assert len(remote.sample(n).ids) == len(replay.sample(n).ids) == 3
+
+
 def test_ids_are_good_locally_and_from_before_it_was_served(server, remote):
     replay = Replay(2, seed=0)
     replay.add(numbered(0, 2))
@@ -120,6 +197,7 @@ def test_ids_are_good_locally_and_from_before_it_was_served(server, remote):
         ("add", {"tree": numbered(0, 1), "priority": -1}, ValueError, "0 or more"),
         ("add", {}, oxcart.RemoteError, r"TypeError: add\(\) is missing the argument 'tree'"),
         ("sample", {"n": 0}, ValueError, "n must"),
+        ("sample", {"n": 2.5}, oxcart.EncodeError, "'n'"),
         ("sample", {"n": "all"}, oxcart.EncodeError, "'n'"),
         ("sample", {"n": 1, "gamma": 1}, oxcart.RemoteError, "unexpected argument 'gamma'"),
         ("sample", {"n": 2**31}, ValueError, "max_message_bytes"),
@@ -244,7 +322,7 @@ def test_killed_writers_leave_no_part_of_an_add(server, transport, socket_dir, s
         writer.kill()
         eventually(lambda: not server.stats()["links"])
         assert replay.stats()["inserted"] % 8 == 0
-        sample = replay.sample(100)
+        sample = replay.sample(2000)  # So many that the oldest row is among them.
         assert_same(numbers_in(sample) % 8, (sample.ids - sample.ids.min()) % 8)
 
 
