@@ -70,7 +70,7 @@ def _unusable_classes(message: str) -> "tuple[type[Tensor], type[UntypedStorage]
 
     class GivenTensor(torch.Tensor):
         why_no_data = message
-        __torch_function__ = classmethod(refuse)  # type: ignore[assignment]
+        __torch_function__ = classmethod(refuse)
 
     class GivenStorage(torch.UntypedStorage):
         __getattribute__ = refuse

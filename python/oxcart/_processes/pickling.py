@@ -40,7 +40,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also takes a module with a parametrization, such as `weight_norm`, which torch refuses."""
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind.__module__ == "torch.nn.utils.parametrize" and "__getstate__" in vars(kind):
             state = kind.__base__.__getstate__(value)
             return copyreg.__newobj__, (kind,), state  # type: ignore[attr-defined]
