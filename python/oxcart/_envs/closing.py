@@ -96,7 +96,7 @@ class _Closing:
         grace: float,
     ) -> None:
         self._channel, self._index, self._worker, self._grace = channel, index, worker, grace
-        self._owner = f"{'an' if owner == 'EnvPool' else 'a'} {owner}"
+        self._prefix = "closing an EnvPool:" if owner == "EnvPool" else "closing a Rollout:"
         self._slots = range(*channel.envs_of(index))
         self._commands = deque((slot, CLOSE) for _ in range(envs_in_slot) for slot in self._slots)
         self._commands += ((self._slots[0], command) for command in LAST_COMMANDS)
@@ -109,7 +109,7 @@ class _Closing:
         notes = channel.take(self._own(channel.failed() + channel.answered()))
         if self._has_sent:
             for note in notes.values():
-                logger.warning("closing %s: %s", self._owner, note.decode(errors="replace"))
+                logger.warning("%s %s", self._prefix, note.decode(errors="replace"))
         if not self._own(channel.busy()):
             if not self._commands:
                 return False
@@ -127,7 +127,7 @@ class _Closing:
         return True
 
     def _give_up(self, reason: str) -> bool:
-        logger.warning("closing %s: its worker %d %s", self._owner, self._index, reason)
+        logger.warning("%s its worker %d %s", self._prefix, self._index, reason)
         self._worker.kill()
         return self._release_slots()
 
