@@ -5,6 +5,7 @@ import contextvars
 import functools
 import itertools
 import threading
+import time
 import weakref
 
 import pytest
@@ -130,6 +131,8 @@ def test_streams_take_turns_at_each_yield(server, remote, gate, form):
         gate.hold()
         for index in range(40):
             order.append(tag)
+            if len(set(order)) < 3:  # Another thread must still hand the others to the loop.
+                time.sleep(0.05)
             yield index
 
     serve(server, form, items)
