@@ -27,9 +27,10 @@ def five():
 
 def cluster_of(names):
     cluster = Cluster()
-    groups = [cluster.join(name) for name in names]
-    cluster.settle()
-    return cluster, *groups
+    for name in names:  # One at a time, since they are listed by their first contact.
+        cluster.join(name)
+        cluster.settle()
+    return cluster, *cluster.groups.values()
 
 
 def results(futures):

@@ -83,10 +83,11 @@ def publish(peer):
 
 
 def subscribe(peer):
-    with peer.subscribe("broker", "weights") as weights:
-        version, value = weights.wait(newer_than=0, timeout=PATIENCE)
+    weights = peer.subscribe("broker", "weights")
+    version, value = weights.wait(newer_than=0, timeout=PATIENCE)
     assert (version, value["step"]) == (5, 7)
     assert torch.equal(value["w"], torch.arange(8000.0) % 3)
+    return weights  # If it closed now, it might never send its next poll.
 
 
 def inspect(peer):
