@@ -43,11 +43,11 @@ def act(peer: oxcart.Peer, options: Options, seed: int, stop: threading.Event) -
                 for unroll in rollout:
                     insist(learners.unroll, unroll)
         else:
-            newest = partial(insist, peer.subscribe("learner-*", "weights").wait, -1, 1.0)
-            agent = Agent(options, newest()[1])
+            weights = peer.subscribe("learner-*", "weights")
+            agent = Agent(options, insist(weights.wait, -1, 1.0)[1])
             with play(agent.act, options, seed) as rollout:
                 while True:
-                    agent.load_state_dict(newest()[1])
+                    weights.load_into(agent)
                     insist(learners.unroll, next(rollout))
 
 
