@@ -28,6 +28,9 @@ using Submission = Destination::Submission;
 
 // How long `close` waits for a slow peer to read its last frames.
 constexpr Duration kLinger = 250ms;
+// Neighbours do not say when they have named all their matches, so a search that has just begun
+// counts as complete once it has found none for this long.
+constexpr Duration kSearchSettlesIn = 100ms;
 
 void check_limits(const Limits& limits) {
   // Sums of sizes must not overflow, and an arena must fit the address space.
@@ -118,7 +121,7 @@ class Node::Impl {
     for (const auto& link : directory.links()) link->list_functions(changes);
   }
 
-  // Closing is rare enough to poll for.
+  // Closing, and waiting for members, are rare enough to poll for.
   template <typename Condition>
   void wait_while(const Condition& condition, TimePoint until, Interrupt interrupt) {
     Signal never;
@@ -148,6 +151,7 @@ class Node::Impl {
   Directory directory;
   Loop loop;
   std::atomic<bool> is_listening{false};
+  std::atomic<TimePoint> last_connect{TimePoint()};
 
  private:
   Mutex listing_mutex_;  // Links must hear of changes in the order that they were made.
@@ -199,6 +203,7 @@ void Node::connect(std::string_view address) {
         parsed.to_string()));
   }
   impl_->on_io_thread([&](Connector& connector) { connector.connect(parsed); });
+  impl_->last_connect = Clock::now();
 }
 
 DialStatus Node::dial_status(std::string_view address) const {
@@ -253,6 +258,30 @@ Message Node::call(std::string_view to, std::string_view function, const Payload
   }
   if (!payload.blocks.empty()) call->destination->copy_borrowed(call->id);
   return std::move(call->reply());
+}
+
+std::vector<std::string> Node::members(std::string_view pattern, std::size_t at_least,
+                                       Duration timeout, Interrupt interrupt) {
+  impl_->node_state->check_not_inherited();
+  Directory::Members found = impl_->directory.members(pattern);
+  TimePoint settled = std::max(found.sought_since, impl_->last_connect.load()) + kSearchSettlesIn;
+  const auto is_incomplete = [&] {
+    const std::size_t before = std::exchange(found, impl_->directory.members(pattern)).names.size();
+    const TimePoint now = Clock::now();
+    if (found.names.size() > before && now < settled) settled = now + kSearchSettlesIn;
+    return found.names.size() < at_least || now < settled;
+  };
+  impl_->wait_while(is_incomplete, after(Clock::now(), timeout), interrupt);
+  if (found.names.size() < at_least) {
+    std::string why;
+    impl_->on_io_thread(
+        [&](Connector& connector) { why = connector.why_unlinked(std::string(pattern)); });
+    throw Error(ErrorKind::kTimeout,
+                fmt::format("{} of {} peers that match '{}' were live after {:g} s: {}",
+                            found.names.size(), at_least, pattern, in_seconds(timeout), why));
+  }
+  std::ranges::sort(found.names);
+  return std::move(found.names);
 }
 
 Block Node::allocate(std::string_view to, std::size_t size) {

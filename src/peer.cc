@@ -280,6 +280,11 @@ Subscription Peer::subscribe(std::string publisher, std::string topic) const {
                                         std::move(topic), publisher_->meter()));
 }
 
+std::vector<std::string> Peer::members(std::string_view glob, std::size_t at_least,
+                                       std::optional<Duration> timeout) const {
+  return node_->members(glob, at_least, timeout.value_or(options_.timeout));
+}
+
 PeerStats Peer::stats() const { return {node_->stats(), functions_->stats(), publisher_->stats()}; }
 
 void Peer::close(Duration drain) {

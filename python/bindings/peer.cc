@@ -71,6 +71,17 @@ void collect(Peer& peer, std::string name, std::shared_ptr<Batcher> batcher, py:
   without_gil([&] { peer.collect(std::move(name), std::move(batcher), join); });
 }
 
+py::list members(const Peer& peer, const std::string& glob, std::size_t at_least,
+                 py::handle timeout) {
+  const rpc::Duration wait = read_seconds(timeout).value_or(Untyped::options(peer).timeout);
+  py::list names;
+  for (const std::string& name :
+       without_gil([&] { return Untyped::members(peer, glob, at_least, wait, check_signals); })) {
+    names.append(py::bytes(name).attr("decode")("utf-8", "backslashreplace"));
+  }
+  return names;
+}
+
 // `lost` says why the only other peer is gone for good.
 void close(Peer& peer, py::handle drain, const std::optional<std::string>& lost) {
   const rpc::Duration wait = read_seconds(drain).value();
@@ -198,6 +209,7 @@ void bind_peer(py::module_& module) {
            [](const Peer& peer) { return rpc::in_seconds(Untyped::options(peer).timeout); })
       .def("_listen", &Peer::listen, released)
       .def("_connect", &Peer::connect, released)
+      .def("_members", &members)
       .def("_define", &define)
       .def("_define_methods", &define_methods)
       .def("_is_own_thread", &Untyped::is_own_thread)

@@ -73,6 +73,14 @@ bool Directory::is_best(const Destination& link, std::string_view pattern,
   return found != nullptr && found->second.router.is_best(link, function, Clock::now());
 }
 
+Directory::Members Directory::members(std::string_view pattern) {
+  const Lock lock(mutex_);
+  if (closed_) throw Error(*closed_);
+  Glob& glob = find_or_add_glob(pattern);
+  glob.last_used = Clock::now();
+  return {glob.router.members(glob.last_used), glob.born};
+}
+
 std::shared_ptr<Link> Directory::find(std::string_view name) const {
   const Lock lock(mutex_);
   const auto* found = links_.find(name);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -20,6 +21,11 @@ class Directory {
  public:
   using Reports = std::vector<std::pair<std::shared_ptr<Destination>, Destination::SweepReport>>;
 
+  struct Members {
+    std::vector<std::string> names;
+    TimePoint sought_since;
+  };
+
   explicit Directory(std::shared_ptr<NodeState> node_state) : node_state_(std::move(node_state)) {}
 
   /// Adds the link if there is none. Throws for a bad name, or the reason for closing.
@@ -29,6 +35,8 @@ class Directory {
   std::shared_ptr<Destination> route(std::string_view name, const CallTerms& terms);
   /// See `GlobRouter::is_best`.
   bool is_best(const Destination& link, std::string_view pattern, std::string_view function);
+  /// The matches of a name or glob that take calls now. Like a call, it keeps the glob in use.
+  Members members(std::string_view pattern);
   /// Null if there is none.
   std::shared_ptr<Link> find(std::string_view name) const;
   std::vector<std::shared_ptr<Link>> links() const;
@@ -48,6 +56,7 @@ class Directory {
   struct Glob {
     std::shared_ptr<GlobQueue> queue;
     GlobRouter router;
+    TimePoint born = Clock::now();
     TimePoint last_used{};
     TimePoint hand_over_at = kNever;
   };

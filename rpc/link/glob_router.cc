@@ -32,6 +32,14 @@ bool GlobRouter::is_best(const Destination& link, std::string_view function, Tim
   return choice && matches_[choice->index].get() == &link;
 }
 
+std::vector<std::string> GlobRouter::members(TimePoint now) const {
+  std::vector<std::string> names;
+  for (const std::shared_ptr<Link>& match : matches_) {
+    if (match->as_replica(kReservedPrefix, now)) names.push_back(match->name());
+  }
+  return names;
+}
+
 std::optional<ReplicaChoice> GlobRouter::choose(std::size_t first, std::string_view function,
                                                 TimePoint now) {
   replicas_.clear();

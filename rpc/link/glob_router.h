@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -29,6 +30,8 @@ class GlobRouter {
   Pick pick(std::string_view function, TimePoint now);
   /// Whether a caller that waits for credit at `link` should stay there.
   bool is_best(const Destination& link, std::string_view function, TimePoint now);
+  /// The names of the matches that take calls.
+  std::vector<std::string> members(TimePoint now) const;
 
  private:
   // Each function has its own, or a caller that alternates two would keep each to one match.

@@ -25,6 +25,7 @@ class Connector {
   Address listen(const Address& address, const Endpoint& endpoint, std::string_view advertise);
   void connect(const Address& address);
   DialStatus dial_status(const Address& address) const;
+  std::string why_unlinked(const std::string& name) const;
   void connect_to_self() { admission_.connect_to_self(); }
   /// Ends all listening and dialling. The links stay.
   void stop_connecting();
@@ -32,7 +33,6 @@ class Connector {
  private:
   void sweep();
   std::string dial_errors() const;
-  std::string why_unlinked(const std::string& name) const;
   std::optional<std::string> auth_failure() const;
 
   Loop& loop_;

@@ -224,3 +224,49 @@ def test_a_call_that_was_handed_to_a_match_can_be_cancelled_and_lost(join, make_
 
 def test_a_glob_leaves_out_the_caller(replicas):
     assert "model-0" not in {replicas[0].call("model-*", "who") for _ in range(10)}
+
+
+def test_members_are_found_through_a_neighbour_and_followed(join):
+    join("model-1"), join("bystander")
+    first = join("model-0")
+    client = join("model-client", None)
+    assert client.members("model-*", at_least=2) == ["model-0", "model-1"]
+    assert set(client.stats()["links"]) == {"hub", "model-0", "model-1"}
+    first.close()
+    eventually(lambda: client.members("model-*") == ["model-1"])
+    join("model-0")
+    eventually(lambda: "model-0" in client.stats()["links"])
+    assert client.members("model-*", at_least=2) == ["model-0", "model-1"]
+
+
+def test_members_takes_a_plain_name_and_that_peer_still_introduces_others(join):
+    client = join("client", None)
+    assert client.members("hub", at_least=1) == ["hub"]
+    join("model")
+    assert client.members("model", at_least=1) == ["model"]
+    assert client.members("client") == []
+
+
+def test_too_few_members_is_a_timeout_that_says_why(join):
+    join("model-0"), join("model-1", None)
+    client = join("client", None)
+    assert client.members("model-*", at_least=1) == ["model-0"]
+
+    def why():
+        with pytest.raises(oxcart.Timeout, match=r"1 of 2 peers that match 'model-\*'") as raised:
+            client.members("model-*", at_least=2, timeout=0.01)
+        return str(raised.value)
+
+    eventually(lambda: "'hub' knows 'model-1', but no address" in why())
+
+
+def test_members_refuses_bad_input_and_a_closed_peer(hub):
+    with pytest.raises(ValueError, match="1 to 255 bytes"):
+        hub.members("")
+    with pytest.raises(TypeError, match="glob"):
+        hub.members(["model-*"])
+    with pytest.raises(ValueError, match="at_least"):
+        hub.members("model-*", at_least=-1)
+    hub.close()
+    with pytest.raises(oxcart.Error, match="is closed"):
+        hub.members("model-*")

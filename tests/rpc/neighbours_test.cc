@@ -106,6 +106,21 @@ TEST_P(Neighbours, SpreadAGlobOverItsLiveMatches) {
   EXPECT_TRUE(times_out_saying(caller, "waiting for a link to 'model-*'", "model-*"));
 }
 
+TEST_P(Neighbours, ListTheMembersOfAGlobAsTheyComeAndGo) {
+  using Names = std::vector<std::string>;
+  TestNode& caller = join("model-caller", Listens::kNo);
+  join("other", Listens::kYes);
+  EXPECT_EQ(caller.members("model-*", 0, 0s), Names());
+  TestNode& last = join("model-1", Listens::kYes);
+  TestNode& first = join("model-0", Listens::kYes);
+  EXPECT_EQ(caller.members("model-*", 2, kLongTimeout), (Names{"model-0", "model-1"}));
+  first.drain(Clock::now());
+  EXPECT_TRUE(eventually([&] { return caller.members("model-*", 0, 0s) == Names{"model-1"}; }));
+  last.stop();
+  EXPECT_TRUE(eventually([&] { return caller.members("model-*", 0, 0s).empty(); }));
+  EXPECT_FALSE(caller.is_linked_to("other"));
+}
+
 TEST_P(Neighbours, CancelCallsWhileTheyAreHandedFromAGlobToItsMatch) {
   constexpr int kCalls = 1000;
   TestNode& caller = join("caller", Listens::kNo);

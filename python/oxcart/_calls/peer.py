@@ -206,6 +206,18 @@ class Peer(_core.Peer):
             _checks.integer("priority", priority, -(2**31), 2**31 - 1),
         )
 
+    def members(self, glob: str, *, at_least: int = 0, timeout: float | None = None) -> list[str]:
+        """The sorted names of the live peers that match `glob`, but for this and draining ones.
+
+        It waits a moment for a search that has just begun, and for there to be `at_least`. If there
+        are fewer after `timeout`, which by default is this peer's, it raises Timeout.
+        """
+        return self._members(
+            _checks.instance("glob", glob, str),
+            _checks.integer("at_least", at_least, 0),
+            None if timeout is None else _checks.seconds("timeout", timeout),
+        )
+
     def allocate(
         self, to: str, shape: int | Iterable[int], *, dtype: "torch.dtype | None" = None
     ) -> "torch.Tensor":

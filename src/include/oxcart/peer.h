@@ -105,6 +105,11 @@ class Peer {
     return open_session(to, function, rows, {});
   }
   Remote remote(std::string to, CallOptions options = {});
+  /// The sorted names of the live peers that match `glob`, but for this one and those that drain.
+  /// It waits a moment for a search that has just begun, and for there to be `at_least`. If there
+  /// are fewer after `timeout`, which by default is the peer's, it throws `kTimeout`.
+  std::vector<std::string> members(std::string_view glob, std::size_t at_least = 0,
+                                   std::optional<Duration> timeout = std::nullopt) const;
   /// An uninitialised tensor to fill and `give` to the peer `to`, which on this host then gets it
   /// with no copy. It waits for their link, as a call does, but not in a handler or a callback.
   ///

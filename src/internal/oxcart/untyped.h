@@ -13,6 +13,7 @@
 #include "oxcart/definition.h"
 #include "oxcart/group.h"
 #include "oxcart/peer.h"
+#include "oxcart/rpc/node.h"
 
 namespace oxcart {
 
@@ -64,6 +65,11 @@ struct Untyped {
     session.reset_rows(mask, interrupt);
   }
 
+  static std::vector<std::string> members(const Peer& peer, std::string_view glob,
+                                          std::size_t at_least, Duration timeout,
+                                          rpc::Interrupt interrupt) {
+    return peer.node_->members(glob, at_least, timeout, interrupt);
+  }
   static Array allocate(Peer& peer, std::string_view to, ShapeView shape, const DType& dtype,
                         bool waits, rpc::Interrupt interrupt) {
     return peer.allocate_array(to, shape, dtype.scalar, waits, interrupt);

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "oxcart/rpc/bound_link.h"
 #include "oxcart/rpc/clock.h"
@@ -63,6 +64,13 @@ class Node {
   /// Like `submit`, for the call that opens a session. Its other calls go through a `BoundLink`.
   Future open(std::string_view to, std::string_view function, const Payload& payload,
               Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+
+  /// The sorted names of the other nodes that match a name or glob and take calls. Like a call, it
+  /// has them looked for from now on. Just after that search has begun, or a new `connect`, it
+  /// waits until matches stop appearing. It waits for `at_least` too, and throws `kTimeout` if
+  /// there are fewer once `timeout` has passed. With a timeout of zero it never waits.
+  std::vector<std::string> members(std::string_view pattern, std::size_t at_least, Duration timeout,
+                                   Interrupt interrupt = nullptr);
 
   /// Memory for one of a payload's `gifts`. It is shared with `to` if their link is up, is in
   /// shared memory and has room, and is private otherwise.
