@@ -11,6 +11,7 @@
 #include "link/call_state.h"
 #include "link/directory.h"
 #include "link/node_state.h"
+#include "link/resend.h"
 #include "link/streaming_call.h"
 #include "net/connector.h"
 #include "net/endpoint.h"
@@ -28,6 +29,8 @@ using Submission = Destination::Submission;
 
 // How long `close` waits for a slow peer to read its last frames.
 constexpr Duration kLinger = 250ms;
+// How long the link to a process that has ended may take to close, and so give up its last replies.
+constexpr Duration kClosesWithin = 100ms;
 // Neighbours do not say when they have named all their matches, so a search that has just begun
 // counts as complete once it has found none for this long.
 constexpr Duration kSearchSettlesIn = 100ms;
@@ -71,7 +74,7 @@ class Node::Impl {
  public:
   Impl(NodeOptions options, std::shared_ptr<Service> service)
       : node_state(std::make_shared<NodeState>(checked(std::move(options)), std::move(service))),
-        directory(node_state) {
+        directory_owner(std::make_shared<Directory>(node_state)) {
     if (!node_state->service) throw std::invalid_argument("a node needs a service");
     loop.run([this] { connector_.emplace(loop, *node_state, directory, random_id()); });
   }
@@ -91,7 +94,9 @@ class Node::Impl {
   }
 
   std::shared_ptr<CallState> submit(std::string_view to, Submission submission,
+                                    std::uint32_t retries,
                                     std::shared_ptr<CallState> call = make_recycled<CallState>()) {
+    using Route = Directory::Route;
     node_state->check_not_inherited();
     const std::string_view function = submission.terms.function;
     check_function_name(function);
@@ -99,13 +104,23 @@ class Node::Impl {
     const auto is_best = [&](const Destination& link) {
       return directory.is_best(link, to, function);
     };
+    const bool is_to_self = to == node_state->options.name;
+    std::shared_ptr<Resend> resend;  // The call may end, and drop it, while its payload is read.
     do {
-      call->destination = directory.route(to, submission.terms);
-      if (to == node_state->options.name && !static_cast<Link&>(*call->destination).has_stream()) {
+      Route route = directory.route(to, submission.terms, retries > 0 && !is_to_self);
+      call->destination = std::move(route.destination);
+      if (is_to_self && !static_cast<Link&>(*call->destination).has_stream()) {
         on_io_thread([](Connector& connector) { connector.connect_to_self(); });
       }
       submission.is_best = nullptr;
-      if (call->destination->name() != to) submission.is_best = is_best;
+      if (route.kind == Route::kBestMatch) submission.is_best = is_best;
+      submission.terms.has_other_matches = route.has_other_matches;
+      // Built-in services follow a peer's death themselves.
+      if (route.kind != Route::kNamedLink && !resend && !is_reserved(function)) {
+        submission.terms.is_routed = true;
+        call->resend = resend = std::make_shared<Resend>(directory_owner, to, submission, retries);
+        if (submission.payload->gifts.empty()) submission.payload = &resend->payload();
+      }
     } while (!call->destination->submit(submission, call));
     return call;
   }
@@ -148,7 +163,8 @@ class Node::Impl {
   }
 
   const std::shared_ptr<NodeState> node_state;
-  Directory directory;
+  const std::shared_ptr<Directory> directory_owner;  // For calls, which may outlive the node.
+  Directory& directory = *directory_owner;
   Loop loop;
   std::atomic<bool> is_listening{false};
   std::atomic<TimePoint> last_connect{TimePoint()};
@@ -224,31 +240,40 @@ void Node::remove_function(std::string_view function) {
 }
 
 Future Node::submit(std::string_view to, std::string_view function, const Payload& payload,
-                    Duration timeout, Interrupt interrupt, std::int32_t priority) {
+                    Duration timeout, Interrupt interrupt, std::int32_t priority,
+                    std::uint32_t retries) {
   return Future(impl_->submit(
-      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kCall)));
+      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kCall),
+      retries));
 }
 
 ItemReader Node::stream(std::string_view to, std::string_view function, const Payload& payload,
-                        Duration timeout, Interrupt interrupt, std::int32_t priority) {
+                        Duration timeout, Interrupt interrupt, std::int32_t priority,
+                        std::uint32_t retries) {
   auto call = std::make_shared<StreamingCall>(timeout);
   call->FutureState::on_done([ending = call.get()] { ending->run_callbacks(); });
-  impl_->submit(
-      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kStream), call);
+  impl_->submit(to,
+                Submission::of(function, payload, timeout, interrupt, priority, CallMode::kStream),
+                retries, call);
   return ItemReader(std::move(call));
 }
 
 Future Node::open(std::string_view to, std::string_view function, const Payload& payload,
-                  Duration timeout, Interrupt interrupt, std::int32_t priority) {
+                  Duration timeout, Interrupt interrupt, std::int32_t priority,
+                  std::uint32_t retries) {
   return Future(impl_->submit(
-      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kOpen)));
+      to, Submission::of(function, payload, timeout, interrupt, priority, CallMode::kOpen),
+      retries));
 }
 
 Message Node::call(std::string_view to, std::string_view function, const Payload& payload,
-                   Duration timeout, Interrupt interrupt, std::int32_t priority) {
+                   Duration timeout, Interrupt interrupt, std::int32_t priority,
+                   std::uint32_t retries) {
   const std::shared_ptr<CallState> call =
-      impl_->submit(to, Submission::of(function, payload, timeout, interrupt, priority,
-                                       CallMode::kCall, Blocks::kBorrowed));
+      impl_->submit(to,
+                    Submission::of(function, payload, timeout, interrupt, priority, CallMode::kCall,
+                                   Blocks::kBorrowed),
+                    retries);
   try {
     call->wait(kNever, interrupt);
   } catch (...) {
@@ -264,7 +289,10 @@ std::vector<std::string> Node::members(std::string_view pattern, std::size_t at_
                                        Duration timeout, Interrupt interrupt) {
   impl_->node_state->check_not_inherited();
   Directory::Members found = impl_->directory.members(pattern);
-  TimePoint settled = std::max(found.sought_since, impl_->last_connect.load()) + kSearchSettlesIn;
+  TimePoint settled;
+  if (found.sought_since) {
+    settled = std::max(*found.sought_since, impl_->last_connect.load()) + kSearchSettlesIn;
+  }
   const auto is_incomplete = [&] {
     const std::size_t before = std::exchange(found, impl_->directory.members(pattern)).names.size();
     const TimePoint now = Clock::now();
@@ -282,6 +310,37 @@ std::vector<std::string> Node::members(std::string_view pattern, std::size_t at_
   }
   std::ranges::sort(found.names);
   return std::move(found.names);
+}
+
+void Node::supervise(const std::string& group, std::span<const std::string> replicas,
+                     bool resends) {
+  impl_->check_open();
+  impl_->node_state->supervision.add(group, replicas, resends);
+}
+
+void Node::report_start(const std::string& replica, std::string_view address) {
+  const Address parsed = Address::parse(address);
+  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(replica, parsed); });
+}
+
+std::uint64_t Node::report_exit(const std::string& replica, const std::string& cause) {
+  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(replica, {}); });
+  impl_->node_state->supervision.set_last_exit(replica, cause);
+  const std::shared_ptr<Link> link = impl_->directory.find(replica);
+  if (!link) return 0;
+  impl_->wait_while([&] { return link->stats().has_value(); }, Clock::now() + kClosesWithin,
+                    nullptr);
+  link->on_exit(cause);
+  NodeStats stats;
+  link->add_to(stats);
+  std::uint64_t succeeded = 0;
+  for (const auto& [function, calls] : stats.calls) succeeded += calls.succeeded;
+  return succeeded;
+}
+
+void Node::report_end(const std::string& name, const Error& reason) {
+  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(name, {}); });
+  impl_->directory.end_supervised(name, reason);
 }
 
 Block Node::allocate(std::string_view to, std::size_t size) {

@@ -17,6 +17,7 @@
 #include "replay/replay_methods.h"
 #include "runtime/dispatcher.h"
 #include "runtime/error_log.h"
+#include "runtime/promise.h"
 #include "runtime/service_router.h"
 #include "serving/collect.h"
 #include "serving/device_stage.h"
@@ -199,25 +200,53 @@ Tree Peer::call_tree(std::string_view to, std::string_view function, const Tree&
                      const CallOptions& options, rpc::Interrupt interrupt) {
   if (const auto local = local_function(to, function)) local->check_can_wait();
   Encoder encoder(options_.limits.max_message_bytes);
-  return decode(
-      node_->call(to, function, encode_call(encoder, *node_, to, function, arguments),
-                  options.timeout.value_or(options_.timeout), interrupt, options.priority),
-      rules_);
+  return decode(node_->call(to, function, encode_call(encoder, *node_, to, function, arguments),
+                            options.timeout.value_or(options_.timeout), interrupt, options.priority,
+                            options.retries),
+                rules_);
 }
 
 TreeFuture Peer::submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
   Encoder encoder(options_.limits.max_message_bytes);
   return {node_->submit(to, function, encode_call(encoder, *node_, to, function, arguments),
-                        options.timeout.value_or(options_.timeout), interrupt, options.priority),
+                        options.timeout.value_or(options_.timeout), interrupt, options.priority,
+                        options.retries),
           rules_, wait_check(to, function), function, error_log_};
+}
+
+std::map<std::string, TreeFuture> Peer::submit_to_all(std::string_view to,
+                                                      std::string_view function,
+                                                      const Tree& arguments,
+                                                      const CallOptions& options,
+                                                      rpc::Interrupt interrupt) {
+  const Duration timeout = options.timeout.value_or(options_.timeout);
+  const std::vector<std::string> names =
+      to == name() ? std::vector{name()} : node_->members(to, 1, timeout, interrupt);
+  Encoder encoder(options_.limits.max_message_bytes);
+  const rpc::Payload payload = encode_call(encoder, *node_, to, function, arguments);
+  std::map<std::string, TreeFuture> futures;
+  for (const std::string& member : names) {
+    try {
+      futures.try_emplace(member,
+                          node_->submit(member, function, payload, timeout, interrupt,
+                                        options.priority, options.retries),
+                          rules_, wait_check(member, function), function, error_log_);
+    } catch (const rpc::Error& error) {  // The other calls have begun, and must not be lost.
+      const auto failed = std::make_shared<Promise>();
+      failed->settle(error);
+      futures.try_emplace(member, failed);
+    }
+  }
+  return futures;
 }
 
 TreeStream Peer::stream_tree(std::string_view to, std::string_view function, const Tree& arguments,
                              const CallOptions& options, rpc::Interrupt interrupt) {
   Encoder encoder(options_.limits.max_message_bytes);
   return {node_->stream(to, function, encode_call(encoder, *node_, to, function, arguments),
-                        options.timeout.value_or(options_.timeout), interrupt, options.priority),
+                        options.timeout.value_or(options_.timeout), interrupt, options.priority,
+                        options.retries),
           rules_, wait_check(to, function)};
 }
 
@@ -226,8 +255,8 @@ Session Peer::open_session(std::string_view to, std::string_view function, std::
   return {
       OpenSession::open(*node_, to,
                         {std::string(function), rows, options.timeout.value_or(options_.timeout),
-                         options.priority, options_.limits.max_message_bytes, rules_,
-                         wait_check(to, function), error_log_},
+                         options.priority, options.retries, options_.limits.max_message_bytes,
+                         rules_, wait_check(to, function), error_log_},
                         interrupt),
       dispatcher_};
 }
@@ -289,10 +318,10 @@ PeerStats Peer::stats() const { return {node_->stats(), functions_->stats(), pub
 
 void Peer::close(Duration drain) {
   if (drain <= Duration::zero() || node_->inherited() || !is_own_thread()) {
-    return end(drain, nullptr, std::nullopt);
+    return end(drain, nullptr);
   }
   node_->drain(rpc::Clock::now());  // New calls are refused before this returns.
-  drainer_->stop([this, drain] { end(drain, nullptr, std::nullopt); });  // Only the first counts.
+  drainer_->stop([this, drain] { end(drain, nullptr); });  // Only the first counts.
 }
 
 bool Peer::is_own_thread() const {
@@ -303,10 +332,10 @@ bool Peer::is_own_thread() const {
   return current != nullptr && current->works_for(*node_);
 }
 
-void Peer::end(Duration drain, rpc::Interrupt interrupt, const std::optional<rpc::Error>& reason) {
+void Peer::end(Duration drain, rpc::Interrupt interrupt) {
   if (node_->inherited()) return;
   const std::string closed = fmt::format("the peer '{}' is closed", name());
-  const rpc::Error refusal = reason.value_or(rpc::Error(rpc::ErrorKind::kOther, closed));
+  const rpc::Error refusal(rpc::ErrorKind::kOther, closed);
   publisher_->wait_for_subscribers();
   service_router_->stop(refusal);  // First, since their calls never end by themselves.
   std::exception_ptr interrupted;

@@ -26,6 +26,7 @@ void bind_envs(pybind11::module_& module);
 void bind_plain_steps(pybind11::module_& module);
 void bind_unrolls(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
+void bind_supervision(pybind11::module_& module);
 void bind_process(pybind11::module_& module);
 
 /// Lets the core reach GPUs through torch, which is imported only when one is asked for.

@@ -31,6 +31,7 @@ PYBIND11_MODULE(_core, module) {
   python::bind_plain_steps(module);
   python::bind_unrolls(module);
   python::bind_inspection(module);
+  python::bind_supervision(module);
   python::bind_process(module);
   python::install_accelerator();
 }

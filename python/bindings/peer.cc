@@ -71,23 +71,25 @@ void collect(Peer& peer, std::string name, std::shared_ptr<Batcher> batcher, py:
   without_gil([&] { peer.collect(std::move(name), std::move(batcher), join); });
 }
 
+// A peer in C++ may have any bytes in its name.
+py::str to_name(const std::string& name) {
+  return py::bytes(name).attr("decode")("utf-8", "backslashreplace");
+}
+
 py::list members(const Peer& peer, const std::string& glob, std::size_t at_least,
                  py::handle timeout) {
   const rpc::Duration wait = read_seconds(timeout).value_or(Untyped::options(peer).timeout);
   py::list names;
-  for (const std::string& name :
-       without_gil([&] { return Untyped::members(peer, glob, at_least, wait, check_signals); })) {
-    names.append(py::bytes(name).attr("decode")("utf-8", "backslashreplace"));
+  for (const std::string& name : without_gil(
+           [&] { return Untyped::node(peer).members(glob, at_least, wait, check_signals); })) {
+    names.append(to_name(name));
   }
   return names;
 }
 
-// `lost` says why the only other peer is gone for good.
-void close(Peer& peer, py::handle drain, const std::optional<std::string>& lost) {
+void close(Peer& peer, py::handle drain) {
   const rpc::Duration wait = read_seconds(drain).value();
-  std::optional<rpc::Error> reason;
-  if (lost) reason.emplace(rpc::ErrorKind::kPeerLost, *lost);
-  without_gil([&] { Untyped::close(peer, wait, check_signals, reason); });
+  without_gil([&] { Untyped::close(peer, wait, check_signals); });
 }
 
 py::str as_name(py::handle name, std::string_view of) {
@@ -132,6 +134,19 @@ class RemoteFunction {
                        target_);
   }
 
+  py::object all(const CallArguments& given) const {
+    const Flattened arguments = flatten_call(peer_, given);
+    py::dict futures;
+    for (auto& [name, future] : without_gil([&] {
+           return Untyped::submit_to_all(peer_, to_, function_, arguments.tree, options_,
+                                         check_signals);
+         })) {
+      const py::str member = to_name(name);
+      futures[member] = wrap_future(std::move(future), {target_.peer, member, target_.function});
+    }
+    return futures;
+  }
+
   py::object stream(const CallArguments& given) const {
     const Flattened arguments = flatten_call(peer_, given);
     return wrap_stream(without_gil([&] {
@@ -160,8 +175,8 @@ class RemoteFunction {
 };
 
 RemoteFunction make_function(py::handle peer, py::handle to, py::handle function,
-                             py::handle timeout, std::int32_t priority) {
-  return {peer.cast<Peer&>(), peer, to, function, {read_seconds(timeout), priority}};
+                             py::handle timeout, std::int32_t priority, std::uint32_t retries) {
+  return {peer.cast<Peer&>(), peer, to, function, {read_seconds(timeout), priority, retries}};
 }
 
 template <auto Method>
@@ -228,6 +243,10 @@ void bind_peer(py::module_& module) {
   def_fast<of_function<&RemoteFunction::submit>>(
       function, "submit",
       "submit($self, /, *args, **kwargs)\n--\n\nStarts a call, and returns its Future.");
+  def_fast<of_function<&RemoteFunction::all>>(
+      function, "all",
+      "all($self, /, *args, **kwargs)\n--\n\nStarts the call on every live match, and returns "
+      "their Futures by name. With no match, it waits for one.");
   def_fast<of_function<&RemoteFunction::stream>>(
       function, "stream",
       "stream($self, /, *args, **kwargs)\n--\n\nStarts a call of a streaming function, and returns "

@@ -1,5 +1,6 @@
 """Checks of arguments. Each takes the argument's name, and returns its value in a clean form."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -71,6 +72,12 @@ def integer(name: str, value: Any, lowest: int, highest: int = _LARGEST) -> int:
     if number > highest:
         raise ValueError(f"{name} must be at most {highest}, not {number}")
     return number
+
+
+def retries(value: Any) -> int:
+    """With `math.inf`, only the deadline ends them."""
+    most = 2**32 - 1
+    return most if value == math.inf else integer("retries", value, 0, most)
 
 
 def seconds(name: str, value: Any) -> float:

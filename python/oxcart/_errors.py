@@ -36,7 +36,7 @@ class Timeout(Error, TimeoutError):
 
 
 class PeerLost(Error):
-    """The other peer went away with this call in flight. The call is not rerun."""
+    """The other peer went away with this call in flight. Only `retries` may run it twice."""
 
 
 class NoSuchFunction(Error):

@@ -17,8 +17,8 @@ std::shared_ptr<CallState> call_on(const std::shared_ptr<Link>& link) {
 }  // namespace
 
 BoundLink::BoundLink(const Future& call)
-    : link_(std::static_pointer_cast<Link>(call.call_->whereabouts().first)),
-      life_(link_->life()) {}
+    : link_(std::dynamic_pointer_cast<Link>(call.call_->whereabouts().first)),
+      life_(link_ ? link_->life() : 0) {}
 
 const std::string& BoundLink::peer() const { return link_->name(); }
 

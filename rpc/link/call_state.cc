@@ -46,6 +46,7 @@ void CallState::finish(Outcome&& outcome, std::string_view peer, std::vector<Cal
   outcome_ = std::move(outcome);
   if (session) end_in_session();
   const Lock lock(mutex_);
+  resend.reset();
   if (observation) {
     observation->observer->on_ended(
         {moved_to_ ? moved_id_ : id, peer, observation->function, observation->start, error()});

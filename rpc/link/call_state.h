@@ -18,6 +18,7 @@
 namespace oxcart::rpc {
 
 class Destination;
+class Resend;
 
 /// The state behind a call's `Future`. A thread that waits for it reads the node's links.
 class CallState : public FutureState {
@@ -39,7 +40,7 @@ class CallState : public FutureState {
 
   /// Ends the call, which went to `peer`. See `mark_done` for `due`.
   void finish(Outcome&& outcome, std::string_view peer, std::vector<Callback>& due);
-  /// The call has left a glob's queue for a match, where it has another id.
+  /// The call has gone to another destination, where it has another id.
   void move_to(std::shared_ptr<Destination> link, CallId new_id);
   /// Where the call is now, and its id there.
   std::pair<std::shared_ptr<Destination>, CallId> whereabouts();
@@ -55,6 +56,10 @@ class CallState : public FutureState {
   CallId id = 0;
   std::shared_ptr<SessionCalls> session;           ///< Null unless it is a call in a session.
   std::unique_ptr<const Observation> observation;  ///< Null unless the node had an observer.
+
+  /// Null unless the call can still be sent again. It is dropped under `mutex_`, with the call's
+  /// first item or its end.
+  std::shared_ptr<Resend> resend;
 
   Signal signal;
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <new>
 
+#include "link/resend.h"
 #include "os/memory.h"
 #include "oxcart/base/random.h"
 
@@ -114,6 +115,11 @@ std::optional<CallId> Destination::wait_for_credit(Submission& submission,
 void Destination::finish(std::vector<Effects::Ending>& ended) {
   std::vector<FutureState::Callback> callbacks;
   for (auto& [call, outcome] : ended) {
+    Error* const error = std::get_if<Error>(&outcome);
+    if (const std::shared_ptr<Resend> resend = error != nullptr ? call->resend : nullptr) {
+      if (resend->send_again(call, *error, *this)) continue;
+      *error = resend->conclude(*error);
+    }
     call->finish(std::move(outcome), name_, callbacks);
     node_state_->poller.notify_all(call->signal);
   }

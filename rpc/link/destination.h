@@ -36,14 +36,14 @@ class Destination {
       const TimePoint now = Clock::now();
       return {now,
               {function, message_bytes(payload), after(now, timeout), priority, now, mode},
-              payload,
+              &payload,
               blocks,
               interrupt};
     }
 
     TimePoint now;
     CallTerms terms;
-    const Payload& payload;
+    const Payload* payload;
     Blocks blocks;
     Interrupt interrupt;
     /// Set if another link would do as well. It says whether this one is still worth waiting for.
@@ -66,8 +66,9 @@ class Destination {
     std::string host{};
     std::vector<Notice> notices{};
     bool is_up = false;
-    bool is_wanted = false;   ///< Calls wait for a link to this name.
-    bool is_retired = false;  ///< It was idle, and refuses calls from now on.
+    bool is_neighbour = false;  ///< It is a link that takes part in discovery.
+    bool is_wanted = false;     ///< Calls wait for a link to this name.
+    bool is_retired = false;    ///< It was idle, and refuses calls from now on.
   };
 
   Destination(std::shared_ptr<NodeState> node_state, std::string name)
@@ -82,6 +83,9 @@ class Destination {
   /// Returns false if the destination must be looked up again. If it waits, it brings
   /// `submission.now` up to date.
   bool submit(Submission& submission, const std::shared_ptr<CallState>& call);
+  /// Takes over a call that has had its wait for credit elsewhere. Returns false, having done
+  /// nothing, if it takes no calls.
+  virtual bool adopt(OutgoingCalls::Unsent& call) = 0;
   /// Returns whether this ended the call.
   virtual bool cancel(CallId id) = 0;
   /// See `OutgoingCalls::await_item`.

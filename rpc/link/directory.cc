@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <thread>
 
 #include "protocol/names.h"
 
@@ -30,40 +31,72 @@ std::shared_ptr<Link> Directory::link(std::string_view name) {
   return found != nullptr ? found->second : add_link(name);
 }
 
-std::shared_ptr<Destination> Directory::route(std::string_view name, const CallTerms& terms) {
+Directory::Route Directory::route(std::string_view name, const CallTerms& terms, bool has_retries) {
   const Lock lock(mutex_);
+  const bool is_routed = node_state_->supervision.is_routed(name) || has_retries;
   if (closed_) throw Error(*closed_);
-  if (const auto* found = links_.find(name)) return found->second;
-  if (!is_glob(name)) return add_link(name);
-  Glob& glob = find_or_add_glob(name);
-  glob.last_used = Clock::now();
-  if (!glob.queue->is_empty()) return glob.queue;
+  if (!is_routed) {
+    if (const auto* found = links_.find(name)) return {found->second, Route::kNamedLink};
+    if (!is_glob(name)) return {add_link(name), Route::kNamedLink};
+  }
+  Glob& glob = use_glob(name);
+  if (!glob.queue->is_empty()) return {glob.queue, Route::kQueue};
   GlobRouter::Pick pick = glob.router.pick(terms.function, glob.last_used);
-  if (pick.link && !(pick.is_early && can_wait(terms, glob.last_used))) return std::move(pick.link);
+  if (pick.link && !(glob.is_search && pick.is_early && can_wait(terms, glob.last_used))) {
+    return {std::move(pick.link), Route::kBestMatch, pick.has_other_matches};
+  }
   glob.queue->set_handing_over(false);
-  return glob.queue;
+  return {glob.queue, Route::kQueue};
+}
+
+bool Directory::reroute(std::string_view name, OutgoingCalls::Unsent& call,
+                        GlobRouter::Avoided avoided, bool may_wait) {
+  for (;; std::this_thread::yield()) {  // What was chosen has ended or retired since.
+    Lock lock(mutex_);
+    if (closed_ || node_state_->supervision.has_ended(name)) return false;
+    Glob& glob = use_glob(name);
+    GlobRouter::Pick pick;
+    if (!may_wait || glob.queue->is_empty()) {
+      pick = glob.router.pick(call.function, glob.last_used, avoided);
+    }
+    if (!pick.link && !may_wait) return false;
+    std::shared_ptr<Destination> next = std::move(pick.link);
+    if (!next) next = glob.queue;
+    lock.unlock();
+    call.terms.has_other_matches = pick.has_other_matches;
+    if (next->adopt(call)) return true;
+  }
 }
 
 std::shared_ptr<Link> Directory::add_link(std::string_view name) {
   check_peer_name(name);
   auto link = std::make_shared<Link>(node_state_, std::string(name));
   for (auto& [pattern, glob] : globs_) {
-    if (name != node_state_->options.name && matches(pattern, link->name())) glob.router.add(link);
+    if (is_match(pattern, link->name())) glob.router.add(link);
   }
   return links_.find_or_add(name).second = link;
 }
 
-Directory::Glob& Directory::find_or_add_glob(std::string_view pattern) {
-  if (auto* const found = globs_.find(pattern)) return found->second;
-  check_pattern(pattern);
-  auto queue = std::make_shared<GlobQueue>(node_state_, std::string(pattern));
-  auto& [key, glob] = globs_.find_or_add(pattern);
-  glob.queue = std::move(queue);
-  for (const auto& [name, link] : links_) {
-    if (name != node_state_->options.name && matches(key, name)) glob.router.add(link);
+Directory::Glob& Directory::use_glob(std::string_view pattern) {
+  auto* found = globs_.find(pattern);
+  if (found == nullptr) {
+    check_pattern(pattern);
+    auto queue = std::make_shared<GlobQueue>(node_state_, std::string(pattern));
+    found = &globs_.find_or_add(pattern);
+    auto& [key, glob] = *found;
+    glob.queue = std::move(queue);
+    glob.is_search = is_glob(pattern) && !node_state_->supervision.has(pattern);
+    for (const auto& [name, link] : links_) {
+      if (is_match(key, name)) glob.router.add(link);
+    }
+    node_state_->sweep_soon();
   }
-  node_state_->sweep_soon();
-  return glob;
+  found->second.last_used = Clock::now();
+  return found->second;
+}
+
+bool Directory::is_match(const std::string& pattern, const std::string& name) const {
+  return name != node_state_->options.name && node_state_->supervision.matches(pattern, name);
 }
 
 bool Directory::is_best(const Destination& link, std::string_view pattern,
@@ -75,10 +108,11 @@ bool Directory::is_best(const Destination& link, std::string_view pattern,
 
 Directory::Members Directory::members(std::string_view pattern) {
   const Lock lock(mutex_);
+  node_state_->supervision.check_not_ended(pattern);
   if (closed_) throw Error(*closed_);
-  Glob& glob = find_or_add_glob(pattern);
-  glob.last_used = Clock::now();
-  return {glob.router.members(glob.last_used), glob.born};
+  const Glob& glob = use_glob(pattern);
+  return {glob.router.members(glob.last_used),
+          glob.is_search ? std::optional(glob.born) : std::nullopt};
 }
 
 std::shared_ptr<Link> Directory::find(std::string_view name) const {
@@ -138,18 +172,19 @@ Destination::SweepReport Directory::sweep_glob(GlobQueue& queue,
   while (const auto first = closed_ ? std::nullopt : queue.peek()) {
     if (glob.hand_over_at != kNever && now < glob.hand_over_at) break;
     const GlobRouter::Pick pick = glob.router.pick(first->function, now);
-    is_early = (pick.is_early && can_wait(first->terms, now)) ||
-               (pick.link && glob.hand_over_at == kNever);
+    is_early = glob.is_search && ((pick.is_early && can_wait(first->terms, now)) ||
+                                  (pick.link && glob.hand_over_at == kNever));
     if (!pick.link) queue.set_handing_over(false);
     if (!pick.link || is_early) break;
     queue.set_handing_over(true);
     const Unlock unlocked(mutex_);
-    queue.hand_over(*pick.link);
+    queue.hand_over(*pick.link, pick.has_other_matches);
   }
   if (now >= glob.hand_over_at) glob.hand_over_at = kNever;
   if (is_early) glob.hand_over_at = now + kMoreMatchesWithin;
   const TimePoint hand_over_at = glob.hand_over_at;
-  const bool is_in_use = now - glob.last_used < kGlobKeptFor;
+  const bool is_in_use =
+      !node_state_->supervision.has_ended(queue.name()) && now - glob.last_used < kGlobKeptFor;
   lock.unlock();
 
   Destination::SweepReport report = queue.sweep(input, is_in_use);
@@ -167,6 +202,16 @@ void Directory::forget(const std::shared_ptr<Link>& link) {
   link->add_to(retired_);
   links_.erase(link->name());
   for (auto& [pattern, glob] : globs_) glob.router.remove(link);
+}
+
+void Directory::end_supervised(std::string_view name, const Error& reason) {
+  std::vector<std::shared_ptr<Destination>> ended;
+  Lock lock(mutex_);
+  node_state_->supervision.end(name, reason);
+  if (const auto* found = links_.find(name)) ended.push_back(found->second);
+  if (const auto* found = globs_.find(name)) ended.push_back(found->second.queue);
+  lock.unlock();
+  for (const auto& destination : ended) destination->say_goodbye(reason);
 }
 
 bool Directory::close(const Error& reason) {

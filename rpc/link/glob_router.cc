@@ -13,16 +13,16 @@ constexpr Duration kWarmUp = std::chrono::milliseconds(200);
 
 }  // namespace
 
-GlobRouter::Pick GlobRouter::pick(std::string_view function, TimePoint now) {
+GlobRouter::Pick GlobRouter::pick(std::string_view function, TimePoint now, Avoided avoided) {
   Turn& turn = turn_of(function, now);
-  const std::optional<ReplicaChoice> choice = choose(turn.next, function, now);
+  const std::optional<ReplicaChoice> choice = choose(turn.next, function, now, avoided);
   if (!choice) {
-    turns_.clear();
+    if (avoided.empty()) turns_.clear();
     return {};
   }
   const bool is_early = now < turn.warm_at && choice->is_doubtful;
   if (!is_early) turn.next = choice->index + 1;
-  return {matches_[choice->index], is_early};
+  return {matches_[choice->index], is_early, matches_.size() > 1};
 }
 
 bool GlobRouter::is_best(const Destination& link, std::string_view function, TimePoint now) {
@@ -41,11 +41,12 @@ std::vector<std::string> GlobRouter::members(TimePoint now) const {
 }
 
 std::optional<ReplicaChoice> GlobRouter::choose(std::size_t first, std::string_view function,
-                                                TimePoint now) {
+                                                TimePoint now, Avoided avoided) {
   replicas_.clear();
   indices_.clear();
   for (std::size_t i = 0; i < matches_.size(); ++i) {
     const std::size_t index = (first + i) % matches_.size();
+    if (std::ranges::count(avoided, matches_[index].get()) > 0) continue;
     const std::optional<Replica> replica = matches_[index]->as_replica(function, now);
     if (!replica) continue;
     replicas_.push_back(*replica);

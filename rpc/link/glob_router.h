@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,17 +18,20 @@ namespace oxcart::rpc {
 /// Picks among the links that match one glob. The directory's lock guards it.
 class GlobRouter {
  public:
+  using Avoided = std::span<const Destination* const>;
+
   struct Pick {
     std::shared_ptr<Link> link;  ///< Null if no match takes calls.
     /// The call should wait a moment, so that a burst is not spread over replicas before their
     /// first answers show which of them work.
     bool is_early = false;
+    bool has_other_matches = false;
   };
 
   void add(std::shared_ptr<Link> match) { matches_.push_back(std::move(match)); }
   void remove(const std::shared_ptr<Link>& match) { std::erase(matches_, match); }
 
-  Pick pick(std::string_view function, TimePoint now);
+  Pick pick(std::string_view function, TimePoint now, Avoided avoided = {});
   /// Whether a caller that waits for credit at `link` should stay there.
   bool is_best(const Destination& link, std::string_view function, TimePoint now);
   /// The names of the matches that take calls.
@@ -41,7 +45,8 @@ class GlobRouter {
   };
 
   /// The search starts at `first`, and the choice's index is in `matches_`.
-  std::optional<ReplicaChoice> choose(std::size_t first, std::string_view function, TimePoint now);
+  std::optional<ReplicaChoice> choose(std::size_t first, std::string_view function, TimePoint now,
+                                      Avoided avoided = {});
   Turn& turn_of(std::string_view function, TimePoint now);
 
   std::vector<std::shared_ptr<Link>> matches_;

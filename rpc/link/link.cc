@@ -26,7 +26,8 @@ std::uint64_t notice_share(const NodeState& node_state) {
 
 Link::Link(std::shared_ptr<NodeState> node_state, std::string name)
     : Destination(std::move(node_state), std::move(name)),
-      protocol_(name_, node_state_->options.limits, random_first_id()) {}
+      protocol_(name_, node_state_->options.limits, random_first_id(),
+                node_state_->supervision.has(name_)) {}
 
 // Clang cannot see that `lock` holds `mutex_`, in this function and the next.
 void Link::unlock_and_carry_out(HeldLock& lock, Effects& effects) OXCART_NO_THREAD_SAFETY_ANALYSIS {
@@ -99,8 +100,15 @@ bool Link::try_flush() {
 
 void Link::cut(const Connection& connection, std::string_view reason) {
   update([&](Effects& effects) OXCART_REQUIRES(mutex_) {
-    if (&connection == connection_.get()) protocol_.cut(reason, Clock::now(), effects);
+    if (&connection != connection_.get()) return;
+    protocol_.cut(
+        reason, Clock::now(), effects,
+        connection_->stream().read_by_other_end().value_or(LinkProtocol::kMayHaveReadAll));
   });
+}
+
+void Link::on_exit(std::string_view cause) {
+  update([&](Effects& effects) OXCART_REQUIRES(mutex_) { protocol_.on_exit(cause, effects); });
 }
 
 void Link::end(const Connection& connection, std::string_view reason) {
@@ -189,13 +197,15 @@ Destination::SweepReport Link::sweep(const SweepInput& input) {
       to_trim = connection_;
     }
     if (connection_) connection_->pause_input(false);
-    is_retired_ = protocol_.is_idle();
+    // A supervisor asks for the counts of a link whose peer has gone.
+    is_retired_ = protocol_.is_idle() && (closed_ || !protocol_.is_supervised());
     const bool is_up = protocol_.state() == State::kUp;
     report = {std::min({next_tick, next_deadline, next_trim_}),
               protocol_.stream(),
               hosts_.other,
               protocol_.take_notices(),
               is_up,
+              !is_own() && !protocol_.is_supervised(),
               !is_up && protocol_.state() != State::kOpening && calls.has_backlog(),
               is_retired_};
   });

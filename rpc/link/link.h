@@ -35,8 +35,7 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   std::uint64_t life() const;
   /// Submits a call of a session with no wait for credit, and no deadline.
   void post(Submission& submission, const std::shared_ptr<CallState>& call);
-  /// Takes over a call from a glob's queue, where it has had its wait for credit.
-  void adopt(OutgoingCalls::Unsent& call);
+  bool adopt(OutgoingCalls::Unsent& call) override;
   /// See `Arena::reserve`. The block is null too if there is no arena.
   Block allocate(std::size_t size);
   /// Returns nothing unless the link is up, and its peer takes new calls.
@@ -73,6 +72,9 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   void send_notice(std::uint64_t stream, const Notice& notice);
   /// Does what is due: heartbeats, deadlines and trimming the arena. An idle link retires.
   SweepReport sweep(const SweepInput& input);
+
+  /// See `LinkProtocol::on_exit`.
+  void on_exit(std::string_view cause);
 
   // For closing, in this order.
   bool is_busy() const override;

@@ -15,7 +15,7 @@ Destination::Intake Link::intake(const Submission& submission) const {
 }
 
 void Link::send(CallId id, Submission& submission, HeldLock& lock) {
-  OutgoingMessage message = prepare(submission.payload, submission.blocks, submission.now);
+  OutgoingMessage message = prepare(*submission.payload, submission.blocks, submission.now);
   send_prepared(id, message, submission.terms.deadline, submission.now, lock);
 }
 
@@ -47,12 +47,14 @@ void Link::on_items_read(CallId id, std::uint32_t cost) {
   protocol_.outgoing().on_items_read(id, cost);
 }
 
-void Link::adopt(OutgoingCalls::Unsent& call) {
+bool Link::adopt(OutgoingCalls::Unsent& call) {
   HeldLock lock(mutex_);
+  if (!protocol_.takes_calls()) return false;
   call.terms.function = call.function;
   const CallId id = protocol_.outgoing().adopt(call.terms, call.call);
   call.call->move_to(shared_from_this(), id);
   send_prepared(id, call.message, call.terms.deadline, Clock::now(), lock);
+  return true;
 }
 
 // If the shared memory goes while the lock is released, the protocol forgets the call or request.

@@ -28,6 +28,7 @@ void Link::receive_request(const Connection& from, Frame& frame) {
   request->deadline_ = arrival->deadline;
   request->flow_ = std::move(arrival->flow);
   request->mode_ = arrival->mode;
+  request->may_move_ = (frame.header.load & kMayMove) != 0;
   request->item_flow_ = std::move(arrival->items);
   request->priority_ = frame.header.priority;
   request->message_ = std::move(frame.message);

@@ -10,6 +10,7 @@
 #include "link/budget_driver.h"
 #include "link/observer_slot.h"
 #include "link/poller.h"
+#include "link/supervision.h"
 #include "os/events.h"
 #include "oxcart/base/fd.h"
 #include "oxcart/base/mutex.h"
@@ -56,6 +57,7 @@ struct NodeState {
   FunctionList functions OXCART_GUARDED_BY(functions_mutex);
   BudgetDriver budget{options.limits.max_total_queued_bytes};
   ObserverSlot observer;
+  Supervision supervision;
   Poller poller{options.spin};
   /// When it rings, the I/O thread visits every link: see `Connector::sweep`.
   Alarm sweep;

@@ -4,12 +4,14 @@
 #include <utility>
 
 #include "link/link.h"
+#include "link/resend.h"
 #include "oxcart/rpc/item_reader.h"
 
 namespace oxcart::rpc {
 
 std::vector<FutureState::Callback> StreamingCall::add_item(Message item) {
   const Lock lock(mutex_);
+  resend.reset();  // Another attempt would repeat this item.
   items_.push_back(std::move(item));
   if (items_.size() == 1) destination->node_state().poller.notify_all(signal);
   return std::exchange(on_ready_, {});
@@ -51,9 +53,11 @@ bool StreamingCall::set_timeout(Duration timeout) {
     Lock lock(mutex_);
     if (!items_.empty() || done()) return false;
     const std::uint64_t taken = taken_;
+    const TimePoint deadline = after(Clock::now(), timeout);
+    if (resend) resend->set_deadline(deadline);
     lock.unlock();
     const auto [holder, present_id] = whereabouts();
-    if (holder->await_item(present_id, taken, after(Clock::now(), timeout))) return true;
+    if (holder->await_item(present_id, taken, deadline)) return true;
   }
 }
 

@@ -51,6 +51,11 @@ void Connector::connect(const Address& address) {
   diallers_.try_emplace(address.to_string(), loop_, admission_, address);
 }
 
+void Connector::connect_supervised(const std::string& name, const std::optional<Address>& address) {
+  supervised_.erase(name);
+  if (address) supervised_.try_emplace(name, loop_, admission_, *address, Expectation{name});
+}
+
 DialStatus Connector::dial_status(const Address& address) const {
   const auto found = diallers_.find(address.to_string());
   if (found == diallers_.end())
@@ -60,6 +65,7 @@ DialStatus Connector::dial_status(const Address& address) const {
 
 void Connector::stop_connecting() {
   diallers_.clear();
+  supervised_.clear();
   discovery_driver_.reset();
   acceptor_.reset();
 }
@@ -68,6 +74,7 @@ void Connector::sweep() {
   node_state_.sweep.clear();
   const TimePoint start = Clock::now();
   for (auto& [address, dialler] : diallers_) dialler.check_link();
+  for (auto& [name, dialler] : supervised_) dialler.check_link();
   if (discovery_driver_) discovery_driver_->check_links();
   Directory::Reports reports = directory_.sweep(
       {start, [this](const std::string& name) { return why_unlinked(name); }, auth_failure()});
@@ -91,6 +98,10 @@ std::string Connector::dial_errors() const {
 }
 
 std::string Connector::why_unlinked(const std::string& name) const {
+  if (const auto found = supervised_.find(name); found != supervised_.end()) {
+    return "dialled " + found->second.status();
+  }
+  if (std::string exit = node_state_.supervision.last_exit(name); !exit.empty()) return exit;
   const std::string dialled = diallers_.empty()
                                   ? "no peer of that name is connected, and no address was dialled"
                                   : dial_errors();

@@ -24,6 +24,8 @@ class Connector {
   /// Returns the bound address. Neighbours are told `advertise`, unless it is empty.
   Address listen(const Address& address, const Endpoint& endpoint, std::string_view advertise);
   void connect(const Address& address);
+  /// Dials a supervised peer at `address` or, with none, no longer.
+  void connect_supervised(const std::string& name, const std::optional<Address>& address);
   DialStatus dial_status(const Address& address) const;
   std::string why_unlinked(const std::string& name) const;
   void connect_to_self() { admission_.connect_to_self(); }
@@ -44,7 +46,8 @@ class Connector {
   Watch sweep_;
   std::optional<Acceptor> acceptor_;
   std::optional<DiscoveryDriver> discovery_driver_;
-  std::map<std::string, Dialler> diallers_;
+  std::map<std::string, Dialler> diallers_;    // By address.
+  std::map<std::string, Dialler> supervised_;  // By name.
 };
 
 }  // namespace oxcart::rpc

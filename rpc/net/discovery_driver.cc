@@ -17,9 +17,7 @@ void DiscoveryDriver::follow(Directory::Reports& reports) {
   }
   discovery_.want(std::move(wanted));
   for (auto& [link, report] : reports) {
-    // The queue of a pattern with no wildcard has the same name as a link.
-    const bool is_link = dynamic_cast<const Link*>(link.get()) != nullptr;
-    if (is_link && link->name() != admission_.own().name) update_neighbour(link->name(), report);
+    if (report.is_neighbour) update_neighbour(link->name(), report);
   }
   send_notices();
   update_diallers(reports);

@@ -64,7 +64,7 @@ Error decode_error(std::string_view body) {
     return Error::remote(std::move(type_name), message, std::move(traceback));
   }
   // A later release may add kinds.
-  return {kind <= ErrorKind::kSessionLost ? kind : ErrorKind::kOther, message, may_have_run};
+  return {kind <= ErrorKind::kMoved ? kind : ErrorKind::kOther, message, may_have_run};
 }
 
 }  // namespace oxcart::rpc

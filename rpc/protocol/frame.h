@@ -57,6 +57,9 @@ using QueueId = std::uint64_t;
 inline constexpr QueueId kOwnQueue = 0;  ///< Of a function that shares none.
 inline constexpr QueueId kUnknownQueue = ~QueueId{0};
 
+/// In a request's `load`, with `kFeatureStreams`. See `Request::may_move`.
+inline constexpr std::uint32_t kMayMove = 0x100;
+
 inline constexpr std::size_t kMaxNameBytes = 255;
 inline constexpr std::uint16_t kNoSlot = 0xffff;
 inline constexpr std::uint64_t kNoTimeout = ~std::uint64_t{0};
@@ -81,7 +84,7 @@ struct FrameHeader {
   std::uint64_t timeout_ns = 0;
   std::int32_t priority = 0;
   /// In an answer: the calls that its sender has yet to answer. In a cancel: 1 for a timeout. In a
-  /// request: its `CallMode`. In `kItemsRead`: the cost of those items.
+  /// request: its `CallMode`, and `kMayMove`. In `kItemsRead`: the cost of those items.
   std::uint32_t load = 0;
 };
 static_assert(sizeof(FrameHeader) == 56);

@@ -8,8 +8,6 @@
 namespace oxcart::rpc {
 namespace {
 
-using Loss = OutgoingCalls::Loss;
-
 // A replica that was busy is tried again after this.
 constexpr Duration kLoadHoldsFor = std::chrono::milliseconds(250);
 
@@ -22,10 +20,11 @@ TimePoint to_deadline(std::uint64_t timeout_ns, TimePoint now) {
 }
 
 CallMode mode_of(const FrameHeader& request) {
-  if (request.load > static_cast<std::uint32_t>(CallMode::kInSession)) {
+  const std::uint32_t mode = request.load & ~kMayMove;
+  if (mode > static_cast<std::uint32_t>(CallMode::kInSession)) {
     throw ProtocolError(fmt::format("a request has the unknown mode {}", request.load));
   }
-  return static_cast<CallMode>(request.load);
+  return static_cast<CallMode>(mode);
 }
 
 Request::Status cause_of_cancel(const FrameHeader& header) {
@@ -48,8 +47,12 @@ LinkProtocol::StreamState::StreamState(const Agreement& agreement, Adopt adopt, 
       incoming(writer, limits.max_queued_bytes, ungranted),
       failure_detector(limits.dead_after, now) {}
 
-LinkProtocol::LinkProtocol(std::string peer, const Limits& own_limits, CallId last_call)
-    : peer_(std::move(peer)), own_limits_(own_limits), outgoing_(peer_, own_limits, last_call) {}
+LinkProtocol::LinkProtocol(std::string peer, const Limits& own_limits, CallId last_call,
+                           bool is_supervised)
+    : peer_(std::move(peer)),
+      own_limits_(own_limits),
+      is_supervised_(is_supervised),
+      outgoing_(peer_, own_limits, last_call) {}
 
 bool LinkProtocol::is_with(std::uint64_t instance) const {
   return stream_ && stream_->instance == instance;
@@ -104,7 +107,7 @@ std::shared_ptr<FrameDecoder> LinkProtocol::attach(
     if (stream_) {
       const std::string why = is_with(agreement.instance) ? "the other peer had given up the link"
                                                           : "the peer has restarted";
-      drop_stream(why, Loss::kSilent, effects);
+      drop_stream(why, effects);
     }
     stream_ = std::make_unique<StreamState>(agreement, std::move(adopt), now);
     ++stream_count_;
@@ -124,21 +127,28 @@ std::shared_ptr<FrameDecoder> LinkProtocol::attach(
   return stream_->decoder;
 }
 
-void LinkProtocol::cut(std::string_view reason, TimePoint now, Effects& effects) {
+void LinkProtocol::cut(std::string_view reason, TimePoint now, Effects& effects,
+                       std::uint64_t read_at_most) {
   if (!stream_ || state_ == State::kCut) return;
   stream_->writer.detach();
-  if (!stream_->resumable || state_ == State::kClosing) {
-    drop_stream(state_ == State::kClosing ? "this peer was closed" : reason, Loss::kSilent,
-                effects);
+  stream_->read_at_most = read_at_most;
+  if (!(stream_->resumable || is_supervised_) || state_ == State::kClosing) {
+    drop_stream(state_ == State::kClosing ? "this peer was closed" : reason, effects);
     return;
   }
   state_ = State::kCut;
   last_error_ = reason;
-  was_orderly_ = false;
+  was_orderly_ = is_supervised_;  // Its supervisor reports it.
   outgoing_.pause();
   stream_->incoming.set_cut(true, effects);
   note_header_heard(now);
   stream_->failure_detector.on_cut(now);
+}
+
+void LinkProtocol::on_exit(std::string_view cause, Effects& effects) {
+  if (!stream_) return;
+  drop_stream(cause, effects);
+  was_orderly_ = true;
 }
 
 void LinkProtocol::on_redial(FailureDetector::Redial redial) {
@@ -148,15 +158,15 @@ void LinkProtocol::on_redial(FailureDetector::Redial redial) {
 void LinkProtocol::end(std::string_view reason, Effects& effects) {
   if (!stream_) return;
   stream_->writer.finish_now(reason);
-  drop_stream(reason, Loss::kSilent, effects);
+  drop_stream(reason, effects);
 }
 
-void LinkProtocol::drop_stream(std::string_view reason, Loss loss, Effects& effects) {
+void LinkProtocol::drop_stream(std::string_view reason, Effects& effects) {
   last_error_ = reason;
   was_orderly_ = false;
   stream_->writer.detach();
   stream_->incoming.abandon_all(effects);
-  outgoing_.close(last_error_, loss, !stream_->resumable, effects);
+  outgoing_.close(last_error_, stream_->read_at_most, !stream_->resumable, effects);
   past_traffic_ = total_traffic();
   stream_.reset();
   state_ = State::kDown;
@@ -189,10 +199,10 @@ TimePoint LinkProtocol::tick(TimePoint now, Effects& effects) {
     case FailureDetector::Finding::kAlive:
       break;
     case FailureDetector::Finding::kMissing:
-      outgoing_.give_up_sent(cut_by + "the peer has not come back", effects);
+      if (!is_supervised_) outgoing_.give_up_sent(cut_by + "the peer has not come back", effects);
       break;
     case FailureDetector::Finding::kGone:
-      end(cut_by + "the peer is no longer at its address", effects);
+      if (!is_supervised_) end(cut_by + "the peer is no longer at its address", effects);
       break;
     case FailureDetector::Finding::kSilent:
       end(fmt::format("{}nothing was heard for dead_after, which is {:g} s", cut_by, dead_after),
@@ -316,9 +326,10 @@ void LinkProtocol::receive(Frame& frame, TimePoint now, Effects& effects) {
       break;
     case FrameKind::kGoodbye: {
       const std::string_view why = frame.message.body.substr(0, kMaxReasonBytes);
+      stream_->read_at_most = 0;  // It has acknowledged all that it will act on.
       drop_stream(
           why.empty() ? "the peer was closed" : "the peer dropped the link: " + printable(why),
-          Loss::kGoodbye, effects);
+          effects);
       was_orderly_ = why.empty();
       return;
     }

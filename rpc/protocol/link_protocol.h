@@ -55,10 +55,15 @@ class LinkProtocol {
     std::shared_ptr<const Flow> items{};  ///< Null unless it is a streaming call.
   };
 
-  /// Its calls get the ids after `last_call`.
-  LinkProtocol(std::string peer, const Limits& own_limits, CallId last_call = 0);
+  static constexpr std::uint64_t kMayHaveReadAll = ~std::uint64_t{0};
+
+  /// Its calls get the ids after `last_call`. If the peer `is_supervised`, a cut leaves them until
+  /// `on_exit` says what has become of it, or `dead_after` passes.
+  LinkProtocol(std::string peer, const Limits& own_limits, CallId last_call = 0,
+               bool is_supervised = false);
 
   State state() const { return state_; }
+  bool is_supervised() const { return is_supervised_; }
   /// Why the connection was last cut, or the stream last ended.
   const std::string& last_error() const { return last_error_; }
   /// Whether that was no fault: a peer was closed, or one connection gave way to another.
@@ -84,7 +89,11 @@ class LinkProtocol {
   std::shared_ptr<FrameDecoder> attach(ByteSink& sink, const Agreement& agreement, Adopt adopt,
                                        TimePoint now, Effects& effects,
                                        std::span<const FunctionList::Change> functions = {});
-  void cut(std::string_view reason, TimePoint now, Effects& effects);
+  /// The other end will never read past `read_at_most`.
+  void cut(std::string_view reason, TimePoint now, Effects& effects,
+           std::uint64_t read_at_most = kMayHaveReadAll);
+  /// The other peer's process has ended.
+  void on_exit(std::string_view cause, Effects& effects);
   void forgo(std::uint64_t attempt);
   void on_redial(FailureDetector::Redial redial);
   /// Ends the stream, and tells the other end why if it can.
@@ -162,8 +171,9 @@ class LinkProtocol {
     FailureDetector failure_detector;
     std::vector<Notice> notices;
     std::uint64_t notice_bytes = 0;
-    TimePoint header_heard_at = kNever;  // When the header of an unfinished frame came.
-    std::uint64_t placed_bytes = 0;      // Of the blocks that have come in the arena.
+    TimePoint header_heard_at = kNever;            // When the header of an unfinished frame came.
+    std::uint64_t placed_bytes = 0;                // Of the blocks that have come in the arena.
+    std::uint64_t read_at_most = kMayHaveReadAll;  // By the other end.
     std::uint64_t others_load = 0;
     TimePoint load_expiry;
     bool has_announced_drain = false;
@@ -177,7 +187,7 @@ class LinkProtocol {
   };
 
   void check_offer(const Offer& offer, TimePoint now) const;
-  void drop_stream(std::string_view reason, OutgoingCalls::Loss loss, Effects& effects);
+  void drop_stream(std::string_view reason, Effects& effects);
   /// Returns when the frame's time left began to count.
   TimePoint begin_frame(const Frame& frame, TimePoint now, Effects& effects);
   void note_header_heard(TimePoint now);
@@ -191,6 +201,7 @@ class LinkProtocol {
 
   const std::string peer_;
   const Limits own_limits_;
+  const bool is_supervised_;
   State state_ = State::kDown;
   std::unique_ptr<StreamState> stream_;
   std::uint64_t stream_count_ = 0;

@@ -91,21 +91,22 @@ void OutgoingCalls::give_up_sent(std::string_view reason, Effects& effects) {
   });
 }
 
-void OutgoingCalls::close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects) {
+void OutgoingCalls::close(std::string_view reason, std::uint64_t read_at_most, bool with_backlog,
+                          Effects& effects) {
   ungranted_.reset();
   functions_.reset();
   for (auto& route : routes_) restart(route);
   if (writer_ == nullptr) return;
   std::unordered_set<CallId> unread;
   for (const FrameWriter::Receipt& receipt : writer_->unacknowledged()) {
-    if (loss == Loss::kGoodbye && receipt.is_request) unread.insert(receipt.call);
+    if (receipt.end > read_at_most && receipt.is_request) unread.insert(receipt.call);
   }
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto entry = next++;
     auto& [id, outgoing] = *entry;
     const bool is_bound =
         outgoing.sent || outgoing.awaits_grant || outgoing.mode == CallMode::kInSession;
-    if (!is_bound && !with_backlog) continue;
+    if (!is_bound && !with_backlog && !outgoing.is_routed) continue;
     if (outgoing.call) {
       const bool may_have_run = outgoing.sent && !unread.contains(id) && !writer_->withdraw(id);
       effects.ended.push_back(
@@ -147,6 +148,7 @@ std::shared_ptr<CallState> OutgoingCalls::on_answer(CallId id, std::optional<Err
 void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> error, TimePoint now) {
   Route& route = outgoing.route->second;
   route.last_progress = now;
+  if (error == ErrorKind::kMoved) return;
   error ? route.health.on_failure(now) : route.health.on_success();
   if (route.stats == nullptr) return;
   if (outgoing.items == 0) route.stats->latency.add(now - outgoing.start);
@@ -209,12 +211,16 @@ CallId OutgoingCalls::adopt(const CallTerms& terms, std::shared_ptr<CallState> c
 
 CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms, TimePoint deadline,
                             std::shared_ptr<CallState> call) {
-  calls_.try_emplace(++last_call_, Outgoing{std::move(call), &route, terms.bytes, terms.start,
-                                            deadline, terms.priority, terms.mode});
+  CallId id =
+      is_ordered_by_start_ ? last_call_ + terms.start.time_since_epoch().count() : ++last_call_;
+  while (is_ordered_by_start_ && calls_.contains(id)) ++id;
+  calls_.try_emplace(
+      id, Outgoing{std::move(call), &route, terms.bytes, terms.start, deadline, terms.priority,
+                   terms.mode, terms.is_routed, terms.is_routed && terms.has_other_matches});
   route.second.admitted.take(terms.bytes);
   ++route.second.calls;
   if (is_reserved(route.first)) ++reserved_;
-  return last_call_;
+  return id;
 }
 
 bool OutgoingCalls::has_credit(const Outgoing& outgoing) const {
@@ -305,10 +311,11 @@ void OutgoingCalls::transmit(Calls::iterator entry, OutgoingMessage& message, Ti
   if (route.sent.unused()) route.last_progress = now;
   route.sent.take(outgoing.bytes);
   ++sent_count_;
+  const std::uint32_t flags = has_modes_ && outgoing.has_other_matches ? kMayMove : 0;
   const FrameHeader header{.kind = FrameKind::kRequest,
                            .call = id,
                            .priority = outgoing.priority,
-                           .load = static_cast<std::uint32_t>(outgoing.mode)};
+                           .load = static_cast<std::uint32_t>(outgoing.mode) | flags};
   const TimePoint deadline = outgoing.mode == CallMode::kStream ? kNever : outgoing.deadline;
   writer_->send({header, function, deadline, route.listed.queue}, message, load() > 1, now);
 }
@@ -379,9 +386,10 @@ std::optional<OutgoingCalls::Unsent> OutgoingCalls::peek_unsent() {
   const Route* route = first_in_backlog([](const Route&) { return true; });
   if (route == nullptr) return std::nullopt;
   const Outgoing& first = first_of(*route);
-  return Unsent{nullptr,
-                first.route->first,
-                {{}, first.bytes, first.deadline, first.priority, first.start, first.mode}};
+  return Unsent{
+      nullptr,
+      first.route->first,
+      {{}, first.bytes, first.deadline, first.priority, first.start, first.mode, first.is_routed}};
 }
 
 std::optional<OutgoingCalls::Unsent> OutgoingCalls::take_unsent() {

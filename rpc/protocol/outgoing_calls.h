@@ -36,6 +36,9 @@ struct CallTerms {
   std::int32_t priority = 0;
   TimePoint start{};
   CallMode mode = CallMode::kCall;
+  /// It can be sent again, so it does not wait in the backlog past the end of a stream.
+  bool is_routed = false;
+  bool has_other_matches = false;
 };
 
 /// For a message that is past `max_message_bytes`.
@@ -51,7 +54,7 @@ class OutgoingCalls {
   /// Orders the callers that wait for credit. It is zero until a caller has to wait.
   using WaiterId = std::uint64_t;
 
-  /// A call that has left a glob's queue for a link.
+  /// A call on its way from one destination to another.
   struct Unsent {
     std::shared_ptr<CallState> call;
     std::string function;
@@ -60,6 +63,9 @@ class OutgoingCalls {
   };
 
   OutgoingCalls(std::string peer, const Limits& own_limits, CallId last_call);
+  /// For a glob's queue: ids follow the times at which calls started, so that one which comes back
+  /// to the queue has its old place.
+  void order_by_start() { is_ordered_by_start_ = true; }
 
   // For `LinkProtocol`.
 
@@ -76,12 +82,10 @@ class OutgoingCalls {
   void pause() { sending_ = false; }
   /// Ends the calls that were sent as lost. They keep their credit, since the stream may go on.
   void give_up_sent(std::string_view reason, Effects& effects);
-  enum class Loss : std::uint8_t {
-    kSilent,   ///< Any call that was sent may have run.
-    kGoodbye,  ///< Those that are unacknowledged have not.
-  };
-  /// The stream has ended. The backlog goes too if its blocks may lie in that stream's arena.
-  void close(std::string_view reason, Loss loss, bool with_backlog, Effects& effects);
+  /// The stream has ended. A call has not run if it is unacknowledged, and ends past the position
+  /// `read_at_most`. The backlog goes too if its blocks may lie in that stream's arena.
+  void close(std::string_view reason, std::uint64_t read_at_most, bool with_backlog,
+             Effects& effects);
   /// Throws `ProtocolError` unless an answer to `id` is due.
   void expect_answer(CallId id) { in_flight(id); }
   /// Returns the call that the answer ends, or null if it has ended here already.
@@ -175,6 +179,8 @@ class OutgoingCalls {
     TimePoint deadline;
     std::int32_t priority;
     CallMode mode;
+    bool is_routed;
+    bool has_other_matches;
     bool sent = false;
     bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the stream.
     std::uint32_t unread = 0;  // The cost of the items that the server has not been told were read.
@@ -220,6 +226,7 @@ class OutgoingCalls {
   bool sending_ = false;
   bool has_modes_ = false;
   bool is_closing_ = false;
+  bool is_ordered_by_start_ = false;
   std::optional<std::uint64_t> ungranted_;
   std::optional<FunctionList> functions_;  // The other end's, if it lists them.
   CallCounters counters_;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string_view>
@@ -41,6 +43,8 @@ class ByteStream {
   virtual std::size_t read(std::span<char> into) = 0;
   /// Makes the next input show on `fd()`. Returns false if there is input already.
   virtual bool arm() = 0;
+  /// How many bytes the other end has read in all, if it has gone and that is known.
+  virtual std::optional<std::uint64_t> read_by_other_end() const { return std::nullopt; }
   /// See `HeldBlocks::adopt`. Null unless there is shared memory.
   virtual Adopt adopter() { return nullptr; }
 

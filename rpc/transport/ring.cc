@@ -53,6 +53,11 @@ std::size_t RingWriter::room() {
 
 bool RingWriter::take_wake_request() { return take_flag(control_.reader_asleep); }
 
+std::optional<std::uint64_t> RingWriter::taken() const {
+  const std::uint64_t taken = control_.taken.load();
+  return taken != 0 ? std::optional(taken - 1) : std::nullopt;
+}
+
 std::size_t RingReader::read(std::span<char> into) {
   if (written_ == read_) {
     written_ = control_.written.load();
@@ -62,6 +67,7 @@ std::size_t RingReader::read(std::span<char> into) {
   const std::size_t count = std::min({into.size(), written_ - read_, kSize - at, kStride});
   std::memcpy(into.data(), ring_ + at, count);
   read_ += count;
+  control_.taken.store(read_ + 1, std::memory_order_release);
   return count;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -20,6 +21,8 @@ class RingWriter {
   std::size_t write(std::span<const std::string_view> pieces);
   /// Whether the reader must be woken for what was written. True once per sleep.
   bool take_wake_request();
+  /// How many bytes the reader has taken, if it says.
+  std::optional<std::uint64_t> taken() const;
 
  private:
   std::size_t room();
@@ -32,8 +35,9 @@ class RingWriter {
 
 class RingReader {
  public:
-  explicit RingReader(const Segment& segment)
-      : control_(segment.control()), ring_(segment.ring()) {}
+  explicit RingReader(const Segment& segment) : control_(segment.control()), ring_(segment.ring()) {
+    control_.taken = 1;
+  }
 
   bool has_input() const {
     // The next bytes then cross from the writer's core beside its position, and not after it.

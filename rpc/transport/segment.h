@@ -23,6 +23,9 @@ struct SegmentControl {
   std::atomic<ArenaCleanup> cleanup;
   /// The top of a stack of arena blocks that the reader has finished with.
   alignas(128) std::atomic<std::uint64_t> released;
+  /// The reader's exact position plus 1, for the writer to look at once the reader has gone. It
+  /// stays 0 if the reader is of the first release.
+  alignas(128) std::atomic<std::uint64_t> taken;
 };
 
 /// The shared memory of one direction of a link: control words, a ring and an arena. It is a

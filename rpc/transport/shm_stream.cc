@@ -50,6 +50,10 @@ class ShmStream final : public ByteStream {
     return count;
   }
 
+  std::optional<std::uint64_t> read_by_other_end() const override {
+    return ended_ ? writer_.taken() : std::nullopt;
+  }
+
   Adopt adopter() override {
     return [held = held_](const BlockEntry& entry) { return held->adopt(entry); };
   }

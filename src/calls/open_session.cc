@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 #include <stdexcept>
 #include <utility>
 
@@ -36,30 +35,20 @@ std::shared_ptr<OpenSession> OpenSession::open(rpc::Node& node, std::string_view
   if (terms.rows < 1) {
     throw std::invalid_argument(fmt::format("rows must be at least 1, not {}", terms.rows));
   }
-  const TimePoint deadline = after(Clock::now(), terms.timeout);
-  std::set<std::string> full;  // The matches of a glob that have their `max_sessions`.
-  for (std::size_t attempts = 1;; ++attempts) {
-    const std::uint64_t id = random_id();
-    const wire::Packet request =
-        wire::write(wire::OpenSession{id, static_cast<std::uint64_t>(terms.rows)});
-    const Duration timeout =
-        attempts == 1 || deadline == kNever ? terms.timeout : deadline - Clock::now();
-    const rpc::Future call =
-        node.open(to, terms.function, request.payload(), timeout, interrupt, terms.priority);
-    try {
-      wait_for_reply(call, interrupt);
-      return std::make_shared<OpenSession>(rpc::BoundLink(call), id, terms);
-    } catch (...) {
-      const rpc::Error* const error = call.error();
-      // The server may have opened it all the same.
-      if (error == nullptr || error->may_have_run())
-        OpenSession(rpc::BoundLink(call), id, terms).close();
-      if (error == nullptr || error->kind() != rpc::ErrorKind::kOverloaded) throw;
-      // A glob's matches take turns, so it goes on until they have had a few each.
-      constexpr std::size_t kTurns = 3;
-      full.insert(rpc::BoundLink(call).peer());
-      if (*full.begin() == to || attempts > kTurns * full.size() || Clock::now() >= deadline) throw;
+  const std::uint64_t id = random_id();
+  const wire::Packet request =
+      wire::write(wire::OpenSession{id, static_cast<std::uint64_t>(terms.rows)});
+  const rpc::Future call = node.open(to, terms.function, request.payload(), terms.timeout,
+                                     interrupt, terms.priority, terms.retries);
+  try {
+    wait_for_reply(call, interrupt);
+    return std::make_shared<OpenSession>(rpc::BoundLink(call), id, terms);
+  } catch (...) {
+    // The server may have opened it all the same.
+    if (call.error() == nullptr || call.error()->may_have_run()) {
+      OpenSession(rpc::BoundLink(call), id, terms).close();
     }
+    throw;
   }
 }
 

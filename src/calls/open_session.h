@@ -22,6 +22,7 @@ class OpenSession {
     std::int64_t rows;
     Duration timeout;
     std::int32_t priority;
+    std::uint32_t retries;  ///< Of the opening alone.
     std::uint64_t max_message_bytes;
     DecodeRules rules;
     std::function<void()> check_can_wait;  ///< As for `TreeFuture`.

@@ -10,6 +10,12 @@
 #include "serving/worker_pool.h"
 
 namespace oxcart {
+namespace {
+
+// Shards of one replay can each wait for the calls that wait at the other, so such calls move on.
+constexpr Duration kWaitAtShard = std::chrono::milliseconds(20);
+
+}  // namespace
 
 class ReplayFunction::ReplayJob final : public PlainJob {
  public:
@@ -19,8 +25,11 @@ class ReplayFunction::ReplayJob final : public PlainJob {
   bool prepare(WorkerStages& /*stages*/) override { return true; }
   rpc::Request& request() const { return *request_; }
   rpc::TimePoint due() const {
-    return std::min(request_->deadline(), after(request_->arrival(), call_.timeout));
+    return std::min(request_->deadline(),
+                    after(request_->arrival(), moves_on() ? kWaitAtShard : call_.timeout));
   }
+  /// A timeout of its own would start anew at each shard.
+  bool moves_on() const { return request_->may_move() && call_.timeout == Duration::max(); }
   std::pair<std::int64_t, rpc::TimePoint> order() const {
     return {-std::int64_t{request_->priority()}, request_->arrival()};
   }
@@ -133,7 +142,8 @@ void ReplayFunction::drop_unwanted(rpc::TimePoint now) {
   PlainFunction::drop_unwanted(now);
   for (const auto& job : waiting_) {
     if (!drop_if_unwanted(job->request(), now) && job->due() <= now) {
-      job->reject(table_->timeout_error(*side_));
+      const rpc::Error error = table_->timeout_error(*side_);
+      job->reject(job->moves_on() ? rpc::Error(rpc::ErrorKind::kMoved, error.what()) : error);
     }
   }
   std::erase_if(waiting_, [](const auto& job) { return job->request().answered(); });

@@ -270,3 +270,29 @@ def test_members_refuses_bad_input_and_a_closed_peer(hub):
     hub.close()
     with pytest.raises(oxcart.Error, match="is closed"):
         hub.members("model-*")
+
+
+def test_all_calls_each_match_and_gives_each_its_own_outcome(join):
+    caller = join("caller")
+    for index in range(3):
+        join(f"shard-{index}").define("divide", lambda x, index=index: x / index)
+    caller.members("shard-*", at_least=3)
+    futures = caller.remote("shard-*").divide.all(x=4)
+    assert list(futures) == ["shard-0", "shard-1", "shard-2"]
+    assert futures.pop("shard-0").exception().type_name == "ZeroDivisionError"
+    assert [future.result() for future in futures.values()] == [4, 2]
+    assert caller.remote("shard-2").divide.all(6)["shard-2"].result() == 3
+    with pytest.raises(oxcart.Timeout, match="nobody"):
+        caller.remote("nobody-*", timeout=0.01).divide.all(1)
+
+
+def test_retries_reach_the_next_peer_of_a_name(join, cleanup):
+    caller, doomed, gate = join("caller"), join("model"), Gate()
+    cleanup.callback(gate.open)
+    doomed.undefine("who")
+    doomed.define("who", gate.hold)
+    future = caller.remote("model", retries=1).who.submit()
+    eventually(lambda: gate.started)
+    doomed.close()
+    join("model")
+    assert future.result() == "model"

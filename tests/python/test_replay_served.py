@@ -150,6 +150,29 @@ def test_a_sample_out_at_each_shard_never_leaves_a_writer_waiting(make_peer, to)
         assert stats["sampled"] < 2 * stats["inserted"] + 32
 
 
+def test_a_call_through_a_glob_leaves_a_shard_that_would_keep_it_waiting(make_peer):
+    peer = make_peer()
+    replays = serve_shards(make_peer, peer, samples_per_insert=1)
+    shards = peer.remote("shard-*")
+    # Only one shard is ever written to, so every other draw first goes to one that has nothing.
+    writer = in_background(lambda: [peer.call("shard-1", "add", numbered(0, 64)) for _ in range(8)])
+    for _ in range(8):
+        sample = shards.sample(64)
+        updated = shards.update.all(sample.ids, 2.0)
+        assert {name: each.result() for name, each in updated.items()} == {
+            "shard-0": 0,
+            "shard-1": 64,
+        }
+    writer.result(PATIENCE)
+    with pytest.raises(oxcart.Timeout):
+        peer.remote("shard-*", timeout=0.1).sample(64)
+
+    replays["shard-0"].add(numbered(0, 1000))  # It takes no more until those have been drawn.
+    for _ in range(2):
+        shards.add(numbered(0, 8))
+    assert replays["shard-1"].stats()["inserted"] == 8 * 64 + 16
+
+
 def test_ids_from_before_a_restart_are_ignored(make_peer, tmp_path):
     replay, server = Replay(4), make_peer("server")
     server.expose(replay)

@@ -302,7 +302,7 @@ TEST(GoldenErrors, OfEveryKind) {
   char code = 0;
   for (const ErrorKind kind :
        {kOther, kRemote, kTimeout, kPeerLost, kNoSuchFunction, kOverloaded, kCancelled, kEncode,
-        kBatch, kAuth, kGroupChanged, kSessionLost, /*unknown*/ kOther}) {
+        kBatch, kAuth, kGroupChanged, kSessionLost, kMoved, /*unknown*/ kOther}) {
     EXPECT_EQ(decode_error(code++ + bytes.substr(1)).kind(), kind);
   }
 }

@@ -194,16 +194,20 @@ class Peer(_core.Peer):
         batcher._as_numpy = self._arrays == "numpy"
         self._keep_open()
 
-    def remote(self, to: str, *, timeout: float | None = None, priority: int = 0) -> Remote:
+    def remote(
+        self, to: str, *, timeout: float | None = None, priority: int = 0, retries: float = 0
+    ) -> Remote:
         """The functions of the peer `to` or, for a glob, of its least loaded match at each call.
 
         `timeout` replaces this peer's for their calls. Those of a higher `priority` go first.
+        A call whose peer is lost is sent again up to `retries` times, though it may have run.
         """
         return Remote(
             self,
             _checks.instance("a peer's name", to, str),
             None if timeout is None else _checks.seconds("timeout", timeout),
             _checks.integer("priority", priority, -(2**31), 2**31 - 1),
+            _checks.retries(retries),
         )
 
     def members(self, glob: str, *, at_least: int = 0, timeout: float | None = None) -> list[str]:
@@ -256,9 +260,9 @@ class Peer(_core.Peer):
         """
         seconds = _checks.seconds("drain", drain)
         if seconds and self._is_serving_here():
-            _exit.start_thread("oxcart-close", partial(self._end, seconds, None))
+            _exit.start_thread("oxcart-close", partial(self._end, seconds))
         else:
-            self._end(seconds, None)
+            self._end(seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -294,9 +298,9 @@ class Peer(_core.Peer):
     def _keep_open(self) -> None:
         _serving.add(self)
 
-    def _end(self, drain: float, lost: str | None) -> None:
+    def _end(self, drain: float) -> None:
         try:
-            self._close(drain, lost)
+            self._close(drain)
         finally:  # Ctrl-C ends the drain, not the closing.
             _serving.discard(self)
             self._callbacks.stop()

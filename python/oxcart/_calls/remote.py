@@ -4,7 +4,7 @@ from oxcart import _core
 
 
 class Remote:
-    """`remote.act(x)` calls, and `remote.act.submit(x)` gives a Future.
+    """`remote.act(x)` calls, `remote.act.submit(x)` gives a Future, and `.all(x)` one per match.
 
     `remote["any name"]` reaches a function whatever its name. It has no public members of its
     own, so that none hides a function.
@@ -12,14 +12,15 @@ class Remote:
 
     __iter__ = None  # Or `__getitem__` would make it look like a sequence.
 
-    def __init__(self, peer: _core.Peer, to: str, timeout: float | None, priority: int = 0) -> None:
+    def __init__(
+        self, peer: _core.Peer, to: str, timeout: float | None, priority: int = 0, retries: int = 0
+    ) -> None:
         self._peer = peer
         self._to = to
-        self._timeout = timeout
-        self._priority = priority
+        self._options = timeout, priority, retries
 
     def __getitem__(self, name: str) -> _core.RemoteFunction:
-        return _core.RemoteFunction(self._peer, self._to, name, self._timeout, self._priority)
+        return _core.RemoteFunction(self._peer, self._to, name, *self._options)
 
     def __getattr__(self, name: str) -> _core.RemoteFunction:
         if name.startswith("_"):

@@ -43,6 +43,8 @@ struct PeerOptions {
 struct CallOptions {
   std::optional<Duration> timeout{};  ///< The peer's, if not given.
   std::int32_t priority = 0;          ///< A higher one goes first, on the link and at the server.
+  /// How often a call that may have run is sent again, if its peer is lost before the deadline.
+  std::uint32_t retries = 0;
 };
 
 /// How calls to a function are joined into batches.

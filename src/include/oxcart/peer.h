@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -154,6 +155,9 @@ class Peer {
                  const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   TreeFuture submit_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
+  std::map<std::string, TreeFuture> submit_to_all(std::string_view to, std::string_view function,
+                                                  const Tree& arguments, const CallOptions& options,
+                                                  rpc::Interrupt interrupt);
   TreeStream stream_tree(std::string_view to, std::string_view function, const Tree& arguments,
                          const CallOptions& options, rpc::Interrupt interrupt = nullptr);
   Session open_session(std::string_view to, std::string_view function, std::int64_t rows,
@@ -163,7 +167,7 @@ class Peer {
   static bool may_wait_here();
   std::int64_t publish_tree(std::string_view topic, const Tree& tree,
                             std::optional<std::int64_t> version);
-  void end(Duration drain, rpc::Interrupt interrupt, const std::optional<Error>& reason);
+  void end(Duration drain, rpc::Interrupt interrupt);
   bool is_own_thread() const;
   /// Null unless the function is this peer's own. See `Function::check_can_wait`.
   std::function<void()> wait_check(std::string_view to, std::string_view function) const;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -20,6 +20,7 @@ namespace oxcart {
 /// The trees beneath the typed API, for a language that has types of its own.
 struct Untyped {
   static const PeerOptions& options(const Peer& peer) { return peer.options_; }
+  static rpc::Node& node(const Peer& peer) { return *peer.node_; }
 
   /// Defines all of `definitions` or none. They share `workers` threads, and one queue.
   static void define(Peer& peer, std::vector<Definition> definitions, std::size_t workers = 1) {
@@ -43,6 +44,14 @@ struct Untyped {
                            rpc::Interrupt interrupt = nullptr) {
     return peer.submit_tree(to, function, arguments, options, interrupt);
   }
+  /// To each live match of `to`, once there is one.
+  static std::map<std::string, TreeFuture> submit_to_all(Peer& peer, std::string_view to,
+                                                         std::string_view function,
+                                                         const Tree& arguments,
+                                                         const CallOptions& options,
+                                                         rpc::Interrupt interrupt) {
+    return peer.submit_to_all(to, function, arguments, options, interrupt);
+  }
   static TreeStream stream(Peer& peer, std::string_view to, std::string_view function,
                            const Tree& arguments, const CallOptions& options,
                            rpc::Interrupt interrupt) {
@@ -65,20 +74,13 @@ struct Untyped {
     session.reset_rows(mask, interrupt);
   }
 
-  static std::vector<std::string> members(const Peer& peer, std::string_view glob,
-                                          std::size_t at_least, Duration timeout,
-                                          rpc::Interrupt interrupt) {
-    return peer.node_->members(glob, at_least, timeout, interrupt);
-  }
   static Array allocate(Peer& peer, std::string_view to, ShapeView shape, const DType& dtype,
                         bool waits, rpc::Interrupt interrupt) {
     return peer.allocate_array(to, shape, dtype.scalar, waits, interrupt);
   }
 
-  /// Later calls throw `reason`, if one is given.
-  static void close(Peer& peer, Duration drain, rpc::Interrupt interrupt,
-                    const std::optional<Error>& reason) {
-    peer.end(drain, interrupt, reason);
+  static void close(Peer& peer, Duration drain, rpc::Interrupt interrupt) {
+    peer.end(drain, interrupt);
   }
   /// Whether a drain on this thread could be waiting for the thread itself.
   static bool is_own_thread(const Peer& peer) { return peer.is_own_thread(); }

@@ -23,7 +23,8 @@ struct SessionCalls {
 /// and fail with `kSessionLost` once that life has ended. Any thread may use it.
 class BoundLink {
  public:
-  /// The present life of the link that `call` went over. It must have been sent.
+  /// The present life of the link that `call` went over. If it ended while it waited for one, only
+  /// `post` may be used.
   explicit BoundLink(const Future& call);
 
   const std::string& peer() const;

@@ -21,6 +21,8 @@ enum class ErrorKind : std::uint8_t {
   kAuth = 9,
   kGroupChanged = 10,
   kSessionLost = 11,
+  kMoved =
+      12,  ///< See `Request::may_move`. The caller sends the call elsewhere, and never sees it.
 };
 
 /// Why a call ended without a result.

@@ -53,17 +53,24 @@ class Node {
 
   /// Waits only for credit, and throws `kOverloaded` if none comes within `timeout`. `to` is a
   /// name, or a glob that stands for its least loaded match. A higher priority goes first.
+  ///
+  /// A glob's call goes to another match if it is refused, or lost before it can have run. With
+  /// `retries`, any call is sent again after such a loss, and so many times after any other.
   Future submit(std::string_view to, std::string_view function, const Payload& payload,
-                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+                Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0,
+                std::uint32_t retries = 0);
   /// Like `submit` and a wait, but saves a copy by lending the payload's blocks to the socket.
   Message call(std::string_view to, std::string_view function, const Payload& payload,
-               Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+               Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0,
+               std::uint32_t retries = 0);
   /// Like `submit`, for a streaming call. `timeout` bounds each wait for an item too.
   ItemReader stream(std::string_view to, std::string_view function, const Payload& payload,
-                    Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+                    Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0,
+                    std::uint32_t retries = 0);
   /// Like `submit`, for the call that opens a session. Its other calls go through a `BoundLink`.
   Future open(std::string_view to, std::string_view function, const Payload& payload,
-              Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0);
+              Duration timeout, Interrupt interrupt = nullptr, std::int32_t priority = 0,
+              std::uint32_t retries = 0);
 
   /// The sorted names of the other nodes that match a name or glob and take calls. Like a call, it
   /// has them looked for from now on. Just after that search has begun, or a new `connect`, it
@@ -71,6 +78,20 @@ class Node {
   /// there are fewer once `timeout` has passed. With a timeout of zero it never waits.
   std::vector<std::string> members(std::string_view pattern, std::size_t at_least, Duration timeout,
                                    Interrupt interrupt = nullptr);
+
+  // For an owner that starts other nodes' processes, and learns how each ends.
+
+  /// `group` is from now on the name or glob of just these `replicas`, which must be new names.
+  /// They learn nothing of each other through this node, and a call to one that dies ends only with
+  /// `report_exit`. With `resends`, calls that cannot have run are sent again, as a glob's are.
+  void supervise(const std::string& group, std::span<const std::string> replicas, bool resends);
+  /// Dials a replica's present process.
+  void report_start(const std::string& replica, std::string_view address);
+  /// Ends the calls that its process had, with `cause`. Returns how many of this node's calls to
+  /// that name have ever succeeded.
+  std::uint64_t report_exit(const std::string& replica, const std::string& cause);
+  /// Ends all calls to a replica or a group, and refuses later ones with `reason`.
+  void report_end(const std::string& name, const Error& reason);
 
   /// Memory for one of a payload's `gifts`. It is shared with `to` if their link is up, is in
   /// shared memory and has room, and is private otherwise.

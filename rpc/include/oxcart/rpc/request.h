@@ -48,6 +48,9 @@ class Request {
   const void* caller_key() const { return link_.get(); }
   CallerLife caller_life() const { return {link_.get(), stream_}; }
   CallMode mode() const { return mode_; }
+  /// Whether it was made through a glob that has other matches. If it would have to wait long for
+  /// something that they may have, it can then be failed with `kMoved`.
+  bool may_move() const { return may_move_; }
   const Flow& flow() const { return *flow_; }
   std::int32_t priority() const { return priority_; }
   TimePoint arrival() const { return arrival_; }
@@ -89,6 +92,7 @@ class Request {
   Message message_;
   std::atomic<bool> abandoned_{false};
   CallMode mode_ = CallMode::kCall;
+  bool may_move_ = false;
   bool is_load_ = true;
   bool answered_ = false;
 };
