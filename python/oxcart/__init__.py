@@ -3,8 +3,9 @@
 import typing as _typing
 
 from oxcart import _optional
-from oxcart._actors.spawn import Actor, spawn
+from oxcart._actors.spawn import Actor, processes, spawn
 from oxcart._actors.spawned import current_peer
+from oxcart._actors.supervisor import Exit, ProcessInfo
 from oxcart._batching.batcher import Batcher
 from oxcart._batching.chunked import chunked
 from oxcart._batching.collate import PadCollate
@@ -83,6 +84,7 @@ __all__ = [
     "EnvPool",
     "EnvTimeout",
     "Error",
+    "Exit",
     "Future",
     "Gift",
     "Group",
@@ -96,6 +98,7 @@ __all__ = [
     "Peer",
     "PeerLost",
     "Placement",
+    "ProcessInfo",
     "Remote",
     "RemoteError",
     "RemoteFunction",
@@ -120,6 +123,7 @@ __all__ = [
     "give",
     "pad",
     "placement",
+    "processes",
     "register",
     "spawn",
     "to_tensor_mask",
@@ -129,7 +133,7 @@ __all__ = [
 
 # Tracebacks and pickles then name these by the path that will last.
 _OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement, State, Steps
-for _class in (Error, *Error.__subclasses__(), EnvTimeout, Sample, *_OPTIONS):
+for _class in (Error, *Error.__subclasses__(), EnvTimeout, Exit, ProcessInfo, Sample, *_OPTIONS):
     _class.__module__ = __name__
 
 __version__ = "0.1.0"

@@ -1,119 +1,37 @@
-"""Starts an actor in a new process, and ends it. `spawned` is the other end."""
+"""`spawn`, and the handle that it returns."""
 
-import atexit
-import os
-import threading
+import math
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Pipe
 from typing import Any, Self
 
 from oxcart import _checks
-from oxcart._actors.spawned import THREAD_GRACE, Setup, run_actor
+from oxcart._actors.callers import acquire_caller
+from oxcart._actors.spawned import Setup, run_actor
+from oxcart._actors.supervisor import Exit, ProcessInfo, Supervisor
+from oxcart._batching.options import Limits
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
 from oxcart._envs.registry import pickle_env_specs
-from oxcart._errors import PeerLost, RemoteError
-from oxcart._logs import logger
 from oxcart._processes.launchers import Launcher
 from oxcart._processes.pickling import dumps
 from oxcart._processes.settings import Settings
 from oxcart._trees.containers import registrations
 
-# An actor is killed after so many seconds.
-_GRACE = THREAD_GRACE + 2.0  # For its method and its threads to end.
-_CLEANUP_GRACE = 60.0  # For its finalizers and exit handlers, which may be saving its work.
-
-
-class _Process:
-    def __init__(self) -> None:
-        self._channel, theirs = Pipe()
-        with theirs:
-            # The setup follows on the channel, so that the process starts while it is pickled.
-            self._process = Launcher(run_actor).start(theirs.fileno(), b"")
-        self._is_to_end = False
-        _running.add(self)
-
-    def start(self, setup: bytes) -> tuple[str, str] | RemoteError:
-        """The actor's name and address, or what its constructor raised."""
-        with suppress(EOFError, OSError):
-            self._channel.send_bytes(setup)
-            while not self._channel.poll(0.1):
-                if self._process.poll() and not self._channel.poll():
-                    raise EOFError  # A child of its own holds the channel open.
-            answer: tuple[str, str] | RemoteError = self._channel.recv()
-            return answer
-        raise PeerLost(f"the actor's process {self.wait()} before it was ready")
-
-    def wait(self) -> str | None:
-        """Says how the process ended."""
-        end = self._process.wait()
-        _running.discard(self)
-        return end
-
-    def has_crashed(self) -> bool:
-        return self._process.has_failed and not self._is_to_end
-
-    def ask_to_end(self) -> None:
-        self._is_to_end = True
-        with suppress(OSError):
-            self._channel.send_bytes(b"")
-
-    def end(self) -> None:
-        """Ctrl-C cuts the grace short."""
-        try:
-            self.ask_to_end()
-            # It sends a message when it begins its cleanup.
-            if self._process.wait(_GRACE) or not self._channel.poll():
-                return
-            if not self._process.wait(_CLEANUP_GRACE):
-                logger.warning("an actor is killed, since its exit took over %g s", _CLEANUP_GRACE)
-        finally:
-            self.kill()
-
-    def kill(self) -> None:
-        self._process.kill()
-        self.wait()
-        self._channel.close()
-
-
-_running: set[_Process] = set()
-os.register_at_fork(after_in_child=_running.clear)
-
-
-@atexit.register
-def _end_all() -> None:
-    processes = list(_running)
-    for process in processes:
-        process.ask_to_end()
-    for process in processes:
-        process.end()
-
 
 class Actor(Remote):
-    """A Remote whose process ends on leaving a `with` block."""
+    """A Remote whose processes end on leaving a `with` block."""
 
-    _peer: Peer
-
-    def __init__(self, peer: Peer, name: str, process: _Process) -> None:
-        super().__init__(peer, name, None)
-        self._process = process
-
-        def watch() -> None:  # No process will take its place, so calls need not wait for one.
-            end = f"the actor {name!r} {process.wait()}"
-            if process.has_crashed():  # There may be no call that reports it.
-                logger.warning("%s", end)
-            peer._end(0.0, end)
-
-        threading.Thread(target=watch, name="oxcart-actor", daemon=True).start()
+    def __init__(self, supervisor: Supervisor, retries: int) -> None:
+        super().__init__(supervisor.peer, supervisor.group, None, retries=retries)
+        self._supervisor = supervisor
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._process in _running:  # A fork of this process must not end the actor.
-            self._peer.close()
-            self._process.end()
+        self._supervisor.end()
 
 
 def spawn(
@@ -123,33 +41,60 @@ def spawn(
     args: Iterable[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
+    replicas: int = 1,
+    restarts: float = 0,
+    retries: float = 0,
+    on_exit: Callable[[Exit], object] | None = None,
     **peer_options: Any,
 ) -> Actor:
     """Starts `cls(*args, **kwargs)` as an actor in a new process, and returns once it is ready.
 
-    The process ends with this one, or on leaving a `with` block. `peer_options` go to the actor's
-    peer and to the one that calls it. If the constructor raises, so does this, with RemoteError.
+    The process ends with this one, or on leaving a `with` block. If the constructor raises, so does
+    this, with RemoteError.
+
+    replicas: so many processes, named `name-0` and so on. A call goes to the least loaded.
+    restarts: how often each is made again if it dies. It may be `math.inf`.
+    retries: how often a call that may have run in one that died is sent again.
+    on_exit: is called, on another thread, with an Exit for each process that ends unasked.
+    peer_options: go to the actor's peer, and to the one that calls it.
     """
     _checks.function("cls", cls)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
+    restarts = restarts if restarts == math.inf else _checks.integer("restarts", restarts, 0)
+    retries = _checks.retries(retries)
+    if on_exit is not None:
+        _checks.function("on_exit", on_exit)
+    name = _random_name(cls) if name is None else name
     Peer(name, **peer_options).close()  # A bad name or option is refused here.
+    most = peer_options.get("limits", Limits()).max_connections
+    replicas = _checks.integer("replicas", replicas, 1, most)
+    names = [name] if replicas == 1 else [f"{name}-{index}" for index in range(replicas)]
+    group = name if replicas == 1 else f"{name}-*"
 
-    process = _Process()
-    try:
+    def pickle_setup() -> bytes:
         known = _classes(), pickle_env_specs(), Settings(with_threads=True)
-        setup = Setup(cls, tuple(args), dict(kwargs or {}), name, peer_options, *known)
-        answer = process.start(dumps("the actor's class or its arguments", setup))
-        if isinstance(answer, RemoteError):
-            process.end()
-            raise answer
-        name, address = answer
-        peer = Peer(**peer_options)
-        peer.connect(address)
-        return Actor(peer, name, process)
-    except BaseException:
-        process.kill()
-        raise
+        is_replaceable = restarts > 0 or replicas > 1
+        setup = Setup(cls, tuple(args), dict(kwargs or {}), peer_options, is_replaceable, *known)
+        return dumps("the actor's class or its arguments", setup)
+
+    launcher = Launcher(run_actor)
+    caller = acquire_caller(peer_options, {group, *names})
+    supervisor = Supervisor(caller, group, names, restarts, on_exit)
+    supervisor.start(launcher, pickle_setup)
+    return Actor(supervisor, retries)
+
+
+def processes(actor: Actor) -> list[ProcessInfo]:
+    """The actor's live replicas, in the order of their numbers."""
+    if not isinstance(actor, Actor):
+        raise TypeError(f"processes takes what spawn returned, not a {type(actor).__name__}")
+    return actor._supervisor.processes()
+
+
+def _random_name(cls: object) -> str:
+    label = getattr(cls, "__name__", "")
+    return f"{label[:48] if label.isidentifier() else 'actor'}-{secrets.token_hex(8)}"
 
 
 def _classes() -> list[bytes]:

@@ -1,8 +1,10 @@
 """The main function of a process that `spawn` has started. Its main thread runs the actor."""
 
 import atexit
+import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,8 +35,8 @@ class Setup(NamedTuple):
     cls: Callable[..., object]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    name: str | None
     peer_options: dict[str, Any]
+    is_replaceable: bool  # It ends when its peer closes, so that its calls go elsewhere.
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
     env_specs: list[bytes]
     settings: Settings
@@ -52,37 +54,39 @@ def current_peer() -> Peer:
     return _peer
 
 
-def run_actor(channel_fd: int, _: bytes) -> None:
+def run_actor(channel_fd: int, name: bytes) -> None:
     global _is_joining_threads
     channel = Connection(channel_fd)
     atexit.register(flush_files)  # An actor that a daemon thread refers to is never freed.
     try:
-        address, serve = _start(pickle.loads(channel.recv_bytes()))
+        setup = pickle.loads(channel.recv_bytes())
+        is_replaceable, (address, serve) = setup.is_replaceable, _start(setup, name.decode())
+        del setup  # It holds the constructor's arguments.
     except BaseException as error:
         with suppress(OSError):
             channel.send(RemoteError(*describe_error(error)))
-        return
+        sys.exit(1)
     with suppress(OSError):
-        channel.send((current_peer().name, address))
+        channel.send((os.getpid(), address))
     try:
-        _serve_until_asked(serve, channel)
+        _serve_until_asked(serve, channel, is_replaceable)
     finally:
         atexit.register(_begin_cleanup, channel)  # The last that is registered runs first.
         _is_joining_threads = True
 
 
-def _start(setup: Setup) -> tuple[str, Callable[[], None]]:
+def _start(setup: Setup, name: str) -> tuple[str, Callable[[], None]]:
     """Returns the actor's address, and what serves its methods."""
     global _peer, _actor
     setup.settings.restore()
     for registration in setup.registrations:
         with suppress(ImportError, AttributeError):  # The actor may never need it.
-            (cls, *functions), name = pickle.loads(registration)
-            if cls.__qualname__ != name:  # A class that was pickled by value has lost it.
-                cls.__qualname__ = name
+            (cls, *functions), qualified = pickle.loads(registration)
+            if cls.__qualname__ != qualified:  # A class that was pickled by value has lost it.
+                cls.__qualname__ = qualified
             register(cls, *functions)
     register_env_specs(setup.env_specs)
-    _peer = Peer(setup.name, **setup.peer_options)
+    _peer = Peer(name, **setup.peer_options)
     loop = MainLoop()
     make = partial(setup.cls, *setup.args, **setup.kwargs)
     _actor = loop.construct(make, inside=has_async_methods(make.func))
@@ -98,7 +102,9 @@ def _start(setup: Setup) -> tuple[str, Callable[[], None]]:
     return _peer.listen(), serve
 
 
-def _serve_until_asked(serve: Callable[[], None], channel: Connection) -> None:
+def _serve_until_asked(
+    serve: Callable[[], None], channel: Connection, ends_with_peer: bool
+) -> None:
     global _is_serving
     is_asked = threading.Event()
 
@@ -123,7 +129,8 @@ def _serve_until_asked(serve: Callable[[], None], channel: Connection) -> None:
         serve()
     finally:
         _is_serving = False
-    is_asked.wait()  # The actor may have closed its own peer.
+    if not ends_with_peer:
+        is_asked.wait()  # The actor may have closed its own peer.
 
 
 def _exit_method(*_: object) -> None:

@@ -117,7 +117,7 @@ class _Server:
             control = self._controls.pop(pid)
             with suppress(KeyError):
                 self._selector.unregister(control)
-            _report(control, f"ended {os.waitstatus_to_exitcode(status)}")
+            _report(control, f"ended {pid} {os.waitstatus_to_exitcode(status)}")
 
 
 def _report(control: socket.socket, report: str) -> None:

@@ -1,6 +1,7 @@
 """A child of a fork server, as the program sees it."""
 
 import select
+import signal
 import socket
 import threading
 import time
@@ -23,7 +24,9 @@ class Process:
         self._end: str | None = None
         self._waiting = threading.Lock()  # Only its holder reads or closes the socket.
         self._sending = threading.Lock()  # It keeps the socket from closing during a send.
-        self.has_failed = False
+        # Both are known once it has ended, if it ever started. Its owner may learn the id sooner.
+        self.pid: int | None = None
+        self.returncode: int | None = None
 
     def wait(self, timeout: float | None = None) -> str | None:
         """Says how the process ended, or returns None if it is running after `timeout` seconds."""
@@ -38,6 +41,15 @@ class Process:
 
     def poll(self) -> str | None:
         return self.wait(0)
+
+    def sentinel(self) -> socket.socket:
+        """A socket to wait on and then close, which is readable once the process has ended."""
+        with self._sending:
+            if self._end is None:
+                return self._control.dup()
+        ended, other_end = socket.socketpair()
+        other_end.close()
+        return ended
 
     def interrupt(self) -> None:
         with self._sending, suppress(OSError):  # It may have ended.
@@ -57,18 +69,19 @@ class Process:
         report = b""
         with suppress(ConnectionResetError):  # The server has left an interruption unread.
             report = self._control.recv(1024)
-        self.has_failed, self._end = report != b"ended 0", _describe(report.decode())
+        self._end = self._take_report(report.decode())
         with self._sending:
             self._control.close()
         self._server = None
 
-
-def _describe(report: str) -> str:
-    match report.split(maxsplit=1):
-        case ["ended", status] if int(status) < 0:
-            return f"was killed by signal {-int(status)}"
-        case ["ended", status]:
-            return f"exited with status {status}"
-        case ["refused", reason]:
-            return f"could not be started: {reason}"
-    return "died with the process that started it"
+    def _take_report(self, report: str) -> str:
+        match report.split(maxsplit=2):
+            case ["ended", pid, status]:
+                self.pid, self.returncode = int(pid), int(status)
+                if self.returncode < 0:
+                    return f"was killed by signal {-self.returncode}"
+                return f"exited with status {status}"
+            case ["refused", *reason]:
+                return f"could not be started: {' '.join(reason)}"
+        self.returncode = -signal.SIGKILL
+        return "died with the process that started it"

@@ -1,0 +1,63 @@
+"""The peers through which a process calls its actors. Actors share one where they can."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from oxcart._batching.options import Limits
+from oxcart._calls import tokens
+from oxcart._calls.peer import Peer
+
+# A peer remembers how each of its actors ended, so it takes no new ones after so many.
+_MOST_NAMES = 4096
+
+
+class Caller:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.peer = Peer(**options)
+        self._options = _resolved(options)
+        self._names: set[str] = set()  # None is used twice, or an old handle would reach it.
+        self._users = 0
+
+    def release(self) -> None:
+        """The last user closes the peer."""
+        with _lock:
+            self._users -= 1
+            if self._users:
+                return
+            _callers.remove(self)
+        self.peer.close()
+
+    def _has_room_for(self, names: set[str]) -> bool:
+        most = min(_MOST_NAMES, self._options.get("limits", Limits()).max_connections)
+        return self._names.isdisjoint(names) and len(self._names) + len(names) <= most
+
+
+_callers: list[Caller] = []
+_lock = threading.Lock()
+
+
+def _resolved(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {**options, "token": tokens.resolve(options.get("token"))}
+
+
+def acquire_caller(options: Mapping[str, Any], names: set[str]) -> Caller:
+    with _lock:
+        alike = (each for each in _callers if each._options == _resolved(options))
+        caller = next((each for each in alike if each._has_room_for(names)), None)
+        if caller is None:
+            caller = Caller(options)
+            _callers.append(caller)
+        caller._names |= names
+        caller._users += 1
+        return caller
+
+
+def _forget() -> None:
+    global _lock
+    _callers.clear()
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget)
