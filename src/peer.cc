@@ -127,18 +127,18 @@ std::string Peer::listen(std::string_view address, std::string_view advertise) {
 void Peer::connect(std::string_view address) { node_->connect(address); }
 
 void Peer::serve(std::string name, detail::TypedHandler handler, DefineOptions options) {
-  const std::size_t workers = options.workers;
+  const PoolOptions pool{.workers = options.workers, .max_queued = options.max_queued};
   serve({make_definition(std::move(name), std::move(handler), std::move(options), dispatcher_)},
-        {.workers = workers});
+        pool);
 }
 
 void Peer::serve(std::string name, Steps<detail::TypedHandler, detail::TypedHandler> steps,
                  DefineOptions options) {
-  const std::size_t workers = options.workers;
+  const PoolOptions pool{.workers = options.workers, .max_queued = options.max_queued};
   Definition definition =
       make_definition(std::move(name), std::move(steps.start), std::move(options), dispatcher_);
   add_step(definition, std::move(steps.step), std::move(steps.on_close), dispatcher_);
-  serve({std::move(definition)}, {.workers = workers});
+  serve({std::move(definition)}, pool);
 }
 
 std::function<void(rpc::Interrupt)> Peer::serve(std::vector<Definition> definitions,

@@ -49,18 +49,20 @@ OwnedPeer make_peer(std::string name, py::handle timeout, bool shared_memory, st
       new PythonPeer(std::move(options), numpy_arrays ? Arrays::kNumpy : Arrays::kTensors));
 }
 
-void define(const py::object& self, const py::list& definitions, std::size_t workers) {
+void define(const py::object& self, const py::list& definitions, std::size_t workers,
+            std::optional<std::size_t> max_queued) {
   auto& peer = self.cast<Peer&>();
   std::vector<Definition> converted = read_definitions(self, definitions);
-  without_gil([&] { Untyped::define(peer, std::move(converted), workers); });
+  without_gil([&] { Untyped::define(peer, std::move(converted), workers, max_queued); });
 }
 
 // With `borrows_thread`, it returns the function that serves them.
-py::object define_methods(const py::object& self, const py::list& methods, bool borrows_thread) {
+py::object define_methods(const py::object& self, const py::list& methods, bool borrows_thread,
+                          std::optional<std::size_t> max_queued) {
   auto& peer = self.cast<Peer&>();
   std::vector<Definition> converted = read_definitions(self, methods);
-  auto work =
-      without_gil([&] { return Untyped::expose(peer, std::move(converted), borrows_thread); });
+  auto work = without_gil(
+      [&] { return Untyped::expose(peer, std::move(converted), borrows_thread, max_queued); });
   if (!work) return py::none();
   return py::cpp_function([work = std::move(work)] { work(check_signals); },
                           py::call_guard<NoGil>());

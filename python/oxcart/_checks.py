@@ -74,10 +74,16 @@ def integer(name: str, value: Any, lowest: int, highest: int = _LARGEST) -> int:
     return number
 
 
-def retries(value: Any) -> int:
-    """With `math.inf`, only the deadline ends them."""
+def limit(name: str, value: Any) -> int | None:
+    """A count of 0 or more, or None for no limit, which math.inf gives too."""
+    is_endless = value is None or (isinstance(value, float) and value == math.inf)
+    return None if is_endless else integer(name, value, 0)
+
+
+def repeats(name: str, value: Any) -> int:
+    """A count of 0 or more, or math.inf. None could mean either extreme, and is refused."""
     most = 2**32 - 1
-    return most if value == math.inf else integer("retries", value, 0, most)
+    return most if isinstance(value, float) and value == math.inf else integer(name, value, 0, most)
 
 
 def seconds(name: str, value: Any) -> float:

@@ -44,7 +44,7 @@ class NoSuchFunction(Error):
 
 
 class Overloaded(Error):
-    """Flow control held the call back until its deadline, or a function has its max_sessions."""
+    """The call met max_queued or max_sessions, or flow control held it back until its deadline."""
 
 
 class Cancelled(Error):

@@ -14,6 +14,11 @@ bool BatchedCall::is_over(Function& function, rpc::TimePoint now) {
   return function.drop_if_unwanted(*request_, now);
 }
 
+bool BatchedCall::is_awaited(rpc::TimePoint now) {
+  const Lock lock(mutex_);
+  return !request_->answered() && request_->wanted(now);
+}
+
 void BatchedCall::mark_started() {
   const Lock lock(mutex_);
   started_ = true;

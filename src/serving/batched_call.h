@@ -52,6 +52,8 @@ class BatchedCall {
 
   /// Whether it needs no more work. If that is because the caller gave up, this answers it.
   bool is_over(Function& function, rpc::TimePoint now);
+  /// Whether it has yet to be answered, and is still wanted.
+  bool is_awaited(rpc::TimePoint now);
   void mark_started();
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.

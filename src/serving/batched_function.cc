@@ -221,7 +221,8 @@ std::unique_ptr<Job> BatchedFunction::take(rpc::TimePoint now) {
   std::unique_ptr<BatchJob> job =
       make_job({std::move(batch->slices), kCloseReasons.at(static_cast<std::size_t>(batch->reason)),
                 splits_.take_warning()});
-  job->before_answering([this, run = std::move(batch->run)](bool succeeded) {
+  job->before_answering([this, own = job.get(), run = std::move(batch->run)](bool succeeded) {
+    pool().on_answering(own);
     pool().enqueue(
         [&]() OXCART_REQUIRES(pool_lock) { policy_.finish(run, rpc::Clock::now(), succeeded); });
   });

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <deque>
 
 #include "oxcart/batching/buffer_pool.h"
@@ -34,6 +36,10 @@ class BatchedFunction : public Function {
   void drain() override OXCART_REQUIRES(pool_lock) { policy_.drain(); }
   std::size_t queued() const override OXCART_REQUIRES(pool_lock) {
     return policy_.size() + paused_.size() + held_.size() + bulky_.size() + being_admitted_;
+  }
+  std::size_t could_start(std::size_t free_workers, rpc::TimePoint /*now*/) override
+      OXCART_REQUIRES(pool_lock) {
+    return free_workers * std::min<std::size_t>(batching_.max_size, UINT32_MAX);
   }
 
  protected:

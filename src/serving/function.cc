@@ -33,6 +33,7 @@ void Function::receive(std::unique_ptr<rpc::Request> request) {
   if (is_taken && sessions_) return sessions_->receive(std::move(request));
   meter_.count_call();
   if (!is_taken) return reject(*request, refusal_of(request->mode()));
+  if (!pool_->has_room_for(*this)) return refuse_as_full(*request);
   accept({std::move(request)});
 }
 
@@ -109,6 +110,12 @@ void Function::reject(rpc::Request& request, const rpc::Error& error) {
     error_log_->log_late(name(), request.caller(), error, now);
   }
   request.fail(error);
+}
+
+void Function::refuse_as_full(rpc::Request& request) {
+  reject(request, {rpc::ErrorKind::kOverloaded,
+                   fmt::format("'{}' on '{}' refused the call: its queue is full, at max_queued={}",
+                               name(), pool_->peer_name(), pool_->max_queued().value())});
 }
 
 bool Function::drop_if_unwanted(rpc::Request& request, rpc::TimePoint now) {

@@ -97,6 +97,11 @@ class Function : public std::enable_shared_from_this<Function>, public CallOrder
   /// From now on no call waits for others to join it.
   virtual void drain() OXCART_REQUIRES(pool_lock) {}
   virtual std::size_t queued() const OXCART_REQUIRES(pool_lock) = 0;
+  /// How many calls could start now, while so many of the pool's workers are free.
+  virtual std::size_t could_start(std::size_t free_workers, rpc::TimePoint /*now*/)
+      OXCART_REQUIRES(pool_lock) {
+    return free_workers;
+  }
   /// Whether a stream has started, and will need a worker again.
   virtual bool has_streams() const OXCART_REQUIRES(pool_lock) { return false; }
 
@@ -109,12 +114,14 @@ class Function : public std::enable_shared_from_this<Function>, public CallOrder
   Meter& meter() { return meter_; }
   Recorder& recorder() const { return *recorder_; }
 
-  // The three ends of a request. Each counts it, and leaves one that is answered alone.
+  // The ends of a request. Each counts it, and leaves one that is answered alone.
 
   /// Returns false if the result was past the link's limit.
   bool reply(rpc::Request& request, const rpc::Payload& result, rpc::TimePoint now);
   /// Logs the handler's error, if the caller has given up.
   void reject(rpc::Request& request, const rpc::Error& error);
+  /// Rejects a call for which the pool has no room.
+  void refuse_as_full(rpc::Request& request);
   /// Returns whether the request has been answered, now or before.
   bool drop_if_unwanted(rpc::Request& request, rpc::TimePoint now);
 

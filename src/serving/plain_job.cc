@@ -6,6 +6,7 @@
 #include "codec/decoder.h"
 #include "codec/encoder.h"
 #include "serving/session_table.h"
+#include "serving/worker_pool.h"
 
 namespace oxcart {
 
@@ -53,6 +54,7 @@ Context PlainJob::context() const {
 void PlainJob::reply(const Tree& result) {
   const rpc::TimePoint now = rpc::Clock::now();
   run_.finish(now);
+  function_->pool().on_answering(this);
   trace_.enter(Phase::kReply);
   try {
     if (turn_) {
@@ -91,6 +93,7 @@ void PlainJob::fail(const rpc::Error& error) {
 
 void PlainJob::reject(const rpc::Error& error) {
   run_ = {};
+  function_->pool().on_answering(this);
   trace_.enter(Phase::kReply, &error);
   turn_.before_answer(*request_, rpc::Clock::now());
   function_->reject(*request_, error);

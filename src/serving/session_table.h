@@ -40,6 +40,7 @@ struct ServedSession : std::enable_shared_from_this<ServedSession> {
   bool is_busy = false;  ///< A call has the turn, or a worker is about to pass it on.
   /// Unless it is `kAnswered`, later calls may be refused until a reset.
   SessionTurn::Outcome worst = SessionTurn::Outcome::kAnswered;
+  bool is_refusing = false;         ///< Its last call was refused, for `max_queued`.
   std::optional<EndReason> ending;  ///< It closes once it is not busy.
   bool is_closed = false;
   rpc::TimePoint idle_since;
@@ -90,6 +91,9 @@ class SessionTable {
   /// Throws `kSessionLost` in that case.
   Session& find(const rpc::Request& request, std::uint64_t id) OXCART_REQUIRES(mutex_);
   void call(std::unique_ptr<rpc::Request>& request, const wire::SessionTrailer& trailer);
+  /// Returns whether `max_queued` lets the call in. If not, it has been answered.
+  bool lets_in(Session& session, rpc::Request& request, bool has_room, bool is_alone)
+      OXCART_REQUIRES(mutex_);
   void reset(Session& session, std::string_view mask) OXCART_REQUIRES(mutex_);
   void apply_reset(Session& session, const std::vector<bool>& mask) OXCART_REQUIRES(mutex_);
   /// Returns whether the call may run. If not, it has been answered.

@@ -35,7 +35,12 @@ void SessionTurn::end() {
 
 void SessionTable::call(std::unique_ptr<rpc::Request>& request,
                         const wire::SessionTrailer& trailer) {
+  const bool has_room = function_.pool().has_room_for(function_, !trailer.is_alone);
   Lock lock(mutex_);
+  if (function_.pool().max_queued() &&
+      !lets_in(find(*request, trailer.session), *request, has_room, trailer.is_alone)) {
+    return;
+  }
   CallOrder::Place place;
   if (function_.pool().is_actor() && find(*request, trailer.session).is_busy) {
     const Unlock unlocked(mutex_);
@@ -54,6 +59,22 @@ void SessionTable::call(std::unique_ptr<rpc::Request>& request,
   SessionTurn turn(session.shared_from_this());
   lock.unlock();
   function_.accept({std::move(request), std::move(turn), std::move(place)});
+}
+
+// A call that was sent while a refused one was in flight has counted on it, and must not pass it.
+bool SessionTable::lets_in(Session& session, rpc::Request& request, bool has_room, bool is_alone) {
+  session.is_refusing = !has_room || (session.is_refusing && !is_alone);
+  if (!has_room) {
+    function_.refuse_as_full(request);
+  } else if (session.is_refusing) {
+    function_.reject(
+        request,
+        {rpc::ErrorKind::kOverloaded,
+         fmt::format("'{}' refused the call, since an earlier one of its session "
+                     "met max_queued={}. Let the session's calls end, and then send it again",
+                     function_.name(), function_.pool().max_queued().value())});
+  }
+  return !session.is_refusing;
 }
 
 // It is answered at once, so it holds no credit. Resets in a row are merged for that reason.

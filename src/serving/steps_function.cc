@@ -35,6 +35,14 @@ rpc::TimePoint StepsFunction::next_due() const {
   return has_job_ || room() == 0 ? rpc::kNever : BatchedFunction::next_due();
 }
 
+// Calls join between two steps, so they need a row and not a free worker. A row whose stream has
+// ended counts as free before it is closed, since its caller may have called again by then.
+std::size_t StepsFunction::could_start(std::size_t free_workers, rpc::TimePoint now) {
+  if (!has_streams() && !has_job_) return BatchedFunction::could_start(free_workers, now);
+  const auto runs = [now](const Row& row) { return row.call->is_awaited(now); };
+  return tools_.limits.max_size - std::ranges::count_if(rows_, runs);
+}
+
 std::unique_ptr<Job> StepsFunction::take(rpc::TimePoint now) {
   if (!start_rank(now)) return take_step();
   set_room(room());

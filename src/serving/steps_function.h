@@ -22,6 +22,8 @@ class StepsFunction final : public BatchedFunction {
   std::unique_ptr<Job> take(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock);
   void drop_unwanted(rpc::TimePoint now) override OXCART_REQUIRES(pool_lock);
   void fail_all(const rpc::Error& error) override OXCART_REQUIRES(pool_lock);
+  std::size_t could_start(std::size_t free_workers, rpc::TimePoint now) override
+      OXCART_REQUIRES(pool_lock);
   bool has_streams() const override OXCART_REQUIRES(pool_lock) { return slots_.in_use() > 0; }
 
  private:

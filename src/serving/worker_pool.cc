@@ -19,6 +19,9 @@ constexpr rpc::Duration kSlowHandler = std::chrono::microseconds(500);
 
 constexpr rpc::Duration kInterruptIdleWorkerEvery = std::chrono::milliseconds(50);
 
+// A full queue is swept so seldom that a flood of refusals spends little of its time on that.
+constexpr rpc::Duration kSweepPausePerCall = std::chrono::microseconds(1);
+
 thread_local const WorkerPool* current_pool = nullptr;
 
 }  // namespace
@@ -79,6 +82,7 @@ void WorkerPool::work(Worker& self, rpc::Interrupt interrupt) {
     std::unique_ptr<Job> job = next_job(self, start_lock, interrupt);
     if (!job) break;
     run(std::move(job), std::move(start_lock), stages);
+    self.job.store(nullptr, std::memory_order_relaxed);
   }
   node_->notify_all(changed_);
   worker_ended_.notify_all();
@@ -117,6 +121,7 @@ std::unique_ptr<Job> WorkerPool::next_job(Worker& self, StartLock& start_lock,
     std::unique_ptr<Job> job = take(rpc::Clock::now());
     self.busy = job != nullptr;
     if (job) {
+      self.job.store(job.get(), std::memory_order_relaxed);
       const bool work_for_others = workers_.size() > 1 && has_queued();
       lock.unlock();
       if (work_for_others) node_->notify_one(changed_);
@@ -254,6 +259,44 @@ std::size_t WorkerPool::calls_waiting(const Function& function) {
   return function.queued() + (function.sessions() != nullptr ? function.sessions()->queued() : 0);
 }
 
+std::size_t WorkerPool::calls_waiting() const {
+  std::size_t count = 0;
+  for (const Member& member : members_) count += calls_waiting(*member.function);
+  return count;
+}
+
+bool WorkerPool::has_room_within(std::size_t max_queued, Function& function, bool is_behind) {
+  const Lock lock(mutex());
+  std::size_t waiting = calls_waiting();
+  if (waiting < max_queued) return true;
+  // A caller that has frozen never says that its calls have expired, so they must be looked for.
+  const rpc::TimePoint now = rpc::Clock::now();
+  if (abandonments_ > 0 || now >= next_sweep_) {
+    drop_unwanted(now);
+    next_sweep_ = now + kSweepPausePerCall * static_cast<std::int64_t>(waiting);
+    if (calls_waiting() < waiting) wake();  // Calls may have been held behind those.
+    waiting = calls_waiting();
+    if (waiting < max_queued) return true;
+  }
+  // The calls that are about to start do not wait, though no worker has taken them yet.
+  const std::size_t free_workers = std::ranges::count_if(
+      workers_, [](const Worker& worker) { return worker.job.load() == nullptr; });
+  if (waiting - max_queued < function.could_start(free_workers, now)) return true;
+  // Nor may a worker stay idle behind calls that it cannot start, such as unfilled batches.
+  return free_workers > 0 && !is_behind && !function.has_streams() &&
+         std::ranges::none_of(members_, [now](const Member& member) OXCART_REQUIRES(pool_lock) {
+           return member.function->ready_rank(now).has_value();
+         });
+}
+
+void WorkerPool::on_answering(const Job* job) {
+  if (!options_.max_queued) return;
+  for (Worker& worker : workers_) {
+    const Job* expected = job;
+    if (worker.job.compare_exchange_strong(expected, nullptr)) return;
+  }
+}
+
 bool WorkerPool::has_queued() const {
   return !retries_.empty() ||
          std::ranges::any_of(members_, [](const Member& member) OXCART_REQUIRES(pool_lock) {
@@ -283,8 +326,7 @@ void WorkerPool::retry(std::unique_ptr<Job> job, const rpc::Error& error) {
 void WorkerPool::on_abandoned(std::size_t count) {
   constexpr std::size_t kCallsPerAbandonment = 256;
   Lock lock(mutex());
-  std::size_t queued = 0;
-  for (const Member& member : members_) queued += calls_waiting(*member.function);
+  const std::size_t queued = calls_waiting();
   abandonments_ += count;
   const bool has_work = has_queued();
   if (abandonments_ * kCallsPerAbandonment >= queued) drop_unwanted(rpc::Clock::now());

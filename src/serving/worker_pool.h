@@ -4,6 +4,8 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -39,7 +41,9 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
 
   std::size_t size() const { return workers_.size(); }
   bool works_for(const rpc::Node& node) const { return node_.get() == &node; }
+  const std::string& peer_name() const { return node_->name(); }
   bool is_actor() const { return options_.is_actor; }
+  std::optional<std::size_t> max_queued() const { return options_.max_queued; }
   void start(const std::vector<std::shared_ptr<Function>>& functions);
   /// Makes this thread the worker of a pool that borrows one, until the pool ends. It runs
   /// `interrupt` now and then while it is idle, and ends with what that throws.
@@ -71,6 +75,13 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
                          std::optional<std::uint64_t> lane) OXCART_REQUIRES(pool_lock) {
     return is_actor() && !stopped_ ? order_.add(request, queue, lane) : nullptr;
   }
+  /// Whether `max_queued` lets in a call to `function`. `is_behind` says that the call would wait
+  /// for an earlier one of its session.
+  bool has_room_for(Function& function, bool is_behind = false) {
+    return !options_.max_queued || has_room_within(*options_.max_queued, function, is_behind);
+  }
+  /// Comes before the answers of `job`, so that the callers' next calls find its worker free.
+  void on_answering(const Job* job);
   /// Runs `job` before any queued call, or fails it with `error` if the workers have ended.
   void retry(std::unique_ptr<Job> job, const rpc::Error& error);
   /// Drops the calls that are no longer wanted, which returns their credit.
@@ -103,6 +114,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   struct Worker {
     std::thread thread;
     bool busy = false;  // It runs a handler, or waits for the start lock that one holds.
+    std::atomic<const Job*> job{nullptr};  // What it runs, until that is answered.
   };
 
   Mutex& mutex() const OXCART_RETURN_CAPABILITY(pool_lock) { return mutex_; }
@@ -121,8 +133,10 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   void run(std::unique_ptr<Job> job, StartLock start_lock, WorkerStages& stages);
   std::unique_ptr<Job> take(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
   void drop_unwanted(rpc::TimePoint now) OXCART_REQUIRES(pool_lock);
+  bool has_room_within(std::size_t max_queued, Function& function, bool is_behind);
   std::vector<Member> remove_retired() OXCART_REQUIRES(pool_lock);
   static std::size_t calls_waiting(const Function& function) OXCART_REQUIRES(pool_lock);
+  std::size_t calls_waiting() const OXCART_REQUIRES(pool_lock);
   /// Whether a call or a stream may need a worker.
   bool has_queued() const OXCART_REQUIRES(pool_lock);
   rpc::TimePoint next_due() const OXCART_REQUIRES(pool_lock);
@@ -150,6 +164,7 @@ class WorkerPool : public std::enable_shared_from_this<WorkerPool> {
   bool has_resumed_ OXCART_GUARDED_BY(pool_lock) =
       false;  // A flow has resumed since the last look.
   std::size_t abandonments_ OXCART_GUARDED_BY(pool_lock) = 0;  // Since the queues were last swept.
+  rpc::TimePoint next_sweep_ OXCART_GUARDED_BY(pool_lock);     // Of a queue that is full.
   bool stopped_ OXCART_GUARDED_BY(pool_lock) = false;
 };
 

@@ -107,6 +107,7 @@ class Peer(_core.Peer):
         workers: int = 1,
         device: Devices | None = None,
         state: State | None = None,
+        max_queued: int | None = None,
     ) -> Callable[[F], F]: ...
 
     @overload
@@ -119,6 +120,7 @@ class Peer(_core.Peer):
         workers: int = 1,
         device: Devices | None = None,
         state: State | None = None,
+        max_queued: int | None = None,
     ) -> F: ...
 
     def define(
@@ -130,15 +132,18 @@ class Peer(_core.Peer):
         workers: int = 1,
         device: Devices | None = None,
         state: State | None = None,
+        max_queued: int | None = None,
     ) -> Any:
         """Serves `fn` as `name`, on `workers` threads of its own. Without `fn`, it is a decorator.
 
         It runs with gradients off. The peer's `async def` functions share one event loop.
         Its tensors arrive on `device`, which may be a list with one for each worker.
         With `state`, it is called through sessions. A generator or a Steps is called by `stream`.
+        While `max_queued` calls are waiting, further ones fail at once with Overloaded.
         """
         _checks.instance("a function's name", name, str)
         workers = _checks.integer("workers", workers, 1)
+        max_queued = _checks.limit("max_queued", max_queued)
         if batch is not None:
             _checks.instance("batch", batch, Batching)
         if state is not None:
@@ -146,7 +151,13 @@ class Peer(_core.Peer):
         devices = None if device is None else _checks.devices(device)
         if fn is None:
             return partial(
-                self.define, name, batch=batch, workers=workers, device=devices, state=state
+                self.define,
+                name,
+                batch=batch,
+                workers=workers,
+                device=devices,
+                state=state,
+                max_queued=max_queued,
             )
 
         definition = define_function(name, fn, batch, state)
@@ -158,21 +169,27 @@ class Peer(_core.Peer):
             self._shared_loop = self._shared_loop or EventLoop()
             self._loops.add(self._shared_loop)
             definition = definition.on(self._shared_loop)
-        self._serve([definition], workers)
+        self._serve([definition], workers, max_queued)
         return fn
 
     def undefine(self, name: str) -> None:
         """Refuses further calls to `name`. Those that were accepted still run."""
         self._undefine(_checks.instance("a function's name", name, str))
 
-    def expose(self, obj: object, *, prefix: str = "") -> None:
+    def expose(self, obj: object, *, prefix: str = "", max_queued: int | None = None) -> None:
         """Defines the public methods of `obj`, which run one at a time, as `prefix` + their names.
 
         Async ones overlap at `await`, on an event loop of the object's own. A Replay's `add`,
-        `sample`, `update` and `len` are served without Python.
+        `sample`, `update` and `len` are served without Python. `max_queued` is as for `define`,
+        and counts the calls to all the methods together.
         """
         _checks.instance("prefix", prefix, str)
+        max_queued = _checks.limit("max_queued", max_queued)
         if isinstance(obj, Replay):
+            if max_queued is not None:
+                raise ValueError(
+                    "a Replay takes no max_queued, since its calls wait for each other"
+                )
             obj._core.expose(self, prefix)
             self._keep_open()
             return
@@ -182,7 +199,7 @@ class Peer(_core.Peer):
         if not methods:
             raise ValueError(f"a {type(obj).__name__} has no public methods to expose")
         is_async = any(method.is_async for method in methods)
-        self._expose_on(EventLoop() if is_async else None, methods)
+        self._expose_on(EventLoop() if is_async else None, methods, max_queued)
 
     def collect(self, name: str, batcher: Batcher, *, mode: Mode = "stack") -> None:
         """Defines a function that adds its one argument to `batcher`, without Python.
@@ -273,16 +290,20 @@ class Peer(_core.Peer):
     def __repr__(self) -> str:
         return f"<oxcart.Peer {self.name!r}>"
 
-    def _expose_on(self, loop: EventLoop | None, methods: list[Definition]) -> None:
+    def _expose_on(
+        self, loop: EventLoop | None, methods: list[Definition], max_queued: int | None = None
+    ) -> None:
         if loop:
             self._loops.add(loop)
             methods = [method.on(loop) for method in methods]
-        self._define_methods(methods, False)
+        self._define_methods(methods, False, max_queued)
         self._keep_open()
 
-    def _expose_here(self, methods: list[Definition]) -> Callable[[], None]:
+    def _expose_here(
+        self, methods: list[Definition], max_queued: int | None = None
+    ) -> Callable[[], None]:
         """Returns what serves them on the thread that calls it, until this peer closes."""
-        serve = self._define_methods(methods, True)
+        serve = self._define_methods(methods, True, max_queued)
         assert serve is not None
         self._keep_open()
         return restoring_gradients()(serve)
@@ -291,8 +312,10 @@ class Peer(_core.Peer):
         on_loop = any(loop.thread is threading.current_thread() for loop in list(self._loops))
         return on_loop or serving_peer() is self or self._is_own_thread()
 
-    def _serve(self, definitions: list[Definition], workers: int) -> None:
-        self._define(definitions, workers)
+    def _serve(
+        self, definitions: list[Definition], workers: int, max_queued: int | None = None
+    ) -> None:
+        self._define(definitions, workers, max_queued)
         self._keep_open()
 
     def _keep_open(self) -> None:

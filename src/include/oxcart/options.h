@@ -75,6 +75,8 @@ struct DefineOptions {
   Devices devices{};
   /// With it, the function is called through sessions.
   std::optional<State> state{};
+  /// A call is refused with `kOverloaded` while so many wait. With 0, it needs a free worker.
+  std::optional<std::size_t> max_queued{};
 };
 
 }  // namespace oxcart

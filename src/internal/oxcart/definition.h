@@ -81,6 +81,8 @@ struct PoolOptions {
   bool borrows_thread = false;
   /// Calls to one wait for calls to another, so those that lack credit must not hold up the rest.
   bool wait_for_each_other = false;
+  /// The calls that may wait, to all of them together.
+  std::optional<std::size_t> max_queued{};
 };
 
 struct Definition {

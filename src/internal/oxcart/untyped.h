@@ -23,14 +23,18 @@ struct Untyped {
   static rpc::Node& node(const Peer& peer) { return *peer.node_; }
 
   /// Defines all of `definitions` or none. They share `workers` threads, and one queue.
-  static void define(Peer& peer, std::vector<Definition> definitions, std::size_t workers = 1) {
-    peer.serve(std::move(definitions), {.workers = workers});
+  static void define(Peer& peer, std::vector<Definition> definitions, std::size_t workers = 1,
+                     std::optional<std::size_t> max_queued = {}) {
+    peer.serve(std::move(definitions), {.workers = workers, .max_queued = max_queued});
   }
   /// Defines an actor's methods likewise. With `borrows_thread`, it returns the work of their
   /// worker, which ends with them or with what its interrupt throws.
   static std::function<void(rpc::Interrupt)> expose(Peer& peer, std::vector<Definition> methods,
-                                                    bool borrows_thread = false) {
-    return peer.serve(std::move(methods), {.is_actor = true, .borrows_thread = borrows_thread});
+                                                    bool borrows_thread = false,
+                                                    std::optional<std::size_t> max_queued = {}) {
+    return peer.serve(
+        std::move(methods),
+        {.is_actor = true, .borrows_thread = borrows_thread, .max_queued = max_queued});
   }
 
   /// `arguments` has a root of `NodeKind::kArguments`.
