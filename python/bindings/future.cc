@@ -14,6 +14,7 @@
 #include "gil.h"
 #include "mailbox.h"
 #include "options.h"
+#include "oxcart/base/weak_callback.h"
 #include "python_peer.h"
 #include "unflatten.h"
 
@@ -45,9 +46,14 @@ class PythonFuture : public TreeFuture {
     }
   }
 
-  void notify(std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) const {
+  void notify(const std::shared_ptr<Mailbox>& mailbox, std::uint64_t ticket) const {
     const NoGil released;
-    on_done([mailbox = std::move(mailbox), ticket] { mailbox->post(ticket); });
+    on_done(WeakCallback{mailbox, [box = mailbox.get(), ticket] { box->post(ticket); }});
+  }
+
+  bool ends_within(py::handle timeout) const {
+    const rpc::TimePoint until = read_deadline(timeout);
+    return done() || without_gil([&] { return wait(until, check_signals); });
   }
 
   std::string repr() const {
@@ -60,8 +66,7 @@ class PythonFuture : public TreeFuture {
   }
 
   void wait_for(py::handle timeout) const {
-    const rpc::TimePoint until = read_deadline(timeout);
-    if (done() || without_gil([&] { return wait(until, check_signals); })) return;
+    if (ends_within(timeout)) return;
     throw rpc::Error(rpc::ErrorKind::kTimeout,
                      fmt::format("no result of {} came within {} s; the call goes on", call_name(),
                                  std::string(py::str(timeout))),
@@ -186,9 +191,10 @@ void bind_future(py::module_& module) {
   def("__await__",
       [](py::handle self) { return call(future_of(self).peer().attr("_await_result"), self); });
   def("__repr__", [](py::handle self) { return future_of(self).repr(); });
-  def("_notify", [](py::handle self, std::shared_ptr<Mailbox> mailbox, std::uint64_t ticket) {
-    future_of(self).notify(std::move(mailbox), ticket);
-  });
+  def("_notify", [](py::handle self, const std::shared_ptr<Mailbox>& mailbox,
+                    std::uint64_t ticket) { future_of(self).notify(mailbox, ticket); });
+  def("_ends_within",
+      [](py::handle self, py::handle timeout) { return future_of(self).ends_within(timeout); });
 }
 
 }  // namespace oxcart::python

@@ -1,6 +1,7 @@
 """Moves trees of tensors and arrays between named peers, and batches them."""
 
 import typing as _typing
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION
 
 from oxcart import _optional
 from oxcart._actors.spawn import Actor, processes, spawn
@@ -11,6 +12,7 @@ from oxcart._batching.chunked import chunked
 from oxcart._batching.collate import PadCollate
 from oxcart._batching.options import Batching, Limits, Pad
 from oxcart._batching.padding import Padded, from_padded_tensor, pad, to_tensor_mask, unpad
+from oxcart._calls.completion import as_completed, wait
 from oxcart._calls.context import Context, context
 from oxcart._calls.gifts import give
 from oxcart._calls.handlers import batched
@@ -69,6 +71,9 @@ else:
 
 
 __all__ = [
+    "ALL_COMPLETED",
+    "FIRST_COMPLETED",
+    "FIRST_EXCEPTION",
     "Accumulator",
     "Actor",
     "AuthError",
@@ -114,6 +119,7 @@ __all__ = [
     "Subscription",
     "Timeout",
     "advantages",
+    "as_completed",
     "batched",
     "chunked",
     "cmake_prefix_path",
@@ -129,6 +135,7 @@ __all__ = [
     "to_tensor_mask",
     "trace",
     "unpad",
+    "wait",
 ]
 
 # Tracebacks and pickles then name these by the path that will last.
