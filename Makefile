@@ -56,6 +56,7 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench.rollouts
 	$(BIN)/python -m bench.curves --plot build/curves.png
 	$(BIN)/python -m bench.policy
+	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.spinning
 	$(BIN)/python -m bench.field
 
