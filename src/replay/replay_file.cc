@@ -58,10 +58,11 @@ void check_mass(double mass) {
 // A file, and the SHA-256 of all that has passed.
 class ReplayFile::Stream {
  public:
-  Stream(const std::string& path, int flags, std::string action, Interrupt interrupt)
+  Stream(const std::string& path, int flags, std::string action, Interrupt interrupt,
+         mode_t mode = DEFFILEMODE)
       : action_(std::move(action)),
         interrupt_(interrupt),
-        fd_(open(path.c_str(), flags | O_CLOEXEC, 0666), action_) {
+        fd_(open(path.c_str(), flags | O_CLOEXEC, mode), action_) {
     struct stat status{};
     check(fstat(fd_.get(), &status));
     if (!S_ISREG(status.st_mode)) refuse_file("it is not a regular file");
@@ -141,9 +142,11 @@ void ReplayFile::save(ReplayTable& table, const std::string& path, Interrupt int
   if (is_replaced && !S_ISREG(old.st_mode)) refuse_file(action + ": it is not a regular file");
 
   const std::string partial = fmt::format("{}.{:08x}.partial", target.native(), random_id() >> 32);
-  Stream file(partial, O_WRONLY | O_CREAT | O_EXCL, action, interrupt);
+  // Whoever opened it before its mode was narrowed could go on reading.
+  const mode_t mode = is_replaced ? old.st_mode & ACCESSPERMS : DEFFILEMODE;
+  Stream file(partial, O_WRONLY | O_CREAT | O_EXCL, action, interrupt, mode);
   const ScopeExit remove_partial([&] { unlink(partial.c_str()); });
-  if (is_replaced) fchmod(file.fd(), old.st_mode & ACCESSPERMS);
+  if (is_replaced) fchmod(file.fd(), mode);  // The umask has narrowed it.
   write(table, file);
   file.check(fsync(file.fd()));
   file.check(rename(partial.c_str(), target.c_str()));
