@@ -1,6 +1,6 @@
 """Peers' statistics for Prometheus."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from oxcart._calls.peer import Peer
@@ -22,6 +22,9 @@ with extra("metrics"):
     from prometheus_client.utils import floatToGoString
 
 __all__ = ["Collector"]
+
+# Seconds. Prometheus gives a scrape 10 by default, and then drops all of it.
+_LONGEST_WAIT = 5.0
 
 # From 10 µs to 100 s. Each is a bound of the core's histograms too, so the counts are exact.
 _SECONDS = [float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5)] + [100]
@@ -89,37 +92,71 @@ _Labelled = Sequence[tuple[list[str], Stats]]
 class Collector(registry.Collector):
     """Reports on `peers` at each scrape. Register one, for all the peers of a process.
 
-    A Remote stands for a peer in another process, such as a C++ service. If that does not answer
-    within the Remote's timeout, or its peer's, only `oxcart_up` is reported for it, as 0.
+    A Remote stands for a peer in another process, such as a C++ service, or for each live match of
+    a glob. All are asked at once. If one does not answer within the Remote's timeout, or else its
+    peer's but at most 5 s, only `oxcart_up` is reported for it, as 0.
     """
 
     def __init__(self, *peers: Peer | Remote) -> None:
         for peer in peers:
             if not isinstance(peer, Peer | Remote):
                 raise TypeError(f"a Collector takes Peers and Remotes, not {type(peer).__name__}")
-        self._peers = {peer.name if isinstance(peer, Peer) else peer._to: peer for peer in peers}
-        if len(self._peers) < len(peers):
+        self._local = {peer.name: peer for peer in peers if isinstance(peer, Peer)}
+        remotes = {peer._to: peer for peer in peers if isinstance(peer, Remote)}
+        if len(self._local.keys() | remotes.keys()) < len(peers):
             raise ValueError("a Collector's peers must have different names")
-        if globs := [name for name in self._peers if set(name) & set("*?[")]:
-            raise ValueError(f"a Collector takes the names of peers, not the glob {globs[0]!r}")
+        self._globs = {to: remote for to, remote in remotes.items() if set(to) & set("*?[")}
+        self._named = {to: remote for to, remote in remotes.items() if to not in self._globs}
+        for glob, remote in self._globs.items():
+            remote._peer._members(glob, 0, 0)  # The search begins now, and a bad glob is refused.
 
     def describe(self) -> Iterable[Metric]:
         """Spares registering a scrape."""
-        return _metrics({})
+        return _metrics({}, {})
 
     def collect(self) -> Iterable[Metric]:
-        return _metrics({name: _stats_of(peer) for name, peer in self._peers.items()})
+        members = {glob: _members(remote) for glob, remote in self._globs.items()}
+        remotes = {name: self._globs[glob] for glob in members for name in members[glob]}
+        remotes |= self._named
+        readers = {name: _ask(name, remotes[name]) for name in remotes if name not in self._local}
+        readers |= {name: peer.stats for name, peer in self._local.items()}
+        return _metrics({name: _read(reader) for name, reader in readers.items()}, members)
 
 
-def _stats_of(peer: Peer | Remote) -> Stats | None:
+def _timeout(remote: Remote) -> float:
+    if remote._timeout is not None:
+        return remote._timeout
+    return min(remote._peer._timeout(), _LONGEST_WAIT)
+
+
+def _members(remote: Remote) -> list[str]:
     try:
-        stats: Stats = peer.stats() if isinstance(peer, Peer) else peer[STATS]()
+        return remote._peer._members(remote._to, 0, _timeout(remote))
+    except Error:  # Its peer is closed.
+        return []
+
+
+def _ask(name: str, through: Remote) -> Callable[[], Stats | None]:
+    """Returns what waits for the answer."""
+    try:
+        return Remote(through._peer, name, _timeout(through))[STATS].submit().result
+    except (Error, ValueError):  # A name that is not UTF-8 grows when it is escaped.
+        return lambda: None
+
+
+def _read(reader: Callable[[], Stats | None]) -> Stats | None:
+    try:
+        return reader()
     except Error:
         return None
-    return stats
 
 
-def _metrics(by_name: dict[str, Stats | None]) -> Iterator[Metric]:
+def _metrics(by_name: dict[str, Stats | None], members: dict[str, list[str]]) -> Iterator[Metric]:
+    counts = GaugeMetricFamily("oxcart_members", "Live peers that match a glob.", labels=["glob"])
+    for glob, names in members.items():
+        counts.add_metric([printable(glob)], len(names))
+    yield counts
+
     up = GaugeMetricFamily("oxcart_up", "Whether the peer has answered.", labels=["peer"])
     for name, stats in by_name.items():
         up.add_metric([printable(name)], stats is not None)

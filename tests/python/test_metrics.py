@@ -51,9 +51,8 @@ def test_promtool_accepts_a_scrape_with_odd_names(
     odd.define(ODD_NAME, lambda: None)
     odd.connect(address)
     server.call(ODD_NAME, ODD_NAME)
-    http, _ = start_http_server(
-        0, "127.0.0.1", registry_of(server, client, server.remote(ODD_NAME))
-    )
+    remotes = [server.remote(to, timeout=PATIENCE) for to in (ODD_NAME, ODD_NAME + "*", "c*")]
+    http, _ = start_http_server(0, "127.0.0.1", registry_of(server, client, *remotes))
     cleanup.callback(http.server_close)
     cleanup.callback(http.shutdown)
     url = f"http://127.0.0.1:{http.server_port}/metrics"
@@ -61,6 +60,7 @@ def test_promtool_accepts_a_scrape_with_odd_names(
         scrape = response.read()
     assert is_plain_text(scrape.decode())
     assert rb'oxcart_calls_total{function="\\x9b2J' in scrape
+    assert rb'oxcart_members{glob="\\x9b2J' in scrape
 
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     promtool = shutil.which("promtool", path=folders)
@@ -69,9 +69,9 @@ def test_promtool_accepts_a_scrape_with_odd_names(
     assert (check.returncode, check.stdout, check.stderr) == (0, b"", b"")
 
 
-@pytest.mark.parametrize("source", ["server", "remote"])
-def test_the_values_are_the_peers(busy, request, source):
-    registry = registry_of(request.getfixturevalue(source))
+@pytest.mark.parametrize("to", [None, "server", "s*"])
+def test_the_values_are_the_peers(busy, server, client, to):
+    registry = registry_of(client.remote(to, timeout=PATIENCE) if to else server)
 
     def value(name, **labels):
         return registry.get_sample_value(f"oxcart_{name}", {"peer": "server", **labels})
@@ -133,7 +133,7 @@ def test_a_peer_that_does_not_answer_is_down_and_hides_no_other(server):
 def test_what_would_mix_series_up_is_refused(server, remote):
     with pytest.raises(ValueError, match="different names"):
         Collector(server, remote)
-    with pytest.raises(ValueError, match="glob"):
-        Collector(server.remote("model-*"))
+    with pytest.raises(ValueError, match="255 bytes"):
+        Collector(server.remote("*" * 256))
     with pytest.raises(TypeError, match="not str"):
         Collector("server")

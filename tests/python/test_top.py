@@ -139,6 +139,16 @@ def test_sessions_and_streams_have_tables_once_there_are_any(server, remote, mak
         assert row("count")[0] == "1"
 
 
+def test_a_topic_has_a_row_on_its_publisher_and_its_subscriber(server, client):
+    subscription = client.subscribe("server", "weights")
+    subscription.wait(newer_than=server.publish("weights", 0) - 1)
+    before = server.stats(), client.stats()
+    for value in range(3):
+        subscription.wait(newer_than=server.publish("weights", value) - 1)
+    assert rows_of(screen(before[0], server.stats()), "weights")[0][:2] == ["3", "0"]
+    assert rows_of(screen(before[1], client.stats()), "weights")[0][:2] == ["0", "3"]
+
+
 def test_a_peer_that_counts_no_sessions_or_streams_is_drawn_alike(server, remote):
     server.define("f", lambda: None)
     before = server.stats()

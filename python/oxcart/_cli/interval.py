@@ -1,10 +1,10 @@
-"""What a peer did between two samples of its statistics."""
+"""What a peer did between two samples of its statistics, and what several did together."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from oxcart._cli.probe import Stats
 
@@ -12,6 +12,7 @@ K = TypeVar("K")
 
 # How an outgoing call can end.
 OUTCOMES = "succeeded", "failed", "timed_out", "cancelled", "lost", "refused"
+_TABLES = {"links", "functions", "outgoing", "topics"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,15 @@ class Interval:
         return cls(before, now, now["uptime_seconds"] - before.get("uptime_seconds", 0))
 
     def parts(self, key: str) -> dict[str, "Interval"]:
-        """Those of its "links", "functions" or "outgoing"."""
+        """Those of its "links", "functions", "outgoing" or "topics"."""
         parts = {}
         for name, now in self.now.get(key, {}).items():
             before = self.before.get(key, {}).get(name, {})
             parts[name] = Interval({} if _has_restarted(before, now) else before, now, self.seconds)
         return parts
+
+    def part(self, key: str) -> "Interval":
+        return Interval(self.before.get(key, {}), self.now.get(key, {}), self.seconds)
 
     def rate(self, key: str) -> float:
         gain: int = max(self.now.get(key, 0) - self.before.get(key, 0), 0)
@@ -48,9 +52,34 @@ class Interval:
 
     def seconds_within(self, key: str, percent: float) -> float | None:
         """A percentile of a time such as "run_seconds", or None if nothing was timed."""
-        before = dict(self.before[key]["histogram"]) if self.before else {}
-        gain: Counter[float] = _gain(before, dict(self.now[key]["histogram"]))
-        return min(percentile(gain, percent), self.now[key]["max"]) if gain else None
+        before, now = self.before.get(key, {}), self.now.get(key, {})
+        gain: Counter[float] = _gain(*(dict(each.get("histogram", ())) for each in (before, now)))
+        return min(percentile(gain, percent), now["max"]) if gain else None
+
+
+@dataclass(frozen=True)
+class Total(Interval):
+    """Each term has its own length and restarts, so rates are added and not derived from sums."""
+
+    terms: Collection[Interval]
+
+    @classmethod
+    def of(cls, terms: Collection[Interval]) -> "Total":
+        before, now = [term.before for term in terms], [term.now for term in terms]
+        return cls(_sum(before), _sum(now), math.nan, terms)
+
+    def parts(self, key: str) -> dict[str, Interval]:
+        terms: dict[str, list[Interval]] = {}
+        for term in self.terms:
+            for name, part in term.parts(key).items():
+                terms.setdefault(name, []).append(part)
+        return {name: Total.of(terms[name]) for name in sorted(terms)}
+
+    def part(self, key: str) -> Interval:
+        return Total.of([term.part(key) for term in self.terms])
+
+    def rate(self, key: str) -> float:
+        return sum(term.rate(key) for term in self.terms)
 
 
 def percentile(counts: Mapping[int, int] | Mapping[float, int], percent: float) -> float:
@@ -60,6 +89,20 @@ def percentile(counts: Mapping[int, int] | Mapping[float, int], percent: float) 
         if left <= 0:
             return value
     raise ValueError("there is no percentile of nothing")
+
+
+def _sum(terms: Sequence[Stats]) -> Stats:
+    """It leaves out texts, and tables by name. Means and percentiles in it are meaningless."""
+    total: Stats = {}
+    for key in {key for term in terms for key in term} - _TABLES:
+        values: list[Any] = [term[key] for term in terms if key in term]
+        if key == "histogram":
+            total[key] = list(_sum([dict(pairs) for pairs in values]).items())
+        elif isinstance(values[0], dict):
+            total[key] = _sum(values)
+        elif not isinstance(values[0], str):
+            total[key] = max(values) if key in ("max", "running_seconds") else sum(values)
+    return total
 
 
 def _gain(before: Mapping[K, int], now: Mapping[K, int]) -> Counter[K]:

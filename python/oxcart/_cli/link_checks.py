@@ -57,7 +57,7 @@ def _success(step: DialStep, dialling: Dialling, probe: Probe) -> str:
         DialStep.CONNECT: "something listens there",
         DialStep.GREET: "it is an Oxcart peer",
         DialStep.AUTHENTICATE: authentication,
-        DialStep.ADMIT: f"its name is '{dialling.peer.decode(errors='backslashreplace')}'",
+        DialStep.ADMIT: f"its name is '{dialling.name}'",
     }[step]
 
 

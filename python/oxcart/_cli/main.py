@@ -6,12 +6,13 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import oxcart
+from oxcart._cli.findings import Finding
+from oxcart._cli.fleet_checks import check_fleet
 from oxcart._cli.host_checks import check_host
 from oxcart._cli.link_checks import check_link
 from oxcart._cli.record import record
@@ -26,7 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for add in (_add_demo, _add_broker, _add_top, _add_doctor, _add_trace):
         add(partial(commands.add_parser, formatter_class=argparse.ArgumentDefaultsHelpFormatter))
-    options = vars(parser.parse_args(argv))
+    parsed, rest = parser.parse_known_args(argv)
+    options = vars(parsed)
+    if rest and ("globs" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse takes no more of a list once an option has come between.
+        options["globs"] = [*options["globs"], *rest]
     del options["command"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -72,11 +78,12 @@ def _add_broker(add_parser: _AddParser) -> None:
 def _add_top(add_parser: _AddParser) -> None:
     top = add_parser(
         "top",
-        help="watch a peer's functions, batches and links",
+        help="watch the functions, batches and links of a peer or a fleet",
         description="Draws until q is pressed, or once if its output is no terminal. "
         "Its token is OXCART_TOKEN.",
     )
     top.add_argument("address", help="that the peer listens on")
+    top.add_argument("globs", nargs="*", metavar="glob", help="of the peers to watch through it")
     top.add_argument("--json", action="store_true", dest="as_json", help="print one sample")
     top.add_argument("--interval", type=_seconds, default=1, help="seconds between samples")
     _add_timeout(top)
@@ -86,10 +93,11 @@ def _add_top(add_parser: _AddParser) -> None:
 def _add_doctor(add_parser: _AddParser) -> None:
     doctor = add_parser(
         "doctor",
-        help="check this installation, and the way to a peer",
+        help="check this installation, the way to a peer, and a fleet",
         description="Exits with 1 if a check fails. Its token is OXCART_TOKEN.",
     )
     doctor.add_argument("address", nargs="?", help="of a peer to link to")
+    doctor.add_argument("globs", nargs="*", metavar="glob", help="of peers to compare through it")
     _add_timeout(doctor)
     doctor.set_defaults(run=_doctor)
 
@@ -101,7 +109,7 @@ def _add_trace(add_parser: _AddParser) -> None:
         description="Open the file at ui.perfetto.dev. Its token is OXCART_TOKEN.",
     )
     trace.add_argument("address", help="that the peer listens on")
-    trace.add_argument("others", nargs="*", help="names or globs of its neighbours to record too")
+    trace.add_argument("globs", nargs="*", metavar="glob", help="of its neighbours to record too")
     trace.add_argument("--seconds", type=_seconds, default=1, help="to record for")
     trace.add_argument("--output", type=_new_file, default="oxcart-trace.json", help="to write")
     _add_timeout(trace)
@@ -112,26 +120,33 @@ def _add_timeout(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=_seconds, default=5, help="seconds to wait for an answer")
 
 
-def _top(address: str, as_json: bool, interval: float, timeout: float) -> int:
+def _top(address: str, globs: list[str], as_json: bool, interval: float, timeout: float) -> int:
     with extra("cli"):
         from oxcart._cli.top import top
 
-    top(address, timeout, interval, as_json)
+    top(address, globs, timeout, interval, as_json)
     return 0
 
 
-def _doctor(address: str | None, timeout: float) -> int:
-    has_failed = False
-    for finding in chain(
-        check_host(timeout), () if address is None else check_link(address, timeout)
-    ):
+def _doctor(address: str | None, globs: list[str], timeout: float) -> int:
+    is_well = _report(check_host(timeout))
+    if address is not None:
+        is_linked = _report(check_link(address, timeout))
+        is_well &= is_linked and (not globs or _report(check_fleet(address, globs, timeout)))
+    return int(not is_well)
+
+
+def _report(findings: Iterable[Finding]) -> bool:
+    """Prints each as it comes, and says whether none has failed."""
+    is_well = True
+    for finding in findings:
         print(finding, flush=True)
-        has_failed |= finding.verdict == "FAIL"
-    return int(has_failed)
+        is_well &= finding.verdict != "FAIL"
+    return is_well
 
 
-def _trace(address: str, others: list[str], seconds: float, output: Path, timeout: float) -> int:
-    record(address, others, seconds, output, timeout)
+def _trace(address: str, globs: list[str], seconds: float, output: Path, timeout: float) -> int:
+    record(address, globs, seconds, output, timeout)
     print(f"The trace is in {output}. Open it at https://ui.perfetto.dev")
     return 0
 

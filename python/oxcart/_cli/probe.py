@@ -2,8 +2,9 @@
 
 import logging
 import secrets
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
@@ -28,6 +29,10 @@ class Dialling:
     endpoint: str
     peer: bytes
 
+    @property
+    def name(self) -> str:
+        return self.peer.decode(errors="backslashreplace")
+
 
 class Probe:
     """It follows the address: if another peer comes to listen there, that one is asked."""
@@ -40,12 +45,21 @@ class Probe:
         name = f"oxcart-{command}-{secrets.token_hex(4)}"
         # It serves nothing, so it may ask any peer that admits it.
         self.peer = Peer(name, timeout=timeout, transport=transport, insecure=True)
+        self._folders = ExitStack()
         logging.getLogger("oxcart").addFilter(self._is_news)
         try:
             self.peer.connect(address)
         except BaseException:
             self.close()
             raise
+
+    def listen(self) -> None:
+        """Lets peers of this host dial the probe, if they do not listen themselves."""
+        if self.peer._has_token():
+            self.peer.listen()
+        else:  # It would admit other users, and tell them the names of the peers that it asks.
+            folder = self._folders.enter_context(tempfile.TemporaryDirectory(prefix="oxcart-"))
+            self.peer.listen(f"unix://{folder}/socket")
 
     def dialling(self) -> Dialling:
         """Waits for the first attempt to end, or for the timeout."""
@@ -71,8 +85,11 @@ class Probe:
             raise Error(f"cannot call the peer {dialling.peer!r}: its name is not UTF-8") from None
 
     def stats(self) -> Stats:
-        """Those of the other peer, with the link to this one and its bytes left out."""
-        stats: Stats = self._ask(STATS)
+        """Those of the other peer."""
+        return self.without_own_link(self._ask(STATS))
+
+    def without_own_link(self, stats: Stats) -> Stats:
+        """Leaves out another peer's link to this one, and its bytes."""
         if own := stats["links"].pop(self.peer.name, None):
             for key in ("bytes_sent", "bytes_received"):
                 stats[key] -= own[key]
@@ -80,6 +97,7 @@ class Probe:
 
     def close(self) -> None:
         self.peer.close()
+        self._folders.close()
         logging.getLogger("oxcart").removeFilter(self._is_news)
 
     def __enter__(self) -> Self:

@@ -19,7 +19,7 @@ def record(address: str, patterns: list[str], seconds: float, output: Path, time
                 raise ValueError(f"{stats['name']!r} has no link to a peer {pattern!r}")
             names += matches
         if patterns:
-            probe.peer.listen()  # So that neighbours on this host can dial, if they do not listen.
+            probe.listen()
         with trace(probe.peer, output, others=names):
             print(f"Recording for {seconds:g} s.", flush=True)
             deadline = time.monotonic() + seconds

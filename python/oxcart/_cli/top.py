@@ -7,45 +7,80 @@ import sys
 import termios
 import time
 import tty
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.text import Text
 
+from oxcart._cli.fleet import Fleet, Sample
 from oxcart._cli.interval import Interval
-from oxcart._cli.probe import Probe
-from oxcart._cli.view import draw
+from oxcart._cli.probe import Probe, Stats
+from oxcart._cli.view import draw, draw_fleet
 from oxcart._errors import Error
 
+# Draws a screen of this width and height.
+_Screen = Callable[[int, int], list[Text]]
+# Seconds for which a screen waits for a fleet's answers. Later ones are on the next.
+_ANSWERS_WITHIN = 0.25
 
-def top(address: str, timeout: float, interval: float, as_json: bool) -> None:
+
+def top(address: str, globs: Sequence[str], timeout: float, interval: float, as_json: bool) -> None:
     """Draws until it is stopped. Without a terminal it draws one interval."""
     with Probe("top", address, timeout, "tcp") as probe:
-        first = probe.stats()
-        console = Console()
+        fleet = Fleet(probe, globs) if globs else None
         if as_json:
-            print(json.dumps(first, indent=2))
-        elif console.is_terminal and not console.is_dumb_terminal:
-            _follow(probe, Interval.of_peer({}, first), interval, console)
-        else:
+            print(json.dumps(_fleet_stats(fleet) if fleet else probe.stats(), indent=2))
+            return
+        console = Console()
+        is_live = console.is_terminal and not console.is_dumb_terminal
+        screens = _of_fleet(fleet, probe, is_live) if fleet else _of_peer(probe, is_live)
+        screen = next(screens)
+        if not is_live:
             time.sleep(interval)
-            shown = Interval.of_peer(first, probe.stats())
-            for line in draw(shown, probe.address, "", console.width, sys.maxsize):
+            for line in next(screens)(console.width, sys.maxsize):
                 print(line.plain.rstrip())
+            return
+        with _single_keys(), Live(console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(Group(*screen(*console.size)), refresh=True)
+                if _is_quit_within(interval):
+                    return
+                screen = next(screens)
 
 
-def _follow(probe: Probe, shown: Interval, interval: float, console: Console) -> None:
-    staleness = ""
-    with _single_keys(), Live(console=console, screen=True, auto_refresh=False) as live:
-        while True:
-            live.update(Group(*draw(shown, probe.address, staleness, *console.size)), refresh=True)
-            if _is_quit_within(interval):
-                return
-            try:
-                shown, staleness = Interval.of_peer(shown.now, probe.stats()), ""
-            except Error as error:
-                staleness = f"stale: {error}"
+def _of_peer(probe: Probe, is_live: bool) -> Iterator[_Screen]:
+    shown, staleness = Interval.of_peer({}, probe.stats()), ""
+    while True:
+        yield partial(draw, shown, probe.address, staleness)
+        try:
+            shown, staleness = Interval.of_peer(shown.now, probe.stats()), ""
+        except Error as error:
+            if not is_live:
+                raise
+            staleness = f"stale: {error}"
+
+
+def _of_fleet(fleet: Fleet, probe: Probe, is_live: bool) -> Iterator[_Screen]:
+    title = f"{' '.join(fleet.globs)} through {probe.address}"
+    while True:
+        sample = fleet.sample(_ANSWERS_WITHIN) if is_live else _whole_sample(fleet)
+        yield partial(draw_fleet, sample, title, fleet.lack(sample))
+
+
+def _whole_sample(fleet: Fleet) -> Sample:
+    sample = fleet.sample()
+    if lack := fleet.lack(sample):
+        raise ValueError(lack)
+    return sample
+
+
+def _fleet_stats(fleet: Fleet) -> dict[str, Stats]:
+    sample = _whole_sample(fleet)
+    answers = {name: interval.now for name, interval in sample.intervals.items()}
+    return answers | {name: {"error": problem} for name, problem in sample.problems.items()}
 
 
 @contextmanager

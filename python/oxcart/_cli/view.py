@@ -1,62 +1,38 @@
-"""Draws an interval of a peer's life. It fits 80 columns, and gives more to names."""
+"""Draws an interval of a peer's life, or of a fleet's."""
 
-from collections.abc import Sequence
+import re
 
-from rich.cells import cell_len
 from rich.text import Text
 
 from oxcart._cli import text
-from oxcart._cli.interval import OUTCOMES, Interval, percentile
+from oxcart._cli.fleet import Sample
+from oxcart._cli.interval import OUTCOMES, Interval, Total, percentile
+from oxcart._cli.table import Table, lay_out
 
 _NOTHING = "-"
-_NARROWEST_NAME = 8
-
-
-class _Table:
-    """A column of names, and then figures. Widths are fixed, so that nothing jumps."""
-
-    def __init__(self, title: str, *columns: tuple[str, int]) -> None:
-        self._title = title
-        self._columns = columns
-        self.rows: list[tuple[str, Sequence[str], str]] = []
-
-    def add(self, name: str, *cells: str, style: str = "") -> None:
-        self.rows.append((text.printable(name), cells, style))
-
-    def lines(self, width: int, most_rows: int) -> list[Text]:
-        room = width - sum(abs(column_width) + 1 for _, column_width in self._columns)
-        longest = max(cell_len(name) for name, _, _ in [(self._title, (), ""), *self.rows])
-        name_width = max(min(room, max(longest, 80 - (width - room))), _NARROWEST_NAME)
-        shown = self.rows if len(self.rows) <= most_rows else self.rows[: most_rows - 1]
-        heading = self._title, [heading for heading, _ in self._columns], "reverse"
-        lines = [self._line(name_width, *row) for row in (heading, *shown)]
-        if hidden := len(self.rows) - len(shown):
-            lines.append(Text(f"and {hidden} more", "dim"))
-        return [Text(), *lines]
-
-    def _line(self, name_width: int, name: str, cells: Sequence[str], style: str) -> Text:
-        line = Text(name, style)
-        line.truncate(name_width, overflow="ellipsis", pad=True)
-        for cell, (_, width) in zip(cells, self._columns, strict=True):
-            line.append(" " + (cell.rjust(width) if width > 0 else cell.ljust(-width)))
-        return line
 
 
 def draw(peer: Interval, address: str, staleness: str, width: int, height: int) -> list[Text]:
     """`staleness` says why the interval is not the latest, if it is not."""
-    kinds = _functions, _not_served, _batches, _sessions, _streams, _replays, _outgoing, _links
-    tables = [table for kind in kinds if (table := kind(peer)).rows]
-    lines = _summary(peer, address, staleness)
-    left = height - len(lines) - 2 * len(tables)
-    shares = {}
-    for index, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
-        shares[table] = min(len(table.rows), max(left // (len(tables) - index), 1))
-        left -= shares[table]
-    for table in tables:
-        lines += table.lines(width, shares[table])
-    for line in lines:
-        line.truncate(width, overflow="ellipsis")
-    return lines
+    tables = [*_work(peer), _links(peer)]
+    return lay_out(_summary(peer, address, staleness), tables, width, height)
+
+
+def draw_fleet(sample: Sample, title: str, lack: str, width: int, height: int) -> list[Text]:
+    """`lack` names a glob that has no match, if there is one."""
+    total = Total.of(sample.intervals.values())
+    totals = (
+        f"peers {len(sample.intervals) + len(sample.problems)}"
+        f"   not answering {len(sample.problems)}   {_traffic(total)}"
+    )
+    status = Text(text.printable(lack), "bold red") if lack else Text(totals)
+    summary = [Text(text.printable(title), "bold"), status]
+    return lay_out(summary, [_members(sample), *_work(total)], width, height)
+
+
+def _work(peer: Interval) -> list[Table]:
+    kinds = _functions, _not_served, _batches, _sessions, _streams, _replays, _topics, _outgoing
+    return [kind(peer) for kind in kinds]
 
 
 def _summary(peer: Interval, address: str, staleness: str) -> list[Text]:
@@ -68,15 +44,52 @@ def _summary(peer: Interval, address: str, staleness: str) -> list[Text]:
         return [title, Text(text.printable(staleness), "bold red")]
     totals = (
         f"functions {len(peer.now['functions'])}   links {len(peer.now['links'])}"
-        f"   in {text.size(peer.rate('bytes_received'))}/s"
-        f"   out {text.size(peer.rate('bytes_sent'))}/s"
-        f"   over the last {text.duration(peer.seconds)}"
+        f"   {_traffic(peer)}   over the last {text.duration(peer.seconds)}"
     )
     return [title, Text(totals)]
 
 
-def _functions(peer: Interval) -> _Table:
-    table = _Table(
+def _traffic(peer: Interval) -> str:
+    received, sent = (text.size(peer.rate(key)) for key in ("bytes_received", "bytes_sent"))
+    return f"in {received}/s   out {sent}/s"
+
+
+def _members(sample: Sample) -> Table:
+    table = Table(
+        "PEER",
+        *(("UP", 6), ("LINKS", 5), ("CALLS/S", 7), ("ERR/S", 5), ("QUEUED", 6), ("RUNNING", 9)),
+        ("RUN p50/p99", 13),
+    )
+    for name in sorted(sample.problems, key=_by_number):
+        table.add_problem(name, sample.problems[name])
+    idle = Interval({}, {"queued": 0, "running": 0, "running_seconds": 0}, 0)
+    work = {
+        name: Total.of([idle, *sample.intervals[name].parts("functions").values()])
+        for name in sorted(sample.intervals, key=_by_number)
+    }
+    for name in sorted(work, key=lambda name: _urgency(work[name])[:2], reverse=True):
+        peer, functions = sample.intervals[name].now, work[name]
+        table.add(
+            name,
+            text.duration(peer["uptime_seconds"]),
+            text.count(len(peer["links"])),
+            text.count(functions.rate("calls")),
+            text.count(functions.rate("errors")),
+            text.count(functions.now["queued"]),
+            _running(functions),
+            _times(functions, "run_seconds"),
+            style=_style(functions),
+        )
+    return table
+
+
+def _by_number(name: str) -> list[str]:
+    """Puts model-2 before model-10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _functions(peer: Interval) -> Table:
+    table = Table(
         "FUNCTION",
         *(("CALLS/S", 7), ("ERR/S", 5), ("ERRORS", 6), ("QUEUED", 6), ("RUNNING", 9)),
         *(("QUEUE p50/p99", 14), ("RUN p50/p99", 13)),
@@ -84,20 +97,27 @@ def _functions(peer: Interval) -> _Table:
     functions = peer.parts("functions")
     for name in sorted(functions, key=lambda name: _urgency(functions[name]), reverse=True):
         function = functions[name]
-        running, age = text.count(function.now["running"]), function.now["running_seconds"]
-        is_slow = _is_slow(function)
         table.add(
             name,
             text.count(function.rate("calls")),
             text.count(function.rate("errors")),
             text.count(function.now["errors"]),
             text.count(function.now["queued"]),
-            f"{running} {text.duration(age)}" if is_slow else running,
+            _running(function),
             _times(function, "queue_seconds"),
             _times(function, "run_seconds"),
-            style="red" if _is_failing(function) else "yellow" if is_slow else "",
+            style=_style(function),
         )
     return table
+
+
+def _running(function: Interval) -> str:
+    running, age = text.count(function.now["running"]), function.now["running_seconds"]
+    return f"{running} {text.duration(age)}" if _is_slow(function) else running
+
+
+def _style(function: Interval) -> str:
+    return "red" if _is_failing(function) else "yellow" if _is_slow(function) else ""
 
 
 def _urgency(function: Interval) -> tuple[bool, ...]:
@@ -122,8 +142,8 @@ def _times(function: Interval, key: str) -> str:
     return "/".join(text.duration(time) for time in times if time is not None) or _NOTHING
 
 
-def _not_served(peer: Interval) -> _Table:
-    table = _Table(
+def _not_served(peer: Interval) -> Table:
+    table = Table(
         "NOT SERVED BY", ("EXPIRED/S", 9), ("EXPIRED", 7), ("CANCELLED", 9), ("REFUSED", 7)
     )
     for name, function in peer.parts("functions").items():
@@ -133,8 +153,8 @@ def _not_served(peer: Interval) -> _Table:
     return table
 
 
-def _outgoing(peer: Interval) -> _Table:
-    table = _Table(
+def _outgoing(peer: Interval) -> Table:
+    table = Table(
         "CALLS TO",
         *(("OK/S", 6), ("FAILED", 6), ("TIMED OUT", 9), ("CANCELLED", 9), ("LOST", 5)),
         *(("REFUSED", 7), ("TIME p50/p99", 13)),
@@ -149,8 +169,8 @@ def _outgoing(peer: Interval) -> _Table:
     return table
 
 
-def _batches(peer: Interval) -> _Table:
-    table = _Table(
+def _batches(peer: Interval) -> Table:
+    table = Table(
         "BATCHES OF", ("PER S", 7), ("ROWS mean", 9), ("p50", 5), ("max", 5), (" CLOSED BY", -36)
     )
     for name, function in peer.parts("functions").items():
@@ -173,8 +193,8 @@ def _batches(peer: Interval) -> _Table:
     return table
 
 
-def _sessions(peer: Interval) -> _Table:
-    table = _Table("SESSIONS OF", ("OPEN", 7), ("CLOSED", 7), ("LOST", 7), ("IDLE", 7))
+def _sessions(peer: Interval) -> Table:
+    table = Table("SESSIONS OF", ("OPEN", 7), ("CLOSED", 7), ("LOST", 7), ("IDLE", 7))
     for name, function in peer.parts("functions").items():
         ended = function.now.get("sessions_ended", {})
         counts = [function.now.get("sessions", 0)]
@@ -184,8 +204,8 @@ def _sessions(peer: Interval) -> _Table:
     return table
 
 
-def _streams(peer: Interval) -> _Table:
-    table = _Table("STREAMS OF", ("OPEN", 7), ("ITEMS/S", 7), ("ITEMS", 7))
+def _streams(peer: Interval) -> Table:
+    table = Table("STREAMS OF", ("OPEN", 7), ("ITEMS/S", 7), ("ITEMS", 7))
     for name, function in peer.parts("functions").items():
         streams, items = (function.now.get(key, 0) for key in ("streams", "items"))
         if streams or items:
@@ -193,22 +213,37 @@ def _streams(peer: Interval) -> _Table:
     return table
 
 
-def _replays(peer: Interval) -> _Table:
-    table = _Table(
+def _replays(peer: Interval) -> Table:
+    table = Table(
         "REPLAY OF",
         *(("ITEMS", 7), ("CAPACITY", 8), ("ADDED/S", 8), ("DRAWN/S", 8)),
         *(("UPDATED/S", 9), ("IGNORED/S", 9)),
     )
     for name, function in peer.parts("functions").items():
         if now := function.now.get("replay"):
-            replay = Interval(function.before.get("replay", {}), now, peer.seconds)
-            rates = map(replay.rate, ("inserted", "sampled", "updated", "ignored"))
+            rates = map(function.part("replay").rate, ("inserted", "sampled", "updated", "ignored"))
             table.add(name, *map(text.count, (now["size"], now["capacity"], *rates)))
     return table
 
 
-def _links(peer: Interval) -> _Table:
-    table = _Table(
+def _topics(peer: Interval) -> Table:
+    table = Table(
+        "TOPIC",
+        *(("PUBLISHED/S", 11), ("RECEIVED/S", 10), ("BYTES/S in", 10), ("out", 6)),
+        *(("HOSTS", 5), ("RELAY FAILURES", 14)),
+    )
+    for name, topic in peer.parts("topics").items():
+        table.add(
+            name,
+            *(text.count(topic.rate(key)) for key in ("published", "received")),
+            *(text.size(topic.rate(key)) for key in ("bytes_fetched", "bytes_served")),
+            *(text.count(topic.now[key]) for key in ("hosts", "relay_failures")),
+        )
+    return table
+
+
+def _links(peer: Interval) -> Table:
+    table = Table(
         "PEER",
         *(("LINK", 5), ("CALLS/S in", 10), ("out", 5), ("BYTES/S in", 10), ("out", 6)),
         *(("AWAITED", 7), ("RESUMES", 7)),
