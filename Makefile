@@ -32,7 +32,7 @@ CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.
 TORCH = $(shell $(BIN)/python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 
 .PHONY: build wheels demo bench rivals counters test test-cpp test-sanitizers test-python install-matrix gpu-check \
-        gpu-kit cpp-example simulate chaos elastic relay launchers crowd soak limits \
+        gpu-kit cpp-example simulate chaos elastic relay launchers crowd soak limits kills \
         fuzz lint lint-python lint-cpp format clean build-packages configure-tests \
         build-sanitizers system-packages set-up compat
 .NOTPARALLEL:
@@ -115,7 +115,7 @@ fuzz: $(VENV)/.package
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/fuzz $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # Trials, which are too long for CI. TRIAL_OPTIONS=--help lists the options of each.
-crowd soak limits: build
+crowd soak limits kills: build
 	$(BIN)/python tests/trials/$@.py $(TRIAL_OPTIONS)
 
 # A user namespace lets anyone make network namespaces.

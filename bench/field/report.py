@@ -13,9 +13,9 @@ from bench.workloads import BULK_BYTES
 # For each system and workload, an outcome of each round up to the first that failed.
 Results = dict[str, dict[str, list[Outcome]]]
 
-_UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us", "learn": "s"}
+_UNITS = {"noop": "us", "step": "us", "bulk": "GB/s", "envs": "us", "restart": "ms", "learn": "s"}
 _UNITS |= dict.fromkeys(STREAMS, "items/s") | dict.fromkeys(COLLECTING, "steps/s")
-_BASES = {"envs": "gym-sync", "learn": "sb3"} | dict.fromkeys(COLLECTING, "loop")
+_BASES = {"envs": "gym-sync", "restart": "ray", "learn": "sb3"} | dict.fromkeys(COLLECTING, "loop")
 _LIMITS = {"oxcart": "memcpy", "oxcart-tcp": "raw-tcp"}
 _STREAMING_RIVALS = ["ray-serve", "litserve"]
 
@@ -29,7 +29,12 @@ def _base(workload: str) -> str:
 
 
 def _figure(workload: str, seconds: float) -> float:
-    in_units = {"s": seconds, "us": 1e6 * seconds, "GB/s": BULK_BYTES / 1e9 / seconds}
+    in_units = {
+        "s": seconds,
+        "ms": 1e3 * seconds,
+        "us": 1e6 * seconds,
+        "GB/s": BULK_BYTES / 1e9 / seconds,
+    }
     return in_units.get(_unit(workload), 1 / seconds)
 
 
@@ -131,8 +136,8 @@ def render(summary: dict[str, Any]) -> str:
             limits.append(f"By seed, {name} learns in {said} s.")
     title = (
         f"Medians of {summary['rounds']} round(s) on {summary['cores']} core(s). In brackets: "
-        "times as fast, within a round, as zmq for calls, gym-sync for envs, loop for collecting "
-        "and sb3 for learning."
+        "times as fast, within a round, as zmq for calls, gym-sync for envs, ray for restarts, "
+        "loop for collecting and sb3 for learning."
     )
     sections = [
         [title] if ran else [],

@@ -14,7 +14,7 @@ CALLS = UNBATCHED + BATCHED
 STREAMS = ("generators", "steps")
 COLLECTING = ("cartpole", "arrays")
 TRAINING = (*COLLECTING, "learn")
-WORKLOADS = (*CALLS, *STREAMS, "envs", *TRAINING)
+WORKLOADS = (*CALLS, *STREAMS, "envs", "restart", *TRAINING)
 
 # Takes a workload and the seconds to spend, and returns the seconds of one operation.
 Runner = Callable[[str, float], float]
@@ -53,8 +53,8 @@ _ROWS: list[tuple[Any, ...]] = [
         "oxcart",
         "oxcart_peers:default",
         "oxcart",
-        (*CALLS, *STREAMS, "envs"),
-        "defaults; envs on two workers",
+        (*CALLS, *STREAMS, "envs", "restart"),
+        "defaults; envs on two workers; restarts with retries",
     ),
     ("zmq", "zeromq:tcp", "pyzmq", CALLS, "TCP, pickle 5, a loop that batches what has arrived"),
     ("oxcart-tcp", "oxcart_peers:tcp", "oxcart", CALLS + STREAMS, 'transport="tcp"'),
@@ -63,7 +63,13 @@ _ROWS: list[tuple[Any, ...]] = [
     ("torch-rpc", "torch_rpc:start", "torch", CALLS, "TensorPipe; batches by async_execution"),
     ("portal", "portal_rpc:start", "portal", CALLS, "Server; full batches by BatchServer"),
     ("monarch", "monarch_actors:start", "torchmonarch", UNBATCHED, "one actor; it has no batcher"),
-    ("ray", "ray_actors:plain", "ray", UNBATCHED, "one actor, no task events; it has no batcher"),
+    (
+        "ray",
+        "ray_actors:plain",
+        "ray",
+        (*UNBATCHED, "restart"),
+        "one actor, no task events; it has no batcher; max_restarts with max_task_retries",
+    ),
     ("ray-compiled", "ray_actors:compiled", "ray", UNBATCHED, "that actor in a compiled graph"),
     (
         "ray-serve",

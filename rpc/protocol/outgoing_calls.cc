@@ -149,7 +149,9 @@ void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> err
   Route& route = outgoing.route->second;
   route.last_progress = now;
   if (error == ErrorKind::kMoved) return;
-  error ? route.health.on_failure(now) : route.health.on_success();
+  // A refusal only shows a load, which the answer reports.
+  if (error != ErrorKind::kOverloaded)
+    error ? route.health.on_failure(now) : route.health.on_success();
   if (route.stats == nullptr) return;
   if (outgoing.items == 0) route.stats->latency.add(now - outgoing.start);
   if (error) return count_error(*route.stats, *error);

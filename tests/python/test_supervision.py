@@ -120,6 +120,18 @@ def test_a_busy_replica_is_passed_over(tmp_path):
             kill(pid)
 
 
+def test_a_call_is_refused_once_every_replica_has_max_queued_waiting(tmp_path):
+    with oxcart.spawn(Worker, args=(tmp_path,), replicas=2, max_queued=1) as model:
+        held = model.hold.all()
+        eventually(lambda: (tmp_path / "hold").exists() and (tmp_path / "hold").read_text() == "xx")
+        waiting = [model.who.submit(), model.who.submit()]
+        with pytest.raises(oxcart.Overloaded, match="max_queued"):
+            model.who()
+        assert not any(future.done() for future in [*held.values(), *waiting])
+        for pid in pids_of(model):
+            kill(pid)
+
+
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_death_names_its_cause_and_the_replica_is_made_again(transport, caplog):
     exits = queue.SimpleQueue()

@@ -1,12 +1,13 @@
 """Oxcart, with default settings."""
 
 import asyncio
+import math
 from functools import partial
 
 import oxcart
 from bench import workloads
 from bench.contenders import OxcartClient, Transport, serve_oxcart
-from bench.field import streams
+from bench.field import restarts, streams
 from bench.field.roster import STREAMS, Runner
 from bench.field.service import Service, fork_server
 
@@ -29,6 +30,9 @@ def default() -> Runner:
     service = _service("auto")
 
     def run(workload: str, budget: float) -> float:
+        if workload == "restart":
+            with oxcart.spawn(restarts.make_class(), restarts=math.inf, retries=math.inf) as actor:
+                return restarts.seconds_per_restart(actor.pid)
         if workload != "envs":
             return service(workload, budget)
         with oxcart.EnvPool("CartPole-v1", workloads.ENVS, num_workers=2) as pool:

@@ -10,6 +10,7 @@ from ray.dag import InputNode
 from torch import Tensor
 
 from bench import functions, workloads
+from bench.field import restarts
 from bench.field.roster import Runner
 from bench.field.service import Service
 from bench.field.systems import ray_cluster
@@ -45,7 +46,16 @@ def _actor() -> Any:
 
 def plain() -> Runner:
     actor = _actor()
-    return Service(lambda: _Client(actor.run.remote))
+    service = Service(lambda: _Client(actor.run.remote))
+
+    def run(workload: str, budget: float) -> float:
+        if workload != "restart":
+            return service(workload, budget)
+        options = {"max_restarts": -1, "max_task_retries": -1, "enable_task_events": False}
+        supervised = ray.remote(**options)(restarts.make_class()).remote()
+        return restarts.seconds_per_restart(lambda: ray.get(supervised.pid.remote()))
+
+    return run
 
 
 def compiled() -> Runner:

@@ -1,6 +1,5 @@
 """`spawn`, and the handle that it returns."""
 
-import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -45,6 +44,7 @@ def spawn(
     restarts: float = 0,
     retries: float = 0,
     on_exit: Callable[[Exit], object] | None = None,
+    max_queued: int | None = None,
     **peer_options: Any,
 ) -> Actor:
     """Starts `cls(*args, **kwargs)` as an actor in a new process, and returns once it is ready.
@@ -56,13 +56,14 @@ def spawn(
     restarts: how often each is made again if it dies. It may be `math.inf`.
     retries: how often a call that may have run in one that died is sent again.
     on_exit: is called, on another thread, with an Exit for each process that ends unasked.
+    max_queued: a replica refuses calls, with Overloaded, while so many wait for it.
     peer_options: go to the actor's peer, and to the one that calls it.
     """
     _checks.function("cls", cls)
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
-    restarts = restarts if restarts == math.inf else _checks.integer("restarts", restarts, 0)
-    retries = _checks.retries(retries)
+    restarts, retries = _checks.repeats("restarts", restarts), _checks.repeats("retries", retries)
+    max_queued = _checks.limit("max_queued", max_queued)
     if on_exit is not None:
         _checks.function("on_exit", on_exit)
     name = _random_name(cls) if name is None else name
@@ -74,8 +75,8 @@ def spawn(
 
     def pickle_setup() -> bytes:
         known = _classes(), pickle_env_specs(), Settings(with_threads=True)
-        is_replaceable = restarts > 0 or replicas > 1
-        setup = Setup(cls, tuple(args), dict(kwargs or {}), peer_options, is_replaceable, *known)
+        serving = peer_options, max_queued, restarts > 0 or replicas > 1
+        setup = Setup(cls, tuple(args), dict(kwargs or {}), *serving, *known)
         return dumps("the actor's class or its arguments", setup)
 
     launcher = Launcher(run_actor)

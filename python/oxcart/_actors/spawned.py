@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     peer_options: dict[str, Any]
+    max_queued: int | None
     is_replaceable: bool  # It ends when its peer closes, so that its calls go elsewhere.
     registrations: list[bytes]  # Each is pickled, with the qualified name of its class.
     env_specs: list[bytes]
@@ -91,14 +92,14 @@ def _start(setup: Setup, name: str) -> tuple[str, Callable[[], None]]:
     make = partial(setup.cls, *setup.args, **setup.kwargs)
     _actor = loop.construct(make, inside=has_async_methods(make.func))
     if isinstance(_actor, Replay):
-        _peer.expose(_actor)
+        _peer.expose(_actor, max_queued=setup.max_queued)
         _actor = object()  # The peer serves the replay, and keeps it.
     methods = define_methods(_actor)  # There may be none: its constructor may define functions.
     if loop.is_needed or any(method.is_async for method in methods):
-        _peer._expose_on(loop, methods)
+        _peer._expose_on(loop, methods, setup.max_queued)
         serve = loop.run
     else:
-        serve = _peer._expose_here(methods)
+        serve = _peer._expose_here(methods, setup.max_queued)
     return _peer.listen(), serve
 
 

@@ -72,7 +72,7 @@ class Supervisor:
         caller: Caller,
         group: str,
         names: list[str],
-        restarts: float,
+        restarts: int,
         on_exit: Callable[[Exit], object] | None,
     ) -> None:
         self.peer, self.group = caller.peer, group

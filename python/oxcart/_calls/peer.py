@@ -224,7 +224,7 @@ class Peer(_core.Peer):
             _checks.instance("a peer's name", to, str),
             None if timeout is None else _checks.seconds("timeout", timeout),
             _checks.integer("priority", priority, -(2**31), 2**31 - 1),
-            _checks.retries(retries),
+            _checks.repeats("retries", retries),
         )
 
     def members(self, glob: str, *, at_least: int = 0, timeout: float | None = None) -> list[str]:

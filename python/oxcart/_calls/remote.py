@@ -17,6 +17,7 @@ class Remote:
     ) -> None:
         self._peer = peer
         self._to = to
+        self._timeout = timeout
         self._options = timeout, priority, retries
 
     def __getitem__(self, name: str) -> _core.RemoteFunction:
