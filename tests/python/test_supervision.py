@@ -64,10 +64,10 @@ def make_worker_class():
             return oxcart.current_peer().members(glob)
 
         @oxcart.batched(state=oxcart.State({"n": np.zeros(())}))
-        def step(self, dies, state):
+        def step(self, state, dies):
             if dies:
                 os._exit(4)
-            return 0, state
+            return state, 0
 
         def _count(self, name):
             with open(self.folder / name, "a") as file:
