@@ -1,10 +1,12 @@
 """Replicas and restarts of actors. They import no torch, so that each starts in a moment."""
 
 import asyncio
+import gc
 import logging
 import math
 import os
 import queue
+import re
 import signal
 import threading
 import time
@@ -243,11 +245,11 @@ def test_a_failing_constructor_backs_off_and_its_traceback_reaches_the_caller(tm
         (1, False),
     ]
     assert len({each.pid for each in exits}) == 4
-    assert pauses_in(caplog) == ["0", "0.1", "0.2"]
+    assert pauses_in(caplog) == ["now", "in 0.1 s", "in 0.2 s"]
 
 
 def pauses_in(caplog):
-    return [text.split()[2] for text in caplog.messages if text.startswith("restarting in")]
+    return re.findall(r"restarting (.*?), since", caplog.text)
 
 
 def test_a_replica_that_answers_between_deaths_comes_back_at_once(caplog):
@@ -255,7 +257,7 @@ def test_a_replica_that_answers_between_deaths_comes_back_at_once(caplog):
         for _ in range(4):
             kill(actor.who()[1])
         actor.who()
-    assert pauses_in(caplog) == ["0"] * 4
+    assert pauses_in(caplog) == ["now"] * 4
 
 
 def test_a_call_that_waits_for_a_failing_constructor_times_out_with_its_traceback(tmp_path):
@@ -286,6 +288,25 @@ def test_leaving_the_block_ends_a_pause_and_the_calls_that_wait(tmp_path, monkey
     assert type(waiting.exception(PATIENCE)) is oxcart.Cancelled
     eventually(lambda: "oxcart-restart" not in [each.name for each in threading.enumerate()])
     assert len(exits) == 2
+
+
+def test_leaving_the_block_during_a_restart_leaves_no_process_or_descriptor(tmp_path):
+    def make():
+        if (tmp_path / "slow").exists():
+            (tmp_path / f"pid-{os.getpid()}").touch()
+            time.sleep(600)
+        return Worker()
+
+    gc.collect()
+    descriptors = set(os.listdir("/proc/self/fd"))
+    with oxcart.spawn(make, replicas=3, restarts=math.inf) as model:
+        (tmp_path / "slow").touch()
+        for pid in pids_of(model):
+            kill(pid)
+        eventually(lambda: len(list(tmp_path.glob("pid-*"))) == 3)
+    assert not any(is_running(int(path.name[4:])) for path in tmp_path.glob("pid-*"))
+    del model
+    eventually(lambda: gc.collect() >= 0 and len(os.listdir("/proc/self/fd")) <= len(descriptors))
 
 
 def test_one_failing_constructor_at_the_start_leaves_no_replica(tmp_path):

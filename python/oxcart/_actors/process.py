@@ -15,6 +15,8 @@ _CLEANUP_GRACE = 60.0  # For its finalizers and exit handlers, which may be savi
 
 
 class ActorProcess:
+    """Its channel closes only when it is dropped, since one thread may end it as another reads."""
+
     def __init__(self, launcher: Launcher, name: str) -> None:
         self.name = name
         self.address: str | None = None  # It has one once its constructor has returned.
@@ -41,11 +43,7 @@ class ActorProcess:
             if not self.child.wait(_CLEANUP_GRACE):
                 logger.warning("an actor is killed, since its exit took over %g s", _CLEANUP_GRACE)
         finally:
-            self.kill()
-
-    def kill(self) -> None:
-        self.child.kill()
-        self._channel.close()
+            self.child.kill()
 
     def _read_answer(self) -> None:
         answer = None

@@ -1,6 +1,7 @@
 """Keeps an actor's replicas running, and tells the peer that calls them how each one ends."""
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -126,8 +127,8 @@ class Supervisor:
             for name in {self.group, *(replica.name for replica in self._replicas)}:
                 _core.report_end(self.peer, name, f"the actor {name!r} is closed", False)
         for replica in self._replicas:
-            if replica.process:
-                replica.process.ask_to_end()
+            if process := replica.process:
+                process.ask_to_end()
 
     def end(self) -> None:
         try:
@@ -137,12 +138,13 @@ class Supervisor:
         try:
             self.ask_to_end()
             for replica in self._replicas:
-                if replica.process and replica.is_live:
-                    replica.process.end()
+                if (process := replica.process) and replica.is_live:
+                    process.end()
         finally:
             for replica in self._replicas:
-                if replica.process:
-                    replica.process.kill()
+                process, replica.process = replica.process, None
+                if process:
+                    process.child.kill()
             self._make = None
             self._caller.release()
 
@@ -172,7 +174,6 @@ class Supervisor:
         name = replica.name
         process: ActorProcess | None = dead
         reason = f"the actor {name!r} {dead.child.wait()}"
-        dead.kill()  # It closes the channel.
         try:
             while self._report(replica, process, reason):
                 process = None
@@ -181,8 +182,6 @@ class Supervisor:
                     wait_until_ready([process])
                 except (RemoteError, PeerLost, OSError) as error:
                     reason = f"the actor {name!r} could not be made again: {error}"
-                    if process:
-                        process.kill()
                     continue
                 self._link(replica, process)
                 when_ended(process.child, partial(self._on_death, replica, process))
@@ -214,9 +213,13 @@ class Supervisor:
         replica.pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
 
         pid, returncode = (process.child.pid, process.child.returncode) if process else (None, None)
-        if returncode != 0 or will_restart:  # There may be no call that reports it.
-            logger.warning("%s%s", f"restarting in {pause:g} s, since " * will_restart, reason)
-        if not will_restart:
+        # There may be no call that reports it.
+        level = logging.INFO if returncode == 0 and not pause else logging.WARNING
+        if will_restart:
+            when = f"in {pause:g} s" if pause else "now"
+            logger.log(level, "restarting %s, since %s", when, reason)
+        else:
+            logger.log(level, "%s", reason)
             self._give_up(replica, reason)
         if self._on_exit:
             self._call_back(Exit(replica.name, pid, returncode, will_restart, reason))
@@ -224,7 +227,7 @@ class Supervisor:
 
     def _give_up(self, replica: _Replica, reason: str) -> None:
         _core.report_end(self.peer, replica.name, reason, True)
-        replica.is_lost = True
+        replica.is_lost, replica.process = True, None
         if all(each.is_lost for each in self._replicas):
             _core.report_end(self.peer, self.group, reason, True)
             self._make = None
