@@ -25,6 +25,7 @@ def make_net() -> torch.nn.Module:
 
 class Model:
     def __init__(self, front_address: str) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The front ends it, once that has drained.
         torch.set_num_threads(1)
         peer = oxcart.current_peer()
         peer.connect(front_address)
@@ -32,7 +33,7 @@ class Model:
         self.weights = peer.subscribe("front", "weights")
         self.weights.load_into(self.net, timeout=60)
         self.net(torch.zeros(1, FEATURES))  # So that no caller pays for the first run.
-        signal.signal(signal.SIGTERM, lambda *_: peer.close(drain=20))
+        signal.signal(signal.SIGHUP, lambda *_: peer.close(drain=20))
 
     def version(self) -> int | None:
         return self.weights.load_into(self.net)
@@ -100,10 +101,12 @@ def add_controls(
 def serve(checkpoint: str | None, port: int, replicas: int, timeout: float) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with oxcart.Peer("front") as front:
+        address = front.listen()
+        print(f"To watch the replicas, run: oxcart top {address} 'model-*'", flush=True)
         publish(front, checkpoint)
         with oxcart.spawn(
             Model,
-            args=(front.listen(),),
+            args=(address,),
             name="model",
             replicas=replicas,
             restarts=math.inf,

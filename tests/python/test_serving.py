@@ -93,7 +93,7 @@ def test_no_request_fails_through_new_weights_a_kill_and_a_drain(tmp_path, clean
         eventually(lambda: service.get("/versions") == {"model-0": 2, "model-1": 2})
 
         os.kill(first["model-0"], signal.SIGKILL)
-        os.kill(first["model-1"], signal.SIGTERM)
+        os.kill(first["model-1"], signal.SIGHUP)
         eventually(lambda: len({*service.get("/ready").values()} - {*first.values()}) == 2)
         eventually(lambda: service.get("/versions") == {"model-0": 2, "model-1": 2})
 
@@ -104,6 +104,9 @@ def test_no_request_fails_through_new_weights_a_kill_and_a_drain(tmp_path, clean
         assert f"\n{name}{{" in metrics
 
     replicas = service.get("/ready").values()
+    for pid in replicas:  # As systemd does it.
+        os.kill(pid, signal.SIGTERM)
+    assert service.predict() == 2 and list(service.get("/ready").values()) == list(replicas)
     service.process.terminate()
     assert service.process.wait(PATIENCE) == 0
     eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in replicas))
