@@ -62,7 +62,8 @@ rpc::NodeOptions node_options(const PeerOptions& options) {
           .spin = options.spin,
           .limits = options.limits,
           .log = options.log,
-          .lists_functions = true};
+          .lists_functions = true,
+          .readers = 0};
 }
 
 // A function that waits for ever for its batches to fill must be able to get that many calls.

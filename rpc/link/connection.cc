@@ -50,6 +50,13 @@ bool Connection::pump(TimePoint lately) {
   return false;
 }
 
+bool Connection::try_idle() { return !std::exchange(was_used_, false) && !has_unsent() && arm(); }
+
+void Connection::on_activated() {
+  was_used_ = true;
+  stream_->disarm();
+}
+
 void Connection::read_frames(TimePoint lately) {
   std::size_t bytes = 0;
   std::size_t frames = 0;
@@ -57,6 +64,7 @@ void Connection::read_frames(TimePoint lately) {
     const std::size_t count = stream_->read(decoder_->room());
     if (count == 0) break;
     bytes += count;
+    was_used_ = true;
     if (std::optional<Frame> frame = decoder_->advance(count)) {
       ++frames;
       if (frame->header.kind == FrameKind::kRequest) {
@@ -87,6 +95,7 @@ std::size_t Connection::write(std::span<const std::string_view> pieces) {
 bool Connection::defer() {
   if (!is_socket() || Clock::now() - last_write_ >= kShareWritesFor) return false;
   set(needs_flush_, true);
+  poller_.activate(*this);
   return poller_.is_leased();
 }
 
@@ -103,6 +112,7 @@ void Connection::on_flushed(Backlog backlog) {
   const bool is_paused = backlog == Backlog::kPaused || (is_news && !is_socket());
   set(needs_flush_, backlog != Backlog::kNone);
   set(is_paused_, is_paused);
+  poller_.activate(*this);  // Even with nothing left to send, since an answer is likely.
   if (is_paused) poller_.ask_for_pass();
   if (!is_socket()) return;
   last_write_ = Clock::now();

@@ -13,7 +13,7 @@ namespace oxcart::rpc {
 
 class Link;
 
-/// Carries a link's bytes over one stream. The poller's current thread reads. Whoever holds the
+/// Carries a link's bytes over one stream. One thread of the poller's pass reads. Whoever holds the
 /// link's lock writes.
 class Connection final : public Poller::Source, public ByteSink {
  public:
@@ -32,8 +32,11 @@ class Connection final : public Poller::Source, public ByteSink {
   int fd() const override { return stream_->fd(); }
   bool is_socket() const override { return stream_->is_socket(); }
   void on_readable() override { stream_->on_readable(); }
+  bool has_input() const override { return stream_->has_input(); }
   bool pump(TimePoint lately) override;
   bool arm() override { return !flush_missed_ && !is_paused_.load() && stream_->arm(); }
+  bool try_idle() override;
+  void on_activated() override;
 
   std::size_t write(std::span<const std::string_view> pieces) override;
   bool defer() override;
@@ -47,9 +50,10 @@ class Connection final : public Poller::Source, public ByteSink {
   Poller& poller_;
   const std::unique_ptr<ByteStream> stream_;
 
-  // Only the thread that reads the links uses these.
+  // Only the thread that reads it uses these.
   std::shared_ptr<FrameDecoder> decoder_;
   bool flush_missed_ = false;
+  bool was_used_ = true;
 
   // Only the thread that holds the link's lock changes these.
   TimePoint last_write_;

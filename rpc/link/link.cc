@@ -192,7 +192,8 @@ Destination::SweepReport Link::sweep(const SweepInput& input) {
     }
     const TimePoint next_deadline = calls.expire(
         now, [&]() OXCART_REQUIRES(mutex_) { return describe_problem(input); }, effects);
-    if (now >= next_trim_) {
+    // A little early, so that many links share one sweep.
+    if (now + Arena::kTrimEvery / 10 >= next_trim_) {
       next_trim_ = kNever;
       to_trim = connection_;
     }

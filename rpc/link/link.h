@@ -134,7 +134,7 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   void follow_state_change(HeldLock& lock, Effects& effects) OXCART_RELEASE(mutex_);
   void carry_out(Effects& effects);
 
-  // Only the thread that reads the links uses it. It is empty, and kept for its capacity.
+  // Only the thread that reads this link uses it. It is empty, and kept for its capacity.
   std::vector<Effects::Ending> spare_endings_;
 
   LinkProtocol protocol_ OXCART_GUARDED_BY(mutex_);

@@ -58,7 +58,7 @@ struct NodeState {
   BudgetDriver budget{options.limits.max_total_queued_bytes};
   ObserverSlot observer;
   Supervision supervision;
-  Poller poller{options.spin};
+  Poller poller{options.spin, options.readers};
   /// When it rings, the I/O thread visits every link: see `Connector::sweep`.
   Alarm sweep;
   std::atomic<TimePoint> sweep_not_before{Clock::now()};

@@ -1,14 +1,11 @@
 #include "link/poller.h"
 
 #include <sched.h>
-#include <sys/epoll.h>
 
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <utility>
 
 #include "oxcart/base/futex.h"
@@ -28,6 +25,12 @@ constexpr Duration kIdleYield = 3us;
 constexpr Duration kCheckQuotaEvery = 200ms;
 // Reading the clock takes longer than a pass over a ring.
 constexpr int kPassesPerClock = 4;
+// Asking epoll takes longer still, so a spinner looks for input on the idle sources this often.
+constexpr Duration kCheckIdleEvery = 4us;
+// Under the lease, a source turns idle when it has gone unused for both of these. By then, its
+// visits have cost about as much as the wake-up that it will need.
+constexpr Duration kIdleAfter = 1ms;
+constexpr std::uint64_t kIdleAfterPasses = 64;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
@@ -72,9 +75,10 @@ class Poller::TickPause {
   Poller& poller_;
 };
 
-Poller::Poller(bool spins)
+Poller::Poller(bool spins, std::size_t readers)
     : sources_epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
       io_thread_epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
+      readers_(readers),
       spins_(spins),
       next_quota_check_(quota_.exists() ? Clock::now() : kNever),
       times_exhausted_(quota_.times_exhausted()) {
@@ -249,11 +253,11 @@ void Poller::on_tick() {
   if (is_leased()) tick_.ring_by(Clock::now() + kTick);
 }
 
-// A lone socket is read blindly: that costs what asking epoll does, and saves a system call.
 void Poller::try_pass(bool check_descriptors, TimePoint lately) {
   if (!pass_mutex_.try_lock()) return;
   const Lock lock(pass_mutex_, std::adopt_lock);
-  pass(check_descriptors || sockets_ > 1, lately);
+  const bool checks_idle = active_.size() < sources_.size() && lately >= next_events_;
+  pass(check_descriptors || checks_idle || active_sockets_ > 1, lately);
 }
 
 // One busy link brings pass after pass, and must not keep the I/O thread from the others.
@@ -266,52 +270,122 @@ void Poller::full_pass() {
 // Off the lease, every pass ends by arming the sources, whoever makes it: it
 // may have used up the very wake-up that the thread on duty was waiting for.
 void Poller::pass(bool check_descriptors, TimePoint lately) {
-  if (check_descriptors) {
-    std::array<epoll_event, 128> events;
-    int count = 0;
-    sources_epoll_.use(
-        [&](int epoll) { count = epoll_wait(epoll, events.data(), events.size(), 0); });
-    for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
-      if (event.data.ptr == nullptr) {
-        again_.clear();
-      } else if (event.events != EPOLLOUT) {
-        static_cast<Source*>(event.data.ptr)->on_readable();
-      }
-    }
+  if (check_descriptors) take_events(lately);
+  if (has_activated_.load()) take_activated();
+  // A lone socket is read blindly: that costs what asking epoll does, and saves a system call.
+  if (!check_descriptors && active_sockets_ == 1) {
+    (*std::ranges::find_if(active_, &Source::is_socket))->on_readable();
   }
-  const bool reads_blindly = !check_descriptors && sockets_ > 0;
-  std::erase_if(sources_, [this, lately, reads_blindly](const std::shared_ptr<Source>& source)
-                              OXCART_REQUIRES(pass_mutex_) {
-                                if (reads_blindly && source->is_socket()) source->on_readable();
-                                if (source->pump(lately)) return false;
-                                control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
-                                sockets_ -= source->is_socket() ? 1 : 0;
-                                return true;
-                              });
-  if (is_leased()) return;
-  bool quiet = true;
-  for (const std::shared_ptr<Source>& source : sources_) quiet &= source->arm();
-  if (!quiet) again_.set();
+  const bool is_shared = readers_.can_help() && active_.size() > 1;
+  bool has_ended = false;
+  for (Source* const source : is_shared ? pump_side_by_side(lately) : std::span(active_)) {
+    if (!source->pump(lately)) has_ended = source->has_ended_ = true;
+  }
+  if (has_ended || is_shared) remove_ended();
+
+  if (is_leased()) {
+    if (++passes_since_idling_ < kIdleAfterPasses || lately - last_idling_ < kIdleAfter) return;
+  } else {
+    bool quiet = true;
+    for (Source* const source : active_) quiet &= source->arm();
+    if (!quiet) again_.set();
+  }
+  idle_unused(lately);
+}
+
+void Poller::take_events(TimePoint lately) {
+  next_events_ = lately + kCheckIdleEvery;
+  const std::span<epoll_event> events = events_;
+  int count = 0;
+  sources_epoll_.use([&](int epoll) {
+    count = epoll_wait(epoll, events.data(), static_cast<int>(events.size()), 0);
+  });
+  for (const epoll_event& event : events.first(std::max(count, 0))) {
+    auto* const source = static_cast<Source*>(event.data.ptr);
+    if (source == nullptr) {
+      again_.clear();
+      continue;
+    }
+    if (event.events != EPOLLOUT) source->on_readable();
+    activate(*source);
+  }
+}
+
+std::span<Poller::Source*> Poller::pump_side_by_side(TimePoint lately) {
+  const std::span<Source*> all = active_;
+  const std::span<Source*> rest = std::ranges::partition(all, &Source::has_input);
+  readers_.for_each(all.size() - rest.size(), [all, lately](std::size_t index) {
+    if (!all[index]->pump(lately)) all[index]->has_ended_ = true;
+  });
+  return rest;
+}
+
+void Poller::remove_ended() {
+  std::erase_if(active_, [this](Source* source) OXCART_REQUIRES(pass_mutex_) {
+    if (!source->has_ended_) return false;
+    control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+    active_sockets_ -= source->is_socket() ? 1 : 0;
+    sources_.erase(source);
+    return true;
+  });
+}
+
+// The flag goes up first. So a pass that has used up a source's wake-up, and finds that it is no
+// longer idle, waits here for it to be listed.
+void Poller::list_as_activated(Source& source) {
+  const Lock lock(activated_mutex_);
+  has_activated_ = true;
+  if (source.is_idle_.exchange(false)) activated_.push_back(&source);
+}
+
+void Poller::take_activated() {
+  const Lock lock(activated_mutex_);
+  has_activated_ = false;
+  for (Source* const source : activated_) {
+    source->on_activated();
+    active_.push_back(source);
+    active_sockets_ += source->is_socket() ? 1 : 0;
+  }
+  activated_.clear();
+}
+
+void Poller::idle_unused(TimePoint lately) {
+  last_idling_ = lately;
+  passes_since_idling_ = 0;
+  if (sources_.size() <= kFewSources) return;
+  std::erase_if(active_, [this](Source* source) OXCART_REQUIRES(pass_mutex_) {
+    source->is_idle_ = true;
+    if (!source->try_idle() && source->is_idle_.exchange(false)) return false;
+    active_sockets_ -= source->is_socket() ? 1 : 0;
+    return true;
+  });
 }
 
 void Poller::watch_writable(Source& source, bool enabled) {
   control(sources_epoll_, EPOLL_CTL_MOD, source.fd(), EPOLLIN | (enabled ? +EPOLLOUT : 0), &source);
 }
 
-void Poller::add(std::shared_ptr<Source> source, const std::function<void()>& set_up) {
+void Poller::add(const std::shared_ptr<Source>& source, const std::function<void()>& set_up) {
   const Lock lock(pass_mutex_);
   if (!control(sources_epoll_, EPOLL_CTL_ADD, source->fd(), EPOLLIN, source.get())) {
     throw_errno("epoll_ctl");
   }
   try {
-    sources_.reserve(sources_.size() + 1);
+    sources_.emplace(source.get(), source);
+    // The lists have room for every source, so that moving one between them cannot fail.
+    events_.resize(sources_.size() + 1);
+    active_.reserve(events_.capacity());
+    Lock activated(activated_mutex_);
+    activated_.reserve(events_.capacity());
+    activated.unlock();
     set_up();
   } catch (...) {
     control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+    sources_.erase(source.get());
     throw;
   }
-  sockets_ += source->is_socket() ? 1 : 0;
-  sources_.push_back(std::move(source));
+  active_.push_back(source.get());
+  active_sockets_ += source->is_socket() ? 1 : 0;
   again_.set();
 }
 
@@ -322,9 +396,15 @@ void Poller::between_passes(const std::function<void()>& task) {
 
 void Poller::clear() {
   const Lock lock(pass_mutex_);
-  for (const auto& source : sources_) control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+  for (const auto& [source, owner] : sources_) {
+    control(sources_epoll_, EPOLL_CTL_DEL, source->fd(), 0);
+    activate(*source);  // So that no writer lists it later.
+  }
+  take_activated();
+  active_.clear();
+  active_sockets_ = 0;
   sources_.clear();
-  sockets_ = 0;
+  readers_.clear();
 }
 
 void Poller::close() {

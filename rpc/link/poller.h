@@ -1,11 +1,16 @@
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
+#include <unordered_map>
 #include <vector>
 
+#include "link/reader_pool.h"
 #include "link/spin_policy.h"
 #include "os/cpu_quota.h"
 #include "os/events.h"
@@ -28,9 +33,12 @@ namespace oxcart::rpc {
 ///   unused.
 /// - the sleeper: a waiter that has stopped spinning, and sleeps on the descriptors.
 /// - the I/O thread.
+///
+/// A pass visits only the active sources. The others are idle: they stay armed, and come back when
+/// their descriptors are ready or they are written to.
 class Poller {
  public:
-  /// Its methods are called by one thread at a time.
+  /// Its methods are called by one thread at a time. Different sources may be pumped at once.
   class Source {
    public:
     virtual ~Source() = default;
@@ -38,19 +46,33 @@ class Poller {
     /// Whether input always shows on `fd()`, and only there.
     virtual bool is_socket() const = 0;
     virtual void on_readable() = 0;
+    virtual bool has_input() const = 0;
     /// Does a bounded amount of the work that is ready. Returns false when it has ended for good.
     /// `lately` is the last reading of the clock, which may be a few passes old.
     virtual bool pump(TimePoint lately) = 0;
     /// Makes later work show on `fd()`. Returns false if there is work already.
     virtual bool arm() = 0;
+    /// Arms it if it has nothing to send, and has not been used since this was last called.
+    virtual bool try_idle() = 0;
+    /// It is no longer idle, which counts as a use.
+    virtual void on_activated() = 0;
+
+   private:
+    friend class Poller;
+
+    std::atomic<bool> is_idle_{false};  // Whoever clears it must see that the source is listed.
+    bool has_ended_ = false;
   };
 
   /// The longest that input waits when the lease's holders have turned to something else.
   static constexpr Duration kTick = std::chrono::milliseconds(1);
   static constexpr Duration kInterruptEvery = std::chrono::milliseconds(100);
 
-  /// Without `spins`, a waiter sleeps at once.
-  explicit Poller(bool spins);
+  /// A node with no more sources than this keeps them all active.
+  static constexpr std::size_t kFewSources = 8;
+
+  /// Without `spins`, a waiter sleeps at once. For `readers`, see `NodeOptions`.
+  Poller(bool spins, std::size_t readers);
 
   /// Returns true when `signal` has left the epoch `seen`, and false when `until` passed first.
   bool wait(Signal& signal, std::uint32_t seen, TimePoint until, Interrupt interrupt);
@@ -68,6 +90,11 @@ class Poller {
   void ask_for_pass() const {
     if (!is_leased()) again_.set();
   }
+  /// Includes `source` in the next pass. A thread that gives it something to send calls this
+  /// afterwards, so that either this finds it idle or `try_idle` finds the work.
+  void activate(Source& source) {
+    if (source.is_idle_.load()) list_as_activated(source);
+  }
   /// Any thread may call this, for a source that has been added and has not ended.
   void watch_writable(Source& source, bool enabled);
 
@@ -75,7 +102,7 @@ class Poller {
   // readable.
   /// `set_up` runs when the source is registered, and before any thread pumps it. If it
   /// throws, the source is not added.
-  void add(std::shared_ptr<Source> source, const std::function<void()>& set_up);
+  void add(const std::shared_ptr<Source>& source, const std::function<void()>& set_up);
   /// Runs `task` while no thread is reading.
   void between_passes(const std::function<void()>& task);
   void clear();
@@ -102,6 +129,13 @@ class Poller {
   void try_pass(bool check_descriptors, TimePoint lately = Clock::now());
   void full_pass();
   void pass(bool check_descriptors, TimePoint lately) OXCART_REQUIRES(pass_mutex_);
+  void take_events(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
+  /// Pumps the active sources that have input, and returns the others.
+  std::span<Source*> pump_side_by_side(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
+  void remove_ended() OXCART_REQUIRES(pass_mutex_);
+  void list_as_activated(Source& source);
+  void take_activated() OXCART_REQUIRES(pass_mutex_);
+  void idle_unused(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
 
   SharedFd sources_epoll_;
   SharedFd io_thread_epoll_;  // It watches that one only while the I/O thread is on duty.
@@ -110,8 +144,19 @@ class Poller {
   Alarm tick_;
 
   WaiterAwareMutex pass_mutex_;  // It is held for each pass over the sources.
-  std::vector<std::shared_ptr<Source>> sources_ OXCART_GUARDED_BY(pass_mutex_);
-  std::size_t sockets_ OXCART_GUARDED_BY(pass_mutex_) = 0;
+  std::unordered_map<Source*, std::shared_ptr<Source>> sources_ OXCART_GUARDED_BY(pass_mutex_);
+  std::vector<Source*> active_ OXCART_GUARDED_BY(pass_mutex_);
+  std::size_t active_sockets_ OXCART_GUARDED_BY(pass_mutex_) = 0;
+  std::vector<epoll_event> events_ OXCART_GUARDED_BY(pass_mutex_) = {
+      epoll_event{}};  // One is for `again_`.
+  TimePoint next_events_ OXCART_GUARDED_BY(pass_mutex_);
+  TimePoint last_idling_ OXCART_GUARDED_BY(pass_mutex_);
+  std::uint64_t passes_since_idling_ OXCART_GUARDED_BY(pass_mutex_) = 0;
+  ReaderPool readers_ OXCART_GUARDED_BY(pass_mutex_);
+
+  Mutex activated_mutex_;  // No other lock is taken under it.
+  std::vector<Source*> activated_ OXCART_GUARDED_BY(activated_mutex_);
+  std::atomic<bool> has_activated_{false};
 
   Mutex duty_mutex_;  // It is held to change `duty_`, too.
   std::atomic<Duty> duty_{Duty::kIoThread};

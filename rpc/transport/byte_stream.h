@@ -45,6 +45,8 @@ class ByteStream {
   virtual bool arm() = 0;
   /// How many bytes the other end has read in all, if it has gone and that is known.
   virtual std::optional<std::uint64_t> read_by_other_end() const { return std::nullopt; }
+  /// Takes that back, if it spares the other end a system call.
+  virtual void disarm() {}
   /// See `HeldBlocks::adopt`. Null unless there is shared memory.
   virtual Adopt adopter() { return nullptr; }
 

@@ -50,6 +50,7 @@ class RingReader {
   bool report_room();
   /// Asks to be woken by the next write. Returns false if there is input already.
   bool arm();
+  void disarm() { control_.reader_asleep.store(0); }
 
  private:
   static constexpr std::size_t kCacheLine = 64;

@@ -42,6 +42,7 @@ class ShmStream final : public ByteStream {
 
   bool has_input() const override { return reader_.has_input() || ended_; }
   bool arm() override { return reader_.arm(); }
+  void disarm() override { reader_.disarm(); }
 
   std::size_t read(std::span<char> into) override {
     const std::size_t count = reader_.read(into);

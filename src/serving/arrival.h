@@ -52,7 +52,6 @@ struct Arrival {
   std::unique_ptr<rpc::Request> request;
   SessionTurn turn{};
   CallOrder::Place place{};  ///< Set if it has taken one already, while it waited elsewhere.
-  bool has_waited = false;   ///< In its session. So a worker brings it, and not the links' reader.
 };
 
 }  // namespace oxcart

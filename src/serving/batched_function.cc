@@ -72,7 +72,6 @@ BatchedFunction::BatchedFunction(Definition definition, const FunctionHost& host
       tools_(options().batch.value()),
       batching_(tools_.options),
       binder_(name(), options().signature, batching_),
-      workers_binder_(name(), options().signature, batching_),
       // An async handler's batches overlap, so there is always room for another.
       policy_(tools_.limits, batching_.max_wait,
               options().runs_on ? SIZE_MAX : this->pool().size()),
@@ -97,9 +96,6 @@ void BatchedFunction::accept(Arrival call) {
       if (!call.place) call.place = pool().place(*call.request, *this, std::nullopt);
       bulky_.push_back(std::move(call));
     });
-  } else if (call.has_waited) {
-    const Lock lock(workers_binder_mutex_);
-    admit(std::move(call), workers_binder_);
   } else {
     admit(std::move(call), binder_);
   }
@@ -114,7 +110,7 @@ Arrival BatchedFunction::take_bulky() {
 }
 
 void BatchedFunction::admit_bulky(Arrival call) {
-  Binder binder(name(), options().signature, batching_);
+  Binder binder(name(), options().signature, batching_);  // No reader waits for its lock.
   admit(std::move(call), binder);
   pool().enqueue([this]() OXCART_REQUIRES(pool_lock) { --being_admitted_; });
 }

@@ -69,9 +69,7 @@ class BatchedFunction : public Function {
   void push(std::shared_ptr<BatchedCall> call) OXCART_REQUIRES(pool_lock);
 
   const Batching& batching_;
-  Binder binder_;  // For the thread that reads the links.
-  Mutex workers_binder_mutex_;
-  Binder workers_binder_ OXCART_GUARDED_BY(workers_binder_mutex_);
+  Binder binder_;
 
   std::deque<Arrival> bulky_ OXCART_GUARDED_BY(pool_lock);
   std::size_t being_admitted_ OXCART_GUARDED_BY(pool_lock) = 0;

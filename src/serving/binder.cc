@@ -41,7 +41,10 @@ Structure bound_structure(const Structure& source, const std::vector<Slot>& slot
 }  // namespace
 
 std::shared_ptr<const Binding> Binder::bind(Tree& arguments) {
-  std::shared_ptr<const Binding> binding = name_arguments(arguments);
+  std::shared_ptr<const Binding> binding = binding_for(arguments.structure);
+  arguments.structure = binding->bound;
+  arguments.leaves.insert(arguments.leaves.end(), binding->fallbacks.begin(),
+                          binding->fallbacks.end());
   if (!binding->missing_paths.empty()) refuse_missing_paths(arguments, binding->missing_paths);
   std::optional<Tree> converted = with_lists_as_tensors(arguments, binding->rules, batching_.pad);
   if (converted) arguments = std::move(*converted);
@@ -90,18 +93,15 @@ bool Binder::wants_tensor(const Tree& arguments, std::size_t child) const {
   return parameter != signature_.parameters.end() && parameter->is_tensor;
 }
 
-std::shared_ptr<const Binding> Binder::name_arguments(Tree& arguments) {
+std::shared_ptr<const Binding> Binder::binding_for(const Structure& source) {
   constexpr std::size_t kMostKnown = 64;
-  auto found = known_.find(arguments.structure.bytes());
+  const Lock lock(mutex_);
+  auto found = known_.find(source.bytes());
   if (found == known_.end()) {
     if (known_.size() == kMostKnown) known_.clear();
-    const auto binding = std::make_shared<const Binding>(work_out(arguments.structure));
+    const auto binding = std::make_shared<const Binding>(work_out(source));
     found = known_.emplace(binding->source.bytes(), binding).first;
   }
-  const Binding& binding = *found->second;
-  arguments.structure = binding.bound;
-  arguments.leaves.insert(arguments.leaves.end(), binding.fallbacks.begin(),
-                          binding.fallbacks.end());
   return found->second;
 }
 

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "oxcart/base/mutex.h"
 #include "oxcart/batching/collation.h"
 #include "oxcart/batching/rule_paths.h"
 #include "oxcart/definition.h"
@@ -23,7 +24,7 @@ struct Binding {
   std::vector<RulePath> missing_paths{};
 };
 
-/// Names the arguments of calls by a signature. One thread uses it at a time.
+/// Names the arguments of calls by a signature. Any thread may use it.
 class Binder {
  public:
   /// All three must outlive it.
@@ -36,7 +37,7 @@ class Binder {
   std::shared_ptr<const Binding> bind(Tree& arguments);
 
  private:
-  std::shared_ptr<const Binding> name_arguments(Tree& arguments);
+  std::shared_ptr<const Binding> binding_for(const Structure& source);
   bool make_tensors(Tree& arguments) const;
   bool wants_tensor(const Tree& arguments, std::size_t child) const;
   Binding work_out(const Structure& source) const;
@@ -48,8 +49,10 @@ class Binder {
   const Signature& signature_;
   const Batching& batching_;
   const bool takes_tensors_ = std::ranges::any_of(signature_.parameters, &Parameter::is_tensor);
+  Mutex mutex_;  // No other lock is taken under it.
   // The keys point into the bindings.
-  std::unordered_map<std::string_view, std::shared_ptr<const Binding>> known_;
+  std::unordered_map<std::string_view, std::shared_ptr<const Binding>> known_
+      OXCART_GUARDED_BY(mutex_);
 };
 
 }  // namespace oxcart

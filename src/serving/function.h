@@ -69,7 +69,7 @@ class Function : public std::enable_shared_from_this<Function>, public CallOrder
   /// Throws if the calling thread is the only one that could run this function.
   void check_can_wait() const;
 
-  /// For the thread that reads the links.
+  /// For a thread that reads the links. Several may call it at once if the function is batched.
   void receive(std::unique_ptr<rpc::Request> request);
   /// Queues a call. A worker may do so too, for one that has waited in its session.
   virtual void accept(Arrival call) = 0;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <mutex>
 #include <numeric>
 #include <set>
 #include <stdexcept>
@@ -55,6 +56,7 @@ void FunctionTable::remove(std::string_view name) {
   Lock lock(mutex_);
   auto* const found = functions_.find(name);
   if (found == nullptr) throw no_such_function(name);
+  wait_for_decoding();
   const std::shared_ptr<Function> function = std::move(found->second);
   functions_.erase(name);
   lock.unlock();
@@ -75,13 +77,17 @@ std::map<std::string, FunctionStats> FunctionTable::stats() const {
 }
 
 void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::Request> request) {
-  const Lock lock(mutex_);
-  if (const auto* found = functions_.find(function)) {
-    found->second->receive(std::move(request));
-  } else {
-    request->fail(stopped_ ? *stopped_ : no_such_function(function));
-  }
+  Lock lock(mutex_);
+  const auto* found = functions_.find(function);
+  if (found == nullptr) return request->fail(stopped_ ? *stopped_ : no_such_function(function));
+  Function& receiver = *found->second;
+  if (!receiver.options().batch) return receiver.receive(std::move(request));
+  const std::shared_lock decoding(decoding_mutex_);
+  lock.unlock();
+  receiver.receive(std::move(request));
 }
+
+void FunctionTable::wait_for_decoding() { const std::scoped_lock all(decoding_mutex_); }
 
 void FunctionTable::on_abandoned(std::size_t count) {
   const Lock lock(mutex_);
@@ -105,6 +111,7 @@ void FunctionTable::drain() {
 
 std::vector<std::shared_ptr<WorkerPool>> FunctionTable::stop(const rpc::Error& error) {
   Lock lock(mutex_);
+  wait_for_decoding();
   stopped_ = error;
   const std::map functions(functions_.begin(), functions_.end());
   functions_.clear();

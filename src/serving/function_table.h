@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <shared_mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,13 +38,16 @@ class FunctionTable final : public rpc::Service {
   std::vector<std::shared_ptr<WorkerPool>> stop(const rpc::Error& error);
 
  private:
+  void wait_for_decoding() OXCART_REQUIRES(mutex_);
   rpc::Error no_such_function(std::string_view name) const OXCART_REQUIRES(mutex_);
 
   const std::shared_ptr<Recorder> recorder_ = std::make_shared<Recorder>();
 
-  // Routing holds the lock rather than a reference, so a handler is never destroyed by the thread
-  // that reads the links.
+  // Routing holds a lock rather than a reference, so a handler is never destroyed by a thread that
+  // reads the links. A batched call is decoded on arrival, so it moves on to the shared lock, which
+  // lets several readers in. Removing a function takes both.
   mutable Mutex mutex_;
+  std::shared_mutex decoding_mutex_;
   rpc::NameMap<std::shared_ptr<Function>> functions_ OXCART_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<WorkerPool>> pools_ OXCART_GUARDED_BY(mutex_);
   std::optional<rpc::Error> stopped_ OXCART_GUARDED_BY(mutex_);

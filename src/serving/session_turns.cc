@@ -48,7 +48,7 @@ void SessionTable::call(std::unique_ptr<rpc::Request>& request,
   }
   Session& session = find(*request, trailer.session);
   if (session.is_busy) {
-    session.waiting.push_back({{std::move(request), {}, std::move(place), true}, trailer.is_alone});
+    session.waiting.push_back({{std::move(request), {}, std::move(place)}, trailer.is_alone});
     backed_up_.insert(&session);
     ++queued_;
     return;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -63,6 +64,9 @@ struct NodeOptions {
   LogSink log{};  ///< Without one, nothing is logged.
   /// The node's service has only the functions that are given to `Node::add_functions`.
   bool lists_functions = false;
+  /// How many threads read at once when several links have input. With 0 it is as many as the load
+  /// needs, up to half of the cores. Unless it is 1, the `Service` must be safe for threads.
+  std::size_t readers = 1;
 };
 
 }  // namespace oxcart::rpc

@@ -98,8 +98,9 @@ class Request {
 };
 
 /// Takes a node's requests. Its methods run on whichever thread is reading the links, so they must
-/// not block. Requests come one at a time, in the order of arrival. One caller's requests of one
-/// priority arrive in the order sent if their functions are the same, or share a queue.
+/// not block. Requests come one at a time, in the order of arrival. With several
+/// `NodeOptions::readers`, that holds for each caller. One caller's requests of one priority arrive
+/// in the order sent if their functions are the same, or share a queue.
 class Service {
  public:
   virtual ~Service() = default;
