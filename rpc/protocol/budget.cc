@@ -15,15 +15,9 @@ constexpr std::uint64_t kNegligiblePart = 16;
 void Budget::ask(Caller caller, std::string_view function, const Ask& ask) {
   auto& entry = *functions_.try_emplace(std::string(function)).first;
   entry.second.largest_ask = std::max(entry.second.largest_ask, ask.bytes);
-  std::vector<Waiter>& waiters = entry.second.waiters;
-  if (const auto earlier = std::ranges::find(waiters, caller, &Waiter::caller);
-      earlier != waiters.end()) {
-    earlier->ask = ask;
-  } else {
-    waiters.push_back({caller, ask});
-  }
+  line_up(entry.second, {caller, ask});
   serve(entry);
-  const bool waits = std::ranges::find(waiters, caller, &Waiter::caller) != waiters.end();
+  const bool waits = entry.second.places.contains(caller);
   if (waits || left() == 0) recall_all();
   if (waits) commands_.push_back({caller, entry.first});  // It tells the caller that it must wait.
 }
@@ -38,8 +32,7 @@ void Budget::release(Caller caller, std::string_view function, std::uint64_t byt
 void Budget::forget(Caller caller) {
   for (auto& [name, function] : functions_) {
     take_back(function, caller, function.granted);
-    std::erase_if(function.waiters,
-                  [caller](const Waiter& waiter) { return waiter.caller == caller; });
+    if (const auto place = function.places.extract(caller)) function.waiters.erase(place.mapped());
   }
   serve_all();
 }
@@ -48,9 +41,19 @@ std::size_t Budget::waiting() const {
   std::size_t count = 0;
   for (const auto& [name, function] : functions_) {
     count += std::ranges::count_if(function.waiters,
-                                   [](const Waiter& waiter) { return waiter.ask.bytes > 0; });
+                                   [](const auto& entry) { return entry.second.ask.bytes > 0; });
   }
   return count;
+}
+
+// A caller that waits already keeps its time of arrival.
+void Budget::line_up(Function& function, Waiter waiter) {
+  const auto [entry, is_new] = function.places.try_emplace(waiter.caller);
+  Place& place = entry->second;
+  if (!is_new) function.waiters.erase(place);
+  place = {-std::int64_t{waiter.ask.priority}, function.accounts.contains(waiter.caller),
+           is_new ? ++arrivals_ : place.arrival};
+  function.waiters.emplace(place, waiter);
 }
 
 bool Budget::fits(const Function& function, const Waiter& waiter) const {
@@ -66,14 +69,11 @@ bool Budget::fits(const Function& function, const Waiter& waiter) const {
 // No waiter overtakes the first, or small calls would starve a large one.
 void Budget::serve(Functions::value_type& entry) {
   Function& function = entry.second;
-  const auto place = [&function](const Waiter& waiter) {
-    return std::pair(-std::int64_t{waiter.ask.priority}, function.accounts.contains(waiter.caller));
-  };
   while (!function.waiters.empty()) {
-    const auto first = std::ranges::min_element(function.waiters, {}, place);
-    if (!fits(function, *first)) return;
-    const Waiter waiter = *first;
-    function.waiters.erase(first);
+    const Waiter waiter = function.waiters.begin()->second;
+    if (!fits(function, waiter)) return;
+    function.waiters.erase(function.waiters.begin());
+    function.places.erase(waiter.caller);
     grant(entry, waiter);
   }
 }
@@ -85,35 +85,44 @@ void Budget::serve_all() {
 
 void Budget::grant(Functions::value_type& entry, const Waiter& waiter) {
   auto& [name, function] = entry;
-  Account& account = function.accounts[waiter.caller];
-  account.is_recalled = !function.waiters.empty();
+  std::uint64_t& account = function.accounts[waiter.caller];
+  const bool is_recalled = !function.waiters.empty();
   // Doubling spares a caller that keeps many calls in flight a round trip for each.
   const std::uint64_t plenty =
-      std::min(std::max(account.granted, kMaxUngrantedBytes), left() / kNegligiblePart);
-  const bool is_exact = account.is_recalled || waiter.ask.min_calls > 1;
+      std::min(std::max(account, kMaxUngrantedBytes), left() / kNegligiblePart);
+  const bool is_exact = is_recalled || waiter.ask.min_calls > 1;
   const std::uint64_t bytes = std::max({waiter.ask.bytes, is_exact ? 0 : plenty, std::uint64_t{1}});
-  account.granted += bytes;
+  account += bytes;
   function.granted += bytes;
   granted_ += bytes;
   commands_.push_back({waiter.caller, name, bytes});
-  if (account.is_recalled) commands_.push_back({waiter.caller, name});
+  if (is_recalled) {
+    function.unrecalled.erase(waiter.caller);
+    commands_.push_back({waiter.caller, name});
+  } else {
+    function.unrecalled.insert(waiter.caller);
+  }
 }
 
 void Budget::take_back(Function& function, Caller caller, std::uint64_t bytes) {
   const auto found = function.accounts.find(caller);
   if (found == function.accounts.end()) return;
-  bytes = std::min(bytes, found->second.granted);
-  found->second.granted -= bytes;
+  bytes = std::min(bytes, found->second);
+  found->second -= bytes;
   function.granted -= bytes;
   granted_ -= bytes;
-  if (found->second.granted == 0) function.accounts.erase(found);
+  if (found->second > 0) return;
+  function.accounts.erase(found);
+  function.unrecalled.erase(caller);
+  if (const auto place = function.places.find(caller); place != function.places.end()) {
+    line_up(function, function.waiters.at(place->second));
+  }
 }
 
 void Budget::recall_all() {
   for (auto& [name, function] : functions_) {
-    for (auto& [caller, account] : function.accounts) {
-      if (!std::exchange(account.is_recalled, true)) commands_.push_back({caller, name});
-    }
+    for (const Caller caller : function.unrecalled) commands_.push_back({caller, name});
+    function.unrecalled.clear();
   }
 }
 

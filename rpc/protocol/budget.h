@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -57,25 +58,32 @@ class Budget {
   std::size_t waiting() const;
 
  private:
-  struct Account {
-    std::uint64_t granted = 0;
-    bool is_recalled = false;
-  };
-
   struct Waiter {
     Caller caller;
     Ask ask;
   };
 
+  /// The lowest is served first.
+  struct Place {
+    auto operator<=>(const Place&) const = default;
+
+    std::int64_t falling_priority;
+    bool holds_some;
+    std::uint64_t arrival;
+  };
+
   struct Function {
     std::uint64_t granted = 0;
     std::uint64_t largest_ask = 0;
-    std::map<Caller, Account> accounts;  // Those that hold something.
-    std::vector<Waiter> waiters;         // The oldest first.
+    std::map<Caller, std::uint64_t> accounts;  // The bytes of those that hold some.
+    std::set<Caller> unrecalled;               // Among those.
+    std::map<Place, Waiter> waiters;
+    std::map<Caller, Place> places;  // Of the waiters.
   };
   using Functions = std::map<std::string, Function, std::less<>>;
 
   std::uint64_t left() const { return total_ > granted_ ? total_ - granted_ : 0; }
+  void line_up(Function& function, Waiter waiter);
   bool fits(const Function& function, const Waiter& waiter) const;
   void serve(Functions::value_type& entry);
   void serve_all();
@@ -85,6 +93,7 @@ class Budget {
 
   const std::uint64_t total_;
   std::uint64_t granted_ = 0;
+  std::uint64_t arrivals_ = 0;
   Functions functions_;
   std::vector<Command> commands_;
 };
