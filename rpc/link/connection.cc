@@ -26,6 +26,10 @@ void set(std::atomic<bool>& flag, bool value) {
 Connection::Connection(std::shared_ptr<Link> link, std::unique_ptr<ByteStream> stream)
     : link_(std::move(link)), poller_(link_->node_state().poller), stream_(std::move(stream)) {}
 
+bool Connection::has_work() const {
+  return stream_->has_input() || has_unsent() || flush_missed_ || failed_.load() || dropped_.load();
+}
+
 bool Connection::pump(TimePoint lately) {
   if (dropped_.load()) return false;
   try {

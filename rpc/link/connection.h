@@ -32,7 +32,7 @@ class Connection final : public Poller::Source, public ByteSink {
   int fd() const override { return stream_->fd(); }
   bool is_socket() const override { return stream_->is_socket(); }
   void on_readable() override { stream_->on_readable(); }
-  bool has_input() const override { return stream_->has_input(); }
+  bool has_work() const override;
   bool pump(TimePoint lately) override;
   bool arm() override { return !flush_missed_ && !is_paused_.load() && stream_->arm(); }
   bool try_idle() override;

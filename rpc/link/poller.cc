@@ -6,6 +6,7 @@
 #include <climits>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "oxcart/base/futex.h"
@@ -30,7 +31,7 @@ constexpr Duration kCheckIdleEvery = 4us;
 // Under the lease, a source turns idle when it has gone unused for both of these. By then, its
 // visits have cost about as much as the wake-up that it will need.
 constexpr Duration kIdleAfter = 1ms;
-constexpr std::uint64_t kIdleAfterPasses = 64;
+constexpr std::uint64_t kIdleAfterPasses = 16;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
@@ -276,12 +277,7 @@ void Poller::pass(bool check_descriptors, TimePoint lately) {
   if (!check_descriptors && active_sockets_ == 1) {
     (*std::ranges::find_if(active_, &Source::is_socket))->on_readable();
   }
-  const bool is_shared = readers_.can_help() && active_.size() > 1;
-  bool has_ended = false;
-  for (Source* const source : is_shared ? pump_side_by_side(lately) : std::span(active_)) {
-    if (!source->pump(lately)) has_ended = source->has_ended_ = true;
-  }
-  if (has_ended || is_shared) remove_ended();
+  readers_.can_help() && active_.size() > 1 ? pump_side_by_side(lately) : pump_in_turn(lately);
 
   if (is_leased()) {
     if (++passes_since_idling_ < kIdleAfterPasses || lately - last_idling_ < kIdleAfter) return;
@@ -311,13 +307,21 @@ void Poller::take_events(TimePoint lately) {
   }
 }
 
-std::span<Poller::Source*> Poller::pump_side_by_side(TimePoint lately) {
-  const std::span<Source*> all = active_;
-  const std::span<Source*> rest = std::ranges::partition(all, &Source::has_input);
-  readers_.for_each(all.size() - rest.size(), [all, lately](std::size_t index) {
-    if (!all[index]->pump(lately)) all[index]->has_ended_ = true;
+inline void Poller::pump_in_turn(TimePoint lately) {
+  bool has_ended = false;
+  for (Source* const source : active_) {
+    if (!source->pump(lately)) has_ended = source->has_ended_ = true;
+  }
+  if (has_ended) remove_ended();
+}
+
+void Poller::pump_side_by_side(TimePoint lately) {
+  const auto others = std::ranges::partition(active_, &Source::has_work);
+  const std::span ready(active_.begin(), others.begin());
+  readers_.for_each(ready.size(), [ready, lately](std::size_t index) {
+    ready[index]->has_ended_ = !ready[index]->pump(lately);
   });
-  return rest;
+  remove_ended();
 }
 
 void Poller::remove_ended() {

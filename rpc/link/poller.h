@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -46,7 +45,8 @@ class Poller {
     /// Whether input always shows on `fd()`, and only there.
     virtual bool is_socket() const = 0;
     virtual void on_readable() = 0;
-    virtual bool has_input() const = 0;
+    /// Whether `pump` is worth calling. It makes no system call.
+    virtual bool has_work() const = 0;
     /// Does a bounded amount of the work that is ready. Returns false when it has ended for good.
     /// `lately` is the last reading of the clock, which may be a few passes old.
     virtual bool pump(TimePoint lately) = 0;
@@ -130,8 +130,8 @@ class Poller {
   void full_pass();
   void pass(bool check_descriptors, TimePoint lately) OXCART_REQUIRES(pass_mutex_);
   void take_events(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
-  /// Pumps the active sources that have input, and returns the others.
-  std::span<Source*> pump_side_by_side(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
+  void pump_in_turn(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
+  void pump_side_by_side(TimePoint lately) OXCART_REQUIRES(pass_mutex_);
   void remove_ended() OXCART_REQUIRES(pass_mutex_);
   void list_as_activated(Source& source);
   void take_activated() OXCART_REQUIRES(pass_mutex_);

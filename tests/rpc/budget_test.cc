@@ -95,6 +95,17 @@ TEST_F(Budgets, ServeByPriorityThenThoseThatHoldNothingThenAge) {
   EXPECT_EQ(served, (std::vector<std::uint64_t>{9, 3, 1, 2, 0}));
 }
 
+TEST_F(Budgets, MoveUpAWaiterOnceItHoldsNothing) {
+  EXPECT_TRUE(ask(0, "f", {kMib}));
+  EXPECT_TRUE(ask(9, "f", {50 * kMib}));
+  EXPECT_FALSE(ask(0, "f", {60 * kMib}));
+  EXPECT_FALSE(ask(1, "f", {60 * kMib}));
+  release_all(0, "f");
+  release_all(9, "f");
+  EXPECT_EQ(granted_to(0, "f"), 60 * kMib);
+  EXPECT_EQ(granted_to(1, "f"), 0);
+}
+
 TEST_F(Budgets, HoldUpNobodyForACallThatHasGone) {
   EXPECT_TRUE(ask(0, "f", {10 * kMib}));
   EXPECT_FALSE(ask(1, "f", {kTotal}));
