@@ -81,7 +81,10 @@ void FunctionTable::on_request(std::string_view function, std::unique_ptr<rpc::R
   const auto* found = functions_.find(function);
   if (found == nullptr) return request->fail(stopped_ ? *stopped_ : no_such_function(function));
   Function& receiver = *found->second;
-  if (!receiver.options().batch) return receiver.receive(std::move(request));
+  // Readers that came in together would each find the last place under a `max_queued` free.
+  if (!receiver.options().batch || receiver.pool().max_queued()) {
+    return receiver.receive(std::move(request));
+  }
   const std::shared_lock decoding(decoding_mutex_);
   lock.unlock();
   receiver.receive(std::move(request));
