@@ -9,7 +9,7 @@ import torch
 
 from bench import native, upkeep, workloads
 from bench.contenders import Client, OxcartClient, ZmqClient, serve_oxcart, serve_zmq
-from bench.processes import server
+from bench.processes import idle_share, server
 from bench.timing import Measure, compare, microseconds
 
 
@@ -50,7 +50,7 @@ def report(clients: dict[str, Client], server_pid: int, quick: bool) -> None:
         times = workloads.beside_transfers(clients[name], transfer_bytes)
         print(f"  {name:14}" + "".join(f"{1e3 * time:9.2f} ms" for time in times), flush=True)
 
-    print(f"\nidle: {upkeep.idle_share(server_pid, 0.25 * rounds):.3%} of a core")
+    print(f"\nidle: {idle_share(server_pid, 0.25 * rounds):.3%} of a core")
     print(f"\ngrowth over {calls:,} calls, both processes together")
     for name in ("oxcart", "oxcart-tcp"):
         memory, descriptors = upkeep.growth(clients[name], server_pid, calls)

@@ -1,11 +1,13 @@
 """Servers and callers in forked processes. The parent must have no peer or thread pool yet."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 Call = Callable[[], object]
 
@@ -31,6 +33,24 @@ def server(main: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
     """Gives the address and the process id."""
     with child(main) as (pipe, pid):
         yield pipe.recv(), pid
+
+
+def _cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def idle_share(server: int, seconds: float) -> float:
+    """The share of a core that the server uses, with its links up and no calls."""
+    before = _cpu_seconds(server)
+    time.sleep(seconds)
+    return (_cpu_seconds(server) - before) / seconds
+
+
+def holdings(pid: int) -> tuple[int, int]:
+    """Resident bytes and descriptors."""
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{pid}/fd"))
 
 
 class Crowd(ExitStack):

@@ -1,27 +1,15 @@
-"""What a peer costs while it is idle, and how it holds up over many calls."""
+"""How a peer holds up over many calls."""
 
 import os
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from bench import functions
 from bench.contenders import Client
+from bench.processes import holdings
 from bench.workloads import IN_FLIGHT
-
-
-def _cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
-
-
-def idle_share(server: int, seconds: float) -> float:
-    """The share of a core that the server uses, with its links up and no calls."""
-    before = _cpu_seconds(server)
-    time.sleep(seconds)
-    return (_cpu_seconds(server) - before) / seconds
 
 
 def median_and_p99(client: Client, calls: int) -> list[float]:
@@ -31,11 +19,6 @@ def median_and_p99(client: Client, calls: int) -> list[float]:
         client.call("nothing")
         times[index] = time.perf_counter() - start
     return [float(seconds) for seconds in np.quantile(times, [0.5, 0.99])]
-
-
-def _holdings(pid: int) -> tuple[int, int]:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{pid}/fd"))
 
 
 def growth(client: Client, server: int, calls: int) -> tuple[int, int]:
@@ -49,7 +32,7 @@ def growth(client: Client, server: int, calls: int) -> tuple[int, int]:
             client.call("touch_pages", block)
             for wait in pending:
                 wait()
-        return [_holdings(pid) for pid in (os.getpid(), server)]
+        return [holdings(pid) for pid in (os.getpid(), server)]
 
     before, after = torch.tensor(run(calls // 10)), torch.tensor(run(calls))
     memory, descriptors = (after - before).sum(0).tolist()

@@ -23,6 +23,7 @@ import pytest
         (["bench.policy"], ["8 blocking", "Poisson", "bursts", "costly"]),
         (["bench.overload"], ["plain:", "batched:", "a refusal takes"]),
         (["bench.spinning"], ["4 servers", "7 callers", "batched model"]),
+        (["bench.scale"], ["idle links", "each link takes", "each batched call", "TCP"]),
         (["bench.curves"], ["by bytes", "given", "by leaves", "by blocking callers"]),
     ],
     ids=[
@@ -36,6 +37,7 @@ import pytest
         "policy",
         "overload",
         "spinning",
+        "scale",
         "curves",
     ],
 )

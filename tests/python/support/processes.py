@@ -1,7 +1,7 @@
 """Child processes, and what /proc says about them."""
 
-import multiprocessing
 import contextlib
+import multiprocessing
 import os
 import traceback
 from pathlib import Path
