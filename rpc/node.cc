@@ -320,7 +320,10 @@ void Node::supervise(const std::string& group, std::span<const std::string> repl
 
 void Node::report_start(const std::string& replica, std::string_view address) {
   const Address parsed = Address::parse(address);
-  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(replica, parsed); });
+  impl_->on_io_thread([&](Connector& connector) {
+    if (!impl_->node_state->supervision.has_ended(replica))
+      connector.connect_supervised(replica, parsed);
+  });
 }
 
 std::uint64_t Node::report_exit(const std::string& replica, const std::string& cause) {
@@ -339,8 +342,9 @@ std::uint64_t Node::report_exit(const std::string& replica, const std::string& c
 }
 
 void Node::report_end(const std::string& name, const Error& reason) {
-  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(name, {}); });
+  impl_->check_open();
   impl_->directory.end_supervised(name, reason);
+  impl_->on_io_thread([&](Connector& connector) { connector.connect_supervised(name, {}); });
 }
 
 Block Node::allocate(std::string_view to, std::size_t size) {

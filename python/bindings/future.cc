@@ -28,6 +28,7 @@ class PythonFuture : public TreeFuture {
       : TreeFuture(std::move(future)), target_(std::move(target)) {}
 
   const py::object& peer() const { return target_.peer; }
+  const py::str& to() const { return target_.to; }
 
   py::object result(py::handle timeout) {
     wait_for(timeout);
@@ -183,7 +184,8 @@ void bind_future(py::module_& module) {
   def(
       "add_done_callback",
       [](py::handle self, py::handle callback) {
-        call(future_of(self).peer().attr("_add_done_callback"), self, callback);
+        const PythonFuture& future = future_of(self);
+        call(future.peer().attr("_add_done_callback"), self, future.to(), callback);
       },
       py::arg("fn"),
       "Runs `fn(future)` on the peer's callback thread once the call ends, or here and now if it "

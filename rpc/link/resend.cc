@@ -19,7 +19,8 @@ Resend::Resend(std::weak_ptr<Directory> directory, std::string_view to,
       deadline_(terms_.mode == CallMode::kStream ? kNever : terms_.deadline),
       retries_(retries),
       payload_(submission.payload) {
-  if (submission.blocks == Blocks::kCopied) copy_payload();
+  const bool may_be_changed = retries > 0 && !payload_->gifts.empty();  // By a handler that ran.
+  if (submission.blocks == Blocks::kCopied || may_be_changed) copy_payload();
 }
 
 // Blocks in shared memory would not do, since a handler may have changed them.

@@ -21,7 +21,7 @@ class Directory;
 /// Only the thread that has just ended an attempt uses this, but for `set_deadline`.
 class Resend {
  public:
-  /// It copies the payload, unless the caller waits until the call has ended.
+  /// It copies the payload, unless that is sure to stay as it is until the call has ended.
   Resend(std::weak_ptr<Directory> directory, std::string_view to,
          const Destination::Submission& submission, std::uint32_t retries);
   Resend(const Resend&) = delete;

@@ -19,6 +19,7 @@ from support.waiting import PATIENCE, eventually, results
 
 import oxcart
 from oxcart._actors import supervisor
+from oxcart._processes.process import Process
 
 
 def make_worker_class():
@@ -348,6 +349,65 @@ def test_a_replica_that_drains_is_replaced_and_loses_no_call():
         assert exits.get(timeout=PATIENCE).returncode == 0
 
 
+def test_a_replica_that_has_closed_its_peer_is_replaced_though_a_thread_runs_on():
+    class Lingering(Worker):
+        def leave(self):
+            threading.Thread(target=time.sleep, args=(600,)).start()
+            oxcart.current_peer().close(drain=60)
+
+    with oxcart.spawn(Lingering, restarts=1) as actor:
+        [pid] = pids_of(actor)
+        actor.leave()
+        eventually(lambda: actor.who()[1] != pid)
+
+
+def test_an_actor_with_no_methods_of_its_own_is_supervised():
+    options = {"replicas": 2, "restarts": 1, "arrays": "numpy"}
+    with oxcart.spawn(oxcart.Replay, args=(10,), **options) as shards:
+        results(shards.add.all(np.ones((3, 2))).values())
+        kill(pids_of(shards)[0])
+        eventually(lambda: [each.restarts for each in oxcart.processes(shards)] == [1, 0])
+        assert results(shards.len.all().values()) == [0, 3]
+
+
+def test_frozen_replicas_share_one_grace(monkeypatch):
+    waits = []
+    with oxcart.spawn(Worker, replicas=3) as model:
+        for pid in pids_of(model):
+            stop(pid)
+        monkeypatch.setattr("oxcart._actors.process._GRACE", 0.1)
+        wait = Process.wait
+        monkeypatch.setattr(Process, "wait", lambda it, s=None: waits.append(s) or wait(it, s))
+    assert sum(filter(None, waits)) <= 0.1
+
+
+def test_leaving_the_block_waits_for_on_exit():
+    exits = []
+
+    def note_slowly(exit):
+        time.sleep(0.2)
+        exits.append(exit.returncode)
+
+    with pytest.raises(oxcart.PeerLost), oxcart.spawn(Worker, on_exit=note_slowly) as actor:
+        actor.exit(3)
+    assert exits == [3]
+
+
+def test_one_actors_callback_may_wait_for_anothers():
+    second_ran, outcomes = threading.Event(), queue.SimpleQueue()
+    with oxcart.spawn(Worker) as one, oxcart.spawn(Worker) as other:
+        pids = pids_of(one) + pids_of(other)
+        for pid in pids:
+            stop(pid)
+        first, second = one.who.submit(), other.who.submit()
+        first.add_done_callback(lambda _: outcomes.put(second_ran.wait(PATIENCE)))
+        second.add_done_callback(lambda _: second_ran.set())
+        os.kill(pids[0], signal.SIGCONT)
+        first.result()
+        os.kill(pids[1], signal.SIGCONT)
+        assert outcomes.get(timeout=2 * PATIENCE)
+
+
 def test_replicas_outlive_their_fork_server():
     with oxcart.spawn(Worker, replicas=2, restarts=1, retries=2) as model:
         before = pids_of(model)
@@ -407,6 +467,7 @@ def test_actors_with_like_names_stay_apart():
         ({"restarts": math.nan}, TypeError),
         ({"retries": 0.5}, TypeError),
         ({"on_exit": "log"}, TypeError),
+        ({"on_exit": asyncio.sleep}, TypeError),
     ],
 )
 def test_bad_options_are_refused_by_name(options, kind):

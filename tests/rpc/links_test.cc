@@ -94,6 +94,8 @@ TEST_P(Links, DeathFailsCallsButKeepsEarlierReplies) {
   const Future answered = server->submit("raw", "f", {}, Duration::max());
   const Future unanswered = server->submit("raw", "f", {}, Duration::max());
   const std::uint64_t call = raw.receive().value().header.call;
+  ASSERT_TRUE(raw.receive());
+  const Future unread = server->submit("raw", "f", {}, Duration::max());
   raw.send(bytes_of(FrameHeader{.kind = FrameKind::kReply, .call = call}));
   raw.send("half a head");
   raw.vanish();
@@ -101,6 +103,7 @@ TEST_P(Links, DeathFailsCallsButKeepsEarlierReplies) {
   EXPECT_EQ(reply_to(answered).body, "");
   EXPECT_EQ(failure_of(unanswered).kind(), ErrorKind::kPeerLost);
   EXPECT_TRUE(failure_of(unanswered).may_have_run());
+  EXPECT_EQ(failure_of(unread).may_have_run(), GetParam() != "shm");  // Only a ring can tell.
   // A socket gets a moment to resume. Neither waits for dead_after.
   EXPECT_TRUE(std::string_view(failure_of(unanswered).what())
                   .ends_with(GetParam() == "shm" ? "the connection was closed"

@@ -96,7 +96,8 @@ TEST(ProtocolViolations, OfStreamsAreNamed) {
       {true, frame({.kind = kItemsRead, .block_count = 1}),
        "blocks came with a frame that has none"},
       {true, frame({.kind = kRequest, .call = 3, .load = 4}), "unknown mode 4"},
-      {true, frame({.kind = kRequest, .call = 3, .load = 256}), "unknown mode 256"}};
+      {true, frame({.kind = kRequest, .call = 3, .load = kMayMove | 4}), "unknown mode 260"},
+      {true, frame({.kind = kRequest, .call = 3, .load = 512}), "unknown mode 512"}};
   for (const auto& [is_for_server, bytes, complaint] : cases) {
     ProtocolPair pair;
     pair.features = kFeatureStreams;

@@ -1,5 +1,6 @@
 // Calls that are sent again: through a glob, with retries, and to supervised peers.
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -69,6 +70,23 @@ TEST_P(Resends, ABlockingCallMovesWithTheBlocksThatItLent) {
   const std::array<std::string_view, 1> blocks{block};
   EXPECT_TRUE(view(client.call("model-*", "f", {{}, {}, blocks}, kLongTimeout).blocks.at(0)) ==
               block);
+}
+
+TEST_P(Resends, ARetriedGiftIsAsItWasGiven) {
+  link(client, *first);
+  const std::jthread server([&] {
+    const auto spoiled = first->inbox->take();
+    spoiled->message().blocks.at(0).data.get()[0] = 'x';
+    spoiled->fail({ErrorKind::kPeerLost, "it was closed", true});
+    echo(*first->inbox->take());
+  });
+  const Block gift = client.allocate("model-0", 100'000);
+  std::fill_n(gift.data.get(), gift.size, 'a');
+  const std::array blocks{view(gift)};
+  const std::array owners{gift.data};
+  const Message reply =
+      client.call("model-0", "f", {{}, {}, blocks, nullptr, owners}, kLongTimeout, nullptr, 0, 1);
+  EXPECT_TRUE(view(reply.blocks.at(0)) == std::string(gift.size, 'a'));
 }
 
 TEST_P(Resends, ACallThatIsToldToMoveGoesRoundUntilItIsAnswered) {

@@ -8,30 +8,38 @@ from typing import Any
 from oxcart._batching.options import Limits
 from oxcart._calls import tokens
 from oxcart._calls.peer import Peer
+from oxcart._calls.waiting import CallbackThread
 
 # A peer remembers how each of its actors ended, so it takes no new ones after so many.
 _MOST_NAMES = 4096
 
 
-class Caller:
+class Caller(Peer):
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.peer = Peer(**options)
+        super().__init__(**options)
         self._options = _resolved(options)
-        self._names: set[str] = set()  # None is used twice, or an old handle would reach it.
+        # By each name that has been used. None is used twice, or an old handle would reach it.
+        # An actor's callbacks have a thread of their own, since they may wait for another's.
+        self._callbacks_by_name: dict[str, CallbackThread] = {}
         self._users = 0
 
-    def release(self) -> None:
+    def release(self, name: str) -> None:
         """The last user closes the peer."""
+        self._callbacks_for(name).stop()
         with _lock:
             self._users -= 1
             if self._users:
                 return
             _callers.remove(self)
-        self.peer.close()
+        self.close()
+
+    def _callbacks_for(self, to: str) -> CallbackThread:
+        return self._callbacks_by_name.get(to, self._callbacks)
 
     def _has_room_for(self, names: set[str]) -> bool:
         most = min(_MOST_NAMES, self._options.get("limits", Limits()).max_connections)
-        return self._names.isdisjoint(names) and len(self._names) + len(names) <= most
+        used = self._callbacks_by_name.keys()
+        return used.isdisjoint(names) and len(used) + len(names) <= most
 
 
 _callers: list[Caller] = []
@@ -43,13 +51,14 @@ def _resolved(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def acquire_caller(options: Mapping[str, Any], names: set[str]) -> Caller:
+    """`names` are those of one actor."""
     with _lock:
         alike = (each for each in _callers if each._options == _resolved(options))
         caller = next((each for each in alike if each._has_room_for(names)), None)
         if caller is None:
             caller = Caller(options)
             _callers.append(caller)
-        caller._names |= names
+        caller._callbacks_by_name |= dict.fromkeys(names, CallbackThread())
         caller._users += 1
         return caller
 

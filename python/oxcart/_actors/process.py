@@ -1,5 +1,6 @@
 """An actor's process, as its parent sees it. `spawned` is the other end."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
@@ -20,6 +21,7 @@ class ActorProcess:
     def __init__(self, launcher: Launcher, name: str) -> None:
         self.name = name
         self.address: str | None = None  # It has one once its constructor has returned.
+        self._asked_at: float | None = None
         self._channel, theirs = Pipe()
         with theirs:
             # The setup follows on the channel, so that the process starts while it is pickled.
@@ -29,18 +31,22 @@ class ActorProcess:
         with suppress(OSError):
             self._channel.send_bytes(setup)
 
-    def ask_to_end(self) -> None:
-        with suppress(OSError):
-            self._channel.send_bytes(b"")
+    def ask_to_end(self) -> float:
+        """Returns when it was first asked. The graces count from then, so that they overlap."""
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            with suppress(OSError):
+                self._channel.send_bytes(b"")
+        return self._asked_at
 
     def end(self) -> None:
         """Ctrl-C cuts the grace short."""
         try:
-            self.ask_to_end()
+            deadline = self.ask_to_end() + _GRACE
             # It sends a message when it begins its cleanup.
-            if self.child.wait(_GRACE) or not self._channel.poll():
+            if self.child.wait(max(0, deadline - time.monotonic())) or not self._channel.poll():
                 return
-            if not self.child.wait(_CLEANUP_GRACE):
+            if not self.child.wait(max(0, deadline + _CLEANUP_GRACE - time.monotonic())):
                 logger.warning("an actor is killed, since its exit took over %g s", _CLEANUP_GRACE)
         finally:
             self.child.kill()

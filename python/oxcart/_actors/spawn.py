@@ -1,5 +1,6 @@
 """`spawn`, and the handle that it returns."""
 
+import inspect
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -64,8 +65,8 @@ def spawn(
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
     restarts, retries = _checks.repeats("restarts", restarts), _checks.repeats("retries", retries)
     max_queued = _checks.limit("max_queued", max_queued)
-    if on_exit is not None:
-        _checks.function("on_exit", on_exit)
+    if on_exit is not None and inspect.iscoroutinefunction(_checks.function("on_exit", on_exit)):
+        raise TypeError("on_exit runs on a thread with no event loop, so it cannot be an async def")
     name = _random_name(cls) if name is None else name
     Peer(name, **peer_options).close()  # A bad name or option is refused here.
     most = peer_options.get("limits", Limits()).max_connections

@@ -114,6 +114,9 @@ def _serve_until_asked(
             channel.recv_bytes()
         current_peer().close()
         is_asked.set()
+        enforce_graces()
+
+    def enforce_graces() -> None:
         time.sleep(_METHOD_GRACE)
         if _is_serving:
             signal.pthread_kill(main_thread, _END_METHOD)
@@ -127,11 +130,13 @@ def _serve_until_asked(
     _is_serving = True
     threading.Thread(target=end_when_asked, name="oxcart-parent", daemon=True).start()
     try:
-        serve()
+        serve()  # It returns early if there are no methods, or the actor closes its own peer.
+        _is_serving = False
+        (current_peer()._has_closed if ends_with_peer else is_asked).wait()
     finally:
         _is_serving = False
-    if not ends_with_peer:
-        is_asked.wait()  # The actor may have closed its own peer.
+        if not is_asked.is_set():
+            threading.Thread(target=enforce_graces, name="oxcart-exit", daemon=True).start()
 
 
 def _exit_method(*_: object) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from oxcart import _core
 from oxcart._actors.callers import Caller
 from oxcart._actors.process import ActorProcess, wait_until_ready
-from oxcart._errors import Error, PeerLost, RemoteError, Timeout
+from oxcart._errors import Error, PeerLost, Timeout
 from oxcart._exit import start_thread
 from oxcart._logs import logger
 from oxcart._processes.launchers import Launcher
@@ -24,6 +24,9 @@ from oxcart._processes.watcher import when_ended
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 _SOUND_AFTER = 10.0
+
+_CALLBACK_THREAD = "oxcart-on-exit"
+_CALLBACK_GRACE = 5.0  # Seconds that ending waits for `on_exit`.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Exit:
 class _Replica:
     name: str
     process: ActorProcess | None = None
+    replacing: threading.Thread | None = None  # The last that was started for it.
     is_live: bool = False
     is_lost: bool = False  # For good.
     restarts: int = 0
@@ -76,8 +80,8 @@ class Supervisor:
         restarts: int,
         on_exit: Callable[[Exit], object] | None,
     ) -> None:
-        self.peer, self.group = caller.peer, group
-        self._caller, self._restarts, self._on_exit = caller, restarts, on_exit
+        self.peer, self.group = caller, group
+        self._restarts, self._on_exit = restarts, on_exit
         self._replicas = [_Replica(name) for name in names]
         self._make: tuple[Launcher, bytes] | None = None  # Kept only for restarts.
         self._ending = threading.Event()
@@ -145,8 +149,14 @@ class Supervisor:
                 process, replica.process = replica.process, None
                 if process:
                     process.child.kill()
+            for replica in self._replicas:  # It may be reporting a death, and no longer blocks.
+                if replica.replacing:
+                    replica.replacing.join()
             self._make = None
-            self._caller.release()
+            self.peer.release(self.group)
+        # The program may be ending because of that death.
+        if self._last_callback and threading.current_thread().name != _CALLBACK_THREAD:
+            self._last_callback.join(_CALLBACK_GRACE)
 
     def _launch(self, launcher: Launcher, replica: _Replica) -> ActorProcess:
         with self._lock:
@@ -167,25 +177,31 @@ class Supervisor:
                 return
 
     def _on_death(self, replica: _Replica, process: ActorProcess) -> None:
-        if not self._ending.is_set():
-            start_thread("oxcart-restart", partial(self._replace, replica, process))
-
-    def _replace(self, replica: _Replica, dead: ActorProcess) -> None:
-        name = replica.name
-        process: ActorProcess | None = dead
-        reason = f"the actor {name!r} {dead.child.wait()}"
+        reason = f"the actor {replica.name!r} {process.child.wait()}"
         try:
-            while self._report(replica, process, reason):
+            with self._lock:
+                if not self._ending.is_set():
+                    replace = partial(self._replace, replica, process, reason)
+                    replica.replacing = start_thread("oxcart-restart", replace)
+        except RuntimeError as error:  # Its calls must end even so.
+            self._report(replica, process, f"{reason}, and is not made again: {error}", False)
+
+    def _replace(self, replica: _Replica, process: ActorProcess | None, reason: str) -> None:
+        try:
+            while self._report(replica, process, reason, replica.restarts < self._restarts):
                 process = None
                 try:
                     process = self._restart(replica)
                     wait_until_ready([process])
-                except (RemoteError, PeerLost, OSError) as error:
-                    reason = f"the actor {name!r} could not be made again: {error}"
-                    continue
-                self._link(replica, process)
-                when_ended(process.child, partial(self._on_death, replica, process))
-                return
+                    self._link(replica, process)
+                    when_ended(process.child, partial(self._on_death, replica, process))
+                    return
+                except (RuntimeError, OSError) as error:
+                    if self._ending.is_set():
+                        return
+                    reason = f"the actor {replica.name!r} could not be made again: {error}"
+                    if process:
+                        process.child.kill()
         except Error:
             if not self._ending.is_set():
                 raise
@@ -199,14 +215,13 @@ class Supervisor:
         process.send_setup(make[1])
         return process
 
-    def _report(self, replica: _Replica, process: ActorProcess | None, reason: str) -> bool:
+    def _report(
+        self, replica: _Replica, process: ActorProcess | None, reason: str, will_restart: bool
+    ) -> bool:
         """Returns whether to restart it, once it is time to."""
-        if self._ending.is_set():
-            return False
         reason = reason.encode(errors="backslashreplace").decode()
         has_lasted = replica.is_live and time.monotonic() - replica.born >= _SOUND_AFTER
         replica.is_live = False
-        will_restart = replica.restarts < self._restarts
         answers = _core.report_exit(self.peer, replica.name, reason)
         pause = 0.0 if has_lasted or answers > replica.answers else replica.pause
         replica.answers = answers
@@ -245,7 +260,7 @@ class Supervisor:
                 logger.exception("on_exit raised for %r", event.name)
 
         with self._lock:
-            self._last_callback = start_thread("oxcart-on-exit", partial(run, self._last_callback))
+            self._last_callback = start_thread(_CALLBACK_THREAD, partial(run, self._last_callback))
 
 
 _running: set[Supervisor] = set()

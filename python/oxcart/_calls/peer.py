@@ -78,6 +78,7 @@ class Peer(_core.Peer):
         )
         self._arrays = arrays
         self._callbacks = CallbackThread()
+        self._has_closed = threading.Event()
         self._shared_loop: EventLoop | None = None
         self._loops: weakref.WeakSet[EventLoop] = weakref.WeakSet()
         weakref.finalize(self, self._callbacks.stop)
@@ -330,13 +331,17 @@ class Peer(_core.Peer):
             for loop in list(self._loops):
                 loop.stop()
             _logs.flush()
+            self._has_closed.set()
 
     # For this peer's futures and streams.
 
     def _add_done_callback(
-        self, future: _core.Future, callback: Callable[[_core.Future], object]
+        self, future: _core.Future, to: str, callback: Callable[[_core.Future], object]
     ) -> None:
-        self._callbacks.add(future, _checks.function("a callback", callback))
+        self._callbacks_for(to).add(future, _checks.function("a callback", callback))
+
+    def _callbacks_for(self, to: str) -> CallbackThread:
+        return self._callbacks
 
     def _await_result(self, future: _core.Future) -> Generator[Any, None, Any]:
         return result_of(future).__await__()
