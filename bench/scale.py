@@ -124,7 +124,7 @@ def _serve_model(transport: Transport, parent: Connection) -> None:
     def act(batch: np.ndarray) -> np.ndarray:
         nonlocal rows
         rows += len(batch)
-        return functions.model(torch.from_numpy(batch)).numpy()
+        return np.asarray(functions.model(torch.from_numpy(batch)).numpy())
 
     peer.define("act", act, batch=oxcart.Batching(functions.MAX_BATCH))
     parent.send((peer.listen(), functions.FEATURES))

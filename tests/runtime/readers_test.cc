@@ -43,7 +43,9 @@ class SeveralReaders : public testing::Test {
       callers.back().call("server", "ping");
     }
   }
-  ~SeveralReaders() override {
+  ~SeveralReaders() override { stop(); }
+
+  void stop() {
     const Error reason(ErrorKind::kOther, "the test is over");
     for (const auto& pool : table->stop(reason)) pool->join(rpc::kNever);
     node->close(reason);
@@ -70,9 +72,7 @@ class SeveralReaders : public testing::Test {
 
   /// Nothing is read while `submit` runs, so the next pass finds input on all its links.
   void in_one_pass(const std::function<void()>& submit) {
-    std::latch is_held(1);
-    std::latch has_submitted(1);
-    define("hold", first_argument, in_batches([&] {
+    define("hold", first_argument, in_batches([this] {
              is_held.count_down();
              has_submitted.wait();
            }));
@@ -92,6 +92,8 @@ class SeveralReaders : public testing::Test {
 
   static Tree first_argument(const Tree& arguments) { return leaf(array_at(arguments)); }
 
+  std::latch is_held{1};
+  std::latch has_submitted{1};
   std::atomic<int> inside{0};
   std::atomic<bool> have_met{false};
   const PeerOptions peer_options;
@@ -125,6 +127,7 @@ TEST_F(SeveralReaders, DecodeAtOnceAndKeepEachCallersOrder) {
   for (std::int64_t value = 0; const TreeFuture& call : calls) {
     EXPECT_THAT(array_at(call.result()).to_vector<std::int64_t>(), testing::ElementsAre(value++));
   }
+  stop();
   std::vector<std::int64_t> in_order(kCalls);
   std::iota(in_order.begin(), in_order.end(), 0);
   EXPECT_THAT(started, testing::Each(in_order));
