@@ -43,7 +43,7 @@ class SeveralReaders : public testing::Test {
       callers.back().call("server", "ping");
     }
   }
-  ~SeveralReaders() override { stop(); }
+  void TearDown() override { stop(); }
 
   void stop() {
     const Error reason(ErrorKind::kOther, "the test is over");
