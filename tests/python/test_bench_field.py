@@ -82,6 +82,7 @@ def test_oxcart_is_compared_in_every_workload(race):
         "envs": {"gym-sync"},
         "generators": set(),
         "steps": set(),
+        "restart": set(),
     }
     assert {name: set(entry["times_as_fast_as"]) for name, entry in entries["central"].items()} == {
         "cartpole": {"loop"},

@@ -112,7 +112,8 @@ def test_a_killed_actor_ends_the_run_with_the_reason(start_demo):
     os.kill(demo.actors()[0], signal.SIGKILL)
     status, _, err = demo.finish()
     assert status == 1
-    (reason,) = (line for line in err.splitlines() if not line.endswith("killed by signal 9"))
+    assert all(line.endswith("was killed by signal 9") for line in err.splitlines())
+    (reason,) = (line for line in err.splitlines() if line.startswith("oxcart: "))
     assert reason.startswith("oxcart: the call to 'run'")
 
 

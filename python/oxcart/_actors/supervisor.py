@@ -58,7 +58,8 @@ class _Replica:
     name: str
     process: ActorProcess | None = None
     replacing: threading.Thread | None = None  # The last that was started for it.
-    is_live: bool = False
+    is_live: bool = False  # Its constructor has returned.
+    is_listed: bool = False  # And its link is up.
     is_lost: bool = False  # For good.
     restarts: int = 0
     born: float = 0.0
@@ -115,7 +116,7 @@ class Supervisor:
         if self._parent != os.getpid():
             raise Error("this actor was inherited over a fork, and belongs to the parent process")
         with self._lock:
-            live = [(each, each.process, each.restarts) for each in self._replicas if each.is_live]
+            live = [(each, each.process, each.restarts) for each in self._replicas if each.is_listed]
         return [
             ProcessInfo(replica.name, process.child.pid, restarts)
             for replica, process, restarts in live
@@ -174,7 +175,8 @@ class Supervisor:
         while time.monotonic() < deadline and not process.child.poll():
             with suppress(Timeout):
                 self.peer.members(replica.name, at_least=1, timeout=0.01)
-                return
+                break
+        replica.is_listed = True
 
     def _on_death(self, replica: _Replica, process: ActorProcess) -> None:
         reason = f"the actor {replica.name!r} {process.child.wait()}"
@@ -221,7 +223,7 @@ class Supervisor:
         """Returns whether to restart it, once it is time to."""
         reason = reason.encode(errors="backslashreplace").decode()
         has_lasted = replica.is_live and time.monotonic() - replica.born >= _SOUND_AFTER
-        replica.is_live = False
+        replica.is_live = replica.is_listed = False
         answers = _core.report_exit(self.peer, replica.name, reason)
         pause = 0.0 if has_lasted or answers > replica.answers else replica.pause
         replica.answers = answers
