@@ -132,16 +132,31 @@ Structure Structure::parse(std::string_view bytes, std::size_t max_leaves) {
   const auto parse_anew = [&] { return std::make_shared<const Parsed>(bytes, max_leaves); };
   if (bytes.size() > kLargestRemembered) return Structure(parse_anew());
 
+  // Trees such as a peer's statistics are large and seldom repeat, so slots alone are no bound.
+  constexpr std::size_t kMostNodesRemembered = 32 << 10;
   struct Recent {
+    void forget(std::size_t index) {
+      if (const auto parsed = std::move(slots[index])) nodes -= parsed->nodes.capacity();
+    }
+
     std::array<std::shared_ptr<const Parsed>, 128> slots;
     std::size_t last = 0;
+    std::size_t nodes = 0;
   };
   thread_local Recent recent;
-  auto& [slots, last] = recent;
+  auto& [slots, last, nodes] = recent;
   const auto holds = [bytes](const auto& slot) { return slot && slot->bytes == bytes; };
   if (!holds(slots[last])) {
     last = std::hash<std::string_view>{}(bytes) % slots.size();
-    if (!holds(slots[last])) slots[last] = parse_anew();
+    if (!holds(slots[last])) {
+      std::shared_ptr<const Parsed> parsed = parse_anew();
+      recent.forget(last);
+      nodes += parsed->nodes.capacity();
+      for (std::size_t i = 1; nodes > kMostNodesRemembered && i < slots.size(); ++i) {
+        recent.forget((last + i) % slots.size());
+      }
+      slots[last] = std::move(parsed);
+    }
   }
   check_leaf_count(std::max(slots[last]->leaf_count, slots[last]->container_count), max_leaves);
   return Structure(slots[last]);

@@ -27,6 +27,23 @@ TEST(Structure, NamesEachLeafByItsPath) {
   EXPECT_EQ(quote_path(Structure().leaf_path(0)), "the root");
 }
 
+TEST(Structure, IsRememberedOnlyWhileTheRecentOnesAreFewOrSmall) {
+  const auto list_of = [](std::size_t count) {
+    return list(std::vector<Tree>(count, none())).structure;
+  };
+  const Structure first = list_of(16'000);
+  EXPECT_EQ(list_of(16'000).nodes().data(), first.nodes().data());
+  // Any two of these fill the budget, so at most two can be kept.
+  std::vector<Structure> large;
+  for (std::size_t count = 16'001; count <= 16'008; ++count) large.push_back(list_of(count));
+  EXPECT_LE(std::ranges::count_if(large,
+                                  [](const Structure& each) {
+                                    const Structure again = Structure::parse(each.bytes());
+                                    return again.nodes().data() == each.nodes().data();
+                                  }),
+            2);
+}
+
 TEST(Structure, MatchesByKeyAtEveryDepth) {
   const Structure a = dict({{"a", none()}, {"b", dict({{"x", none()}, {"y", none()}})}}).structure;
   const Structure b = dict({{"b", dict({{"y", none()}, {"x", none()}})}, {"a", none()}}).structure;
