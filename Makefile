@@ -58,6 +58,7 @@ bench: build $(VENV)/.group-bench
 	$(BIN)/python -m bench.policy
 	$(BIN)/python -m bench.overload
 	$(BIN)/python -m bench.spinning
+	$(BIN)/python -m bench.spawning
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.field
 
