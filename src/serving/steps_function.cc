@@ -119,9 +119,10 @@ void StepsFunction::set_hurried(bool is_hurried) {
 
 void StepsFunction::close(Row row, EndReason reason) {
   meter().count_streams(-1);
-  post([this, state = std::move(row.state), reason] {
-    run_on_close(options().steps.value().on_close, state->slots, reason);
-    pool().enqueue([&]() OXCART_REQUIRES(pool_lock) { slots_.give_back(state->slots.front()); });
+  post([this, row = std::move(row), reason] {
+    const std::vector<std::int64_t>& slots = row.state->slots;
+    if (!row.call->is_skipped()) run_on_close(options().steps.value().on_close, slots, reason);
+    pool().enqueue([&]() OXCART_REQUIRES(pool_lock) { slots_.give_back(slots.front()); });
   });
 }
 

@@ -45,12 +45,30 @@ struct HasStepsHost {
 
 class StartJob final : HasStepsHost, public BatchJob {
  public:
-  StartJob(const StepsHost& steps, Calls calls, bool is_first)
+  StartJob(const StepsHost& steps, Calls calls, bool is_first, bool is_retry = false)
       : HasStepsHost{steps},
         BatchJob(steps.function, steps.tools, std::move(calls)),
-        is_first_(is_first) {}
+        is_first_(is_first),
+        is_retry_(is_retry) {}
+
+  bool prepare(WorkerStages& stages) override {
+    const bool is_ready = BatchJob::prepare(stages);
+    if (!is_ready) mark_skipped();
+    return is_ready;
+  }
+
+  void fail(const rpc::Error& error) override {
+    if (!error.may_have_run()) mark_skipped();
+    BatchJob::fail(error);
+  }
 
  private:
+  // The calls of a retry have been given to the start function once already.
+  void mark_skipped() const {
+    if (is_retry_) return;
+    for (const auto& slice : slices_) slice.task->mark_skipped();
+  }
+
   void assemble() override {
     if (is_first_) host.store = nullptr;
     BatchJob::assemble();
@@ -68,10 +86,11 @@ class StartJob final : HasStepsHost, public BatchJob {
   }
 
   std::unique_ptr<BatchJob> job_for(Calls calls) const override {
-    return make_start_job(host, std::move(calls), false);
+    return std::make_unique<StartJob>(host, std::move(calls), false, true);
   }
 
   const bool is_first_;
+  const bool is_retry_;
 };
 
 class StepJob final : HasStepsHost, public BatchJob {

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from support.service import Gate
 from support.state import WINDOW, Ends
 from support.waiting import eventually, in_threads, wait_until_queued
 
@@ -357,3 +358,38 @@ def test_a_trace_shows_steps_items_and_sessions(server, client, remote, gate, tm
     assert details("batch", "closed_by").count("step") == 3
     handlers = details("handler", "function")
     assert [handlers.count(name) for name in ("down", "up", "next")] == [4, 4, 1]
+
+
+def test_on_close_is_not_run_for_a_call_that_start_never_saw(server, remote, cleanup):
+    gate, held, closed = Gate(), set(), []
+    cleanup.callback(gate.open)
+
+    async def block():
+        gate.hold()
+
+    async def start(x):
+        held.update(oxcart.context().slots)
+        return x
+
+    async def step(state):
+        return state, state, True
+
+    def on_close(slots, reason):
+        closed.append(slots[0] in held)
+        held.difference_update(slots)
+
+    server.define("block", block)
+    server.define("ping", lambda: None)
+    server.define("f", oxcart.Steps(start, step, on_close=on_close), batch=oxcart.Batching(1))
+    blocked = remote.block.submit()
+    eventually(lambda: gate.started)
+    stream = remote.f.stream(torch.ones(1))  # It gets its slot, and then waits for the loop.
+    eventually(lambda: server.stats()["functions"]["f"]["streams"] == 1)
+    stream.close()
+    remote.ping()
+    gate.open()
+    blocked.result()
+
+    assert len(list(remote.f.stream(torch.ones(1)))) == 1
+    eventually(lambda: closed and not held)
+    assert closed == [True]
