@@ -78,6 +78,8 @@ struct Structure::Parsed {
       if (level > kMaxDepth + 1) throw_malformed("it is too deep");
       node.arity = in.take_length();
       check_leaf_count(node.arity / 2, max_leaves);  // Half its children are of one sort.
+      // Growing by doubling would hold a long list's nodes twice.
+      if (node.arity > nodes.capacity()) nodes.reserve(nodes.size() + node.arity + node.arity / 64);
       if (has_type(node.kind)) {
         node.type_name = in.take_string();
         node.context = in.take_string();

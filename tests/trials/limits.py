@@ -4,6 +4,7 @@ The sender is the one that calls or dials, and the receiver the one that serves 
 """
 
 import argparse
+import ctypes
 import logging
 import mmap
 import os
@@ -26,6 +27,7 @@ from harness import KIB, MIB, TOKEN, TRANSPORTS, Child, Failure, check, proc, ru
 import oxcart
 
 GIB = 1 << 30
+M_MMAP_THRESHOLD = -3
 CAP_BYTES, CAP_SECONDS = 2 * GIB, 120
 # Ten times the input may cost this many times as much. Caches favour the smaller, and a
 # quadratic cost would show as 100.
@@ -42,6 +44,8 @@ def confine(cap):
     """Caps private memory, and returns the list to which Oxcart's messages go."""
     most = status_bytes("self", "VmData") + cap
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    # Or malloc would keep warm pages for a small input, and fetch new ones for a large one.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * KIB)
     log, handler = [], logging.Handler()
     handler.emit = lambda record: log.append(record.getMessage())
     logging.getLogger("oxcart").addHandler(handler)

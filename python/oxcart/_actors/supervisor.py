@@ -116,7 +116,9 @@ class Supervisor:
         if self._parent != os.getpid():
             raise Error("this actor was inherited over a fork, and belongs to the parent process")
         with self._lock:
-            live = [(each, each.process, each.restarts) for each in self._replicas if each.is_listed]
+            live = [
+                (each, each.process, each.restarts) for each in self._replicas if each.is_listed
+            ]
         return [
             ProcessInfo(replica.name, process.child.pid, restarts)
             for replica, process, restarts in live
