@@ -59,7 +59,7 @@ class _Replica:
     process: ActorProcess | None = None
     replacing: threading.Thread | None = None  # The last that was started for it.
     is_live: bool = False  # Its constructor has returned.
-    is_listed: bool = False  # And its link is up.
+    is_listed: bool = False  # And its link has been up.
     is_lost: bool = False  # For good.
     restarts: int = 0
     born: float = 0.0
@@ -115,9 +115,15 @@ class Supervisor:
     def processes(self) -> list[ProcessInfo]:
         if self._parent != os.getpid():
             raise Error("this actor was inherited over a fork, and belongs to the parent process")
+        # A new process may answer a call before the thread that has linked it takes note.
+        linked: list[str] = []
+        with suppress(Error):  # The actor has ended.
+            linked = self.peer.members(self.group, timeout=0)
         with self._lock:
             live = [
-                (each, each.process, each.restarts) for each in self._replicas if each.is_listed
+                (each, each.process, each.restarts)
+                for each in self._replicas
+                if each.is_listed or (each.is_live and each.name in linked)
             ]
         return [
             ProcessInfo(replica.name, process.child.pid, restarts)
