@@ -52,8 +52,9 @@ def _resolved(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def acquire_caller(options: Mapping[str, Any], names: set[str]) -> Caller:
     """`names` are those of one actor."""
+    wanted = _resolved(options)
     with _lock:
-        alike = (each for each in _callers if each._options == _resolved(options))
+        alike = (each for each in _callers if each._options == wanted)
         caller = next((each for each in alike if each._has_room_for(names)), None)
         if caller is None:
             caller = Caller(options)

@@ -19,7 +19,6 @@ class ActorProcess:
     """Its channel closes only when it is dropped, since one thread may end it as another reads."""
 
     def __init__(self, launcher: Launcher, name: str) -> None:
-        self.name = name
         self.address: str | None = None  # It has one once its constructor has returned.
         self._asked_at: float | None = None
         self._channel, theirs = Pipe()

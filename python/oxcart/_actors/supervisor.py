@@ -218,7 +218,6 @@ class Supervisor:
 
     def _restart(self, replica: _Replica) -> ActorProcess:
         replica.restarts += 1
-        replica.born = time.monotonic()
         if not (make := self._make):
             raise PeerLost("the actor is closed")
         process = self._launch(make[0], replica)
