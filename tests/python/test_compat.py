@@ -1,4 +1,4 @@
-"""What the first release stored still opens, and its peers are still understood."""
+"""What earlier releases stored still opens, and their peers are still understood."""
 
 import json
 import os
@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from compat.exchanges import EXCHANGES, LIVE_EXCHANGES
-from compat.recording import ERROR, GUEST, HOST, Player
+from compat.exchanges import LIVE_EXCHANGES
+from compat.feature_exchanges import RECORDED
+from compat.recording import ERROR, GUEST, HOST, REQUEST, Player
 from compat.training import CHECKPOINT, LATER_MODEL, Run
 from support.compare import assert_same
 from support.waiting import PATIENCE, in_background
@@ -20,6 +21,7 @@ from support.waiting import PATIENCE, in_background
 import oxcart
 
 RELEASE = Path(__file__).parents[2] / "build/release/python"
+WITHOUT_RANDOM_IDS_OR_TIMES = {"calls", "batches", "typed-values", "streams"}
 
 
 def assert_holds(state, stored):
@@ -57,24 +59,26 @@ def replay(cleanup):
         assert player.pairs
         for recorded, sent in player.pairs:
             assert sent.kind == recorded.kind, sent
-            if name in ("calls", "batches"):  # The others hold random ids and times.
+            if recorded.kind == REQUEST:
+                assert sent.load == recorded.load  # Its mode
+            if name.partition("/")[2] in WITHOUT_RANDOM_IDS_OR_TIMES:
                 texts_begin = 2 if recorded.kind == ERROR else None
                 assert sent.content[:texts_begin] == recorded.content[:texts_begin]
 
     return replay
 
 
-@pytest.mark.parametrize("name", EXCHANGES)
+@pytest.mark.parametrize("name", RECORDED)
 def test_a_recorded_guest_is_served(name, make_peer, replay):
     peer = make_peer("broker", transport="tcp")
-    prepared = EXCHANGES[name].prepare(peer)
-    replay(name, GUEST, peer, lambda: EXCHANGES[name].host(prepared))
+    prepared = RECORDED[name].prepare(peer)
+    replay(name, GUEST, peer, lambda: RECORDED[name].host(prepared))
 
 
-@pytest.mark.parametrize("name", EXCHANGES)
+@pytest.mark.parametrize("name", RECORDED)
 def test_a_recorded_host_is_understood(name, make_peer, replay):
     peer = make_peer("guest", transport="tcp")
-    replay(name, HOST, peer, lambda: EXCHANGES[name].guest(peer))
+    replay(name, HOST, peer, lambda: RECORDED[name].guest(peer))
 
 
 @pytest.mark.compat

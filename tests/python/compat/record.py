@@ -1,14 +1,15 @@
-"""Writes the fixtures that are missing. Run it once, with the release that they are to stand for:
+"""Writes the fixtures that are missing. Run it once, on the code that is about to be released:
 
-PYTHONPATH=build/release/python:tests/python .venv/bin/python -m compat.record
+PYTHONPATH=tests/python .venv/bin/python -m compat.record
 """
 
 import torch
 from support.waiting import in_background
 
 import oxcart
-from compat.exchanges import EXCHANGES, PATIENCE
-from compat.recording import FOLDER, Recorder
+from compat.exchanges import PATIENCE
+from compat.feature_exchanges import RECORDED
+from compat.recording import Recorder, path_of
 from compat.replay import SAVED_REPLAY, make_replay
 from compat.training import CHECKPOINT, LATER_MODEL, Run
 
@@ -35,9 +36,8 @@ def save_checkpoint():
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, exchange in EXCHANGES.items():
-        if not (FOLDER / f"{name}.xz").exists():
+    for name, exchange in RECORDED.items():
+        if not path_of(name).exists():
             record(name, exchange)
     if not CHECKPOINT.exists():
         save_checkpoint()

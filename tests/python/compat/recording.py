@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-FOLDER = Path(__file__).with_name("wire-1")
 HOST, GUEST = 0, 1
 REQUEST, REPLY, ERROR, CANCEL, ACK, GOODBYE, LONG_REQUEST, LONG_REPLY, PIECE = range(1, 10)
-NOTICE = 11
+NOTICE, FUNCTIONS, ASK, GRANT, RECALL, RELEASE, ITEM, LONG_ITEM, ITEMS_READ = range(11, 20)
+SHORT_KINDS = {LONG_REQUEST: REQUEST, LONG_REPLY: REPLY, LONG_ITEM: ITEM}
 NO_SLOT = 0xFFFF
 HEADER = struct.Struct("<BBHIQQQQQiI")
 
@@ -37,7 +37,7 @@ class Frame:
     def read(cls, stream):
         frame = cls(*HEADER.unpack(read_exactly(stream, HEADER.size)), b"", b"")
         frame.name = read_exactly(stream, frame.name_size)
-        if frame.kind not in (LONG_REQUEST, LONG_REPLY):
+        if frame.kind not in SHORT_KINDS:
             frame.content = read_exactly(stream, frame.head_size())
             frame.content += read_exactly(stream, frame.block_bytes())
         return frame
@@ -48,6 +48,12 @@ class Frame:
     def block_bytes(self):
         table = self.content[self.schema_size : self.schema_size + 16 * self.blocks]
         return sum(size for size, _ in struct.iter_unpack("<QQ", table))
+
+    def subject(self):
+        """Frames with the same subject come in the order that was recorded."""
+        if self.kind in (REPLY, ERROR, ITEM):
+            return self.call
+        return self.kind, self.name
 
     def __bytes__(self):
         *header, name, content = vars(self).values()
@@ -61,23 +67,26 @@ class Messages:
         self._schemas, self._transfers = {}, {}
 
     def add(self, frame):
-        if frame.kind in (LONG_REQUEST, LONG_REPLY):
-            kind = REQUEST if frame.kind == LONG_REQUEST else REPLY
-            self._transfers[frame.slot] = replace(frame, kind=kind)
+        if frame.kind in SHORT_KINDS:
+            self._transfers[frame.slot] = replace(frame, kind=SHORT_KINDS[frame.kind])
         elif frame.kind == PIECE:
             whole = self._transfers[frame.slot]
             whole.content += frame.content
             if len(whole.content) == whole.head_size() + whole.block_bytes():
                 return whole
-        elif frame.kind in (REQUEST, REPLY) and frame.slot != NO_SLOT:
+        elif frame.kind in (REQUEST, REPLY, ITEM) and frame.slot != NO_SLOT:
             if frame.schema_size:
                 self._schemas[frame.slot] = frame.content[: frame.schema_size]
             return replace(
                 frame, content=self._schemas[frame.slot] + frame.content[frame.schema_size :]
             )
-        elif frame.kind in (REQUEST, REPLY, ERROR):
+        elif frame.kind in (REQUEST, REPLY, ERROR, ITEM, ASK, GRANT, ITEMS_READ):
             return frame
         return None
+
+
+def path_of(name):
+    return Path(__file__).parent / f"{name}.xz"
 
 
 def read_exactly(stream, size):
@@ -108,7 +117,8 @@ class Recorder:
 
     def save(self, name):
         parts = [*self._records[HOST], *self._records[GUEST], *self._frames]
-        (FOLDER / f"{name}.xz").write_bytes(lzma.compress(b"".join(parts)))
+        path_of(name).parent.mkdir(exist_ok=True)
+        path_of(name).write_bytes(lzma.compress(b"".join(parts)))
 
     def _join(self, target):
         guest, host = self._listener.accept()[0], connect(target)
@@ -134,7 +144,7 @@ class Player:
     """
 
     def __init__(self, name, side, address, patience):
-        with lzma.open(FOLDER / f"{name}.xz") as file:
+        with lzma.open(path_of(name)) as file:
             records = [(read_record(file), read_record(file)) for _ in (HOST, GUEST)]
             self._frames = [
                 (whose[0], Frame.read(file)) for whose in iter(lambda: file.read(1), b"")
@@ -143,7 +153,7 @@ class Player:
         self._side = side
         self._live = Messages()
         self._position = 0
-        self._arrived = defaultdict(deque)  # Requests by their function, and answers by their call.
+        self._arrived = defaultdict(deque)  # By their subject.
         self._calls = {}  # The live peer's call ids, by the recorded ones.
         self._random_ids = {}  # Likewise.
 
@@ -164,8 +174,12 @@ class Player:
             for side, frame in self._frames
             if side != self._side and frame.kind == CANCEL
         }
+        answered = set()
         for side, frame in self._frames:
-            if frame.call in cancelled:
+            if frame.kind in (REPLY, ERROR):
+                answered.add(frame.call)
+            # A caller owes no report of items once it has the answer.
+            if frame.call in cancelled or (frame.kind == ITEMS_READ and frame.call in answered):
                 continue
             if side != self._side:
                 if message := recorded.add(frame):
@@ -179,14 +193,14 @@ class Player:
 
     def _send(self, frame):
         frame = replace(frame, acknowledged=self._position)
-        if frame.kind in (REPLY, ERROR, LONG_REPLY):
+        if frame.kind in (REPLY, ERROR, LONG_REPLY, ITEM, LONG_ITEM):
             frame.call = self._calls[frame.call]
         for recorded, live in self._random_ids.items():
             frame.content = frame.content.replace(recorded, live)
         self._socket.sendall(bytes(frame))
 
     def _expect(self, recorded):
-        arrived = self._arrived[recorded.name or recorded.call]
+        arrived = self._arrived[recorded.subject()]
         acks = 0
         while not arrived:
             frame = Frame.read(self._stream)
@@ -197,7 +211,7 @@ class Player:
                 assert acks < 20, f"only heartbeats came, in place of {recorded}"
                 self._send(frame)
             elif message := self._live.add(frame):
-                self._arrived[message.name or message.call].append(message)
+                self._arrived[message.subject()].append(message)
         live = arrived.popleft()
         self.pairs.append((recorded, live))
         if recorded.kind == REQUEST:
