@@ -12,9 +12,14 @@ struct Chunk {
   Chunk* next;
 };
 
+struct FreeList {
+  Chunk* top = nullptr;
+  std::size_t room = 0;  // How many more chunks the thread has taken than it has kept.
+};
+
 // It has no destructor, since other destructors may use it as their thread ends.
 struct FreeLists {
-  std::array<Chunk*, kLargestRecycled / kStep + 1> by_steps{};
+  std::array<FreeList, kLargestRecycled / kStep + 1> by_steps{};
   std::size_t bytes = 0;
   std::size_t capacity = 0;  // None until there is a `ThreadCleanup`, nor after it.
   bool has_had_cleanup = false;
@@ -30,8 +35,8 @@ struct ThreadCleanup {
   ThreadCleanup& operator=(const ThreadCleanup&) = delete;
   ~ThreadCleanup() {
     free_lists.capacity = free_lists.bytes = 0;
-    for (Chunk*& top : free_lists.by_steps) {
-      while (top != nullptr) operator delete(std::exchange(top, top->next));
+    for (FreeList& list : free_lists.by_steps) {
+      while (list.top != nullptr) operator delete(std::exchange(list.top, list.top->next));
     }
   }
 };
@@ -45,10 +50,11 @@ void* take_recycled(std::size_t size) {
   if (size >= kLargestRecycled) return operator new(size);
   FreeLists& own = free_lists;
   const std::size_t steps = steps_of(size);
-  Chunk*& top = own.by_steps[steps];
-  if (top != nullptr) {
+  FreeList& list = own.by_steps[steps];
+  ++list.room;
+  if (list.top != nullptr) {
     own.bytes -= steps * kStep;
-    return std::exchange(top, top->next);
+    return std::exchange(list.top, list.top->next);
   }
   if (!own.has_had_cleanup) {
     thread_local const ThreadCleanup cleanup;
@@ -59,11 +65,12 @@ void* take_recycled(std::size_t size) {
 void recycle(void* memory, std::size_t size) noexcept {
   FreeLists& own = free_lists;
   const std::size_t steps = steps_of(size);
-  if (size >= kLargestRecycled || own.bytes + steps * kStep > own.capacity) {
-    return operator delete(memory);
-  }
+  if (size >= kLargestRecycled) return operator delete(memory);
+  FreeList& list = own.by_steps[steps];
+  if (list.room == 0 || own.bytes + steps * kStep > own.capacity) return operator delete(memory);
+  --list.room;
   own.bytes += steps * kStep;
-  own.by_steps[steps] = new (memory) Chunk{own.by_steps[steps]};
+  list.top = new (memory) Chunk{list.top};
 }
 
 std::size_t recycled_bytes() { return free_lists.bytes; }

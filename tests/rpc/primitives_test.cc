@@ -2,6 +2,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -84,14 +85,13 @@ TEST(Recycling, KeepsABoundedAmountAndNeverGivesOutTheSameMemoryTwice) {
   }).join();
 }
 
-TEST(Recycling, TakesBackWhatAThreadThatHasEndedTook) {
+TEST(Recycling, KeepsOnlyAsManyOfAnEndedThreadsChunksAsItHasTakenOfThatSize) {
   std::vector<Message::Storage> held(5000);
   std::thread([&] { std::ranges::generate(held, [] { return recycled_storage(100); }); }).join();
   std::thread([&] {
-    recycled_storage(500);
+    const std::array taken{recycled_storage(100), recycled_storage(100), recycled_storage(500)};
     held.clear();
-    EXPECT_LE(recycled_bytes(), kMostRecycledBytes);
-    EXPECT_EQ(recycled_bytes() > kMostRecycledBytes / 2, kLargestRecycled > 0);
+    EXPECT_EQ(recycled_bytes(), kLargestRecycled > 0 ? 2 * 128 : 0);
   }).join();
 }
 

@@ -11,6 +11,8 @@
 // Free lists for the small objects that each call makes. glibc keeps seven freed chunks of a size
 // at hand, and a batch frees dozens at once. Here each thread keeps up to `kMostRecycledBytes`.
 // Without them an empty call takes 10% more instructions, and 17% more with 32 in flight.
+// A thread keeps no more chunks of a size than it has taken. A worker would otherwise collect those
+// of the thread that reads, all over that one's heap, which malloc could then never shrink.
 
 namespace oxcart::rpc {
 
