@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 
+import numpy as np
 import torch
 from harness import KIB, MIB, TOKEN, TRANSPORTS, Child, check, proc, run, wait_for
 
@@ -29,6 +30,15 @@ GAUGES = {
 }
 
 
+def copy_of(array):
+    """A tensor in NumPy's memory, which those who stay use for all of their own large ones.
+
+    Torch's comes from posix_memalign. Before glibc 2.38 that cannot reuse a freed chunk of the same
+    size, so the heap of any program that makes such tensors grows, and would hide a leak of ours.
+    """
+    return torch.from_numpy(np.asarray(array).copy())
+
+
 def define_functions(peer):
     peer.define("echo", lambda x: x)
     peer.define("double", lambda x: x * 2, batch=oxcart.Batching(8))
@@ -42,14 +52,14 @@ def define_sessions_and_streams(peer):
 
     @peer.define("flood")
     def flood(x):
-        yield from itertools.repeat(x.clone())
+        yield from itertools.repeat(copy_of(x))
 
     @peer.define("flood_async")
     async def flood_async(x):
         for item in flood(x):
             yield item
 
-    steps = oxcart.Steps(lambda x: oxcart.Each(x.clone()), lambda rows: (rows, rows, False))
+    steps = oxcart.Steps(lambda x: oxcart.Each(copy_of(x)), lambda rows: (rows, rows, False))
     peer.define("flood_steps", steps, batch=oxcart.Batching(32))
 
 
@@ -65,7 +75,7 @@ def open_sessions(remote):
 
 def exercise(remote, rng):
     size = rng.choice([4, 4, 4, KIB, KIB, 64 * KIB, 512 * KIB])
-    x = torch.full((size,), rng.random())
+    x = copy_of(np.full(size, rng.random(), np.float32))
     assert torch.equal(remote.echo(x), x)
     futures = [remote.double.submit(x[:16]) for _ in range(4)]
     assert all(torch.equal(future.result(), x[:16] * 2) for future in futures)
