@@ -14,7 +14,8 @@ CALLS = UNBATCHED + BATCHED
 STREAMS = ("generators", "steps")
 COLLECTING = ("cartpole", "arrays")
 TRAINING = (*COLLECTING, "learn")
-WORKLOADS = (*CALLS, *STREAMS, "envs", "restart", *TRAINING)
+# Restarts come before envs, since an actor imports Gymnasium once its parent has.
+WORKLOADS = (*CALLS, *STREAMS, "restart", "envs", *TRAINING)
 
 # Takes a workload and the seconds to spend, and returns the seconds of one operation.
 Runner = Callable[[str, float], float]
@@ -53,7 +54,7 @@ _ROWS: list[tuple[Any, ...]] = [
         "oxcart",
         "oxcart_peers:default",
         "oxcart",
-        (*CALLS, *STREAMS, "envs", "restart"),
+        (*CALLS, *STREAMS, "restart", "envs"),
         "defaults; envs on two workers; restarts with retries",
     ),
     ("zmq", "zeromq:tcp", "pyzmq", CALLS, "TCP, pickle 5, a loop that batches what has arrived"),
