@@ -78,7 +78,8 @@ def add_controls(
     @app.get("/ready")
     async def ready() -> Response:
         pids = {replica.name: replica.pid for replica in oxcart.processes(model)}
-        return JSONResponse(pids, 200 if pids else 503)
+        is_ready = pids.keys() & front.members("model*", timeout=0)
+        return JSONResponse(pids, 200 if is_ready else 503)
 
     @app.post("/reload")
     def reload() -> int:
@@ -87,7 +88,8 @@ def add_controls(
     @app.get("/versions")
     def versions() -> dict[str, int | None]:
         calls = model.version.all()
-        return {name: None if call.exception() else call.result() for name, call in calls.items()}
+        answers = {name: call.result() for name, call in calls.items() if not call.exception()}
+        return {replica.name: answers.get(replica.name) for replica in oxcart.processes(model)}
 
     registry = prometheus_client.CollectorRegistry()
     registry.register(Collector(model))

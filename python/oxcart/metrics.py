@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from oxcart._actors.spawn import Actor, processes
 from oxcart._calls.peer import Peer
 from oxcart._calls.remote import Remote
 from oxcart._cli.interval import OUTCOMES
@@ -94,7 +95,8 @@ class Collector(registry.Collector):
 
     A Remote stands for a peer in another process, such as a C++ service, or for each live match of
     a glob. All are asked at once. If one does not answer within the Remote's timeout, or else its
-    peer's but at most 5 s, only `oxcart_up` is reported for it, as 0.
+    peer's but at most 5 s, only `oxcart_up` is reported for it, as 0. So it is for an actor's
+    replica that is running, and has lost its link.
     """
 
     def __init__(self, *peers: Peer | Remote) -> None:
@@ -120,7 +122,9 @@ class Collector(registry.Collector):
         remotes |= self._named
         readers = {name: _ask(name, remotes[name]) for name in remotes if name not in self._local}
         readers |= {name: peer.stats for name, peer in self._local.items()}
-        return _metrics({name: _read(reader) for name, reader in readers.items()}, members)
+        running = [name for remote in self._globs.values() for name in _replicas(remote)]
+        answers = {name: _read(reader) for name, reader in readers.items()}
+        return _metrics(dict.fromkeys(running) | answers, members)
 
 
 def _timeout(remote: Remote) -> float:
@@ -133,6 +137,13 @@ def _members(remote: Remote) -> list[str]:
     try:
         return remote._peer._members(remote._to, 0, _timeout(remote))
     except Error:  # Its peer is closed.
+        return []
+
+
+def _replicas(remote: Remote) -> list[str]:
+    try:
+        return [replica.name for replica in processes(remote)] if isinstance(remote, Actor) else []
+    except Error:  # It was inherited over a fork.
         return []
 
 

@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "protocol/names.h"
+
 namespace oxcart::rpc {
 namespace {
 
@@ -102,6 +104,10 @@ std::string Connector::why_unlinked(const std::string& name) const {
     return "dialled " + found->second.status();
   }
   if (std::string exit = node_state_.supervision.last_exit(name); !exit.empty()) return exit;
+  for (const auto& [replica, dialler] : supervised_) {
+    if (!matches(name, replica) || dialler.progress().step == DialStatus::Step::kLinked) continue;
+    return "'" + replica + "' is running, and was dialled at " + dialler.status();
+  }
   const std::string dialled = diallers_.empty()
                                   ? "no peer of that name is connected, and no address was dialled"
                                   : dial_errors();

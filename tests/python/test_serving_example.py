@@ -104,6 +104,15 @@ def test_no_request_fails_through_new_weights_a_kill_and_a_drain(tmp_path, clean
         assert f"\n{name}{{" in metrics
 
     replicas = service.get("/ready").values()
+    try:
+        for pid in replicas:
+            os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: request(service.port, "GET", "/ready")[0] == 503)
+    finally:
+        for pid in replicas:
+            os.kill(pid, signal.SIGCONT)
+    eventually(lambda: request(service.port, "GET", "/ready")[0] == 200)
+
     for pid in replicas:  # As systemd does it.
         os.kill(pid, signal.SIGTERM)
     assert service.predict() == 2 and list(service.get("/ready").values()) == list(replicas)

@@ -20,6 +20,7 @@ from support.waiting import PATIENCE, eventually, results
 import oxcart
 from oxcart._actors import supervisor
 from oxcart._processes.process import Process
+from oxcart.metrics import Collector
 
 
 def make_worker_class():
@@ -478,3 +479,23 @@ def test_bad_options_are_refused_by_name(options, kind):
 def test_processes_takes_only_an_actor(make_peer):
     with pytest.raises(TypeError, match="what spawn returned"):
         oxcart.processes(make_peer().remote("model-*"))
+
+
+def test_frozen_replicas_that_have_lost_their_links_are_still_named(cleanup):
+    limits = oxcart.Limits(dead_after=2)
+    model = cleanup.enter_context(oxcart.spawn(Worker, name="model", replicas=2, limits=limits))
+    collector = Collector(model)
+
+    def scraped(name):
+        (family,) = (each for each in collector.collect() if each.name == name)
+        return {
+            value: sample.value for sample in family.samples for value in sample.labels.values()
+        }
+
+    for pid in pids_of(model):
+        cleanup.callback(os.kill, pid, signal.SIGCONT)
+        stop(pid)
+    eventually(lambda: scraped("oxcart_members") == {"model-*": 0})
+    assert scraped("oxcart_up") == {"model-0": 0, "model-1": 0}
+    with pytest.raises(oxcart.Timeout, match=r"'model-\d' is running, and was dialled at"):
+        model._peer.remote("model-*", timeout=0.05).who()
