@@ -195,6 +195,7 @@ void bind_future(py::module_& module) {
   def("__repr__", [](py::handle self) { return future_of(self).repr(); });
   def("_notify", [](py::handle self, const std::shared_ptr<Mailbox>& mailbox,
                     std::uint64_t ticket) { future_of(self).notify(mailbox, ticket); });
+  def("_has_call_error", [](py::handle self) { return future_of(self).call_error() != nullptr; });
   def("_ends_within",
       [](py::handle self, py::handle timeout) { return future_of(self).ends_within(timeout); });
 }

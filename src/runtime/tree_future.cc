@@ -69,8 +69,12 @@ bool TreeFuture::wait(TimePoint until, Interrupt interrupt) const {
 
 bool TreeFuture::cancel() const { return state_->cancel(); }
 
+const rpc::Error* TreeFuture::call_error() const {
+  return reader_ != nullptr && done() ? reader_->call.error() : nullptr;
+}
+
 bool TreeFuture::cancelled() const {
-  const rpc::Error* const error = reader_ != nullptr && done() ? reader_->call.error() : nullptr;
+  const rpc::Error* const error = call_error();
   return error != nullptr && error->kind() == rpc::ErrorKind::kCancelled;
 }
 

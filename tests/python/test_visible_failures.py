@@ -177,12 +177,14 @@ def test_cancelling_an_async_handler_is_no_error(server, remote, errors):
     assert errors() == []
 
 
-@pytest.mark.parametrize("dropped", ["at once", "when done"])
+@pytest.mark.parametrize("dropped", ["at once", "when done", "after a wait"])
 def test_the_error_of_a_future_that_nobody_reads_is_logged(server, remote, errors, dropped):
     server.define("f", divide_by_zero)
     future = remote.f.submit(0)
     if dropped == "when done":
         eventually(future.done)
+    if dropped == "after a wait":
+        assert oxcart.wait([future], return_when=oxcart.FIRST_EXCEPTION).done
     del future
     eventually(errors)
     (message,) = errors()

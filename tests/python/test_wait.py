@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import itertools
 import os
 import signal
 import threading
@@ -169,6 +170,8 @@ def test_bad_arguments_are_named_at_once(remote, wait):
         wait(future)
     with pytest.raises(TypeError, match=r"only oxcart.Future, not concurrent\.futures"):
         wait([future, concurrent.futures.Future()])
+    with pytest.raises(TypeError, match=r"only oxcart.Future, not builtins\.int"):
+        wait(itertools.count())
     with pytest.raises(TypeError, match="timeout must be a number"):
         wait([future], "1")
     with pytest.raises(ValueError, match="return_when must be one of"):

@@ -64,10 +64,13 @@ def _distinct(fs: Futures) -> list[Future]:
         fs = fs.values()
     if not isinstance(fs, Iterable):
         raise TypeError(f"fs must be a list, set or dict of futures, not {type(fs).__name__}")
-    futures = list(fs)
-    for kind in set(map(type, futures)) - {Future}:
+    return list(dict.fromkeys(map(_checked, fs)))
+
+
+def _checked(future: Future) -> Future:
+    if (kind := type(future)) is not Future:
         raise TypeError(f"fs must hold only oxcart.Future, not {kind.__module__}.{kind.__name__}")
-    return list(dict.fromkeys(futures))
+    return future
 
 
 def _deadline(timeout: Any) -> float:
@@ -79,7 +82,8 @@ def _deadline(timeout: Any) -> float:
 
 
 def _has_failed(future: Future) -> bool:
-    return not future.cancelled() and future.exception() is not None
+    # `exception` counts as reading a call's error, which would then never be logged.
+    return not future.cancelled() and (future._has_call_error() or future.exception() is not None)
 
 
 def _as_they_end(futures: list[Future], deadline: float) -> Generator[Future, None, int]:

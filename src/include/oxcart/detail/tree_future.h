@@ -37,6 +37,8 @@ class TreeFuture {
   /// Returns false if it has ended. The work of a group or a coroutine cannot be cancelled.
   bool cancel() const;
   bool cancelled() const;
+  /// Null unless it is a call that has ended in an error. Unlike `result`, it leaves that unread.
+  const rpc::Error* call_error() const;
   /// See `rpc::Future::on_done`.
   void on_done(std::function<void()> callback) const;
 
