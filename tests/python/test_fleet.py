@@ -161,6 +161,21 @@ def test_a_glob_that_matches_nothing_is_named(address, capsys, command):
     assert f"no peer at or linked to {address} matches 'model-*'" in outcome.out + outcome.err
 
 
+@pytest.mark.parametrize("glob", ["model-[^0]", "model-[!0]", "model-[[:digit:]]"])
+def test_a_glob_matches_what_it_would_for_a_peer(server, address, make_peer, capsys, glob):
+    for name in "model-0", "model-1", "model-x":
+        make_peer(name).connect(address)
+    server.members("model-*", at_least=3)
+    shown = json.loads(run(capsys, "top", address, "--json", glob).out)
+    assert list(shown) == server.members(glob) and len(shown) == 2
+
+
+def test_an_endless_interval_is_refused(address, capsys):
+    with pytest.raises(SystemExit):
+        run(capsys, "top", address, "--interval=inf")
+    assert "'inf' is more than a day" in capsys.readouterr().err
+
+
 def test_an_unknown_option_is_not_taken_for_a_glob(address, capsys):
     with pytest.raises(SystemExit):
         run(capsys, "top", address, "--jsno")

@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
+from oxcart._cli.globs import matches
 from oxcart._cli.interval import Interval
 from oxcart._cli.probe import STATS, Probe
 from oxcart._core import DialStep, Future
@@ -72,12 +72,12 @@ class Fleet:
         """Names a glob that has no match. It is empty if each has one."""
         names = [*sample.intervals, *sample.problems]
         for glob in self.globs:
-            if not any(fnmatchcase(name, glob) for name in names):
+            if not any(matches(name, glob) for name in names):
                 return f"no peer at or linked to {self._probe.address} matches '{glob}'"
         return ""
 
     def _matches(self, name: str) -> bool:
-        return any(fnmatchcase(name, glob) for glob in self.globs)
+        return any(matches(name, glob) for glob in self.globs)
 
     def _members_and_hubs(self) -> tuple[set[str], set[str]]:
         dialling = self._probe.dialling()

@@ -85,7 +85,7 @@ def _add_top(add_parser: _AddParser) -> None:
     top.add_argument("address", help="that the peer listens on")
     top.add_argument("globs", nargs="*", metavar="glob", help="of the peers to watch through it")
     top.add_argument("--json", action="store_true", dest="as_json", help="print one sample")
-    top.add_argument("--interval", type=_seconds, default=1, help="seconds between samples")
+    top.add_argument("--interval", type=_interval, default=1, help="seconds between samples")
     _add_timeout(top)
     top.set_defaults(run=_top)
 
@@ -189,6 +189,12 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _interval(text: str) -> float:
+    if (seconds := _seconds(text)) > 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is more than a day")
+    return seconds
 
 
 def _new_file(text: str) -> Path:

@@ -1,10 +1,10 @@
 """`oxcart trace`."""
 
 import time
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from oxcart._calls.trace import trace
+from oxcart._cli.globs import matches
 from oxcart._cli.probe import Probe
 
 
@@ -14,10 +14,10 @@ def record(address: str, patterns: list[str], seconds: float, output: Path, time
         stats = probe.stats()
         names = [stats["name"]]
         for pattern in patterns:
-            matches = [name for name in stats["links"] if fnmatchcase(name, pattern.strip())]
-            if not matches:
+            found = [name for name in stats["links"] if matches(name, pattern.strip())]
+            if not found:
                 raise ValueError(f"{stats['name']!r} has no link to a peer {pattern!r}")
-            names += matches
+            names += found
         if patterns:
             probe.listen()
         with trace(probe.peer, output, others=names):
