@@ -60,7 +60,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${version_source
 file(STRINGS "${version_source}" version REGEX "^__version__ = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
 write_basic_package_version_file("${generated}/oxcart-config-version.cmake"
-                                 VERSION ${version} COMPATIBILITY SameMinorVersion)
+                                 VERSION ${version} COMPATIBILITY SameMajorVersion)
 
 file(GLOB OXCART_CONFIG_FILES CONFIGURE_DEPENDS cmake/package/*.cmake)
 list(APPEND OXCART_CONFIG_FILES "${generated}/oxcart-config.cmake"

@@ -143,4 +143,4 @@ _OPTIONS = Each, Same, Batching, Limits, Pad, PadCollate, Placement, State, Step
 for _class in (Error, *Error.__subclasses__(), EnvTimeout, Exit, ProcessInfo, Sample, *_OPTIONS):
     _class.__module__ = __name__
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

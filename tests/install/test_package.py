@@ -147,6 +147,7 @@ def test_sibling_folders_find_it_and_export_what_links_to_it(prefix, tmp_path):
 
 def test_version_is_that_of_the_python_package(configure):
     configure(TORCH, REQUEST=f"{oxcart.__version__};EXACT")
+    configure(TORCH, REQUEST="0.1")  # As the first release's manual has it.
     assert f"version: {oxcart.__version__}" in configure(TORCH, REQUEST="99", fails=True)
 
 

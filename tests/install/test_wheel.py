@@ -14,6 +14,8 @@ from cmake_projects import PROJECTS, Project, assert_pads, imitate_libtorch
 from installing import IMPORT_ORDERS, Environment, build_wheel, only_complaint, run
 from packaging.requirements import Requirement
 
+import oxcart
+
 pytestmark = pytest.mark.timeout(1800)  # Without ccache the wheel is a full build.
 
 # What every Linux that the wheel's tag admits has.
@@ -63,13 +65,13 @@ def test_it_is_typed_and_tagged_for_any_linux(wheel):
     assert {name.partition("/")[0] for name in names} == {
         "oxcart",
         "oxcart.libs",
-        "oxcart-0.1.0.dist-info",
+        f"oxcart-{oxcart.__version__}.dist-info",
     }
     assert f"cp3{sys.version_info.minor}-manylinux_" in wheel.name
 
 
 def test_it_requires_only_numpy_and_cloudpickle(wheel):
-    text = zipfile.ZipFile(wheel).read("oxcart-0.1.0.dist-info/METADATA")
+    text = zipfile.ZipFile(wheel).read(f"oxcart-{oxcart.__version__}.dist-info/METADATA")
     requirements = map(Requirement, email.message_from_bytes(text).get_all("Requires-Dist"))
     assert {r.name for r in requirements if r.marker is None} == {"numpy", "cloudpickle"}
 
