@@ -95,8 +95,8 @@ class Collector(registry.Collector):
 
     A Remote stands for a peer in another process, such as a C++ service, or for each live match of
     a glob. All are asked at once. If one does not answer within the Remote's timeout, or else its
-    peer's but at most 5 s, only `oxcart_up` is reported for it, as 0. So it is for an actor's
-    replica that is running, and has lost its link.
+    peer's but at most 5 s, only `oxcart_up` is reported for it, as 0. So it is for a Peer that is
+    closed, and for an actor's replica that is running and has lost its link.
     """
 
     def __init__(self, *peers: Peer | Remote) -> None:
@@ -121,9 +121,10 @@ class Collector(registry.Collector):
         remotes = {name: self._globs[glob] for glob in members for name in members[glob]}
         remotes |= self._named
         readers = {name: _ask(name, remotes[name]) for name in remotes if name not in self._local}
-        readers |= {name: peer.stats for name, peer in self._local.items()}
         running = [name for remote in self._globs.values() for name in _replicas(remote)]
         answers = {name: _read(reader) for name, reader in readers.items()}
+        for name, peer in self._local.items():
+            answers[name] = None if peer._has_closed.is_set() else _read(peer.stats)
         return _metrics(dict.fromkeys(running) | answers, members)
 
 

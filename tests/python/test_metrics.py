@@ -130,6 +130,14 @@ def test_a_peer_that_does_not_answer_is_down_and_hides_no_other(server):
     assert 'oxcart_up{peer="server"} 1.0' in scrape
 
 
+def test_a_closed_peer_is_down(server):
+    registry = registry_of(server)
+    assert registry.get_sample_value("oxcart_up", {"peer": "server"}) == 1
+    server.close()
+    assert registry.get_sample_value("oxcart_up", {"peer": "server"}) == 0
+    assert registry.get_sample_value("oxcart_uptime_seconds", {"peer": "server"}) is None
+
+
 def test_what_would_mix_series_up_is_refused(server, remote):
     with pytest.raises(ValueError, match="different names"):
         Collector(server, remote)
