@@ -56,9 +56,9 @@ class BatchedCall {
   /// Whether it has yet to be answered, and is still wanted.
   bool is_awaited(rpc::TimePoint now);
   void mark_started();
-  /// For a stream that was given its slot, and that ended before its start function saw it.
-  void mark_skipped() { is_skipped_ = true; }
-  bool is_skipped() const { return is_skipped_.load(); }
+  /// Whether the start function of a `Steps` has had the call, which `on_close` then gets too.
+  void set_given_to_start(bool is_given) { is_given_to_start_ = is_given; }
+  bool is_given_to_start() const { return is_given_to_start_.load(); }
 
   /// Takes the result for `rows` of its rows from `offset` on, and replies once it has them all.
   /// Returns false if that has failed it.
@@ -83,7 +83,7 @@ class BatchedCall {
   SessionTurn turn_;  // `mutex_` guards its outcome.
   StateRows* state_;
   rpc::TimePoint queued_at_ = request_->arrival();
-  std::atomic<bool> is_skipped_{false};
+  std::atomic<bool> is_given_to_start_{false};
   QueueState queue_state_ OXCART_GUARDED_BY(pool_lock);
 
   Mutex mutex_;  // It is held to answer the request, too.

@@ -121,7 +121,9 @@ void StepsFunction::close(Row row, EndReason reason) {
   meter().count_streams(-1);
   post([this, row = std::move(row), reason] {
     const std::vector<std::int64_t>& slots = row.state->slots;
-    if (!row.call->is_skipped()) run_on_close(options().steps.value().on_close, slots, reason);
+    if (row.call->is_given_to_start()) {
+      run_on_close(options().steps.value().on_close, slots, reason);
+    }
     pool().enqueue([&]() OXCART_REQUIRES(pool_lock) { slots_.give_back(slots.front()); });
   });
 }

@@ -51,22 +51,20 @@ class StartJob final : HasStepsHost, public BatchJob {
         is_first_(is_first),
         is_retry_(is_retry) {}
 
-  bool prepare(WorkerStages& stages) override {
-    const bool is_ready = BatchJob::prepare(stages);
-    if (!is_ready) mark_skipped();
-    return is_ready;
+  Tree take_arguments() override {
+    set_given(true);
+    return BatchJob::take_arguments();
   }
 
   void fail(const rpc::Error& error) override {
-    if (!error.may_have_run()) mark_skipped();
+    // The calls of a retry have been given to the start function once already.
+    if (!error.may_have_run() && !is_retry_) set_given(false);
     BatchJob::fail(error);
   }
 
  private:
-  // The calls of a retry have been given to the start function once already.
-  void mark_skipped() const {
-    if (is_retry_) return;
-    for (const auto& slice : slices_) slice.task->mark_skipped();
+  void set_given(bool is_given) const {
+    for (const auto& slice : slices_) slice.task->set_given_to_start(is_given);
   }
 
   void assemble() override {

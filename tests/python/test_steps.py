@@ -393,3 +393,35 @@ def test_on_close_is_not_run_for_a_call_that_start_never_saw(server, remote, cle
     assert len(list(remote.f.stream(torch.ones(1)))) == 1
     eventually(lambda: closed and not held)
     assert closed == [True]
+
+
+def test_on_close_is_not_run_for_a_call_that_closing_drops_before_start(server, remote, cleanup):
+    gate, started, closed = Gate(), [], []
+    cleanup.callback(gate.open)
+
+    async def block():
+        gate.hold()
+
+    async def start(x):
+        started.extend(oxcart.context().slots)
+        return x
+
+    async def step(state):
+        return state, state, False
+
+    def on_close(slots, reason):
+        closed.extend(slots)
+
+    server.define("block", block)
+    server.define("f", Steps(start, step, on_close=on_close), batch=Batching(1))
+    on_close = weakref.ref(on_close)
+    remote.block.submit()
+    eventually(lambda: gate.started)
+    stream = remote.f.stream(torch.ones(1))
+    eventually(lambda: server.stats()["functions"]["f"]["streams"] == 1)
+    server.close()
+    gate.open()
+    with pytest.raises(oxcart.PeerLost):
+        next(stream)
+    eventually(lambda: on_close() is None)  # The server has let go of it, and so cannot call it.
+    assert closed == started
