@@ -1,5 +1,7 @@
 // Functions on a device whose work finishes when the test says so.
 
+#include <array>
+#include <atomic>
 #include <future>
 
 #include "../batching/fake_accelerator.h"
@@ -132,16 +134,18 @@ TEST_F(DeviceWorker, ADownloadThatCannotStartEndsItsRun) {
   FunctionOptions options;
   options.batch.emplace();
   options.devices = {gpu(1)};
-  const auto outcomes = std::make_shared<std::vector<bool>>();
+  // The runs that failed, and those that succeeded.
+  const auto outcomes = std::make_shared<std::array<std::atomic<int>, 2>>();
   Handler echo = [outcomes](std::unique_ptr<Invocation> job, StartLock /*start_lock*/) {
     dynamic_cast<BatchJob&>(*job).before_answering(
-        [outcomes](bool succeeded) { outcomes->push_back(succeeded); });
+        [outcomes](bool succeeded) { ++outcomes->at(succeeded ? 1 : 0); });
     job->reply(job->take_arguments());
   };
   Untyped::define(server, {{"f", std::move(echo), std::move(options)}});
   fake->fail_downloads(true);
   EXPECT_THAT(error_of(submit(0)), HasSubstr("no pinned memory"));
-  EXPECT_THAT(*outcomes, testing::ElementsAre(false));
+  EXPECT_EQ(outcomes->at(0), 1);
+  EXPECT_EQ(outcomes->at(1), 0);
 }
 
 TEST_F(DeviceWorker, DrainingWaitsForABatchOnTheDevice) {
