@@ -60,6 +60,8 @@ std::uint64_t descriptor_limit() {
   return limit.rlim_cur;
 }
 
+void before_unseen_close() { const Lock lock(descriptors().mutex); }
+
 Fd::Fd(int fd, std::string_view action, InChild in_child) : fd_(fd) {
   if (fd < 0) throw_errno(action);
   if (in_child == InChild::kKept) return;

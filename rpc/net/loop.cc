@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "os/events.h"
+#include "oxcart/base/fd.h"
 #include "oxcart/base/mutex.h"
 
 namespace oxcart::rpc {
@@ -58,6 +59,7 @@ Loop::Loop() {
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     pthread_setname_np(pthread_self(), "oxcart-io");
     uv_run(&loop_, UV_RUN_DEFAULT);
+    before_unseen_close();
     uv_loop_close(&loop_);
   });
 }

@@ -16,6 +16,10 @@ std::uint32_t fork_generation();
 /// How many descriptors this process may have open.
 std::uint64_t descriptor_limit();
 
+/// Orders what this thread has done before the closing of any later `Fd`. The thread sanitizer
+/// needs that when a descriptor is about to be closed by a raw system call, which it does not see.
+void before_unseen_close();
+
 /// An owned descriptor.
 class Fd {
  public:
