@@ -55,6 +55,34 @@ void raise(const py::object& exception) {
   py::set_error(py::type::handle_of(exception), exception);
 }
 
+// Rethrows what is pybind11's to translate.
+py::object translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const rpc::Error& error) {
+    return to_exception(error);
+  } catch (const EncodeError& error) {
+    return to_exception({rpc::ErrorKind::kEncode, error.what()});
+  } catch (const BatchError& error) {
+    return to_exception({rpc::ErrorKind::kBatch, error.what()});
+  } catch (const std::invalid_argument& error) {
+    return call(PyExc_ValueError, to_message(error.what()));
+  } catch (const std::system_error& error) {
+    return call(PyExc_OSError, error.code().value(), to_message(error.what()));
+  }
+}
+
+// Returns whether Python had room for one more pending call.
+bool add_pending_raise(const py::object& exception) {
+  const auto raise_held = [](void* held) {
+    raise(py::reinterpret_steal<py::object>(static_cast<PyObject*>(held)));
+    return -1;
+  };
+  if (Py_AddPendingCall(raise_held, exception.ptr()) != 0) return false;
+  exception.inc_ref();
+  return true;
+}
+
 }  // namespace
 
 py::object to_exception(const rpc::Error& error) {
@@ -91,20 +119,31 @@ std::string current_message() {
   }
 }
 
+void clear_error() {
+  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) {
+    throw py::error_already_set();
+  }
+  PyErr_Clear();
+}
+
+py::object call_deferring_exceptions(py::handle function, py::handle argument) {
+  try {
+    return call_fast(function, argument);
+  } catch (const py::error_already_set& error) {
+    // A pending call raises the very exception, but Python runs those on its main thread only.
+    if (!is_main_thread() || !add_pending_raise(exception_of(error))) {
+      PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type().ptr());
+    }
+    return py::none();
+  }
+}
+
 void register_error_translator() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(std::move(thrown));
-    } catch (const rpc::Error& error) {
-      raise(to_exception(error));
-    } catch (const EncodeError& error) {
-      raise(to_exception({rpc::ErrorKind::kEncode, error.what()}));
-    } catch (const BatchError& error) {
-      raise(to_exception({rpc::ErrorKind::kBatch, error.what()}));
-    } catch (const std::invalid_argument& error) {
-      raise(call(PyExc_ValueError, to_message(error.what())));
-    } catch (const std::system_error& error) {
-      raise(call(PyExc_OSError, error.code().value(), to_message(error.what())));
+      raise(translate(std::move(thrown)));
+    } catch (py::error_already_set& error) {
+      error.restore();  // Making the exception runs Python code, in which Ctrl-C may be handled.
     }
   });
 }

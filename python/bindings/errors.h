@@ -23,6 +23,13 @@ py::object exception_of(const py::error_already_set& error);
 /// one that is no error, such as KeyboardInterrupt.
 std::string current_message();
 
+/// Clears Python's current exception, but throws one that is no error.
+void clear_error();
+
+/// `function(argument)`, for a caller that would discard an exception. One that is raised here,
+/// as by Ctrl-C, is raised again in the thread's next Python code, and the result is then None.
+py::object call_deferring_exceptions(py::handle function, py::handle argument);
+
 void register_error_translator();
 
 }  // namespace oxcart::python

@@ -154,8 +154,10 @@ PyObject* try_method(py::handle method, py::handle self) {
   });
 }
 
+bool is_main_thread() { return gettid() == getpid(); }
+
 void check_signals() {
-  if (gettid() != getpid()) return;  // Python runs the handlers on its main thread only.
+  if (!is_main_thread()) return;
   const Gil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }

@@ -89,6 +89,9 @@ PyObject* try_function(py::handle function, py::handle argument);
 /// written in C is called with none of CPython's checks, which cost a fifth as much as torch's do.
 PyObject* try_method(py::handle method, py::handle self);
 
+/// Whether this is the one thread on which Python runs signal handlers.
+bool is_main_thread();
+
 /// An `rpc::Interrupt` that runs Python's signal handlers, and throws what they raise.
 void check_signals();
 

@@ -9,6 +9,7 @@ PYBIND11_MODULE(_core, module) {
   namespace python = oxcart::python;
   module.doc() = "Oxcart's C++ core. Nothing here is public but what the package exports.";
   python::load_package();
+  python::package().install_import_hook(pybind11::cpp_function(&python::call_deferring_exceptions));
   python::install_framework();
   python::register_error_translator();
   python::bind_log(module);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "errors.h"
 #include "oxcart/base/cases.h"
 #include "tensors.h"
 #include "values.h"
@@ -74,7 +75,7 @@ std::optional<rpc::Duration> read_seconds(py::handle seconds) {
   if (seconds.is_none()) return std::nullopt;
   const double count = PyFloat_AsDouble(seconds.ptr());
   if (PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
+    clear_error();
     if (py::hasattr(seconds, "total_seconds")) return read_seconds(seconds.attr("total_seconds")());
     throw py::type_error("timeout must be a number of seconds or None, not " +
                          type_name_of(seconds));

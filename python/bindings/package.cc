@@ -34,6 +34,7 @@ void load_package() {
       .load_tensor_support = find("oxcart._optional", "load_tensor_support"),
       .start_handler = find("oxcart._calls.handler_modes", "start_handler"),
       .enlist_thread = find("oxcart._exit", "enlist_thread"),
+      .install_import_hook = find("oxcart._import_hook", "install"),
       .ordered_dict_type = find("collections", "OrderedDict"),
       .mapping_type = find("collections.abc", "Mapping"),
       .ndarray_type = find("numpy", "ndarray"),

@@ -38,6 +38,8 @@ struct Package {
   py::handle start_handler;
   // oxcart._exit
   py::handle enlist_thread;
+  // oxcart._import_hook
+  py::handle install_import_hook;
   // Other libraries
   py::handle ordered_dict_type;
   py::handle mapping_type;

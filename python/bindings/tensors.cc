@@ -12,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "errors.h"
 #include "gil.h"
 #include "ndarrays.h"
 #include "oxcart/base/scope_exit.h"
@@ -47,7 +48,7 @@ std::optional<DType> find_dtype(const TorchApi& torch, py::handle dtype) {
 // Null if torch refuses.
 py::object ask(py::handle method, py::handle self) {
   auto answer = py::reinterpret_steal<py::object>(try_method(method, self));
-  if (!answer) PyErr_Clear();
+  if (!answer) clear_error();
   return answer;
 }
 
@@ -56,7 +57,7 @@ py::object ask(py::handle method, py::handle self) {
 bool is_lazy_view(const TorchApi& torch, py::handle tensor) {
   if (const std::optional<bool> answer = torch.abi->is_lazy_view(tensor)) return *answer;
   const auto flags = py::reinterpret_steal<py::object>(try_function(torch.lazy_flags, tensor));
-  if (!flags) PyErr_Clear();
+  if (!flags) clear_error();
   return !flags || PyDict_GET_SIZE(flags.ptr()) > 0;
 }
 
@@ -90,7 +91,7 @@ bool is_inside(const Array& array, std::span<const char> buffer) {
 std::optional<dlpack::Tensor> borrow(const TorchApi& torch, py::handle tensor) {
   dlpack::Tensor borrowed;
   if (torch.exchange().borrow(tensor.ptr(), &borrowed) == 0) return borrowed;
-  PyErr_Clear();
+  clear_error();
   return std::nullopt;
 }
 

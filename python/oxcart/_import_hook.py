@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import _bootstrap
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -49,8 +50,9 @@ class _WatchedSpec(ModuleSpec):
     That read is the only sign of a thread that imports a module once its code has begun to run.
     """
 
-    @property
-    def _initializing(self) -> bool:
+    _initializing: property  # `install` makes it of the two methods.
+
+    def _read(self) -> bool:
         if not _thread.has_asked and "torch" in sys.modules:
             _thread.has_asked = True
             with suppress(ImportError, RuntimeError):  # The statement itself deals with those.
@@ -59,8 +61,7 @@ class _WatchedSpec(ModuleSpec):
                 _run(_for_each_thread)
         return bool(vars(self).get("_initializing"))
 
-    @_initializing.setter
-    def _initializing(self, is_running: bool) -> None:
+    def _write(self, is_running: bool) -> None:
         _thread.has_asked = True
         has_succeeded = not is_running and "torch" in sys.modules
         try:
@@ -104,5 +105,13 @@ class _Finder:
         return None
 
 
-if "torch" not in sys.modules:
-    sys.meta_path.insert(0, _Finder())
+def install(call_deferring_exceptions: Callable[..., object]) -> None:
+    """The core calls it as it loads.
+
+    CPython discards what a read of `_initializing` raises, and torch causes such reads in every
+    training step. Unless it is deferred, a Ctrl-C that is handled during one is lost.
+    """
+    read = partial(call_deferring_exceptions, _WatchedSpec._read)
+    _WatchedSpec._initializing = property(read, _WatchedSpec._write)
+    if "torch" not in sys.modules:
+        sys.meta_path.insert(0, _Finder())

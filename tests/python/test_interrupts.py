@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from support.processes import MIB
+from support.programs import run_program
 from support.service import Gate
 from support.waiting import MOMENT, PATIENCE, PROMPT
 
@@ -137,3 +138,19 @@ def wait_through_signals(parent):
 
 def test_other_signal_handlers_run_during_a_call_without_ending_it(start_child):
     assert start_child(wait_through_signals).receive() == "answer"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "in_training",
+        "in_calls_and_batches",
+        "in_errors",
+        "in_envs",
+        "while_another_thread_imports_torch",
+        "on_dropping_an_unroll",
+        "on_dropping_a_moolib_reduction",
+    ],
+)
+def test_ctrl_c_is_never_lost(program):
+    run_program("interrupt_programs", program)

@@ -1,7 +1,7 @@
 """Turns the steps in a rollout's shared memory into the unrolls that its user keeps."""
 
 import weakref
-from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,18 +21,20 @@ class Unrolls:
 
     def __init__(self, workers: Workers, device: str) -> None:
         self._batch, self._terms, self._device = workers.batch, workers.terms, device
-        self._free = deque(range(self._terms.buffers))
+        self._free: dict[int, object] = dict.fromkeys(range(self._terms.buffers))  # An ordered set.
+        self._leases: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._returns = np.zeros(workers.layout.starts[-1])
         self._lengths = np.zeros(workers.layout.starts[-1], np.int64)
 
     def take_buffer(self) -> int:
-        return self._free.pop()  # The last to be freed is the likeliest to be in the cache.
+        return self._free.popitem()[0]  # The last to be freed is the likeliest to be in the cache.
 
     def finish(self, buffer: int, outputs: list[Any], version: int) -> dict[str, Any]:
         """Takes the policy's outputs for each run of rows. Unrolls must come in order."""
         may_lend = self._device == "cpu" and len(self._free) > 0
         lease = np.frombuffer(self._batch.memory, np.uint8)
-        weakref.finalize(lease, self._free.append, buffer).atexit = False
+        # The callback runs no Python code, in which a Ctrl-C would be lost.
+        self._leases[buffer] = weakref.ref(lease, partial(self._free.__setitem__, buffer))
         start = self._terms.first_step(buffer)
         steps = self._batch.over(lease, slice(start, start + self._terms.length + 1))
 

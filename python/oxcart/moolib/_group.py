@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 import weakref
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class _Membership:
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self.name, self.broker, self.sort_order, self.timeout = name, "broker", 0, 10.0
         self.epoch = self._newest = Epoch(endpoint)
-        self.reductions = weakref.WeakValueDictionary[str, AllReduce]()  # The last of each name.
+        self.reductions: dict[str, weakref.ref[AllReduce]] = {}  # The last of each name.
         self._endpoint, self._lock = endpoint, threading.RLock()
         self._native: oxcart.Group | None = None
         self._leave_native: weakref.finalize[[], _Membership] | None = None
@@ -122,8 +123,9 @@ class _Membership:
     def _enter(self, epoch: Epoch, news: str) -> None:
         _log.info(f"{self._endpoint.name}: group {self.name!r} {news}")
         self.epoch.is_over, self.epoch = True, epoch
-        for reduction in list(self.reductions.values()):
-            reduction.done()  # It fails, which wakes those who wait.
+        for held in list(self.reductions.values()):
+            if reduction := held():
+                reduction.done()  # It fails, which wakes those who wait.
 
 
 class Group:
@@ -181,7 +183,10 @@ class Group:
             op = torch.add  # The native sum would count bools, and takes no sparse tensor.
         if self._rpc.get_name() not in epoch.members:
             raise RuntimeError(f"cannot all_reduce: this peer is not a member of {self.name()!r}")
-        if (last := reductions.get(_arguments.text("name", name))) and not last.done():
+        held = reductions.get(_arguments.text("name", name))
+        if held and (last := held()) and not last.done():
             raise RuntimeError(f"an all_reduce named {name!r} is in flight already")
-        reductions[name] = reduction = AllReduce(epoch, name, data, op)
+        reduction = AllReduce(epoch, name, data, op)
+        # A WeakValueDictionary's callback is Python code, in which a Ctrl-C would be lost.
+        reductions[name] = weakref.ref(reduction, partial(reductions.pop, name))
         return reduction
