@@ -126,15 +126,17 @@ void clear_error() {
   PyErr_Clear();
 }
 
-py::object call_deferring_exceptions(py::handle function, py::handle argument) {
+py::object call_deferring_exceptions(py::handle function, py::object fallback,
+                                     py::handle argument) {
   try {
     return call_fast(function, argument);
   } catch (const py::error_already_set& error) {
+    if (error.matches(is_main_thread() ? PyExc_RecursionError : PyExc_Exception)) throw;
     // A pending call raises the very exception, but Python runs those on its main thread only.
     if (!is_main_thread() || !add_pending_raise(exception_of(error))) {
       PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type().ptr());
     }
-    return py::none();
+    return fallback;
   }
 }
 

@@ -26,9 +26,10 @@ std::string current_message();
 /// Clears Python's current exception, but throws one that is no error.
 void clear_error();
 
-/// `function(argument)`, for a caller that would discard an exception. One that is raised here,
-/// as by Ctrl-C, is raised again in the thread's next Python code, and the result is then None.
-py::object call_deferring_exceptions(py::handle function, py::handle argument);
+/// `function(argument)`, for a caller that would discard an exception. If one comes that may be a
+/// signal handler's or another thread's, this returns `fallback`, and the thread's next Python code
+/// raises it.
+py::object call_deferring_exceptions(py::handle function, py::object fallback, py::handle argument);
 
 void register_error_translator();
 

@@ -108,10 +108,11 @@ class _Finder:
 def install(call_deferring_exceptions: Callable[..., object]) -> None:
     """The core calls it as it loads.
 
-    CPython discards what a read of `_initializing` raises, and torch causes such reads in every
-    training step. Unless it is deferred, a Ctrl-C that is handled during one is lost.
+    Before 3.13, CPython discards what a read of `_initializing` raises, and torch causes such reads
+    in every training step. So a Ctrl-C is deferred, and the read gives True. The `import` statement
+    then runs Python code to wait for the module, and that raises it.
     """
-    read = partial(call_deferring_exceptions, _WatchedSpec._read)
+    read = partial(call_deferring_exceptions, _WatchedSpec._read, True)
     _WatchedSpec._initializing = property(read, _WatchedSpec._write)
     if "torch" not in sys.modules:
         sys.meta_path.insert(0, _Finder())

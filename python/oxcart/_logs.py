@@ -6,6 +6,7 @@ import threading
 import traceback
 
 from oxcart import _core
+from oxcart._locks import call_holding
 
 logger = logging.getLogger("oxcart")
 # Peers come and go all the time, so that is printed only by programs that set up logging.
@@ -57,11 +58,7 @@ def queue() -> _core.LogQueue:
 
 def flush() -> None:
     """Logs the messages so far."""
-    if _relay.in_order.acquire(timeout=_FLUSH_WITHIN):
-        try:
-            _relay.write()
-        finally:
-            _relay.in_order.release()
+    call_holding(_relay.in_order, _FLUSH_WITHIN, _relay.write)
 
 
 def _start_afresh() -> None:

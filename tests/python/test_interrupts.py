@@ -144,6 +144,7 @@ def test_other_signal_handlers_run_during_a_call_without_ending_it(start_child):
     "program",
     [
         "in_training",
+        "in_an_accumulator",
         "in_calls_and_batches",
         "in_errors",
         "in_envs",
@@ -154,3 +155,7 @@ def test_other_signal_handlers_run_during_a_call_without_ending_it(start_child):
 )
 def test_ctrl_c_is_never_lost(program):
     run_program("interrupt_programs", program)
+
+
+def test_only_interruptions_are_raised_later():
+    run_program("interrupt_programs", "near_the_recursion_limit")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oxcart import _checks, _core
 from oxcart._errors import Error
 from oxcart._learning.groups import Group
+from oxcart._locks import call_holding
 from oxcart._optional import extra as needs_extra
 
 if TYPE_CHECKING:
@@ -93,13 +93,11 @@ class Accumulator:
         an error, what it took is kept for the next call, unless `clip` or the optimizer raised.
         """
         count = _checks.integer("samples", samples, 0, 2**53)
-        with self._in_call():
-            return self._core.step(count, metrics, self._learner.loss_scale())
+        return self._update(lambda: self._core.step(count, metrics, self._learner.loss_scale()))
 
     def flush(self) -> bool:
         """Applies the round that `overlap` has left under way, if there is one."""
-        with self._in_call():
-            return self._core.flush()
+        return self._update(self._core.flush)
 
     def state_dict(self) -> dict[str, Any]:
         """As with torch's own, its tensors are the live ones. It loads with `weights_only=True`."""
@@ -113,17 +111,19 @@ class Accumulator:
         if state["format"] != _FORMAT:
             raise ValueError(f"this release reads format {_FORMAT}, not {state['format']!r}")
         version = _checks.integer("the state's version", state["version"], 0)
-        with self._in_call():
+
+        def load() -> None:
             self._learner.check(state)
             self._learner.load(state)
             self._core.restore(version)
 
-    @contextmanager
-    def _in_call(self) -> Iterator[None]:
-        if not self._in_use.acquire(blocking=False):
-            raise Error("this Accumulator is in use, by another thread or by its own step")
-        try:
+        self._update(load)
+
+    def _update(self, work: Callable[[], bool | None]) -> bool:
+        def run() -> bool:
             with self._learner.updating():
-                yield
-        finally:
-            self._in_use.release()
+                return bool(work())
+
+        if (has_stepped := call_holding(self._in_use, 0, run)) is None:
+            raise Error("this Accumulator is in use, by another thread or by its own step")
+        return has_stepped

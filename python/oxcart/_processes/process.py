@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
+from oxcart._locks import call_holding
 from oxcart._processes.interpreter import memory_file
 
 
@@ -31,12 +32,13 @@ class Process:
     def wait(self, timeout: float | None = None) -> str | None:
         """Says how the process ended, or returns None if it is running after `timeout` seconds."""
         start = time.monotonic()
-        if self._end is None and self._waiting.acquire(timeout=-1 if timeout is None else timeout):
-            try:
-                if self._end is None:
-                    self._read_report(timeout and max(0, start + timeout - time.monotonic()))
-            finally:
-                self._waiting.release()
+
+        def read_report() -> None:
+            if self._end is None:
+                self._read_report(timeout and max(0, start + timeout - time.monotonic()))
+
+        if self._end is None:
+            call_holding(self._waiting, timeout, read_report)
         return self._end
 
     def poll(self) -> str | None:
@@ -68,7 +70,7 @@ class Process:
             return
         report = b""
         with suppress(ConnectionResetError):  # The server has left an interruption unread.
-            report = self._control.recv(1024)
+            report = self._control.recv(1024, socket.MSG_PEEK)  # It stays, in case of Ctrl-C.
         self._end = self._take_report(report.decode())
         with self._sending:
             self._control.close()

@@ -5,7 +5,6 @@ import secrets
 import threading
 import time
 import weakref
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,7 +33,8 @@ class _Membership:
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self.name, self.broker, self.sort_order, self.timeout = name, "broker", 0, 10.0
         self.epoch = self._newest = Epoch(endpoint)
-        self.reductions: dict[str, weakref.ref[AllReduce]] = {}  # The last of each name.
+        # The last of each name. A Ctrl-C would be lost in the callbacks of a WeakValueDictionary.
+        self.reductions: dict[str, weakref.ref[AllReduce]] = {}
         self._endpoint, self._lock = endpoint, threading.RLock()
         self._native: oxcart.Group | None = None
         self._leave_native: weakref.finalize[[], _Membership] | None = None
@@ -49,6 +49,11 @@ class _Membership:
             if broker != self.broker:
                 self._beat = None
             self.timeout, self.broker, self._beaten_at = timeout, broker, -math.inf
+
+    def add_reduction(self, name: str, reduction: AllReduce) -> None:
+        with self._lock:
+            live = {each: held for each, held in self.reductions.items() if held()}
+            self.reductions = live | {name: weakref.ref(reduction)}
 
     def update(self) -> bool:
         with self._lock:
@@ -123,7 +128,7 @@ class _Membership:
     def _enter(self, epoch: Epoch, news: str) -> None:
         _log.info(f"{self._endpoint.name}: group {self.name!r} {news}")
         self.epoch.is_over, self.epoch = True, epoch
-        for held in list(self.reductions.values()):
+        for held in self.reductions.values():
             if reduction := held():
                 reduction.done()  # It fails, which wakes those who wait.
 
@@ -187,6 +192,5 @@ class Group:
         if held and (last := held()) and not last.done():
             raise RuntimeError(f"an all_reduce named {name!r} is in flight already")
         reduction = AllReduce(epoch, name, data, op)
-        # A WeakValueDictionary's callback is Python code, in which a Ctrl-C would be lost.
-        reductions[name] = weakref.ref(reduction, partial(reductions.pop, name))
+        self._membership.add_reduction(name, reduction)
         return reduction

@@ -19,16 +19,17 @@ import oxcart
 
 
 def interrupt_at(point, work):
-    """Raises as a signal's handler does, on entering the function of that number in `work`.
+    """Raises as a signal's handler does, at the point of that number in `work`.
 
-    Returns whether there was such a function.
+    The points are where Python handles signals: on entering its functions, and after those in C.
+    Returns whether there was such a point.
     """
-    entries, places = itertools.count(), []
+    points, places = itertools.count(), []
 
     def raise_once(frame, event, _):
         # A generator is also entered to be closed, and then no signal is handled.
         is_entry = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        if is_entry and next(entries) == point:
+        if (is_entry or event == "c_return") and next(points) == point:
             places.append(frame.f_code)
             raise KeyboardInterrupt
 
@@ -68,6 +69,22 @@ def in_training():
             optimizer.zero_grad()
             model(torch.ones(2)).backward()
             optimizer.step()
+
+    interrupt_everywhere(step)
+
+
+def in_an_accumulator():
+    import torch
+
+    peer, model = oxcart.Peer("broker"), torch.nn.Linear(2, 1)
+    oxcart.Broker(peer)
+    group = oxcart.Group(peer, "learners")
+    accumulator = oxcart.Accumulator(group, model, torch.optim.SGD(model.parameters()))
+
+    def step():
+        with torch.enable_grad():
+            model(torch.ones(2)).backward()
+        accumulator.step(1)
 
     interrupt_everywhere(step)
 
@@ -137,14 +154,32 @@ def while_another_thread_imports_torch():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.2)
-        import torch  # noqa: F401
+        import torch
 
-        time.sleep(0)  # The exception comes by the end of the next call.
+        torch.nn.Linear(1, 1)
     except KeyboardInterrupt:
         return
     finally:
         may_go_on.set()
     raise AssertionError("the Ctrl-C was lost")
+
+
+def near_the_recursion_limit():
+    """The read's own error is no Ctrl-C, and must not come back later."""
+    importlib.import_module("torch")
+
+    def import_at(depth):
+        if depth:
+            return import_at(depth - 1)
+        import torch  # noqa: F401
+
+    limit = sys.getrecursionlimit()
+    for depth in range(limit - 20, limit):
+        try:
+            import_at(depth)
+        except RecursionError:
+            continue
+        time.sleep(0)  # What was deferred would be raised here.
 
 
 def in_envs():
@@ -158,7 +193,8 @@ def on_dropping_an_unroll():
 
     with oxcart.Rollout("CartPole-v1", 2, policy, length=2, num_workers=1) as rollout:
         unrolls = [next(rollout)]
-        assert not interrupt_at(0, unrolls.clear)
+        interrupt_at(0, unrolls.clear)
+        assert not unrolls
 
 
 def on_dropping_a_moolib_reduction():
@@ -177,7 +213,8 @@ def on_dropping_a_moolib_reduction():
         broker.update()
         group.update()
     reductions = [group.all_reduce("sum", torch.ones(1))]
-    assert not interrupt_at(0, reductions.clear)
+    interrupt_at(0, reductions.clear)
+    assert not reductions
 
 
 if __name__ == "__main__":
