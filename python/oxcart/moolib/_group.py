@@ -33,7 +33,7 @@ class _Membership:
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self.name, self.broker, self.sort_order, self.timeout = name, "broker", 0, 10.0
         self.epoch = self._newest = Epoch(endpoint)
-        # The last of each name. A Ctrl-C would be lost in the callbacks of a WeakValueDictionary.
+        # Those that may be in flight. A Ctrl-C would be lost in a WeakValueDictionary's callbacks.
         self.reductions: dict[str, weakref.ref[AllReduce]] = {}
         self._endpoint, self._lock = endpoint, threading.RLock()
         self._native: oxcart.Group | None = None
@@ -52,8 +52,9 @@ class _Membership:
 
     def add_reduction(self, name: str, reduction: AllReduce) -> None:
         with self._lock:
-            live = {each: held for each, held in self.reductions.items() if held()}
-            self.reductions = live | {name: weakref.ref(reduction)}
+            pending = self._endpoint.pending
+            in_flight = {each: held for each, held in self.reductions.items() if held() in pending}
+            self.reductions = in_flight | {name: weakref.ref(reduction)}
 
     def update(self) -> bool:
         with self._lock:
