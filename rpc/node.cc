@@ -102,7 +102,7 @@ class Node::Impl {
     check_function_name(function);
     call->observation = node_state->observer.observe(function);
     const auto is_best = [&](const Destination& link) {
-      return directory.is_best(link, to, function);
+      return directory.is_best(link, to, submission.terms);
     };
     const bool is_to_self = to == node_state->options.name;
     std::shared_ptr<Resend> resend;  // The call may end, and drop it, while its payload is read.

@@ -18,7 +18,8 @@ std::shared_ptr<CallState> call_on(const std::shared_ptr<Link>& link) {
 
 BoundLink::BoundLink(const Future& call)
     : link_(std::dynamic_pointer_cast<Link>(call.call_->whereabouts().first)),
-      life_(link_ ? link_->life() : 0) {}
+      life_(link_ ? link_->life() : 0),
+      has_opened_(call.done() && call.error() == nullptr) {}
 
 const std::string& BoundLink::peer() const { return link_->name(); }
 
@@ -41,13 +42,13 @@ Future BoundLink::submit(std::string_view function, const Payload& payload, Dura
   return Future(std::move(call));
 }
 
-void BoundLink::post(std::string_view function, const Payload& payload,
-                     std::int32_t priority) const {
+void BoundLink::close(std::string_view function, const Payload& payload,
+                      std::int32_t priority) const {
   if (life_ == 0 || link_->node_state().inherited()) return;
   auto submission = Destination::Submission::of(function, payload, Duration::max(), nullptr,
                                                 priority, CallMode::kInSession);
   submission.life = life_;
-  link_->post(submission, call_on(link_));
+  link_->close_session(submission, call_on(link_), has_opened_);
 }
 
 }  // namespace oxcart::rpc

@@ -41,7 +41,7 @@ Directory::Route Directory::route(std::string_view name, const CallTerms& terms,
   }
   Glob& glob = use_glob(name);
   if (!glob.queue->is_empty()) return {glob.queue, Route::kQueue};
-  GlobRouter::Pick pick = glob.router.pick(terms.function, glob.last_used);
+  GlobRouter::Pick pick = glob.router.pick(terms.function, terms.mode, glob.last_used);
   if (pick.link && !(glob.is_search && pick.is_early && can_wait(terms, glob.last_used))) {
     return {std::move(pick.link), Route::kBestMatch, pick.has_other_matches};
   }
@@ -57,7 +57,7 @@ bool Directory::reroute(std::string_view name, OutgoingCalls::Unsent& call,
     Glob& glob = use_glob(name);
     GlobRouter::Pick pick;
     if (!may_wait || glob.queue->is_empty()) {
-      pick = glob.router.pick(call.function, glob.last_used, avoided);
+      pick = glob.router.pick(call.function, call.terms.mode, glob.last_used, avoided);
     }
     if (!pick.link && !may_wait) return false;
     std::shared_ptr<Destination> next = std::move(pick.link);
@@ -99,11 +99,11 @@ bool Directory::is_match(const std::string& pattern, const std::string& name) co
   return name != node_state_->options.name && node_state_->supervision.matches(pattern, name);
 }
 
-bool Directory::is_best(const Destination& link, std::string_view pattern,
-                        std::string_view function) {
+bool Directory::is_best(const Destination& link, std::string_view pattern, const CallTerms& terms) {
   const Lock lock(mutex_);
   auto* const found = globs_.find(pattern);
-  return found != nullptr && found->second.router.is_best(link, function, Clock::now());
+  return found != nullptr &&
+         found->second.router.is_best(link, terms.function, terms.mode, Clock::now());
 }
 
 Directory::Members Directory::members(std::string_view pattern) {
@@ -171,7 +171,7 @@ Destination::SweepReport Directory::sweep_glob(GlobQueue& queue,
   bool is_early = false;
   while (const auto first = closed_ ? std::nullopt : queue.peek()) {
     if (glob.hand_over_at != kNever && now < glob.hand_over_at) break;
-    const GlobRouter::Pick pick = glob.router.pick(first->function, now);
+    const GlobRouter::Pick pick = glob.router.pick(first->function, first->terms.mode, now);
     is_early = glob.is_search && ((pick.is_early && can_wait(first->terms, now)) ||
                                   (pick.link && glob.hand_over_at == kNever));
     if (!pick.link) queue.set_handing_over(false);

@@ -47,7 +47,7 @@ class Directory {
   bool reroute(std::string_view name, OutgoingCalls::Unsent& call, GlobRouter::Avoided avoided,
                bool may_wait);
   /// See `GlobRouter::is_best`.
-  bool is_best(const Destination& link, std::string_view pattern, std::string_view function);
+  bool is_best(const Destination& link, std::string_view pattern, const CallTerms& terms);
   /// The matches of a name or glob that take calls now. Like a call, it keeps the glob in use.
   Members members(std::string_view pattern);
   /// Null if there is none.

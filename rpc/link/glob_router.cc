@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "oxcart/base/random.h"
 #include "protocol/names.h"
 
 namespace oxcart::rpc {
@@ -13,9 +14,10 @@ constexpr Duration kWarmUp = std::chrono::milliseconds(200);
 
 }  // namespace
 
-GlobRouter::Pick GlobRouter::pick(std::string_view function, TimePoint now, Avoided avoided) {
-  Turn& turn = turn_of(function, now);
-  const std::optional<ReplicaChoice> choice = choose(turn.next, function, now, avoided);
+GlobRouter::Pick GlobRouter::pick(std::string_view function, CallMode mode, TimePoint now,
+                                  Avoided avoided) {
+  Turn& turn = turn_of(function, mode, now);
+  const std::optional<ReplicaChoice> choice = choose(turn.next, function, mode, now, avoided);
   if (!choice) {
     if (avoided.empty()) turns_.clear();
     return {};
@@ -25,10 +27,11 @@ GlobRouter::Pick GlobRouter::pick(std::string_view function, TimePoint now, Avoi
   return {matches_[choice->index], is_early, matches_.size() > 1};
 }
 
-bool GlobRouter::is_best(const Destination& link, std::string_view function, TimePoint now) {
+bool GlobRouter::is_best(const Destination& link, std::string_view function, CallMode mode,
+                         TimePoint now) {
   const auto found =
       std::ranges::find_if(matches_, [&link](const auto& match) { return match.get() == &link; });
-  const std::optional<ReplicaChoice> choice = choose(found - matches_.begin(), function, now);
+  const std::optional<ReplicaChoice> choice = choose(found - matches_.begin(), function, mode, now);
   return choice && matches_[choice->index].get() == &link;
 }
 
@@ -41,7 +44,7 @@ std::vector<std::string> GlobRouter::members(TimePoint now) const {
 }
 
 std::optional<ReplicaChoice> GlobRouter::choose(std::size_t first, std::string_view function,
-                                                TimePoint now, Avoided avoided) {
+                                                CallMode mode, TimePoint now, Avoided avoided) {
   replicas_.clear();
   indices_.clear();
   for (std::size_t i = 0; i < matches_.size(); ++i) {
@@ -51,18 +54,20 @@ std::optional<ReplicaChoice> GlobRouter::choose(std::size_t first, std::string_v
     if (!replica) continue;
     replicas_.push_back(*replica);
     indices_.push_back(index);
-    if (replica->is_ideal()) break;
+    if (replica->is_ideal(mode)) break;
   }
   if (replicas_.empty()) return std::nullopt;
-  ReplicaChoice choice = choose_replica(replicas_);
+  ReplicaChoice choice = choose_replica(replicas_, mode);
   choice.index = indices_[choice.index];
   return choice;
 }
 
-GlobRouter::Turn& GlobRouter::turn_of(std::string_view function, TimePoint now) {
+GlobRouter::Turn& GlobRouter::turn_of(std::string_view function, CallMode mode, TimePoint now) {
   if (auto* const found = turns_.find(function)) return found->second;
   if (turns_.size() >= kIdleFunctionsKept) return shared_turn_;
-  return turns_.find_or_add(function).second = {.warm_at = now + kWarmUp};
+  // Or callers that open one session each would all open it on their first match.
+  const std::size_t first = mode == CallMode::kOpen ? random_id() / 2 : 0;
+  return turns_.find_or_add(function).second = {.next = first, .warm_at = now + kWarmUp};
 }
 
 }  // namespace oxcart::rpc

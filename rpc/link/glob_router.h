@@ -31,9 +31,9 @@ class GlobRouter {
   void add(std::shared_ptr<Link> match) { matches_.push_back(std::move(match)); }
   void remove(const std::shared_ptr<Link>& match) { std::erase(matches_, match); }
 
-  Pick pick(std::string_view function, TimePoint now, Avoided avoided = {});
+  Pick pick(std::string_view function, CallMode mode, TimePoint now, Avoided avoided = {});
   /// Whether a caller that waits for credit at `link` should stay there.
-  bool is_best(const Destination& link, std::string_view function, TimePoint now);
+  bool is_best(const Destination& link, std::string_view function, CallMode mode, TimePoint now);
   /// The names of the matches that take calls.
   std::vector<std::string> members(TimePoint now) const;
 
@@ -45,9 +45,9 @@ class GlobRouter {
   };
 
   /// The search starts at `first`, and the choice's index is in `matches_`.
-  std::optional<ReplicaChoice> choose(std::size_t first, std::string_view function, TimePoint now,
-                                      Avoided avoided = {});
-  Turn& turn_of(std::string_view function, TimePoint now);
+  std::optional<ReplicaChoice> choose(std::size_t first, std::string_view function, CallMode mode,
+                                      TimePoint now, Avoided avoided = {});
+  Turn& turn_of(std::string_view function, CallMode mode, TimePoint now);
 
   std::vector<std::shared_ptr<Link>> matches_;
   NameMap<Turn> turns_;

@@ -33,8 +33,9 @@ class Link final : public Destination, public std::enable_shared_from_this<Link>
   void on_items_read(CallId id, std::uint32_t cost);
   /// The life that calls can be bound to, or 0.
   std::uint64_t life() const;
-  /// Submits a call of a session with no wait for credit, and no deadline.
-  void post(Submission& submission, const std::shared_ptr<CallState>& call);
+  /// Submits the call that closes a session, with no wait for credit and no deadline.
+  void close_session(Submission& submission, const std::shared_ptr<CallState>& call,
+                     bool has_opened);
   bool adopt(OutgoingCalls::Unsent& call) override;
   /// See `Arena::reserve`. The block is null too if there is no arena.
   Block allocate(std::size_t size);

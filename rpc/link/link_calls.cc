@@ -35,9 +35,11 @@ std::uint64_t Link::life() const {
   return protocol_.life();
 }
 
-void Link::post(Submission& submission, const std::shared_ptr<CallState>& call) {
+void Link::close_session(Submission& submission, const std::shared_ptr<CallState>& call,
+                         bool has_opened) {
   HeldLock lock(mutex_);
   if (closed_ || intake(submission) != Intake::kAccept) return;
+  if (has_opened) protocol_.outgoing().on_session_closed(submission.terms.function);
   call->id = protocol_.outgoing().adopt(submission.terms, call);
   send(call->id, submission, lock);
 }

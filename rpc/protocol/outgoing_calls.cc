@@ -152,6 +152,7 @@ void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> err
   // A refusal only shows a load, which the answer reports.
   if (error != ErrorKind::kOverloaded)
     error ? route.health.on_failure(now) : route.health.on_success();
+  if (!error && outgoing.mode == CallMode::kOpen) ++route.sessions;
   if (route.stats == nullptr) return;
   if (outgoing.items == 0) route.stats->latency.add(now - outgoing.start);
   if (error) return count_error(*route.stats, *error);
@@ -221,6 +222,7 @@ CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms, TimePo
                    terms.mode, terms.is_routed, terms.is_routed && terms.has_other_matches});
   route.second.admitted.take(terms.bytes);
   ++route.second.calls;
+  if (terms.mode == CallMode::kOpen) ++route.second.openings;
   if (is_reserved(route.first)) ++reserved_;
   return id;
 }
@@ -418,6 +420,7 @@ void OutgoingCalls::forget(Calls::iterator entry) {
     --backlog_size_;
   }
   --route.calls;
+  if (outgoing.mode == CallMode::kOpen) --route.openings;
   release_surplus(*outgoing.route);
   drop_if_idle(*outgoing.route);
   calls_.erase(entry);

@@ -135,6 +135,8 @@ class OutgoingCalls {
   std::optional<Unsent> take_unsent();
   /// Like `begin`, for a call that has had its wait for credit or cannot wait.
   CallId adopt(const CallTerms& terms, std::shared_ptr<CallState> call);
+  /// For a session whose opening succeeded.
+  void on_session_closed(std::string_view function);
 
   std::size_t size() const { return calls_.size(); }
   std::size_t load() const { return calls_.size() - reserved_; }
@@ -156,7 +158,8 @@ class OutgoingCalls {
     std::map<Place, OutgoingMessage> backlog;
     std::set<Place> waiters;
     std::uint64_t calls = 0;
-    bool ran_short = false;  // Its credit has run out since it was last idle.
+    std::uint64_t openings = 0;  // Those of the calls that open a session.
+    bool ran_short = false;      // Its credit has run out since it was last idle.
     bool is_new = true;
     CallStats* stats = nullptr;
 
@@ -166,6 +169,7 @@ class OutgoingCalls {
     Health health;
     std::uint64_t given_up = 0;  // Calls that have ended here, and that have yet to be answered.
     std::uint64_t flowing = 0;   // Streaming calls that go on, and have had an item.
+    std::uint64_t sessions = 0;  // Opened, and not yet closed from here.
     TimePoint last_progress;     // An answer or a grant came, or a call went after a rest.
   };
   using Routes = NameMap<Route>;

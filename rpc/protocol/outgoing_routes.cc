@@ -34,12 +34,15 @@ void OutgoingCalls::restart(Routes::Entry& route) {
   // Groups and topics wait for each other's calls, which a budget could deadlock.
   state.grant = ungranted_ && !is_reserved(function) ? Grant(*ungranted_) : Grant();
   state.health = {};
-  state.given_up = 0;
+  state.given_up = state.sessions = 0;
 }
 
 void OutgoingCalls::drop_if_idle(Routes::Entry& route) {
   auto& [function, state] = route;
-  if (routes_.size() <= kIdleFunctionsKept || state.calls > 0 || !state.waiters.empty()) return;
+  if (routes_.size() <= kIdleFunctionsKept || state.calls > 0 || state.sessions > 0 ||
+      !state.waiters.empty()) {
+    return;
+  }
   state.grant.on_recalled();
   release_surplus(route);
   routes_.erase(function);
@@ -115,6 +118,12 @@ void OutgoingCalls::release_surplus(Routes::Entry& route) {
   }
 }
 
+void OutgoingCalls::on_session_closed(std::string_view function) {
+  Route& route = route_to(function).second;
+  // The stream may have changed between the opening's answer and its caller's look at it.
+  if (route.sessions > 0) --route.sessions;
+}
+
 Replica OutgoingCalls::as_replica(std::string_view function, TimePoint now) {
   if (is_reserved(function)) return {};
   Routes::Entry* const found = routes_.find(function);
@@ -126,6 +135,7 @@ Replica OutgoingCalls::as_replica(std::string_view function, TimePoint now) {
   const bool is_blocked =
       route.grant.is_refused() || (!route.waiters.empty() && !route.grant.is_pending());
   return {.in_flight = awaited,
+          .sessions = route.sessions + route.openings,
           .lacks_function = route.listed.min_calls == 0,
           .is_on_trial = has_work && !route.health.is_known(),
           .is_overdue = has_work && now - route.last_progress > usual_silence(route.stats->latency),

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "oxcart/rpc/call_mode.h"
 #include "oxcart/rpc/clock.h"
 
 namespace oxcart::rpc {
@@ -12,10 +13,11 @@ namespace oxcart::rpc {
 /// What a caller knows of one match of a glob, for one function.
 struct Replica {
   /// No other can be better, so the search may end here.
-  bool is_ideal() const;
+  bool is_ideal(CallMode mode) const;
 
   std::uint64_t load = 0;       ///< See `LinkProtocol::load`.
   std::uint64_t in_flight = 0;  ///< The calls to the function that this caller awaits.
+  std::uint64_t sessions = 0;   ///< Those that this caller has open there, or is opening.
   bool lacks_function = false;
   bool is_on_trial = false;  ///< It has enough calls to answer, and none has ended yet.
   bool is_overdue = false;   ///< It has enough calls, and has answered none for unusually long.
@@ -32,6 +34,6 @@ struct ReplicaChoice {
 };
 
 /// Of equals, the first is chosen. `replicas` must not be empty.
-ReplicaChoice choose_replica(std::span<const Replica> replicas);
+ReplicaChoice choose_replica(std::span<const Replica> replicas, CallMode mode);
 
 }  // namespace oxcart::rpc

@@ -128,8 +128,8 @@ void OpenSession::reset(const std::vector<bool>& mask, Interrupt interrupt) {
 
 void OpenSession::close() {
   if (is_closed_.exchange(true)) return;
-  link_.post(terms_.function, wire::write(wire::SessionTrailer{id_, Verb::kClose}).payload(),
-             terms_.priority);
+  link_.close(terms_.function, wire::write(wire::SessionTrailer{id_, Verb::kClose}).payload(),
+              terms_.priority);
 }
 
 Tree Session::call_tree(const Tree& arguments, Interrupt interrupt) const {

@@ -183,7 +183,7 @@ def test_on_a_glob_a_session_stays_with_its_replica(make_peer):
     for name in ("model-0", "model-1"):
         mixers[name] = Mixer(replica := make_peer(name))
         client.connect(replica.listen())
-        client.remote(name).mix.open().close()
+    client.members("model-*", at_least=2)
     sessions = [client.remote("model-*").mix.open() for _ in range(12)]
     assert {session.peer for session in sessions} == set(mixers)
     for session in sessions:

@@ -59,7 +59,7 @@ TEST_P(BoundLinks, NeverReachARestartedServer) {
   server.emplace(options("server"));
   link(client, *server);
   EXPECT_CONTAINS(thrown<Error>([&] { submit(bound); }), "the link to 'server' has ended");
-  bound.post("f", {}, 0);
+  bound.close("f", {}, 0);
   EXPECT_EQ(client.ask("server", "after"), "after");
   EXPECT_EQ(server->inbox->try_take(), nullptr);
 }
@@ -78,17 +78,17 @@ TEST_P(BoundLinks, StopWaitingForCreditWhenTheirLifeEnds) {
                   "the link to 'server' has ended");
 }
 
-TEST_P(BoundLinks, PostWithoutWaitingForCreditAndBehindEarlierCalls) {
+TEST_P(BoundLinks, CloseWithoutWaitingForCreditAndBehindEarlierCalls) {
   link(client, *server);
   const BoundLink bound = open(*server);
   submit(bound, "f", text(noise(4000)));
-  bound.post("f", text("posted"), 0);
+  bound.close("f", text("last"), 0);
   EXPECT_EQ(client.ask("server", "after"), "after");
   const auto first = server->inbox->take();
   EXPECT_EQ(server->inbox->try_take(), nullptr);
   first->reply({});
   const auto second = server->inbox->take();
-  EXPECT_EQ(second->message().body, "posted");
+  EXPECT_EQ(second->message().body, "last");
   EXPECT_EQ(second->mode(), CallMode::kInSession);
 }
 

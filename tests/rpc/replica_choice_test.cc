@@ -55,7 +55,8 @@ class Replicas : public testing::Test {
       Server& one = servers.at((next_ + i) % servers.size());
       replicas.push_back(one.client.protocol.as_replica("f", one.now).value());
     }
-    const std::size_t chosen = (next_ + choose_replica(replicas).index) % servers.size();
+    const std::size_t chosen =
+        (next_ + choose_replica(replicas, CallMode::kCall).index) % servers.size();
     next_ = chosen + 1;
     ++totals_.calls;
     ++in_flight_;
@@ -148,6 +149,23 @@ TEST_F(Replicas, ThatLackTheFunctionGetNoneUntilTheyHaveIt) {
   EXPECT_EQ(run(16, 200).to_first, 0);
   first.protocol.list_functions(first.functions.add(std::array{ListedFunction{"f"}}));
   EXPECT_NEAR(run(16, 400).to_first, 100, 5);
+}
+
+std::size_t choose(const Replica& first, const Replica& second, CallMode mode = CallMode::kOpen) {
+  return choose_replica(std::array{first, second}, mode).index;
+}
+
+TEST(Openings, GoByTheSessionsAndThenByTheLoad) {
+  EXPECT_EQ(choose({.sessions = 2}, {.load = 100, .sessions = 1}), 1U);
+  EXPECT_EQ(choose({.load = 2, .sessions = 1}, {.load = 1, .sessions = 1}), 1U);
+  EXPECT_EQ(choose({.load = 1}, {.sessions = 100}, CallMode::kCall), 1U);
+}
+
+TEST(Openings, AvoidABadReplicaThoughItHasFewerSessions) {
+  const Replica good{.sessions = 8};
+  EXPECT_EQ(choose({.load = 1, .in_flight = 1, .is_overdue = true}, good), 1U);
+  EXPECT_EQ(choose({.lacks_function = true}, good), 1U);
+  EXPECT_EQ(choose({.failure_rate = 1, .may_be_retried = false}, good), 1U);
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ struct SessionCalls {
 class BoundLink {
  public:
   /// The present life of the link that `call` went over. If it ended while it waited for one, only
-  /// `post` may be used.
+  /// `close` may be used.
   explicit BoundLink(const Future& call);
 
   const std::string& peer() const;
@@ -33,13 +33,14 @@ class BoundLink {
   Future submit(std::string_view function, const Payload& payload, Duration timeout,
                 Interrupt interrupt, std::int32_t priority,
                 std::shared_ptr<SessionCalls> calls) const;
-  /// Sends a call after those before it, and ignores its answer. It never waits, and does nothing
-  /// if the life has ended.
-  void post(std::string_view function, const Payload& payload, std::int32_t priority) const;
+  /// Sends the session's last call after those before it, and ignores its answer. It never waits,
+  /// and does nothing if the life has ended.
+  void close(std::string_view function, const Payload& payload, std::int32_t priority) const;
 
  private:
   std::shared_ptr<Link> link_;
   std::uint64_t life_;
+  bool has_opened_;  // If so, the link counts the session until it is closed.
 };
 
 }  // namespace oxcart::rpc
