@@ -1,7 +1,5 @@
 """The model, and how it learns from a batch of unrolls."""
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor, nn
 
@@ -18,12 +16,19 @@ def mlp(outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, outputs))
 
 
+def snapshot(policy: nn.Module) -> nn.Module:
+    # Not `copy.deepcopy`, which has a bare `except` that can swallow a Ctrl-C.
+    copy = mlp(2)
+    copy.load_state_dict(policy.state_dict())
+    return copy
+
+
 class Agent:
     def __init__(self) -> None:
         self.policy, self.value = mlp(2), mlp(1)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), POLICY_RATE, fused=True)
         self.optimizer.add_param_group({"params": self.value.parameters(), "lr": VALUE_RATE})
-        self.served = deepcopy(self.policy)  # `act` runs while the optimizer writes the original.
+        self.served = snapshot(self.policy)  # `act` runs while the optimizer writes the original.
 
     def act(self, obs: Tensor) -> dict[str, Tensor]:
         log_probs = self.served(obs * OBS_SCALE).log_softmax(-1)
@@ -41,4 +46,4 @@ class Agent:
         self.optimizer.zero_grad()
         loss[batch["valid"]].mean().backward()
         self.optimizer.step()
-        self.served = deepcopy(self.policy)
+        self.served = snapshot(self.policy)
