@@ -25,12 +25,13 @@ const std::string& BoundLink::peer() const { return link_->name(); }
 
 Future BoundLink::submit(std::string_view function, const Payload& payload, Duration timeout,
                          Interrupt interrupt, std::int32_t priority,
-                         std::shared_ptr<SessionCalls> calls) const {
+                         std::shared_ptr<SessionCalls> calls, bool runs_handler) const {
   NodeState& node = link_->node_state();
   node.check_not_inherited();
   auto submission = Destination::Submission::of(function, payload, timeout, interrupt, priority,
                                                 CallMode::kInSession);
   submission.life = life_;
+  submission.terms.runs_handler = runs_handler;
   std::shared_ptr<CallState> call = call_on(link_);
   call->session = std::move(calls);
   call->observation = node.observer.observe(function);
@@ -48,6 +49,7 @@ void BoundLink::close(std::string_view function, const Payload& payload,
   auto submission = Destination::Submission::of(function, payload, Duration::max(), nullptr,
                                                 priority, CallMode::kInSession);
   submission.life = life_;
+  submission.terms.runs_handler = false;
   link_->close_session(submission, call_on(link_), has_opened_);
 }
 

@@ -12,7 +12,7 @@ namespace oxcart::rpc {
 class Health {
  public:
   /// Whether a call has ended, either way.
-  bool is_known() const { return samples_ > 0; }
+  bool is_known() const { return samples_ > 0 || has_opened_session_; }
   /// Over about the last `kSamples` calls.
   double failure_rate() const { return failure_rate_; }
 
@@ -30,6 +30,13 @@ class Health {
     failures_in_a_row_ = std::min(failures_in_a_row_ + 1, kMostDoublings);
     turns_to_skip_ = failures_in_a_row_ == 1 ? kFewestTurns : kMostTurns;
     retry_at_ = now + kShortestPause * (1 << failures_in_a_row_);
+  }
+
+  /// Only the session's calls will show whether the function works, so this uses up the probe.
+  void on_session_opened(TimePoint now) {
+    has_opened_session_ = true;
+    turns_to_skip_ = failures_in_a_row_ <= 1 ? kFewestTurns : kMostTurns;
+    retry_at_ = std::max(retry_at_, now);
   }
 
   /// Counts a turn, which is one choice among replicas. Returns whether a peer that is being passed
@@ -54,6 +61,7 @@ class Health {
     if (failure_rate_ < kNegligibleRate) failure_rate_ = 0;
   }
 
+  bool has_opened_session_ = false;
   int samples_ = 0;
   double failure_rate_ = 0;
   int failures_in_a_row_ = 0;

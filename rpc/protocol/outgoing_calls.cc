@@ -149,10 +149,16 @@ void OutgoingCalls::count(const Outgoing& outgoing, std::optional<ErrorKind> err
   Route& route = outgoing.route->second;
   route.last_progress = now;
   if (error == ErrorKind::kMoved) return;
-  // A refusal only shows a load, which the answer reports.
-  if (error != ErrorKind::kOverloaded)
-    error ? route.health.on_failure(now) : route.health.on_success();
-  if (!error && outgoing.mode == CallMode::kOpen) ++route.sessions;
+  if (error) {
+    // A refusal only shows a load, which the answer reports, and a lost session may have been idle.
+    if (error != ErrorKind::kOverloaded && error != ErrorKind::kSessionLost)
+      route.health.on_failure(now);
+  } else if (outgoing.mode == CallMode::kOpen) {
+    ++route.sessions;
+    route.health.on_session_opened(now);
+  } else if (outgoing.runs_handler) {
+    route.health.on_success();
+  }
   if (route.stats == nullptr) return;
   if (outgoing.items == 0) route.stats->latency.add(now - outgoing.start);
   if (error) return count_error(*route.stats, *error);
@@ -217,9 +223,9 @@ CallId OutgoingCalls::admit(Routes::Entry& route, const CallTerms& terms, TimePo
   CallId id =
       is_ordered_by_start_ ? last_call_ + terms.start.time_since_epoch().count() : ++last_call_;
   while (is_ordered_by_start_ && calls_.contains(id)) ++id;
-  calls_.try_emplace(
-      id, Outgoing{std::move(call), &route, terms.bytes, terms.start, deadline, terms.priority,
-                   terms.mode, terms.is_routed, terms.is_routed && terms.has_other_matches});
+  calls_.try_emplace(id, Outgoing{std::move(call), &route, terms.bytes, terms.start, deadline,
+                                  terms.priority, terms.mode, terms.is_routed,
+                                  terms.is_routed && terms.has_other_matches, terms.runs_handler});
   route.second.admitted.take(terms.bytes);
   ++route.second.calls;
   if (terms.mode == CallMode::kOpen) ++route.second.openings;

@@ -39,6 +39,8 @@ struct CallTerms {
   /// It can be sent again, so it does not wait in the backlog past the end of a stream.
   bool is_routed = false;
   bool has_other_matches = false;
+  /// A session's resets and closing do not, so their success says nothing of the function.
+  bool runs_handler = true;
 };
 
 /// For a message that is past `max_message_bytes`.
@@ -185,6 +187,7 @@ class OutgoingCalls {
     CallMode mode;
     bool is_routed;
     bool has_other_matches;
+    bool runs_handler;
     bool sent = false;
     bool awaits_grant = false;  // It would have been sent otherwise, so it ends with the stream.
     std::uint32_t unread = 0;  // The cost of the items that the server has not been told were read.

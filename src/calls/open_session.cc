@@ -87,15 +87,15 @@ rpc::Future OpenSession::submit(const Tree& arguments, Interrupt interrupt) {
   // A call that has ended since the check may have left a doubt, and then the server must judge.
   const bool is_alone = calls->in_flight++ <= 0 && !calls->is_in_doubt.load();
   encoder.append(payload, wire::write(wire::SessionTrailer{id_, Verb::kCall, is_alone}).body);
-  return send(payload, calls, interrupt);
+  return send(payload, calls, /*runs_handler=*/true, interrupt);
 }
 
 rpc::Future OpenSession::send(const rpc::Payload& payload,
-                              const std::shared_ptr<rpc::SessionCalls>& calls,
+                              const std::shared_ptr<rpc::SessionCalls>& calls, bool runs_handler,
                               Interrupt interrupt) const {
   try {
-    return link_.submit(terms_.function, payload, terms_.timeout, interrupt, terms_.priority,
-                        calls);
+    return link_.submit(terms_.function, payload, terms_.timeout, interrupt, terms_.priority, calls,
+                        runs_handler);
   } catch (...) {
     --calls->in_flight;
     throw;
@@ -119,7 +119,7 @@ void OpenSession::reset(const std::vector<bool>& mask, Interrupt interrupt) {
     calls_ = calls;
   }
   try {
-    wait_for_reply(send({{}, body, {}}, calls, interrupt), interrupt);
+    wait_for_reply(send({{}, body, {}}, calls, /*runs_handler=*/false, interrupt), interrupt);
   } catch (...) {
     if (is_whole) calls->is_in_doubt = true;
     throw;

@@ -49,7 +49,7 @@ class OpenSession {
   void check_open() const;
   /// The request has been counted in `calls`.
   rpc::Future send(const rpc::Payload& payload, const std::shared_ptr<rpc::SessionCalls>& calls,
-                   Interrupt interrupt) const;
+                   bool runs_handler, Interrupt interrupt) const;
   /// Throws `kSessionLost` while the state is in doubt.
   std::shared_ptr<rpc::SessionCalls> present_calls();
 

@@ -15,11 +15,15 @@ def count(total):
     return total + 1, total + 1
 
 
+def broken(total):
+    raise RuntimeError("out of memory")
+
+
 @pytest.fixture
 def start(make_peer):
-    def start_replica(name, **options):
+    def start_replica(name):
         replica = make_peer(name)
-        replica.define("count", count, state=oxcart.State(0, **options))
+        replica.define("count", count, state=oxcart.State(0))
         replica.define("other", count, state=oxcart.State(0))
         return replica
 
@@ -99,6 +103,51 @@ def test_a_replica_that_has_restarted_is_filled_first(make_caller, replicas, sta
             session.close()
     later = [caller.remote("model-*").count.open() for _ in range(4)]
     assert places(later) == dict.fromkeys(NAMES, 1)
+
+
+@pytest.mark.parametrize("fault", ["raises", "raises before a reset", "hangs"])
+def test_a_bad_replica_does_not_draw_the_sessions_by_losing_them(
+    make_caller, replicas, cleanup, fault
+):
+    gate = Gate()
+    cleanup.callback(gate.open)
+    replicas[0].undefine("count")
+    handler = (lambda total: (total, gate.hold())) if fault == "hangs" else broken
+    replicas[0].define("count", handler, state=oxcart.State(0))
+    caller, kept, failures = make_caller(), [], 0
+    for _ in range(100):
+        session = caller.remote("model-*").count.open()
+        if session.peer != "model-0":
+            assert session() == 1
+            kept.append(session)
+            continue
+        failures += 1
+        if fault == "hangs":
+            assert session.submit().cancel()
+        else:
+            with pytest.raises(oxcart.RemoteError, match="out of memory"):
+                session()
+        if fault == "raises before a reset":
+            session.reset()
+        session.close()
+    assert 1 <= failures <= 4
+
+
+def test_a_replica_that_recovers_gets_sessions_again(make_caller, replicas):
+    behaviour = [broken]
+    replicas[0].undefine("count")
+    replicas[0].define("count", lambda total: behaviour[0](total), state=oxcart.State(0))
+    caller = make_caller()
+    with caller.remote("model-0").count.open() as session:
+        assert all(session.submit().exception() for _ in range(20))
+    behaviour[0] = count
+
+    def is_shared_evenly():
+        sessions = [caller.remote("model-*").count.open() for _ in range(8)]
+        results([session.submit() for session in sessions for _ in range(4)])
+        return places(sessions) == dict.fromkeys(NAMES, 2)
+
+    eventually(is_shared_evenly)
 
 
 def test_callers_with_one_session_each_do_not_all_start_at_one_replica(make_caller):

@@ -29,10 +29,10 @@ class BoundLink {
 
   const std::string& peer() const;
 
-  /// Like `Node::submit`.
+  /// Like `Node::submit`. Only a call that `runs_handler` shows a glob that the function works.
   Future submit(std::string_view function, const Payload& payload, Duration timeout,
-                Interrupt interrupt, std::int32_t priority,
-                std::shared_ptr<SessionCalls> calls) const;
+                Interrupt interrupt, std::int32_t priority, std::shared_ptr<SessionCalls> calls,
+                bool runs_handler = true) const;
   /// Sends the session's last call after those before it, and ignores its answer. It never waits,
   /// and does nothing if the life has ended.
   void close(std::string_view function, const Payload& payload, std::int32_t priority) const;
