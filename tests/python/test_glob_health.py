@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from functools import partial
 
 import pytest
 from support.service import Gate
@@ -28,8 +29,7 @@ def caller(make_peer):
 
 
 @pytest.fixture
-def bad(make_peer, caller):
-    """The first of four replicas, which has yet to define "work"."""
+def replicas(make_peer, caller):
     replicas = [make_peer(f"model-{index}") for index in range(4)]
     for replica in replicas[1:]:
         replica.define("work", work)
@@ -37,6 +37,12 @@ def bad(make_peer, caller):
         replica.define("ping", lambda: None)
         caller.connect(replica.listen())
         caller.call(replica.name, "ping")
+    return replicas
+
+
+@pytest.fixture
+def bad(replicas):
+    """The first of four replicas, which has yet to define "work"."""
     return replicas[0]
 
 
@@ -51,6 +57,15 @@ def call_from(threads, caller, timeout=PATIENCE):
         return [outcome(models.work.submit()) for _ in range(CALLS // threads)]
 
     return list(itertools.chain(*in_threads(threads, call)))
+
+
+def define_work(caller, replica, handler, **options):
+    replica.define("work", handler, **options)
+    caller.call(replica.name, "ping")  # The answer follows the news of the definition.
+
+
+def calls_sent(caller, replica):
+    return caller.stats()["links"][replica.name]["calls_sent"]
 
 
 def failures(outcomes):
@@ -73,30 +88,41 @@ def test_a_function_that_none_has_is_an_error(caller, bad):
 
 @pytest.mark.parametrize("threads", [1, 8])
 def test_one_that_raises_at_once_gets_few_calls(caller, bad, threads):
-    bad.define("work", broken)
+    define_work(caller, bad, broken)
     assert failures(call_from(threads, caller)) < FEW
 
 
-def test_one_that_raises_gets_little_of_a_burst(caller, bad):
-    bad.define("work", broken)
-    futures = [caller.submit("model-*", "work") for _ in range(CALLS)]
-    assert failures(map(outcome, futures)) < FEW
+def test_one_that_raises_gets_little_of_a_burst(caller, replicas):
+    # A burst waits only 0.2 s for first answers, so one whose answers a stall delayed shows nothing.
+    for name in map("work-{}".format, range(20)):
+        for replica in replicas:
+            replica.define(name, broken if replica is replicas[0] else work)
+            caller.call(replica.name, "ping")
+        began = time.monotonic()
+        futures = [caller.submit("model-*", name) for _ in range(CALLS)]
+        for future in futures[: len(replicas)]:
+            future.exception()
+        was_prompt = time.monotonic() - began < 0.15
+        failed = failures(map(outcome, futures))
+        if was_prompt:
+            break
+    assert failed < FEW
 
 
 def test_first_calls_with_little_time_do_not_wait_for_first_answers(caller, bad, cleanup):
     gate = Gate()
     cleanup.callback(gate.open)
     bad.define("hold", gate.hold, workers=8)
-    before = caller.stats()["links"][bad.name]["calls_sent"]
+    before = calls_sent(caller, bad)
     models = caller.remote("model-[0]", timeout=0.19)
     for tag in range(8):
         models.hold.submit(tag)
-    assert caller.stats()["links"][bad.name]["calls_sent"] == before + 8
+    assert calls_sent(caller, bad) == before + 8
 
 
 def test_one_that_recovers_gets_calls_again(caller, bad):
     behaviour = [broken]
-    bad.define("work", lambda: behaviour[0]())
+    define_work(caller, bad, lambda: behaviour[0]())
     assert failures(call_from(8, caller)) > 0
     behaviour[0] = work
     eventually(lambda: call_from(8, caller).count("model-0") > CALLS // 8)
@@ -105,14 +131,19 @@ def test_one_that_recovers_gets_calls_again(caller, bad):
 def test_one_that_hangs_gets_few_calls(caller, bad, cleanup):
     gate = Gate()
     cleanup.callback(gate.open)
-    bad.define("work", gate.hold, workers=8)
-    models = caller.remote("model-*")
+    define_work(caller, bad, gate.hold, workers=8)
+    models, first = caller.remote("model-*"), calls_sent(caller, bad)
+
+    def await_only_the_bad(futures, before):
+        return sum(not future.done() for future in futures) <= calls_sent(caller, bad) - before
+
     for _ in range(CALLS // 8):
+        before = calls_sent(caller, bad)
         futures = [models.work.submit() for _ in range(8)]
-        eventually(lambda futures=futures: sum(not f.done() for f in futures) <= len(gate.started))
+        eventually(partial(await_only_the_bad, futures, before))
         for future in futures:
             future.cancel()
-    assert len(gate.started) < FEW
+    assert 0 < calls_sent(caller, bad) - first < FEW
 
 
 def test_one_that_drains_gets_no_more(caller, bad, cleanup):
