@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 #include <variant>
@@ -107,6 +108,7 @@ class Accumulator::Impl {
     rpc::Interrupt interrupt = nullptr;
     rpc::TimePoint deadline{};
     bool has_applied = false;
+    std::optional<std::int64_t> told_to_go_on_with{};  // The samples held then, in this epoch.
     std::vector<detail::Parameter> parameters{};
     ArraysByName buffers{};
   };
@@ -195,6 +197,7 @@ class Accumulator::Impl {
   void forget_epoch() {
     state_.emplace<Unsynced>();
     epoch_.reset();
+    call_.told_to_go_on_with.reset();
   }
 
   // The next epoch's state sync mends whatever has left this member unlike the others.
@@ -280,6 +283,8 @@ class Accumulator::Impl {
   }
 
   bool is_told_to_join(EpochHandle& epoch) {
+    // The others now count on this member's next share, so a second answer would come too early.
+    if (call_.told_to_go_on_with == own_.gradients.samples()) return false;
     const auto* gathering = std::get_if<Gathering>(&state_);
     const ShareReport report{
         .round = rounds_,
@@ -288,7 +293,9 @@ class Accumulator::Impl {
         .share = share_.samples,
         .is_steady = share_.samples == share_.samples_before,
         .is_retry = gathering != nullptr && gathering->is_retry && !options_.overlap};
-    return answer_to(epoch.report_share(key_, report)) != 0;
+    if (answer_to(epoch.report_share(key_, report)) != 0) return true;
+    call_.told_to_go_on_with = report.held;
+    return false;
   }
 
   std::int64_t answer_to(const TreeFuture& question) const {

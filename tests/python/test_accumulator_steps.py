@@ -207,6 +207,29 @@ def test_equal_shares_fill_a_batch_exactly(club, size, batch_size, overlap):
     assert in_threads(size, train) == [[batch_size] * 12] * size
 
 
+def test_a_member_that_is_slow_to_load_the_state_still_brings_its_share(club):
+    steps = [0, 0]
+
+    class SlowToLoad:
+        def state_dict(self):
+            return {"id": id(self)}
+
+        def load_state_dict(self, state):
+            eventually(lambda: max(steps) >= 2)  # The other has begun the round.
+
+    members = [
+        Member(group, batch_size=128, overlap=True, extra={"slow": SlowToLoad()})
+        for group in club.found(2)
+    ]
+
+    def train(rank):
+        while not members[rank].step(noise(32, 4)):
+            steps[rank] += 1
+        return members[rank].accumulator.samples
+
+    assert in_threads(2, train) == [128, 128]
+
+
 def test_a_share_that_does_not_come_is_made_up_for(club):
     busy, idle = members = [Member(group, batch_size=8) for group in club.found(2)]
 
