@@ -219,6 +219,19 @@ TEST_F(SharedQueues, KeepTheOrderOfCallsFromBeforeTheyWereListed) {
   EXPECT_THAT(served_functions(), ElementsAre("late", "late", "later", "later"));
 }
 
+TEST_F(SharedQueues, KeepTheirOrderWhileTheFramesThatListThemArrive) {
+  warm_up("late");
+  send_large_then_small("late", "later");
+  const std::vector<FunctionList::Change> changes = server.functions.add(
+      std::array{ListedFunction{"late"}, ListedFunction{"pairs", 2}, ListedFunction{"later"}});
+  server.protocol.list_functions(std::span(changes).first(1));
+  to_client();
+  unblock();
+  EXPECT_THAT(served_functions(), ElementsAre("late", "late", "later"));
+  EXPECT_EQ(server.functions.find("pairs").min_calls, 2U);
+  EXPECT_EQ(server.functions.find("later").min_calls, 1U);
+}
+
 TEST_F(SharedQueues, StartALongMessageAgainIfItFallsBehindAnother) {
   warm_up("own");
   client.capacity = kAllBytes;
