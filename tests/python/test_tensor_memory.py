@@ -49,16 +49,19 @@ def test_a_tensor_that_the_core_drops_without_the_gil_is_freed(club):
 def test_memory_that_a_tensor_lets_go_of_while_it_is_sent_stays_valid(server, remote):
     tensor = torch.ones(1 << 22)
 
+    # The registration outlasts the test and goes to later actors, so it must not refer to torch.
     class Swapper:
-        pass
+        def __init__(self, tensor):
+            self.tensor = tensor
 
-    def flatten(_):
-        tensor.data = torch.zeros(1)
+    def flatten(swapper):
+        swapper.tensor.data = swapper.tensor.new_zeros(1)
         return [], None
 
     oxcart.register(Swapper, flatten, lambda *_: None)
     server.define("total", lambda x, _: int(x.sum()))
-    assert remote.total(tensor, Swapper()) == 1 << 22
+    assert remote.total(tensor, Swapper(tensor)) == 1 << 22
+    assert tensor.numel() == 1
 
 
 def test_a_subclass_has_no_say_in_how_its_data_travels(server, remote):
