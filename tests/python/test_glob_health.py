@@ -93,7 +93,7 @@ def test_one_that_raises_at_once_gets_few_calls(caller, bad, threads):
 
 
 def test_one_that_raises_gets_little_of_a_burst(caller, replicas):
-    # A burst waits only 0.2 s for first answers, so one whose answers a stall delayed shows nothing.
+    # A burst waits only 0.2 s for first answers. If a stall delays them, it is tried again.
     for name in map("work-{}".format, range(20)):
         for replica in replicas:
             replica.define(name, broken if replica is replicas[0] else work)
