@@ -35,16 +35,18 @@ FrameHeader FunctionList::Change::header() const {
 
 std::vector<FunctionList::Change> FunctionList::add(std::span<const ListedFunction> functions) {
   const QueueId queue = functions.size() > 1 ? ++last_queue_ : kOwnQueue;
+  const auto entry_of = [queue](const ListedFunction& function) {
+    return Entry{queue, std::max(function.min_calls, 1U), function.workers};
+  };
   std::vector<Change> changes;
   // A caller that knew the queue of only some would let their calls pass those to the rest. So the
   // first change has them all, and later ones correct the counts.
   for (const ListedFunction& function : functions) {
-    const std::uint32_t min_calls = queue == kOwnQueue ? std::max(function.min_calls, 1U) : 1;
-    append_change(changes, function.name, {queue, min_calls, function.workers});
+    append_change(changes, function.name, entry_of(functions.front()));
   }
-  for (const auto& [name, min_calls, workers] : functions) {
-    if (queue != kOwnQueue && min_calls > 1)
-      append_change(changes, name, {queue, min_calls, workers});
+  for (const ListedFunction& function : functions) {
+    const Entry entry = entry_of(function);
+    if (entry != changes.front().entry) append_change(changes, function.name, entry);
   }
   for (const Change& change : changes) apply(change);
   return changes;

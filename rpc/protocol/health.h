@@ -28,14 +28,14 @@ class Health {
   void on_failure(TimePoint now) {
     add_sample(1);
     failures_in_a_row_ = std::min(failures_in_a_row_ + 1, kMostDoublings);
-    turns_to_skip_ = failures_in_a_row_ == 1 ? kFewestTurns : kMostTurns;
+    skip_turns();
     retry_at_ = now + kShortestPause * (1 << failures_in_a_row_);
   }
 
   /// Only the session's calls will show whether the function works, so this uses up the probe.
   void on_session_opened(TimePoint now) {
     has_opened_session_ = true;
-    turns_to_skip_ = failures_in_a_row_ <= 1 ? kFewestTurns : kMostTurns;
+    skip_turns();
     retry_at_ = std::max(retry_at_, now);
   }
 
@@ -54,6 +54,8 @@ class Health {
   static constexpr Duration kShortestPause = std::chrono::milliseconds(4);
   static constexpr int kMostDoublings = 8;
   static constexpr Duration kLongestWaitForTurns = std::chrono::seconds(30);
+
+  void skip_turns() { turns_to_skip_ = failures_in_a_row_ <= 1 ? kFewestTurns : kMostTurns; }
 
   void add_sample(double sample) {
     samples_ = std::min(samples_ + 1, kSamples);

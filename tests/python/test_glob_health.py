@@ -59,8 +59,8 @@ def call_from(threads, caller, timeout=PATIENCE):
     return list(itertools.chain(*in_threads(threads, call)))
 
 
-def define_work(caller, replica, handler, **options):
-    replica.define("work", handler, **options)
+def define_work(caller, replica, handler, name="work", **options):
+    replica.define(name, handler, **options)
     caller.call(replica.name, "ping")  # The answer follows the news of the definition.
 
 
@@ -96,8 +96,7 @@ def test_one_that_raises_gets_little_of_a_burst(caller, replicas):
     # A burst waits only 0.2 s for first answers. If a stall delays them, it is tried again.
     for name in map("work-{}".format, range(20)):
         for replica in replicas:
-            replica.define(name, broken if replica is replicas[0] else work)
-            caller.call(replica.name, "ping")
+            define_work(caller, replica, broken if replica is replicas[0] else work, name)
         began = time.monotonic()
         futures = [caller.submit("model-*", name) for _ in range(CALLS)]
         for future in futures[: len(replicas)]:
